@@ -1,0 +1,98 @@
+"""What it means to match eager PyTorch: results, gradients, buffers, generator state, and weights after two steps."""
+
+import copy
+
+import thunder
+import torch
+from torch.distributed.tensor import DTensor
+
+from tracefit import FSDP, Rematerialize, full_state_dict
+
+TOLERANCE = {"rtol": 1e-4, "atol": 1e-6}
+
+
+def jit(model, *transforms):
+    return thunder.jit(model, transforms=list(transforms or [Rematerialize()]))
+
+
+def pair(model, *transforms):
+    """An eager copy and the jitted model."""
+    return copy.deepcopy(model), jit(model, *transforms)
+
+
+def loss_of(model, inputs):
+    result = model(**inputs) if isinstance(inputs, dict) else model(inputs.clone())
+    return result.float().square().mean() if isinstance(result, torch.Tensor) else result.loss
+
+
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
+def gradients(model):
+    return {name: whole(parameter.grad) for name, parameter in model.named_parameters()}
+
+
+def assert_same(actual, expected, **tolerance):
+    torch.testing.assert_close(actual, expected, **TOLERANCE | tolerance)
+
+
+def assert_same_step(eager, jitted, run, seed=0):
+    """`run(model)` calls backward, and may return something more to compare."""
+    seen = []
+    for model in (eager, jitted):
+        model.zero_grad()
+        torch.manual_seed(seed)
+        seen.append((run(model), gradients(model), dict(model.named_buffers()), torch.get_rng_state()))
+    assert any(gradient is not None for gradient in seen[0][1].values())
+    assert_same(seen[1], seen[0])
+
+
+def backward_on(inputs):
+    def run(model):
+        loss = loss_of(model, inputs)
+        loss.backward()
+        return loss
+
+    return run
+
+
+def assert_trains_alike(eager, jitted, batches):
+    optimizers = [torch.optim.SGD(model.parameters(), lr=0.05, momentum=0.9) for model in (eager, jitted)]
+    for seed, inputs in enumerate(batches):
+        assert_same_step(eager, jitted, backward_on(inputs), seed)
+        for optimizer in optimizers:
+            optimizer.step()
+    assert_same(full_state_dict(jitted), eager.state_dict())
+
+
+def assert_ranks_train_alike(model, batch_for, *transforms, steps=2):
+    """Call on every rank. The reference runs each rank's batch on its own, with that rank's seed and buffers."""
+    rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
+    eagers = [copy.deepcopy(model) for _ in range(ranks)]
+    jitted = jit(model, *(transforms or [FSDP()]))
+    optimizers = [torch.optim.SGD(each.parameters(), lr=0.05, momentum=0.9) for each in (jitted, *eagers)]
+    for step in range(steps):
+        expected = []
+        for other, eager in enumerate(eagers):
+            torch.manual_seed(step * ranks + other)
+            expected.append((backward_on(batch_for(step, other))(eager), torch.get_rng_state()))
+        for copies in zip(*(eager.parameters() for eager in eagers), strict=True):
+            if copies[0].grad is not None:
+                mean = torch.stack([each.grad for each in copies]).mean(0)
+                for each in copies:
+                    each.grad = mean.clone()
+
+        torch.manual_seed(step * ranks + rank)
+        assert_same((backward_on(batch_for(step, rank))(jitted), torch.get_rng_state()), expected[rank])
+        assert_same(gradients(jitted), gradients(eagers[rank]))
+        assert_same(dict(jitted.named_buffers()), dict(eagers[rank].named_buffers()))
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad()
+    assert_same(full_state_dict(jitted), eagers[0].state_dict())
+    return jitted
+
+
+def op_names(trace):
+    return [op.sym.name for op in trace.bound_symbols]

@@ -1,0 +1,9 @@
+"""Trace transforms for Lightning Thunder that fit a PyTorch model to your hardware."""
+
+from tracefit import compat as _compat  # noqa: F401  # First, because it is what lets Thunder import.
+from tracefit.errors import TracefitError
+from tracefit.materialize.record import meta_init
+from tracefit.materialize.state_dict import full_state_dict
+from tracefit.transforms.requests import FSDP, Materialize, Rematerialize
+
+__all__ = ["FSDP", "Materialize", "Rematerialize", "TracefitError", "full_state_dict", "meta_init"]

@@ -1,0 +1,43 @@
+"""Which module attributes a forward reads and writes.
+
+Only what it reads needs a guard, so a step counter or a trainer that hangs on the model costs no compile.
+"""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+from tracefit.capture.state import REGISTRIES
+from tracefit.compat.functional import replaced
+
+
+class AttributeUse:
+    def __init__(self) -> None:
+        self.read: set[str] = set(REGISTRIES)
+        self.written: dict[tuple[int, str], nn.Module] = {}
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        set_attribute = nn.Module.__setattr__
+
+        def get(module: nn.Module, name: str) -> Any:
+            if (id(module), name) not in self.written:
+                self.read.add(name)
+            value = object.__getattribute__(module, name)
+            if name == "__dict__" and sys._getframe(1).f_globals.get("__name__") not in _BOOKKEEPERS:
+                self.read.update(value)
+            return value
+
+        def put(module: nn.Module, name: str, value: Any) -> None:
+            set_attribute(module, name, value)
+            self.written[id(module), name] = module
+
+        with replaced(nn.Module, "__getattribute__", get), replaced(nn.Module, "__setattr__", put):
+            yield
+
+
+# These open a module's `__dict__` only to reach its registries.
+_BOOKKEEPERS = (nn.Module.__module__,)

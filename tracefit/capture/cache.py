@@ -1,0 +1,151 @@
+"""The guards that say when a captured trace is right for a call, and the cache of what was compiled from it."""
+
+import itertools
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import torch
+
+from tracefit.capture.joint import Capture, capture
+from tracefit.capture.signature import as_captured, is_traceable, switches
+from tracefit.capture.state import State, join
+from tracefit.errors import TracefitError
+
+T = TypeVar("T")
+
+MOST_ENTRIES = 64
+FIRST_WARNING = 8
+
+
+class Guard:
+    """Holds no tensor of the captured call."""
+
+    def __init__(self, captured: Capture) -> None:
+        self.attributes = captured.attributes
+        self._switches = switches()
+        self._key = captured.state.key
+        self._symbols = captured.symbols
+        self._size_guard = captured.size_guard
+        self._value_guards = captured.value_guards
+        symbolic = set(captured.symbols.values())
+        self._sizes = [
+            tuple(None if (index, dim) in symbolic else size for dim, size in enumerate(_sizes(tensor)))
+            for index, tensor in enumerate(captured.state.tensors)
+        ]
+        guarded = {name for guard in captured.value_guards for name in guard.inputs}
+        positions = captured.positions()
+        self._read = {
+            each.proxy.name: at
+            for each, at in zip(captured.inputs, positions, strict=True)
+            if each.proxy.name in guarded
+        }
+
+    def objection(self, state: State, now: dict[str, Any]) -> str | None:
+        """What has changed, or None if the trace is right for this call."""
+        if now != self._switches:
+            return next(name for name in now if now[name] != self._switches[name])
+        if state.key != self._key:
+            return self._first_difference(state)
+        for tensor, path, sizes in zip(state.tensors, state.tensor_paths, self._sizes, strict=True):
+            actual = _sizes(tensor)
+            if actual != sizes and any(size not in (None, real) for size, real in zip(sizes, actual, strict=True)):
+                return f"the size of {path}"
+        values: dict[str, Any] = {name: state.tensors[at].size(dim) for name, (at, dim) in self._symbols.items()}
+        if not self._size_guard(*values.values()):
+            return "a size that the model's code compares or loops over"
+        values |= {name: as_captured(state.tensors[at]) for name, at in self._read.items()}
+        for guard in self._value_guards:
+            if not guard.holds(values):
+                return f"the tensor value that is read at {guard.line}"
+        return None
+
+    def _first_difference(self, state: State) -> str:
+        for path, new, old in zip(state.store_paths, state.key, self._key, strict=False):
+            if new != old:
+                key = next(key for key in new | old if new.get(key, ...) != old.get(key, ...))
+                return path if isinstance(key, type) else join(path, key)
+        return "the model's structure"
+
+
+def _sizes(tensor: torch.Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tensor.shape
+
+
+@dataclass
+class _Entry(Generic[T]):
+    guard: Guard
+    compiled: T
+    last_use: int
+
+
+class Cache(Generic[T]):
+    """The first capture has fixed sizes. A dimension that has been seen with two sizes is symbolic from then on."""
+
+    def __init__(self) -> None:
+        self._entries: list[_Entry[T]] = []
+        self._clock = itertools.count()
+        self._compiles = 0
+        self._seen: dict[str, tuple[int, ...]] = {}
+        self._varying: dict[str, set[int]] = defaultdict(set)
+        self._symbolic_works = True
+
+    def find(self, roots: dict[str, Any]) -> tuple[T, State] | None:
+        now = switches()
+        states: dict[tuple[str, ...], State] = {}
+        for entry in self._entries:
+            attributes = entry.guard.attributes
+            if attributes not in states:
+                states[attributes] = State(roots, attributes)
+            if entry.guard.objection(states[attributes], now) is None:
+                entry.last_use = next(self._clock)
+                return entry.compiled, states[attributes]
+        return None
+
+    def add(self, roots: dict[str, Any], compile: Callable[[Capture], T]) -> tuple[T, State]:
+        if self._entries:
+            latest = max(self._entries, key=lambda entry: entry.last_use).guard
+            state = State(roots, latest.attributes)
+            self._note_sizes(state)
+            self._warn_if_frequent(roots["self"], latest.objection(state, switches()))
+        captured = self._capture(roots)
+        self._note_sizes(captured.state)
+        compiled = compile(captured)
+
+        self._compiles += 1
+        if len(self._entries) == MOST_ENTRIES:
+            del self._entries[min(range(MOST_ENTRIES), key=lambda index: self._entries[index].last_use)]
+        self._entries.append(_Entry(Guard(captured), compiled, next(self._clock)))
+        return compiled, captured.state
+
+    def _capture(self, roots: dict[str, Any]) -> Capture:
+        if not (self._symbolic_works and any(self._varying.values())):
+            return capture(roots, {})
+        try:
+            return capture(roots, self._varying)
+        except TracefitError as error:
+            reason = str(error)
+        captured = capture(roots, {})  # If this fails too, the sizes were not the cause.
+        self._symbolic_works = False
+        warnings.warn(f"Each new size will be compiled anew, because symbolic sizes fail. {reason}", stacklevel=2)
+        return captured
+
+    def _note_sizes(self, state: State) -> None:
+        for tensor, path in zip(state.tensors, state.tensor_paths, strict=True):
+            if is_traceable(tensor) and not isinstance(tensor, torch.nn.Parameter):
+                before, self._seen[path] = self._seen.get(path, ()), tensor.shape
+                if len(before) == tensor.dim():
+                    self._varying[path].update(dim for dim, size in enumerate(before) if size != tensor.size(dim))
+                else:
+                    self._varying.pop(path, None)
+
+    def _warn_if_frequent(self, model: torch.nn.Module, objection: str | None) -> None:
+        count = self._compiles + 1
+        if objection is not None and count >= FIRST_WARNING and count.bit_count() == 1:
+            warnings.warn(
+                f"{type(model).__name__} is being compiled for the {count}th time, now because of a change in "
+                f"{objection}. If that changes in every call, keep it in a tensor and do not branch on it.",
+                stacklevel=2,
+            )

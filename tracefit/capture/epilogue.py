@@ -1,0 +1,124 @@
+"""Rebuilding a call's Python results, and its changes to Python state, around each call's real tensors.
+
+Results can be of any class, so they are kept as a pickle in which tensors, symbolic numbers and the objects that
+existed before the call are references. The pickle is made and read here, and never leaves memory.
+"""
+
+import io
+import pickle
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import Enum
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from tracefit.capture.state import State
+from tracefit.capture.stores import Contents, Store
+from tracefit.compat import functional
+from tracefit.compat.symbolic import Symbolic
+from tracefit.errors import TracefitError
+
+_BY_REFERENCE = (type, FunctionType, ModuleType, Enum, torch.Tensor, torch.Generator, torch.dtype, torch.device)
+
+
+class Source(Enum):
+    OUTPUT = "a result of the trace"
+    STATE = "an object that the call could reach"
+    CONSTANT = "the same object in every call"
+
+
+class Packer(pickle.Pickler):
+    """`real` maps the id of each stand-in to the tensor that it stands for."""
+
+    def __init__(self, state: State, real: dict[int, torch.Tensor]) -> None:
+        self._file = io.BytesIO()
+        super().__init__(self._file)
+        self.outputs: list[Any] = []
+        self._references: list[tuple[Source, Any]] = []
+        self._output_index: dict[int, int] = {}
+        self._state = state
+        self._real = real
+        self._whole_weights = False
+
+    def pack(self, result: Any, writes: Sequence[tuple[Store, Contents]]) -> None:
+        try:
+            self.dump(writes)
+            self._whole_weights = True
+            self.dump(result)
+        except (TypeError, AttributeError, pickle.PicklingError) as error:
+            raise TracefitError(
+                f"Its result, or something that it stores, cannot be rebuilt for each call ({error}). "
+                "Return tensors in containers or in objects that can be pickled."
+            ) from None
+        finally:
+            self.clear_memo()
+
+    def output(self, value: Any) -> int:
+        if id(value) not in self._output_index:
+            self._output_index[id(value)] = len(self.outputs)
+            self.outputs.append(value)
+        return self._output_index[id(value)]
+
+    def persistent_id(self, value: Any) -> int | None:
+        real = self._real.get(id(value))
+        if real is not None and not (self._whole_weights and isinstance(real, DTensor)):
+            reference: tuple[Source, Any] = Source.STATE, real
+        elif functional.is_wrapped(value) or isinstance(value, Symbolic):
+            if real is None and isinstance(value, torch.nn.Parameter):
+                raise TracefitError("It creates a parameter. Call the model once, eagerly, before thunder.jit.")
+            reference = Source.OUTPUT, self.output(value)
+        elif id(value) in self._state.position:
+            reference = Source.STATE, value
+        elif isinstance(value, _BY_REFERENCE):
+            reference = Source.CONSTANT, value
+        else:
+            return None
+        self._references.append(reference)
+        return len(self._references) - 1
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is weakref.ref and value() is not None:
+            return weakref.ref, (value(),)
+        if isinstance(value, MethodType):
+            return MethodType, (value.__func__, value.__self__)
+        return NotImplemented
+
+    def epilogue(self) -> "Epilogue":
+        return Epilogue(self._file.getvalue(), tuple(self._references))
+
+
+@dataclass(frozen=True)
+class Epilogue:
+    data: bytes
+    references: tuple[tuple[Source, Any], ...]
+
+    def located_in(self, state: State) -> "Epilogue":
+        """Refer to the objects of `state` by position, so that a later call supplies its own."""
+
+        def locate(source: Source, value: Any) -> tuple[Source, Any]:
+            if source is not Source.STATE:
+                return source, value
+            return (source, state.position[id(value)]) if id(value) in state.position else (Source.CONSTANT, value)
+
+        return Epilogue(self.data, tuple(locate(*reference) for reference in self.references))
+
+    def __call__(self, outputs: Sequence[Any], state: State) -> Any:
+        tables = {Source.OUTPUT: outputs, Source.STATE: state.objects}
+        values = [value if source is Source.CONSTANT else tables[source][value] for source, value in self.references]
+        unpacker = _Unpacker(io.BytesIO(self.data), values)
+        for store, changes in unpacker.load():
+            store.write(changes)
+        return unpacker.load()
+
+
+class _Unpacker(pickle.Unpickler):
+    def __init__(self, file: io.BytesIO, values: Sequence[Any]) -> None:
+        super().__init__(file)
+        self._values = values
+
+    def persistent_load(self, index: int) -> Any:
+        return self._values[index]

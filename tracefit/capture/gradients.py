@@ -1,0 +1,133 @@
+"""Records the backward pass by running autograd on the fake outputs.
+
+Every differentiable output gets a gradient, so the trace serves any loss. Each op is tagged with the outputs that lead
+to its autograd node, which is what lets a later pass drop exactly the ops that eager would not run.
+"""
+
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from thunder.core.symbol import BoundSymbol
+from torch.autograd.graph import Node, get_gradient_edge
+
+from tracefit.capture.recorder import Place, Recorder
+from tracefit.compat import fake, functional
+from tracefit.executors.aten import operator_for
+from tracefit.executors.codegen import take
+from tracefit.ir import Origin, Reach, Tag, Tensor, Value
+
+INCOMING = "gradients"
+_ADD = operator_for(torch.ops.aten.add.Tensor).symbol
+
+
+def _reach(outputs: dict[int, torch.Tensor]) -> dict[Node, int]:
+    reach: dict[Node, int] = {}
+    for index, output in outputs.items():
+        pending = [get_gradient_edge(output).node]
+        while pending:
+            node = pending.pop()
+            if not reach.get(node, 0) >> index & 1:
+                reach[node] = reach.get(node, 0) | 1 << index
+                pending += (following for following, _ in node.next_functions if following is not None)
+    return reach
+
+
+class Backward:
+    def __init__(self, recorder: Recorder, outputs: Sequence[Any]) -> None:
+        self._recorder = recorder
+        self._count = len(outputs)
+        self.outputs = {
+            index: output
+            for index, output in enumerate(outputs)
+            if isinstance(output, torch.Tensor) and output.requires_grad
+        }
+        self._reach = _reach(self.outputs)
+        self._gradients: set[str] = set()
+        self._running: Node | None = None
+        self._finished: Node | None = None
+        self._force = False
+
+    def feeding_others(self) -> dict[int, int]:
+        """For each output that others are computed from, those others."""
+        masks = {index: self._reach[get_gradient_edge(out).node] & ~(1 << index) for index, out in self.outputs.items()}
+        return {index: mask for index, mask in masks.items() if mask}
+
+    def record(self, leaves: Sequence[torch.Tensor]) -> list[Tensor | None]:
+        """The gradient of each leaf."""
+        recorder = self._recorder
+        recorder.locate = self._locate
+        tangents = {
+            index: torch.empty(output.shape, dtype=output.dtype, device=output.device)
+            for index, output in self.outputs.items()
+        }
+        incoming = {index: recorder.declare(functional.unwrap(t), f"grad_{index}") for index, t in tangents.items()}
+        recorder.emit(take.bind([Value(INCOMING, "list")], tuple(incoming.get(index) for index in range(self._count))))
+        self._gradients.update(proxy.name for proxy in incoming.values())
+
+        totals: list[Tensor | None] = [None] * len(leaves)
+        with contextlib.ExitStack() as hooks:
+            for node in self._reach:
+                hooks.enter_context(node.register_prehook(functools.partial(self._enter, node)))
+                hooks.enter_context(node.register_hook(functools.partial(self._leave, node)))
+            for index, leaf in enumerate(leaves):
+                hooks.enter_context(leaf.register_hook(functools.partial(self._collect, totals, index)))
+                hooks.enter_context(leaf.register_post_accumulate_grad_hook(_forget_gradient))
+            # Not autograd.grad, which reentrant checkpointing refuses. One thread, so that sequence numbers compare.
+            with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
+                torch.autograd.backward(list(self.outputs.values()), list(tangents.values()))
+        self._running = self._finished = None
+        return totals
+
+    def _enter(self, node: Node, _: Any) -> None:
+        self._running = node
+
+    def _leave(self, node: Node, results: Sequence[torch.Tensor | None], _: Any) -> Any:
+        results = tuple(None if result is None else self._as_gradient(result) for result in results)
+        self._running, self._finished = None, node
+        return results
+
+    def _as_gradient(self, tensor: torch.Tensor) -> torch.Tensor:
+        """A custom backward may return a constant. It too must vanish when its node does not run."""
+        if self._proxy(tensor).name in self._gradients:
+            return tensor
+        self._force = True
+        try:
+            return tensor.clone()
+        finally:
+            self._force = False
+
+    def _collect(self, totals: list[Tensor | None], index: int, gradient: torch.Tensor | None) -> None:
+        if gradient is None:
+            return
+        total, part = totals[index], self._proxy(self._as_gradient(gradient))
+        if total is not None:  # Each reentrant checkpoint delivers its own part.
+            add = operator_for(torch.ops.aten.add.Tensor)
+            op = add.bind((total, part), part.renamed(self._recorder.names.numbered("t")), [Tag.ACCUMULATE])
+            part = self._recorder.emit(op).output
+        totals[index] = part
+
+    def _proxy(self, tensor: torch.Tensor) -> Any:
+        if not functional.is_wrapped(tensor):
+            tensor = tensor.clone()
+        return self._recorder.proxy(functional.unwrap(tensor))
+
+    def _locate(self, op: BoundSymbol) -> tuple[Place, Iterable[object]]:
+        node = fake.running_autograd_node()
+        if node not in self._reach:  # The engine's own root, or a graph inside a reentrant checkpoint.
+            node = self._running
+        place = self._recorder.places.get(node._sequence_nr()) if node is not None else None
+        tags: list[object] = [Tag.BACKWARD]
+        if self._force or any(arg.name in self._gradients for arg in op.flat_proxy_args):
+            self._gradients.update(proxy.name for proxy in op.flat_proxy_outs)
+            if node is not None and node is not self._finished and Tag.ACCUMULATE not in op.tags:
+                tags.append(Reach(self._reach[node]))
+            elif op.sym is _ADD:  # Between two nodes, the engine sums what it has for the next ones.
+                tags.append(Tag.ACCUMULATE)
+        return place or (Origin(), None), tags
+
+
+def _forget_gradient(leaf: torch.Tensor) -> None:
+    leaf.grad = None

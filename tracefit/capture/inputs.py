@@ -1,0 +1,62 @@
+"""Fake tensors that stand in for the model's and the caller's real ones while a call is traced."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import torch
+
+from tracefit.capture.recorder import Recorder
+from tracefit.capture.signature import memory_order
+from tracefit.compat import functional
+from tracefit.errors import TracefitError
+from tracefit.ir import Tensor
+
+
+@dataclass
+class StandIn:
+    """`visible` is what the model's code gets, and `leaf` is where its gradient arrives."""
+
+    real: torch.Tensor
+    path: str
+    proxy: Tensor
+    symbols: dict[int, str]
+    leaf: torch.Tensor
+    visible: torch.Tensor
+
+    def __post_init__(self) -> None:
+        self._history = self.visible.grad_fn
+        self._value = functional.unwrap(self.visible)
+
+    def has_new_value(self) -> bool:
+        """Whether the tensor was written to since this was last asked."""
+        if functional.was_reshaped(self.visible):
+            raise TracefitError(
+                f"It changes the shape or storage of {self.path} in place. Use the method without the underscore."
+            )
+        before, self._value = self._value, functional.unwrap(self.visible)
+        return self._value is not before
+
+    def has_new_history(self) -> bool:
+        return self.visible.grad_fn is not self._history
+
+
+def stand_in(recorder: Recorder, real: torch.Tensor, path: str, varying: Collection[int]) -> StandIn:
+    """The sizes in the dimensions `varying` become symbols, apart from 0 and 1, which broadcast differently."""
+    sizes: list[int | torch.SymInt] = list(real.shape)
+    symbols = {}
+    for dim in varying:
+        if real.size(dim) > 1:
+            sizes[dim] = recorder.symbols.new_size(real.size(dim))
+            symbols[dim] = recorder.bind(recorder.symbols.inputs[-1]).name
+
+    order = memory_order(real) or tuple(range(real.dim()))
+    blank = functional.unwrap(torch.empty_permuted(sizes, order, dtype=real.dtype, device=real.device))
+    proxy = recorder.declare(blank, path.removeprefix("self."))
+    visible = leaf = functional.wrap(blank).requires_grad_(real.requires_grad)
+    if not real.is_leaf:  # Only a tensor with a history may be written in place.
+        with torch.enable_grad():
+            visible = leaf.clone()
+        recorder.alias(functional.unwrap(visible), proxy)
+    if isinstance(real, torch.nn.Parameter):
+        functional.pose_as_parameter(visible)
+    return StandIn(real, path, proxy, symbols, leaf, visible)

@@ -1,0 +1,175 @@
+"""Capture: a call of a module becomes one trace of its forward and backward, with the conditions for reusing it.
+
+    def joint(*tensors, *symbols, gradients):
+        ...                                   # forward
+        (t_grad_0, _) = take(gradients)       # one for each output
+        ...                                   # backward
+        return {"outputs": (...), "gradients": (...), "written": (...)}
+
+"gradients" has one entry for each tensor argument, and so has "written", for what the backward pass writes to it.
+"""
+
+import gc
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from tracefit.capture.epilogue import Epilogue
+from tracefit.capture.gradients import INCOMING
+from tracefit.capture.origins import Origins, last_model_line
+from tracefit.capture.recorder import Recorder
+from tracefit.capture.state import State
+from tracefit.capture.tracing import Input, Traced, trace_call
+from tracefit.capture.values import ValueGuard
+from tracefit.compat import functional, symbolic
+from tracefit.errors import TracefitError
+from tracefit.executors import sizes
+from tracefit.executors.aten import operator_for
+from tracefit.ir import Tag, Value, make_trace, needed_for, proxies_in, substitute, with_inputs
+
+_BRANCH = (
+    "It needs the value of a tensor that depends on weights or on chance, for a branch or a size. "
+    "Use torch.where or a mask there, or turn off the option that leads to it."
+)
+
+
+@dataclass(frozen=True)
+class Capture:
+    """`state` is the call that was captured, walked as far as its code looked. Positions refer to it."""
+
+    trace: TraceCtx
+    state: State
+    attributes: tuple[str, ...]
+    inputs: list[Input]
+    symbols: dict[str, tuple[int, int]]  # The tensor and dimension that each symbol is read from.
+    size_guard: Callable[..., bool]
+    value_guards: list[ValueGuard]
+    epilogue: Epilogue
+    output_count: int
+    differentiable_outputs: tuple[int, ...]
+    aliased_outputs: frozenset[int]
+    feeding_others: dict[int, int]
+
+    def positions(self) -> list[int]:
+        """Where each input is among the state's tensors."""
+        index = {id(tensor): position for position, tensor in enumerate(self.state.tensors)}
+        return [index[id(each.real)] for each in self.inputs]
+
+
+def capture(roots: dict[str, Any], varying: Mapping[str, Collection[int]]) -> Capture:
+    origins = Origins(roots["self"])
+    recorder = Recorder(origins)
+    mode = functional.Functionalize(recorder.last_line)
+    grad_enabled = torch.is_grad_enabled()
+    try:
+        with functional.without_callers_hooks(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+            traced = trace_call(roots, varying, recorder, origins, mode)
+    except Exception as error:
+        raise _refusal(roots["self"], error) from error
+    finally:
+        recorder.stop()
+        origins.stop()
+    _check_nothing_escaped(roots["self"], mode)
+
+    state = State(roots, traced.attributes)
+    _check_no_iterators(roots["self"], state)
+    index = {id(tensor): position for position, tensor in enumerate(state.tensors)}
+    # A tensor that no code looked at has no guard, and its symbols appear nowhere.
+    traced.inputs = [each for each in traced.inputs if id(each.real) in index]
+    symbols = {name: (index[id(each.real)], dim) for each in traced.inputs for dim, name in each.symbols.items()}
+    guards = (guard for guard in recorder.symbols.guards() if {str(s) for s in guard.free_symbols} <= symbols.keys())
+    trace, inputs = _assemble(traced, [recorder.bound[name] for name in symbols], recorder)
+    return Capture(
+        trace,
+        state,
+        traced.attributes,
+        inputs,
+        symbols,
+        sizes.predicate(guards, list(symbols)),
+        traced.value_guards,
+        traced.epilogue.located_in(state),
+        len(traced.outputs),
+        traced.differentiable_outputs if any(each.gradient is not None for each in inputs) else (),
+        traced.aliased_outputs,
+        traced.feeding_others,
+    )
+
+
+def _assemble(traced: Traced, symbols: list[Value], recorder: Recorder) -> tuple[TraceCtx, list[Input]]:
+    backward_results = [(each.gradient, each.written_in_backward) for each in traced.inputs]
+    ops = needed_for((traced.outputs, backward_results), traced.ops)
+    used = {proxy.name for op in ops for proxy in op.flat_proxy_args}
+    used |= {proxy.name for proxy in proxies_in(traced.outputs)}
+    used |= {name for guard in traced.value_guards for name in guard.inputs}
+    inputs = [each for each in traced.inputs if each.proxy.name in used or _is_affected(each)]
+
+    copies = list(_copies_of_written(inputs, recorder))
+    earlier = {copy.args[0].name: copy.output for copy in copies}
+    results = {
+        "outputs": tuple(traced.outputs),
+        "gradients": tuple(each.gradient for each in inputs),
+        "written": tuple(each.written_in_backward for each in inputs),
+    }
+    args = [*(each.proxy for each in inputs), *symbols, Value(INCOMING, "list")]
+    ops = [*copies, *(with_inputs(op, earlier) for op in ops)]
+    return make_trace("joint", "tracefit's capture", args, ops, substitute(results, earlier)), inputs
+
+
+def _is_written(each: Input) -> bool:
+    return each.written_as is not None or each.written_in_backward is not None
+
+
+def _is_affected(each: Input) -> bool:
+    return _is_written(each) or each.gradient is not None or each.requires_grad is not None
+
+
+def _copies_of_written(inputs: list[Input], recorder: Recorder) -> Iterator[BoundSymbol]:
+    """The new value of an input is copied into it after the trace, and backward may still need the old one."""
+    for each in filter(_is_written, inputs):
+        copy = each.proxy.renamed(recorder.names.like(f"{each.proxy.name}_before"))
+        yield operator_for(torch.ops.aten.clone.default).bind([each.proxy], copy, [Tag.EFFECT])
+
+
+def _cannot_capture(model: torch.nn.Module, where: object, reason: str) -> TracefitError:
+    return TracefitError(f"Cannot capture {type(model).__name__}{f' at {where}' if where else ''}\n{reason}")
+
+
+def _refusal(model: torch.nn.Module, error: Exception) -> TracefitError:
+    if isinstance(error, TracefitError):
+        reason = str(error)
+    elif isinstance(error, symbolic.DataDependent):
+        reason = _BRANCH
+    else:
+        reason = (
+            f"{type(error).__name__}: {error}\n"
+            "If the same call works in eager PyTorch, this code needs real tensors: write it with torch operations, "
+            "or wrap it in a torch.library.custom_op that has a fake implementation."
+        )
+    return _cannot_capture(model, last_model_line(error.__traceback__), reason)
+
+
+def _check_nothing_escaped(model: torch.nn.Module, mode: functional.Functionalize) -> None:
+    if mode.survivors():
+        gc.collect()
+    if survivors := mode.survivors():
+        raise _cannot_capture(
+            model,
+            survivors[-1],
+            "The tensor made there is stored where tracefit cannot update it, such as in a library's cache or a queue. "
+            "Return it, or store it on a module.",
+        )
+
+
+def _check_no_iterators(model: torch.nn.Module, state: State) -> None:
+    for path, contents in zip(state.store_paths, state.contents, strict=True):
+        for key, value in contents.items():
+            if isinstance(value, Iterator) and not hasattr(value, "write"):
+                raise _cannot_capture(
+                    model,
+                    f"{path}.{key}",
+                    "It reads an iterator, and a trace would repeat one item. Pass the item as an argument.",
+                )

@@ -1,0 +1,71 @@
+"""Which module, and which line of the model's source, an op comes from."""
+
+import itertools
+import linecache
+import sys
+import traceback
+from dataclasses import dataclass
+from types import FrameType, TracebackType
+
+from torch import nn
+
+from tracefit.capture.code import is_model_file
+from tracefit.ir import Call, Origin
+
+
+@dataclass(frozen=True)
+class Line:
+    path: str
+    number: int
+
+    def __str__(self) -> str:
+        return f"{self.path}:{self.number}: `{linecache.getline(self.path, self.number).strip()}`"
+
+
+def last_model_line(stack: TracebackType | None) -> Line | None:
+    lines = [Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(stack)]
+    return next((line for line in reversed(lines) if is_model_file(line.path)), None)
+
+
+class Origins:
+    """Reads Python's stack, which unlike a module hook also shows a direct call of `forward`."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._names = {id(module): name for name, module in model.named_modules()}
+        self._calls = itertools.count()
+        self._frames: dict[FrameType, Origin] = {}
+        self._boundary: FrameType | None = None
+
+    def start(self) -> None:
+        """Frames outside the caller's are not the model's."""
+        self._boundary = sys._getframe(1)
+
+    def stop(self) -> None:
+        self._frames.clear()
+        self._boundary = None
+
+    def line(self) -> Line | None:
+        frame: FrameType | None = sys._getframe(1)
+        while frame is not None and frame is not self._boundary:
+            if is_model_file(frame.f_code.co_filename):
+                return Line(frame.f_code.co_filename, frame.f_lineno)
+            frame = frame.f_back
+        return None
+
+    def origin(self) -> Origin:
+        return self._origin(sys._getframe(1))
+
+    def _origin(self, frame: FrameType | None) -> Origin:
+        while frame is not None and frame is not self._boundary:
+            code = frame.f_code
+            if code.co_name in ("forward", "_call_impl") and code.co_argcount:
+                if frame not in self._frames:
+                    outer = self._origin(frame.f_back)
+                    name = self._names.get(id(frame.f_locals.get(code.co_varnames[0])))
+                    entered = name is not None and not (outer.calls and outer.module == name)
+                    self._frames[frame] = (
+                        Origin((*outer.calls, Call(name or "", next(self._calls)))) if entered else outer
+                    )
+                return self._frames[frame]
+            frame = frame.f_back
+        return Origin()

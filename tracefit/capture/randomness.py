@@ -1,0 +1,106 @@
+"""Random state that a forward touches outside torch's random ops: put into the trace, or refused."""
+
+import contextlib
+import pickle
+import random
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import numpy
+import torch
+
+from tracefit.capture.recorder import Recorder
+from tracefit.compat import functional
+from tracefit.errors import TracefitError
+from tracefit.executors import rng
+from tracefit.ir import Random, tag_of
+
+_CPU = torch.device("cpu")
+
+
+@contextlib.contextmanager
+def traced_generator_calls(recorder: Recorder) -> Iterator[None]:
+    """Record `torch.get_rng_state` and its kin as ops. `torch.utils.checkpoint` repeats its draws with them."""
+
+    def get_state(device: torch.device) -> torch.Tensor:
+        with functional.without_callers_hooks():
+            size = rng.default_generator(device).get_state().numel()
+        state = torch.empty(size, dtype=torch.uint8, device="cpu")
+        recorder.emit(rng.get_state.bind((device,), recorder.declare(functional.unwrap(state))))
+        return state
+
+    def set_state(state: torch.Tensor, device: torch.device) -> None:
+        recorder.emit(rng.set_state.bind((recorder.proxy(functional.unwrap(state)), device), None))
+
+    def manual_seed(seed: int) -> torch.Generator:
+        recorder.emit(rng.seed.bind((int(seed),), None))
+        return torch.default_generator
+
+    def on_cuda(device: int | str | torch.device) -> torch.device:
+        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+
+    cpu: dict[str, Callable[..., Any]] = {
+        "get_rng_state": lambda: get_state(_CPU),
+        "set_rng_state": lambda new_state: set_state(new_state, _CPU),
+        "manual_seed": manual_seed,
+    }
+    cuda: dict[str, Callable[..., Any]] = {
+        "get_rng_state": lambda device="cuda": get_state(on_cuda(device)),
+        "set_rng_state": lambda new_state, device="cuda": set_state(new_state, on_cuda(device)),
+    }
+    with contextlib.ExitStack() as stack:
+        for owner, functions in ((torch, cpu), (torch.random, cpu), (torch.cuda, cuda)):
+            for name, function in functions.items():
+                stack.enter_context(functional.replaced(owner, name, function))
+        yield
+
+
+def _host_generator(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:
+    if value is random or (isinstance(value, random.Random) and not isinstance(value, random.SystemRandom)):
+        return value.getstate, value.setstate
+    if value is numpy.random or isinstance(value, numpy.random.RandomState):
+        return value.get_state, value.set_state
+    if isinstance(value, numpy.random.Generator):
+        return lambda: value.bit_generator.state, lambda state: setattr(value.bit_generator, "state", state)
+    return None
+
+
+@contextlib.contextmanager
+def generators_untouched(objects: list[Any]) -> Iterator[None]:
+    """Refuse a forward that moves a generator while it is traced: the trace would keep that one draw for ever."""
+    hosts = [(*pair, pair[0]()) for pair in map(_host_generator, (random, numpy.random, *objects)) if pair]
+    generators = [torch.default_generator, *(value for value in objects if isinstance(value, torch.Generator))]
+    originals = [generator.get_state() for generator in generators]
+    for generator in generators:  # Otherwise seeding it with the seed that it has would go unseen.
+        torch.rand((), generator=generator, device=generator.device)
+    moved = [generator.get_state() for generator in generators]
+    try:
+        yield
+        if any(pickle.dumps(get()) != pickle.dumps(before) for get, _, before in hosts):
+            raise TracefitError(
+                "It draws from Python's or NumPy's random generator, and a trace would repeat that one draw. "
+                "Draw with torch, or draw outside the model and pass the result as an argument."
+            )
+        if not all(
+            torch.equal(generator.get_state(), state) for generator, state in zip(generators, moved, strict=True)
+        ):
+            raise TracefitError(
+                "It seeds or sets a torch.Generator. Do that outside the model, or call torch.manual_seed."
+            )
+    finally:
+        for _, put, before in hosts:
+            put(before)
+        for generator, state in zip(generators, originals, strict=True):
+            generator.set_state(state)
+
+
+def check_generators_are_held(recorder: Recorder, objects: Iterable[Any]) -> None:
+    """A generator made inside forward starts anew in each eager call, but would run on in a trace."""
+    held = {value._cdata for value in (torch.default_generator, *objects) if isinstance(value, torch.Generator)}  # type: ignore[attr-defined]
+    for op in recorder.ops:
+        draw = tag_of(op, Random)
+        if draw and draw.generator is not None and draw.generator._cdata not in held:  # type: ignore[attr-defined]
+            raise TracefitError(
+                f"At {op.source_filename}:{op.source_positions.lineno} it draws from a generator of its own making. "
+                "Keep the generator as an attribute of the module, or pass it as an argument."
+            )

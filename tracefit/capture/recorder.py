@@ -1,0 +1,170 @@
+"""Turns the ops that run on fake tensors into Thunder bound symbols."""
+
+import re
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import sympy
+import torch
+from thunder.core.codeutils import Positions
+from thunder.core.proxies import Proxy
+from thunder.core.symbol import BoundSymbol
+from torch._ops import OpOverload
+
+from tracefit.capture.effects import tags_for
+from tracefit.capture.origins import Line, Origins
+from tracefit.compat import fake, symbolic
+from tracefit.compat.functional import IN_PLACE_DRAWS
+from tracefit.compat.symbolic import Symbolic
+from tracefit.errors import TracefitError
+from tracefit.executors import sizes
+from tracefit.executors.aten import blank_like, operator_for
+from tracefit.executors.symbols import Operator
+from tracefit.ir import Names, Origin, Tag, Tensor, Value
+
+aten = torch.ops.aten
+
+# Below autograd, and with nothing written in place, these do nothing.
+_IDENTITIES = (aten.detach.default, aten.alias.default)
+# `torch.tensor(...)` in the model: each call must get its own copy of the constant.
+_LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
+
+Place = tuple[Origin, Line | None]
+
+
+class Recorder:
+    """`locate` gives the place and the extra tags of the next op. `read` may answer an op that asks for a value."""
+
+    def __init__(self, origins: Origins) -> None:
+        self.symbols = symbolic.Symbols()
+        self.mode = fake.ListenedFakeMode(self.symbols.env)
+        self.names = Names()
+        self.ops: list[BoundSymbol] = []
+        self.bound: dict[str, Value] = {}
+        self.places: dict[int, Place] = {}
+        self.locate: Callable[[BoundSymbol], tuple[Place, Iterable[object]]] = self._in_forward
+        self.read: Callable[[BoundSymbol], Any] = lambda op: None
+        self._origins = origins
+        self._line: Line | None = None
+        self._proxies: dict[int, tuple[torch.Tensor, Tensor]] = {}
+        self._numbers: dict[sympy.Basic, Value] = {}
+
+    def start(self) -> None:
+        self.mode.listener = self._record
+
+    def stop(self) -> None:
+        self.mode.listener = None
+        self._proxies.clear()
+        self.locate, self.read = self._in_forward, lambda op: None
+
+    def last_line(self) -> Line | None:
+        return self._line
+
+    def declare(self, tensor: torch.Tensor, label: str | None = None) -> Tensor:
+        """A proxy for a fake tensor."""
+        name = self.names.like("t_" + re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_")) if label else None
+        expressions = [size if isinstance(size, int) else symbolic.expression_of(size) for size in tensor.shape]
+        examples = [symbolic.example_of(size) for size in tensor.shape]
+        proxy = Tensor(name or self.names.numbered("t"), expressions, examples, tensor.dtype, tensor.device)
+        self.alias(tensor, proxy)
+        return proxy
+
+    def alias(self, tensor: torch.Tensor, proxy: Tensor) -> None:
+        self._proxies[id(tensor)] = tensor, proxy
+
+    def bind(self, symbol: sympy.Symbol) -> Value:
+        self.bound[symbol.name] = self._numbers[symbol] = Value(symbol.name, "symbol")
+        return self.bound[symbol.name]
+
+    def proxy(self, value: Any) -> Any:
+        """`value` as it is written in the trace."""
+        if isinstance(value, torch.Tensor):
+            return self._proxies[id(value)][1] if id(value) in self._proxies else _constant(value)
+        if isinstance(value, Symbolic):
+            return self.number(symbolic.expression_of(value))
+        if isinstance(value, list | tuple):
+            return [self.proxy(item) for item in value]
+        return value
+
+    def number(self, expression: sympy.Basic) -> Any:
+        if not expression.free_symbols:
+            return int(expression) if expression.is_Integer else (float if expression.is_number else bool)(expression)
+        if expression not in self._numbers:
+            op = self.emit(sizes.evaluate(expression, self.bound, self.names.numbered("n"), ()))
+            self._numbers[expression] = op.output
+        return self._numbers[expression]
+
+    def emit(self, op: BoundSymbol) -> BoundSymbol:
+        (origin, line), tags = self.locate(op)
+        self._line = line
+        op.tags.update((origin, *tags))
+        if line is not None and line.path.isprintable():
+            op.source_filename, op.source_positions = line.path, Positions(line.number, line.number, None, None)
+        self.ops.append(op)
+        return op
+
+    def _in_forward(self, op: BoundSymbol) -> tuple[Place, Iterable[object]]:
+        place = self._origins.origin(), self._origins.line()
+        self.places.setdefault(fake.newest_autograd_node(), place)
+        return place, ()
+
+    def _record(self, overload: OpOverload, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        if torch.Tag.data_dependent_output in overload.tags:
+            answer = self.read(self._bind(operator_for(overload), args, kwargs, Value("answer", "number")))
+            if answer is not None:
+                return answer
+
+        result = blank_like(args[0]) if overload.overloadpacket in IN_PLACE_DRAWS else run()
+        results = [item for item in (result if isinstance(result, list | tuple) else [result]) if item is not None]
+        unknowns = self.symbols.take_new_unknowns()
+        if overload in _IDENTITIES and fake.is_fake(args[0]):
+            self.alias(result, self.proxy(args[0]))
+        elif overload in _LIFTS:
+            self.emit(self._bind(operator_for(aten.clone.default), args, {}, None, result))
+        elif overload is aten._local_scalar_dense.default:
+            for symbol in unknowns:
+                self.emit(self._bind(operator_for(overload), args, {}, self.bind(symbol)))
+        elif not results or any(isinstance(item, torch.Tensor) for item in results):  # The rest ask for metadata.
+            op = self._bind(operator_for(overload), args, kwargs, None, result)
+            op.tags.update(tags_for(overload, args, kwargs, results))
+            self.emit(op)
+            for symbol in unknowns:
+                self._bind_size(symbol, op)
+        return result
+
+    def _bind(
+        self, operator: Operator, args: Any, kwargs: Any, output: Proxy | None, result: Any = None
+    ) -> BoundSymbol:
+        args, kwargs = self.proxy(args), {name: self.proxy(value) for name, value in kwargs.items()}
+        return operator.bind(args, self._outputs(result) if output is None else output, kwargs=kwargs)
+
+    def _outputs(self, result: Any) -> Any:
+        if isinstance(result, list | tuple):
+            return tuple(self._outputs(item) for item in result)
+        return self.declare(result) if isinstance(result, torch.Tensor) else None
+
+    def _bind_size(self, symbol: sympy.Symbol, op: BoundSymbol) -> None:
+        for tensor in op.flat_proxy_outs:
+            if symbol in tensor.sizes:
+                self.emit(sizes.size.bind((tensor, tensor.sizes.index(symbol)), self.bind(symbol)))
+                return
+
+    def check_assertions(self, done: set[sympy.Basic]) -> None:
+        """Emit the model's checks on values that are known only as the trace runs."""
+        for condition in self.symbols.assertions():
+            if condition not in done and all(symbol.name in self.bound for symbol in condition.free_symbols):
+                done.add(condition)
+                self.emit(sizes.require.bind((self.number(condition), str(condition)), None, [Tag.EFFECT]))
+
+
+def _constant(tensor: torch.Tensor) -> torch.Tensor:
+    if fake.is_fake(tensor):
+        raise TracefitError(
+            "It uses a tensor that an earlier trace left behind. Keep tensors on the model, not in a cache."
+        )
+    if tensor.requires_grad:
+        raise TracefitError(
+            "It uses a tensor that needs a gradient and that is neither an argument nor held by the model. "
+            "Pass it as an argument, or register it as a parameter."
+        )
+    return tensor

@@ -1,0 +1,85 @@
+"""What a trace assumes of a tensor apart from its sizes, and of torch's global switches."""
+
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.nn.modules import module as torch_module
+
+from tracefit.compat.fake import storage_id
+
+_GLOBAL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
+
+
+def is_traceable(tensor: torch.Tensor) -> bool:
+    """A dense tensor, or a shard of one, of a class that does not compute in its own way."""
+    if isinstance(tensor, DTensor):
+        return isinstance(tensor, torch.nn.Parameter)
+    cls = type(tensor)
+    plain = cls is torch.Tensor or (
+        cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and cls.__torch_function__ is torch.nn.Parameter.__torch_function__
+    )
+    return plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
+
+
+def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """The dimensions from outermost to innermost, for a permuted tensor without gaps. None for any other."""
+    if tensor.is_contiguous():
+        return None
+    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+    step = 1
+    for dim in reversed(order):
+        if tensor.size(dim) != 1 and tensor.stride(dim) != step:
+            return None
+        step *= tensor.size(dim)
+    return order
+
+
+def as_captured(tensor: torch.Tensor) -> torch.Tensor:
+    """A slice or an expanded tensor is captured as contiguous, so that its strides cost no compile."""
+    return tensor if tensor.is_contiguous() or memory_order(tensor) else tensor.contiguous()
+
+
+def tensor_signature(tensor: torch.Tensor) -> tuple[Any, ...]:
+    if not is_traceable(tensor):
+        return type(tensor), tensor.layout
+    layout = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else memory_order(tensor)
+    return type(tensor), tensor.dtype, tensor.device, tensor.dim(), tensor.requires_grad, tensor.is_leaf, layout
+
+
+def overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether writing to one may change the other."""
+    if storage_id(one) != storage_id(other):
+        return False
+    (start, end), (other_start, other_end) = _extent(one), _extent(other)
+    return start < other_end and other_start < end
+
+
+def _extent(tensor: torch.Tensor) -> tuple[int, int]:
+    first = int(tensor.storage_offset())
+    last = first + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return first * tensor.itemsize, (last + 1 if tensor.numel() else first) * tensor.itemsize
+
+
+def switches() -> dict[str, Any]:
+    """The global settings that decide which ops a module's code turns into."""
+    backends = torch.backends
+    return {
+        "grad mode": torch.is_grad_enabled(),
+        "autocast": [
+            (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device), torch.is_autocast_cache_enabled())
+            for device in ("cpu", "cuda")
+        ],
+        "the default dtype": torch.get_default_dtype(),
+        "the default device": torch.get_default_device(),
+        "deterministic mode": torch.are_deterministic_algorithms_enabled(),
+        "the enabled backends": (backends.cudnn.enabled, backends.mkldnn.enabled, backends.mha.get_fastpath_enabled()),
+        "the attention kernels": (
+            backends.cuda.flash_sdp_enabled(),
+            backends.cuda.mem_efficient_sdp_enabled(),
+            backends.cuda.math_sdp_enabled(),
+            backends.cuda.cudnn_sdp_enabled(),
+        ),
+        "the global module hooks": [tuple(getattr(torch_module, f"_global_{kind}")) for kind in _GLOBAL_HOOKS],
+    }

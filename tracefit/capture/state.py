@@ -1,0 +1,243 @@
+"""Everything that a call can depend on, found by walking the objects that its code can reach.
+
+The walk starts at the model and the arguments. It follows containers and attributes and, in the user's own code,
+closures, globals and class attributes. Two calls whose `key`s are equal differ at most in their tensors' sizes and
+values, and have the same tensors and objects at the same positions.
+"""
+
+import argparse
+import copyreg
+import functools
+import sys
+import weakref
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Hashable, Iterable
+from enum import Enum
+from types import FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any
+
+import numpy
+import torch
+from torch import nn
+
+from tracefit.capture.code import is_users_file, is_users_module, names_in
+from tracefit.capture.signature import tensor_signature
+from tracefit.capture.stores import Contents, Elements, Fields, Items, Store
+
+REGISTRIES = ("_parameters", "_buffers", "_modules")
+_CALLED_BY_PYTHON = ("__call__", "__getattr__", "__getitem__")
+_PLAIN_HOLDERS = (nn.Module, SimpleNamespace, argparse.Namespace, UserDict, UserList)
+_TORCH_HOLDERS = ("torch.nn.", "torch.distributions.", "torch.ao.")
+
+
+@functools.lru_cache(maxsize=4096)
+def holds_state(cls: type) -> bool:
+    """Whether to look inside instances. Loggers, locks and process groups count by identity instead."""
+    if issubclass(cls, (*_PLAIN_HOLDERS, dict, list, set, deque)) or cls.__module__.startswith(_TORCH_HOLDERS):
+        return True
+    if issubclass(cls, Enum | type) or not (cls.__dictoffset__ or _slots(cls)):
+        return False
+    return cls.__module__.partition(".")[0] not in {*sys.stdlib_module_names, "torch", "thunder", "tracefit", "numpy"}
+
+
+def _slots(cls: type) -> list[str]:
+    return copyreg._slotnames(cls)  # type: ignore[attr-defined]
+
+
+class _Identity:
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Identity) and other.value is self.value
+
+
+class State:
+    """`attributes` limits the walk to module attributes of these names; None follows all of them."""
+
+    def __init__(self, roots: dict[str, Any], attributes: tuple[str, ...] | None = None, *, code: bool = True) -> None:
+        self._follows_code = code
+        self.tensors: list[torch.Tensor] = []
+        self.tensor_paths: list[str] = []
+        self.objects: list[Any] = []
+        self.stores: list[Store] = []
+        self.store_paths: list[str] = []
+        self.contents: list[Contents] = []
+        self.key: list[dict[Any, Any]] = []
+        self.position: dict[int, int] = {}
+        self._attributes = attributes
+        self._followed: set[tuple[int, str]] = set()
+
+        self._add(Items(roots), "")
+        for store, path in zip(self.stores, self.store_paths, strict=True):  # Both grow as the loop runs.
+            contents = store.read()
+            self.contents.append(contents)
+            tokens = {key: self._token(value, path, key) for key, value in contents.items()}
+            if isinstance(store, Items) and store.names is None and path != "kwargs":
+                tokens[Items] = tuple(contents)  # Dicts compare equal in any order, but code can see the order.
+            self.key.append(tokens)
+
+    def _add(self, store: Store, path: str) -> None:
+        self.stores.append(store)
+        self.store_paths.append(path)
+
+    def _is_new(self, value: object) -> bool:
+        if id(value) in self.position:
+            return False
+        self.position[id(value)] = len(self.objects)
+        self.objects.append(value)
+        return True
+
+    def _token(self, value: Any, parent: str, key: Any) -> Any:
+        cls = type(value)
+        if value is None or cls is bool or cls is str:
+            return value
+        if cls is int:
+            return cls, value
+        if cls is float:
+            return cls, value.hex()
+        if id(value) in self.position:
+            return self.position[id(value)], None
+
+        path = join(parent, key)
+        if isinstance(value, tuple):
+            return cls, *(self._token(item, path, index) for index, item in enumerate(value))
+        if (parts := _parts(value)) is not None:
+            return cls, *(self._token(part, parent, key) for part in parts)
+        if isinstance(value, numpy.ndarray | numpy.generic):
+            return cls, value.dtype, value.shape, value.tobytes()
+        if _is_constant(value):
+            return cls, value
+
+        self._is_new(value)
+        if isinstance(value, torch.Tensor):
+            self.tensors.append(value)
+            self.tensor_paths.append(path)
+            if vars(value):
+                self._add_dict(vars(value), None, path)
+            return tensor_signature(value)
+        if isinstance(value, FunctionType):
+            return self._function(value, path)
+        if isinstance(value, type):
+            self._class(value, None)
+        elif holds_state(cls):
+            self._instance(value, path)
+            return cls
+        return _Identity(value)
+
+    def _add_dict(self, target: dict[str, Any], names: Iterable[str] | None, path: str) -> None:
+        self._is_new(target)
+        self._add(Items(target, names), path)
+
+    def _instance(self, value: Any, path: str) -> None:
+        cls = type(value)
+        if isinstance(value, dict):
+            self._add(Items(value), path)
+        elif isinstance(value, list | set | deque):
+            self._add(Elements(value), path)
+        if cls.__module__ in ("builtins", "collections") and not isinstance(value, _PLAIN_HOLDERS):
+            return
+        names = self._attributes if isinstance(value, nn.Module) else None
+        if cls.__dictoffset__:
+            self._add_dict(vars(value), names, path)
+        if slots := _slots(cls):
+            self._add(Fields(value, slots), path)
+        if (id(cls), "") not in self._followed:
+            self._followed.add((id(cls), ""))
+            self._class(cls, names)
+
+    def _class(self, cls: type, names: Iterable[str] | None) -> None:
+        for base in cls.__mro__:
+            if not is_users_module(base.__module__):
+                # Replacing a library module's forward is common enough to watch for.
+                wanted: Iterable[str] = ("forward",) if issubclass(base, nn.Module) else ()
+            elif names is None:
+                wanted = (*(name for name in vars(base) if not name.startswith(("__", "_abc_"))), *_CALLED_BY_PYTHON)
+            else:
+                wanted = (*names, *_CALLED_BY_PYTHON)
+            if new := self._not_followed(base, wanted):
+                self._add(Fields(base, new), base.__name__)
+
+    def _function(self, function: FunctionType, path: str) -> Any:
+        code = function.__code__
+        if not (self._follows_code and is_users_file(code.co_filename)):
+            return _Identity(function), self._token(getattr(function, "__wrapped__", None), path, "__wrapped__")
+
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__" and self._is_new(cell):
+                self._add(Fields(cell, ("cell_contents",)), name)
+        global_names, mentioned = names_in(code)
+        self._namespace(function.__globals__, global_names, mentioned, "")
+        return code, self._token((function.__defaults__, function.__kwdefaults__), path, "defaults")
+
+    def _namespace(self, namespace: dict[str, Any], names: Iterable[str], mentioned: Iterable[str], path: str) -> None:
+        if new := self._not_followed(namespace, names):
+            self._add_dict(namespace, new, path)
+        for name in names:
+            value = namespace.get(name)
+            if isinstance(value, ModuleType) and is_users_module(value.__name__) and path.count(".") < 4:
+                self._namespace(vars(value), mentioned, mentioned, join(path, name))
+
+    def _not_followed(self, owner: object, names: Iterable[str]) -> list[str]:
+        new = [name for name in dict.fromkeys(names) if (id(owner), name) not in self._followed]
+        self._followed.update((id(owner), name) for name in new)
+        return new
+
+    def substitute(self, new: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        """Put `new(tensor)` wherever a tensor was found."""
+        for store, contents in zip(self.stores, self.contents, strict=True):
+            mapped = {key: map_tensors(new, value) for key, value in contents.items()}
+            if changes := {key: value for key, value in mapped.items() if value is not contents[key]}:
+                store.write(changes)
+
+
+def join(parent: str, key: Any) -> str:
+    if key in REGISTRIES or key == "cell_contents":
+        return parent
+    if isinstance(key, str):
+        return f"{parent}.{key}" if parent not in ("", "kwargs") else key
+    return f"{parent}[{key if isinstance(key, int) else '...'}]"
+
+
+def _is_constant(value: Any) -> bool:
+    """A dtype, a device, a path, a range: immutable, and equal by value."""
+    cls: Any = type(value)
+    return (
+        isinstance(value, Hashable)
+        and cls.__eq__ is not object.__eq__
+        and not (isinstance(value, torch.Tensor) or holds_state(cls))
+    )
+
+
+def _parts(value: Any) -> tuple[Any, ...] | None:
+    """What an immutable wrapper is made of."""
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, staticmethod | classmethod):
+        return (value.__func__,)
+    if isinstance(value, property):
+        return (value.fget,)
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    if type(value) is weakref.ref:
+        return (value(),)
+    return None
+
+
+def map_tensors(new: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
+    if isinstance(value, torch.Tensor):
+        return new(value)
+    if type(value) is weakref.ref and isinstance(value(), torch.Tensor):
+        return weakref.ref(new(value()))
+    if isinstance(value, functools.partial):
+        args = map_tensors(new, value.args)
+        return value if args is value.args else functools.partial(value.func, *args, **value.keywords)
+    if isinstance(value, tuple):
+        items = [map_tensors(new, item) for item in value]
+        if any(item is not old for item, old in zip(items, value, strict=True)):
+            return getattr(type(value), "_make", type(value))(items)
+    return value

@@ -1,0 +1,201 @@
+"""One run of a module's forward and backward on fake tensors, with the user's objects put back afterwards."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from thunder.core.symbol import BoundSymbol
+from torch.distributed.tensor import DTensor
+
+from tracefit.capture import randomness
+from tracefit.capture.attributes import AttributeUse
+from tracefit.capture.epilogue import Epilogue, Packer
+from tracefit.capture.gradients import Backward
+from tracefit.capture.inputs import StandIn, stand_in
+from tracefit.capture.origins import Origins
+from tracefit.capture.recorder import Recorder
+from tracefit.capture.signature import as_captured, is_traceable
+from tracefit.capture.state import State, join
+from tracefit.capture.stores import Contents, Items, Store, changes_between
+from tracefit.capture.values import ValueGuard, Values
+from tracefit.compat import fake, functional, transformers
+from tracefit.errors import TracefitError
+from tracefit.ir import Tensor
+
+
+@dataclass
+class Input:
+    """A real tensor, and what the traced call did with it."""
+
+    real: torch.Tensor
+    path: str
+    proxy: Tensor
+    symbols: dict[int, str]
+    gradient: Tensor | None = None
+    written_as: int | None = None  # The output that holds its new value.
+    written_in_backward: Tensor | None = None
+    requires_grad: bool | None = None  # Set if the call changes the flag.
+
+    def is_models_own(self) -> bool:
+        """A trainable tensor that hangs on the model, unlike an argument or an earlier call's result."""
+        return self.path.startswith("self.") and self.real.is_leaf
+
+
+@dataclass
+class Traced:
+    inputs: list[Input]
+    epilogue: Epilogue
+    outputs: list[Any]
+    attributes: tuple[str, ...] = ()
+    ops: list[BoundSymbol] = field(default_factory=list)
+    value_guards: list[ValueGuard] = field(default_factory=list)
+    differentiable_outputs: tuple[int, ...] = ()
+    aliased_outputs: frozenset[int] = frozenset()
+    feeding_others: dict[int, int] = field(default_factory=dict)
+
+
+def trace_call(
+    roots: dict[str, Any],
+    varying: Mapping[str, Collection[int]],
+    recorder: Recorder,
+    origins: Origins,
+    mode: functional.Functionalize,
+) -> Traced:
+    """`roots` holds `self`, `args` and `kwargs`. `varying` gives the symbolic dimensions by a tensor's path."""
+    state = State(roots)
+    use = AttributeUse()
+    with randomness.generators_untouched(state.objects), _restoring(state), _fake_world(recorder, mode):
+        stand_ins = [
+            stand_in(recorder, tensor, path, varying.get(path, ()))
+            for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
+            if is_traceable(tensor)
+        ]
+        _install(state, stand_ins)
+        values = Values(recorder, origins, _knowable(stand_ins))
+        recorder.read = values.read
+        with randomness.traced_generator_calls(recorder), transformers.eager_attention_masks(values.assume):
+            recorder.start()
+            origins.start()
+            traced = _run(roots, state, stand_ins, recorder, use)
+    randomness.check_generators_are_held(recorder, state.objects)
+    traced.attributes = tuple(sorted(use.read))
+    traced.ops, traced.value_guards = recorder.ops, values.guards
+    return traced
+
+
+def _run(
+    roots: dict[str, Any], state: State, stand_ins: list[StandIn], recorder: Recorder, use: AttributeUse
+) -> Traced:
+    before = [store.read() for store in state.stores]
+    with use.watching():
+        result = roots["self"](*roots["args"], **roots["kwargs"])
+    after = [store.read() for store in state.stores]
+
+    packer = Packer(state, {id(each.visible): each.real for each in stand_ins})
+    packer.pack(result, _writes(state, before, after, use))
+    inputs = [_after_forward(each, packer) for each in stand_ins]
+    values = [functional.unwrap(out) if isinstance(out, torch.Tensor) else out for out in packer.outputs]
+    traced = Traced(inputs, packer.epilogue(), recorder.proxy(values))
+    traced.aliased_outputs = _aliased(packer.outputs, [each.visible for each in stand_ins])
+    checked: set[Any] = set()
+    recorder.check_assertions(checked)
+
+    needing = [(each, stand) for each, stand in zip(inputs, stand_ins, strict=True) if stand.real.requires_grad]
+    if needing and any(isinstance(out, torch.Tensor) and out.requires_grad for out in packer.outputs):
+        backward = Backward(recorder, packer.outputs)
+        traced.differentiable_outputs, traced.feeding_others = tuple(backward.outputs), backward.feeding_others()
+        needing = [(each, stand) for each, stand in needing if stand.leaf.requires_grad]
+        with use.watching():
+            gradients = backward.record([stand.leaf for _, stand in needing])
+        for (each, _), gradient in zip(needing, gradients, strict=True):
+            each.gradient = gradient
+        for each, stand in zip(inputs, stand_ins, strict=True):
+            if stand.has_new_value():
+                each.written_in_backward = recorder.proxy(functional.unwrap(stand.visible))
+        recorder.check_assertions(checked)
+        _check_backward_left_state(state, before, after)
+    return traced
+
+
+def _after_forward(stand: StandIn, packer: Packer) -> Input:
+    result = Input(stand.real, stand.path, stand.proxy, stand.symbols)
+    if stand.leaf.grad is not None:
+        raise TracefitError("It calls backward() itself. Return the loss and call backward() outside the model.")
+    if stand.has_new_value():
+        result.written_as = packer.output(stand.visible if stand.has_new_history() else stand.visible.detach())
+    if stand.visible is stand.leaf and not stand.has_new_history():
+        if stand.leaf.requires_grad != stand.real.requires_grad:
+            result.requires_grad = stand.leaf.requires_grad
+    return result
+
+
+def _writes(
+    state: State, before: list[Contents], after: list[Contents], use: AttributeUse
+) -> list[tuple[Store, Contents]]:
+    writes = [(store, changes_between(old, new)) for store, old, new in zip(state.stores, before, after, strict=True)]
+    # No guard covers an attribute that is only written, so it is written each time, even if this call changed nothing.
+    for (_, name), module in use.written.items():
+        if id(module) in state.position and name in vars(module):
+            writes.append((Items(vars(module)), {name: vars(module)[name]}))
+    return [(store, changes) for store, changes in writes if changes]
+
+
+def _check_backward_left_state(state: State, before: list[Contents], after: list[Contents]) -> None:
+    for store, path, old, new in zip(state.stores, state.store_paths, before, after, strict=True):
+        for key, value in changes_between(new, store.read()).items():
+            # A checkpointed module stores again what it stored in forward.
+            if not (isinstance(value, torch.Tensor) and key in changes_between(old, new)):
+                raise TracefitError(
+                    f"Its backward pass changes {join(path, key)}, and Python code runs only while it is traced. "
+                    "Put the hook on a parameter, or move this out of the backward pass."
+                )
+
+
+def _aliased(outputs: list[Any], inputs: list[torch.Tensor]) -> frozenset[int]:
+    """The outputs that share their storage with an input or with another output."""
+    storages = [fake.storage_id(functional.unwrap(out)) if functional.is_wrapped(out) else None for out in outputs]
+    given = {fake.storage_id(functional.unwrap(tensor)) for tensor in inputs}
+    return frozenset(
+        index
+        for index, storage in enumerate(storages)
+        if storage is not None and (storage in given or storages.count(storage) > 1)
+    )
+
+
+def _install(state: State, stand_ins: list[StandIn]) -> None:
+    visible = {id(each.real): each.visible for each in stand_ins}
+    state.substitute(lambda tensor: visible.get(id(tensor), tensor))
+    for each in stand_ins:
+        vars(each.visible).update(vars(each.real))
+
+
+def _knowable(stand_ins: list[StandIn]) -> dict[str, Callable[[], Any]]:
+    known: dict[str, Callable[[], Any]] = {}
+    for each in stand_ins:
+        known |= {name: functools.partial(each.real.size, dim) for dim, name in each.symbols.items()}
+        if not isinstance(each.real, torch.nn.Parameter | DTensor):
+            known[each.proxy.name] = functools.partial(as_captured, each.real)
+    return known
+
+
+@contextlib.contextmanager
+def _restoring(state: State) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        for store, contents in zip(state.stores, state.contents, strict=True):
+            if changes := changes_between(store.read(), contents):
+                store.write(changes)
+
+
+@contextlib.contextmanager
+def _fake_world(recorder: Recorder, mode: functional.Functionalize) -> Iterator[None]:
+    grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
+    try:
+        with recorder.mode, mode, functional.functional_tensor_fixes(), functional.as_compiler(), grad_mode:
+            yield
+    finally:
+        torch.clear_autocast_cache()  # It holds casts of the stand-ins.

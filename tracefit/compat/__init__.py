@@ -1,0 +1,5 @@
+"""Every workaround for a version of Thunder, torch or transformers, each with its reason."""
+
+from tracefit.compat import startup
+
+startup.install()

@@ -1,0 +1,56 @@
+"""Seeing each op after functionalization.
+
+A dispatch mode of one's own always runs above torch's functionalization, and the fake mode always below it. So the
+listener rides on the fake mode. `make_fx` sits in the same place, but builds an FX graph that would be thrown away.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._ops import OpOverload
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
+from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+Listener = Callable[[OpOverload, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
+
+
+class ListenedFakeMode(FakeTensorMode):
+    """Calls `listener(op, args, kwargs, run)` for each outermost op; `run()` gives its fake result."""
+
+    def __init__(self, shape_env: ShapeEnv) -> None:
+        super().__init__(shape_env=shape_env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        self.listener: Listener | None = None
+
+    def dispatch(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        listener, dispatch = self.listener, super().dispatch
+        if listener is None or func.namespace in ("prim", "profiler"):
+            return dispatch(func, types, args, kwargs or {})
+        self.listener = None
+
+        def run() -> Any:
+            with enable_python_dispatcher():  # The fake kernels that take symbolic sizes are written in Python.
+                return dispatch(func, types, args, kwargs or {})
+
+        try:
+            return listener(func, args, kwargs or {}, run)
+        finally:
+            self.listener = listener
+
+
+def is_fake(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, FakeTensor)
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def newest_autograd_node() -> int:
+    """An op's autograd node gets its sequence number just before the op is dispatched."""
+    return torch.autograd._get_sequence_nr() - 1
+
+
+def running_autograd_node() -> Any:
+    return torch._C._current_autograd_node()

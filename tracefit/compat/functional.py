@@ -1,0 +1,186 @@
+"""torch's functionalization, which turns in-place ops into pure ones, and the ops that it gets wrong."""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch._higher_order_ops.effects import has_effects
+from torch._ops import OpOverload
+from torch._prims_common import is_contiguous_or_false
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.utils._python_dispatch import _disable_current_modes
+from torch.utils._pytree import tree_map_only
+
+from tracefit.errors import TracefitError
+
+aten = torch.ops.aten
+
+# The only in-place ops that get past functionalization. Whoever sees one must return a new tensor of the same strides.
+IN_PLACE_DRAWS = {
+    aten.bernoulli_,
+    aten.cauchy_,
+    aten.exponential_,
+    aten.geometric_,
+    aten.log_normal_,
+    aten.normal_,
+    aten.random_,
+    aten.uniform_,
+}
+
+
+def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: Any, eps: Any) -> Any:
+    if mean is None:
+        return aten._native_batch_norm_legit.no_stats(x, weight, bias, training, momentum, eps)
+    if training:
+        return aten._native_batch_norm_legit.default(x, weight, bias, mean, var, training, momentum, eps)
+    return aten._native_batch_norm_legit_no_training.default(x, weight, bias, mean, var, momentum, eps)
+
+
+def _cudnn_batch_norm(x: torch.Tensor, *rest: Any) -> Any:
+    return *_batch_norm(x, *rest), x.new_empty(0, dtype=torch.uint8)
+
+
+def _cudnn_batch_norm_backward(x: Any, grad: Any, weight: Any, *rest: Any) -> Any:
+    *statistics, eps, _reserve = rest
+    return aten.native_batch_norm_backward.default(grad, x, weight, *statistics, True, eps, [True] * 3)
+
+
+# These batch norms update the running statistics without saying so in their schemas. torch.compile swaps them by
+# turning on the Python dispatcher, but that also swaps dropout, matmul and upsampling for code that eager never runs.
+_REWRITES: dict[OpOverload, Callable[..., Any]] = {
+    aten.native_batch_norm.default: _batch_norm,
+    aten.cudnn_batch_norm.default: _cudnn_batch_norm,
+    aten.cudnn_batch_norm_backward.default: _cudnn_batch_norm_backward,
+    aten.miopen_batch_norm.default: _batch_norm,
+    aten.miopen_batch_norm_backward.default: lambda *args: _cudnn_batch_norm_backward(*args, None),
+}
+
+
+class Functionalize(FunctionalTensorMode):
+    """Notes `label()` beside each tensor that it makes, to tell later which of them something still holds."""
+
+    def __init__(self, label: Callable[[], object]) -> None:
+        super().__init__()
+        self._label = label
+        self._made: list[tuple[weakref.ref[torch.Tensor], object]] = []
+
+    def survivors(self) -> list[object]:
+        return [label for tensor, label in self._made if tensor() is not None]
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = self._dispatch(func, types, args, kwargs)
+        for item in result if isinstance(result, tuple | list) else (result,):
+            if isinstance(item, FunctionalTensor):
+                self._made.append((weakref.ref(item), self._label()))
+        return result
+
+    def _dispatch(self, func: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+        if func in _REWRITES:
+            with self:
+                return _REWRITES[func](*args, **(kwargs or {}))
+        if has_effects(func):
+            # torch would thread tokens through a higher-order op. A trace keeps its effects in order without them.
+            args, kwargs = tree_map_only(FunctionalTensor, unwrap, (args, kwargs or {}))
+            result = func(*args, **kwargs)
+            with self:
+                return tree_map_only(torch.Tensor, wrap, result)
+        if func.namespace != "aten" and func._schema.is_mutable:
+            raise TracefitError(f"{func} writes to its arguments. Register a variant that returns its results.")
+        if args and is_wrapped(args[0]) and func._schema.is_mutable and not is_contiguous_or_false(args[0]):
+            return self._keeping_strides(func, types, args, kwargs)
+        return super().__torch_dispatch__(func, types, args, kwargs)
+
+    def _keeping_strides(self, func: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
+        """The pure twin of an in-place op may lay out its result anew, and random ops fill a tensor in memory order."""
+        target, before = args[0], unwrap(args[0])
+        if func.overloadpacket in IN_PLACE_DRAWS:
+            result, value = target, func(*tree_map_only(FunctionalTensor, unwrap, args), **(kwargs or {}))
+        else:
+            result = super().__torch_dispatch__(func, types, args, kwargs)
+            value = unwrap(target)
+            if torch.Tag.inplace_view in func.tags or not target.is_base_tensor() or _same_strides(value, before):
+                return result
+            value = aten.copy.default(before, value)
+        target.replace_(value)
+        target.commit_update()
+        target.sync()
+        return result
+
+
+def _same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
+    return statically_known_true(sym_eq(one.stride(), other.stride()))
+
+
+def wrap(fake: torch.Tensor) -> torch.Tensor:
+    return FunctionalTensor.to_functional(fake)
+
+
+def is_wrapped(value: object) -> bool:
+    return isinstance(value, FunctionalTensor)
+
+
+def unwrap(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor's present value, with all writes to it and to its aliases applied."""
+    return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
+
+
+def was_reshaped(tensor: Any) -> bool:
+    return torch._functionalize_has_metadata_mutation(  # type: ignore[attr-defined]
+        tensor.elem
+    ) or torch._functionalize_was_storage_changed(tensor.elem)  # type: ignore[attr-defined]
+
+
+def pose_as_parameter(tensor: torch.Tensor) -> None:
+    """`isinstance(tensor, nn.Parameter)` reads this flag on a tensor subclass."""
+    vars(tensor)["_is_param"] = True
+
+
+def _refuse_data(tensor: torch.Tensor, value: object) -> None:
+    raise TracefitError("It assigns to a tensor's `.data`. Write `tensor.data.copy_(value)` instead.")
+
+
+def _tolist(tensor: torch.Tensor) -> Any:
+    return tensor.item() if tensor.dim() == 0 else [_tolist(row) for row in tensor.unbind()]
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of a class or Python module for the length of the block."""
+    inherited = name not in vars(owner)
+    before = vars(owner).get(name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if inherited:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, before)
+
+
+@contextlib.contextmanager
+def functional_tensor_fixes() -> Iterator[None]:
+    """On a functional tensor, `x.data = y` is silently lost, and `tolist()` misses writes through an alias."""
+    data = property(vars(torch._C.TensorBase)["data"].__get__, _refuse_data)
+    with replaced(FunctionalTensor, "data", data), replaced(FunctionalTensor, "tolist", _tolist):
+        yield
+
+
+@contextlib.contextmanager
+def without_callers_hooks() -> Iterator[None]:
+    """Hide the dispatch modes and saved-tensor hooks around the call: they are meant for its real tensors."""
+    autograd: Any = torch._C._autograd
+    with contextlib.ExitStack() as undo:
+        while hooks := autograd._top_saved_tensors_default_hooks(True):
+            autograd._pop_saved_tensors_default_hooks()
+            undo.callback(autograd._push_saved_tensors_default_hooks, *hooks)
+        with _disable_current_modes():
+            yield
+
+
+def as_compiler() -> contextlib.AbstractContextManager[None]:
+    """Libraries keep to traceable code while `torch.compiler.is_compiling()`."""
+    return replaced(torch.compiler, "_is_compiling_flag", True)

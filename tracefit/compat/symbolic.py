@@ -1,0 +1,63 @@
+"""torch's symbolic sizes, which have no public interface."""
+
+from collections.abc import Iterator
+
+import sympy
+import torch
+from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._sympy.numbers import int_oo
+from torch.utils._sympy.printers import PythonPrinter
+
+Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+DataDependent = GuardOnDataDependentSymNode
+
+_printer = PythonPrinter()
+
+
+def python_expression(expression: sympy.Basic) -> str:
+    return _printer.doprint(expression)
+
+
+def expression_of(value: Symbolic) -> sympy.Basic:
+    return value.node.expr
+
+
+def example_of(size: int | torch.SymInt) -> int:
+    """The size in the call being captured, or 0 if it depends on data. Unlike `int()`, this adds no guard."""
+    return size if isinstance(size, int) else size.node.hint or 0
+
+
+class Symbols:
+    """The symbols of one capture, and what the model's code has assumed about them."""
+
+    def __init__(self) -> None:
+        self.env = ShapeEnv(duck_shape=False)
+        self.inputs: list[sympy.Symbol] = []
+
+    def new_size(self, example: int) -> torch.SymInt:
+        source = ConstantSource(f"size{len(self.inputs)}")
+        symbol = self.env.create_symbol(example, source, DimDynamic.DYNAMIC)
+        self.inputs.append(symbol)
+        size = self.env.create_symintnode(symbol, hint=example, source=source)
+        assert isinstance(size, torch.SymInt)
+        return size
+
+    def take_new_unknowns(self) -> list[sympy.Symbol]:
+        """The symbols that the last op made for values that depend on data."""
+        new = list(self.env.pending_fresh_unbacked_symbols)
+        self.env.pending_fresh_unbacked_symbols.clear()
+        return new
+
+    def guards(self) -> Iterator[sympy.Basic]:
+        """What must hold of the input sizes. The ranges come first, since later guards may divide by a size."""
+        for symbol in self.inputs:
+            bounds = self.env.var_to_range[symbol]
+            yield sympy.Ge(symbol, bounds.lower, evaluate=False)
+            if bounds.upper != int_oo:
+                yield sympy.Le(symbol, bounds.upper, evaluate=False)
+        yield from (guard.expr for guard in self.env.guards)
+
+    def assertions(self) -> list[sympy.Basic]:
+        """What was assumed of values that depend on data, and so can be checked only as the trace runs."""
+        return [check.expr for checks in self.env.deferred_runtime_asserts.values() for check in checks]

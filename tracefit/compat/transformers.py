@@ -1,0 +1,56 @@
+"""Keep transformers on the attention path that it takes in eager mode.
+
+While it is traced, transformers does not look at a mask's values, and so hands attention a dense mask where eager
+passes `is_causal`. That costs memory and time, and on CUDA it rules out flash attention. These wrappers look for
+it: a mask that hides nothing, or positions that pack nothing, become a guard on the trace. Any other batch gets the
+dense mask, in a trace that is right for all values.
+"""
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from tracefit.compat.functional import replaced
+
+Assume = Callable[[torch.Tensor, Callable[[], bool]], bool]
+
+
+def _without_full_mask(original: Callable[..., bool], assume: Assume) -> Callable[..., bool]:
+    @functools.wraps(original)
+    def can_ignore(padding_mask: torch.Tensor | None, *args: Any, **kwargs: Any) -> bool:
+        if padding_mask is None:
+            return original(None, *args, **kwargs)
+        return assume(padding_mask.all(), lambda: original(None, *args, **kwargs))
+
+    return can_ignore
+
+
+def _without_single_sequence(original: Callable[..., Any], assume: Assume) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def find(*args: Any, **kwargs: Any) -> torch.Tensor | None:
+        indices = original(*args, **kwargs)
+        return None if indices is None or assume((indices == 0).all(), lambda: True) else indices
+
+    return find
+
+
+_WRAPPERS = {
+    "_ignore_causal_mask_sdpa": _without_full_mask,
+    "_ignore_bidirectional_mask_sdpa": _without_full_mask,
+    "find_packed_sequence_indices": _without_single_sequence,
+}
+
+
+@contextlib.contextmanager
+def eager_attention_masks(assume: Assume) -> Iterator[None]:
+    """`assume(condition, useful)` is true, and guards the trace, if `condition` holds in this call and `useful()`."""
+    masking = sys.modules.get("transformers.masking_utils")
+    with contextlib.ExitStack() as stack:
+        for name, wrapper in _WRAPPERS.items():
+            if hasattr(masking, name):
+                stack.enter_context(replaced(masking, name, wrapper(getattr(masking, name), assume)))
+        yield

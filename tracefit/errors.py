@@ -1,0 +1,14 @@
+"""The one exception type, and the wording that refusals share."""
+
+from collections.abc import Iterable
+
+
+class TracefitError(RuntimeError):
+    """A request that tracefit refuses. The message names the cause and the way out."""
+
+
+def listing(names: Iterable[object], most: int = 8) -> str:
+    """`a, b, c and 40 more`."""
+    texts = [str(name) for name in names]
+    rest = f" and {len(texts) - most} more" if len(texts) > most else ""
+    return ", ".join(texts[:most]) + rest

@@ -1,0 +1,1 @@
+"""What a trace calls at run time."""

@@ -1,0 +1,45 @@
+"""One symbol for each overload of a torch operator."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from thunder.core.symbol import BoundSymbol
+from torch._ops import OpOverload
+
+from tracefit.compat.functional import IN_PLACE_DRAWS
+from tracefit.executors.symbols import Operator
+
+aten = torch.ops.aten
+
+# In a functional trace a view and a copy mean the same, and `reshape` also works where a kernel's real strides are not
+# those that its fake promised. Unlike `_unsafe_view` it shares the version counter, which is how a saved tensor that
+# the caller overwrites is noticed.
+_RUN_AS = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+
+_overloads: dict[str, OpOverload] = {}
+
+
+def blank_like(tensor: torch.Tensor) -> torch.Tensor:
+    """Unlike `empty_like`, with the same gaps."""
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
+
+
+def _on_new_tensor(draw: Callable[..., Any], like: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return draw(blank_like(like), *args, **kwargs)
+
+
+@functools.cache
+def operator_for(overload: OpOverload) -> Operator:
+    """`aten.add.Tensor` is called `aten_add_Tensor` in a trace."""
+    function = _RUN_AS.get(overload, overload)._op
+    if overload.overloadpacket in IN_PLACE_DRAWS:
+        function = functools.partial(_on_new_tensor, function)
+    operator = Operator(str(overload).removesuffix(".default").replace(".", "_"), function)
+    _overloads[operator.symbol.id] = overload
+    return operator
+
+
+def overload_of(op: BoundSymbol) -> OpOverload | None:
+    return _overloads.get(op.sym.id)

@@ -1,0 +1,36 @@
+"""From a finished trace to a Python function."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from thunder.core.trace import TraceCtx
+
+from tracefit.executors.symbols import Operator
+
+
+def _take(values: list[Any]) -> tuple[Any, ...]:
+    taken = tuple(values)
+    values.clear()
+    return taken
+
+
+# A caller holds its arguments until the call returns. Emptying a list instead lets `del` free each value.
+take = Operator("take", _take)
+
+
+@contextlib.contextmanager
+def as_written() -> Iterator[None]:
+    """A trace spells out its casts, so autocast must leave it alone.
+
+    Its inputs are detached, so grad mode records nothing. It is on for the kernels, such as oneDNN's LSTM, that
+    otherwise leave out what their backward needs.
+    """
+    with torch.enable_grad(), torch._C._DisableAutocast():
+        yield
+
+
+def to_function(trace: TraceCtx) -> Callable[..., Any]:
+    # Thunder's own decorator would put back the autocast state of compile time after each call.
+    return as_written()(trace.python_callable(include_decorators=False))

@@ -1,0 +1,107 @@
+"""The collectives of a sharded trace. Each starts asynchronously, and `wait` gives its result.
+
+Rows are dealt as DTensor's `Shard(0)` deals them: `ceil(rows / ranks)` to each rank, and the rest to the last.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+import torch.distributed as dist
+
+from tracefit.executors.symbols import Operator
+from tracefit.ir import Tag
+from tracefit.ranks import lost_contact
+
+
+def rows_by_rank(rows: int, ranks: int) -> list[int]:
+    most = -(-rows // ranks)
+    return [max(0, min(most, rows - rank * most)) for rank in range(ranks)]
+
+
+def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
+    """A contiguous tensor's memory. Backends lack some dtypes, and moving bytes needs none of them."""
+    return tensor.view(-1).view(torch.uint8)
+
+
+@dataclass
+class Pending:
+    works: Sequence[dist.Work | None]
+    result: Callable[[], torch.Tensor]
+
+
+def has_native_collectives(tensor: torch.Tensor, group: dist.ProcessGroup) -> bool:
+    """gloo's own all-gather and reduce-scatter make a hidden full-size copy, and take several times as long."""
+    return tensor.device.type != "cpu" and dist.get_backend(group) != "gloo"
+
+
+def _padded(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+    missing = rows - len(tensor)
+    return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor.contiguous()
+
+
+def start_all_gather(shard: torch.Tensor, rows: int, group: dist.ProcessGroup) -> Pending:
+    counts = rows_by_rank(rows, group.size())
+    if has_native_collectives(shard, group):
+        whole = shard.new_empty(counts[0] * len(counts), *shard.shape[1:])
+        work = dist.all_gather_into_tensor(as_bytes(whole), as_bytes(_padded(shard, counts[0])), group, async_op=True)
+        return Pending([work], lambda: whole[:rows])
+
+    whole = shard.new_empty(rows, *shard.shape[1:])
+    parts = whole.split(counts)
+    parts[group.rank()].copy_(shard)
+    works = [
+        dist.broadcast(as_bytes(part), group=group, group_src=rank, async_op=True) for rank, part in enumerate(parts)
+    ]
+    return Pending(works, lambda: whole)
+
+
+def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pending:
+    """This rank's rows of the mean over ranks."""
+    ranks, rest = group.size(), gradient.shape[1:]
+    counts = rows_by_rank(len(gradient), ranks)
+    own = counts[group.rank()]
+    if has_native_collectives(gradient, group):
+        mean = gradient.new_empty(counts[0], *rest)
+        whole = _padded(gradient, counts[0] * ranks)
+        work = dist.reduce_scatter_tensor(_real(mean), _real(whole), dist.ReduceOp.AVG, group, async_op=True)
+        return Pending([work], lambda: mean[:own])
+
+    parts = gradient.new_empty(ranks * own, *rest)
+    work = dist.all_to_all_single(parts, gradient.contiguous(), [own] * ranks, counts, group, async_op=True)
+    return Pending([work], lambda: parts.view(ranks, own, *rest).mean(0))
+
+
+def start_all_reduce(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pending:
+    """The mean over ranks."""
+    total = (gradient / group.size()).contiguous()
+    return Pending([dist.all_reduce(total, group=group, async_op=True)], lambda: total)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def finish(pending: Pending) -> torch.Tensor:
+    with lost_contact():
+        for work in filter(None, pending.works):
+            work.wait()
+    return pending.result()
+
+
+def from_first_rank(tensor: torch.Tensor, group: dist.ProcessGroup, device: torch.device) -> torch.Tensor:
+    """Rank 0's value of `tensor`. The other ranks' own tensors stay as they are."""
+    if group.rank() == 0:
+        value = tensor.to(device).contiguous()
+    else:
+        value = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
+    if value.numel():
+        with lost_contact():
+            dist.broadcast(as_bytes(value), group=group, group_src=0)
+    return value
+
+
+all_gather = Operator("all_gather", start_all_gather, [Tag.ASYNC])
+reduce_scatter = Operator("reduce_scatter", start_reduce_scatter, [Tag.ASYNC])
+all_reduce = Operator("all_reduce", start_all_reduce, [Tag.ASYNC])
+wait = Operator("wait", finish, [Tag.WAIT])

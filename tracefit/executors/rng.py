@@ -1,0 +1,60 @@
+"""Saving a generator's state, and drawing from it again."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from thunder.core.proxies import Proxy
+from thunder.core.symbol import BoundSymbol
+
+from tracefit.executors.symbols import Operator
+from tracefit.ir import Random, Tag, Value, placed_like
+
+_replayers: dict[str, Operator] = {}
+
+
+def default_generator(device: torch.device) -> torch.Generator:
+    if device.type == "cpu":
+        return torch.default_generator
+    module = torch.get_device_module(device)
+    module.init()
+    return module.default_generators[module.current_device() if device.index is None else device.index]
+
+
+def _snapshot(device: torch.device, generator: torch.Generator | None) -> tuple[torch.Generator, torch.Tensor]:
+    generator = generator or default_generator(device)
+    return generator, generator.get_state()
+
+
+def _replaying(draw: Callable[..., Any]) -> Callable[..., Any]:
+    def replay(snapshot: tuple[torch.Generator, torch.Tensor], /, *args: Any, **kwargs: Any) -> Any:
+        generator, then = snapshot
+        now = generator.get_state()
+        generator.set_state(then)
+        try:
+            return draw(*args, **kwargs)
+        finally:
+            generator.set_state(now)
+
+    return replay
+
+
+_save = Operator("save_generator", _snapshot, [Tag.EFFECT])
+
+# What a model's own calls of torch.get_rng_state, set_rng_state and manual_seed become.
+get_state = Operator("get_rng_state", lambda device: default_generator(device).get_state(), [Tag.EFFECT])
+set_state = Operator("set_rng_state", lambda state, device: default_generator(device).set_state(state), [Tag.EFFECT])
+seed = Operator("manual_seed", torch.manual_seed, [Tag.EFFECT])
+
+
+def save_before(op: BoundSymbol, random: Random, name: str) -> BoundSymbol:
+    return _save.bind((random.device, random.generator), Value(name, "generator state"), placed_like(op))
+
+
+def replayed(op: BoundSymbol, snapshot: Proxy) -> BoundSymbol:
+    """`op` as a pure function of a saved state: it repeats that draw and leaves the generator where it is."""
+    name = op.sym.name
+    if name not in _replayers:
+        _replayers[name] = Operator(f"replay_{name}", _replaying(op._call_ctx[name]))
+    tags = {tag for tag in op.tags if not isinstance(tag, Random)}
+    return _replayers[name].bind((snapshot, *op.args), op.output, tags, op.kwargs)

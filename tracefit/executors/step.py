@@ -1,0 +1,166 @@
+"""One compiled call: real tensors in, through the forward trace, and on to autograd and the caller."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from tracefit.capture.joint import Capture
+from tracefit.capture.signature import as_captured, overlap
+from tracefit.capture.state import State
+from tracefit.compat import dtensor
+from tracefit.errors import TracefitError
+from tracefit.executors import autograd
+
+Gradients = list[torch.Tensor | None]
+
+# For the bit mask of the outputs that have a gradient: a function from the saved values and those gradients to the
+# inputs' gradients and to what the backward pass writes to the inputs. The second argument may refuse the call.
+BackwardFor = Callable[[int, Callable[[], None]], Callable[[list[Any], Gradients], dict[str, Gradients]]]
+
+
+@dataclass(frozen=True)
+class _Input:
+    position: int
+    path: str
+    differentiable: bool
+    written_as: int | None
+    written_in_backward: bool
+    requires_grad: bool | None
+
+
+class Step:
+    """Holds no tensor of the captured call."""
+
+    def __init__(
+        self, captured: Capture, forward: Callable[..., Any], backward_for: BackwardFor | None, reads_offsets: bool
+    ) -> None:
+        self._forward = forward
+        self._backward_for = backward_for
+        self._reads_offsets = reads_offsets
+        self._inputs = [
+            _Input(
+                position,
+                each.path,
+                each.gradient is not None,
+                each.written_as,
+                each.written_in_backward is not None,
+                each.requires_grad,
+            )
+            for each, position in zip(captured.inputs, captured.positions(), strict=True)
+        ]
+        self._written = [
+            index for index, each in enumerate(self._inputs) if each.written_as is not None or each.written_in_backward
+        ]
+        self._symbols = list(captured.symbols.values())
+        self._epilogue = captured.epilogue
+        self._differentiable = captured.differentiable_outputs
+        self._aliased = [index in captured.aliased_outputs for index in self._differentiable]
+        self._feeding_others = captured.feeding_others
+        self._output_count = captured.output_count
+
+    def check(self, state: State) -> None:
+        """A trace treats its inputs as separate, so a write to one must not change another."""
+        for index in self._written:
+            written = self._inputs[index]
+            for other in self._inputs:
+                if other is not written and overlap(state.tensors[written.position], state.tensors[other.position]):
+                    raise TracefitError(
+                        f"The model writes to {written.path}, which shares memory with {other.path}. "
+                        "Pass a clone of one of them."
+                    )
+
+    def __call__(self, state: State) -> Any:
+        tensors = [state.tensors[each.position] for each in self._inputs]
+        with torch.set_grad_enabled(self._backward_for is not None):
+            given = [self._prepared(tensor) for tensor in tensors]
+        sizes = [state.tensors[position].size(dim) for position, dim in self._symbols]
+        outputs, saved = map(list, self._forward(*(dtensor.local(tensor).detach() for tensor in given), *sizes))
+
+        call = _Call(self, tensors)
+        if self._backward_for is not None:
+            inputs = [tensor for tensor, each in zip(given, self._inputs, strict=True) if each.differentiable]
+            raw = [outputs[index] for index in self._differentiable]
+            connected = autograd.connect(inputs, raw, self._aliased, saved, call.backward)
+            for index, output in zip(self._differentiable, connected, strict=True):
+                outputs[index] = output
+
+        for each, tensor in zip(self._inputs, tensors, strict=True):
+            if each.written_as is not None:
+                with torch.set_grad_enabled(outputs[each.written_as].requires_grad):
+                    tensor.copy_(outputs[each.written_as])
+            if each.requires_grad is not None:
+                tensor.requires_grad_(each.requires_grad)
+        if self._backward_for is not None:
+            call.watch(outputs)
+        return self._epilogue(outputs, state)
+
+    def _prepared(self, tensor: torch.Tensor) -> torch.Tensor:
+        if isinstance(tensor, DTensor):
+            return tensor
+        tensor = as_captured(tensor)
+        return tensor.clone() if self._reads_offsets and tensor.storage_offset() else tensor
+
+
+class _Call:
+    """What the backward pass of one call must know, beyond the saved values."""
+
+    def __init__(self, step: Step, tensors: Sequence[torch.Tensor]) -> None:
+        self._step = step
+        # Saved tensors notice a change by themselves. A shard's local tensor does not, and an overwritten buffer is
+        # not saved.
+        self._tensors = {
+            index: tensor
+            for index, (tensor, each) in enumerate(zip(tensors, step._inputs, strict=True))
+            if isinstance(tensor, DTensor) or each.written_in_backward
+        }
+
+    def watch(self, outputs: Sequence[Any]) -> None:
+        self._versions = {index: tensor._version for index, tensor in self._tensors.items()}
+        self._inner_outputs = {index: weakref.ref(outputs[index]) for index in self._step._feeding_others}
+
+    def backward(self, saved: list[Any], gradients: Gradients) -> Gradients:
+        step = self._step
+        assert step._backward_for is not None
+        incoming: Gradients = [None] * step._output_count
+        for index in reversed(step._differentiable):
+            incoming[index] = _contiguous(gradients.pop())
+        present = sum(1 << index for index, gradient in enumerate(incoming) if gradient is not None)
+        results = step._backward_for(present, functools.partial(self._check, present))(saved, incoming)
+
+        for index, value in enumerate(results["written"]):
+            if value is not None:
+                self._tensors[index].copy_(value)
+                self._versions[index] = self._tensors[index]._version
+        return [
+            dtensor.like(self._tensors.get(index), gradient)
+            for index, (gradient, each) in enumerate(zip(results["gradients"], step._inputs, strict=True))
+            if each.differentiable
+        ]
+
+    def _check(self, present: int) -> None:
+        for index, tensor in self._tensors.items():
+            if tensor._version != self._versions[index]:
+                raise TracefitError(
+                    f"{self._step._inputs[index].path} was modified between the forward pass and its backward pass. "
+                    "Call backward() before the optimizer's step, and before the next call if the model changes it."
+                )
+        for index, others in self._step._feeding_others.items():
+            output = self._inner_outputs[index]()
+            if output is not None and others & present and (output.retains_grad or output._backward_hooks):
+                raise TracefitError(
+                    "A hook or retain_grad() is set on an output from which the model computed another output, and the "
+                    "gradient between them stays inside the trace. Compute the later output, such as the loss, "
+                    "outside the model."
+                )
+
+
+def _contiguous(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None:
+        return None
+    gradient = gradient.detach().to_dense().contiguous()
+    return gradient.clone() if gradient.storage_offset() else gradient

@@ -1,0 +1,63 @@
+"""The Thunder executor that owns tracefit's symbols, and how their lines are printed."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+import torch
+from thunder.core.codeutils import prettyprint
+from thunder.core.proxies import Proxy
+from thunder.core.symbol import BoundSymbol, Symbol
+from thunder.extend import OperatorExecutor, register_executor
+
+from tracefit.ir import Tag, origin_of
+
+executor = OperatorExecutor("tracefit")
+register_executor(executor)
+
+
+class Operator:
+    """A Thunder symbol that calls `function`. `tags` go on each of its ops."""
+
+    def __init__(
+        self,
+        name: str,
+        function: Callable[..., Any],
+        tags: Iterable[object] = (),
+        *,
+        printer: Callable[..., str] | None = None,
+    ) -> None:
+        self.function = function
+        self.symbol = Symbol(
+            name, id=f"tracefit.{name}", is_prim=True, executor=executor, python_printer=printer or _print_call
+        )
+        self._tags = frozenset(tags)
+        self._context = {name: function}
+        executor.opmap[name] = self.symbol
+
+    def bind(
+        self, args: Sequence[Any], output: Any, tags: Iterable[object] = (), kwargs: Mapping[str, Any] | None = None
+    ) -> BoundSymbol:
+        return BoundSymbol(
+            self.symbol, tuple(args), dict(kwargs or {}), output, tags={*self._tags, *tags}, _call_ctx=self._context
+        )
+
+
+def comment(op: BoundSymbol) -> str:
+    notes = [op.output.type_string()] if isinstance(op.output, Proxy) else []
+    if module := origin_of(op).module:
+        # A module's name is the user's text: it must not be able to end the comment.
+        notes.append(f"in {module if module.isprintable() else ascii(module)}")
+    if Tag.RECOMPUTED in op.tags:
+        notes.append("recomputed")
+    return f"  # {', '.join(notes)}" if notes else ""
+
+
+def _print_call(op: BoundSymbol, outputs: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
+    texts = [_print_value(value, printable) for value, printable in zip(op.args, args, strict=True)]
+    texts += [f"{name}={_print_value(value, kwargs[name])}" for name, value in op.kwargs.items()]
+    target = f"{prettyprint(outputs, literals_as_underscores=True)} = " if op.flat_proxy_outs else ""
+    return f"{target}{op.sym.name}({', '.join(texts)}){comment(op)}"
+
+
+def _print_value(value: Any, printable: Any) -> str:
+    return str(value) if isinstance(value, torch.memory_format) else prettyprint(printable)

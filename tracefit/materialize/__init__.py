@@ -1,0 +1,1 @@
+"""Building weights: recording and replaying constructors, reading checkpoints, and freeing the originals."""

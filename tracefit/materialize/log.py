@@ -1,0 +1,72 @@
+"""What `meta_init` records: for each meta storage, the steps that would have written it.
+
+Tensors are described by storage and strides, so views, `.data` and `nn.Parameter` need no record of their own.
+"""
+
+import itertools
+import weakref
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_clock = itertools.count()
+
+
+@dataclass(eq=False)
+class Memory:
+    nbytes: int = 0
+    writes: list["Step"] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class View:
+    memory: Memory
+    dtype: torch.dtype
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+    offset: int
+
+
+@dataclass(eq=False)
+class Draw:
+    """Where in a generator's stream a random step stands: at `state`, or wherever the step `after` leaves it."""
+
+    state: torch.Tensor | None
+    after: "Step | None"
+
+
+@dataclass(eq=False)
+class Step:
+    """`function(*args, **kwargs)`, with `View`s for the meta tensors."""
+
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    results: list[View | None]  # One for each result that has a new storage, by position.
+    reads: list[Memory]
+    replaces: list[Memory]  # Those whose earlier contents no longer matter.
+    draw: Draw | None = None
+    time: int = field(default_factory=lambda: next(_clock))
+
+
+_memories: "weakref.WeakKeyDictionary[torch.UntypedStorage, Memory]" = weakref.WeakKeyDictionary()
+_versions = WeakTensorKeyDictionary()
+
+
+def view_of(tensor: torch.Tensor) -> View:
+    storage = tensor.untyped_storage()
+    memory = _memories.setdefault(storage, Memory())
+    memory.nbytes = max(memory.nbytes, storage.nbytes())
+    return View(memory, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+
+
+def seal(tensor: torch.Tensor) -> None:
+    """Recording ends. A later write to `tensor` will make its record stale."""
+    _versions[tensor] = tensor._version
+
+
+def is_stale(tensor: torch.Tensor) -> bool:
+    return _versions.get(tensor, tensor._version) != tensor._version

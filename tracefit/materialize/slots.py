@@ -1,0 +1,88 @@
+"""Each tensor of a model, with all its names and all the places that hold it."""
+
+import itertools
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from tracefit.capture.signature import is_traceable, overlap
+from tracefit.capture.state import State, map_tensors
+from tracefit.capture.stores import Store
+from tracefit.compat.fake import storage_id
+from tracefit.errors import TracefitError
+
+
+@dataclass(eq=False)
+class Slot:
+    tensor: torch.Tensor
+    name: str
+    keys: list[str] = field(default_factory=list)  # In the state dict. Several if it is tied, none if it is computed.
+    is_parameter: bool = False
+    is_buffer: bool = False
+    places: list[tuple[Store, object]] = field(default_factory=list)
+
+    def describe(self) -> str:
+        frozen = ", frozen" if self.is_parameter and not self.tensor.requires_grad else ""
+        return f"{' = '.join(self.keys) or self.name} ({self.tensor.dtype}{list(self.tensor.shape)}{frozen})"
+
+    def replace(self, new: torch.Tensor) -> None:
+        old, self.tensor = self.tensor, new
+        for store, key in self.places:
+            store.write({key: map_tensors(lambda tensor: new if tensor is old else tensor, store.read()[key])})
+
+
+def slots_of(model: nn.Module) -> list[Slot]:
+    """Parameters, buffers, and the other tensors on the model that are on the meta device."""
+    slots = {id(tensor): Slot(tensor, name, is_parameter=True) for name, tensor in model.named_parameters()}
+    for name, tensor in model.named_buffers():
+        slots.setdefault(id(tensor), Slot(tensor, name, is_buffer=True))
+    for key, tensor in model.state_dict(keep_vars=True).items():
+        if id(tensor) in slots:
+            slots[id(tensor)].keys.append(key)
+
+    state = State({"self": model}, code=False)
+    others = [
+        Slot(tensor, path.removeprefix("self."))
+        for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
+        if id(tensor) not in slots and is_traceable(tensor)
+    ]
+    _check([*slots.values(), *others])
+    slots |= {id(slot.tensor): slot for slot in others if slot.tensor.is_meta}
+    for store, contents in zip(state.stores, state.contents, strict=True):
+        for key, value in contents.items():
+            for tensor in _tensors_in(value):
+                if id(tensor) in slots:
+                    slots[id(tensor)].places.append((store, key))
+    return list(slots.values())
+
+
+def _tensors_in(value: object) -> list[torch.Tensor]:
+    found: list[torch.Tensor] = []
+
+    def note(tensor: torch.Tensor) -> torch.Tensor:
+        found.append(tensor)
+        return tensor
+
+    map_tensors(note, value)
+    return found
+
+
+def _check(slots: list[Slot]) -> None:
+    by_storage = defaultdict(list)
+    for slot in slots:
+        if not is_traceable(slot.tensor):
+            raise TracefitError(
+                f"{slot.name} is not a plain dense tensor ({type(slot.tensor).__name__}, {slot.tensor.layout}), "
+                "so it cannot be sharded or loaded. Use the model without quantized or sparse weights."
+            )
+        if slot.tensor.grad_fn is None:  # A result that an earlier call left on the model is no tie.
+            by_storage[storage_id(slot.tensor)].append(slot)
+    for sharing in by_storage.values():
+        for one, other in itertools.combinations(sharing, 2):
+            if one.is_parameter and overlap(one.tensor, other.tensor):
+                raise TracefitError(
+                    f"{one.name} and {other.name} are different tensors on the same memory, and would come apart. "
+                    "Tie them by assigning the same Parameter to both, or clone one."
+                )

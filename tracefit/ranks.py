@@ -1,0 +1,131 @@
+"""Keeping ranks in step: they go on together or refuse together, so that none is left waiting in a collective."""
+
+import contextlib
+import hashlib
+import itertools
+import os
+import weakref
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from tracefit.errors import TracefitError
+
+_FAILED = -1
+
+
+class Claim:
+    """What a rank is about to do, in lines that must be the same on all ranks."""
+
+    def __init__(self, lines: Iterable[str] = ()) -> None:
+        self.lines = tuple(lines)
+        digest = hashlib.blake2b("\n".join(self.lines).encode(errors="replace"), digest_size=7).digest()
+        self.digest = int.from_bytes(digest)
+
+
+class Vote:
+    claim = Claim()
+
+
+@contextlib.contextmanager
+def lost_contact() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise TracefitError(
+            f"Rank {dist.get_rank()} lost contact with another rank, which has died or stopped calling the model. "
+            f"The cause is in that rank's output. ({error})"
+        ) from error
+
+
+class Ranks:
+    """The processes of `group`; None is this process alone."""
+
+    # The exchange runs on CPU tensors, so that it never waits for a GPU.
+    _side_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
+
+    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
+        self._side = None
+        if group is not None and group.size() > 1:
+            if dist.get_backend(group) == "gloo":
+                self._side = group
+                return
+            if group not in self._side_groups:
+                members = dist.get_process_group_ranks(group)
+                with lost_contact():
+                    self._side_groups[group] = dist.new_group(members, backend="gloo", use_local_synchronization=True)
+            self._side = self._side_groups[group]
+
+    @contextlib.contextmanager
+    def together(self, advice: str = "") -> Iterator[Vote]:
+        """If the block raises on any rank, or the claims that it sets differ, every rank raises."""
+        vote = Vote()
+        if self._side is None:
+            yield vote
+            return
+        try:
+            yield vote
+        except Exception as error:
+            with contextlib.suppress(TracefitError):  # This rank's own error says more than a lost connection.
+                self._digests(_FAILED)
+                self._details(str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}")
+            raise
+        if len(set(self._digests(vote.claim.digest))) > 1:
+            raise TracefitError(_disagreement(self._details(vote.claim.lines), advice))
+
+    def _digests(self, own: int) -> list[int]:
+        assert self._side is not None
+        digests = torch.zeros(self._side.size(), dtype=torch.int64, device="cpu")
+        digests[self._side.rank()] = own
+        with lost_contact():
+            dist.all_reduce(digests, group=self._side)
+        return digests.tolist()
+
+    def _details(self, own: str | tuple[str, ...]) -> dict[int, Any]:
+        assert self._side is not None
+        details: list[Any] = [None] * self._side.size()
+        with lost_contact(), torch.device("cpu"):
+            dist.all_gather_object(details, own, group=self._side)
+        return dict(zip(dist.get_process_group_ranks(self._side), details, strict=True))
+
+
+def _disagreement(details: dict[int, Any], advice: str) -> str:
+    for rank, detail in details.items():
+        if isinstance(detail, str):
+            return f"Rank {rank} cannot go on: {detail}"
+    (first, ours), *others = details.items()
+    rank, theirs = next((rank, lines) for rank, lines in others if lines != ours)
+    pairs = itertools.zip_longest(ours, theirs, fillvalue="nothing more")
+    one, other = next(pair for pair in pairs if pair[0] != pair[1])
+    return f"The ranks differ. Where rank {first} has {one}, rank {rank} has {other}. {advice}"
+
+
+def is_launched() -> bool:
+    return dist.is_available() and (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) > 1)
+
+
+def local_device() -> torch.device:
+    """`cuda:LOCAL_RANK` where there is a GPU."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
+    if index >= torch.cuda.device_count():
+        raise TracefitError(
+            f"Local rank {index} has no GPU: this machine has {torch.cuda.device_count()}. "
+            "Start fewer ranks, or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    return torch.device("cuda", index)
+
+
+def start_process_group(device: torch.device) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if not dist.is_initialized():
+        try:
+            dist.init_process_group(dist.get_default_backend_for_device(device))
+        except ValueError as error:
+            raise TracefitError(
+                f"WORLD_SIZE is set, but no process group could be started: {error}. Launch the script with torchrun."
+            ) from error

@@ -1,0 +1,1 @@
+"""The public transforms, the pipeline, and its passes."""

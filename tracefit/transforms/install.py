@@ -1,0 +1,112 @@
+"""What happens once, inside `thunder.jit`: check the requests, lay out the weights, and take over the call."""
+
+from collections.abc import Sequence
+from typing import Any, TypeVar
+
+import thunder
+import torch
+import torch.distributed as dist
+from thunder.core.module import ThunderModule
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from tracefit.compat import module as thunder_module
+from tracefit.errors import TracefitError, listing
+from tracefit.materialize.build import build
+from tracefit.materialize.slots import Slot, slots_of
+from tracefit.materialize.source import Source
+from tracefit.ranks import Claim, Ranks, is_launched, local_device, start_process_group
+from tracefit.transforms.requests import FSDP, Materialize, Rematerialize, Request
+from tracefit.transforms.runner import Runner, regions_of
+from tracefit.transforms.sharding.layout import Layout
+
+R = TypeVar("R", bound=Request)
+
+
+def install(jitted: ThunderModule) -> None:
+    if isinstance(jitted, thunder_module.JittedModule):  # Thunder calls each transform in turn.
+        return
+    model: nn.Module = jitted._model
+    transforms = list(thunder.compile_data(jitted).transforms)
+    fsdp, materialize = _first(transforms, FSDP), _first(transforms, Materialize)
+    recomputing = [each for each in transforms if isinstance(each, Rematerialize)]
+
+    device = _device(model, fsdp, materialize)
+    layout = _layout(fsdp, device)
+    with layout.ranks.together("Every rank must build the same model and pass the same transforms.") as vote:
+        _check_transforms(transforms)
+        thunder_module.check_options(jitted)
+        _check_model(model, materialize, layout)
+        regions = regions_of(model, recomputing)
+        slots = slots_of(model) if materialize or layout.mesh else []
+        source = None if materialize is None else Source(model, slots, materialize.checkpoint)
+        vote.claim = Claim([*_describe(transforms, regions), *map(Slot.describe, slots)])
+
+    thunder_module.take_over(jitted, Runner(model, layout, recomputing, thunder.compile_stats(jitted)))
+    build(slots, layout, source, device)
+
+
+def _first(transforms: Sequence[object], kind: type[R]) -> R | None:
+    return next((each for each in transforms if isinstance(each, kind)), None)
+
+
+def _check_transforms(transforms: Sequence[object]) -> None:
+    if foreign := [type(each).__name__ for each in transforms if not isinstance(each, Request)]:
+        raise TracefitError(f"tracefit's transforms cannot be combined with others yet. Remove {listing(foreign)}.")
+    for kind in (FSDP, Materialize):
+        if sum(isinstance(each, kind) for each in transforms) > 1:
+            raise TracefitError(f"`transforms` has more than one {kind.__name__}. Keep one.")
+
+
+def _check_model(model: nn.Module, materialize: Materialize | None, layout: Layout) -> None:
+    if any(isinstance(module, ThunderModule) for module in model.modules()):
+        raise TracefitError("The model is, or contains, a jitted module. Call thunder.jit once, on the original.")
+    tensors: dict[str, torch.Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
+    if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+        raise TracefitError(f"{listing(lazy)} have no shape yet. Call the model once, eagerly, before thunder.jit.")
+    if sharded := [name for name, tensor in tensors.items() if isinstance(tensor, DTensor)]:
+        raise TracefitError(f"The model is already sharded ({listing(sharded, 3)}). Start from an unsharded module.")
+    meta = [name for name, tensor in tensors.items() if tensor.is_meta]
+    if meta and materialize is None:
+        raise TracefitError(
+            f"The model is on the meta device, without values for {listing(meta, 3)}. "
+            "Add Materialize(checkpoint) to the transforms."
+        )
+
+
+def _device(model: nn.Module, fsdp: FSDP | None, materialize: Materialize | None) -> torch.device:
+    """Where this rank's weights will be."""
+    asked: Any = materialize and materialize.device
+    if fsdp is not None and fsdp.mesh is not None:
+        if asked is not None and asked.type != fsdp.mesh.device_type:
+            raise TracefitError(
+                f"FSDP's mesh is on {fsdp.mesh.device_type} and Materialize's device is {asked}. Drop one."
+            )
+        asked = asked or torch.device(fsdp.mesh.device_type)
+    if asked is None and materialize is None:
+        asked = next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
+    if asked is not None and (asked.type == "meta" or (asked.type == "cuda" and not torch.cuda.is_available())):
+        raise TracefitError(f"Weights cannot be put on {asked} here. Use the CPU, or a GPU that this machine has.")
+    return local_device() if asked is None or asked == torch.device("cuda") else asked
+
+
+def _layout(fsdp: FSDP | None, device: torch.device) -> Layout:
+    if fsdp is None or (fsdp.mesh is None and not is_launched()):
+        return Layout(Ranks())
+    start_process_group(device)
+    mesh: DeviceMesh = fsdp.mesh or init_device_mesh(device.type, (dist.get_world_size(),))
+    if mesh.get_coordinate() is None:
+        raise TracefitError(f"Rank {dist.get_rank()} is not in FSDP's mesh. Give each rank a mesh that it is part of.")
+    return Layout(Ranks(mesh.get_group()), mesh, fsdp.reshard_after_forward)
+
+
+def _describe(transforms: Sequence[object], regions: Sequence[Any]) -> list[str]:
+    """What must be the same on all ranks. A path or a device need not be."""
+    lines = [f"the transforms {sorted(type(each).__name__ for each in transforms)}"]
+    lines += (f"reshard_after_forward={each.reshard_after_forward}" for each in transforms if isinstance(each, FSDP))
+    return lines + sorted(
+        f"Rematerialize of {name or 'the model'} with keep={sorted(map(str, region.keep))}"
+        for region in regions
+        for name in region.modules
+    )

@@ -1,0 +1,79 @@
+"""Specialising the backward trace to the outputs that have a gradient."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from tracefit.executors import sizes
+from tracefit.executors.aten import operator_for
+from tracefit.ir import (
+    Names,
+    Reach,
+    Tag,
+    Tensor,
+    Value,
+    needed_for,
+    ops_of,
+    placed_like,
+    results_of,
+    rewritten,
+    substitute,
+    tag_of,
+    with_inputs,
+)
+from tracefit.transforms.split import is_symbol
+
+
+def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
+    """Drop what eager's autograd would not run if only the outputs in the bit mask `present` have a gradient.
+
+    (g_loss, g_logits) = take(gradients)          (g_loss, _) = take(gradients)
+    a = loss_backward(g_loss)               ->    a = loss_backward(g_loss)
+    b = add(g_logits, a)                          dw = mm(a, x)
+    dw = mm(b, x)
+    """
+    names = Names(backward)
+    symbols: dict[str, Value] = {}
+    absent: set[str] = set()
+    same_as: dict[str, Any] = {}
+    ops: list[BoundSymbol] = []
+
+    for op in ops_of(backward):
+        op = with_inputs(op, same_as)
+        symbols |= {proxy.name: proxy for proxy in op.flat_proxy_outs if is_symbol(proxy)}
+        missing = {proxy.name: proxy for proxy in op.flat_proxy_args if proxy.name in absent}
+        reach = tag_of(op, Reach)
+        if any(proxy.name == backward.args[-1].name for proxy in op.flat_proxy_args):
+            kept = tuple(proxy if present >> index & 1 else None for index, proxy in enumerate(op.output))
+            absent.update(
+                proxy.name for index, proxy in enumerate(op.output) if proxy is not None and kept[index] is None
+            )
+            ops.append(op.from_bsym(output=kept))
+        elif Tag.ACCUMULATE in op.tags and (rest := [arg for arg in op.args if arg.name not in absent]) and missing:
+            same_as[op.output.name] = rest[0]
+        elif (missing and reach is None) or (reach is not None and not reach.outputs & present):
+            absent.update(proxy.name for proxy in op.flat_proxy_outs)
+        else:  # Like eager, a node with some of its gradients gets zeros for the others.
+            zeros = {}
+            for name, proxy in missing.items():
+                ops += _zeros_like(proxy, symbols, names, placed_like(op))
+                zeros[name] = ops[-1].output
+            ops.append(with_inputs(op, zeros))
+
+    results = substitute(substitute(results_of(backward), same_as), dict.fromkeys(absent))
+    return rewritten(backward, "tracefit's prune_gradients", needed_for(results, ops), results=results)
+
+
+def _zeros_like(tensor: Tensor, symbols: dict[str, Value], names: Names, tags: set[object]) -> Iterator[BoundSymbol]:
+    shape = []
+    for size in tensor.sizes:
+        if not isinstance(size, int):
+            op = sizes.evaluate(size, symbols, names.numbered("n"), tags)
+            yield op
+            size = op.output
+        shape.append(size)
+    options = {"dtype": tensor.torch_dtype, "device": tensor.torch_device}
+    yield operator_for(torch.ops.aten.zeros.default).bind([shape], tensor.renamed(names.like("zeros")), tags, options)

@@ -1,0 +1,122 @@
+"""The public transforms. Each is a frozen request; `install` reads them all at once, so their order does not matter."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, NoReturn
+
+import torch
+from thunder.core.module import ThunderModule
+from thunder.core.transform_common import Transform
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.distributed.device_mesh import DeviceMesh
+
+from tracefit.errors import TracefitError
+from tracefit.transforms.selection import Selection, selectors_of
+
+
+class Request(Transform):
+    def transform_module(self, model: ThunderModule) -> None:
+        # Imported here because installing needs the classes below.
+        from tracefit.transforms.install import install
+
+        install(model)
+
+    def transform_traces_pre_prologue(self, *traces: Any, **options: Any) -> NoReturn:
+        # Thunder calls this only when its own interpreter made the trace, which it does for a plain function.
+        raise TracefitError(f"{type(self).__name__} needs an nn.Module. Wrap the function and its weights in one.")
+
+
+def _not_built(request: Request, **options: object) -> None:
+    for name, value in options.items():
+        if value is not None:
+            raise TracefitError(f"{type(request).__name__}({name}=...) is not supported yet. Leave it out.")
+
+
+@dataclass(frozen=True)
+class FSDP(Request):
+    """Shard parameters and gradients over the ranks of `mesh`, by default all of them.
+
+    Each weight is gathered just before its use. With `reshard_after_forward` it is then freed, and gathered again in
+    the backward pass; without, it stays until then.
+    """
+
+    mesh: DeviceMesh | None = None
+    _: KW_ONLY
+    reshard_after_forward: bool = True
+    param_dtype: torch.dtype | None = None
+    reduce_dtype: torch.dtype | None = None
+    gather: Any = None
+
+    def __post_init__(self) -> None:
+        _not_built(self, param_dtype=self.param_dtype, reduce_dtype=self.reduce_dtype, gather=self.gather)
+        if not isinstance(self.mesh, DeviceMesh | None):
+            raise TracefitError(f"FSDP's mesh must be a DeviceMesh or None, not {type(self.mesh).__name__}.")
+        if self.mesh is not None and self.mesh.ndim != 1:
+            raise TracefitError(
+                f"FSDP on a mesh of {self.mesh.ndim} dimensions is not supported yet. Pass one of them, as `mesh[name]`."
+            )
+        if not isinstance(self.reshard_after_forward, bool):
+            raise TracefitError(f"reshard_after_forward must be True or False, not {self.reshard_after_forward!r}.")
+
+
+@dataclass(frozen=True)
+class Rematerialize(Request):
+    """Recompute the activations of `modules` in the backward pass, except the results of the aten ops in `keep`.
+
+    `modules` is a class, a glob on module names, a predicate on a module, or a list of those. None means the model's
+    blocks: the children of its outermost `ModuleList`s or `Sequential`s.
+    """
+
+    modules: Selection = None
+    _: KW_ONLY
+    keep: Iterable[OpOverload | OpOverloadPacket] | OpOverload | OpOverloadPacket = ()
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "modules", selectors_of(self.modules))
+        is_single = isinstance(self.keep, OpOverload | OpOverloadPacket | str) or not isinstance(self.keep, Iterable)
+        ops: Any = [self.keep] if is_single else self.keep
+        object.__setattr__(self, "keep", tuple(overload for op in ops for overload in _overloads(op)))
+
+
+def _overloads(op: object) -> list[OpOverload]:
+    if not isinstance(op, OpOverload | OpOverloadPacket):
+        raise TracefitError(f"`keep` takes operators such as torch.ops.aten.mm, but got {op!r}.")
+    overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
+    if all(overload._schema.is_mutable or overload._can_decompose() for overload in overloads):
+        raise TracefitError(
+            f"{op} never appears in a trace, because torch replaces it by other operators: linear and matmul become "
+            "mm, addmm or bmm. `thunder.last_traces(model)[0]` shows the ones to keep."
+        )
+    return overloads
+
+
+@dataclass(frozen=True)
+class Materialize(Request):
+    """Fill a meta-device model from `checkpoint`, straight into this rank's shards.
+
+    `checkpoint` is a safetensors file, a folder of them, or a Hugging Face Hub name. The default `device` is
+    `cuda:LOCAL_RANK` where there is one.
+    """
+
+    checkpoint: str | os.PathLike[str] | None = None
+    _: KW_ONLY
+    device: torch.device | str | int | None = None
+    seed: int | None = None
+    allow_missing: Iterable[str] = ()
+
+    def __post_init__(self) -> None:
+        _not_built(self, seed=self.seed, allow_missing=self.allow_missing or None)
+        if self.checkpoint is None:
+            raise TracefitError(
+                "Materialize without a checkpoint is not supported yet. Name a file, folder or Hub model."
+            )
+        if not isinstance(self.checkpoint, str | os.PathLike):
+            raise TracefitError(
+                f"Materialize takes the path or Hub name of a checkpoint, not a {type(self.checkpoint).__name__}."
+            )
+        if self.device is not None:
+            try:
+                object.__setattr__(self, "device", torch.device(self.device))
+            except (RuntimeError, TypeError) as error:
+                raise TracefitError(f"Materialize cannot use the device {self.device!r}: {error}") from None

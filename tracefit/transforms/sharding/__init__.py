@@ -1,0 +1,1 @@
+"""Sharding: where parameters live, and the collectives that a trace needs for it."""

@@ -1,0 +1,37 @@
+"""From the joint trace to a forward trace and a backward trace."""
+
+from thunder.core.trace import TraceCtx
+
+from tracefit.executors.codegen import take
+from tracefit.ir import Tag, Value, make_trace, ops_of, proxies_in, results_of
+
+
+def split(joint: TraceCtx) -> tuple[TraceCtx, TraceCtx]:
+    """Each op goes where its tag says, whatever it depends on. What the backward ops read from forward is saved.
+
+    def joint(x, gradients):          def forward(x):            def backward(saved, gradients):
+        y = exp(x)                        y = exp(x)                 (y,) = take(saved)
+        (g,) = take(gradients)    ->      return (y,), (y,)          (g,) = take(gradients)
+        dx = mul(g, y)                                               dx = mul(g, y)
+    """
+    *inputs, gradients = joint.args
+    forward = [op for op in ops_of(joint) if Tag.BACKWARD not in op.tags]
+    backward = [op for op in ops_of(joint) if Tag.BACKWARD in op.tags]
+    results = dict(results_of(joint))
+    outputs = results.pop("outputs")
+
+    read = {proxy.name for op in backward for proxy in op.flat_proxy_args} | {p.name for p in proxies_in(results)}
+    available = [*inputs, *(proxy for op in forward for proxy in op.flat_proxy_outs)]
+    # All symbols go along, because a gradient that is left out may have to be replaced by zeros of its size.
+    saved = tuple(proxy for proxy in available if proxy.name in read or (backward and is_symbol(proxy)))
+
+    box = Value("saved", "list")
+    unpack = take.bind([box], saved, [Tag.BACKWARD])
+    return (
+        make_trace("forward", "tracefit's split", inputs, forward, (outputs, saved)),
+        make_trace("backward", "tracefit's split", [box, gradients], [unpack, *backward], results),
+    )
+
+
+def is_symbol(proxy: object) -> bool:
+    return isinstance(proxy, Value) and proxy.kind == "symbol"
