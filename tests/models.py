@@ -87,7 +87,10 @@ class Apply(nn.Module):
 def block(function, **members):
     """`Apply` as the one block of a model, so that `Rematerialize()` selects it."""
     torch.manual_seed(0)
-    return Apply(lambda self, *args, **kwargs: self.blocks[0](*args, **kwargs), blocks=nn.ModuleList([Apply(function, **members)]))
+    return Apply(
+        lambda self, *args, **kwargs: self.blocks[0](*args, **kwargs),
+        blocks=nn.ModuleList([Apply(function, **members)]),
+    )
 
 
 def mlp(blocks=2, width=8):

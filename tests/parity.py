@@ -96,3 +96,7 @@ def assert_ranks_train_alike(model, batch_for, *transforms, steps=2):
 
 def op_names(trace):
     return [op.sym.name for op in trace.bound_symbols]
+
+
+def rows(step=0, rank=0, width=4):
+    return torch.randn(3, width, generator=torch.Generator().manual_seed(100 * step + rank))

@@ -7,7 +7,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import sympy
 import torch
@@ -19,7 +19,7 @@ from thunder.core.trace import TraceCtx, TraceProvenance
 
 from tracefit.compat.proxies import thunder_device, thunder_dtype, unregistered_name
 
-Size = int | sympy.Expr
+Size: TypeAlias = int | sympy.Expr
 T = TypeVar("T")
 
 

@@ -6,7 +6,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 import torch.distributed as dist
@@ -44,7 +44,7 @@ class Ranks:
     """The processes of `group`; None is this process alone."""
 
     # The exchange runs on CPU tensors, so that it never waits for a GPU.
-    _side_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, Any]" = weakref.WeakKeyDictionary()
+    _side_groups: ClassVar["weakref.WeakKeyDictionary[dist.ProcessGroup, Any]"] = weakref.WeakKeyDictionary()
 
     def __init__(self, group: dist.ProcessGroup | None = None) -> None:
         self._side = None

@@ -145,7 +145,7 @@ class Cache(Generic[T]):
         count = self._compiles + 1
         if objection is not None and count >= FIRST_WARNING and count.bit_count() == 1:
             warnings.warn(
-                f"{type(model).__name__} is being compiled for the {count}th time, now because of a change in "
+                f"{type(model).__name__} has needed {count} compiles, the last because of a change in "
                 f"{objection}. If that changes in every call, keep it in a tensor and do not branch on it.",
                 stacklevel=2,
             )

@@ -231,8 +231,8 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
 def map_tensors(new: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
     if isinstance(value, torch.Tensor):
         return new(value)
-    if type(value) is weakref.ref and isinstance(value(), torch.Tensor):
-        return weakref.ref(new(value()))
+    if type(value) is weakref.ref and isinstance(target := value(), torch.Tensor):
+        return weakref.ref(new(target))
     if isinstance(value, functools.partial):
         args = map_tensors(new, value.args)
         return value if args is value.args else functools.partial(value.func, *args, **value.keywords)

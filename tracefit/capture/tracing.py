@@ -126,9 +126,9 @@ def _after_forward(stand: StandIn, packer: Packer) -> Input:
         raise TracefitError("It calls backward() itself. Return the loss and call backward() outside the model.")
     if stand.has_new_value():
         result.written_as = packer.output(stand.visible if stand.has_new_history() else stand.visible.detach())
-    if stand.visible is stand.leaf and not stand.has_new_history():
-        if stand.leaf.requires_grad != stand.real.requires_grad:
-            result.requires_grad = stand.leaf.requires_grad
+    is_leaf = stand.visible is stand.leaf and not stand.has_new_history()
+    if is_leaf and stand.leaf.requires_grad != stand.real.requires_grad:
+        result.requires_grad = stand.leaf.requires_grad
     return result
 
 

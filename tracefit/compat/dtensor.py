@@ -1,7 +1,11 @@
 """Between a DTensor and its local tensor. The public `to_local` and `from_local` each cost an autograd function."""
 
+import functools
+from typing import Any
+
 import torch
 from torch.distributed.tensor import DTensor
+from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -13,3 +17,14 @@ def like(model: torch.Tensor | None, part: torch.Tensor | None) -> torch.Tensor 
     if part is None or not isinstance(model, DTensor):
         return part
     return DTensor(part, model._spec, requires_grad=False)
+
+
+@functools.cache
+def count_optimizer_writes() -> None:
+    """`foreach` and `fused` optimizers leave a DTensor's version as it was, so backward would miss the change."""
+    register_optimizer_step_post_hook(_increment_versions)
+
+
+def _increment_versions(optimizer: torch.optim.Optimizer, *_: Any) -> None:
+    stepped = (each for group in optimizer.param_groups for each in group["params"] if each.grad is not None)
+    torch.autograd.graph.increment_version([each for each in stepped if isinstance(each, DTensor)])

@@ -20,7 +20,7 @@ class ListenedFakeMode(FakeTensorMode):
     """Calls `listener(op, args, kwargs, run)` for each outermost op; `run()` gives its fake result."""
 
     def __init__(self, shape_env: ShapeEnv) -> None:
-        super().__init__(shape_env=shape_env, allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        super().__init__(shape_env=shape_env, allow_non_fake_inputs=True)
         self.listener: Listener | None = None
 
     def dispatch(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:

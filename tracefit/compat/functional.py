@@ -9,8 +9,8 @@ import torch
 from torch._higher_order_ops.effects import has_effects
 from torch._ops import OpOverload
 from torch._prims_common import is_contiguous_or_false
-from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
+from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
@@ -29,6 +29,10 @@ IN_PLACE_DRAWS = {
     aten.random_,
     aten.uniform_,
 }
+
+
+def can_be_recorded(overload: OpOverload) -> bool:
+    return overload.overloadpacket in IN_PLACE_DRAWS or not (overload._schema.is_mutable or overload._can_decompose())
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: Any, eps: Any) -> Any:

@@ -28,10 +28,13 @@ def _stand_in(name: str) -> "Callable[..., None]":
 
 
 def _with_dropped_attributes(action: "Callable[[], None]") -> None:
+    import warnings
     from contextlib import ExitStack
 
     import torch
 
+    # Thunder says this on every import, about an executor that nobody has asked for yet.
+    warnings.filterwarnings("ignore", "transformer_engine module not found", module="thunder")
     with ExitStack() as undo:
         for name in _NAMED_TENSOR_METHODS:
             if not hasattr(torch.Tensor, name):

@@ -5,6 +5,7 @@ Rows are dealt as DTensor's `Shard(0)` deals them: `ceil(rows / ranks)` to each 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -101,7 +102,27 @@ def from_first_rank(tensor: torch.Tensor, group: dist.ProcessGroup, device: torc
     return value
 
 
-all_gather = Operator("all_gather", start_all_gather, [Tag.ASYNC])
-reduce_scatter = Operator("reduce_scatter", start_reduce_scatter, [Tag.ASYNC])
-all_reduce = Operator("all_reduce", start_all_reduce, [Tag.ASYNC])
+@dataclass(eq=False)
+class Link:
+    """A process group as a trace names it, with the number of collectives that have started on it."""
+
+    group: dist.ProcessGroup
+    started: int = 0
+
+
+def _collective(name: str, start: Callable[..., Pending]) -> Operator:
+    """Its arguments in a trace are those of `start`, with a `Link` for the group."""
+
+    def counted(*args: Any) -> Pending:
+        *others, link = args
+        pending = start(*others, link.group)
+        link.started += 1
+        return pending
+
+    return Operator(name, counted, [Tag.ASYNC])
+
+
+all_gather = _collective("all_gather", start_all_gather)
+reduce_scatter = _collective("reduce_scatter", start_reduce_scatter)
+all_reduce = _collective("all_reduce", start_all_reduce)
 wait = Operator("wait", finish, [Tag.WAIT])

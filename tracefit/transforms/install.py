@@ -11,6 +11,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from tracefit.compat import dtensor
 from tracefit.compat import module as thunder_module
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.build import build
@@ -95,6 +96,7 @@ def _layout(fsdp: FSDP | None, device: torch.device) -> Layout:
     if fsdp is None or (fsdp.mesh is None and not is_launched()):
         return Layout(Ranks())
     start_process_group(device)
+    dtensor.count_optimizer_writes()
     mesh: DeviceMesh = fsdp.mesh or init_device_mesh(device.type, (dist.get_world_size(),))
     if mesh.get_coordinate() is None:
         raise TracefitError(f"Rank {dist.get_rank()} is not in FSDP's mesh. Give each rank a mesh that it is part of.")

@@ -8,9 +8,9 @@ from typing import Any
 from thunder.core.trace import TraceCtx
 from thunder.executors.passes import del_last_used
 
-from tracefit.executors.codegen import to_function
+from tracefit.executors.lockstep import in_lockstep
 from tracefit.ir import Tag, ops_of, results_of
-from tracefit.ranks import Claim
+from tracefit.ranks import Claim, Ranks
 from tracefit.transforms.memory.recompute import Region, rematerialize
 from tracefit.transforms.prune import prune_gradients
 from tracefit.transforms.sharding.gather import Sharding, gather_weights, reduce_gradients
@@ -33,7 +33,8 @@ class Compiled:
 class Program:
     """The forward pass, and a backward pass for each set of outputs that turns out to have gradients."""
 
-    def __init__(self, joint: TraceCtx, sharding: Sharding | None, regions: Sequence[Region]) -> None:
+    def __init__(self, joint: TraceCtx, ranks: Ranks, sharding: Sharding | None, regions: Sequence[Region]) -> None:
+        self._ranks = ranks
         joint_passes: list[Pass] = []
         self._last_passes: list[Pass] = [del_last_used]
         if sharding is not None:
@@ -45,19 +46,20 @@ class Program:
         traces = _run([verify(joint)], joint_passes)
         forward, self._backward = map(verify, split(traces[-1]))
         verify_effects(traces[-1], forward, self._backward)
-        self.forward = _finish("a forward pass", _run([*traces, forward], self._last_passes))
+        self.forward = _finish("a forward pass", ranks, _run([*traces, forward], self._last_passes))
         self._backwards: dict[int, Compiled] = {}
 
     def backward(self, present: int) -> Compiled:
         """Bit i of `present` says that output i has a gradient."""
         if present not in self._backwards:
             pruned = verify(prune_gradients(self._backward, present))
-            self._backwards[present] = _finish("a backward pass", _run([self._backward, pruned], self._last_passes))
+            traces = _run([self._backward, pruned], self._last_passes)
+            self._backwards[present] = _finish("a backward pass", self._ranks, traces)
         return self._backwards[present]
 
 
 def likely_gradients(joint: TraceCtx, differentiable: Iterable[int]) -> int:
-    """The outputs that backward is compiled for in advance: the first scalar, which is usually the loss, or else all."""
+    """The outputs that backward is compiled for in advance: the first scalar, usually the loss, or else all."""
     outputs = results_of(joint)["outputs"]
     scalars = [index for index in differentiable if outputs[index].ndim == 0]
     return sum(1 << index for index in scalars[:1] or differentiable)
@@ -70,10 +72,10 @@ def _run(traces: list[TraceCtx], passes: Iterable[Pass]) -> list[TraceCtx]:
     return traces
 
 
-def _finish(what: str, traces: list[TraceCtx]) -> Compiled:
+def _finish(what: str, ranks: Ranks, traces: list[TraceCtx]) -> Compiled:
     collectives = (
         f"{op.sym.name} for {op.output.name.partition('_pending')[0].removeprefix('t_')}"
         for op in ops_of(traces[-1])
         if Tag.ASYNC in op.tags
     )
-    return Compiled(traces, to_function(traces[-1]), Claim([what, *collectives]))
+    return Compiled(traces, in_lockstep(traces[-1], ranks), Claim([what, *collectives]))

@@ -11,6 +11,7 @@ from thunder.core.transform_common import Transform
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.distributed.device_mesh import DeviceMesh
 
+from tracefit.compat.functional import can_be_recorded
 from tracefit.errors import TracefitError
 from tracefit.transforms.selection import Selection, selectors_of
 
@@ -54,7 +55,7 @@ class FSDP(Request):
             raise TracefitError(f"FSDP's mesh must be a DeviceMesh or None, not {type(self.mesh).__name__}.")
         if self.mesh is not None and self.mesh.ndim != 1:
             raise TracefitError(
-                f"FSDP on a mesh of {self.mesh.ndim} dimensions is not supported yet. Pass one of them, as `mesh[name]`."
+                f"FSDP on a mesh of {self.mesh.ndim} dimensions is not supported yet. Pass one, as `mesh[name]`."
             )
         if not isinstance(self.reshard_after_forward, bool):
             raise TracefitError(f"reshard_after_forward must be True or False, not {self.reshard_after_forward!r}.")
@@ -83,7 +84,7 @@ def _overloads(op: object) -> list[OpOverload]:
     if not isinstance(op, OpOverload | OpOverloadPacket):
         raise TracefitError(f"`keep` takes operators such as torch.ops.aten.mm, but got {op!r}.")
     overloads = [op] if isinstance(op, OpOverload) else [getattr(op, name) for name in op.overloads()]
-    if all(overload._schema.is_mutable or overload._can_decompose() for overload in overloads):
+    if not any(map(can_be_recorded, overloads)):
         raise TracefitError(
             f"{op} never appears in a trace, because torch replaces it by other operators: linear and matmul become "
             "mm, addmm or bmm. `thunder.last_traces(model)[0]` shows the ones to keep."

@@ -68,7 +68,8 @@ class Runner:
         return entry.step(state)
 
     def _compile(self, captured: Capture) -> _Entry:
-        program = Program(captured.trace, self.layout.sharding_of(captured), regions_of(self._model, self._requests))
+        regions = regions_of(self._model, self._requests)
+        program = Program(captured.trace, self.layout.ranks, self.layout.sharding_of(captured), regions)
         backward, backward_for = None, None
         if captured.differentiable_outputs:
             backward = program.backward(likely_gradients(captured.trace, captured.differentiable_outputs))

@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-import torch.distributed as dist
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
@@ -16,7 +15,7 @@ from tracefit.ir import Names, Origin, Tag, Tensor, Value, ops_of, placed_like, 
 class Sharding:
     """`rows` names each trace argument that is a parameter of the mesh: this rank's row count, or None for a copy."""
 
-    group: dist.ProcessGroup
+    link: collectives.Link
     rows: Mapping[str, int | None]
     reshard_after_forward: bool
 
@@ -48,7 +47,7 @@ def gather_weights(joint: TraceCtx, sharding: Sharding) -> TraceCtx:
         for weight in proxies_in(used):
             if (shard := shards.pop(weight.name, None)) is not None:
                 pending = Value(names.like(f"{weight.name}_pending"), "pending")
-                yield collectives.all_gather.bind((shard, weight.shape[0], sharding.group), pending, tags | lifetime)
+                yield collectives.all_gather.bind((shard, weight.shape[0], sharding.link), pending, tags | lifetime)
                 yield collectives.wait.bind([pending], weight, tags | lifetime)
 
     ops: list[BoundSymbol] = []
@@ -88,7 +87,7 @@ def reduce_gradients(joint: TraceCtx, sharding: Sharding) -> TraceCtx:
                 pending = Value(names.like(f"{weight}_grad_pending"), "pending")
                 reduce = collectives.all_reduce if rows is None else collectives.reduce_scatter
                 gradients[index] = gradient.renamed(name) if rows is None else _with_rows(gradient, name, rows)
-                ops.append(reduce.bind((gradient, sharding.group), pending, placed_like(op)))
+                ops.append(reduce.bind((gradient, sharding.link), pending, placed_like(op)))
                 ops.append(collectives.wait.bind([pending], gradients[index], placed_like(op)))
     results = results_of(joint) | {"gradients": tuple(gradients)}
     return rewritten(joint, "tracefit's reduce_gradients", ops, results=results)

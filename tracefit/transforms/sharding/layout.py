@@ -11,7 +11,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from tracefit.capture.joint import Capture
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
-from tracefit.executors.collectives import rows_by_rank
+from tracefit.executors.collectives import Link, rows_by_rank
 from tracefit.ranks import Ranks
 from tracefit.transforms.sharding.gather import Sharding
 
@@ -66,4 +66,4 @@ class Layout:
                     f"{each.path} needs a gradient but is not sharded, so the ranks would drift apart. "
                     "Register it as a parameter of the model before thunder.jit."
                 )
-        return None if self.group is None else Sharding(self.group, rows, self.reshard_after_forward)
+        return None if self.group is None else Sharding(Link(self.group), rows, self.reshard_after_forward)

@@ -1,5 +1,7 @@
 """Letting collectives run beside computation."""
 
+import itertools
+
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
@@ -17,7 +19,7 @@ def overlap_collectives(trace: TraceCtx) -> TraceCtx:
     Likewise, a reduction is awaited only when the next one is about to start.
     """
     gathers = [op for op in ops_of(trace) if op.sym is collectives.all_gather.symbol]
-    following = {earlier.output.name: later for earlier, later in zip(gathers, gathers[1:], strict=False)}
+    following = {earlier.output.name: later for earlier, later in itertools.pairwise(gathers)}
     gathered = {op.output.name for op in gathers}
 
     ops: list[BoundSymbol] = []

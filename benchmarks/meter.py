@@ -1,0 +1,58 @@
+"""Counting the bytes of live CPU tensors. Buffers that a kernel frees before it returns are not seen."""
+
+import gc
+import weakref
+
+import torch
+from torch.distributed.tensor import DTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+def _is_real(value):
+    return type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cpu and value.layout is torch.strided
+
+
+def _live_storages():
+    gc.collect()
+    tensors = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
+    tensors += [each.grad for each in tensors if type(each) in (torch.nn.Parameter, DTensor) and each.is_leaf]
+    tensors += [each._local_tensor for each in tensors if type(each) is DTensor]
+    return {id(storage): storage for storage in (each.untyped_storage() for each in tensors if _is_real(each))}
+
+
+def live_bytes():
+    """Of the tensors that Python can reach."""
+    return sum(storage.nbytes() for storage in _live_storages().values())
+
+
+class Peak(TorchDispatchMode):
+    """`bytes` is the most that were live at once in the block, `start` and `now` those at its start and at present."""
+
+    def __enter__(self):
+        self._storages = {}
+        self.now = 0
+        for storage in _live_storages().values():
+            self._count(storage)
+        self.bytes = self.start = self.now
+        return super().__enter__()
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if DTensor in types:
+            return NotImplemented
+        result = func(*args, **kwargs or {})
+        for tensor in filter(_is_real, tree_leaves(result)):
+            self._count(tensor.untyped_storage())
+        self.bytes = max(self.bytes, self.now)
+        return result
+
+    def _count(self, storage):
+        key, size = id(storage), storage.nbytes()
+
+        def release(_):
+            self.now -= size
+            del self._storages[key]
+
+        if key not in self._storages:
+            self._storages[key] = weakref.ref(storage, release)
+            self.now += size

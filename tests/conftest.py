@@ -1,0 +1,18 @@
+import pytest
+import torch
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
+settings.load_profile("seeded")
+torch.set_num_threads(1)
+pytest.register_assert_rewrite("tests.parity")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+def pytest_runtest_setup(item):
+    if (mark := item.get_closest_marker("cuda")) and torch.cuda.device_count() < (count := (*mark.args, 1)[0]):
+        pytest.skip(f"needs {count} GPU")

@@ -1,0 +1,93 @@
+"""Running a test on real gloo processes."""
+
+import functools
+import importlib
+import multiprocessing
+import os
+import socket
+import time
+import traceback
+from multiprocessing.connection import wait
+
+import pytest
+import torch
+import torch.distributed as dist
+
+# Ranks are forked from one process that has done the slow imports.
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(
+    ["peft", "tests.models", "tests.parity", "tests.ranks", "torch._dynamo", "tracefit.transforms.install"]
+)
+
+
+def on_ranks(count, *, start_group=True, timeout=120):
+    """Run the test's body on `count` ranks. Its arguments must be picklable, and `torch.empty` gives NaN."""
+
+    def decorate(test):
+        @functools.wraps(test)
+        def launch(**arguments):
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                port = probe.getsockname()[1]
+            environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
+            pipes = [_context.Pipe(duplex=False) for _ in range(count)]
+            processes = [
+                _context.Process(
+                    target=_rank_main,
+                    args=(test.__module__, test.__name__, arguments, rank, environment, start_group, sender),
+                )
+                for rank, (_, sender) in enumerate(pipes)
+            ]
+            try:
+                for process, (_, sender) in zip(processes, pipes, strict=True):
+                    process.start()
+                    sender.close()
+                _await_reports({receiver: rank for rank, (receiver, _) in enumerate(pipes)}, timeout)
+            finally:
+                for process in processes:
+                    process.kill()
+                    process.join()
+
+        return launch
+
+    return decorate
+
+
+def _await_reports(waiting, timeout):
+    deadline = time.monotonic() + timeout
+    while waiting:
+        ready = wait(list(waiting), deadline - time.monotonic())
+        if not ready:
+            pytest.fail(f"Ranks {sorted(waiting.values())} hang.", pytrace=False)
+        for receiver in ready:
+            rank = waiting.pop(receiver)
+            try:
+                failure = receiver.recv()
+            except EOFError:
+                failure = "It crashed."
+            if failure:
+                pytest.fail(f"Rank {rank} failed. {failure}", pytrace=False)
+
+
+_report = None
+
+
+def _rank_main(module, name, arguments, rank, environment, start_group, sender):
+    global _report
+    _report = sender.send
+    os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
+    torch.set_num_threads(1)
+    torch.use_deterministic_algorithms(True, warn_only=True)  # This is what fills fresh memory with NaN.
+    try:
+        if start_group:
+            dist.init_process_group("gloo")
+        getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+        _report(None)
+    except BaseException:
+        _report(traceback.format_exc())
+    time.sleep(600)  # Until all have reported, so that no rank loses a connection that it still needs.
+
+
+def die():
+    """End this rank as a crash would, without failing the test."""
+    _report(None)
+    os._exit(1)

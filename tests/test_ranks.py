@@ -1,0 +1,107 @@
+"""Whatever goes wrong on one rank ends in an error on all of them."""
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tests.models import Apply, mlp
+from tests.parity import jit, rows
+from tests.ranks import die, on_ranks
+from tracefit import FSDP, Rematerialize, TracefitError, full_state_dict
+
+
+def assert_refused_untouched(model, transforms, match):
+    before = list(model.parameters())
+    with pytest.raises(TracefitError, match=match):
+        jit(model, *transforms)
+    assert all(
+        one is other and not isinstance(one, DTensor) for one, other in zip(model.parameters(), before, strict=True)
+    )
+
+
+@on_ranks(2)
+def test_different_models():
+    assert_refused_untouched(mlp(width=8 + dist.get_rank()), [FSDP()], r"rank 0 has 0\.0\.weight .*16, 8.*18, 9")
+    assert_refused_untouched(mlp(blocks=2 + dist.get_rank()), [FSDP()], "rank 0 has nothing more")
+    assert_refused_untouched(mlp().requires_grad_(dist.get_rank() == 0), [FSDP()], "frozen")
+
+
+@on_ranks(2)
+def test_different_transforms():
+    rank = dist.get_rank()
+    assert_refused_untouched(mlp(), [FSDP(), Rematerialize()][: 1 + rank], "Rematerialize")
+    assert_refused_untouched(mlp(), [FSDP(), Rematerialize(str(rank))], "Rematerialize of")
+    assert_refused_untouched(mlp(), [FSDP(reshard_after_forward=rank == 0)], "reshard_after_forward")
+
+
+@on_ranks(2)
+def test_a_bad_request_on_one_rank():
+    assert_refused_untouched(mlp(), [FSDP(), Rematerialize(["0", "missing"][dist.get_rank()])], "matches 'missing'")
+
+
+@on_ranks(2)
+def test_different_branches():
+    model = Apply(lambda self, x, first: (self.linear if first else self.other)(x), other=nn.Linear(4, 4))
+    jitted = jit(model, FSDP())
+    with pytest.raises(TracefitError, match=r"rank 0 has all_gather for linear.*rank 1 has all_gather for other"):
+        jitted(rows(), dist.get_rank() == 0)
+    assert jitted(rows(), True).shape == (3, 4)
+
+
+@on_ranks(2)
+def test_backward_from_different_outputs():
+    jitted = jit(Apply(lambda self, x: (self.linear(x), self.other(x)), other=nn.Linear(4, 4)), FSDP())
+    with pytest.raises(TracefitError, match="The ranks differ"):
+        jitted(rows())[dist.get_rank()].sum().backward()
+
+
+@on_ranks(2)
+def test_one_rank_skips_backward():
+    jitted = jit(mlp(), FSDP())
+    result = jitted(rows(width=8))
+    with pytest.raises(TracefitError, match="rank 0 has a backward pass, rank 1 has a forward pass"):
+        jitted(rows(width=8)) if dist.get_rank() else result.sum().backward()
+
+
+@on_ranks(2)
+def test_one_rank_asks_for_the_state_dict():
+    jitted = jit(mlp(), FSDP())
+    with pytest.raises(TracefitError, match="full_state_dict"):
+        jitted(rows(width=8)) if dist.get_rank() else full_state_dict(jitted)
+
+
+@on_ranks(2)
+def test_a_call_that_one_rank_cannot_capture():
+    with pytest.raises(TracefitError, match="Cannot capture"):
+        jit(mlp(), FSDP())(rows(width=8 + dist.get_rank()))
+
+
+@pytest.mark.parametrize("calls", [0, 1, 2])
+@on_ranks(2)
+def test_a_rank_that_dies(calls):
+    def train():
+        for _ in range(3):
+            yield (result := jitted(rows(width=8)))
+            yield result.sum().backward()
+
+    jitted = jit(mlp(), FSDP())
+    steps = train()
+    for _ in range(calls):
+        next(steps)
+    dist.barrier()
+    if dist.get_rank() == 1:
+        die()
+    with pytest.raises(TracefitError, match="lost contact"):
+        next(steps)
+
+
+@on_ranks(2)
+def test_a_rank_whose_kernel_raises():
+    torch.manual_seed(0)
+    jitted = jit(nn.Sequential(nn.Embedding(6, 8), *mlp()), FSDP())
+    expected = jitted(torch.tensor([1, 2]))
+    with pytest.raises((TracefitError, IndexError)[dist.get_rank()], match="index out of range"):
+        jitted(torch.tensor([1, 2 + 10 * dist.get_rank()]))
+    assert torch.equal(jitted(torch.tensor([1, 2])), expected)

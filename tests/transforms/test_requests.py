@@ -1,0 +1,46 @@
+import pytest
+import thunder
+import torch
+from thunder.core.transform_common import Transform
+from torch import nn
+
+from tests.models import mlp
+from tests.parity import jit, rows
+from tracefit import FSDP, Materialize, Rematerialize, TracefitError, meta_init
+
+BAD = {
+    "param_dtype.*not supported": lambda: FSDP(param_dtype=torch.bfloat16),
+    "must be a DeviceMesh": lambda: FSDP(2),
+    "True or False": lambda: FSDP(reshard_after_forward=2),
+    "an instance of Linear": lambda: Rematerialize(nn.Linear(1, 1)),
+    "is empty": lambda: Rematerialize([]),
+    "takes operators": lambda: Rematerialize(keep=["mm"]),
+    "never appears in a trace": lambda: Rematerialize(keep=[torch.ops.aten.linear.default]),
+    "not a dict": lambda: Materialize({}),
+    "cannot use the device": lambda: Materialize("x", device="gpu"),
+    "more than one FSDP": lambda: jit(mlp(), FSDP(), FSDP()),
+    "different `keep`": lambda: jit(mlp(), Rematerialize(), Rematerialize("0", keep=torch.ops.aten.mm)),
+    "combined with others": lambda: jit(mlp(), Transform(), Rematerialize()),
+    "jitted module": lambda: jit(jit(mlp())),
+    "no shape yet": lambda: jit(nn.Sequential(nn.LazyLinear(4))),
+    "needs an nn.Module": lambda: thunder.jit(lambda x: x + 1, transforms=[FSDP()])(rows()),
+    "thunder.jit's cache": lambda: thunder.jit(mlp(), transforms=[FSDP()], cache="no caching"),
+}
+
+
+@pytest.mark.parametrize("message", BAD)
+def test_a_bad_request_is_refused(message):
+    with pytest.raises(TracefitError, match=message):
+        BAD[message]()
+
+
+def test_a_meta_model_needs_materialize():
+    with meta_init():
+        model = mlp()
+    with pytest.raises(TracefitError, match="Add Materialize"):
+        jit(model)
+
+
+def test_a_request_serves_several_models():
+    request = Rematerialize()
+    assert [jit(mlp(width=width), request)(rows(width=width)).size(1) for width in (4, 8)] == [4, 8]
