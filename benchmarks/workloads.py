@@ -1,8 +1,10 @@
 """The models that figures are measured on: float32 Llamas with a vocabulary of 8192."""
 
+import functools
 from dataclasses import dataclass
 
 import torch
+from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
 
 VOCABULARY = 8192
@@ -37,3 +39,9 @@ class Workload:
 
 LONG = Workload(layers=8, hidden=256, heads=4, feed_forward=704, batch_shape=(2, 1024))
 WIDE = Workload(layers=4, hidden=512, heads=8, feed_forward=1408, batch_shape=(1, 256))
+
+
+def checkpointed(model):
+    for layer in model.model.layers:
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    return model

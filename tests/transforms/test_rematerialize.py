@@ -8,7 +8,7 @@ from torch import nn
 from transformers.models.llama.modeling_llama import LlamaMLP
 
 from benchmarks.meter import Peak
-from benchmarks.workloads import LONG
+from benchmarks.workloads import LONG, checkpointed
 from tests.models import Apply, batch, block, build, mlp
 from tests.parity import assert_same_step, assert_trains_alike, backward_on, jit, pair, rows
 from tracefit import Rematerialize, TracefitError
@@ -163,9 +163,7 @@ def test_long_peaks_as_low_as_checkpointing():
             LONG.step(model)
         return peak.bytes - peak.start
 
-    checkpointed = LONG.model()
-    checkpointed.gradient_checkpointing_enable()
-    assert peak_of(jit(LONG.model())) <= peak_of(checkpointed)
+    assert peak_of(jit(LONG.model())) <= peak_of(checkpointed(LONG.model()))
 
 
 @pytest.mark.parametrize(

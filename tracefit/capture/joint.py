@@ -144,8 +144,9 @@ def _refusal(model: torch.nn.Module, error: Exception) -> TracefitError:
     elif isinstance(error, symbolic.DataDependent):
         reason = _BRANCH
     else:
+        message = str(error).partition("\nException raised from")[0]  # What follows is a C++ stack.
         reason = (
-            f"{type(error).__name__}: {error}\n"
+            f"{type(error).__name__}: {message}\n"
             "If the same call works in eager PyTorch, this code needs real tensors: write it with torch operations, "
             "or wrap it in a torch.library.custom_op that has a fake implementation."
         )

@@ -114,7 +114,11 @@ class Recorder:
             if answer is not None:
                 return answer
 
-        result = blank_like(args[0]) if overload.overloadpacket in IN_PLACE_DRAWS else run()
+        if overload.overloadpacket in IN_PLACE_DRAWS:
+            with self.mode:
+                result: Any = blank_like(args[0])
+        else:
+            result = run()
         results = [item for item in (result if isinstance(result, list | tuple) else [result]) if item is not None]
         unknowns = self.symbols.take_new_unknowns()
         if overload in _IDENTITIES and fake.is_fake(args[0]):

@@ -27,7 +27,7 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     """The dimensions from outermost to innermost, for a permuted tensor without gaps. None for any other."""
     if tensor.is_contiguous():
         return None
-    order = tuple(sorted(range(tensor.dim()), key=lambda dim: -tensor.stride(dim)))
+    order = tuple(sorted(range(tensor.dim()), key=tensor.stride().__getitem__, reverse=True))
     step = 1
     for dim in reversed(order):
         if tensor.size(dim) != 1 and tensor.stride(dim) != step:

@@ -91,7 +91,7 @@ class State:
         return True
 
     def _token(self, value: Any, parent: str, key: Any) -> Any:
-        cls = type(value)
+        cls: Any = type(value)
         if value is None or cls is bool or cls is str:
             return value
         if cls is int:

@@ -132,9 +132,8 @@ def unwrap(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def was_reshaped(tensor: Any) -> bool:
-    return torch._functionalize_has_metadata_mutation(  # type: ignore[attr-defined]
-        tensor.elem
-    ) or torch._functionalize_was_storage_changed(tensor.elem)  # type: ignore[attr-defined]
+    inner = tensor.elem
+    return torch._functionalize_has_metadata_mutation(inner) or torch._functionalize_was_storage_changed(inner)
 
 
 def pose_as_parameter(tensor: torch.Tensor) -> None:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from tracefit.executors.symbols import Operator
+from tracefit.executors.symbols import Named, Operator
 from tracefit.ir import Tag
 from tracefit.ranks import lost_contact
 
@@ -102,12 +102,13 @@ def from_first_rank(tensor: torch.Tensor, group: dist.ProcessGroup, device: torc
     return value
 
 
-@dataclass(eq=False)
-class Link:
+class Link(Named):
     """A process group as a trace names it, with the number of collectives that have started on it."""
 
-    group: dist.ProcessGroup
-    started: int = 0
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        super().__init__("ranks")
+        self.group = group
+        self.started = 0
 
 
 def _collective(name: str, start: Callable[..., Pending]) -> Operator:

@@ -15,6 +15,13 @@ executor = OperatorExecutor("tracefit")
 register_executor(executor)
 
 
+class Named:
+    """A constant argument that a trace calls `name`."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+
 class Operator:
     """A Thunder symbol that calls `function`. `tags` go on each of its ops."""
 
@@ -37,8 +44,9 @@ class Operator:
     def bind(
         self, args: Sequence[Any], output: Any, tags: Iterable[object] = (), kwargs: Mapping[str, Any] | None = None
     ) -> BoundSymbol:
+        context = self._context | {arg.name: arg for arg in args if isinstance(arg, Named)}
         return BoundSymbol(
-            self.symbol, tuple(args), dict(kwargs or {}), output, tags={*self._tags, *tags}, _call_ctx=self._context
+            self.symbol, tuple(args), dict(kwargs or {}), output, tags={*self._tags, *tags}, _call_ctx=context
         )
 
 
@@ -60,4 +68,6 @@ def _print_call(op: BoundSymbol, outputs: Any, args: Sequence[Any], kwargs: Mapp
 
 
 def _print_value(value: Any, printable: Any) -> str:
+    if isinstance(value, Named):
+        return value.name
     return str(value) if isinstance(value, torch.memory_format) else prettyprint(printable)

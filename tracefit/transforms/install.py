@@ -41,7 +41,7 @@ def install(jitted: ThunderModule) -> None:
         _check_model(model, materialize, layout)
         regions = regions_of(model, recomputing)
         slots = slots_of(model) if materialize or layout.mesh else []
-        source = None if materialize is None else Source(model, slots, materialize.checkpoint)
+        source = None if materialize is None else Source(model, slots, materialize.checkpoint or "")
         vote.claim = Claim([*_describe(transforms, regions), *map(Slot.describe, slots)])
 
     thunder_module.take_over(jitted, Runner(model, layout, recomputing, thunder.compile_stats(jitted)))

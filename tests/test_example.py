@@ -1,0 +1,76 @@
+import os
+import re
+import runpy
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+ROOT = Path(__file__).parent.parent
+SCRIPT = ROOT / "examples" / "finetune.py"
+MODEL = "distilbert/distilgpt2"
+
+
+@pytest.fixture(scope="module")
+def example():
+    return runpy.run_path(str(SCRIPT))
+
+
+def losses_of(*command, **options):
+    options["env"] = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} | options.get("env", {})
+    result = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True, **options)
+    assert result.returncode == 0, result.stderr
+    assert "peak memory by rank" in result.stdout
+    return [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+
+
+@pytest.fixture(scope="module")
+def small_model(tmp_path_factory):
+    """A one-layer model without dropout, and with a real tokenizer."""
+    folder = tmp_path_factory.mktemp("model")
+    tokenizer = AutoTokenizer.from_pretrained(MODEL)
+    tokenizer.save_pretrained(folder)
+    AutoModelForCausalLM.from_pretrained(MODEL, n_layer=1, attn_pdrop=0, embd_pdrop=0, resid_pdrop=0).save_pretrained(
+        folder
+    )
+    return folder
+
+
+@pytest.mark.download
+def test_two_ranks_give_eagers_losses(example, small_model):
+    torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+    losses = losses_of(*torchrun, SCRIPT, "--model", small_model, "--steps", 4)
+
+    model = AutoModelForCausalLM.from_pretrained(small_model)
+    sequences = example["sequences_of"](example["TEXT"], AutoTokenizer.from_pretrained(small_model), model.config)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=example["LEARNING_RATE"])
+    for step in range(4):
+        ids = torch.stack([sequences[(2 * step + rank) % len(sequences)] for rank in range(2)])
+        loss = model(ids, labels=ids).loss
+        assert losses[step] == pytest.approx(loss.item(), abs=1e-3)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert losses[-1] < losses[0]
+
+
+@pytest.mark.download
+def test_plain_python_with_a_built_wheel(small_model, tmp_path):
+    build = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
+    subprocess.run([*build, "--target", tmp_path / "site", ROOT], check=True)
+    assert (tmp_path / "site" / "tracefit.pth").exists()
+    (tmp_path / "finetune.py").write_bytes(SCRIPT.read_bytes())
+    (tmp_path / "text.txt").write_text("Crème brûlée is served cold.\n", "utf-8-sig", newline="\r\n")
+    arguments = ["--model", small_model, "--data", "text.txt", "--steps", 2]
+    first, second = losses_of("finetune.py", *arguments, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
+    assert second < first
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])
+def test_text_in_another_encoding_is_refused(example, tmp_path, encoding):
+    (tmp_path / "text.txt").write_text("Crème", encoding)
+    with pytest.raises(SystemExit, match="Save it as UTF-8"):
+        example["read_text"](tmp_path / "text.txt")
