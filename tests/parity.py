@@ -63,7 +63,7 @@ def assert_trains_alike(eager, jitted, batches):
         assert_same_step(eager, jitted, backward_on(inputs), seed)
         for optimizer in optimizers:
             optimizer.step()
-    assert_same(full_state_dict(jitted), eager.state_dict())
+    assert_same(full_state_dict(jitted), eager.state_dict(), check_device=False)
 
 
 def assert_ranks_train_alike(model, batch_for, *transforms, steps=2):
@@ -90,7 +90,7 @@ def assert_ranks_train_alike(model, batch_for, *transforms, steps=2):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
-    assert_same(full_state_dict(jitted), eagers[0].state_dict())
+    assert_same(full_state_dict(jitted), eagers[0].state_dict(), check_device=False)
     return jitted
 
 

@@ -1,0 +1,51 @@
+import os
+
+import pytest
+import torch
+import torch.distributed as dist
+
+from tests.models import batch, build, construct
+from tests.parity import assert_ranks_train_alike, assert_same, assert_trains_alike, jit, pair
+from tests.ranks import on_ranks
+from tracefit import FSDP, Materialize, Rematerialize, full_state_dict, meta_init
+
+
+def on_gpu(inputs):
+    return {name: tensor.cuda() for name, tensor in inputs.items()}
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "resnet"])
+def test_rematerialized_training_matches_eager(name):
+    batches = [on_gpu(batch(name, seed, length=10 + seed)) for seed in range(2)]
+    assert_trains_alike(*pair(build(name).cuda()), batches)
+
+
+@pytest.mark.cuda
+def test_materialize_defaults_to_the_gpu(tmp_path):
+    eager = build("llama")
+    eager.save_pretrained(tmp_path)
+    with meta_init():
+        model = construct("llama")
+    jitted = jit(model, Materialize(tmp_path))
+    assert all(each.is_cuda for each in (*jitted.parameters(), *jitted.buffers()))
+    assert_same(full_state_dict(jitted), eager.state_dict())
+
+
+def check_sharded_training():
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    dist.init_process_group("nccl")
+    model = build("llama").cuda()
+    assert_ranks_train_alike(model, lambda step, rank: on_gpu(batch("llama", 2 * step + rank)), FSDP(), Rematerialize())
+
+
+@pytest.mark.cuda
+@on_ranks(1, start_group=False)
+def test_nccl_on_one_rank():
+    check_sharded_training()
+
+
+@pytest.mark.cuda(2)
+@on_ranks(2, start_group=False)
+def test_nccl_on_two_ranks():
+    check_sharded_training()
