@@ -20,6 +20,7 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.rematerialize
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.fsdp
+	$(BIN)/python -m benchmarks.load
 
 # The start-up hook is copied at installation, even an editable one.
 .venv/installed: pyproject.toml tracefit/compat/startup.py tracefit/compat/startup.pth

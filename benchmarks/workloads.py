@@ -1,4 +1,4 @@
-"""The models that figures are measured on: float32 Llamas with a vocabulary of 8192."""
+"""The models that figures are measured on: float32 Llamas."""
 
 import functools
 from dataclasses import dataclass
@@ -7,38 +7,40 @@ import torch
 from torch.utils.checkpoint import checkpoint
 from transformers import LlamaConfig, LlamaForCausalLM
 
-VOCABULARY = 8192
-
 
 @dataclass(frozen=True)
 class Workload:
     layers: int
     hidden: int
-    heads: int
+    heads: tuple[int, int]  # For queries, and for keys and values.
     feed_forward: int
-    batch_shape: tuple[int, int]
+    batch_shape: tuple[int, int] = (1, 256)
+    vocabulary: int = 8192
 
-    def model(self):
-        torch.manual_seed(0)
-        config = LlamaConfig(
-            vocab_size=VOCABULARY,
+    def config(self):
+        return LlamaConfig(
+            vocab_size=self.vocabulary,
             num_hidden_layers=self.layers,
             hidden_size=self.hidden,
-            num_attention_heads=self.heads,
-            num_key_value_heads=self.heads // 2,
+            num_attention_heads=self.heads[0],
+            num_key_value_heads=self.heads[1],
             intermediate_size=self.feed_forward,
             use_cache=False,
         )
-        return LlamaForCausalLM(config).train()
+
+    def model(self):
+        torch.manual_seed(0)
+        return LlamaForCausalLM(self.config()).train()
 
     def step(self, model, seed=0):
-        ids = torch.randint(VOCABULARY, self.batch_shape, generator=torch.Generator().manual_seed(seed))
+        ids = torch.randint(self.vocabulary, self.batch_shape, generator=torch.Generator().manual_seed(seed))
         model.zero_grad()
         model(input_ids=ids, labels=ids).loss.backward()
 
 
-LONG = Workload(layers=8, hidden=256, heads=4, feed_forward=704, batch_shape=(2, 1024))
-WIDE = Workload(layers=4, hidden=512, heads=8, feed_forward=1408, batch_shape=(1, 256))
+LONG = Workload(layers=8, hidden=256, heads=(4, 2), feed_forward=704, batch_shape=(2, 1024))
+WIDE = Workload(layers=4, hidden=512, heads=(8, 4), feed_forward=1408)
+LOAD = Workload(layers=12, hidden=1024, heads=(16, 4), feed_forward=2816, vocabulary=32000)
 
 
 def checkpointed(model):

@@ -2,6 +2,7 @@
 
 python examples/finetune.py
 torchrun --nproc-per-node 2 examples/finetune.py --model distilbert/distilgpt2 --data notes.txt --steps 50
+python examples/finetune.py --steps 5 --output tuned && python examples/finetune.py --steps 10 --output tuned --resume
 """
 
 import argparse
@@ -43,8 +44,15 @@ def parse_arguments():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
     parser.add_argument("--data", type=Path, help="a UTF-8 text file (default: a short story)")
-    parser.add_argument("--steps", type=int, default=10, help="optimizer steps (default: %(default)s)")
+    parser.add_argument("--steps", type=int, default=10, help="optimizer steps in all (default: %(default)s)")
+    parser.add_argument("--output", type=Path, help="a folder for the model, and for a checkpoint to resume from")
+    parser.add_argument("--resume", nargs="?", const=True, type=Path, help="an earlier --output (default: this one)")
     arguments = parser.parse_args()
+    if arguments.resume is True and arguments.output is None:
+        parser.error("--resume needs a folder, or --output")
+    arguments.resume = arguments.output if arguments.resume is True else arguments.resume
+    if arguments.output is not None and arguments.output.is_file():
+        parser.error(f"--output takes a folder, and {arguments.output} is a file")
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
     return arguments
@@ -115,7 +123,13 @@ def main():
     say(f"Weights by rank: {mebibytes(sum(each.nbytes for each in shards))}. The first step also compiles.")
     model.train()
     torch.manual_seed(RANK)
-    for step in range(arguments.steps):
+    done = 0
+    if arguments.resume is not None:
+        tracefit.load(arguments.resume / "checkpoint", model, optimizer)
+        done = max(int(state["step"]) for state in optimizer.state.values())
+        say(f"Resumed after step {done}" + ". Raise --steps to train further." * (done >= arguments.steps))
+
+    for step in range(done, arguments.steps):
         start = time.perf_counter()
         ids = sequences[(step * RANKS + RANK) % len(sequences)][None].to(device)
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
@@ -126,6 +140,11 @@ def main():
             f"step {step + 1}/{arguments.steps}  loss {sum(from_all_ranks(loss.item())) / RANKS:.4f}  "
             f"{time.perf_counter() - start:.1f} s  peak memory by rank {mebibytes(peak_bytes(device))}"
         )
+
+    if arguments.output is not None:
+        tracefit.save(arguments.output / "checkpoint", model, optimizer)
+        tracefit.export(arguments.output, model)
+        say(f"Saved to {arguments.output}, which from_pretrained opens.")
 
 
 if __name__ == "__main__":

@@ -45,9 +45,12 @@ ARCHITECTURES = {
 }
 
 
+def construct_config(name, **changes):
+    return hf.AutoConfig.for_model(name, **ARCHITECTURES[name][1] | changes)
+
+
 def construct(name, **changes):
-    kind, settings = ARCHITECTURES[name]
-    return kind.from_config(hf.AutoConfig.for_model(name, **settings | changes))
+    return ARCHITECTURES[name][0].from_config(construct_config(name, **changes))
 
 
 def build(name, seed=0, **changes):

@@ -66,11 +66,11 @@ def assert_trains_alike(eager, jitted, batches):
     assert_same(full_state_dict(jitted), eager.state_dict(), check_device=False)
 
 
-def assert_ranks_train_alike(model, batch_for, *transforms, steps=2):
+def assert_ranks_train_alike(model, batch_for, *transforms, steps=2, jitted=None):
     """Call on every rank. The reference runs each rank's batch on its own, with that rank's seed and buffers."""
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     eagers = [copy.deepcopy(model) for _ in range(ranks)]
-    jitted = jit(model, *(transforms or [FSDP()]))
+    jitted = jit(model, *(transforms or [FSDP()])) if jitted is None else jitted
     optimizers = [torch.optim.SGD(each.parameters(), lr=0.05, momentum=0.9) for each in (jitted, *eagers)]
     for step in range(steps):
         expected = []

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import inspect
 import multiprocessing
 import os
 import socket
@@ -80,7 +81,7 @@ def _rank_main(module, name, arguments, rank, environment, start_group, sender):
     try:
         if start_group:
             dist.init_process_group("gloo")
-        getattr(importlib.import_module(module), name).__wrapped__(**arguments)
+        inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)
         _report(None)
     except BaseException:
         _report(traceback.format_exc())

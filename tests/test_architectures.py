@@ -1,10 +1,11 @@
 import pytest
 import thunder
 
+from tests.materialize.loading import assert_equal
 from tests.models import ARCHITECTURES, batch, build
-from tests.parity import assert_ranks_train_alike, assert_trains_alike, pair
+from tests.parity import assert_ranks_train_alike, assert_trains_alike, jit, pair
 from tests.ranks import on_ranks
-from tracefit import FSDP, Rematerialize
+from tracefit import FSDP, Materialize, Rematerialize, full_state_dict, meta_init
 from tracefit.ir import Tag
 
 
@@ -17,5 +18,10 @@ def test_rematerialized_training_matches_eager(name):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @on_ranks(2)
-def test_sharded_training_matches_eager(name):
-    assert_ranks_train_alike(build(name), lambda step, rank: batch(name, 2 * step + rank), FSDP(), Rematerialize())
+def test_built_into_shards_it_equals_eager_and_trains_like_it(name):
+    eager = build(name)
+    with meta_init():
+        model = build(name)
+    jitted = jit(model, FSDP(), Materialize(device="cpu"), Rematerialize())
+    assert_equal(full_state_dict(jitted), eager.state_dict())
+    assert_ranks_train_alike(eager, lambda step, rank: batch(name, 2 * step + rank), jitted=jitted)

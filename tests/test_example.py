@@ -40,9 +40,10 @@ def small_model(tmp_path_factory):
 
 
 @pytest.mark.download
-def test_two_ranks_give_eagers_losses(example, small_model):
+def test_two_ranks_give_eagers_losses_across_a_resume(example, small_model, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    losses = losses_of(*torchrun, SCRIPT, "--model", small_model, "--steps", 4)
+    command = [*torchrun, SCRIPT, "--model", small_model, "--output", tmp_path]
+    losses = losses_of(*command, "--steps", 2) + losses_of(*command, "--steps", 4, "--resume")
 
     model = AutoModelForCausalLM.from_pretrained(small_model)
     sequences = example["sequences_of"](example["TEXT"], AutoTokenizer.from_pretrained(small_model), model.config)
@@ -55,6 +56,12 @@ def test_two_ranks_give_eagers_losses(example, small_model):
         optimizer.step()
         optimizer.zero_grad()
     assert losses[-1] < losses[0]
+    assert (
+        AutoTokenizer.from_pretrained(tmp_path)("ferry").input_ids
+        == AutoTokenizer.from_pretrained(MODEL)("ferry").input_ids
+    )
+    tuned = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert tuned(ids, labels=ids).loss.item() == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-3)
 
 
 @pytest.mark.download

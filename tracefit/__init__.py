@@ -2,8 +2,21 @@
 
 from tracefit import compat as _compat  # noqa: F401  # First, because it is what lets Thunder import.
 from tracefit.errors import TracefitError
+from tracefit.materialize.export import export
+from tracefit.materialize.load import load
 from tracefit.materialize.record import meta_init
+from tracefit.materialize.save import save
 from tracefit.materialize.state_dict import full_state_dict
 from tracefit.transforms.requests import FSDP, Materialize, Rematerialize
 
-__all__ = ["FSDP", "Materialize", "Rematerialize", "TracefitError", "full_state_dict", "meta_init"]
+__all__ = [
+    "FSDP",
+    "Materialize",
+    "Rematerialize",
+    "TracefitError",
+    "export",
+    "full_state_dict",
+    "load",
+    "meta_init",
+    "save",
+]

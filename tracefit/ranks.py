@@ -6,7 +6,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Iterable, Iterator
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +14,7 @@ import torch.distributed as dist
 from tracefit.errors import TracefitError
 
 _FAILED = -1
+T = TypeVar("T")
 
 
 class Claim:
@@ -75,6 +76,14 @@ class Ranks:
         if len(set(self._digests(vote.claim.digest))) > 1:
             raise TracefitError(_disagreement(self._details(vote.claim.lines), advice))
 
+    def from_first(self, value: T) -> T:
+        """The first rank's `value`."""
+        return value if self._side is None else next(iter(self._details(value).values()))
+
+    @property
+    def cpu_group(self) -> dist.ProcessGroup | None:
+        return self._side
+
     def _digests(self, own: int) -> list[int]:
         assert self._side is not None
         digests = torch.zeros(self._side.size(), dtype=torch.int64, device="cpu")
@@ -83,7 +92,7 @@ class Ranks:
             dist.all_reduce(digests, group=self._side)
         return digests.tolist()
 
-    def _details(self, own: str | tuple[str, ...]) -> dict[int, Any]:
+    def _details(self, own: object) -> dict[int, Any]:
         assert self._side is not None
         details: list[Any] = [None] * self._side.size()
         with lost_contact(), torch.device("cpu"):

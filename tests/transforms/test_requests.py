@@ -17,6 +17,8 @@ BAD = {
     "takes operators": lambda: Rematerialize(keep=["mm"]),
     "never appears in a trace": lambda: Rematerialize(keep=[torch.ops.aten.linear.default]),
     "not a dict": lambda: Materialize({}),
+    "takes globs": lambda: Materialize(allow_missing=[nn.Linear]),
+    "seed must be": lambda: Materialize(seed=0.5),
     "cannot use the device": lambda: Materialize("x", device="gpu"),
     "more than one FSDP": lambda: jit(mlp(), FSDP(), FSDP()),
     "different `keep`": lambda: jit(mlp(), Rematerialize(), Rematerialize("0", keep=torch.ops.aten.mm)),

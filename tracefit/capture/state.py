@@ -6,12 +6,13 @@ values, and have the same tensors and objects at the same positions.
 """
 
 import argparse
+import contextlib
 import copyreg
 import functools
 import sys
 import weakref
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from enum import Enum
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -22,7 +23,7 @@ from torch import nn
 
 from tracefit.capture.code import is_users_file, is_users_module, names_in
 from tracefit.capture.signature import tensor_signature
-from tracefit.capture.stores import Contents, Elements, Fields, Items, Store
+from tracefit.capture.stores import Contents, Elements, Fields, Items, Store, changes_between
 
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 _CALLED_BY_PYTHON = ("__call__", "__getattr__", "__getitem__")
@@ -184,6 +185,16 @@ class State:
         new = [name for name in dict.fromkeys(names) if (id(owner), name) not in self._followed]
         self._followed.update((id(owner), name) for name in new)
         return new
+
+    @contextlib.contextmanager
+    def restoring(self) -> Iterator[None]:
+        """Afterwards, everything holds again what the walk found in it."""
+        try:
+            yield
+        finally:
+            for store, contents in zip(self.stores, self.contents, strict=True):
+                if changes := changes_between(store.read(), contents):
+                    store.write(changes)
 
     def substitute(self, new: Callable[[torch.Tensor], torch.Tensor]) -> None:
         """Put `new(tensor)` wherever a tensor was found."""

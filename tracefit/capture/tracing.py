@@ -67,7 +67,7 @@ def trace_call(
     """`roots` holds `self`, `args` and `kwargs`. `varying` gives the symbolic dimensions by a tensor's path."""
     state = State(roots)
     use = AttributeUse()
-    with randomness.generators_untouched(state.objects), _restoring(state), _fake_world(recorder, mode):
+    with randomness.generators_untouched(state.objects), state.restoring(), _fake_world(recorder, mode):
         stand_ins = [
             stand_in(recorder, tensor, path, varying.get(path, ()))
             for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
@@ -179,16 +179,6 @@ def _knowable(stand_ins: list[StandIn]) -> dict[str, Callable[[], Any]]:
         if not isinstance(each.real, torch.nn.Parameter | DTensor):
             known[each.proxy.name] = functools.partial(as_captured, each.real)
     return known
-
-
-@contextlib.contextmanager
-def _restoring(state: State) -> Iterator[None]:
-    try:
-        yield
-    finally:
-        for store, contents in zip(state.stores, state.contents, strict=True):
-            if changes := changes_between(store.read(), contents):
-                store.write(changes)
 
 
 @contextlib.contextmanager

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from tracefit.errors import TracefitError
 from tracefit.executors.collectives import from_first_rank
+from tracefit.materialize.progress import progress
 from tracefit.materialize.slots import Slot
 from tracefit.materialize.source import Source
 from tracefit.transforms.sharding.layout import Layout
@@ -19,31 +19,40 @@ from tracefit.transforms.sharding.layout import Layout
 _replaced = WeakTensorKeyDictionary()
 
 
-def build(slots: Sequence[Slot], layout: Layout, source: Source | None, device: torch.device) -> None:
-    def rows(slot: Slot) -> range | None:
-        return layout.own_rows(slot.tensor.shape) if slot.is_parameter else None
+def build(slots: Sequence[Slot], layout: Layout, source: Source, device: torch.device) -> None:
+    """What can fail comes first, and nothing is installed until it has worked on every rank."""
+    parts: dict[Slot, torch.Tensor] = {}
+    stored = [slot for slot in slots if source.is_stored(slot)]
+    made = [slot for slot in slots if source.is_initialised(slot)]
+    total = sum(slot.tensor.nbytes for slot in (*stored, *made))
+    with torch.no_grad(), progress("Loading" if stored else "Initialising", total, layout) as bar:
+        with layout.ranks.together():
+            for slot in stored:
+                parts[slot] = source.read(slot, device)
+                bar.update(slot.tensor.nbytes)
+        # A generator's stream cannot be entered midway, so every rank would have to draw all that the first one does.
+        for slot in made:
+            with layout.ranks.together():
+                whole = source.initial_value(slot) if layout.is_first else slot.tensor
+            parts[slot] = _own_part(whole, layout.rows_of(slot), layout, device)
+            del whole
+            bar.update(slot.tensor.nbytes)
+        source.finish()
 
-    with torch.no_grad():
-        if source is None:
-            for slot in slots:
-                if not slot.tensor.is_meta:
-                    _install(slot, _first_ranks(slot.tensor, rows(slot), layout.group, device), layout)
-        else:
-            with layout.ranks.together():  # Nothing is installed until every rank has read everything.
-                parts = [source.load(slot, rows(slot), device) for slot in slots]
-            for slot, part in zip(slots, parts, strict=True):
-                computed = layout.group is not None and not slot.keys and not slot.is_parameter
-                _install(slot, _first_ranks(part, None, layout.group, device) if computed else part, layout)
+        for slot in slots:
+            if slot in parts:
+                _install(slot, parts.pop(slot), layout)
+            elif not slot.tensor.is_meta and (layout.mesh is not None or slot.tensor.device != device):
+                _install(slot, _own_part(slot.tensor.detach(), layout.rows_of(slot), layout, device), layout)
     if _replaced:
         _watch_optimizers()
 
 
-def _first_ranks(
-    tensor: torch.Tensor, rows: range | None, group: dist.ProcessGroup | None, device: torch.device
-) -> torch.Tensor:
-    assert group is not None
-    whole = from_first_rank(tensor.detach(), group, device)
-    return (whole if rows is None else whole[rows.start : rows.stop]).clone()
+def _own_part(whole: torch.Tensor, rows: range | None, layout: Layout, device: torch.device) -> torch.Tensor:
+    """Of the first rank's `whole`, and never a view of anything larger."""
+    part = whole.to(device) if layout.group is None else from_first_rank(whole, layout.group, device)
+    part = part if rows is None else part[rows.start : rows.stop]
+    return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
 
 
 def _install(slot: Slot, local: torch.Tensor, layout: Layout) -> None:

@@ -32,10 +32,12 @@ class View:
 
 @dataclass(eq=False)
 class Draw:
-    """Where in a generator's stream a random step stands: at `state`, or wherever the step `after` leaves it."""
+    """Where in a generator's stream a random step stands. The stream's `first` step starts from `state`."""
 
-    state: torch.Tensor | None
+    state: torch.Tensor
+    first: "Step"
     after: "Step | None"
+    is_default: bool  # Of torch's default generator.
 
 
 @dataclass(eq=False)
@@ -49,7 +51,7 @@ class Step:
     reads: list[Memory]
     replaces: list[Memory]  # Those whose earlier contents no longer matter.
     draw: Draw | None = None
-    time: int = field(default_factory=lambda: next(_clock))
+    time: float = field(default_factory=lambda: next(_clock))
 
 
 _memories: "weakref.WeakKeyDictionary[torch.UntypedStorage, Memory]" = weakref.WeakKeyDictionary()

@@ -14,8 +14,9 @@ from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatc
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from tracefit.compat.functional import replaced, without_callers_hooks
-from tracefit.materialize.log import Draw, Step, seal, view_of
-from tracefit.materialize.replay import value_of
+from tracefit.materialize.log import Step, seal, view_of
+from tracefit.materialize.replay import Replay
+from tracefit.materialize.streams import Streams
 
 aten = torch.ops.aten
 _META, _CPU = torch.device("meta"), torch.device("cpu")
@@ -32,7 +33,7 @@ def meta_init() -> Iterator[None]:
     """Build a model on the meta device, allocating no weights.
 
     Unlike `torch.device("meta")`, this lets constructors read the values of their tensors, and lets `Materialize`
-    compute what no checkpoint holds, such as rotary frequencies.
+    give each tensor the value that ordinary construction would have.
     """
     if any(isinstance(mode, _Recording) for mode in _get_current_dispatch_mode_stack()):
         yield
@@ -40,7 +41,11 @@ def meta_init() -> Iterator[None]:
     recording = _Recording()
     truncated_normal = functools.partial(recording.draw_into, torch.nn.init._no_grad_trunc_normal_)
     try:
-        with _PythonLevel(), recording, replaced(torch.nn.init, "_no_grad_trunc_normal_", truncated_normal):
+        with (
+            _PythonLevel(recording.real),
+            recording,
+            replaced(torch.nn.init, "_no_grad_trunc_normal_", truncated_normal),
+        ):
             yield
     finally:
         for reference in recording.made:
@@ -51,28 +56,24 @@ def meta_init() -> Iterator[None]:
 class _PythonLevel(TorchFunctionMode):
     """The calls that read or drop a tensor's data without dispatching an op."""
 
+    def __init__(self, real: Callable[[Any], Any]) -> None:
+        super().__init__()
+        self._real = real
+
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if func in _READS_MEMORY and args[0].is_meta:
             with without_callers_hooks():
-                return func(value_of(args[0]), *args[1:], **kwargs)
+                return func(self._real(args[0]), *args[1:], **kwargs)
         if func in _FROM_DATA:  # On the meta device these ignore their data.
             first = 1 if func is torch.Tensor.new_tensor else 0
             if args[first:] and not isinstance(args[first], torch.Tensor):
-                data = tree_map_only(
-                    torch.Tensor, lambda tensor: value_of(tensor) if tensor.is_meta else tensor, args[first]
-                )
+                plain = {name: value for name, value in kwargs.items() if name != "requires_grad"} | {"device": _CPU}
                 with without_callers_hooks():
-                    plain = (
-                        {**kwargs, "device": _CPU, "requires_grad": False}
-                        if func is not torch.as_tensor
-                        else {**kwargs, "device": _CPU}
-                    )
-                    real = func(*args[:first], data, *args[first + 1 :], **plain)
+                    real = func(*args[:first], self._real(args[first]), *args[first + 1 :], **plain)
                 return aten.lift_fresh.default(real).requires_grad_(bool(kwargs.get("requires_grad")))
-        if getattr(func, "__self__", None) is torch.Tensor.is_meta and sys._getframe(1).f_globals is vars(
-            torch.nn.init
-        ):
+        asks_if_meta = getattr(func, "__self__", None) is torch.Tensor.is_meta
+        if asks_if_meta and sys._getframe(1).f_globals is vars(torch.nn.init):
             return False  # Or `orthogonal_` and others would skip their work.
         return func(*args, **kwargs)
 
@@ -81,13 +82,15 @@ class _Recording(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
         self.made: list[weakref.ref[torch.Tensor]] = []
-        self._last_draws: dict[bytes, Step] = {}
+        self._streams = Streams()
+        self._replay = Replay()
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = _tensors((args, kwargs))
         if func is aten.lift_fresh.default:
-            return args[0] if args[0].is_meta else self._constant(args[0])
+            # transformers skips its initialisation if `torch.tensor([])` comes out on the meta device.
+            return args[0] if args[0].is_meta or not args[0].numel() else self._constant(args[0])
         if tensors and not any(tensor.is_meta for tensor in tensors) and kwargs.get("device") != _META:
             return func(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:
@@ -109,10 +112,11 @@ class _Recording(TorchDispatchMode):
         only_shape = name.endswith("_like") or name.startswith("new_")
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         unread = 1 if only_shape or (overwrites and _fills_storage(args[0])) else 0
-        self._record(
-            _with_default_dtype(func), args, kwargs, result, written, _tensors((args[unread:], kwargs)), is_random
-        )
+        self._record(_for_replay(func), args, kwargs, result, written, _tensors((args[unread:], kwargs)), is_random)
         return result
+
+    def real(self, tree: Any) -> Any:
+        return tree_map_only(torch.Tensor, lambda each: self._replay.value_of(each) if each.is_meta else each, tree)
 
     def draw_into(self, function: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Record a whole function as one step. `trunc_normal_` loops on the values that it draws."""
@@ -133,10 +137,7 @@ class _Recording(TorchDispatchMode):
         return func(*args, **kwargs)
 
     def _for_real(self, func: OpOverload, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:
-        args, kwargs = tree_map_only(
-            torch.Tensor, lambda tensor: value_of(tensor) if tensor.is_meta else tensor, (args, kwargs)
-        )
-        result = func(*args, **_on_cpu(kwargs))
+        result = func(*self.real(args), **_on_cpu(self.real(kwargs)))
         return result if written else tree_map_only(torch.Tensor, self._constant, result)
 
     def _constant(self, real: torch.Tensor) -> torch.Tensor:
@@ -170,29 +171,21 @@ class _Recording(TorchDispatchMode):
         step = Step(function, tree_map(describe, args), tree_map(describe, _on_cpu(kwargs)), new, reads, replaces)
         if is_random:
             generators = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Generator)]
-            step.draw = self._next_draw(step, generators[0] if generators else torch.default_generator)
+            self._streams.enter(step, generators[0] if generators else torch.default_generator)
         for memory in targets:
             memory.writes.append(step)
         self.made += map(weakref.ref, _tensors(result))
 
-    def _next_draw(self, step: Step, generator: torch.Generator) -> Draw:
-        """The real generator moves by one number instead. Its state then names this step, until someone seeds it."""
-        state = generator.get_state()
-        previous = self._last_draws.get(state.numpy().tobytes())
-        torch.rand((), generator=generator, device=generator.device)
-        self._last_draws[generator.get_state().numpy().tobytes()] = step
-        return Draw(None, previous) if previous else Draw(state, None)
 
-
-def _with_default_dtype(func: OpOverload) -> Callable[..., Any]:
-    """transformers builds a bfloat16 model by changing the default dtype, which factories and promotion follow."""
-    dtype = torch.get_default_dtype()
+def _for_replay(func: OpOverload) -> Callable[..., Any]:
+    """With today's default dtype, by which transformers builds a bfloat16 model, and with no leftover memory."""
+    dtype, is_blank = torch.get_default_dtype(), "empty" in func.overloadpacket.__name__
 
     def run(*args: Any, **kwargs: Any) -> Any:
         present = torch.get_default_dtype()
         torch.set_default_dtype(dtype)
         try:
-            return func(*args, **kwargs)
+            return func(*args, **kwargs).zero_() if is_blank else func(*args, **kwargs)
         finally:
             torch.set_default_dtype(present)
 

@@ -1,7 +1,6 @@
 """Computing a recorded meta tensor's value on the CPU, by running only the steps that it depends on."""
 
-from collections.abc import Iterable
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -13,52 +12,88 @@ from tracefit.materialize.log import Memory, Step, View, is_stale, view_of
 Storages = dict[Memory, torch.UntypedStorage]
 
 
-def is_recorded(tensor: torch.Tensor) -> bool:
-    return not is_stale(tensor) and _history([view_of(tensor).memory], None) is not None
+class Replay:
+    """Remembers where each draw left its generator, so that the draws before a tensor's own are made only once."""
 
+    def __init__(self) -> None:
+        self._starts: dict[Step, torch.Tensor] = {}
+        self._ends: dict[Step, torch.Tensor] = {}
+        self._overrides: dict[Memory, Step] = {}
 
-def value_of(tensor: torch.Tensor) -> torch.Tensor:
-    view = view_of(tensor)
-    steps = _history([view.memory], None)
-    if steps is None:
-        raise TracefitError(
-            "The value of a meta tensor that was made outside meta_init() is needed. "
-            "Build the whole model inside meta_init(), and without torch.device('meta')."
-        )
-    with without_callers_hooks(), torch._C.DisableTorchFunction(), torch.no_grad(), torch.random.fork_rng(devices=[]):
-        return _real(view, _run(steps, view.memory))
+    def reseed(self, tensors: Iterable[torch.Tensor], seed: int) -> None:
+        """As if `torch.manual_seed(seed)` had come before the first draw that leads to these tensors."""
+        draws = (step.draw for tensor in tensors for step in self.steps_for(tensor) or () if step.draw)
+        if firsts := [draw.first for draw in draws if draw.is_default]:
+            self._starts[min(firsts, key=lambda step: step.time)] = torch.Generator().manual_seed(seed).get_state()
 
+    def override(self, tensor: torch.Tensor, load: Callable[[], torch.Tensor]) -> None:
+        """What was computed from the finished `tensor` is computed from `load()` instead."""
+        view = view_of(tensor)
+        time = view.memory.writes[-1].time + 0.5 if view.memory.writes else -1
+        self._overrides[view.memory] = Step(load, (), {}, [view], [], [view.memory], time=time)
 
-def _history(memories: Iterable[Memory], before: Step | None) -> list[Step] | None:
-    """The steps, in order, that give `memories` the contents they had at `before`. None if some were not recorded."""
-    steps: dict[int, Step] = {}
-    pending = [(memory, before) for memory in memories]
-    while pending:
-        memory, reader = pending.pop()
-        for step in reversed(memory.writes):
-            if reader is not None and step.time >= reader.time:
-                continue
-            if step.time not in steps:
-                steps[step.time] = step
-                pending += ((read, step) for read in step.reads)
-            if memory in step.replaces:
-                break
-        else:
-            return None
-    return [steps[time] for time in sorted(steps)]
+    def steps_for(self, tensor: torch.Tensor) -> list[Step] | None:
+        """None if not all of them were recorded."""
+        return None if is_stale(tensor) else self._history([view_of(tensor).memory], None)
 
+    def value_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        view = view_of(tensor)
+        steps = self._history([view.memory], None)
+        if steps is None:
+            raise TracefitError(
+                "The value of a meta tensor that was made outside meta_init() is needed. "
+                "Build the whole model inside meta_init(), and without torch.device('meta')."
+            )
+        with without_callers_hooks(), torch._C.DisableTorchFunction(), torch.no_grad(), torch.random.fork_rng([]):
+            return _real(view, self._run(steps, view.memory))
 
-def _run(steps: list[Step], wanted: Memory | None) -> Storages:
-    for step in steps:  # First, so that the draws in between are made while nothing else is allocated.
-        _locate_draw(step)
-    last_use = {view.memory: step for step in steps for view in _views(step)}
-    storages: Storages = {}
-    for step in steps:
-        _execute(step, storages)
-        for view in _views(step):
-            if last_use[view.memory] is step and view.memory is not wanted:
-                storages.pop(view.memory, None)
-    return storages
+    def state_after(self, step: Step) -> torch.Tensor:
+        """Of the generator that `step` draws from."""
+        waiting: list[Step] = []
+        earlier: Step | None = step
+        while earlier is not None and earlier not in self._ends:
+            waiting.append(earlier)
+            earlier = earlier.draw.after if earlier.draw else None
+        with torch.no_grad(), torch.random.fork_rng([]):
+            for each in reversed(waiting):
+                self._run([*(self._history(each.reads, each) or ()), each], None)
+        return self._ends[step]
+
+    def _history(self, memories: Iterable[Memory], before: Step | None) -> list[Step] | None:
+        """The steps, in order, that give `memories` the contents they had at `before`."""
+        steps: set[Step] = set()
+        pending = [(memory, before) for memory in memories]
+        while pending:
+            memory, reader = pending.pop()
+            override = self._overrides.get(memory)
+            for step in reversed(memory.writes if override is None else [*memory.writes, override]):
+                if reader is not None and step.time >= reader.time:
+                    continue
+                if step not in steps:
+                    steps.add(step)
+                    pending += ((read, step) for read in step.reads)
+                if memory in step.replaces:
+                    break
+            else:
+                return None
+        return sorted(steps, key=lambda step: step.time)
+
+    def _run(self, steps: list[Step], wanted: Memory | None) -> Storages:
+        for step in steps:  # First, so that the draws in between are made while nothing else is allocated.
+            if step.draw and step not in self._starts:
+                self._starts[step] = self.state_after(step.draw.after) if step.draw.after else step.draw.state
+        last_use = {view.memory: step for step in steps for view in _views(step)}
+        storages: Storages = {}
+        for step in steps:
+            if step.draw:
+                torch.set_rng_state(self._starts[step])
+            _execute(step, storages)
+            if step.draw:
+                self._ends[step] = torch.get_rng_state()
+            for view in _views(step):
+                if last_use[view.memory] is step and view.memory is not wanted:
+                    storages.pop(view.memory, None)
+        return storages
 
 
 def _views(step: Step) -> list[View]:
@@ -67,9 +102,6 @@ def _views(step: Step) -> list[View]:
 
 def _execute(step: Step, storages: Storages) -> None:
     args, kwargs = tree_map_only(View, lambda view: _real(view, storages), (step.args, step.kwargs))
-    if step.draw is not None:
-        assert step.draw.state is not None
-        torch.set_rng_state(step.draw.state)
     results = tree_leaves(step.function(*args, **kwargs))
     for view, result in zip(step.results, results, strict=False):
         if view is None:
@@ -78,17 +110,6 @@ def _execute(step: Step, storages: Storages) -> None:
             storages[view.memory] = result.untyped_storage()
         else:
             _real(view, storages).copy_(result)
-
-
-def _locate_draw(step: Step) -> None:
-    """Find the generator's state before `step`, by making the draws that lead up to it."""
-    waiting: list[Any] = []
-    while step.draw is not None and step.draw.state is None and step.draw.after is not None:
-        waiting.append(step.draw)
-        step = step.draw.after
-    for draw in reversed(waiting):
-        _run([*(_history(draw.after.reads, draw.after) or ()), draw.after], None)
-        draw.state = torch.get_rng_state()
 
 
 def _real(view: View, storages: Storages) -> torch.Tensor:

@@ -1,118 +1,174 @@
-"""Where each tensor of a model comes from: a checkpoint, or what `meta_init` recorded."""
+"""Where each tensor of a model comes from: a checkpoint, what `meta_init` recorded, or the model as it is."""
 
-import itertools
+import functools
 import os
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
+from tracefit.compat import peft, pretrained
 from tracefit.errors import TracefitError, listing
-from tracefit.materialize import replay
-from tracefit.materialize.files import find_files
+from tracefit.executors.collectives import as_bytes
+from tracefit.materialize import names, streams
+from tracefit.materialize.companions import Companions
+from tracefit.materialize.formats.files import Checkpoint, open_checkpoint
+from tracefit.materialize.formats.stored import Stored
+from tracefit.materialize.replay import Replay
+from tracefit.materialize.scheme import initialised_by_scheme
 from tracefit.materialize.slots import Slot
-from tracefit.materialize.stored import Stored, tensors_in
+from tracefit.transforms.sharding.layout import Layout
 
-_WRAPPERS = ("module.", "_orig_mod.", "model.", "transformer.")
+_COMPARED_BYTES = 2**22
 
 
 class Source:
-    """Making one checks the whole checkpoint against the model, and allocates nothing."""
+    def __init__(self, model: nn.Module, slots: Sequence[Slot], layout: Layout) -> None:
+        self._model, self._slots, self._layout = model, slots, layout
+        self._stored: names.Match = {}
+        self._recorded: dict[Slot, torch.Tensor] = {}
+        self._replay = Replay()
+        self._companions: Companions | None = None
+        self._starts_afresh = False
 
-    def __init__(self, model: nn.Module, slots: Sequence[Slot], checkpoint: str | os.PathLike[str]) -> None:
-        stored = _open(checkpoint)
-        saved = [slot for slot in slots if slot.keys or slot.is_parameter]
-        prefixes = (*_WRAPPERS, f"{getattr(model, 'base_model_prefix', '') or 'model'}.")
-        matches = _match(saved, stored, prefixes, checkpoint)
-        self._stored = {slot: [stored[key] for key in keys] for slot, keys in zip(saved, matches, strict=True)}
+    def plan(self, checkpoint: str | os.PathLike[str] | None, allow_missing: Sequence[str], seed: int | None) -> None:
+        """Check the whole checkpoint against the model. This allocates nothing, and leaves the model as it is."""
+        if checkpoint is not None:
+            opened = open_checkpoint(checkpoint)
+            self._stored = self._matched(opened, allow_missing)
+            self._companions = Companions(self._model, opened)
+        self._starts_afresh = checkpoint is None
+        self._plan_initialisation(seed)
 
-        if missing := [slot.name for slot in saved if not self._stored[slot]]:
-            unused = sorted(stored.keys() - {key for keys in matches for key in keys})
-            raise TracefitError(
-                f"The checkpoint {checkpoint} lacks {listing(missing)}. "
-                + (f"It has {listing(unused, 4)}, which the model does not. " if unused else "")
-                + "Build the model with the class and config that it was saved from."
-            )
-        if faults := [fault for slot in saved for each in self._stored[slot] if (fault := _misfit(slot, each))]:
-            raise TracefitError(
-                f"The checkpoint does not fit the model: {listing(faults, 4)}. "
-                "Build the model with the config that it was saved from."
-            )
-        computed = [slot for slot in slots if slot not in self._stored and slot.tensor.is_meta]
-        if unknown := [slot.name for slot in computed if not replay.is_recorded(slot.tensor)]:
-            raise TracefitError(
-                f"No checkpoint holds {listing(unknown)}, and how the model computes them was not recorded. "
-                "Build the model, and make any cast or change to it, inside `with tracefit.meta_init():`."
-            )
+    def is_stored(self, slot: Slot) -> bool:
+        return slot in self._stored
 
-    def load(self, slot: Slot, rows: range | None, device: torch.device) -> torch.Tensor:
-        """The slot's `rows`, or all of it."""
-        if slot not in self._stored:
-            return (replay.value_of(slot.tensor) if slot.tensor.is_meta else slot.tensor).to(device)
-        shape = slot.tensor.shape if rows is None else (len(rows), *slot.tensor.shape[1:])
+    def is_initialised(self, slot: Slot) -> bool:
+        return slot in self._recorded
 
-        def read(stored: Stored) -> torch.Tensor:
-            part = torch.empty(shape, dtype=slot.tensor.dtype, device=device)
-            stored.read_into(part, 0 if rows is None else rows.start)
-            return part
+    def describe(self, slot: Slot) -> str:
+        """What must be the same on all ranks."""
+        return slot.describe() + " from the checkpoint" * self.is_stored(slot) + " on meta" * self.is_initialised(slot)
 
+    def read(self, slot: Slot, device: torch.device) -> torch.Tensor:
         first, *others = self._stored[slot]
-        part = read(first)
+        rows = self._layout.rows_of(slot)
+        part = first.read(rows, slot.tensor.dtype, device)
         for other in others:
-            if not torch.equal(part.view(-1).view(torch.uint8), read(other).view(-1).view(torch.uint8)):
+            if not _holds(other, rows, part):
                 raise TracefitError(
                     f"The model ties {first.key} to {other.key}, but {other.path} holds different values for them. "
                     "Build the model without the tie."
                 )
         return part
 
+    def initial_value(self, slot: Slot) -> torch.Tensor:
+        recorded = self._recorded[slot]
+        try:
+            return (self._replay.value_of(recorded) if recorded.is_meta else recorded).to(slot.tensor.dtype)
+        except TracefitError:
+            raise
+        except Exception as error:  # The constructor's ops meet real values only now.
+            raise TracefitError(f"Initialising {slot.name} fails, as it would without meta_init: {error}") from error
 
-def _open(checkpoint: str | os.PathLike[str]) -> dict[str, Stored]:
-    stored: dict[str, Stored] = {}
-    for path, keys in find_files(checkpoint).items():
-        if keys is not None and not path.exists():
-            raise TracefitError(f"{path} is missing, and the index puts {listing(keys, 4)} there. Fetch it again.")
-        tensors = tensors_in(path)
-        if absent := [key for key in keys or () if key not in tensors]:
-            raise TracefitError(f"{path} lacks {listing(absent)}, which the index puts there. Fetch both again.")
-        stored |= tensors if keys is None else {key: tensors[key] for key in keys}
-    return stored
+    def finish(self) -> None:
+        if self._companions is not None:
+            self._companions.attach()
+        if self._starts_afresh and self._recorded:
+            self._move_generator()
 
+    def _move_generator(self) -> None:
+        """To where ordinary construction would have left it, on the ranks that were seeded like the first."""
+        name, last = streams.name_of(torch.default_generator), streams.last_draw()
+        state = self._replay.state_after(last) if last and self._layout.is_first else None
+        first_name, state = self._layout.ranks.from_first((name, state))
+        if state is not None and name == first_name:
+            torch.set_rng_state(state)
 
-def _match(
-    slots: Sequence[Slot], stored: Collection[str], prefixes: Sequence[str], checkpoint: object
-) -> list[list[str]]:
-    """Each slot's keys in the checkpoint. One prefix may be added to all names, and one dropped where it stands."""
-    singles = list(dict.fromkeys(("", *prefixes)))
-    additions = dict.fromkeys(outer + inner for outer, inner in itertools.product(singles, singles))
-    additions = dict.fromkeys(
-        prefix for prefix in additions if any(key.startswith(prefix) for key in stored) or not prefix
-    )
-    candidates = []
-    for added, dropped in itertools.product(additions, singles):
-        keys = [[added + name.removeprefix(dropped) for name in slot.keys or [slot.name]] for slot in slots]
-        found = [[key for key in dict.fromkeys(names) if key in stored] for names in keys]
-        if all(found) and not (added or dropped):
-            return found
-        candidates.append(found)
-    best = max(candidates, key=lambda found: sum(map(bool, found)))
-    for other in candidates:
-        if all(other) and (clash := [(a[0], b[0]) for a, b in zip(best, other, strict=True) if set(a).isdisjoint(b)]):
+    def _matched(self, checkpoint: Checkpoint, allow_missing: Sequence[str]) -> names.Match:
+        saved = [slot for slot in self._slots if slot.keys or slot.is_parameter]
+        found = names.match(self._model, saved, checkpoint)
+        used = {each.key for tensors in found.values() for each in tensors}
+        in_base = peft.base_names(self._model)
+        missing: list[str] = []
+        faults: list[str] = []
+        for slot in saved:
+            known_as = [slot.name, *slot.keys, *in_base.get(id(slot.tensor), ())]
+            is_allowed = any(_is_selected(name, glob) for name in known_as for glob in allow_missing)
+            if slot not in found:
+                is_adapter = bool(in_base) and id(slot.tensor) not in in_base and not checkpoint.is_native
+                if not (is_allowed or is_adapter or pretrained.may_be_missing(self._model, known_as)):
+                    missing.append(slot.name)
+            elif is_allowed and any(each.shape != slot.tensor.shape and not each.fault for each in found[slot]):
+                del found[slot]
+            else:
+                faults += filter(None, (misfit(slot.tensor, slot.is_parameter, each) for each in found[slot]))
+
+        if faults:
             raise TracefitError(
-                f"The checkpoint {checkpoint} is ambiguous: both {clash[0][0]} and {clash[0][1]} fit one tensor of "
-                "the model. Save it with one of them."
+                f"The checkpoint does not fit the model: {listing(faults, 4)}. "
+                "Build the model with the config that it was saved from, or name a new head in `allow_missing`."
             )
-    return best
+        if missing or (saved and not used):
+            unused = [key for key in checkpoint.tensors if key not in used]
+            raise TracefitError(
+                f"The checkpoint {checkpoint.name} lacks {listing(missing) or 'every tensor of the model'}. "
+                + (f"It has {listing(unused, 4)}, which the model does not. " if unused else "")
+                + "Build the model as it was when it was saved, or name a new head in `allow_missing`."
+            )
+        for slot, tensors in found.items():
+            for each in tensors:
+                each.check(self._layout.rows_of(slot))
+        return found
+
+    def _plan_initialisation(self, seed: int | None) -> None:
+        self._recorded = {each: each.tensor for each in self._slots if each.tensor.is_meta and each not in self._stored}
+        if in_base := peft.base_names(self._model):
+            peft.check_initialisation(self._model, {id(slot.tensor) for slot in self._recorded})
+            for slot, (stored, *_) in self._stored.items():  # Some adapters start from the base's loaded weights.
+                if slot.tensor.is_meta and id(slot.tensor) in in_base:
+                    self._replay.override(slot.tensor, functools.partial(stored.read, None, slot.tensor.dtype, "cpu"))
+        if unknown := self._unknown():
+            special = peft.unknown_without_recording(self._model)
+            self._recorded |= initialised_by_scheme(self._model, [s for s in unknown if id(s.tensor) not in special])
+        if unknown := self._unknown():
+            raise TracefitError(
+                f"How the model sets {listing(slot.name for slot in unknown)} is unknown, and no checkpoint says. "
+                "Build the model, and make any cast or change to it, inside `with tracefit.meta_init():`."
+            )
+        if seed is not None:
+            self._replay.reseed((each for each in self._recorded.values() if each.is_meta), int(seed))
+
+    def _unknown(self) -> list[Slot]:
+        on_meta = {slot: tensor for slot, tensor in self._recorded.items() if tensor.is_meta and tensor.numel()}
+        return [slot for slot, tensor in on_meta.items() if self._replay.steps_for(tensor) is None]
 
 
-def _misfit(slot: Slot, stored: Stored) -> str | None:
-    tensor, where = slot.tensor, f"{stored.key} in {stored.path}"
+def _is_selected(name: str, glob: str) -> bool:
+    """A module's name selects its tensors."""
+    return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
+
+
+def misfit(tensor: torch.Tensor, is_parameter: bool, stored: Stored) -> str | None:
+    if stored.fault:
+        return f"{stored} {stored.fault}"
     if stored.shape != tensor.shape:
-        return f"{where} has the shape {list(stored.shape)} instead of {list(tensor.shape)}"
-    if stored.dtype is None:
-        return f"{where} has a dtype that torch lacks"
+        return f"{stored} has the shape {list(stored.shape)} instead of {list(tensor.shape)}"
     # Quantized weights mean nothing without their scales, so a cast would be silently wrong.
     is_plain_float = stored.dtype.is_floating_point and stored.dtype.itemsize > 1
-    if stored.dtype != tensor.dtype and slot.is_parameter and not is_plain_float:
-        return f"{where} is {stored.dtype}, which does not cast to {tensor.dtype}"
+    if stored.dtype != tensor.dtype and is_parameter and not (is_plain_float and tensor.is_floating_point()):
+        return f"{stored} is {stored.dtype}, which does not cast to {tensor.dtype}"
     return None
+
+
+def _holds(stored: Stored, rows: range | None, part: torch.Tensor) -> bool:
+    """Whether `stored` has the very bits of `part` in these rows. It is read a few rows at a time."""
+    part = torch.atleast_1d(part)
+    rows = rows or range(len(part))
+    step = max(1, _COMPARED_BYTES * len(part) // max(1, part.nbytes))
+    for start in range(0, len(part), step):
+        theirs = stored.read(rows[start : start + step] if stored.shape else None, part.dtype, part.device)
+        if not torch.equal(as_bytes(theirs), as_bytes(part[start : start + step])):
+            return False
+    return True

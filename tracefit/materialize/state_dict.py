@@ -8,8 +8,10 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tracefit.compat import dtensor
+from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import finish, from_first_rank, start_all_gather
-from tracefit.ranks import Claim, Ranks
+from tracefit.ranks import Claim
+from tracefit.transforms.sharding.layout import Layout
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -17,21 +19,32 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
     Every rank must call it, and every rank gets all of it. Buffers are rank 0's, and tied names share one tensor.
     """
-    module = model._model if isinstance(model, ThunderModule) else model
-    mesh = next((each.device_mesh for each in module.parameters() if isinstance(each, DTensor)), None)
-    group = None if mesh is None else mesh.get_group()
-    with Ranks(group).together("Every rank must call full_state_dict.") as vote:
+    module = original(model)
+    layout = Layout.of(module)
+    with layout.ranks.together("Every rank must call full_state_dict.") as vote:
         state = module.state_dict(keep_vars=True)
         vote.claim = Claim(["a call of full_state_dict", *state])
 
-    def whole(tensor: torch.Tensor) -> torch.Tensor:
-        local = dtensor.local(tensor).detach()
-        if group is not None and isinstance(tensor, DTensor) and tensor.placements[0].is_shard():
-            return finish(start_all_gather(local, len(tensor), group)).cpu()
-        return (local if group is None else from_first_rank(local, group, local.device)).to("cpu", copy=True)
-
     tensors = {id(value): value for value in state.values() if isinstance(value, torch.Tensor)}
-    wholes = {key: whole(tensor) for key, tensor in tensors.items()}
+    wholes = {key: whole(tensor, layout) for key, tensor in tensors.items()}
     for key, value in state.items():
         state[key] = wholes.get(id(value), value)
     return state
+
+
+def whole(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """A CPU copy of all of a sharded tensor, or of the first rank's value of any other. Every rank must call it."""
+    local, group = dtensor.local(tensor).detach(), layout.group
+    if group is not None and isinstance(tensor, DTensor) and tensor.placements[0].is_shard():
+        return finish(start_all_gather(local, len(tensor), group)).cpu()
+    return (local if group is None else from_first_rank(local, group, local.device)).to("cpu", copy=True)
+
+
+def original(model: nn.Module) -> nn.Module:
+    """The user's own module, which holds the weights."""
+    if not isinstance(model, nn.Module):
+        raise TracefitError(f"A model is needed here, not a {type(model).__name__}. Check the order of the arguments.")
+    module = model._model if isinstance(model, ThunderModule) else model
+    if meta := [name for name, each in module.named_parameters() if each.is_meta]:
+        raise TracefitError(f"{listing(meta, 3)} are on the meta device. Jit the model with Materialize() first.")
+    return module

@@ -15,7 +15,7 @@ from tracefit.compat import dtensor
 from tracefit.compat import module as thunder_module
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.build import build
-from tracefit.materialize.slots import Slot, slots_of
+from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
 from tracefit.ranks import Claim, Ranks, is_launched, local_device, start_process_group
 from tracefit.transforms.requests import FSDP, Materialize, Rematerialize, Request
@@ -41,8 +41,10 @@ def install(jitted: ThunderModule) -> None:
         _check_model(model, materialize, layout)
         regions = regions_of(model, recomputing)
         slots = slots_of(model) if materialize or layout.mesh else []
-        source = None if materialize is None else Source(model, slots, materialize.checkpoint or "")
-        vote.claim = Claim([*_describe(transforms, regions), *map(Slot.describe, slots)])
+        source = Source(model, slots, layout)
+        if materialize is not None:
+            source.plan(materialize.checkpoint, tuple(materialize.allow_missing), materialize.seed)
+        vote.claim = Claim([*_describe(transforms, regions), *map(source.describe, slots)])
 
     thunder_module.take_over(jitted, Runner(model, layout, recomputing, thunder.compile_stats(jitted)))
     build(slots, layout, source, device)
@@ -72,7 +74,7 @@ def _check_model(model: nn.Module, materialize: Materialize | None, layout: Layo
     if meta and materialize is None:
         raise TracefitError(
             f"The model is on the meta device, without values for {listing(meta, 3)}. "
-            "Add Materialize(checkpoint) to the transforms."
+            "Add Materialize() or Materialize(checkpoint) to the transforms."
         )
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
+from numbers import Integral
 from typing import Any, NoReturn
 
 import torch
@@ -94,10 +95,11 @@ def _overloads(op: object) -> list[OpOverload]:
 
 @dataclass(frozen=True)
 class Materialize(Request):
-    """Fill a meta-device model from `checkpoint`, straight into this rank's shards.
+    """Build a meta-device model straight into this rank's shards, from `checkpoint` or else as its constructor would.
 
-    `checkpoint` is a safetensors file, a folder of them, or a Hugging Face Hub name. The default `device` is
-    `cuda:LOCAL_RANK` where there is one.
+    `checkpoint` is a file, a folder or a Hugging Face Hub name. Tensors that match a glob in `allow_missing` are
+    initialised if the checkpoint lacks them or has them in another shape. `seed` takes the place of the generator
+    state that the constructor started from. The default `device` is `cuda:LOCAL_RANK` where there is one.
     """
 
     checkpoint: str | os.PathLike[str] | None = None
@@ -107,12 +109,14 @@ class Materialize(Request):
     allow_missing: Iterable[str] = ()
 
     def __post_init__(self) -> None:
-        _not_built(self, seed=self.seed, allow_missing=self.allow_missing or None)
-        if self.checkpoint is None:
-            raise TracefitError(
-                "Materialize without a checkpoint is not supported yet. Name a file, folder or Hub model."
-            )
-        if not isinstance(self.checkpoint, str | os.PathLike):
+        globs: Any = self.allow_missing
+        globs = tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
+        if not all(isinstance(glob, str) for glob in globs):
+            raise TracefitError(f'allow_missing takes globs such as ["score.*"], not {self.allow_missing!r}.')
+        object.__setattr__(self, "allow_missing", globs)
+        if self.seed is not None and not (isinstance(self.seed, Integral) and -(2**63) <= int(self.seed) < 2**64):
+            raise TracefitError(f"Materialize's seed must be an integer of 64 bits, not {self.seed!r}.")
+        if not isinstance(self.checkpoint, str | os.PathLike | None):
             raise TracefitError(
                 f"Materialize takes the path or Hub name of a checkpoint, not a {type(self.checkpoint).__name__}."
             )

@@ -12,6 +12,7 @@ from tracefit.capture.joint import Capture
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
 from tracefit.executors.collectives import Link, rows_by_rank
+from tracefit.materialize.slots import Slot
 from tracefit.ranks import Ranks
 from tracefit.transforms.sharding.gather import Sharding
 
@@ -23,6 +24,18 @@ class Layout:
     ranks: Ranks
     mesh: DeviceMesh | None = None
     reshard_after_forward: bool = True
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Layout":
+        """As the model's parameters show it."""
+        mesh = next((each.device_mesh for each in model.parameters() if isinstance(each, DTensor)), None)
+        if mesh is not None and mesh.ndim > 1:
+            raise TracefitError("The model is sharded by something other than tracefit. Use that library's tools.")
+        return cls(Ranks(None if mesh is None else mesh.get_group()), mesh)
+
+    @property
+    def is_first(self) -> bool:
+        return self.mesh is None or self.mesh.get_local_rank() == 0
 
     @property
     def group(self) -> dist.ProcessGroup | None:
@@ -37,6 +50,9 @@ class Layout:
             return None
         counts, rank = rows_by_rank(shape[0], self.mesh.size()), self.mesh.get_local_rank()
         return range(rank * counts[0], rank * counts[0] + counts[rank]) if all(counts) else None
+
+    def rows_of(self, slot: Slot) -> range | None:
+        return self.own_rows(slot.tensor.shape) if slot.is_parameter else None
 
     def as_parameter(self, local: torch.Tensor, shape: torch.Size, requires_grad: bool) -> nn.Parameter:
         if self.mesh is not None:

@@ -1,32 +1,21 @@
 import json
+import os
 
 import pytest
 import torch
 import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from benchmarks.meter import Peak
-from tests.models import Apply, batch, build, construct, mlp
+from tests.materialize.loading import assert_equal, count_reads, loaded, on_meta
+from tests.models import ARCHITECTURES, Apply, build, construct, construct_config, mlp
 from tests.parity import assert_same, assert_trains_alike, jit, rows
 from tests.ranks import on_ranks
-from tracefit import FSDP, Materialize, Rematerialize, TracefitError, full_state_dict, meta_init
-from tracefit.materialize.files import INDEX, SINGLE
-from tracefit.materialize.stored import Stored
-
-
-def on_meta(make, *args, **kwargs):
-    with meta_init():
-        return make(*args, **kwargs)
-
-
-def loaded(make, checkpoint, *transforms):
-    return jit(on_meta(make), Materialize(checkpoint, device="cpu"), *transforms)
-
-
-def assert_equal(actual, expected):
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+from tracefit import FSDP, Materialize, Rematerialize, TracefitError, full_state_dict
+from tracefit.materialize.formats.safetensor import INDEX, SINGLE
+from tracefit.materialize.formats.stored import MOST_HEADER_BYTES
 
 
 @pytest.fixture
@@ -60,21 +49,21 @@ def test_an_index_as_windows_saves_it(folder, encoding):
     assert_equal(full_state_dict(loaded(mlp, folder)), mlp().state_dict())
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "gemma2", "gpt2", "t5", "bart", "resnet", "whisper"])
-def test_a_saved_model_trains_like_its_original(name, tmp_path):
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_what_save_pretrained_wrote(name, tmp_path):
     eager = build(name)
     eager.save_pretrained(tmp_path, max_shard_size="20KB")
     jitted = loaded(lambda: construct(name), tmp_path)
     assert_equal(dict(jitted.named_buffers()), dict(eager.named_buffers()))
-    assert_trains_alike(eager, jitted.train(), [batch(name)])
+    assert_equal(full_state_dict(jitted), eager.state_dict())
 
 
 @on_ranks(3)
 def test_each_rank_reads_only_its_rows(folder):
-    read, read_into = [], Stored.read_into
-    Stored.read_into = lambda stored, target, first: (read.append(target.nbytes), read_into(stored, target, first))
+    read = count_reads()
+    model = on_meta(mlp)
     with Peak() as peak:
-        jitted = loaded(mlp, folder, FSDP())
+        jitted = jit(model, FSDP(), Materialize(folder, device="cpu"))
     own = sum(each.to_local().nbytes for each in jitted.parameters())
     assert sum(read) == own < 0.4 * sum(each.nbytes for each in jitted.parameters())
     assert peak.bytes - peak.start < 1.2 * own
@@ -125,10 +114,99 @@ def test_a_tied_weight_with_two_values(tmp_path):
         loaded(tied, tmp_path)
 
 
-@pytest.mark.parametrize("prefix", ["model.", "module._orig_mod."])
+@pytest.mark.parametrize("prefix", ["model.", "transformer.", "module._orig_mod.", "state_dict.module.model."])
 def test_prefixes(prefix, file):
     save_file({prefix + key: value for key, value in mlp().state_dict().items()}, file)
     assert_equal(full_state_dict(loaded(mlp, file)), mlp().state_dict())
+
+
+def test_prefixes_that_only_the_model_has(file):
+    def make():
+        return nn.ModuleDict({"module": nn.ModuleDict({"model": mlp()})})
+
+    assert_equal(full_state_dict(loaded(make, file)), make().state_dict())
+
+
+def test_a_base_models_checkpoint_for_a_model_with_a_head(tmp_path):
+    build("gpt2").transformer.save_pretrained(tmp_path)
+    assert_equal(full_state_dict(loaded(lambda: construct("gpt2"), tmp_path)), build("gpt2").state_dict())
+
+
+def test_two_prefixes_that_both_fit(file):
+    save_file(
+        {prefix + key: value for prefix in ("model.", "module.") for key, value in mlp().state_dict().items()}, file
+    )
+    with pytest.raises(TracefitError, match=r"ambiguous: both model\.0\.0\.weight .* and module\.0\.0\.weight"):
+        loaded(mlp, file)
+
+
+def test_layer_norms_called_gamma_and_beta(tmp_path):
+    state = build("bert").state_dict()
+    old = {key.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): key for key in state}
+    torch.save({key: state[new] for key, new in old.items()}, tmp_path / "pytorch_model.bin")
+    assert_equal(full_state_dict(loaded(lambda: construct("bert"), tmp_path)), state)
+
+
+@on_ranks(2)
+def test_each_rank_reads_only_its_experts(tmp_path):
+    folder = tmp_path
+    build("mixtral").save_pretrained(folder)  # The first rank writes.
+    dist.barrier()
+    assert any(".experts.3.w1" in key for key in load_file(folder / SINGLE))
+    read = count_reads()
+    jitted = loaded(lambda: construct("mixtral"), folder, FSDP())
+    assert sum(read) == sum(each.to_local().nbytes for each in jitted.parameters())
+    assert_equal(full_state_dict(jitted), build("mixtral").state_dict())
+
+
+def test_a_missing_expert(tmp_path):
+    build("mixtral").save_pretrained(tmp_path)
+    changed(tmp_path / SINGLE, lambda state: state.pop("model.layers.1.block_sparse_moe.experts.2.w3.weight"))
+    with pytest.raises(TracefitError, match=r"layers\.1\.block_sparse_moe\.experts.*cannot be converted"):
+        loaded(lambda: construct("mixtral"), tmp_path)
+
+
+def classifier(labels):
+    torch.manual_seed(3)
+    return AutoModelForSequenceClassification.from_config(construct_config("llama", num_labels=labels))
+
+
+@pytest.mark.parametrize("saved", [lambda: build("llama"), lambda: classifier(2)])
+def test_a_new_head(saved, tmp_path):
+    base = saved()
+    base.save_pretrained(tmp_path)
+    with pytest.raises(TracefitError, match=r"score\.weight.*allow_missing"):
+        loaded(lambda: classifier(5), tmp_path)
+    expected = classifier(5)
+    expected.model.load_state_dict(base.model.state_dict())
+    jitted = loaded(lambda: classifier(5), tmp_path, allow_missing=["score.*"])
+    assert_equal(full_state_dict(jitted), expected.state_dict())
+
+
+def test_the_generation_config_comes_along(tmp_path):
+    build("llama").save_pretrained(tmp_path)
+    settings = json.dumps({"do_sample": True, "temperature": 0.25, "top_k": 3}, indent=1)
+    (tmp_path / "generation_config.json").write_text(settings, "utf-8-sig", newline="\r\n")
+    model = on_meta(construct, "llama")
+    model.generation_config.top_k = 7
+    config = jit(model, Materialize(tmp_path)).generation_config
+    assert (config.temperature, config.top_k) == (0.25, 7)
+
+
+def test_progress_is_shown(file, capsys):
+    loaded(mlp, file)
+    assert "Loading: 100%" in capsys.readouterr().err
+
+
+@pytest.mark.download
+def test_a_hub_model_offline(monkeypatch):
+    name = "distilbert/distilgpt2"
+    config = AutoConfig.from_pretrained(name, n_layer=1)
+    online = loaded(lambda: AutoModelForCausalLM.from_config(config), name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    assert_equal(loaded(lambda: AutoModelForCausalLM.from_config(config), name).state_dict(), online.state_dict())
+    with pytest.raises(TracefitError, match="nor its cache"):
+        loaded(mlp, "distilbert/not-in-the-cache")
 
 
 def changed(path, change):
@@ -142,7 +220,7 @@ def in_index(folder, old, new):
 
 
 DAMAGE = {
-    r"a\.safetensors is missing.*0\.0\.weight": lambda at: (at / "a.safetensors").unlink(),
+    r"a\.safetensors: No such file.*0\.0\.weight": lambda at: (at / "a.safetensors").unlink(),
     r"a\.safetensors lacks 1\.2\.weight": lambda at: changed(
         at / "a.safetensors", lambda state: state.pop("1.2.weight")
     ),
@@ -158,8 +236,11 @@ DAMAGE = {
     ),
     "Git LFS pointer": lambda at: (at / "b.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n"),
     "not a file in its folder": lambda at: in_index(at, "a.safetensors", "../a.safetensors"),
-    "not an index": lambda at: (at / INDEX).write_text("[1]"),
-    "Name the file to load": lambda at: (at / INDEX).unlink(),
+    "not an index": lambda at: (at / INDEX).write_text("{}"),
+    "not JSON": lambda at: (at / INDEX).write_text("{"),
+    "index or header takes 100,000,001 bytes": lambda at: os.truncate(at / INDEX, MOST_HEADER_BYTES + 1),
+    "index or header takes 1,099": lambda at: (at / "a.safetensors").write_bytes((2**40).to_bytes(8, "little") + b"{"),
+    "ambiguous.*Name the file to load": lambda at: (at / INDEX).unlink(),
     "does not exist": lambda at: at.rename(at.with_name("elsewhere")),
 }
 

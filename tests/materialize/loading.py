@@ -1,0 +1,25 @@
+import torch
+
+from tests.parity import jit
+from tracefit import Materialize, meta_init
+from tracefit.materialize.formats import stored
+
+
+def on_meta(make, *args, **kwargs):
+    with meta_init():
+        return make(*args, **kwargs)
+
+
+def loaded(make, checkpoint=None, *transforms, **options):
+    return jit(on_meta(make), Materialize(checkpoint, device="cpu", **options), *transforms)
+
+
+def assert_equal(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+def count_reads():
+    """From now on, this process notes the size of each read of tensor data. For ranks, which are thrown away."""
+    sizes, fill = [], stored._fill
+    stored._fill = lambda flat, *place: (sizes.append(flat.nbytes), fill(flat, *place))
+    return sizes

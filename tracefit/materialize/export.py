@@ -1,0 +1,167 @@
+"""Writing a Hugging Face folder, one tensor at a time."""
+
+import contextlib
+import os
+import re
+import shutil
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracefit.compat import peft, pretrained
+from tracefit.errors import TracefitError, listing
+from tracefit.materialize.companions import tokenizer_files
+from tracefit.materialize.formats.safetensor import Writer
+from tracefit.materialize.progress import progress
+from tracefit.materialize.save import as_folder, sync, writing_to
+from tracefit.materialize.state_dict import original, whole
+from tracefit.ranks import Claim
+from tracefit.transforms.sharding.layout import Layout
+
+# What an earlier export may have left that would be loaded instead of this one.
+_MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_(config\.json|model\.safetensors)")
+
+
+def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = False) -> None:
+    """Write safetensors weights, the config, and the source's tokenizer and generation files. Every rank must call it.
+
+    Of a peft model it writes the adapter alone or, with `merge`, the base model with the adapter merged into it.
+    """
+    module = original(model)
+    layout = Layout.of(module)
+    with contextlib.ExitStack() as stack:
+        with layout.ranks.together("Every rank must call export, with the same arguments.") as vote:
+            path = as_folder(folder)
+            with writing_to(path):
+                draft = stack.enter_context(_draft_in(path)) if layout.is_first else path
+            is_adapter = peft.has_adapters(module) and not merge
+            contents = _Adapter(module, draft) if is_adapter else _Model(module, draft, merge)
+            vote.claim = Claim([f"a call of export with merge={merge}"])
+        parts = contents.parts(layout)
+        wholes: dict[int, torch.Tensor] = {}
+        total = sum(tensor.nbytes for part in parts for tensor in part.needs)
+        with progress("Exporting", total, layout) as bar, torch.no_grad():
+            for part in parts:
+                wholes.update((id(tensor), whole(tensor, layout)) for tensor in part.needs)
+                with layout.ranks.together(), writing_to(path):
+                    if layout.is_first:
+                        contents.write(part.make(lambda tensor: wholes[id(tensor)]))
+                wholes.clear()
+                bar.update(sum(tensor.nbytes for tensor in part.needs))
+        with layout.ranks.together(), writing_to(path):
+            if layout.is_first:
+                contents.finish()
+                _publish(draft, path, tokenizer_files(module), replaces_model=not is_adapter)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """`make` turns the whole tensors of `needs` into named ones."""
+
+    needs: list[torch.Tensor]
+    make: Callable[[Callable[[torch.Tensor], torch.Tensor]], pretrained.Tensors]
+
+
+def _as_it_is(tensors: pretrained.Tensors) -> _Part:
+    return _Part(list(tensors.values()), lambda whole: {name: whole(each) for name, each in tensors.items()})
+
+
+def _tensors_of(module: nn.Module) -> pretrained.Tensors:
+    state = module.state_dict(keep_vars=True)
+    if others := [key for key, value in state.items() if not isinstance(value, torch.Tensor)]:
+        raise TracefitError(f"{listing(others)} is not a tensor, so safetensors cannot hold it. Use tracefit.save.")
+    return state
+
+
+class _Adapter:
+    def __init__(self, module: nn.Module, folder: Path) -> None:
+        if not peft.is_peft_model(module):
+            raise TracefitError("An adapter can be exported alone only from peft's get_peft_model. Pass merge=True.")
+        self._module: Any = module
+        self._folder = folder
+        self._state = _tensors_of(module)
+
+    def parts(self, layout: Layout) -> list[_Part]:
+        with layout.ranks.together():  # The choice can depend on what the Hub answers, so one rank makes it.
+            keys = peft.adapter_keys(self._module, self._state) if layout.is_first else []
+        return [_as_it_is({key: self._state[key] for key in layout.ranks.from_first(keys)})]
+
+    def write(self, tensors: pretrained.Tensors) -> None:
+        blanks = {key: torch.empty(each.shape, device="meta") for key, each in self._state.items()}
+        self._module.save_pretrained(str(self._folder), state_dict=blanks | tensors)
+
+    def finish(self) -> None:
+        (self._folder / "README.md").unlink(missing_ok=True)  # An empty template, which must not replace the user's.
+
+
+class _Model:
+    def __init__(self, module: nn.Module, folder: Path, merge: bool) -> None:
+        if merge and not any(map(peft.is_adapted, module.modules())):
+            raise TracefitError("merge=True needs a peft model whose adapters are in its layers, as LoRA's are.")
+        self._layers = {path: each for path, each in peft.base_modules(module) if peft.is_adapted(each)}
+        self._state = _tensors_of(module)
+        if merge:
+            plain = ((path, each) for path, each in peft.base_modules(module) if path not in self._layers)
+            self._state = {
+                path + name: tensor for path, each in plain for name, tensor in peft.own_tensors(each).items()
+            }
+
+        prefix, library_model = pretrained.find(module)
+        self._library_model = None if prefix else library_model
+        self._publisher, self._is_untied = None, False
+        if self._library_model is not None:
+            names = {*self._state, *(name for names in peft.base_names(module).values() for name in names)}
+            ties = [tie for tie in pretrained.ties(library_model).items() if names.issuperset(tie)]
+            self._is_untied = any(self._state.get(one, one) is not self._state.get(other, other) for one, other in ties)
+            for name, _ in () if self._is_untied else ties:
+                del self._state[name]
+            self._publisher = pretrained.Publisher(library_model, names)
+        self._writer = Writer(folder)
+        self._folder = folder
+
+    def parts(self, layout: Layout) -> list[_Part]:
+        return [*(_as_it_is({name: each}) for name, each in self._state.items()), *map(self._merged, self._layers)]
+
+    def _merged(self, path: str) -> _Part:
+        layer = self._layers[path]
+        needs = [*layer.parameters(), *layer.buffers()]
+        return _Part(needs, lambda whole: {path + name: each for name, each in peft.merged(layer, whole).items()})
+
+    def write(self, tensors: pretrained.Tensors) -> None:
+        for name, tensor in (self._publisher.add(tensors) if self._publisher else tensors).items():
+            self._writer.add(name, tensor)
+
+    def finish(self) -> None:
+        for name, tensor in (self._publisher.rest() if self._publisher else {}).items():
+            self._writer.add(name, tensor)
+        self._writer.close()
+        if self._library_model is not None:
+            pretrained.save_configs(self._library_model, self._folder, self._is_untied)
+
+
+@contextlib.contextmanager
+def _draft_in(folder: Path) -> Iterator[Path]:
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as draft:
+        yield Path(draft)
+
+
+def _publish(draft: Path, folder: Path, companions: dict[str, Path], replaces_model: bool) -> None:
+    """Only now is anything in `folder` touched."""
+    for companion, source in companions.items():
+        (draft / companion).parent.mkdir(exist_ok=True)
+        shutil.copyfile(source, draft / companion)
+    files = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
+    for name in files:
+        sync(draft / name)
+    for name in files:
+        (folder / name).parent.mkdir(exist_ok=True)
+        (draft / name).replace(folder / name)
+    for path in folder.iterdir() if replaces_model else ():
+        if _MODEL_FILES.fullmatch(path.name) and Path(path.name) not in files:
+            path.unlink()

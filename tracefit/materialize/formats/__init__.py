@@ -1,0 +1,1 @@
+"""Checkpoint files: finding them, and locating their tensors without reading them."""

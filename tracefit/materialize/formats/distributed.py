@@ -1,0 +1,131 @@
+"""`torch.distributed.checkpoint` folders: a pickled `.metadata`, and a `torch.save` archive for each chunk.
+
+torch's own reader unpickles the metadata without restriction, and reads whole chunks.
+"""
+
+import functools
+import io
+import math
+import pickle
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+
+from tracefit.errors import TracefitError
+from tracefit.materialize.formats.pickled import contents_of, runs_code
+from tracefit.materialize.formats.stored import Piece, Region, Stored, check_header_size, damaged, inside, opened
+
+METADATA = ".metadata"
+MOST_METADATA_BYTES = 10**9  # It has an entry for each tensor on each rank.
+
+
+class _Record:
+    """Stands for any class in the metadata, and only keeps what it is given."""
+
+    def __init__(self, *args: Any) -> None:
+        pass
+
+    def __setstate__(self, state: Any) -> None:
+        vars(self).update(state if isinstance(state, dict) else {"state": state})
+
+
+class _InertUnpickler(pickle.Unpickler):
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        super().__init__(file)
+        self._path = path
+
+    def find_class(self, module: str, name: str) -> Any:
+        if module == "torch" and (name == "Size" or isinstance(vars(torch).get(name), torch.dtype)):
+            return getattr(torch, name)
+        if module.startswith(("torch.distributed.", "pathlib")) or (module, name) == (
+            "torch.serialization",
+            "_get_layout",
+        ):
+            return _Record
+        raise runs_code(self._path, f"{module}.{name}")
+
+
+class _Window(io.RawIOBase):
+    """`length` bytes of a file, as a file."""
+
+    def __init__(self, file: Any, start: int, length: int) -> None:
+        self._file, self._start, self._length = file, start, length
+        self.seek(0)
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        origin = {io.SEEK_SET: 0, io.SEEK_CUR: self.tell(), io.SEEK_END: self._length}[whence]
+        return self._file.seek(self._start + max(0, origin + offset)) - self._start
+
+    def tell(self) -> int:
+        return self._file.tell() - self._start
+
+    def readinto(self, buffer: Any) -> int:
+        return self._file.readinto(memoryview(buffer).cast("B")[: max(0, self._length - self.tell())])
+
+    def seekable(self) -> bool:
+        return True
+
+
+class Folder:
+    """`tensors` and `objects` have dotted keys, and `nesting` gives each key's path in the dict that was saved."""
+
+    def __init__(self, folder: Path, *, checksums: bool = False) -> None:
+        self._path = folder / METADATA
+        self._checksums = checksums
+        with opened(self._path) as file:
+            check_header_size(self._path, self._path.stat().st_size, MOST_METADATA_BYTES)
+            try:
+                metadata = _InertUnpickler(file, self._path).load()
+                self._places = {
+                    (index.fqn, getattr(index, "offset", None)): place for index, place in metadata.storage_data.items()
+                }
+                self.files = {inside(self._path, place.relative_path, key) for (key, _), place in self._places.items()}
+                entries = metadata.state_dict_metadata
+                self.tensors = {
+                    key: self._stored(key, each) for key, each in entries.items() if hasattr(each, "chunks")
+                }
+                self.objects = [key for key in entries if key not in self.tensors]
+                self.nesting: dict[str, tuple[str | int, ...]] = metadata.planner_data or {}
+            except TracefitError:
+                raise
+            except Exception as error:  # A damaged pickle can raise anything.
+                raise damaged(self._path, f"{type(error).__name__}: {error}") from None
+
+    def read_object(self, key: str) -> Any:
+        place = self._places[key, None]
+        path = self._path.parent / place.relative_path
+        with opened(path) as file:
+            file.seek(place.offset)
+            data = io.BytesIO(file.read(place.length))
+        contents_of(path, data, checksums=True)  # For its refusals.
+        data.seek(0)
+        return torch.load(data, weights_only=True, map_location="cpu")
+
+    def _stored(self, key: str, entry: Any) -> Stored:
+        dtype, shape = entry.properties.state[0], tuple(entry.size)
+        chunks = {tuple(chunk.offsets): tuple(chunk.sizes) for chunk in entry.chunks if all(chunk.sizes)}
+        ends = (zip(offsets, sizes, shape, strict=True) for offsets, sizes in chunks.items())
+        fits = all(0 <= offset <= whole - size for dims in ends for offset, size, whole in dims)
+        if not fits or sum(map(math.prod, chunks.values())) != math.prod(shape):
+            return Stored(self._path, key, fault="has chunks that do not add up to it")
+        pieces = [
+            Piece(offsets, sizes, functools.cache(functools.partial(self._locate, key, offsets, sizes, dtype)))
+            for offsets, sizes in chunks.items()
+        ]
+        return Stored(self._path.parent, key, dtype, shape, pieces)
+
+    def _locate(self, key: str, offsets: tuple[int, ...], shape: tuple[int, ...], dtype: torch.dtype) -> Region:
+        if (place := self._places.get((key, offsets))) is None:
+            raise damaged(self._path, "it names no file for one of the chunks")
+        path = self._path.parent / place.relative_path
+        if getattr(place, "transform_descriptors", None):
+            raise TracefitError(f"{path} was saved through {place.transform_descriptors}. Save it without extensions.")
+        with opened(path) as file:
+            window: Any = _Window(file, place.offset, place.length)
+            contents = contents_of(path, window, checksums=self._checksums)
+        is_tensor = isinstance(contents.value, torch.Tensor)
+        region = contents.region(contents.value, path, place.offset) if is_tensor else None
+        if region is None or (region.shape, region.dtype) != (shape, dtype):
+            raise damaged(path, f"it does not hold what {METADATA} says")
+        return region

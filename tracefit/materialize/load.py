@@ -1,0 +1,161 @@
+"""Resuming from a training checkpoint, on any number of ranks."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from tracefit.compat import dtensor
+from tracefit.errors import TracefitError, listing
+from tracefit.materialize.formats.distributed import METADATA, Folder
+from tracefit.materialize.formats.stored import Stored
+from tracefit.materialize.save import FORMAT_VERSION, as_folder, generators, parameter_names
+from tracefit.materialize.source import misfit
+from tracefit.materialize.state_dict import original
+from tracefit.ranks import Claim
+from tracefit.transforms.sharding.layout import Layout
+
+Tree = dict[str, Any]
+
+
+def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+    """Put back what `save` saved. Every rank must call it.
+
+    Nothing is changed until every rank has checked all that it will read, checksums included.
+    """
+    module = original(model)
+    layout = Layout.of(module)
+    with layout.ranks.together("Every rank must call load, with the same checkpoint.") as vote:
+        saved = _Saved(as_folder(folder), layout)
+        actions = [saved.for_model(module), saved.for_generators(module)]
+        if optimizer is not None:
+            actions.append(saved.for_optimizer(module, optimizer))
+        vote.claim = Claim(["a call of load", *sorted(saved.files)])
+    with layout.ranks.together(), torch.no_grad():
+        for action in actions:
+            action()
+
+
+class _Saved:
+    """Each `for_` method checks, and returns the function that then makes the change."""
+
+    def __init__(self, path: Any, layout: Layout) -> None:
+        if not (path / METADATA).exists():
+            raise TracefitError(f"{path} has no checkpoint from tracefit.save. Materialize loads weights alone.")
+        folder = Folder(path, checksums=True)
+        if "tracefit.format_version" not in folder.objects:
+            raise TracefitError(f"{path} was not written by tracefit.save. Load its weights with Materialize.")
+        if (version := folder.read_object("tracefit.format_version")) != FORMAT_VERSION:
+            raise TracefitError(f"{path} has format version {version}, which is newer than this tracefit. Upgrade it.")
+
+        self.files = folder.files
+        self._path, self._layout, self._folder = path, layout, folder
+        self._tree: Tree = {}
+        for key, (*outer, last) in folder.nesting.items():
+            branch = self._tree
+            for step in outer:
+                branch = branch.setdefault(str(step), {})
+            branch[str(last)] = folder.tensors.get(key, key)
+        self._rank, ranks = (0, 1) if layout.mesh is None else (layout.mesh.get_local_rank(), layout.mesh.size())
+        self._same_ranks = ranks == folder.read_object("tracefit.ranks")
+
+    def for_model(self, module: nn.Module) -> Callable[[], None]:
+        entries = self._tree.get("model", {})
+        if self._same_ranks:
+            entries = entries | self._tree["ranks"][str(self._rank)].get("model", {})
+        state = module.state_dict(keep_vars=True)
+        faults = [f"it lacks {key}" for key in state if key not in entries]
+        faults += [f"the model lacks {key}" for key in entries if key not in state]
+        held = {id(each) for each in (*module.parameters(), *module.buffers())}
+        targets: dict[int, tuple[torch.Tensor, Stored]] = {}
+        for key, value in state.items():
+            if id(value) in held and isinstance(stored := entries.get(key), Stored):
+                faults += filter(None, [misfit(value, isinstance(value, nn.Parameter), stored)])
+                targets.setdefault(id(value), (value, stored))
+        if faults:
+            raise TracefitError(f"{self._path} is from another model: {listing(faults, 4)}. Build the same model.")
+        for tensor, stored in targets.values():
+            stored.check(self._rows(tensor))
+        # Extra state, and what state-dict hooks have made, goes through the modules' own loading code.
+        others = {key: self._value(entries[key]) for key, value in state.items() if id(value) not in targets}
+
+        def apply() -> None:
+            for tensor, stored in targets.values():
+                stored.read_into(dtensor.local(tensor).detach(), self._rows(tensor))
+                torch.autograd.graph.increment_version(tensor)
+            if others:
+                module.load_state_dict(state | others)
+
+        return apply
+
+    def for_generators(self, module: nn.Module) -> Callable[[], None]:
+        """A rank that the saved run did not have gets a stream of its own, which follows from the first rank's."""
+        is_new = str(self._rank) not in self._tree["ranks"]
+        saved = self._tree["ranks"]["0" if is_new else str(self._rank)]["generators"]
+        states = {kind: self._value(stored) for kind, stored in saved.items()}
+
+        def apply() -> None:
+            for kind, generator in generators(module).items():
+                if is_new or kind not in states:
+                    seed = hashlib.blake2b(states["cpu"].numpy().tobytes() + bytes(self._rank), digest_size=4)
+                    generator.manual_seed(int.from_bytes(seed.digest()))
+                else:
+                    generator.set_state(states[kind])
+
+        return apply
+
+    def for_optimizer(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+        names = parameter_names(module, optimizer)
+        if "optimizer" not in self._tree:
+            raise TracefitError(f"{self._path} was saved without an optimizer. Load it without one.")
+        groups = self._value(self._tree["optimizer"]["param_groups"])
+        if [set(group["params"]) for group in groups] != list(map(set, names)):
+            raise TracefitError(
+                f"The optimizer in {self._path} has other groups of parameters, of the sizes "
+                f"{[len(group['params']) for group in groups]}. Make the optimizer as before, or load without it."
+            )
+        if (kind := self._value(self._tree["optimizer"]["class"])) != type(optimizer).__name__:
+            raise TracefitError(
+                f"The optimizer in {self._path} is of the class {kind}. Make the same, or load without it."
+            )
+        parameters = dict(module.named_parameters())
+        readers = {
+            name: {key: self._state_reader(parameters[name], key, entry) for key, entry in entries.items()}
+            for name, entries in self._tree["optimizer"].get("state", {}).items()
+        }
+
+        def apply() -> None:
+            optimizer.state.clear()  # First, or there would be two copies at once.
+            state = {name: {key: read() for key, read in entries.items()} for name, entries in readers.items()}
+            ordered = [group | {"params": params} for group, params in zip(groups, names, strict=True)]
+            optimizer.load_state_dict({"state": state, "param_groups": ordered})
+
+        return apply
+
+    def _state_reader(self, parameter: torch.Tensor, key: str, entry: Stored | str) -> Callable[[], Any]:
+        """State with the parameter's dimensions is laid out like it. A step count is a plain tensor on every rank."""
+        if not isinstance(entry, Stored) or len(entry.shape) != parameter.dim() or key == "step":
+            value = self._value(entry)
+            return lambda: value
+        rows = self._rows(parameter) if entry.shape[:1] == parameter.shape[:1] else None
+        entry.check(rows)
+
+        def read() -> torch.Tensor:
+            part = entry.read(rows, entry.dtype, parameter.device)
+            if not isinstance(parameter, DTensor):
+                return part
+            like = torch.empty(entry.shape, device="meta")
+            placements = [Replicate() if rows is None else Shard(0)]
+            return DTensor.from_local(part, parameter.device_mesh, placements, shape=like.shape, stride=like.stride())
+
+        return read
+
+    def _rows(self, tensor: torch.Tensor) -> range | None:
+        return self._layout.own_rows(tensor.shape) if isinstance(tensor, DTensor) else None
+
+    def _value(self, entry: Stored | str) -> Any:
+        return entry.read(None, entry.dtype, "cpu") if isinstance(entry, Stored) else self._folder.read_object(entry)[0]

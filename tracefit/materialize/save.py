@@ -1,0 +1,202 @@
+"""Training checkpoints: a `torch.distributed.checkpoint` folder that is replaced in one step.
+
+Each save writes its data into a new subfolder. Only when all of it is on disk does the folder's `.metadata` come to
+point there, by a rename. docs/checkpoints.md describes the keys.
+"""
+
+import contextlib
+import dataclasses
+import io
+import os
+import pickle
+import re
+import shutil
+import uuid
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import filelock
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tracefit.errors import TracefitError, listing
+from tracefit.executors.rng import default_generator
+from tracefit.materialize.formats.distributed import METADATA, Folder
+from tracefit.materialize.state_dict import original
+from tracefit.ranks import Claim, lost_contact
+from tracefit.transforms.sharding.layout import Layout
+
+FORMAT_VERSION = 1
+_DATA_FOLDER = re.compile(r"tracefit-[0-9a-f]{32}")
+
+
+def save(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
+    """Save the weights, buffers, generator state and, if given, the optimizer's state. Every rank must call it.
+
+    Each rank writes its own shards, so all must see `folder`. If the save fails or is killed, the checkpoint that was
+    there before is still whole.
+    """
+    module = original(model)
+    layout = Layout.of(module)
+    with contextlib.ExitStack() as stack:
+        with layout.ranks.together("Every rank must call save, with the same arguments.") as vote:
+            path = as_folder(folder)
+            state = _state(module, optimizer, layout)
+            vote.claim = Claim([f"a call of save with{'out' * (optimizer is None)} an optimizer"])
+            name = stack.enter_context(_data_folder(path)) if layout.is_first else None
+        name = layout.ranks.from_first(name)
+        with layout.ranks.together():
+            if not (path / str(name)).is_dir():
+                raise TracefitError(f"{path} is not the folder that the first rank sees. Save to one that all share.")
+        metadata = _write(state, path / str(name), layout)
+        with layout.ranks.together(), writing_to(path):
+            if layout.is_first:
+                _commit(metadata, path, str(name))
+
+
+def as_folder(folder: object) -> Path:
+    if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
+        raise TracefitError(f"The first argument must name a folder, but is {folder!r:.40}.")
+    return Path(os.path.expanduser(folder))
+
+
+@contextlib.contextmanager
+def writing_to(folder: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise TracefitError(f"Cannot write to {folder}: {error}. Free some space, or name another folder.") from error
+
+
+def parameter_names(module: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
+    """For each of the optimizer's groups."""
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        raise TracefitError(f"`optimizer` must be a torch optimizer, not a {type(optimizer).__name__}.")
+    names = {id(parameter): name for name, parameter in module.named_parameters()}
+    if any(id(each) not in names for group in optimizer.param_groups for each in group["params"]):
+        raise TracefitError(
+            "The optimizer has parameters that the model lacks. Make it after thunder.jit, for this model."
+        )
+    return [[names[id(each)] for each in group["params"]] for group in optimizer.param_groups]
+
+
+def generators(module: nn.Module) -> dict[str, torch.Generator]:
+    """The default ones of the CPU and of the model's device, by device type."""
+    devices = [torch.device("cpu"), *(each.device for each in module.parameters())]
+    return {device.type: default_generator(device) for device in dict.fromkeys(devices)}
+
+
+def _state(module: nn.Module, optimizer: torch.optim.Optimizer | None, layout: Layout) -> dict[str, Any]:
+    """What has the same key on several ranks is written by any one of them. So what may differ has a key of its own."""
+    entries = module.state_dict()
+    shards = {key: value for key, value in entries.items() if isinstance(value, DTensor)}
+    others = {key: _entry(key, value) for key, value in entries.items() if key not in shards}
+    own: dict[str, Any] = {"generators": {kind: each.get_state() for kind, each in generators(module).items()}}
+    rank, ranks = (0, 1) if layout.mesh is None else (layout.mesh.get_local_rank(), layout.mesh.size())
+    state = {
+        "tracefit": {"format_version": FORMAT_VERSION, "ranks": ranks},
+        "model": shards | others if layout.is_first else shards,
+        "ranks": {str(rank): own if layout.is_first else own | {"model": others}},
+    }
+    if optimizer is not None:
+        names = [name for group in parameter_names(module, optimizer) for name in group]
+        packed = optimizer.state_dict()
+        groups = [group | {"params": [names[index] for index in group["params"]]} for group in packed["param_groups"]]
+        state["optimizer"] = {
+            "class": (type(optimizer).__name__,),
+            "param_groups": _entry("the optimizer's param_groups", groups),
+            "state": {
+                names[index]: {key: _entry(f"the optimizer's {key}", value) for key, value in values.items()}
+                for index, values in packed["state"].items()
+            },
+        }
+    return state
+
+
+def _entry(what: str, value: Any) -> Any:
+    """A tensor, or else a tuple of the one value, which torch saves whole instead of flattening it."""
+    if isinstance(value, DTensor) and any(each.is_partial() for each in value.placements):
+        raise TracefitError(f"{what} is a partial sum, which cannot be saved. Use an elementwise optimizer.")
+    if isinstance(value, torch.Tensor):
+        return value
+    try:
+        data = io.BytesIO()
+        torch.save(value, data)
+        data.seek(0)
+        unsafe = torch.serialization.get_unsafe_globals_in_checkpoint(data)
+    except (pickle.PicklingError, AttributeError, TypeError):
+        unsafe = [type(value).__name__]
+    if unsafe or b"torch.distributed.tensor" in data.getvalue():
+        raise TracefitError(
+            f"{what} holds {listing(unsafe) or 'shards inside a container'}, which could not be loaded without running "
+            "code. Use tensors, and Python's own numbers and containers."
+        )
+    return (value,)
+
+
+@contextlib.contextmanager
+def _data_folder(folder: Path) -> Iterator[str]:
+    """The name of a new subfolder. Before and after, those that `.metadata` does not point to are removed."""
+    name = f"tracefit-{uuid.uuid4().hex}"
+    with contextlib.ExitStack() as stack:
+        with writing_to(folder):
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(filelock.FileLock(folder / ".lock"))
+            _remove_unused(folder)
+            stack.callback(_remove_unused, folder)
+            (folder / name).mkdir()
+        yield name
+
+
+def _remove_unused(folder: Path) -> None:
+    try:
+        files = Folder(folder).files if (folder / METADATA).exists() else ()
+    except TracefitError:
+        return  # Someone may want to salvage them.
+    used = {name.partition("/")[0] for name in files}
+    for path in folder.iterdir():
+        if _DATA_FOLDER.fullmatch(path.name) and path.name not in used:
+            shutil.rmtree(path, ignore_errors=True)
+
+
+def _write(state: dict[str, Any], folder: Path, layout: Layout) -> Any:
+    import torch.distributed.checkpoint as dcp  # It takes a while, and most programs never save.
+
+    group = layout.ranks.cpu_group
+    try:
+        with warnings.catch_warnings(), lost_contact():
+            warnings.filterwarnings("ignore", ".*single process")
+            writer = dcp.FileSystemWriter(folder, sync_files=True)
+            return dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
+    except dcp.CheckpointException as error:
+        rank, (cause, _) = min(error.failures.items())
+        raise TracefitError(
+            f"Rank {rank} cannot write to {folder.parent}: {cause.__context__ or cause}. "
+            "Free some space, or name another folder. What was saved there before is unchanged."
+        ) from None
+
+
+def _commit(metadata: Any, folder: Path, name: str) -> None:
+    metadata.storage_meta.checkpoint_id = None  # It is this machine's path.
+    metadata.storage_data = {
+        index: dataclasses.replace(place, relative_path=f"{name}/{place.relative_path}")
+        for index, place in metadata.storage_data.items()
+    }
+    draft = folder / name / METADATA
+    draft.write_bytes(pickle.dumps(metadata))
+    for path in (draft, folder / name, folder):
+        sync(path)
+    draft.replace(folder / METADATA)
+    sync(folder)
+
+
+def sync(path: Path) -> None:
+    """Make a file, or a folder's list of names, survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

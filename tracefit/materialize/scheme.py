@@ -1,0 +1,86 @@
+"""For tensors whose construction was not recorded: recording the model's own initialisation methods instead."""
+
+import inspect
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from tracefit.capture.state import State
+from tracefit.compat import peft
+from tracefit.errors import TracefitError
+from tracefit.materialize.record import meta_init
+from tracefit.materialize.slots import Slot
+
+Scheme = Callable[[nn.Module], object]
+
+
+def initialised_by_scheme(model: nn.Module, slots: Sequence[Slot]) -> dict[Slot, torch.Tensor]:
+    """For each slot, the meta tensor that the methods wrote in its place. The model stays as it is."""
+    state = State({"self": model}, code=False)
+    blanks = {id(tensor): _blank(tensor) for tensor in state.tensors}
+    with state.restoring():
+        state.substitute(lambda tensor: blanks.get(id(tensor), tensor))
+        with meta_init(), torch.no_grad():
+            modules = _children_first(model, "", None, set())
+            # As in construction: a layer's own values, then the model's, and then those of adapters added later.
+            for name, module, _ in modules:
+                _run(name, module, _reset)
+            for name, module, scheme in modules:
+                if scheme is not None:
+                    _run(name, module, scheme)
+            peft.initialise_adapters(model)
+        return {slot: _now_in_place_of(slot, blanks) for slot in slots}
+
+
+def _blank(tensor: torch.Tensor) -> torch.Tensor:
+    blank = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
+    return nn.Parameter(blank, tensor.requires_grad) if isinstance(tensor, nn.Parameter) else blank
+
+
+def _children_first(
+    module: nn.Module, name: str, scheme: Scheme | None, seen: set[int]
+) -> list[tuple[str, nn.Module, Scheme | None]]:
+    """Each module, with the `_init_weights(module)` of the nearest one around it that has such a method."""
+    seen.add(id(module))
+    scheme = module._init_weights if _takes(module, "_init_weights", 1) else scheme  # type: ignore[assignment]
+    found = []
+    for child_name, child in module.named_children():
+        if id(child) not in seen:
+            found += _children_first(child, f"{name}.{child_name}".lstrip("."), scheme, seen)
+    return [*found, (name, module, scheme)]
+
+
+def _takes(module: nn.Module, method: str, count: int) -> bool:
+    """Looks at the class, because wrappers pass on the attributes of what they wrap."""
+    if not callable(getattr(type(module), method, None)):
+        return False
+    try:
+        inspect.signature(getattr(module, method)).bind(*range(count))
+    except TypeError:
+        return False
+    return True
+
+
+def _reset(module: nn.Module) -> None:
+    for method in ("reset_parameters", "_reset_parameters", "_init_weights"):
+        if _takes(module, method, 0):
+            getattr(module, method)()
+            return
+
+
+def _run(name: str, module: nn.Module, scheme: Scheme) -> None:
+    try:
+        scheme(module)
+    except Exception as error:
+        raise TracefitError(
+            f"The model's own initialisation fails for {name or type(module).__name__} ({error}). "
+            "Build the model inside `with tracefit.meta_init():` instead."
+        ) from error
+
+
+def _now_in_place_of(slot: Slot, blanks: dict[int, torch.Tensor]) -> torch.Tensor:
+    """A method may assign a new tensor instead of writing to the old one."""
+    values = (store.read().get(key) for store, key in slot.places)
+    fitting = (each for each in values if isinstance(each, torch.Tensor) and each.shape == slot.tensor.shape)
+    return next(fitting, blanks[id(slot.tensor)])
