@@ -61,7 +61,9 @@ def test_backward_from_different_outputs():
 def test_one_rank_skips_backward():
     jitted = jit(mlp(), FSDP())
     result = jitted(rows(width=8))
-    with pytest.raises(TracefitError, match="rank 0 has a backward pass, rank 1 has a forward pass"):
+    with pytest.raises(
+        TracefitError, match="rank 0 has a backward pass of Sequential number 1, rank 1 has a forward pass"
+    ):
         jitted(rows(width=8)) if dist.get_rank() else result.sum().backward()
 
 
@@ -105,3 +107,16 @@ def test_a_rank_whose_kernel_raises():
     with pytest.raises((TracefitError, IndexError)[dist.get_rank()], match="index out of range"):
         jitted(torch.tensor([1, 2 + 10 * dist.get_rank()]))
     assert torch.equal(jitted(torch.tensor([1, 2])), expected)
+
+
+@on_ranks(2)
+def test_different_models_of_one_structure():
+    models = [jit(mlp(), FSDP()) for _ in range(2)]
+    with pytest.raises(TracefitError, match=r"Sequential number 1.*Sequential number 2"):
+        models[dist.get_rank()](rows(width=8))
+
+
+@on_ranks(2)
+def test_a_collective_inside_forward_is_refused():
+    with pytest.raises(TracefitError, match="communicates with other ranks"):
+        jit(Apply(lambda self, x: (dist.all_reduce(x), self.linear(x))), FSDP())(rows())

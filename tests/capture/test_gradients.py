@@ -178,3 +178,75 @@ def test_no_grad_and_detach_inside_forward():
         return (hidden - target) * hidden.detach()
 
     assert_trains_alike(*pair(block(forward)), [rows(0), rows(1)])
+
+
+def two_heads():
+    def forward(self, x):
+        hidden = self.linear(x).tanh()
+        return hidden, self.head(hidden).square().sum(), self.other(x)
+
+    return block(forward, head=nn.Linear(4, 4), other=nn.Linear(4, 4))
+
+
+def backward_after(hidden, loss, prepare):
+    prepare(hidden)
+    (loss + hidden.sum()).backward()
+
+
+ASKING = {
+    "grad": lambda hidden, loss: torch.autograd.grad(loss, hidden)[0].sum(),
+    "grad of a sum": lambda hidden, loss: torch.autograd.grad(loss + hidden.sum(), hidden)[0].sum(),
+    "retain_grad": lambda hidden, loss: backward_after(hidden, loss, torch.Tensor.retain_grad),
+    "a hook": lambda hidden, loss: backward_after(hidden, loss, lambda x: x.register_hook(torch.neg)),
+    "a doubling hook": lambda hidden, loss: backward_after(hidden, loss, lambda x: x.register_hook(lambda g: g + g)),
+    "a replacing hook": lambda hidden, loss: backward_after(hidden, loss, lambda x: x.register_hook(lambda _: rows())),
+}
+
+
+@pytest.mark.parametrize("how", ASKING)
+def test_the_gradient_of_an_output_that_feeds_another_is_refused(how):
+    with pytest.raises(TracefitError, match="stays inside the trace"):
+        ASKING[how](*jit(two_heads())(rows())[:2])
+
+
+def test_it_is_given_if_the_other_is_not_used():
+    def run(model):
+        hidden, _, other = model(rows())
+        hidden.retain_grad()
+        other.register_hook(lambda _: pytest.fail("This output has no gradient."))
+        hidden.square().sum().backward()
+        return hidden.grad
+
+    assert_same_step(*pair(two_heads()), run)
+
+
+def test_a_refused_question_leaves_no_gradient_behind():
+    def run(model):
+        hidden, loss, other = model(rows())
+        torch.autograd.grad(loss, hidden, retain_graph=True)
+        with pytest.warns(UserWarning, match="Anomaly"), torch.autograd.detect_anomaly():
+            (loss * 2 + other.sum()).backward()
+
+    assert_same_step(*pair(two_heads()), run)
+
+
+def test_hooks_of_parameters_without_a_gradient_stay_silent():
+    def run(model):
+        seen = []
+        for name, parameter in model.named_parameters():
+            parameter.register_hook(lambda gradient: gradient.clamp(-0.1, 0.1))
+            parameter.register_post_accumulate_grad_hook(lambda _, name=name: seen.append(name))
+        for used in (1, 2, 1):
+            model(rows())[used].sum().backward()
+        return [seen.count(name) for name, _ in model.named_parameters()]
+
+    assert_same_step(*pair(two_heads()), run)
+
+
+@pytest.mark.parametrize("decompose", [torch.linalg.eigh, torch.linalg.svd])
+def test_unused_results_of_a_decomposition_give_no_nan(decompose):
+    model = block(lambda self, x: tuple(decompose(self.linear.weight)))
+    nn.init.eye_(model.blocks[0].linear.weight)
+    assert_same_step(
+        *pair(model), lambda model: next(each for each in model(rows()) if each.dim() == 1).sum().backward()
+    )

@@ -1,6 +1,10 @@
 """A trace is reused only while it is right."""
 
 import contextlib
+import contextvars
+import os
+import sys
+import threading
 import types
 
 import pytest
@@ -13,7 +17,8 @@ from torch import nn
 from tests.models import batch, block, build, mlp
 from tests.parity import assert_same, assert_same_step, backward_on, jit, pair, rows
 
-SCALE = 1.0
+SCALE = ATTRIBUTE = IMPORTED = 1.0
+VARIABLE = contextvars.ContextVar("scale")
 
 
 def configurable():
@@ -178,3 +183,66 @@ def test_frequent_compiles_name_their_cause():
     with pytest.warns(UserWarning, match="a change in scale"):
         for scale in range(8):
             jitted(rows(), scale=scale)
+
+
+class Base(nn.Module):
+    scale = 1.0
+
+    def helper(self):
+        return SCALE
+
+
+class Indirect(Base):
+    """It reads a number by each of several detours."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = mlp()
+        self.settings, self.local, self.variable = sys.modules[__name__], threading.local(), VARIABLE
+        self.optimizer = torch.optim.SGD([torch.zeros(1)], lr=1.0)
+        self.local.scale = 1.0
+
+    def forward(self, x):
+        from tests.capture.test_guards import IMPORTED
+
+        numbers = [type(self).scale, super().helper(), self.settings.ATTRIBUTE, IMPORTED, self.local.scale]
+        numbers += [self.variable.get(1.0), self.optimizer.param_groups[0]["lr"], float(os.getenv("TEST_SCALE", 1))]
+        return self.layers(x) * sum(numbers)
+
+
+def test_numbers_that_are_read_by_a_detour(monkeypatch):
+    model = Indirect()
+    jitted = jit(model)
+    changes = [
+        *(lambda name=name: monkeypatch.setitem(globals(), name, 2.0) for name in ("SCALE", "ATTRIBUTE", "IMPORTED")),
+        lambda: monkeypatch.setattr(Base, "scale", 2.0),
+        lambda: monkeypatch.setenv("TEST_SCALE", "2"),
+        lambda: setattr(model.local, "scale", 2.0),
+        lambda: VARIABLE.set(2.0),
+        lambda: model.optimizer.param_groups[0].update(lr=2.0),
+    ]
+    with pytest.warns(UserWarning, match="8 compiles"):
+        for change in (lambda: None, *changes, lambda: None):
+            change()
+            assert_same(jitted(rows(width=8)), model(rows(width=8)))
+    assert thunder.cache_hits(jitted) == 1
+
+
+def test_a_symbolic_size_behaves_as_an_int():
+    def forward(self, x):
+        return self.linear(x) / (x.size(0) if isinstance(x.size(0), int) else 1) * {"4": 2}.get(f"{x.size(0)}", 1)
+
+    eager, jitted = pair(block(forward))
+    for length in (2, 3, 4, 5):
+        assert_same(jitted(torch.ones(length, 4)), eager(torch.ones(length, 4)))
+
+
+@pytest.mark.parametrize("copy", [torch.Tensor.contiguous, lambda x: x.reshape(-1).view(x.shape), lambda x: x])
+def test_a_write_reaches_the_callers_tensor_only_if_it_would_in_eager(copy):
+    def run(model):
+        wide, narrow = rows(width=5), rows()
+        for x in (narrow, wide[:, 1:], narrow):
+            model(x).sum().backward()
+        return wide, narrow
+
+    assert_same_step(*pair(block(lambda self, x: self.linear(copy(x).mul_(2).clone()))), run)

@@ -4,6 +4,7 @@ import dataclasses
 import random
 from typing import NamedTuple
 
+import numpy
 import pytest
 import thunder
 import torch
@@ -98,11 +99,14 @@ def test_sizes_and_numbers_that_depend_on_weights():
     assert thunder.cache_misses(jitted) == 1
 
 
+COUNTER = numpy.zeros(1)
 REFUSED = {
     "torch.where": lambda self, x: x if self.linear(x).sum() > 0 else -x,
     "Draw with torch": lambda self, x: self.linear(x) * random.random(),
     "real tensors": lambda self, x: torch.from_numpy(self.linear(x).detach().numpy()),
     "creates a parameter": lambda self, x: setattr(self, "late", nn.Parameter(torch.ones(4))),
+    "NumPy array": lambda self, x: COUNTER.__iadd__(1),
+    "Read that outside": lambda self, x: x if self.linear.weight.grad is None else -x,
     "calls backward": lambda self, x: self.linear(x).sum().backward(),
     "cannot be multiplied|same reduction dim": lambda self, x: self.linear(x.T),
 }

@@ -319,3 +319,22 @@ def test_a_step_between_forward_and_backward_is_refused(options):
     optimizer.step()
     with pytest.raises(TracefitError, match="modified between the forward pass and its backward"):
         result.sum().backward()
+
+
+@on_ranks(2)
+def test_a_gradient_for_a_replaced_parameter_is_refused():
+    model = Apply(lambda self, x: self.linear(x) @ self.transposed)
+    model.transposed = model.linear.weight.T
+    with pytest.raises(TracefitError, match=r"linear\.weight that thunder\.jit has replaced"):
+        backward_on(rows())(jit(model, FSDP()))
+
+
+@on_ranks(2)
+def test_hooks_from_before_sharding_run_until_they_are_removed():
+    model, seen = mlp(), []
+    handle = model[0][0].weight.register_hook(seen.append)
+    jitted = jit(model, FSDP())
+    for _ in range(2):
+        backward_on(rows(width=8))(jitted)
+        handle.remove()
+    assert len(seen) == 1

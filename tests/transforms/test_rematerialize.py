@@ -38,7 +38,7 @@ DRAWS = {
     "multinomial": lambda x: x.gather(1, x.softmax(1).multinomial(2)),
     "poisson": lambda x: x * torch.poisson(x.detach().exp()),
     "in place on a view": lambda x: x * torch.zeros(3, 8)[:, ::2].uniform_(),
-    "rsample": lambda x: torch.distributions.Gamma(x.exp(), 1.0, validate_args=False).rsample(),
+    "rsample": lambda x: torch.distributions.Gamma(x.exp(), 1.0).rsample(),
     "unused": lambda x: (torch.rand(5), F.dropout(x))[1],
     "reseeded": lambda x: (torch.manual_seed(3), F.dropout(x))[1],
 }
@@ -199,3 +199,13 @@ def test_a_selection_that_matches_nothing():
             jit(build("llama"), Rematerialize(modules))
     with pytest.raises(TracefitError, match="no ModuleList or Sequential"):
         jit(nn.Linear(4, 4))
+
+
+def test_a_module_that_is_called_through_another_method():
+    class Cell(nn.Linear):
+        def advance(self, x):
+            return (x @ self.weight).tanh().sin()
+
+    jitted = jit(Apply(lambda self, x: self.cell.advance(x), cell=Cell(4, 4)), Rematerialize(Cell))
+    jitted(rows())
+    assert "aten_tanh" in {op.sym.name for op in recomputed(jitted)}

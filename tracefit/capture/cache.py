@@ -10,7 +10,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from tracefit.capture.joint import Capture, capture
-from tracefit.capture.signature import as_captured, is_traceable, switches
+from tracefit.capture.signature import as_captured, gaps, is_traceable, switches
 from tracefit.capture.state import State, join
 from tracefit.errors import TracefitError
 
@@ -30,6 +30,7 @@ class Guard:
         self._symbols = captured.symbols
         self._size_guard = captured.size_guard
         self._value_guards = captured.value_guards
+        self._gaps = {at: gaps(captured.state.tensors[at]) for at in captured.strided}
         symbolic = set(captured.symbols.values())
         self._sizes = [
             tuple(None if (index, dim) in symbolic else size for dim, size in enumerate(_sizes(tensor)))
@@ -53,6 +54,9 @@ class Guard:
             actual = _sizes(tensor)
             if actual != sizes and any(size not in (None, real) for size, real in zip(sizes, actual, strict=True)):
                 return f"the size of {path}"
+        for at, strides in self._gaps.items():
+            if gaps(state.tensors[at]) != strides:
+                return f"the strides of {state.tensor_paths[at]}"
         values: dict[str, Any] = {name: state.tensors[at].size(dim) for name, (at, dim) in self._symbols.items()}
         if not self._size_guard(*values.values()):
             return "a size that the model's code compares or loops over"
@@ -146,6 +150,6 @@ class Cache(Generic[T]):
         if objection is not None and count >= FIRST_WARNING and count.bit_count() == 1:
             warnings.warn(
                 f"{type(model).__name__} has needed {count} compiles, the last because of a change in "
-                f"{objection}. If that changes in every call, keep it in a tensor and do not branch on it.",
+                f"{objection}. If that changes in every call, keep it in a tensor, and compute with that.",
                 stacklevel=2,
             )

@@ -6,6 +6,8 @@ import os
 import site
 import sys
 import sysconfig
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
 from types import CodeType
 
 import torch
@@ -41,14 +43,42 @@ def is_users_module(name: str) -> bool:
     return is_users_file(path) if path else name == "__main__" or name not in sys.modules
 
 
-@functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> tuple[tuple[str, ...], tuple[str, ...]]:
-    """The globals, and all the global and attribute names, that `code` and the functions inside it mention."""
-    global_names = [step.argval for step in dis.get_instructions(code) if step.opname.endswith("_GLOBAL")]
-    all_names = list(code.co_names)
+@dataclass(frozen=True)
+class Names:
+    """What a piece of code, with the functions inside it, refers to by name."""
+
+    globals: tuple[str, ...]
+    mentioned: tuple[str, ...]  # Globals, attributes and imports alike.
+    imports: tuple[str, ...]
+    environment: tuple[str, ...]  # What could be environment variables that it reads.
+
+    def modules(self, package: str | None) -> list[str]:
+        """What its import statements could mean. Whether one is relative is not worth finding out."""
+        outer = (package or "").split(".")
+        packages = [".".join(outer[:count]) for count in range(len(outer) + 1)] if self.imports else []
+        full = (f"{package}.{name}".strip(".") for package in packages for name in self.imports)
+        return [name for name in dict.fromkeys(full) if name in sys.modules and is_users_module(name)]
+
+
+def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    yield from dis.get_instructions(code)
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            inner_globals, inner_names = names_in(constant)
-            global_names += inner_globals
-            all_names += inner_names
-    return tuple(dict.fromkeys(global_names)), tuple(dict.fromkeys(all_names))
+            yield from _instructions(constant)
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    steps = [step for step in _instructions(code) if isinstance(step.argval, str)]
+
+    def named_by(accepts: Callable[[dis.Instruction], bool]) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(step.argval for step in steps if accepts(step)))
+
+    mentioned = named_by(lambda step: step.opcode in dis.hasname)
+    reads_environment = "environ" in mentioned or "getenv" in mentioned
+    return Names(
+        named_by(lambda step: step.opname.endswith("_GLOBAL")),
+        mentioned,
+        named_by(lambda step: step.opname == "IMPORT_NAME"),
+        named_by(lambda step: reads_environment and step.opcode in dis.hasconst and step.argval.isidentifier()),
+    )

@@ -19,7 +19,7 @@ def tags_for(overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     tensors = [result for result in results if isinstance(result, torch.Tensor)]
     if any(tensor.layout is not torch.strided for tensor in tensors):
         raise TracefitError(f"{overload} gives a sparse tensor. Use dense ones, as `sparse=False` does for embeddings.")
-    if not results or "c10d" in overload.namespace:
+    if not results:
         return {Tag.EFFECT}
     if not tensors:
         return set()

@@ -6,7 +6,8 @@ to its autograd node, which is what lets a later pass drop exactly the ops that 
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +17,7 @@ from torch.autograd.graph import Node, get_gradient_edge
 from tracefit.capture.recorder import Place, Recorder
 from tracefit.compat import fake, functional
 from tracefit.executors.aten import operator_for
+from tracefit.executors.autograd import Output
 from tracefit.executors.codegen import take
 from tracefit.ir import Origin, Reach, Tag, Tensor, Value
 
@@ -50,10 +52,22 @@ class Backward:
         self._finished: Node | None = None
         self._force = False
 
-    def feeding_others(self) -> dict[int, int]:
-        """For each output that others are computed from, those others."""
-        masks = {index: self._reach[get_gradient_edge(out).node] & ~(1 << index) for index, out in self.outputs.items()}
-        return {index: mask for index, mask in masks.items() if mask}
+    def describe(self, aliased: Collection[int]) -> tuple[Output, ...]:
+        """The differentiable outputs, each after those that it was computed from."""
+        passing: dict[tuple[Node | None, int], int] = defaultdict(int)
+        for node, outputs in self._reach.items():
+            for edge in node.next_functions:
+                passing[edge] |= outputs
+        users = {index: passing[get_gradient_edge(output)[:2]] for index, output in self.outputs.items()}
+        sources = {index: {inner for inner in users if users[inner] >> index & 1} for index in users}
+
+        def nearest(index: int) -> list[int]:
+            return sorted(sources[index].difference(*(sources[inner] for inner in sources[index])))
+
+        return tuple(
+            Output(index, index in aliased, nearest(index), self.outputs[index].retains_grad)
+            for index in sorted(sources, key=lambda index: len(sources[index]))
+        )
 
     def record(self, leaves: Sequence[torch.Tensor]) -> list[Tensor | None]:
         """The gradient of each leaf."""

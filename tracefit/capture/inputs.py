@@ -40,22 +40,25 @@ class StandIn:
         return self.visible.grad_fn is not self._history
 
 
-def stand_in(recorder: Recorder, real: torch.Tensor, path: str, varying: Collection[int]) -> StandIn:
+def stand_in(recorder: Recorder, real: torch.Tensor, path: str, varying: Collection[int], keeps_gaps: bool) -> StandIn:
     """The sizes in the dimensions `varying` become symbols, apart from 0 and 1, which broadcast differently."""
     sizes: list[int | torch.SymInt] = list(real.shape)
     symbols = {}
-    for dim in varying:
+    for dim in () if keeps_gaps else varying:
         if real.size(dim) > 1:
             sizes[dim] = recorder.symbols.new_size(real.size(dim))
             symbols[dim] = recorder.bind(recorder.symbols.inputs[-1]).name
 
     order = memory_order(real) or tuple(range(real.dim()))
-    blank = functional.unwrap(torch.empty_permuted(sizes, order, dtype=real.dtype, device=real.device))
+    make, layout = (torch.empty_strided, real.stride()) if keeps_gaps else (torch.empty_permuted, order)
+    blank = functional.unwrap(make(sizes, layout, dtype=real.dtype, device=real.device))
     proxy = recorder.declare(blank, path.removeprefix("self."))
     visible = leaf = functional.wrap(blank).requires_grad_(real.requires_grad)
     if not real.is_leaf:  # Only a tensor with a history may be written in place.
         with torch.enable_grad():
-            visible = leaf.clone()
+            visible = (
+                make(sizes, layout, dtype=real.dtype, device=real.device).copy_(leaf) if keeps_gaps else leaf.clone()
+            )
         recorder.alias(functional.unwrap(visible), proxy)
     if isinstance(real, torch.nn.Parameter):
         functional.pose_as_parameter(visible)

@@ -22,6 +22,7 @@ from tracefit.capture.epilogue import Epilogue
 from tracefit.capture.gradients import INCOMING
 from tracefit.capture.origins import Origins, last_model_line
 from tracefit.capture.recorder import Recorder
+from tracefit.capture.signature import gaps
 from tracefit.capture.state import State
 from tracefit.capture.tracing import Input, Traced, trace_call
 from tracefit.capture.values import ValueGuard
@@ -29,6 +30,7 @@ from tracefit.compat import functional, symbolic
 from tracefit.errors import TracefitError
 from tracefit.executors import sizes
 from tracefit.executors.aten import operator_for
+from tracefit.executors.autograd import Output
 from tracefit.ir import Tag, Value, make_trace, needed_for, proxies_in, substitute, with_inputs
 
 _BRANCH = (
@@ -50,9 +52,8 @@ class Capture:
     value_guards: list[ValueGuard]
     epilogue: Epilogue
     output_count: int
-    differentiable_outputs: tuple[int, ...]
-    aliased_outputs: frozenset[int]
-    feeding_others: dict[int, int]
+    differentiable_outputs: tuple[Output, ...]
+    strided: Collection[int]  # The positions of the tensors for which it matters whether they have gaps.
 
     def positions(self) -> list[int]:
         """Where each input is among the state's tensors."""
@@ -60,20 +61,24 @@ class Capture:
         return [index[id(each.real)] for each in self.inputs]
 
 
-def capture(roots: dict[str, Any], varying: Mapping[str, Collection[int]]) -> Capture:
+def capture(roots: dict[str, Any], varying: Mapping[str, Collection[int]], with_gaps: Collection[str] = ()) -> Capture:
+    """Tensors are captured as if they had no gaps, apart from those at the paths `with_gaps`."""
     origins = Origins(roots["self"])
     recorder = Recorder(origins)
     mode = functional.Functionalize(recorder.last_line)
     grad_enabled = torch.is_grad_enabled()
     try:
         with functional.without_callers_hooks(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-            traced = trace_call(roots, varying, recorder, origins, mode)
+            traced = trace_call(roots, varying, with_gaps, recorder, origins, mode)
     except Exception as error:
         raise _refusal(roots["self"], error) from error
     finally:
         recorder.stop()
         origins.stop()
     _check_nothing_escaped(roots["self"], mode)
+    # In eager, `contiguous()` or `reshape()` may copy such a tensor, and then a write does not reach it.
+    if written := {each.path for each in traced.inputs if _is_written(each) and gaps(each.real)}.difference(with_gaps):
+        return capture(roots, varying, {*with_gaps, *written})
 
     state = State(roots, traced.attributes)
     _check_no_iterators(roots["self"], state)
@@ -94,8 +99,7 @@ def capture(roots: dict[str, Any], varying: Mapping[str, Collection[int]]) -> Ca
         traced.epilogue.located_in(state),
         len(traced.outputs),
         traced.differentiable_outputs if any(each.gradient is not None for each in inputs) else (),
-        traced.aliased_outputs,
-        traced.feeding_others,
+        [index[id(each.real)] for each in traced.inputs if _is_written(each) or each.path in with_gaps],
     )
 
 

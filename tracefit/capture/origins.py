@@ -28,7 +28,7 @@ def last_model_line(stack: TracebackType | None) -> Line | None:
 
 
 class Origins:
-    """Reads Python's stack, which unlike a module hook also shows a direct call of `forward`."""
+    """Reads Python's stack, which unlike a module hook also shows a direct call of a module's method."""
 
     def __init__(self, model: nn.Module) -> None:
         self._names = {id(module): name for name, module in model.named_modules()}
@@ -58,7 +58,7 @@ class Origins:
     def _origin(self, frame: FrameType | None) -> Origin:
         while frame is not None and frame is not self._boundary:
             code = frame.f_code
-            if code.co_name in ("forward", "_call_impl") and code.co_argcount:
+            if code.co_argcount and (code.co_name in ("forward", "_call_impl") or is_model_file(code.co_filename)):
                 if frame not in self._frames:
                     outer = self._origin(frame.f_back)
                     name = self._names.get(id(frame.f_locals.get(code.co_varnames[0])))

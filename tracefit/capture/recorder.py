@@ -109,6 +109,8 @@ class Recorder:
         return place, ()
 
     def _record(self, overload: OpOverload, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        if "c10d" in overload.namespace:
+            raise TracefitError("It communicates with other ranks, which is not supported. Do that outside the model.")
         if torch.Tag.data_dependent_output in overload.tags:
             answer = self.read(self._bind(operator_for(overload), args, kwargs, Value("answer", "number")))
             if answer is not None:

@@ -36,9 +36,14 @@ def memory_order(tensor: torch.Tensor) -> tuple[int, ...] | None:
     return order
 
 
+def gaps(tensor: torch.Tensor) -> tuple[int, ...] | None:
+    """The strides of a slice or an expanded tensor. None for any other."""
+    return None if tensor.is_contiguous() or memory_order(tensor) else tensor.stride()
+
+
 def as_captured(tensor: torch.Tensor) -> torch.Tensor:
-    """A slice or an expanded tensor is captured as contiguous, so that its strides cost no compile."""
-    return tensor if tensor.is_contiguous() or memory_order(tensor) else tensor.contiguous()
+    """A tensor with gaps is captured as contiguous, so that its strides cost no compile."""
+    return tensor.contiguous() if gaps(tensor) else tensor
 
 
 def tensor_signature(tensor: torch.Tensor) -> tuple[Any, ...]:
@@ -62,6 +67,10 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
     return first * tensor.itemsize, (last + 1 if tensor.numel() else first) * tensor.itemsize
 
 
+def global_hooks() -> tuple[dict[int, Any], ...]:
+    return tuple(getattr(torch_module, f"_global_{kind}") for kind in _GLOBAL_HOOKS)
+
+
 def switches() -> dict[str, Any]:
     """The global settings that decide which ops a module's code turns into."""
     backends = torch.backends
@@ -81,5 +90,5 @@ def switches() -> dict[str, Any]:
             backends.cuda.math_sdp_enabled(),
             backends.cuda.cudnn_sdp_enabled(),
         ),
-        "the global module hooks": [tuple(getattr(torch_module, f"_global_{kind}")) for kind in _GLOBAL_HOOKS],
+        "the global module hooks": [tuple(hooks) for hooks in global_hooks()],
     }

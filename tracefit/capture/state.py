@@ -9,10 +9,13 @@ import argparse
 import contextlib
 import copyreg
 import functools
+import os
 import sys
+import threading
 import weakref
 from collections import UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
+from contextvars import ContextVar
 from enum import Enum
 from types import FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
@@ -22,13 +25,13 @@ import torch
 from torch import nn
 
 from tracefit.capture.code import is_users_file, is_users_module, names_in
-from tracefit.capture.signature import tensor_signature
+from tracefit.capture.signature import global_hooks, tensor_signature
 from tracefit.capture.stores import Contents, Elements, Fields, Items, Store, changes_between
 
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 _CALLED_BY_PYTHON = ("__call__", "__getattr__", "__getitem__")
-_PLAIN_HOLDERS = (nn.Module, SimpleNamespace, argparse.Namespace, UserDict, UserList)
-_TORCH_HOLDERS = ("torch.nn.", "torch.distributions.", "torch.ao.")
+_PLAIN_HOLDERS = (nn.Module, SimpleNamespace, argparse.Namespace, UserDict, UserList, threading.local)
+_TORCH_HOLDERS = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.optim.")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -70,8 +73,14 @@ class State:
         self.position: dict[int, int] = {}
         self._attributes = attributes
         self._followed: set[tuple[int, str]] = set()
+        # The user's classes and Python modules can be read by any name that the user's code mentions.
+        self._namespaces: dict[type | ModuleType, None] = {}
+        self._mentioned: dict[str, None] = {}
+        self.arrays: list[tuple[str, numpy.ndarray]] = []
 
         self._add(Items(roots), "")
+        if code and any(global_hooks()):
+            self._add(Items({"hooks": global_hooks()}), "the global module")
         for store, path in zip(self.stores, self.store_paths, strict=True):  # Both grow as the loop runs.
             contents = store.read()
             self.contents.append(contents)
@@ -108,6 +117,7 @@ class State:
         if (parts := _parts(value)) is not None:
             return cls, *(self._token(part, parent, key) for part in parts)
         if isinstance(value, numpy.ndarray | numpy.generic):
+            self.arrays += [(path, value)] if isinstance(value, numpy.ndarray) else []
             return cls, value.dtype, value.shape, value.tobytes()
         if _is_constant(value):
             return cls, value
@@ -123,6 +133,8 @@ class State:
             return self._function(value, path)
         if isinstance(value, type):
             self._class(value, None)
+        elif isinstance(value, ModuleType):
+            self._namespace(value)
         elif holds_state(cls):
             self._instance(value, path)
             return cls
@@ -141,7 +153,7 @@ class State:
         if cls.__module__ in ("builtins", "collections") and not isinstance(value, _PLAIN_HOLDERS):
             return
         names = self._attributes if isinstance(value, nn.Module) else None
-        if cls.__dictoffset__:
+        if cls.__dictoffset__ or isinstance(value, threading.local):
             self._add_dict(vars(value), names, path)
         if slots := _slots(cls):
             self._add(Fields(value, slots), path)
@@ -160,6 +172,7 @@ class State:
                 wanted = (*names, *_CALLED_BY_PYTHON)
             if new := self._not_followed(base, wanted):
                 self._add(Fields(base, new), base.__name__)
+            self._namespace(base)
 
     def _function(self, function: FunctionType, path: str) -> Any:
         code = function.__code__
@@ -169,17 +182,35 @@ class State:
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             if name != "__class__" and self._is_new(cell):
                 self._add(Fields(cell, ("cell_contents",)), name)
-        global_names, mentioned = names_in(code)
-        self._namespace(function.__globals__, global_names, mentioned, "")
-        return code, self._token((function.__defaults__, function.__kwdefaults__), path, "defaults")
+        names = names_in(code)
+        if new := self._not_followed(function.__globals__, names.globals):
+            self._add_dict(function.__globals__, new, "")
+        if new := [name for name in names.mentioned if name not in self._mentioned]:
+            self._mentioned.update(dict.fromkeys(new))
+            for owner in self._namespaces:
+                self._follow(owner, new)
+        modules = tuple(sys.modules.get(name) for name in names.modules(function.__globals__.get("__package__")))
+        environment = tuple(map(os.environ.get, names.environment))
+        return (
+            code,
+            environment,
+            self._token((function.__defaults__, function.__kwdefaults__, modules), path, "defaults"),
+            self._token(vars(function) or None, path, "__dict__"),
+        )
 
-    def _namespace(self, namespace: dict[str, Any], names: Iterable[str], mentioned: Iterable[str], path: str) -> None:
-        if new := self._not_followed(namespace, names):
-            self._add_dict(namespace, new, path)
-        for name in names:
-            value = namespace.get(name)
-            if isinstance(value, ModuleType) and is_users_module(value.__name__) and path.count(".") < 4:
-                self._namespace(vars(value), mentioned, mentioned, join(path, name))
+    def _namespace(self, owner: type | ModuleType) -> None:
+        name = owner.__module__ if isinstance(owner, type) else owner.__name__
+        if self._follows_code and owner not in self._namespaces and is_users_module(name):
+            self._namespaces[owner] = None
+            self._follow(owner, self._mentioned)
+
+    def _follow(self, owner: type | ModuleType, names: Iterable[str]) -> None:
+        present = (name for name in names if name in vars(owner) and not name.startswith("__"))
+        if isinstance(owner, type):
+            if new := self._not_followed(owner, present):
+                self._add(Fields(owner, new), owner.__name__)
+        elif new := self._not_followed(vars(owner), present):
+            self._add_dict(vars(owner), new, owner.__name__)
 
     def _not_followed(self, owner: object, names: Iterable[str]) -> list[str]:
         new = [name for name in dict.fromkeys(names) if (id(owner), name) not in self._followed]
@@ -236,6 +267,8 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
         return value.start, value.stop, value.step
     if type(value) is weakref.ref:
         return (value(),)
+    if isinstance(value, ContextVar):
+        return (value.get(None),)
     return None
 
 

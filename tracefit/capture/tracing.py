@@ -11,6 +11,7 @@ from thunder.core.symbol import BoundSymbol
 from torch.distributed.tensor import DTensor
 
 from tracefit.capture import randomness
+from tracefit.capture.answers import eager_answers
 from tracefit.capture.attributes import AttributeUse
 from tracefit.capture.epilogue import Epilogue, Packer
 from tracefit.capture.gradients import Backward
@@ -23,6 +24,7 @@ from tracefit.capture.stores import Contents, Items, Store, changes_between
 from tracefit.capture.values import ValueGuard, Values
 from tracefit.compat import fake, functional, transformers
 from tracefit.errors import TracefitError
+from tracefit.executors.autograd import Output
 from tracefit.ir import Tensor
 
 
@@ -52,14 +54,13 @@ class Traced:
     attributes: tuple[str, ...] = ()
     ops: list[BoundSymbol] = field(default_factory=list)
     value_guards: list[ValueGuard] = field(default_factory=list)
-    differentiable_outputs: tuple[int, ...] = ()
-    aliased_outputs: frozenset[int] = frozenset()
-    feeding_others: dict[int, int] = field(default_factory=dict)
+    differentiable_outputs: tuple[Output, ...] = ()
 
 
 def trace_call(
     roots: dict[str, Any],
     varying: Mapping[str, Collection[int]],
+    with_gaps: Collection[str],
     recorder: Recorder,
     origins: Origins,
     mode: functional.Functionalize,
@@ -67,9 +68,14 @@ def trace_call(
     """`roots` holds `self`, `args` and `kwargs`. `varying` gives the symbolic dimensions by a tensor's path."""
     state = State(roots)
     use = AttributeUse()
-    with randomness.generators_untouched(state.objects), state.restoring(), _fake_world(recorder, mode):
+    with (
+        randomness.generators_untouched(state.objects),
+        state.restoring(),
+        _arrays_untouched(state),
+        _fake_world(recorder, mode),
+    ):
         stand_ins = [
-            stand_in(recorder, tensor, path, varying.get(path, ()))
+            stand_in(recorder, tensor, path, varying.get(path, ()), path in with_gaps)
             for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
             if is_traceable(tensor)
         ]
@@ -79,7 +85,8 @@ def trace_call(
         with randomness.traced_generator_calls(recorder), transformers.eager_attention_masks(values.assume):
             recorder.start()
             origins.start()
-            traced = _run(roots, state, stand_ins, recorder, use)
+            with eager_answers(stand_ins):
+                traced = _run(roots, state, stand_ins, recorder, use)
     randomness.check_generators_are_held(recorder, state.objects)
     traced.attributes = tuple(sorted(use.read))
     traced.ops, traced.value_guards = recorder.ops, values.guards
@@ -99,14 +106,13 @@ def _run(
     inputs = [_after_forward(each, packer) for each in stand_ins]
     values = [functional.unwrap(out) if isinstance(out, torch.Tensor) else out for out in packer.outputs]
     traced = Traced(inputs, packer.epilogue(), recorder.proxy(values))
-    traced.aliased_outputs = _aliased(packer.outputs, [each.visible for each in stand_ins])
     checked: set[Any] = set()
     recorder.check_assertions(checked)
 
     needing = [(each, stand) for each, stand in zip(inputs, stand_ins, strict=True) if stand.real.requires_grad]
     if needing and any(isinstance(out, torch.Tensor) and out.requires_grad for out in packer.outputs):
         backward = Backward(recorder, packer.outputs)
-        traced.differentiable_outputs, traced.feeding_others = tuple(backward.outputs), backward.feeding_others()
+        traced.differentiable_outputs = backward.describe(_aliased(packer.outputs, [s.visible for s in stand_ins]))
         needing = [(each, stand) for each, stand in needing if stand.leaf.requires_grad]
         with use.watching():
             gradients = backward.record([stand.leaf for _, stand in needing])
@@ -179,6 +185,16 @@ def _knowable(stand_ins: list[StandIn]) -> dict[str, Callable[[], Any]]:
         if not isinstance(each.real, torch.nn.Parameter | DTensor):
             known[each.proxy.name] = functools.partial(as_captured, each.real)
     return known
+
+
+@contextlib.contextmanager
+def _arrays_untouched(state: State) -> Iterator[None]:
+    copies = [array.copy() for _, array in state.arrays]
+    yield
+    for (path, array), copy in zip(state.arrays, copies, strict=True):
+        if array.tobytes() != copy.tobytes():
+            array[...] = copy
+            raise TracefitError(f"It writes to the NumPy array {path}, which a trace cannot repeat. Use a tensor.")
 
 
 @contextlib.contextmanager

@@ -91,7 +91,7 @@ class Functionalize(FunctionalTensorMode):
             result = func(*args, **kwargs)
             with self:
                 return tree_map_only(torch.Tensor, wrap, result)
-        if func.namespace != "aten" and func._schema.is_mutable:
+        if func.namespace not in ("aten", "c10d") and func._schema.is_mutable:
             raise TracefitError(f"{func} writes to its arguments. Register a variant that returns its results.")
         if args and is_wrapped(args[0]) and func._schema.is_mutable and not is_contiguous_or_false(args[0]):
             return self._keeping_strides(func, types, args, kwargs)

@@ -1,32 +1,69 @@
 """Taking over a ThunderModule: its call, and the methods that go wrong once the weights are replaced."""
 
 import contextlib
+import copy
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NoReturn
 
 import thunder
+import torch
 from thunder.core.module import ThunderModule
 from thunder.core.options import CACHE_OPTIONS
 from thunder.extend import add_executor_lists, get_always_executors, get_default_executors
-from torch.distributed.tensor import DTensor
+from torch import nn
+from torch.distributed.tensor import DTensor, distribute_tensor
 
 from tracefit.errors import TracefitError, listing
 
+_SHARED = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
+
 
 class JittedModule(ThunderModule):
-    """The original module keeps the weights. Thunder's own versions of these methods drop tied names and hooks."""
+    """It has the original module's own children and tensors, so every name is the same inside and outside it.
+
+    Thunder's versions of these methods drop tied names and hooks, and put `_model.` into the names that a parent sees.
+    """
 
     def state_dict(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.state_dict(*args, **kwargs)
 
-    def load_state_dict(self, *args: Any, **kwargs: Any) -> Any:
-        return self._model.load_state_dict(*args, **kwargs)
+    def load_state_dict(self, state_dict: Any, *args: Any, **kwargs: Any) -> Any:
+        """Whole tensors, as from `full_state_dict`, are cut to this rank's shards."""
+        state_dict = copy.copy(state_dict)
+        for key, own in self._model.named_parameters(remove_duplicate=False):
+            value = state_dict.get(key)
+            if isinstance(own, DTensor) and isinstance(value, torch.Tensor) and not isinstance(value, DTensor):
+                state_dict[key] = distribute_tensor(value.detach(), own.device_mesh, own.placements, src_data_rank=None)
+        return self._model.load_state_dict(state_dict, *args, **kwargs)
+
+    def _load_from_state_dict(self, *args: Any) -> None:
+        self._model._load_from_state_dict(*args)
 
     def named_parameters(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.named_parameters(*args, **kwargs)
 
     def named_buffers(self, *args: Any, **kwargs: Any) -> Any:
         return self._model.named_buffers(*args, **kwargs)
+
+    def train(self, mode: bool = True) -> "JittedModule":
+        self._model.train(mode)
+        return self
+
+    def apply(self, fn: Callable[[nn.Module], None]) -> "JittedModule":
+        self._model.apply(fn)
+        return self
+
+    def _apply(self, *args: Any, **kwargs: Any) -> "JittedModule":
+        self._model._apply(*args, **kwargs)
+        return self
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "JittedModule":
+        twin = thunder.jit(copy.deepcopy(self._model, memo))
+        take_over(twin, self._forward_fn.for_copy(twin._model, thunder.compile_stats(twin)))
+        return twin
+
+    def __reduce_ex__(self, protocol: Any) -> NoReturn:
+        raise TracefitError("A jitted model cannot be pickled. Use tracefit.save, or save its full_state_dict.")
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
@@ -37,7 +74,7 @@ class JittedModule(ThunderModule):
     def __getattr__(self, name: str) -> Any:
         if name == "generate" and self._is_sharded() and hasattr(self._model, name):
             return _refuse_generate
-        return super().__getattr__(name)
+        return getattr(vars(self)["_model"], name)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Attributes are read from the original module, so a write must reach it too."""
@@ -62,6 +99,8 @@ def take_over(jitted: ThunderModule, call: Callable[..., Any]) -> None:
     jitted._overrides_buffers.clear()
     jitted._module_cache.clear()
     jitted._forward_fn = call
+    model = jitted._model
+    vars(jitted).update({name: vars(model)[name] for name in _SHARED}, _model=model)
     jitted.__class__ = JittedModule
 
 

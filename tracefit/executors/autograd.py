@@ -1,68 +1,126 @@
 """Connecting a compiled forward and backward to torch's autograd.
 
 Thunder's own connection turns each missing gradient into zeros, as large as the logits. Here the backward is told
-which outputs have a gradient. There are two autograd nodes, because the engine holds a node's incoming gradients until
-it returns: the first only hands them over, so that the second can free them as it goes.
+which outputs have a gradient:
+
+    an _Output for each output  ->  _Saved  ->  _Inputs
+
+The engine holds a node's incoming gradients and saved tensors until it returns. So the first two only hand them over,
+and the last, which runs the trace, can free them as it goes.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 
+from tracefit.compat import engine
 from tracefit.errors import TracefitError
+from tracefit.executors.incomplete import Incomplete, from_outside
 
-# Takes the saved values and the outputs' gradients, empties both lists, and returns the inputs' gradients.
-Backward = Callable[[list[Any], list[torch.Tensor | None]], Sequence[torch.Tensor | None]]
+# Takes the saved values and the outputs' gradients by index, empties both, and returns the inputs' gradients.
+Backward = Callable[[list[Any], dict[int, torch.Tensor]], Sequence[torch.Tensor | None]]
+
+
+@dataclass(frozen=True)
+class Output:
+    """A differentiable output, by its place among all outputs."""
+
+    index: int
+    is_aliased: bool  # It shares its storage with an input or another output.
+    made_from: Collection[int]  # The nearest outputs that it was computed from.
+    retains_grad: bool
+
+
+@dataclass
+class _Handover:
+    """What the nodes of one call tell each other during one run of the engine."""
+
+    run: int | None = None
+    saved: list[Any] = field(default_factory=list)
+    gradients: dict[int, torch.Tensor] = field(default_factory=dict)
+    senders: dict[int, set[int]] = field(default_factory=dict)
+
+    def current(self) -> "_Handover":
+        if self.run != engine.current_run():
+            self.run, self.saved, self.gradients, self.senders = engine.current_run(), [], {}, {}
+        return self
+
+
+def _link(device: torch.device) -> torch.Tensor:
+    return torch.empty(0, dtype=torch.float32, device=device)
 
 
 class _Inputs(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, backward: Backward, handover: list[Any], link: list[torch.Tensor], *inputs: Any) -> Any:
+    def forward(ctx: Any, backward: Backward, handover: _Handover, device: torch.device, *inputs: Any) -> Any:
         ctx.run, ctx.handover = backward, handover
         ctx.set_materialize_grads(False)
-        return link.pop()
+        return _link(device)
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> Any:
-        gradients, saved = ctx.handover.pop(), ctx.handover.pop()
-        return None, None, None, *ctx.run(saved, gradients)
+        gradients = ctx.run(ctx.handover.saved, ctx.handover.gradients)
+        for (node, _), gradient in zip(ctx.next_functions, gradients, strict=True):
+            if gradient is None and hasattr(node, "variable"):
+                engine.skip_hooks_without_gradient(node.variable)
+        return None, None, None, *gradients
 
 
-class _Outputs(torch.autograd.Function):
+class _Saved(torch.autograd.Function):
     @staticmethod
-    def forward(
-        ctx: Any, link: torch.Tensor, handover: list[Any], saved: list[Any], outputs: list[Any], aliased: Any
-    ) -> Any:
+    def forward(ctx: Any, link: torch.Tensor, handover: _Handover, saved: list[Any]) -> Any:
         ctx.set_materialize_grads(False)
         ctx.handover, ctx.device = handover, link.device
         ctx.others = {index: value for index, value in enumerate(saved) if not isinstance(value, torch.Tensor)}
         ctx.save_for_backward(*(None if index in ctx.others else value for index, value in enumerate(saved)))
-        # Autograd refuses a write to a view made here. That is wanted only where another tensor would change with it.
-        return tuple(out.view_as(out) if shares else out.detach() for out, shares in zip(outputs, aliased, strict=True))
+        return _link(link.device)
 
     @staticmethod
-    def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+    def backward(ctx: Any, _: Any) -> Any:
         if torch.is_grad_enabled():
             raise TracefitError(
                 "create_graph=True is not supported: a compiled backward pass cannot be differentiated again. "
                 "Take the inner gradient inside the module's forward, where it is captured too."
             )
-        saved = [ctx.others.get(index, value) for index, value in enumerate(ctx.saved_tensors)]
+        ctx.handover.current().saved = [ctx.others.get(index, value) for index, value in enumerate(ctx.saved_tensors)]
         ctx.maybe_clear_saved_tensors()
-        ctx.handover[:] = saved, list(gradients)
-        return torch.empty(0, dtype=torch.float32, device=ctx.device), None, None, None, None
+        return _link(ctx.device), None, None
+
+
+class _Output(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, handover: _Handover, output: Output, box: list[Any], link: Any, *made_from: Any) -> Any:
+        ctx.set_materialize_grads(False)
+        ctx.handover, ctx.output, ctx.device = handover, output, link.device
+        ctx.likes = [(each.shape, each.dtype, each.device) for each in made_from]
+        # Autograd refuses a write to a view made here. That is wanted only where another tensor would change with it.
+        return box[0].view_as(box[0]) if output.is_aliased else box[0].detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: torch.Tensor | None) -> Any:
+        handover, output = ctx.handover.current(), ctx.output
+        if (outside := from_outside(gradient, handover.senders.get(output.index, set()))) is not None:
+            handover.gradients[output.index] = outside
+        if gradient is None:
+            return (None,) * (4 + len(ctx.likes))
+        for index in output.made_from:
+            handover.senders.setdefault(index, set()).add(output.index)
+        link = None if outside is None else _link(ctx.device)
+        return None, None, None, link, *(Incomplete(*like, {output.index}) for like in ctx.likes)
 
 
 def connect(
-    inputs: Sequence[torch.Tensor],
-    outputs: list[torch.Tensor],
-    aliased: Sequence[bool],
-    saved: list[Any],
-    backward: Backward,
-) -> Sequence[torch.Tensor]:
-    """`outputs`, with `backward` as their way back to `inputs`."""
-    handover: list[Any] = []
-    link = torch.empty(0, dtype=torch.float32, device=outputs[0].device)
+    inputs: Sequence[torch.Tensor], values: list[Any], outputs: Sequence[Output], saved: list[Any], backward: Backward
+) -> None:
+    """Give the `outputs` among `values` `backward` as their way to `inputs`. Each must follow those it is made from."""
+    handover = _Handover()
     with torch.enable_grad():
-        return _Outputs.apply(_Inputs.apply(backward, handover, [link], *inputs), handover, saved, outputs, aliased)
+        link = _Inputs.apply(backward, handover, values[outputs[0].index].device, *inputs)
+        link = _Saved.apply(link, handover, saved)
+        for output in outputs:
+            made_from = (values[index] for index in output.made_from)
+            values[output.index] = _Output.apply(handover, output, [values[output.index]], link, *made_from)
+            if output.retains_grad:
+                values[output.index].retain_grad()

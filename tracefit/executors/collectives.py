@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tracefit.compat.collectives import all_gather_single, reduce_scatter_single
 from tracefit.executors.symbols import Named, Operator
 from tracefit.ir import Tag
 from tracefit.ranks import lost_contact
@@ -45,7 +46,7 @@ def start_all_gather(shard: torch.Tensor, rows: int, group: dist.ProcessGroup) -
     counts = rows_by_rank(rows, group.size())
     if has_native_collectives(shard, group):
         whole = shard.new_empty(counts[0] * len(counts), *shard.shape[1:])
-        work = dist.all_gather_into_tensor(as_bytes(whole), as_bytes(_padded(shard, counts[0])), group, async_op=True)
+        work = all_gather_single(as_bytes(whole), as_bytes(_padded(shard, counts[0])), group, async_op=True)
         return Pending([work], lambda: whole[:rows])
 
     whole = shard.new_empty(rows, *shard.shape[1:])
@@ -65,7 +66,7 @@ def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pe
     if has_native_collectives(gradient, group):
         mean = gradient.new_empty(counts[0], *rest)
         whole = _padded(gradient, counts[0] * ranks)
-        work = dist.reduce_scatter_tensor(_real(mean), _real(whole), dist.ReduceOp.AVG, group, async_op=True)
+        work = reduce_scatter_single(_real(mean), _real(whole), dist.ReduceOp.AVG, group, async_op=True)
         return Pending([work], lambda: mean[:own])
 
     parts = gradient.new_empty(ranks * own, *rest)

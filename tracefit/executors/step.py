@@ -1,7 +1,5 @@
 """One compiled call: real tensors in, through the forward trace, and on to autograd and the caller."""
 
-import functools
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tracefit.capture.joint import Capture
-from tracefit.capture.signature import as_captured, overlap
+from tracefit.capture.signature import as_captured, gaps, overlap
 from tracefit.capture.state import State
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
@@ -42,6 +40,7 @@ class Step:
         self._forward = forward
         self._backward_for = backward_for
         self._reads_offsets = reads_offsets
+        self._keeps_strides = {at for at in captured.strided if gaps(captured.state.tensors[at])}
         self._inputs = [
             _Input(
                 position,
@@ -59,8 +58,6 @@ class Step:
         self._symbols = list(captured.symbols.values())
         self._epilogue = captured.epilogue
         self._differentiable = captured.differentiable_outputs
-        self._aliased = [index in captured.aliased_outputs for index in self._differentiable]
-        self._feeding_others = captured.feeding_others
         self._output_count = captured.output_count
 
     def check(self, state: State) -> None:
@@ -77,17 +74,14 @@ class Step:
     def __call__(self, state: State) -> Any:
         tensors = [state.tensors[each.position] for each in self._inputs]
         with torch.set_grad_enabled(self._backward_for is not None):
-            given = [self._prepared(tensor) for tensor in tensors]
+            given = [self._prepared(state.tensors[each.position], each) for each in self._inputs]
         sizes = [state.tensors[position].size(dim) for position, dim in self._symbols]
         outputs, saved = map(list, self._forward(*(dtensor.local(tensor).detach() for tensor in given), *sizes))
 
         call = _Call(self, tensors)
         if self._backward_for is not None:
             inputs = [tensor for tensor, each in zip(given, self._inputs, strict=True) if each.differentiable]
-            raw = [outputs[index] for index in self._differentiable]
-            connected = autograd.connect(inputs, raw, self._aliased, saved, call.backward)
-            for index, output in zip(self._differentiable, connected, strict=True):
-                outputs[index] = output
+            autograd.connect(inputs, outputs, self._differentiable, saved, call.backward)
 
         for each, tensor in zip(self._inputs, tensors, strict=True):
             if each.written_as is not None:
@@ -96,12 +90,14 @@ class Step:
             if each.requires_grad is not None:
                 tensor.requires_grad_(each.requires_grad)
         if self._backward_for is not None:
-            call.watch(outputs)
+            call.note_versions()
         return self._epilogue(outputs, state)
 
-    def _prepared(self, tensor: torch.Tensor) -> torch.Tensor:
+    def _prepared(self, tensor: torch.Tensor, place: _Input) -> torch.Tensor:
         if isinstance(tensor, DTensor):
             return tensor
+        if self._reads_offsets and place.position in self._keeps_strides:
+            raise TracefitError(f"The model writes to {place.path} and reads by strides. Pass a contiguous tensor.")
         tensor = as_captured(tensor)
         return tensor.clone() if self._reads_offsets and tensor.storage_offset() else tensor
 
@@ -119,18 +115,15 @@ class _Call:
             if isinstance(tensor, DTensor) or each.written_in_backward
         }
 
-    def watch(self, outputs: Sequence[Any]) -> None:
+    def note_versions(self) -> None:
         self._versions = {index: tensor._version for index, tensor in self._tensors.items()}
-        self._inner_outputs = {index: weakref.ref(outputs[index]) for index in self._step._feeding_others}
 
-    def backward(self, saved: list[Any], gradients: Gradients) -> Gradients:
+    def backward(self, saved: list[Any], gradients: dict[int, torch.Tensor]) -> Gradients:
         step = self._step
         assert step._backward_for is not None
-        incoming: Gradients = [None] * step._output_count
-        for index in reversed(step._differentiable):
-            incoming[index] = _contiguous(gradients.pop())
+        incoming = [_contiguous(gradients.pop(index, None)) for index in range(step._output_count)]
         present = sum(1 << index for index, gradient in enumerate(incoming) if gradient is not None)
-        results = step._backward_for(present, functools.partial(self._check, present))(saved, incoming)
+        results = step._backward_for(present, self._check)(saved, incoming)
 
         for index, value in enumerate(results["written"]):
             if value is not None:
@@ -142,20 +135,12 @@ class _Call:
             if each.differentiable
         ]
 
-    def _check(self, present: int) -> None:
+    def _check(self) -> None:
         for index, tensor in self._tensors.items():
             if tensor._version != self._versions[index]:
                 raise TracefitError(
                     f"{self._step._inputs[index].path} was modified between the forward pass and its backward pass. "
                     "Call backward() before the optimizer's step, and before the next call if the model changes it."
-                )
-        for index, others in self._step._feeding_others.items():
-            output = self._inner_outputs[index]()
-            if output is not None and others & present and (output.retains_grad or output._backward_hooks):
-                raise TracefitError(
-                    "A hook or retain_grad() is set on an output from which the model computed another output, and the "
-                    "gradient between them stays inside the trace. Compute the later output, such as the loss, "
-                    "outside the model."
                 )
 
 

@@ -8,6 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from tracefit.compat import engine
 from tracefit.errors import TracefitError
 from tracefit.executors.collectives import from_first_rank
 from tracefit.materialize.progress import progress
@@ -59,15 +60,22 @@ def _install(slot: Slot, local: torch.Tensor, layout: Layout) -> None:
     old = slot.tensor
     if slot.is_parameter:
         new: torch.Tensor = layout.as_parameter(local, old.shape, old.requires_grad)
-        for hook in (old._backward_hooks or {}).values():
-            new.register_hook(hook)
-        for hook in (old._post_accumulate_grad_hooks or {}).values():
-            new.register_post_accumulate_grad_hook(hook)
+        if old.requires_grad:
+            engine.move_hooks(old, new)
+            old.register_hook(functools.partial(_refuse_gradient, slot.name))
         _replaced[old] = slot.name
     else:
         new = torch.nn.Parameter(local, old.requires_grad) if isinstance(old, torch.nn.Parameter) else local
     vars(new).update(vars(old))
     slot.replace(new)
+
+
+def _refuse_gradient(name: str, gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        raise TracefitError(
+            f"A gradient flows to the {name} that thunder.jit has replaced, where it would be lost. A variable, "
+            "closure or view from before thunder.jit still holds it. Read it from the model each time."
+        )
 
 
 @functools.cache

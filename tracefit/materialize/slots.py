@@ -20,7 +20,6 @@ class Slot:
     name: str
     keys: list[str] = field(default_factory=list)  # In the state dict. Several if it is tied, none if it is computed.
     is_parameter: bool = False
-    is_buffer: bool = False
     places: list[tuple[Store, object]] = field(default_factory=list)
 
     def describe(self) -> str:
@@ -37,7 +36,7 @@ def slots_of(model: nn.Module) -> list[Slot]:
     """Parameters, buffers, and the other tensors on the model that are on the meta device."""
     slots = {id(tensor): Slot(tensor, name, is_parameter=True) for name, tensor in model.named_parameters()}
     for name, tensor in model.named_buffers():
-        slots.setdefault(id(tensor), Slot(tensor, name, is_buffer=True))
+        slots.setdefault(id(tensor), Slot(tensor, name))
     for key, tensor in model.state_dict(keep_vars=True).items():
         if id(tensor) in slots:
             slots[id(tensor)].keys.append(key)

@@ -33,8 +33,10 @@ class Compiled:
 class Program:
     """The forward pass, and a backward pass for each set of outputs that turns out to have gradients."""
 
-    def __init__(self, joint: TraceCtx, ranks: Ranks, sharding: Sharding | None, regions: Sequence[Region]) -> None:
-        self._ranks = ranks
+    def __init__(
+        self, name: str, joint: TraceCtx, ranks: Ranks, sharding: Sharding | None, regions: Sequence[Region]
+    ) -> None:
+        self._name, self._ranks = name, ranks
         joint_passes: list[Pass] = []
         self._last_passes: list[Pass] = [del_last_used]
         if sharding is not None:
@@ -46,7 +48,7 @@ class Program:
         traces = _run([verify(joint)], joint_passes)
         forward, self._backward = map(verify, split(traces[-1]))
         verify_effects(traces[-1], forward, self._backward)
-        self.forward = _finish("a forward pass", ranks, _run([*traces, forward], self._last_passes))
+        self.forward = _finish(f"a forward pass of {name}", ranks, _run([*traces, forward], self._last_passes))
         self._backwards: dict[int, Compiled] = {}
 
     def backward(self, present: int) -> Compiled:
@@ -54,7 +56,7 @@ class Program:
         if present not in self._backwards:
             pruned = verify(prune_gradients(self._backward, present))
             traces = _run([self._backward, pruned], self._last_passes)
-            self._backwards[present] = _finish("a backward pass", self._ranks, traces)
+            self._backwards[present] = _finish(f"a backward pass of {self._name}", self._ranks, traces)
         return self._backwards[present]
 
 

@@ -1,6 +1,6 @@
 """Specialising the backward trace to the outputs that have a gradient."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors import sizes
-from tracefit.executors.aten import operator_for
+from tracefit.executors.aten import operator_for, overload_of
 from tracefit.ir import (
     Names,
     Reach,
@@ -18,6 +18,7 @@ from tracefit.ir import (
     needed_for,
     ops_of,
     placed_like,
+    proxies_in,
     results_of,
     rewritten,
     substitute,
@@ -25,6 +26,11 @@ from tracefit.ir import (
     with_inputs,
 )
 from tracefit.transforms.split import is_symbol
+
+aten = torch.ops.aten
+_PRODUCTS = (aten.mul, aten.mm, aten.bmm)
+_SUMS = (aten.add, aten.sub)
+_LINEAR_IN_FIRST = (aten.div, aten.neg, aten.clone, aten.sum, aten.tril, aten.triu, aten._to_copy, aten._unsafe_view)
 
 
 def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
@@ -38,6 +44,7 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
     names = Names(backward)
     symbols: dict[str, Value] = {}
     absent: set[str] = set()
+    zero: dict[str, set[object]] = {}  # Absent only because its value is known: it still counts as a gradient.
     same_as: dict[str, Any] = {}
     ops: list[BoundSymbol] = []
 
@@ -54,17 +61,37 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
             ops.append(op.from_bsym(output=kept))
         elif Tag.ACCUMULATE in op.tags and (rest := [arg for arg in op.args if arg.name not in absent]) and missing:
             same_as[op.output.name] = rest[0]
-        elif (missing and reach is None) or (reach is not None and not reach.outputs & present):
+        elif (missing and reach is None and zero.keys().isdisjoint(missing)) or (
+            reach is not None and not reach.outputs & present
+        ):
             absent.update(proxy.name for proxy in op.flat_proxy_outs)
-        else:  # Like eager, a node with some of its gradients gets zeros for the others.
+        elif Tag.ACCUMULATE not in op.tags and _keeps_zeros(op, missing):
+            absent.update(proxy.name for proxy in op.flat_proxy_outs)
+            zero.update((proxy.name, placed_like(op)) for proxy in op.flat_proxy_outs)
+        else:  # A node with some of its gradients gets zeros for the others.
             zeros = {}
             for name, proxy in missing.items():
                 ops += _zeros_like(proxy, symbols, names, placed_like(op))
                 zeros[name] = ops[-1].output
             ops.append(with_inputs(op, zeros))
 
-    results = substitute(substitute(results_of(backward), same_as), dict.fromkeys(absent))
+    results = substitute(results_of(backward), same_as)
+    final: dict[str, Any] = dict.fromkeys(absent)
+    for proxy in proxies_in(results):
+        if proxy.name in zero and final[proxy.name] is None:
+            ops += _zeros_like(proxy, symbols, names, zero[proxy.name])
+            final[proxy.name] = ops[-1].output
+    results = substitute(results, final)
     return rewritten(backward, "tracefit's prune_gradients", needed_for(results, ops), results=results)
+
+
+def _keeps_zeros(op: BoundSymbol, zeros: Collection[str]) -> bool:
+    """Computing such a result could give NaN, as 0/0 does for the unused eigenvectors of equal eigenvalues."""
+    kind = getattr(overload_of(op), "overloadpacket", None)
+    is_zero = [getattr(arg, "name", None) in zeros for arg in op.args]
+    if kind in _PRODUCTS or kind in _SUMS:
+        return any(is_zero) if kind in _PRODUCTS else all(is_zero)
+    return (Tag.VIEW in op.tags or kind in _LINEAR_IN_FIRST) and is_zero[0]
 
 
 def _zeros_like(tensor: Tensor, symbols: dict[str, Value], names: Names, tags: set[object]) -> Iterator[BoundSymbol]:

@@ -1,0 +1,51 @@
+"""torch's autograd engine, where it has no public interface."""
+
+import functools
+from collections import OrderedDict
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+
+def current_run() -> int:
+    return torch._C._current_graph_task_id()
+
+
+def in_forward_mode() -> bool:
+    return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def move_hooks(old: Any, new: Any) -> None:
+    """The dicts themselves move, so that the handles of their hooks still remove them."""
+    if old._backward_hooks is not None:
+        new._backward_hooks, old._backward_hooks = old._backward_hooks, OrderedDict()
+    if old._post_accumulate_grad_hooks is not None:
+        new._post_accumulate_grad_hooks = old._post_accumulate_grad_hooks
+
+
+class _Gate:
+    """Registered as a leaf's hook, it sees whether a gradient arrives, and lets the other hooks run only then."""
+
+    is_open = True
+
+    def __call__(self, gradient: torch.Tensor | None) -> None:
+        self.is_open = gradient is not None
+
+    def guard(self, hook: Callable[[Any], Any], argument: Any) -> Any:
+        is_absent = argument is None or (argument.is_leaf and argument.requires_grad and not self.is_open)
+        return None if is_absent else hook(argument)
+
+
+def skip_hooks_without_gradient(leaf: Any) -> None:
+    """The engine calls the hooks of all inputs of a node. Eager would never reach those that get no gradient."""
+    tables = [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
+    if not tables:
+        return
+    gate = next((hook for hook in (leaf._backward_hooks or {}).values() if isinstance(hook, _Gate)), None)
+    if gate is None:
+        leaf.register_hook(gate := _Gate())
+    for table in tables:
+        for key, hook in table.items():
+            if hook is not gate and getattr(hook, "func", None) != gate.guard:
+                table[key] = functools.partial(gate.guard, hook)
