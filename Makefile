@@ -22,8 +22,7 @@ bench: .venv/installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.fsdp
 	$(BIN)/python -m benchmarks.load
 
-# The start-up hook is copied at installation, even an editable one.
-.venv/installed: pyproject.toml tracefit/compat/startup.py tracefit/compat/startup.pth
+.venv/installed: pyproject.toml tracefit/compat/startup.pth
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet '$(TORCH)'
 	$(BIN)/pip install --quiet --editable '.[hf,dev]'

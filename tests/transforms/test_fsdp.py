@@ -186,7 +186,7 @@ def most_gathered_bytes(trace):
             held[op.output.name] = op.output.name, 2 * 4 * op.args[0].numel
         elif op.tags & {Tag.WAIT, Tag.VIEW} and op.args[0].name in held:
             held |= {result.name: held[op.args[0].name] for result in op.flat_proxy_outs}
-        elif op.sym.name == "del":
+        elif op.sym.name == "python_del":
             held = {name: each for name, each in held.items() if name not in {arg.name for arg in op.flat_proxy_args}}
         most = max(most, sum(size for _, size in set(held.values())))
     return most

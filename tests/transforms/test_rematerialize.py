@@ -135,7 +135,7 @@ def run_program(self, x):
 @given(
     st.lists(PROGRAMS, min_size=1, max_size=3),
     st.sampled_from([None, "1", "*.linear", [nn.BatchNorm1d, "0"]]),
-    st.sets(st.sampled_from([aten.addmm, aten.bernoulli_, aten.mul, aten.native_batch_norm])),
+    st.sets(st.sampled_from([aten.addmm, aten.bernoulli_, aten.mul, aten._native_batch_norm_legit_functional])),
 )
 def test_random_programs_match_eager(programs, modules, keep):
     torch.manual_seed(0)

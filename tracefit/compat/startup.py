@@ -3,8 +3,8 @@
 Thunder 0.2.6 reads, while it is imported, attributes that torch has dropped: five named-tensor methods (gone in
 2.13) and `Function.apply.__func__` (gone in 2.14). The finder below lends them for the length of that import.
 
-The wheel also installs this file as `_tracefit_startup`, which `tracefit.pth` loads in every interpreter of the
-environment. So it imports only `os` and `sys` at the top, and nothing of tracefit anywhere.
+`startup.pth`, which is installed as `tracefit.pth`, runs this file in every interpreter of the environment.
+So it imports only `os` and `sys` at the top, and nothing of tracefit anywhere.
 """
 
 import os
@@ -83,6 +83,5 @@ def install() -> None:
         sys.meta_path.insert(0, ThunderFinder())
 
 
-def install_at_startup() -> None:
-    if os.environ.get("TRACEFIT_NO_IMPORT_HOOK", "") in ("", "0"):
-        install()
+if __name__ == "_tracefit_startup" and os.environ.get("TRACEFIT_NO_IMPORT_HOOK", "") in ("", "0"):
+    install()

@@ -35,6 +35,9 @@ class Incomplete(torch.Tensor):
         self.senders, self.outside = senders, outside
         return self
 
+    def __init__(self, *args: Any) -> None:
+        super().__init__()
+
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<unavailable: {_REFUSAL}>"
 
