@@ -4,6 +4,7 @@ Each measurement is the first load of fresh processes that have done their impor
 """
 
 import dataclasses
+import gc
 import multiprocessing
 import os
 import re
@@ -49,6 +50,7 @@ def one_rank(load, folder, rank, meeting):
     os.environ.update(RANK=str(rank), LOCAL_RANK=str(rank), WORLD_SIZE=str(RANKS))
     torch.set_num_threads(1)
     dist.init_process_group("gloo", f"file://{meeting}", rank=rank, world_size=RANKS)
+    gc.collect()  # Or the first to allocate would pay for a collection of what the imports left.
     dist.barrier()
     Path("/proc/self/clear_refs").write_text("5")  # Resets the high-water mark.
     before, start = resident_bytes("VmRSS"), time.perf_counter()

@@ -120,7 +120,7 @@ STEPS = [
     lambda self, a, b: a.clone().add_(b).relu_(),
     lambda self, a, b: torch.cat([a.chunk(2, 1)[1], b[:, :2]], 1),
     lambda self, a, b: a.detach() + b.sort(0).values,
-    lambda self, a, b: a.view(-1).view(a.shape),
+    lambda self, a, b: a.reshape(-1).view(a.shape),
 ]
 PROGRAMS = st.lists(st.tuples(st.sampled_from(STEPS), st.integers(1, 4), st.integers(1, 4)), min_size=1, max_size=6)
 

@@ -4,7 +4,6 @@ Rows are read with `readinto`. A memory map would count each page that is touche
 """
 
 import contextlib
-import ctypes
 import math
 import mmap
 from collections.abc import Callable, Iterator, Sequence
@@ -96,14 +95,6 @@ def _fill(flat: torch.Tensor, file: BinaryIO, start: int) -> None:
         raise OSError("the file ends too early")
 
 
-def _prefer_huge_pages(blank: torch.Tensor) -> None:
-    """Otherwise, loading into fresh memory spends more time on page faults than on reading. It is only advice."""
-    if blank.is_cpu and blank.nbytes >= 2**21 and hasattr(mmap, "MADV_HUGEPAGE"):
-        skipped = -blank.data_ptr() % mmap.PAGESIZE
-        start, length = blank.data_ptr() + skipped, (blank.nbytes - skipped) // mmap.PAGESIZE * mmap.PAGESIZE
-        ctypes.CDLL(None).madvise(ctypes.c_void_p(start), ctypes.c_size_t(length), mmap.MADV_HUGEPAGE)
-
-
 @dataclass(frozen=True)
 class Piece:
     """A box inside a tensor. `locate` may be slow, and raises if the piece is damaged."""
@@ -140,7 +131,6 @@ class Stored:
     def read(self, rows: range | None, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
         """`rows`, or all of it."""
         result = torch.empty(self.shape if rows is None else (len(rows), *self.shape[1:]), dtype=dtype, device=device)
-        _prefer_huge_pages(result)
         self.read_into(result, rows)
         return result
 
