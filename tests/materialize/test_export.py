@@ -50,6 +50,11 @@ def test_the_sources_files_come_along_and_stale_weights_go(tmp_path):
     assert {path.name for path in target.iterdir()} == names
     assert json.loads((target / "generation_config.json").read_text())["temperature"] == 0.25
 
+    (target / "tokenizer.json").write_text("with my tokens")
+    with pytest.warns(UserWarning, match="keeps its own tokenizer"):
+        export(target, loaded(lambda: construct("llama"), source))
+    assert (target / "tokenizer.json").read_text() == "with my tokens"
+
 
 def test_a_weight_that_was_untied_by_hand_stays_untied(tmp_path):
     model = build("qwen2")

@@ -159,3 +159,51 @@ def test_a_constructor_that_would_fail():
         model = nn.ParameterList([torch.empty(3).normal_(std=-1.0)])
     with pytest.raises(TracefitError, match="Initialising 0 fails"):
         jit(model, Materialize())
+
+
+def in_a_list(tensor):
+    tensor[[0, 2]] = 5.0
+    return tensor[[3, 0]] + tensor.new([1.0, 2.0])
+
+
+def with_two_generators():
+    own = torch.Generator().manual_seed(0)
+    return torch.stack([torch.randn(3, generator=own if index % 3 else None) for index in range(6)])
+
+
+def after_a_forward():
+    norm = nn.BatchNorm1d(3)
+    norm(torch.randn(4, 3))
+    return norm.running_var
+
+
+UNUSUAL = {
+    "a list as an index": lambda: in_a_list(torch.randn(4)),
+    "a conjugate": lambda: (torch.tensor([1j]).conj() * 2).imag + torch.tensor([3j]).conj().imag,
+    "two generators with one seed": with_two_generators,
+    "batch statistics": after_a_forward,
+    "a draw with no meta kernel": lambda: torch.randn(1) + torch.distributions.Beta(1.0, 2.0).sample((3,)),
+}
+
+
+@pytest.mark.parametrize("name", UNUSUAL)
+def test_unusual_constructors(name):
+    def make():
+        torch.manual_seed(0)
+        return nn.ParameterList([UNUSUAL[name]().detach(), torch.randn(3)])
+
+    assert_equal(full_state_dict(loaded(make)), make().state_dict())
+
+
+@pytest.mark.parametrize("change", [lambda model: nn.init.zeros_(model.weight), nn.Module.bfloat16])
+def test_a_change_after_the_block_is_refused(change):
+    change(model := on_meta(nn.Linear, 4, 4))
+    with pytest.raises(TracefitError, match="inside `with tracefit"):
+        jit(model, Materialize())
+
+
+def test_from_pretrained_inside_the_block(tmp_path):
+    eager = build("llama")
+    eager.save_pretrained(tmp_path)
+    jitted = loaded(lambda: type(eager).from_pretrained(tmp_path), tmp_path)
+    assert_equal(dict(jitted.named_buffers()), dict(eager.named_buffers()))

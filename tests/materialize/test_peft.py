@@ -76,3 +76,19 @@ def test_the_adapter_the_merged_model_and_a_checkpoint(name, base, tmp_path):
     assert_equal(full_state_dict(loaded(make, tmp_path / "checkpoint", FSDP())), state)
     load(tmp_path / "checkpoint", fresh := loaded(make, base))
     assert_equal(full_state_dict(fresh), state)
+
+
+def test_trained_adapters_are_never_silently_replaced(base, tmp_path):
+    trained = adapted(build("qwen2"), init_lora_weights=False)
+    torch.save(trained.state_dict(), tmp_path / "all.pt")
+    with pytest.raises(TracefitError, match=r"lacks .*o_proj\.lora_A"):
+        loaded(lambda: adapted(construct("qwen2"), target_modules=["q_proj", "up_proj", "o_proj"]), tmp_path / "all.pt")
+
+
+def test_an_adapter_and_a_model_do_not_share_a_folder(base, tmp_path):
+    jitted = loaded(lambda: adapted(construct("qwen2")), base)
+    with pytest.raises(TracefitError, match="already holds a model"):
+        export(base, jitted)
+    export(tmp_path / "adapter", jitted)
+    with pytest.raises(TracefitError, match="already holds an adapter"):
+        export(tmp_path / "adapter", jitted, merge=True)

@@ -5,6 +5,7 @@ import resource
 import signal
 from pathlib import Path
 
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
@@ -215,3 +216,14 @@ def test_a_checkpoint_that_does_not_fit_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("tracefit.materialize.load.FORMAT_VERSION", 0)
     with pytest.raises(TracefitError, match="format version 1, which is newer"):
         load(tmp_path, model)
+
+
+def test_a_wrong_bit_in_the_metadata(tmp_path):
+    model, optimizer = start(0)
+    optimizer.param_groups[0]["lr"] = numpy.float64(0.5)
+    save(tmp_path, model, optimizer)
+    data = (tmp_path / ".metadata").read_bytes()
+    for position in (*range(0, len(data), 401), len(data) - 70, len(data) - 1):
+        (tmp_path / ".metadata").write_bytes(data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :])
+        with pytest.raises(TracefitError, match="checksum"):
+            load(tmp_path, model, optimizer)

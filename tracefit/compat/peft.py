@@ -92,6 +92,9 @@ def _lora_layers(model: nn.Module) -> Iterator[tuple[Any, str, Any]]:
 
 def check_initialisation(model: nn.Module, initialised: Collection[int]) -> None:
     """The other ways either rewrite the base weights, or are silently skipped on the meta device."""
+    for name, parameter in model.named_parameters():
+        if ".trainable_tokens_delta." in name and id(parameter) in initialised:
+            raise TracefitError("peft's trainable tokens need real weights. Use modules_to_save, or a loaded model.")
     for layer, _, config in _lora_layers(model):
         is_plain = config.init_lora_weights in (True, False, "gaussian")
         if not is_plain and any(id(each) in initialised for each in layer.lora_A.parameters()):
@@ -114,7 +117,8 @@ def unknown_without_recording(model: nn.Module) -> set[int]:
     in_base = base_names(model)
     plain = (
         each
-        for layer, _, _ in _lora_layers(model)
+        for layer, _, config in _lora_layers(model)
+        if not config.inference_mode  # As `from_pretrained` sets it, whose weights the meta device has dropped.
         for part in (layer.lora_A, layer.lora_B, layer.lora_embedding_A, layer.lora_embedding_B)
         for each in part.parameters()
     )
@@ -126,9 +130,14 @@ def merged(layer: nn.Module, whole: Callable[[torch.Tensor], torch.Tensor]) -> d
     memo: dict[int, Any] = {id(each): nn.Parameter(whole(each), requires_grad=False) for each in layer.parameters()}
     memo |= {id(each): whole(each) for each in layer.buffers()}
     twin: Any = copy.deepcopy(layer, memo)
-    if hasattr(type(twin), "unload_and_optionally_merge_module"):
-        return twin.unload_and_optionally_merge_module(merge=True, safe_merge=False, adapter_names=None).state_dict()
-    twin.merge()
+    try:
+        if hasattr(type(twin), "unload_and_optionally_merge_module"):
+            return twin.unload_and_optionally_merge_module(
+                merge=True, safe_merge=False, adapter_names=None
+            ).state_dict()
+        twin.merge()
+    except (RuntimeError, ValueError) as error:
+        raise TracefitError(f"peft cannot merge this adapter: {error} Export it without merge=True.") from error
     return twin.get_base_layer().state_dict()
 
 

@@ -33,7 +33,7 @@ class Companions:
             settings = read_json(path)
             try:
                 self._generation = pretrained.generation_config(self._library_model, settings)
-            except (TypeError, ValueError) as error:
+            except (AttributeError, TypeError, ValueError) as error:
                 raise TracefitError(f"{path} has invalid settings: {error} Correct it, or remove it.") from None
 
     def attach(self) -> None:
@@ -60,5 +60,9 @@ def _files_in(place: Place) -> dict[str, Path]:
     except TracefitError as error:  # Not worth losing trained weights over.
         warnings.warn(f"The export gets no tokenizer files. {error}", stacklevel=2)
         return {}
+    return tokenizer_files_in(folder)
+
+
+def tokenizer_files_in(folder: Path) -> dict[str, Path]:
     paths = {path.relative_to(folder).as_posix(): path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)}
     return {name: path for name, path in paths.items() if path.is_file()}

@@ -1,30 +1,33 @@
 """Writing a Hugging Face folder, one tensor at a time."""
 
 import contextlib
+import filecmp
 import os
 import re
 import shutil
 import tempfile
+import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import safetensors
 import torch
 from torch import nn
 
 from tracefit.compat import peft, pretrained
 from tracefit.errors import TracefitError, listing
-from tracefit.materialize.companions import tokenizer_files
-from tracefit.materialize.formats.safetensor import Writer
+from tracefit.materialize.companions import tokenizer_files, tokenizer_files_in
+from tracefit.materialize.formats.safetensor import SINGLE, Writer
 from tracefit.materialize.progress import progress
 from tracefit.materialize.save import as_folder, sync, writing_to
 from tracefit.materialize.state_dict import original, whole
 from tracefit.ranks import Claim
 from tracefit.transforms.sharding.layout import Layout
 
-# What an earlier export may have left that would be loaded instead of this one.
-_MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_(config\.json|model\.safetensors)")
+_MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_DRAFT = re.compile(r"\.export-(\d+)-\w+")
 
 
 def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = False) -> None:
@@ -37,9 +40,10 @@ def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = Fa
     with contextlib.ExitStack() as stack:
         with layout.ranks.together("Every rank must call export, with the same arguments.") as vote:
             path = as_folder(folder)
-            with writing_to(path):
-                draft = stack.enter_context(_draft_in(path)) if layout.is_first else path
             is_adapter = peft.has_adapters(module) and not merge
+            with writing_to(path):
+                _check_not_mixed(path, is_adapter)
+                draft = stack.enter_context(_draft_in(path)) if layout.is_first else path
             contents = _Adapter(module, draft) if is_adapter else _Model(module, draft, merge)
             vote.claim = Claim([f"a call of export with merge={merge}"])
         parts = contents.parts(layout)
@@ -56,7 +60,7 @@ def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = Fa
         with layout.ranks.together(), writing_to(path):
             if layout.is_first:
                 contents.finish()
-                _publish(draft, path, tokenizer_files(module), replaces_model=not is_adapter)
+                _publish(draft, path, tokenizer_files(module))
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,10 @@ class _Adapter:
 
     def write(self, tensors: pretrained.Tensors) -> None:
         blanks = {key: torch.empty(each.shape, device="meta") for key, each in self._state.items()}
-        self._module.save_pretrained(str(self._folder), state_dict=blanks | tensors)
+        try:
+            self._module.save_pretrained(str(self._folder), state_dict=blanks | tensors)
+        except safetensors.SafetensorError as error:
+            raise OSError(error) from error
 
     def finish(self) -> None:
         (self._folder / "README.md").unlink(missing_ok=True)  # An empty template, which must not replace the user's.
@@ -144,24 +151,50 @@ class _Model:
             pretrained.save_configs(self._library_model, self._folder, self._is_untied)
 
 
+def _check_not_mixed(folder: Path, is_adapter: bool) -> None:
+    """`from_pretrained` would apply the adapter to the model, even if that has it merged in."""
+    names = os.listdir(folder) if folder.is_dir() else []
+    if any(map(_MODEL_FILES.fullmatch, names)) if is_adapter else "adapter_config.json" in names:
+        raise TracefitError(
+            f"{folder} already holds {'a model' if is_adapter else 'an adapter'}. Export to another folder."
+        )
+
+
 @contextlib.contextmanager
 def _draft_in(folder: Path) -> Iterator[Path]:
     folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=folder) as draft:
+    for path in folder.iterdir():
+        if (match := _DRAFT.fullmatch(path.name)) and not _is_running(int(match[1])):
+            shutil.rmtree(path, ignore_errors=True)
+    with tempfile.TemporaryDirectory(prefix=f".export-{os.getpid()}-", dir=folder) as draft:
         yield Path(draft)
 
 
-def _publish(draft: Path, folder: Path, companions: dict[str, Path], replaces_model: bool) -> None:
-    """Only now is anything in `folder` touched."""
+def _is_running(process: int) -> bool:
+    try:
+        os.kill(process, 0)
+    except OSError as error:
+        return not isinstance(error, ProcessLookupError)
+    return True
+
+
+def _publish(draft: Path, folder: Path, companions: dict[str, Path]) -> None:
+    """Only now is anything in `folder` touched. If this is cut short, files are missing, but old and new never mix."""
+    present = tokenizer_files_in(folder)
+    if companions and any(
+        not filecmp.cmp(path, companions.get(name, os.devnull), False) for name, path in present.items()
+    ):
+        warnings.warn(f"{folder} keeps its own tokenizer files, which differ from the source's.", stacklevel=3)
+        companions = {}
     for companion, source in companions.items():
         (draft / companion).parent.mkdir(exist_ok=True)
         shutil.copyfile(source, draft / companion)
-    files = sorted(path.relative_to(draft) for path in draft.rglob("*") if path.is_file())
+    files = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
     for name in files:
         sync(draft / name)
+    for path in folder.iterdir():
+        if _MODEL_FILES.fullmatch(path.name) and not (path.name == SINGLE and Path(SINGLE) in files):
+            path.unlink(missing_ok=True)
     for name in files:
         (folder / name).parent.mkdir(exist_ok=True)
         (draft / name).replace(folder / name)
-    for path in folder.iterdir() if replaces_model else ():
-        if _MODEL_FILES.fullmatch(path.name) and Path(path.name) not in files:
-            path.unlink()

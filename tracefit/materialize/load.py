@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.formats.distributed import METADATA, Folder
-from tracefit.materialize.formats.stored import Stored
+from tracefit.materialize.formats.stored import Stored, damaged
 from tracefit.materialize.save import FORMAT_VERSION, as_folder, generators, parameter_names
 from tracefit.materialize.source import misfit
 from tracefit.materialize.state_dict import original
@@ -51,6 +51,8 @@ class _Saved:
             raise TracefitError(f"{path} was not written by tracefit.save. Load its weights with Materialize.")
         if (version := folder.read_object("tracefit.format_version")) != FORMAT_VERSION:
             raise TracefitError(f"{path} has format version {version}, which is newer than this tracefit. Upgrade it.")
+        if not folder.is_sealed:
+            raise damaged(path / METADATA, "it has lost its checksum")
 
         self.files = folder.files
         self._path, self._layout, self._folder = path, layout, folder

@@ -28,6 +28,8 @@ class View:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
     offset: int
+    is_conj: bool
+    is_neg: bool
 
 
 @dataclass(eq=False)
@@ -51,24 +53,46 @@ class Step:
     reads: list[Memory]
     replaces: list[Memory]  # Those whose earlier contents no longer matter.
     draw: Draw | None = None
+    is_blank: bool = False  # It only allocates.
     time: float = field(default_factory=lambda: next(_clock))
 
 
 _memories: "weakref.WeakKeyDictionary[torch.UntypedStorage, Memory]" = weakref.WeakKeyDictionary()
-_versions = WeakTensorKeyDictionary()
+_stamps = WeakTensorKeyDictionary()
 
 
 def view_of(tensor: torch.Tensor) -> View:
     storage = tensor.untyped_storage()
-    memory = _memories.setdefault(storage, Memory())
+    memory = _memories.get(storage) or _memories.setdefault(storage, Memory())
     memory.nbytes = max(memory.nbytes, storage.nbytes())
-    return View(memory, tensor.dtype, tuple(tensor.shape), tensor.stride(), int(tensor.storage_offset()))
+    return View(
+        memory,
+        tensor.dtype,
+        tuple(tensor.shape),
+        tensor.stride(),
+        int(tensor.storage_offset()),
+        tensor.is_conj(),
+        tensor.is_neg(),
+    )
+
+
+def _stamp(tensor: torch.Tensor) -> tuple[int, Memory]:
+    return 0 if tensor.is_inference() else tensor._version, view_of(tensor).memory
 
 
 def seal(tensor: torch.Tensor) -> None:
-    """Recording ends. A later write to `tensor` will make its record stale."""
-    _versions[tensor] = tensor._version
+    """Recording ends. A later write to `tensor`, or a cast of it, will make its record stale."""
+    _stamps[tensor] = _stamp(tensor)
 
 
 def is_stale(tensor: torch.Tensor) -> bool:
-    return _versions.get(tensor, tensor._version) != tensor._version
+    return tensor in _stamps and _stamps[tensor] != _stamp(tensor)
+
+
+def up_to_date() -> list[weakref.ref[torch.Tensor]]:
+    """The tensors of earlier recordings that a new one can go on with."""
+    return [weakref.ref(tensor) for tensor in list(_stamps) if not is_stale(tensor)]
+
+
+def was_never_recorded(tensor: torch.Tensor) -> bool:
+    return not (is_stale(tensor) or view_of(tensor).memory.writes)

@@ -7,14 +7,17 @@ import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy
 import torch
 from torch._ops import OpOverload
+from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from tracefit.compat.functional import replaced, without_callers_hooks
-from tracefit.materialize.log import Step, seal, view_of
+from tracefit.errors import TracefitError
+from tracefit.materialize.log import Step, seal, up_to_date, view_of
 from tracefit.materialize.replay import Replay
 from tracefit.materialize.streams import Streams
 
@@ -24,7 +27,9 @@ _META, _CPU = torch.device("meta"), torch.device("cpu")
 # These write every element of their first argument without reading it.
 _OVERWRITES = {aten.bernoulli_, aten.copy_, aten.fill_, aten.normal_, aten.random_, aten.uniform_, aten.zero_}
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_READS_MEMORY = {torch.Tensor.tolist, torch.Tensor.numpy, torch.Tensor.__array__}
+_READS_MEMORY = {torch.Tensor.tolist, torch.Tensor.__format__, torch.Tensor.numpy, torch.Tensor.__array__}
+_WRITES_MEMORY = {torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_}
+_INDEXES = {torch.Tensor.__getitem__, torch.Tensor.__setitem__}
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 
 
@@ -40,6 +45,7 @@ def meta_init() -> Iterator[None]:
         return
     recording = _Recording()
     truncated_normal = functools.partial(recording.draw_into, torch.nn.init._no_grad_trunc_normal_)
+    registration = register_module_parameter_registration_hook(recording.note_parameter)
     try:
         with (
             _PythonLevel(recording.real),
@@ -48,8 +54,9 @@ def meta_init() -> Iterator[None]:
         ):
             yield
     finally:
+        registration.remove()
         for reference in recording.made:
-            if (tensor := reference()) is not None:
+            if (tensor := reference()) is not None and tensor.is_meta and not torch.nn.parameter.is_lazy(tensor):
                 seal(tensor)
 
 
@@ -62,9 +69,19 @@ class _PythonLevel(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _READS_MEMORY and args[0].is_meta:
+        if func in _READS_MEMORY and args[0].is_meta and not (func is torch.Tensor.__format__ and args[0].dim()):
             with without_callers_hooks():
-                return func(self._real(args[0]), *args[1:], **kwargs)
+                result = func(self._real(args[0]), *args[1:], **kwargs)
+            if isinstance(result, numpy.ndarray):
+                result.flags.writeable = False  # It is a copy, so a write would be lost.
+            return result
+        if func in _WRITES_MEMORY and args[0].is_meta:
+            raise TracefitError(f"meta_init cannot record {func.__name__}. Use torch's own operations.")
+        if func in _INDEXES and args[0].is_meta:  # torch would turn a list into a meta tensor, without its data.
+            index = tuple(map(_as_index, args[1])) if isinstance(args[1], tuple) else _as_index(args[1])
+            return func(args[0], index, *args[2:])
+        if func is torch.Tensor.new and len(args) == 2 and isinstance(args[1], list):
+            func = torch.Tensor.new_tensor
         if func in _FROM_DATA:  # On the meta device these ignore their data.
             first = 1 if func is torch.Tensor.new_tensor else 0
             if args[first:] and not isinstance(args[first], torch.Tensor):
@@ -78,10 +95,17 @@ class _PythonLevel(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
+def _as_index(index: Any) -> Any:
+    if isinstance(index, list | range | numpy.ndarray) and len(index) and numpy.asarray(index).dtype.kind in "biu":
+        with without_callers_hooks():
+            return torch.tensor(numpy.asarray(index), device=_CPU)
+    return index
+
+
 class _Recording(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.made: list[weakref.ref[torch.Tensor]] = []
+        self.made = up_to_date()
         self._streams = Streams()
         self._replay = Replay()
 
@@ -92,12 +116,15 @@ class _Recording(TorchDispatchMode):
             # transformers skips its initialisation if `torch.tensor([])` comes out on the meta device.
             return args[0] if args[0].is_meta or not args[0].numel() else self._constant(args[0])
         if tensors and not any(tensor.is_meta for tensor in tensors) and kwargs.get("device") != _META:
+            self._catch_up(func, args, kwargs)
             return func(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
 
         named = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
         written = _tensors([named.get(each.name) for each in func._schema.arguments if each.is_write])
+        if func is aten.native_batch_norm.default and named["training"]:  # Its schema does not say so.
+            written += _tensors([named["running_mean"], named["running_var"]])
         if not all(tensor.is_meta for tensor in written) or (_NEEDS_VALUES.intersection(func.tags) and not written):
             return self._for_real(func, args, kwargs, written)
         overwrites = func.overloadpacket in _OVERWRITES
@@ -112,8 +139,17 @@ class _Recording(TorchDispatchMode):
         only_shape = name.endswith("_like") or name.startswith("new_")
         is_random = torch.Tag.nondeterministic_seeded in func.tags
         unread = 1 if only_shape or (overwrites and _fills_storage(args[0])) else 0
-        self._record(_for_replay(func), args, kwargs, result, written, _tensors((args[unread:], kwargs)), is_random)
+        self._record(_Replayed(func), args, kwargs, result, written, _tensors((args[unread:], kwargs)), is_random)
         return result
+
+    def note_parameter(self, module: object, name: str, parameter: torch.Tensor) -> None:
+        self.made.append(weakref.ref(parameter))
+
+    def _catch_up(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
+        """Before a real draw, the generator must be where the recorded ones would have left it."""
+        generator = _generator_in((args, kwargs))
+        if torch.Tag.nondeterministic_seeded in func.tags and (last := self._streams.before(generator)):
+            generator.set_state(self._replay.state_after(last))
 
     def real(self, tree: Any) -> Any:
         return tree_map_only(torch.Tensor, lambda each: self._replay.value_of(each) if each.is_meta else each, tree)
@@ -129,15 +165,15 @@ class _Recording(TorchDispatchMode):
         return tensor
 
     def _on_meta(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        args, kwargs = tree_map_only(
-            torch.Tensor, lambda tensor: tensor.to(_META) if tensor.dim() else tensor, (args, kwargs)
-        )
+        args, kwargs = _mapped(lambda x: x.to(_META) if isinstance(x, torch.Tensor) and x.dim() else x, (args, kwargs))
         if any(each.name == "device" and each.kwarg_only for each in func._schema.arguments):
             kwargs = {**kwargs, "device": _META, **({"pin_memory": False} if "pin_memory" in kwargs else {})}
         return func(*args, **kwargs)
 
     def _for_real(self, func: OpOverload, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:
-        result = func(*self.real(args), **_on_cpu(self.real(kwargs)))
+        args, kwargs = self.real((args, kwargs))
+        self._catch_up(func, args, kwargs)
+        result = func(*args, **_on_cpu(kwargs))
         return result if written else tree_map_only(torch.Tensor, self._constant, result)
 
     def _constant(self, real: torch.Tensor) -> torch.Tensor:
@@ -161,39 +197,56 @@ class _Recording(TorchDispatchMode):
             return None if isinstance(value, torch.Generator) else value  # The step draws from a state of its own.
 
         given = [view_of(tensor).memory for tensor in _tensors((args, kwargs)) if tensor.is_meta]
-        views = [
-            view_of(leaf) if isinstance(leaf, torch.Tensor) and leaf.is_meta else None for leaf in tree_leaves(result)
-        ]
+        views = [view_of(leaf) if isinstance(leaf, torch.Tensor) and leaf.is_meta else None for leaf in _leaves(result)]
         new = [None if view is None or view.memory in given else view for view in views]
         reads = [view_of(tensor).memory for tensor in read if tensor.is_meta]
         targets = [*(view.memory for view in new if view), *(view_of(tensor).memory for tensor in written)]
         replaces = [memory for memory in targets if memory not in reads]
-        step = Step(function, tree_map(describe, args), tree_map(describe, _on_cpu(kwargs)), new, reads, replaces)
+        step = Step(function, _mapped(describe, args), _mapped(describe, _on_cpu(kwargs)), new, reads, replaces)
         if is_random:
-            generators = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, torch.Generator)]
-            self._streams.enter(step, generators[0] if generators else torch.default_generator)
+            self._streams.enter(step, _generator_in((args, kwargs)))
+        step.is_blank = getattr(function, "is_blank", False)
         for memory in targets:
             memory.writes.append(step)
         self.made += map(weakref.ref, _tensors(result))
 
 
-def _for_replay(func: OpOverload) -> Callable[..., Any]:
-    """With today's default dtype, by which transformers builds a bfloat16 model, and with no leftover memory."""
-    dtype, is_blank = torch.get_default_dtype(), "empty" in func.overloadpacket.__name__
+class _Replayed:
+    """With the default dtype of now, by which transformers builds a bfloat16 model, and with no leftover memory."""
 
-    def run(*args: Any, **kwargs: Any) -> Any:
+    def __init__(self, func: OpOverload) -> None:
+        self._func, self._dtype = func, torch.get_default_dtype()
+        self.is_blank = "empty" in func.overloadpacket.__name__
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
         present = torch.get_default_dtype()
-        torch.set_default_dtype(dtype)
+        torch.set_default_dtype(self._dtype)
         try:
-            return func(*args, **kwargs).zero_() if is_blank else func(*args, **kwargs)
+            result = self._func(*args, **kwargs)
         finally:
             torch.set_default_dtype(present)
+        return result.zero_() if self.is_blank else result
 
-    return run
+
+def _generator_in(tree: Any) -> torch.Generator:
+    return next((each for each in _leaves(tree) if isinstance(each, torch.Generator)), torch.default_generator)
+
+
+def _leaves(tree: Any) -> list[Any]:
+    """An op's arguments nest only in lists and dicts, and pytree would take longer than all the rest of recording."""
+    if isinstance(tree, tuple | list | dict):
+        return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in _leaves(item)]
+    return [tree]
+
+
+def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, dict):
+        return {key: _mapped(function, item) for key, item in tree.items()}
+    return [_mapped(function, item) for item in tree] if type(tree) in (tuple, list) else function(tree)
 
 
 def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in tree_leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return [leaf for leaf in _leaves(tree) if isinstance(leaf, torch.Tensor)]
 
 
 def _on_cpu(kwargs: dict[str, Any]) -> dict[str, Any]:

@@ -116,4 +116,6 @@ def _real(view: View, storages: Storages) -> torch.Tensor:
     if view.memory not in storages:
         storages[view.memory] = torch.UntypedStorage(view.memory.nbytes)
     tensor = torch.empty(0, dtype=view.dtype, device="cpu")
-    return tensor.set_(storages[view.memory], view.offset, view.shape, view.stride)
+    tensor.set_(storages[view.memory], view.offset, view.shape, view.stride)
+    tensor = tensor.conj() if view.is_conj else tensor
+    return torch._neg_view(tensor) if view.is_neg else tensor

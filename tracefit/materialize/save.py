@@ -18,13 +18,15 @@ from pathlib import Path
 from typing import Any
 
 import filelock
+import numpy
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import tree_map_only
 
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.rng import default_generator
-from tracefit.materialize.formats.distributed import METADATA, Folder
+from tracefit.materialize.formats.distributed import METADATA, Folder, sealed
 from tracefit.materialize.state_dict import original
 from tracefit.ranks import Claim, lost_contact
 from tracefit.transforms.sharding.layout import Layout
@@ -122,6 +124,7 @@ def _entry(what: str, value: Any) -> Any:
         raise TracefitError(f"{what} is a partial sum, which cannot be saved. Use an elementwise optimizer.")
     if isinstance(value, torch.Tensor):
         return value
+    value = tree_map_only(numpy.generic, lambda number: number.item(), value)  # As schedulers leave them.
     try:
         data = io.BytesIO()
         torch.save(value, data)
@@ -144,11 +147,20 @@ def _data_folder(folder: Path) -> Iterator[str]:
     with contextlib.ExitStack() as stack:
         with writing_to(folder):
             folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(filelock.FileLock(folder / ".lock"))
+            stack.enter_context(_lock(folder))
             _remove_unused(folder)
             stack.callback(_remove_unused, folder)
             (folder / name).mkdir()
         yield name
+
+
+def _lock(folder: Path) -> Any:
+    lock = filelock.FileLock(folder / ".lock")
+    try:
+        return lock.acquire(timeout=2)
+    except filelock.Timeout:
+        warnings.warn(f"Waiting for another process to finish its save to {folder}.", stacklevel=2)
+        return lock.acquire()
 
 
 def _remove_unused(folder: Path) -> None:
@@ -186,7 +198,7 @@ def _commit(metadata: Any, folder: Path, name: str) -> None:
         for index, place in metadata.storage_data.items()
     }
     draft = folder / name / METADATA
-    draft.write_bytes(pickle.dumps(metadata))
+    draft.write_bytes(sealed(pickle.dumps(metadata)))
     for path in (draft, folder / name, folder):
         sync(path)
     draft.replace(folder / METADATA)

@@ -47,7 +47,10 @@ def slots_of(model: nn.Module) -> list[Slot]:
         for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
         if id(tensor) not in slots and is_traceable(tensor)
     ]
-    _check([*slots.values(), *others])
+    # The hook of the old `spectral_norm` keeps an alias of its weight, and makes it anew for each call.
+    hooks = [(module, hook) for module in model.modules() for hook in module._forward_pre_hooks.values()]
+    remade = {id(vars(module).get(getattr(hook, "name", ""))) for module, hook in hooks}
+    _check([*slots.values(), *(slot for slot in others if id(slot.tensor) not in remade)])
     slots |= {id(slot.tensor): slot for slot in others if slot.tensor.is_meta}
     for store, contents in zip(state.stores, state.contents, strict=True):
         for key, value in contents.items():

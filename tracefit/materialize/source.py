@@ -15,6 +15,7 @@ from tracefit.materialize import names, streams
 from tracefit.materialize.companions import Companions
 from tracefit.materialize.formats.files import Checkpoint, open_checkpoint
 from tracefit.materialize.formats.stored import Stored
+from tracefit.materialize.log import was_never_recorded
 from tracefit.materialize.replay import Replay
 from tracefit.materialize.scheme import initialised_by_scheme
 from tracefit.materialize.slots import Slot
@@ -80,7 +81,7 @@ class Source:
 
     def _move_generator(self) -> None:
         """To where ordinary construction would have left it, on the ranks that were seeded like the first."""
-        name, last = streams.name_of(torch.default_generator), streams.last_draw()
+        name, last = streams.state_of(torch.default_generator), streams.last_draw()
         state = self._replay.state_after(last) if last and self._layout.is_first else None
         first_name, state = self._layout.ranks.from_first((name, state))
         if state is not None and name == first_name:
@@ -91,13 +92,14 @@ class Source:
         found = names.match(self._model, saved, checkpoint)
         used = {each.key for tensors in found.values() for each in tensors}
         in_base = peft.base_names(self._model)
+        has_adapters = any(".base_layer." in key for key in checkpoint.tensors)
         missing: list[str] = []
         faults: list[str] = []
         for slot in saved:
             known_as = [slot.name, *slot.keys, *in_base.get(id(slot.tensor), ())]
             is_allowed = any(_is_selected(name, glob) for name in known_as for glob in allow_missing)
             if slot not in found:
-                is_adapter = bool(in_base) and id(slot.tensor) not in in_base and not checkpoint.is_native
+                is_adapter = bool(in_base) and id(slot.tensor) not in in_base and not has_adapters
                 if not (is_allowed or is_adapter or pretrained.may_be_missing(self._model, known_as)):
                     missing.append(slot.name)
             elif is_allowed and any(each.shape != slot.tensor.shape and not each.fault for each in found[slot]):
@@ -129,9 +131,14 @@ class Source:
             for slot, (stored, *_) in self._stored.items():  # Some adapters start from the base's loaded weights.
                 if slot.tensor.is_meta and id(slot.tensor) in in_base:
                     self._replay.override(slot.tensor, functools.partial(stored.read, None, slot.tensor.dtype, "cpu"))
-        if unknown := self._unknown():
-            special = peft.unknown_without_recording(self._model)
-            self._recorded |= initialised_by_scheme(self._model, [s for s in unknown if id(s.tensor) not in special])
+        # A record with a gap is not replaced by the model's scheme, which would silently undo what fills the gap.
+        special = peft.unknown_without_recording(self._model)
+        fresh = [each for each in self._unknown() if was_never_recorded(each.tensor) and id(each.tensor) not in special]
+        blank = [slot for slot in self._recorded if not slot.is_parameter and self._is_blank(slot.tensor)]
+        if fresh or blank:
+            for slot, tensor in initialised_by_scheme(self._model, [*fresh, *blank]).items():
+                if slot in fresh or not tensor.is_meta or self._replay.steps_for(tensor):
+                    self._recorded[slot] = tensor
         if unknown := self._unknown():
             raise TracefitError(
                 f"How the model sets {listing(slot.name for slot in unknown)} is unknown, and no checkpoint says. "
@@ -139,6 +146,11 @@ class Source:
             )
         if seed is not None:
             self._replay.reseed((each for each in self._recorded.values() if each.is_meta), int(seed))
+
+    def _is_blank(self, tensor: torch.Tensor) -> bool:
+        """As `from_pretrained` leaves a computed buffer on the meta device."""
+        steps = self._replay.steps_for(tensor)
+        return bool(steps and tensor.numel()) and all(step.is_blank for step in steps or ())
 
     def _unknown(self) -> list[Slot]:
         on_meta = {slot: tensor for slot, tensor in self._recorded.items() if tensor.is_meta and tensor.numel()}

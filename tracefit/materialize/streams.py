@@ -11,31 +11,38 @@ from tracefit.materialize.log import Draw, Step
 _STRIDE = 211  # Any number that ordinary code is unlikely to draw.
 
 # Where the last recording left the default generator, so that the next one goes on from there.
-_latest: dict[bytes, Step] = {}
+_latest: dict[tuple[int, bytes], Step] = {}
 
 
-def name_of(generator: torch.Generator) -> bytes:
+def state_of(generator: torch.Generator) -> bytes:
     return generator.get_state().numpy().tobytes()
+
+
+def _name_of(generator: torch.Generator) -> tuple[int, bytes]:
+    return generator._cdata, state_of(generator)  # type: ignore[attr-defined]
 
 
 def last_draw() -> Step | None:
     """The recorded draw that the default generator stands just behind."""
-    return _latest.get(name_of(torch.default_generator))
+    return _latest.get(_name_of(torch.default_generator))
 
 
 class Streams:
     def __init__(self) -> None:
         self._draws = dict(_latest)
 
+    def before(self, generator: torch.Generator) -> Step | None:
+        return self._draws.get(_name_of(generator))
+
     def enter(self, step: Step, generator: torch.Generator) -> None:
         is_default = generator._cdata == torch.default_generator._cdata  # type: ignore[attr-defined]
-        after = self._draws.get(name_of(generator))
+        after = self.before(generator)
         if after is not None and after.draw is not None:
             step.draw = Draw(after.draw.state, after.draw.first, after, is_default)
         else:
             step.draw = Draw(generator.get_state(), step, None, is_default)
         torch.rand(_STRIDE, generator=generator, device=generator.device, dtype=torch.float32)
-        name = name_of(generator)
+        name = _name_of(generator)
         self._draws[name] = step
         if is_default:
             _latest.clear()

@@ -4,6 +4,7 @@ torch's own reader unpickles the metadata without restriction, and reads whole c
 """
 
 import functools
+import hashlib
 import io
 import math
 import pickle
@@ -18,6 +19,14 @@ from tracefit.materialize.formats.stored import Piece, Region, Stored, check_hea
 
 METADATA = ".metadata"
 MOST_METADATA_BYTES = 10**9  # It has an entry for each tensor on each rank.
+
+
+_SEAL = b"\ntracefit sha256 "
+
+
+def sealed(metadata: bytes) -> bytes:
+    """With a checksum behind the pickle's end, where other readers do not look."""
+    return metadata + _SEAL + hashlib.sha256(metadata).hexdigest().encode()
 
 
 class _Record:
@@ -75,8 +84,12 @@ class Folder:
         self._checksums = checksums
         with opened(self._path) as file:
             check_header_size(self._path, self._path.stat().st_size, MOST_METADATA_BYTES)
+            data = file.read()
+            pickled, self.is_sealed, _ = data.rpartition(_SEAL)
+            if self.is_sealed and sealed(pickled) != data:
+                raise damaged(self._path, "its checksum is wrong")
             try:
-                metadata = _InertUnpickler(file, self._path).load()
+                metadata = _InertUnpickler(io.BytesIO(data), self._path).load()
                 self._places = {
                     (index.fqn, getattr(index, "offset", None)): place for index, place in metadata.storage_data.items()
                 }

@@ -66,9 +66,13 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _pick(folder: Path) -> list[Path]:
-    for usual in (*_USUAL, distributed.METADATA):
-        if os.path.lexists(folder / usual):
-            return [folder / usual]
+    usual = [folder / name for name in (*_USUAL, distributed.METADATA) if os.path.lexists(folder / name)]
+    if len(usual) > 1 and usual[-1].name == distributed.METADATA:
+        raise TracefitError(
+            f"The checkpoint is ambiguous: there are {usual[0]} and {usual[-1]}. Name the file to load."
+        )
+    if usual:
+        return usual[:1]
     for patterns in _OTHERS:
         found = [path for pattern in patterns for path in folder.glob(pattern)]
         if found := sorted(path for path in found if not _NOT_WEIGHTS.fullmatch(path.name)):
