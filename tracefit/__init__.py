@@ -7,13 +7,17 @@ from tracefit.materialize.load import load
 from tracefit.materialize.record import meta_init
 from tracefit.materialize.save import save
 from tracefit.materialize.state_dict import full_state_dict
-from tracefit.transforms.requests import FSDP, Materialize, Rematerialize
+from tracefit.report.explain import explain
+from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Rematerialize
 
 __all__ = [
     "FSDP",
+    "ChunkedLoss",
+    "Fit",
     "Materialize",
     "Rematerialize",
     "TracefitError",
+    "explain",
     "export",
     "full_state_dict",
     "load",

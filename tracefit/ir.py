@@ -4,6 +4,7 @@ Traces are functional and in single-assignment form. A pass may rely on an op's 
 """
 
 import itertools
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -23,20 +24,39 @@ Size: TypeAlias = int | sympy.Expr
 T = TypeVar("T")
 
 
+def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+
+
 class Tensor(TensorProxy):
-    """`sizes` may be expressions; Thunder's own `shape` holds their values in the call that was captured."""
+    """`sizes` may be expressions. Thunder's own `shape`, and `strides`, have their values in the call that was captured."""
 
     def __init__(
-        self, name: str, sizes: Sequence[Size], example: Sequence[int], dtype: torch.dtype, device: torch.device
+        self,
+        name: str,
+        sizes: Sequence[Size],
+        example: Sequence[int],
+        dtype: torch.dtype,
+        device: torch.device,
+        strides: Sequence[int] | None = None,
     ) -> None:
         with unregistered_name():
             super().__init__(name, shape=tuple(example), dtype=thunder_dtype(dtype), device=thunder_device(device))
         self.sizes = tuple(sizes)
         self.torch_dtype = dtype
         self.torch_device = device
+        self.strides = contiguous_strides(example) if strides is None else tuple(strides)
 
     def renamed(self, name: str) -> "Tensor":
-        return Tensor(name, self.sizes, self.shape, self.torch_dtype, self.torch_device)
+        return Tensor(name, self.sizes, self.shape, self.torch_dtype, self.torch_device, self.strides)
+
+    def is_contiguous(self) -> bool:
+        dims = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
+        return all(size == 1 or stride == usual for size, stride, usual in dims)
+
+    def is_matrix(self) -> bool:
+        """Whether BLAS can read it as it lies."""
+        return 1 in self.strides[-2:] and 0 not in self.strides[-2:]
 
     def type_string(self) -> str:
         return f"{self.torch_device} {str(self.torch_dtype).removeprefix('torch.')}{list(self.sizes)}"

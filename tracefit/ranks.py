@@ -80,6 +80,9 @@ class Ranks:
         """The first rank's `value`."""
         return value if self._side is None else next(iter(self._details(value).values()))
 
+    def least(self, value: int) -> int:
+        return value if self._side is None else min(self._digests(value))
+
     @property
     def cpu_group(self) -> dist.ProcessGroup | None:
         return self._side

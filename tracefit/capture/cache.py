@@ -88,7 +88,8 @@ class _Entry(Generic[T]):
 class Cache(Generic[T]):
     """The first capture has fixed sizes. A dimension that has been seen with two sizes is symbolic from then on."""
 
-    def __init__(self) -> None:
+    def __init__(self, chunks_loss: bool) -> None:
+        self._chunks_loss = chunks_loss
         self._entries: list[_Entry[T]] = []
         self._clock = itertools.count()
         self._compiles = 0
@@ -126,12 +127,12 @@ class Cache(Generic[T]):
 
     def _capture(self, roots: dict[str, Any]) -> Capture:
         if not (self._symbolic_works and any(self._varying.values())):
-            return capture(roots, {})
+            return capture(roots, {}, self._chunks_loss)
         try:
-            return capture(roots, self._varying)
+            return capture(roots, self._varying, self._chunks_loss)
         except TracefitError as error:
             reason = str(error)
-        captured = capture(roots, {})  # If this fails too, the sizes were not the cause.
+        captured = capture(roots, {}, self._chunks_loss)  # If this fails too, the sizes were not the cause.
         self._symbolic_works = False
         warnings.warn(f"Each new size will be compiled anew, because symbolic sizes fail. {reason}", stacklevel=2)
         return captured

@@ -7,7 +7,7 @@ existed before the call are references. The pickle is made and read here, and ne
 import io
 import pickle
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from types import FunctionType, MethodType, ModuleType
@@ -32,9 +32,9 @@ class Source(Enum):
 
 
 class Packer(pickle.Pickler):
-    """`real` maps the id of each stand-in to the tensor that it stands for."""
+    """`real` maps the id of each stand-in to the tensor that it stands for. What `is_dropped` is returned as None."""
 
-    def __init__(self, state: State, real: dict[int, torch.Tensor]) -> None:
+    def __init__(self, state: State, real: dict[int, torch.Tensor], is_dropped: Callable[[Any], bool] | None) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file)
         self.outputs: list[Any] = []
@@ -42,12 +42,13 @@ class Packer(pickle.Pickler):
         self._output_index: dict[int, int] = {}
         self._state = state
         self._real = real
-        self._whole_weights = False
+        self._is_dropped = is_dropped
+        self._in_result = False
 
     def pack(self, result: Any, writes: Sequence[tuple[Store, Contents]]) -> None:
         try:
             self.dump(writes)
-            self._whole_weights = True
+            self._in_result = True
             self.dump(result)
         except (TypeError, AttributeError, pickle.PicklingError) as error:
             raise TracefitError(
@@ -65,8 +66,10 @@ class Packer(pickle.Pickler):
 
     def persistent_id(self, value: Any) -> int | None:
         real = self._real.get(id(value))
-        if real is not None and not (self._whole_weights and isinstance(real, DTensor)):
+        if real is not None and not (self._in_result and isinstance(real, DTensor)):
             reference: tuple[Source, Any] = Source.STATE, real
+        elif self._in_result and self._is_dropped and self._is_dropped(value):
+            reference = Source.CONSTANT, None
         elif functional.is_wrapped(value) or isinstance(value, Symbolic):
             if real is None and isinstance(value, torch.nn.Parameter):
                 raise TracefitError("It creates a parameter. Call the model once, eagerly, before thunder.jit.")

@@ -20,6 +20,7 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.capture.epilogue import Epilogue
 from tracefit.capture.gradients import INCOMING
+from tracefit.capture.loss import Chunker
 from tracefit.capture.origins import Origins, last_model_line
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.signature import gaps
@@ -48,6 +49,7 @@ class Capture:
     attributes: tuple[str, ...]
     inputs: list[Input]
     symbols: dict[str, tuple[int, int]]  # The tensor and dimension that each symbol is read from.
+    bounds: dict[str, int]  # Of the symbols that depend on data.
     size_guard: Callable[..., bool]
     value_guards: list[ValueGuard]
     epilogue: Epilogue
@@ -61,24 +63,29 @@ class Capture:
         return [index[id(each.real)] for each in self.inputs]
 
 
-def capture(roots: dict[str, Any], varying: Mapping[str, Collection[int]], with_gaps: Collection[str] = ()) -> Capture:
+def capture(
+    roots: dict[str, Any], varying: Mapping[str, Collection[int]], chunks_loss: bool, with_gaps: Collection[str] = ()
+) -> Capture:
     """Tensors are captured as if they had no gaps, apart from those at the paths `with_gaps`."""
     origins = Origins(roots["self"])
     recorder = Recorder(origins)
     mode = functional.Functionalize(recorder.last_line)
+    chunker = Chunker(recorder) if chunks_loss else None
     grad_enabled = torch.is_grad_enabled()
     try:
         with functional.without_callers_hooks(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-            traced = trace_call(roots, varying, with_gaps, recorder, origins, mode)
+            traced = trace_call(roots, varying, with_gaps, recorder, origins, mode, chunker)
     except Exception as error:
         raise _refusal(roots["self"], error) from error
     finally:
         recorder.stop()
         origins.stop()
+        if chunker is not None:
+            chunker.clear()
     _check_nothing_escaped(roots["self"], mode)
     # In eager, `contiguous()` or `reshape()` may copy such a tensor, and then a write does not reach it.
     if written := {each.path for each in traced.inputs if _is_written(each) and gaps(each.real)}.difference(with_gaps):
-        return capture(roots, varying, {*with_gaps, *written})
+        return capture(roots, varying, chunks_loss, {*with_gaps, *written})
 
     state = State(roots, traced.attributes)
     _check_no_iterators(roots["self"], state)
@@ -94,6 +101,7 @@ def capture(roots: dict[str, Any], varying: Mapping[str, Collection[int]], with_
         traced.attributes,
         inputs,
         symbols,
+        recorder.symbols.bounds(),
         sizes.predicate(guards, list(symbols)),
         traced.value_guards,
         traced.epilogue.located_in(state),

@@ -65,7 +65,8 @@ class Recorder:
         name = self.names.like("t_" + re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_")) if label else None
         expressions = [size if isinstance(size, int) else symbolic.expression_of(size) for size in tensor.shape]
         examples = [symbolic.example_of(size) for size in tensor.shape]
-        proxy = Tensor(name or self.names.numbered("t"), expressions, examples, tensor.dtype, tensor.device)
+        strides = [symbolic.example_of(stride) for stride in tensor.stride()]
+        proxy = Tensor(name or self.names.numbered("t"), expressions, examples, tensor.dtype, tensor.device, strides)
         self.alias(tensor, proxy)
         return proxy
 

@@ -16,6 +16,7 @@ from tracefit.capture.attributes import AttributeUse
 from tracefit.capture.epilogue import Epilogue, Packer
 from tracefit.capture.gradients import Backward
 from tracefit.capture.inputs import StandIn, stand_in
+from tracefit.capture.loss import Chunker
 from tracefit.capture.origins import Origins
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.signature import as_captured, is_traceable
@@ -41,6 +42,9 @@ class Input:
     written_in_backward: Tensor | None = None
     requires_grad: bool | None = None  # Set if the call changes the flag.
 
+    def is_parameter(self) -> bool:
+        return isinstance(self.real, torch.nn.Parameter)
+
     def is_models_own(self) -> bool:
         """A trainable tensor that hangs on the model, unlike an argument or an earlier call's result."""
         return self.path.startswith("self.") and self.real.is_leaf
@@ -64,6 +68,7 @@ def trace_call(
     recorder: Recorder,
     origins: Origins,
     mode: functional.Functionalize,
+    chunker: Chunker | None,
 ) -> Traced:
     """`roots` holds `self`, `args` and `kwargs`. `varying` gives the symbolic dimensions by a tensor's path."""
     state = State(roots)
@@ -86,7 +91,7 @@ def trace_call(
             recorder.start()
             origins.start()
             with eager_answers(stand_ins):
-                traced = _run(roots, state, stand_ins, recorder, use)
+                traced = _run(roots, state, stand_ins, recorder, use, mode, chunker)
     randomness.check_generators_are_held(recorder, state.objects)
     traced.attributes = tuple(sorted(use.read))
     traced.ops, traced.value_guards = recorder.ops, values.guards
@@ -94,18 +99,26 @@ def trace_call(
 
 
 def _run(
-    roots: dict[str, Any], state: State, stand_ins: list[StandIn], recorder: Recorder, use: AttributeUse
+    roots: dict[str, Any],
+    state: State,
+    stand_ins: list[StandIn],
+    recorder: Recorder,
+    use: AttributeUse,
+    mode: functional.Functionalize,
+    chunker: Chunker | None,
 ) -> Traced:
     before = [store.read() for store in state.stores]
-    with use.watching():
+    with use.watching(), chunker.active(mode) if chunker else contextlib.nullcontext():
         result = roots["self"](*roots["args"], **roots["kwargs"])
     after = [store.read() for store in state.stores]
 
-    packer = Packer(state, {id(each.visible): each.real for each in stand_ins})
+    packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker and chunker.is_dropped)
     packer.pack(result, _writes(state, before, after, use))
     inputs = [_after_forward(each, packer) for each in stand_ins]
     values = [functional.unwrap(out) if isinstance(out, torch.Tensor) else out for out in packer.outputs]
     traced = Traced(inputs, packer.epilogue(), recorder.proxy(values))
+    if chunker is not None:
+        chunker.check(recorder.ops, traced.outputs)
     checked: set[Any] = set()
     recorder.check_assertions(checked)
 

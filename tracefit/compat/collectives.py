@@ -1,6 +1,19 @@
-"""torch 2.13 renamed these collectives, and warns about the old names."""
+"""torch.distributed's collectives."""
 
+import time
+from collections.abc import Sequence
+
+import torch
 import torch.distributed as dist
 
+# torch 2.13 renamed these, and warns about the old names.
 all_gather_single = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+
+
+def await_release(tensors: Sequence[torch.Tensor]) -> None:
+    """gloo's thread reports a collective done just before it lets go of the tensors. The peak must not depend on that."""
+    for _ in range(200):
+        if all(tensor._use_count() == 1 for tensor in tensors):
+            return
+        time.sleep(1e-5)

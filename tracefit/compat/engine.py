@@ -49,3 +49,12 @@ def skip_hooks_without_gradient(leaf: Any) -> None:
         for key, hook in table.items():
             if hook is not gate and getattr(hook, "func", None) != gate.guard:
                 table[key] = functools.partial(gate.guard, hook)
+
+
+def has_hooks(leaf: Any) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def accumulates_everywhere() -> bool:
+    """False in `torch.autograd.grad`, and in a `backward` with `inputs`."""
+    return torch.autograd._is_checkpoint_valid()

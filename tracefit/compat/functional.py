@@ -66,6 +66,10 @@ _REWRITES: dict[OpOverload, Callable[..., Any]] = {
 class Functionalize(FunctionalTensorMode):
     """Notes `label()` beside each tensor that it makes, to tell later which of them something still holds."""
 
+    observer: Callable[[OpOverload, Any, Any], Callable[[Any], None]] | None = (
+        None  # Gives what to call with the result.
+    )
+
     def __init__(self, label: Callable[[], object]) -> None:
         super().__init__()
         self._label = label
@@ -75,7 +79,10 @@ class Functionalize(FunctionalTensorMode):
         return [label for tensor, label in self._made if tensor() is not None]
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        after = self.observer(func, args, kwargs) if self.observer else None
         result = self._dispatch(func, types, args, kwargs)
+        if after is not None:
+            after(result)
         for item in result if isinstance(result, tuple | list) else (result,):
             if isinstance(item, FunctionalTensor):
                 self._made.append((weakref.ref(item), self._label()))

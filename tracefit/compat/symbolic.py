@@ -58,6 +58,11 @@ class Symbols:
                 yield sympy.Le(symbol, bounds.upper, evaluate=False)
         yield from (guard.expr for guard in self.env.guards)
 
+    def bounds(self) -> dict[str, int]:
+        """The largest value of each symbol that depends on data, where one is known."""
+        ranges = {symbol: each.upper for symbol, each in self.env.var_to_range.items() if symbol not in self.inputs}
+        return {symbol.name: int(upper) for symbol, upper in ranges.items() if upper.is_Integer and upper < 2**48}
+
     def assertions(self) -> list[sympy.Basic]:
         """What was assumed of values that depend on data, and so can be checked only as the trace runs."""
         return [check.expr for checks in self.env.deferred_runtime_asserts.values() for check in checks]

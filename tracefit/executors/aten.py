@@ -43,3 +43,24 @@ def operator_for(overload: OpOverload) -> Operator:
 
 def overload_of(op: BoundSymbol) -> OpOverload | None:
     return _overloads.get(op.sym.id)
+
+
+# Elementwise ops whose result may overwrite an input, each with the name of the argument that says where to write.
+WRITES_TO = {
+    **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor), "out"),
+    **dict.fromkeys((aten.neg.default, aten.silu.default, aten.tanh.default, aten.sigmoid.default), "out"),
+    **dict.fromkeys((aten.silu_backward.default, aten.threshold_backward.default), "grad_input"),
+    **dict.fromkeys((aten.tanh_backward.default, aten.sigmoid_backward.default), "grad_input"),
+}
+
+
+@functools.cache
+def writing_operator(overload: OpOverload) -> Operator:
+    """Its first argument is the tensor to write to."""
+    name = WRITES_TO[overload]
+    function = getattr(overload.overloadpacket, name)._op
+
+    def write(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return function(*args, **kwargs, **{name: target})
+
+    return Operator(f"{operator_for(overload).symbol.name}_into", write)

@@ -3,14 +3,16 @@
 Rows are dealt as DTensor's `Shard(0)` deals them: `ceil(rows / ranks)` to each rank, and the rest to the last.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from thunder.core.symbol import BoundSymbol
 
-from tracefit.compat.collectives import all_gather_single, reduce_scatter_single
+from tracefit.compat.collectives import all_gather_single, await_release, reduce_scatter_single
 from tracefit.executors.symbols import Named, Operator
 from tracefit.ir import Tag
 from tracefit.ranks import lost_contact
@@ -28,13 +30,14 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class Pending:
-    works: Sequence[dist.Work | None]
+    works: list[dist.Work | None]
     result: Callable[[], torch.Tensor]
+    lent: Sequence[torch.Tensor] = ()  # Views that only gloo uses.
 
 
-def has_native_collectives(tensor: torch.Tensor, group: dist.ProcessGroup) -> bool:
+def has_native_collectives(device: torch.device, group: dist.ProcessGroup) -> bool:
     """gloo's own all-gather and reduce-scatter make a hidden full-size copy, and take several times as long."""
-    return tensor.device.type != "cpu" and dist.get_backend(group) != "gloo"
+    return device.type != "cpu" and dist.get_backend(group) != "gloo"
 
 
 def _padded(tensor: torch.Tensor, rows: int) -> torch.Tensor:
@@ -44,18 +47,16 @@ def _padded(tensor: torch.Tensor, rows: int) -> torch.Tensor:
 
 def start_all_gather(shard: torch.Tensor, rows: int, group: dist.ProcessGroup) -> Pending:
     counts = rows_by_rank(rows, group.size())
-    if has_native_collectives(shard, group):
+    if has_native_collectives(shard.device, group):
         whole = shard.new_empty(counts[0] * len(counts), *shard.shape[1:])
         work = all_gather_single(as_bytes(whole), as_bytes(_padded(shard, counts[0])), group, async_op=True)
         return Pending([work], lambda: whole[:rows])
 
     whole = shard.new_empty(rows, *shard.shape[1:])
-    parts = whole.split(counts)
-    parts[group.rank()].copy_(shard)
-    works = [
-        dist.broadcast(as_bytes(part), group=group, group_src=rank, async_op=True) for rank, part in enumerate(parts)
-    ]
-    return Pending(works, lambda: whole)
+    whole.split(counts)[group.rank()].copy_(shard)
+    parts = [as_bytes(part) for part in whole.split(counts)]
+    works = [dist.broadcast(part, group=group, group_src=rank, async_op=True) for rank, part in enumerate(parts)]
+    return Pending(works, lambda: whole, parts)
 
 
 def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pending:
@@ -63,15 +64,16 @@ def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pe
     ranks, rest = group.size(), gradient.shape[1:]
     counts = rows_by_rank(len(gradient), ranks)
     own = counts[group.rank()]
-    if has_native_collectives(gradient, group):
+    if has_native_collectives(gradient.device, group):
         mean = gradient.new_empty(counts[0], *rest)
         whole = _padded(gradient, counts[0] * ranks)
         work = reduce_scatter_single(_real(mean), _real(whole), dist.ReduceOp.AVG, group, async_op=True)
         return Pending([work], lambda: mean[:own])
 
     parts = gradient.new_empty(ranks * own, *rest)
-    work = dist.all_to_all_single(parts, gradient.contiguous(), [own] * ranks, counts, group, async_op=True)
-    return Pending([work], lambda: parts.view(ranks, own, *rest).mean(0))
+    lent = parts.detach(), gradient.contiguous().detach()
+    work = dist.all_to_all_single(*lent, [own] * ranks, counts, group, async_op=True)
+    return Pending([work], lambda: parts.view(ranks, own, *rest).mean(0), lent)
 
 
 def start_all_reduce(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pending:
@@ -86,8 +88,11 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
 
 def finish(pending: Pending) -> torch.Tensor:
     with lost_contact():
-        for work in filter(None, pending.works):
-            work.wait()
+        while pending.works:
+            if work := pending.works.pop():
+                work.wait()
+            del work
+    await_release(pending.lent)
     return pending.result()
 
 
@@ -128,3 +133,26 @@ all_gather = _collective("all_gather", start_all_gather)
 reduce_scatter = _collective("reduce_scatter", start_reduce_scatter)
 all_reduce = _collective("all_reduce", start_all_reduce)
 wait = Operator("wait", finish, [Tag.WAIT])
+
+
+def footprint(op: BoundSymbol, input_bytes: int) -> tuple[int, bool]:
+    """The bytes that a collective holds until it is awaited, and whether it also holds its input.
+
+    If it does, the result is a new tensor. Otherwise the result is those bytes.
+    """
+    tensor, link = op.args[0], op.args[-1]
+    if op.sym is all_reduce.symbol:
+        return input_bytes * (1 if tensor.is_contiguous() else 2), False
+    is_gather = op.sym is all_gather.symbol
+    rows, row_bytes = op.args[1] if is_gather else tensor.shape[0], input_bytes / tensor.shape[0]
+    counts = rows_by_rank(rows, link.group.size())
+    padded = counts[0] * len(counts)
+    if is_gather:
+        held = (
+            padded + counts[0] * (padded != rows) if has_native_collectives(tensor.torch_device, link.group) else rows
+        )
+    elif has_native_collectives(tensor.torch_device, link.group):
+        held = counts[0] + padded * (padded != rows or not tensor.is_contiguous())
+    else:
+        held = len(counts) * counts[link.group.rank()] + rows * (not tensor.is_contiguous())
+    return math.ceil(held * row_bytes), not is_gather

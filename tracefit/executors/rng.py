@@ -10,6 +10,7 @@ from thunder.core.symbol import BoundSymbol
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Random, Tag, Value, placed_like
 
+_CPU_STATE_BYTES = torch.Generator().get_state().nbytes
 _replayers: dict[str, Operator] = {}
 
 
@@ -58,3 +59,8 @@ def replayed(op: BoundSymbol, snapshot: Proxy) -> BoundSymbol:
         _replayers[name] = Operator(f"replay_{name}", _replaying(op._call_ctx[name]))
     tags = {tag for tag in op.tags if not isinstance(tag, Random)}
     return _replayers[name].bind((snapshot, *op.args), op.output, tags, op.kwargs)
+
+
+def state_bytes(op: BoundSymbol, device: torch.device) -> int:
+    """What `op` holds on `device`, if it saves a generator's state. That is always a CPU tensor."""
+    return _CPU_STATE_BYTES if op.sym is _save.symbol and device.type == "cpu" else 0

@@ -13,12 +13,13 @@ from tracefit.capture.state import State
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
 from tracefit.executors import autograd
+from tracefit.ir import ops_of
 
 Gradients = list[torch.Tensor | None]
 
-# For the bit mask of the outputs that have a gradient: a function from the saved values and those gradients to the
-# inputs' gradients and to what the backward pass writes to the inputs. The second argument may refuse the call.
-BackwardFor = Callable[[int, Callable[[], None]], Callable[[list[Any], Gradients], dict[str, Gradients]]]
+# For the bit mask of the outputs that have a gradient: a function from the saved values, those gradients and the
+# parameters to the inputs' gradients, and to what it writes to the inputs. The second argument may refuse the call.
+BackwardFor = Callable[[int, Callable[[], None]], Callable[[list[Any], Gradients, Any], dict[str, Gradients]]]
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,9 @@ class _Input:
 class Step:
     """Holds no tensor of the captured call."""
 
-    def __init__(
-        self, captured: Capture, forward: Callable[..., Any], backward_for: BackwardFor | None, reads_offsets: bool
-    ) -> None:
-        self._forward = forward
-        self._backward_for = backward_for
-        self._reads_offsets = reads_offsets
+    def __init__(self, captured: Capture) -> None:
+        self.is_differentiable = bool(captured.differentiable_outputs)
+        self._reads_offsets = any("as_strided" in op.sym.name for op in ops_of(captured.trace))
         self._keeps_strides = {at for at in captured.strided if gaps(captured.state.tensors[at])}
         self._inputs = [
             _Input(
@@ -55,7 +53,7 @@ class Step:
         self._written = [
             index for index, each in enumerate(self._inputs) if each.written_as is not None or each.written_in_backward
         ]
-        self._symbols = list(captured.symbols.values())
+        self._symbols, self._bounds = captured.symbols, captured.bounds
         self._epilogue = captured.epilogue
         self._differentiable = captured.differentiable_outputs
         self._output_count = captured.output_count
@@ -71,15 +69,24 @@ class Step:
                         "Pass a clone of one of them."
                     )
 
-    def __call__(self, state: State) -> Any:
-        tensors = [state.tensors[each.position] for each in self._inputs]
-        with torch.set_grad_enabled(self._backward_for is not None):
-            given = [self._prepared(state.tensors[each.position], each) for each in self._inputs]
-        sizes = [state.tensors[position].size(dim) for position, dim in self._symbols]
-        outputs, saved = map(list, self._forward(*(dtensor.local(tensor).detach() for tensor in given), *sizes))
+    def tensors(self, state: State) -> list[torch.Tensor]:
+        return [state.tensors[each.position] for each in self._inputs]
 
-        call = _Call(self, tensors)
-        if self._backward_for is not None:
+    def symbols(self, state: State) -> dict[str, int]:
+        """The sizes in this call, and the bounds of those that depend on data."""
+        return self._bounds | {
+            name: state.tensors[position].size(dim) for name, (position, dim) in self._symbols.items()
+        }
+
+    def __call__(self, state: State, forward: Callable[..., Any], backward_for: BackwardFor) -> Any:
+        tensors = self.tensors(state)
+        with torch.set_grad_enabled(self.is_differentiable):
+            given = [self._prepared(state.tensors[each.position], each) for each in self._inputs]
+        sizes = [state.tensors[position].size(dim) for position, dim in self._symbols.values()]
+        outputs, saved = map(list, forward(*(dtensor.local(tensor).detach() for tensor in given), *sizes))
+
+        call = _Call(self, tensors, backward_for)
+        if self.is_differentiable:
             inputs = [tensor for tensor, each in zip(given, self._inputs, strict=True) if each.differentiable]
             autograd.connect(inputs, outputs, self._differentiable, saved, call.backward)
 
@@ -89,7 +96,7 @@ class Step:
                     tensor.copy_(outputs[each.written_as])
             if each.requires_grad is not None:
                 tensor.requires_grad_(each.requires_grad)
-        if self._backward_for is not None:
+        if self.is_differentiable:
             call.note_versions()
         return self._epilogue(outputs, state)
 
@@ -105,8 +112,9 @@ class Step:
 class _Call:
     """What the backward pass of one call must know, beyond the saved values."""
 
-    def __init__(self, step: Step, tensors: Sequence[torch.Tensor]) -> None:
-        self._step = step
+    def __init__(self, step: Step, tensors: Sequence[torch.Tensor], backward_for: BackwardFor) -> None:
+        self._step, self._backward_for = step, backward_for
+        self._parameters = [each if isinstance(each, torch.nn.Parameter) else None for each in tensors]
         # Saved tensors notice a change by themselves. A shard's local tensor does not, and an overwritten buffer is
         # not saved.
         self._tensors = {
@@ -120,10 +128,9 @@ class _Call:
 
     def backward(self, saved: list[Any], gradients: dict[int, torch.Tensor]) -> Gradients:
         step = self._step
-        assert step._backward_for is not None
         incoming = [_contiguous(gradients.pop(index, None)) for index in range(step._output_count)]
         present = sum(1 << index for index, gradient in enumerate(incoming) if gradient is not None)
-        results = step._backward_for(present, self._check)(saved, incoming)
+        results = self._backward_for(present, self._check)(saved, incoming, self._parameters)
 
         for index, value in enumerate(results["written"]):
             if value is not None:

@@ -1,7 +1,7 @@
 """What happens once, inside `thunder.jit`: check the requests, lay out the weights, and take over the call."""
 
 from collections.abc import Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import thunder
 import torch
@@ -18,11 +18,12 @@ from tracefit.materialize.build import build
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
 from tracefit.ranks import Claim, Ranks, is_launched, local_device, start_process_group
-from tracefit.transforms.requests import FSDP, Materialize, Rematerialize, Request
+from tracefit.transforms.fit import check_device
+from tracefit.transforms.memory.budget import parse_bytes
+from tracefit.transforms.requests import FSDP, Fit, Materialize, Request, first_of
 from tracefit.transforms.runner import Runner, regions_of
 from tracefit.transforms.sharding.layout import Layout
-
-R = TypeVar("R", bound=Request)
+from tracefit.transforms.situation import optimizer_for
 
 
 def install(jitted: ThunderModule) -> None:
@@ -30,8 +31,7 @@ def install(jitted: ThunderModule) -> None:
         return
     model: nn.Module = jitted._model
     transforms = list(thunder.compile_data(jitted).transforms)
-    fsdp, materialize = _first(transforms, FSDP), _first(transforms, Materialize)
-    recomputing = [each for each in transforms if isinstance(each, Rematerialize)]
+    fsdp, materialize = first_of(transforms, FSDP), first_of(transforms, Materialize)
 
     device = _device(model, fsdp, materialize)
     layout = _layout(fsdp, device)
@@ -39,25 +39,25 @@ def install(jitted: ThunderModule) -> None:
         _check_transforms(transforms)
         thunder_module.check_options(jitted)
         _check_model(model, materialize, layout)
-        regions = regions_of(model, recomputing)
+        regions = regions_of(model, transforms)
+        if (fit := first_of(transforms, Fit)) is not None:
+            check_device(parse_bytes(fit.budget), device)
+            if fit.optimizer is not None:
+                optimizer_for(fit.optimizer, [each for each in model.parameters() if each.requires_grad][:1], device)
         slots = slots_of(model) if materialize or layout.mesh else []
         source = Source(model, slots, layout)
         if materialize is not None:
             source.plan(materialize.checkpoint, tuple(materialize.allow_missing), materialize.seed)
         vote.claim = Claim([*_describe(transforms, regions), *map(source.describe, slots)])
 
-    thunder_module.take_over(jitted, Runner(model, layout, recomputing, thunder.compile_stats(jitted)))
+    thunder_module.take_over(jitted, Runner(model, layout, transforms, thunder.compile_stats(jitted)))
     build(slots, layout, source, device)
-
-
-def _first(transforms: Sequence[object], kind: type[R]) -> R | None:
-    return next((each for each in transforms if isinstance(each, kind)), None)
 
 
 def _check_transforms(transforms: Sequence[object]) -> None:
     if foreign := [type(each).__name__ for each in transforms if not isinstance(each, Request)]:
         raise TracefitError(f"tracefit's transforms cannot be combined with others yet. Remove {listing(foreign)}.")
-    for kind in (FSDP, Materialize):
+    for kind in (FSDP, Materialize, Fit):
         if sum(isinstance(each, kind) for each in transforms) > 1:
             raise TracefitError(f"`transforms` has more than one {kind.__name__}. Keep one.")
 

@@ -1,10 +1,10 @@
 """The public transforms. Each is a frozen request; `install` reads them all at once, so their order does not matter."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from thunder.core.module import ThunderModule
@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from tracefit.compat.functional import can_be_recorded
 from tracefit.errors import TracefitError
+from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.selection import Selection, selectors_of
 
 
@@ -125,3 +126,40 @@ class Materialize(Request):
                 object.__setattr__(self, "device", torch.device(self.device))
             except (RuntimeError, TypeError) as error:
                 raise TracefitError(f"Materialize cannot use the device {self.device!r}: {error}") from None
+
+
+@dataclass(frozen=True)
+class ChunkedLoss(Request):
+    """Compute the output projection and its cross entropy in chunks, and return the logits as None.
+
+    A call that computes no loss returns its logits as usual.
+    """
+
+
+@dataclass(frozen=True)
+class Fit(Request):
+    """Choose the fastest plan whose peak stays within `budget`: bytes, or text such as "20GiB".
+
+    `optimizer` is a class, or a function of the parameters, whose state and step must fit too.
+    """
+
+    budget: int | float | str
+    _: KW_ONLY
+    optimizer: Callable[..., torch.optim.Optimizer] | None = None
+    offload_to: str | os.PathLike[str] | None = None
+
+    def __post_init__(self) -> None:
+        _not_built(self, offload_to=self.offload_to)
+        parse_bytes(self.budget)
+        if self.optimizer is not None and not callable(self.optimizer):
+            raise TracefitError(
+                f"Fit's optimizer is a class such as torch.optim.AdamW, not a {type(self.optimizer).__name__}. "
+                "For its options, use functools.partial."
+            )
+
+
+R = TypeVar("R", bound=Request)
+
+
+def first_of(transforms: Iterable[object], kind: type[R]) -> R | None:
+    return next((each for each in transforms if isinstance(each, kind)), None)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from thunder.common import CompileStats
 from torch import nn
 
@@ -14,19 +15,26 @@ from tracefit.capture.joint import Capture
 from tracefit.compat import engine
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.step import Step
-from tracefit.ir import ops_of
+from tracefit.transforms.fit import Fitter
+from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.memory.recompute import Region
-from tracefit.transforms.pipeline import Compiled, Program, likely_gradients
-from tracefit.transforms.requests import Rematerialize
+from tracefit.transforms.memory.simulate import Timeline
+from tracefit.transforms.pipeline import Choices, Pipeline, Program
+from tracefit.transforms.requests import ChunkedLoss, Fit, Rematerialize, Request, first_of
 from tracefit.transforms.selection import select
 from tracefit.transforms.sharding.layout import Layout
+from tracefit.transforms.situation import Situation, situation_of
 
 _ADVICE = "Every rank must call the model as often, in the same mode, and use the same parameters in the same order."
 _serial_numbers = itertools.count(1)
 
 
 def regions_of(model: nn.Module, requests: Sequence[Any]) -> list[Region]:
-    regions = [Region(select(model, request.modules), frozenset(request.keep)) for request in requests]
+    regions = [
+        Region(select(model, request.modules), frozenset(request.keep))  # type: ignore[arg-type]
+        for request in requests
+        if isinstance(request, Rematerialize)
+    ]
     for index, region in enumerate(regions):
         for other in regions[:index]:
             if region.keep != other.keep and (both := sorted(set(region.modules) & set(other.modules))):
@@ -39,30 +47,40 @@ def regions_of(model: nn.Module, requests: Sequence[Any]) -> list[Region]:
 @dataclass(frozen=True)
 class _Entry:
     step: Step
-    forward: Compiled
-    backward: Compiled | None
+    plans: Program | Fitter
+
+
+@dataclass
+class _Run:
+    program: Program
+    situation: Situation
+    fitter: Fitter | None
+    present: int | None = None
 
 
 class Runner:
-    def __init__(
-        self, model: nn.Module, layout: Layout, requests: Sequence[Rematerialize], stats: CompileStats
-    ) -> None:
-        self.layout = layout
-        self._model = model
-        self._requests = requests
-        self._stats = stats
-        self._cache: Cache[_Entry] = Cache()
+    def __init__(self, model: nn.Module, layout: Layout, requests: Sequence[Request], stats: CompileStats) -> None:
+        self._model, self._layout, self._requests, self._stats = model, layout, requests, stats
+        fit = first_of(requests, Fit)
+        self.budget, self._optimizer = (None, None) if fit is None else (parse_bytes(fit.budget), fit.optimizer)
+        self._cache: Cache[_Entry] = Cache(chunks_loss=first_of(requests, ChunkedLoss) is not None)
+        self._last: _Run | None = None
         # Two models of one structure issue the same collectives, and ranks that mixed them up would mix their weights.
         self._name = layout.ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
 
     def for_copy(self, model: nn.Module, stats: CompileStats) -> "Runner":
-        return Runner(model, self.layout, self._requests, stats)
+        return Runner(model, self._layout, self._requests, stats)
+
+    def last_timeline(self) -> tuple[Timeline, torch.device]:
+        if self._last is None:
+            raise TracefitError("There is no plan yet, because plans depend on the batch. Call the model once first.")
+        return self._last.program.timeline(self._last.situation, self._last.present), self._last.situation.device
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        stats = self._stats
+        stats, ranks = self._stats, self._layout.ranks
         stats.calls += 1
         roots = {"self": self._model, "args": args, "kwargs": kwargs}
-        with self.layout.ranks.together(_ADVICE) as vote:
+        with ranks.together(_ADVICE) as vote:
             if engine.in_forward_mode():
                 raise TracefitError("Forward-mode AD and torch.func are not supported. Use an eager copy of the model.")
             if (found := self._cache.find(roots)) is None:
@@ -71,30 +89,40 @@ class Runner:
             else:
                 stats.cache_hits += 1
             entry, state = found
-            entry.step.check(state)
-            vote.claim = entry.forward.claim
-        stats.last_traces, stats.last_computation = entry.forward.traces, entry.forward.function
-        stats.last_backward_traces = entry.backward.traces if entry.backward else []
-        return entry.step(state)
+            step, plans = entry.step, entry.plans
+            step.check(state)
+            situation = situation_of(self._model, step.tensors(state), step.symbols(state), self._optimizer)
+            if isinstance(plans, Fitter):
+                level = plans.highest_level(situation)
+            else:
+                run = _Run(plans, situation, None)
+                vote.claim = plans.forward.claim
+        if isinstance(plans, Fitter):
+            level = ranks.least(level)
+            with ranks.together(_ADVICE) as vote:
+                run = _Run(plans.program(situation, level), situation, plans)
+                vote.claim = run.program.forward.claim
+
+        self._last, forward = run, run.program.forward
+        stats.last_traces, stats.last_computation = forward.traces, forward.function
+        stats.last_backward_traces = run.program.backward().traces if step.is_differentiable else []
+        return step(state, forward.function, functools.partial(_agree_on_backward, run, self._layout, stats))
 
     def _compile(self, captured: Capture) -> _Entry:
-        regions = regions_of(self._model, self._requests)
-        program = Program(self._name, captured.trace, self.layout.ranks, self.layout.sharding_of(captured), regions)
-        backward, backward_for = None, None
-        if captured.differentiable_outputs:
-            indices = sorted(output.index for output in captured.differentiable_outputs)
-            backward = program.backward(likely_gradients(captured.trace, indices))
-            backward_for = functools.partial(_agree_on_backward, program, self.layout, self._stats)
-        reads_offsets = any("as_strided" in op.sym.name for op in ops_of(captured.trace))
-        return _Entry(Step(captured, program.forward.function, backward_for, reads_offsets), program.forward, backward)
+        pipeline = Pipeline(self._name, captured, self._layout, regions_of(self._model, self._requests))
+        return _Entry(
+            Step(captured), Program(pipeline, Choices()) if self.budget is None else Fitter(pipeline, self.budget)
+        )
 
 
 def _agree_on_backward(
-    program: Program, layout: Layout, stats: CompileStats, present: int, check: Callable[[], None]
+    run: _Run, layout: Layout, stats: CompileStats, present: int, check: Callable[[], None]
 ) -> Callable[..., Any]:
     with layout.ranks.together(_ADVICE) as vote:
         check()
-        backward = program.backward(present)
+        backward = run.program.backward(present)
+        if run.fitter is not None and backward is not run.program.backward():
+            run.fitter.check(run.program.timeline(run.situation, present))
         vote.claim = backward.claim
-    stats.last_backward_traces = backward.traces
-    return backward.function
+    run.present, stats.last_backward_traces = present, backward.traces
+    return backward.function if run.fitter else lambda saved, gradients, _: backward.function(saved, gradients)

@@ -8,7 +8,8 @@ import safetensors
 import torch
 
 from tracefit.errors import TracefitError
-from tracefit.materialize.formats.stored import Region, Stored, check_header_size, contiguous_strides, damaged
+from tracefit.ir import contiguous_strides
+from tracefit.materialize.formats.stored import Region, Stored, check_header_size, damaged
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MOST_FILE_BYTES = 5 * 10**9

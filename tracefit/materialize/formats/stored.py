@@ -4,7 +4,6 @@ Rows are read with `readinto`. A memory map would count each page that is touche
 """
 
 import contextlib
-import math
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,7 @@ from typing import BinaryIO, Protocol
 import torch
 
 from tracefit.errors import TracefitError
+from tracefit.ir import contiguous_strides
 
 MOST_HEADER_BYTES = 100_000_000  # For an index or a header. It is also the limit of the safetensors library.
 _CHUNK_BYTES = 2**18  # Small enough to stay in the processor's cache until it is cast.
@@ -43,10 +43,6 @@ def opened(path: Path) -> Iterator[BinaryIO]:
             yield file
     except OSError as error:
         raise TracefitError(f"Cannot read {path}: {error.strerror or error}. Fetch or save it again.") from None
-
-
-def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
 def span(shape: Sequence[int], stride: Sequence[int]) -> int:

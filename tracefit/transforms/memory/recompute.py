@@ -1,6 +1,6 @@
-"""The rematerialization pass: describe the trace to the planner, then carry out its choice."""
+"""The rematerialization pass: describe the trace's values as plain data, then carry out the choice."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import networkx as nx
@@ -27,7 +27,7 @@ from tracefit.ir import (
     tag_of,
     with_inputs,
 )
-from tracefit.transforms.memory.plan import Node, choose_recomputed
+from tracefit.transforms.memory.regions import Node, choose_recomputed
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,29 @@ class Region:
 
     modules: Collection[str]
     keep: Collection[OpOverload]
+
+
+class Values:
+    """The forward values of a joint trace, and what `Rematerialize` and `FSDP` ask of them."""
+
+    def __init__(self, joint: TraceCtx, regions: Collection[Region]) -> None:
+        self._graph = _describe(joint, regions)
+
+    def recomputed(self, chosen: Collection[str] = (), kept: Collection[str] = ()) -> set[str]:
+        return choose_recomputed(self._graph, chosen, kept)
+
+    def transient(self) -> set[str]:
+        """Gathered weights, with their views and casts."""
+        found: set[str] = set()
+        for name, node in self._graph.nodes(data="value"):
+            if node.transient or node.view_of in found or (node.copy_of in found and not node.pinned):
+                found.add(name)
+        return found
+
+    def fixed(self) -> dict[str, bool]:
+        """Whether a value is recomputed, where that is not for `Fit` to choose."""
+        pinned = {name: False for name, node in self._graph.nodes(data="value") if node.pinned}
+        return pinned | dict.fromkeys(self.recomputed(), True)
 
 
 def _describe(joint: TraceCtx, regions: Collection[Region]) -> nx.DiGraph:
@@ -70,8 +93,8 @@ def _outermost_selected(op: BoundSymbol, regions: Collection[Region]) -> tuple[C
     return None, ()
 
 
-def rematerialize(joint: TraceCtx, regions: Collection[Region]) -> TraceCtx:
-    """Make the planner's choice of values again, each just before the backward op that first needs it.
+def rematerialize(joint: TraceCtx, recomputed: Collection[str], early: Sequence[tuple[str, str]] = ()) -> TraceCtx:
+    """Make these values again, each just before the backward op that first needs it, or that `early` pairs it with.
 
     h = dropout(x)                state = save_generator()
     ...                           h = dropout(x)
@@ -79,7 +102,9 @@ def rematerialize(joint: TraceCtx, regions: Collection[Region]) -> TraceCtx:
                                   h_again = replay_dropout(state, x)
                                   dw = mm(g, h_again)
     """
-    recomputed = choose_recomputed(_describe(joint, regions))
+    earlier: dict[str, list[str]] = {}
+    for value, result in early:
+        earlier.setdefault(result, []).append(value)
     forward = [op for op in ops_of(joint) if Tag.BACKWARD not in op.tags]
     made_by = producers(forward)
     order = {id(op): index for index, op in enumerate(forward)}
@@ -87,14 +112,14 @@ def rematerialize(joint: TraceCtx, regions: Collection[Region]) -> TraceCtx:
     again: dict[str, Proxy] = {}
     saves: dict[int, BoundSymbol] = {}
 
-    def missing_for(user: BoundSymbol) -> list[BoundSymbol]:
+    def missing_for(values: Iterable[str]) -> list[BoundSymbol]:
         found: dict[int, BoundSymbol] = {}
-        pending = [user]
+        pending = list(values)
         while pending:
-            for proxy in pending.pop().flat_proxy_args:
-                if proxy.name in recomputed and proxy.name not in again and id(made_by[proxy.name]) not in found:
-                    found[id(made_by[proxy.name])] = made_by[proxy.name]
-                    pending.append(made_by[proxy.name])
+            name = pending.pop()
+            if name in recomputed and name not in again and id(made_by[name]) not in found:
+                found[id(made_by[name])] = made_by[name]
+                pending += (proxy.name for proxy in made_by[name].flat_proxy_args)
         return sorted(found.values(), key=lambda op: order[id(op)])
 
     def repeat(op: BoundSymbol) -> BoundSymbol:
@@ -110,7 +135,9 @@ def rematerialize(joint: TraceCtx, regions: Collection[Region]) -> TraceCtx:
     backward: list[BoundSymbol] = []
     for op in ops_of(joint):
         if Tag.BACKWARD in op.tags:
-            backward += map(repeat, missing_for(op))
+            for result in op.flat_proxy_outs[:1]:
+                backward += map(repeat, missing_for(earlier.get(result.name, ())))
+            backward += map(repeat, missing_for(proxy.name for proxy in op.flat_proxy_args))
             backward.append(with_inputs(op, again))
     forward = [each for op in forward for each in (saves.get(id(op)), op) if each is not None]
     return rewritten(joint, "tracefit's rematerialize", needed_for(results_of(joint), [*forward, *backward]))

@@ -1,7 +1,5 @@
 """Letting collectives run beside computation."""
 
-import itertools
-
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
@@ -9,8 +7,8 @@ from tracefit.executors import collectives
 from tracefit.ir import Tag, ops_of, rewritten
 
 
-def overlap_collectives(trace: TraceCtx) -> TraceCtx:
-    """Keep one gather and one reduction in flight.
+def overlap_collectives(trace: TraceCtx, ahead: int) -> TraceCtx:
+    """Keep `ahead` gathers and one reduction in flight.
 
     a = wait(gather_a)                a = wait(gather_a)
     y = mm(x, a)                ->    gather_b = all_gather(b_shard)
@@ -19,14 +17,14 @@ def overlap_collectives(trace: TraceCtx) -> TraceCtx:
     Likewise, a reduction is awaited only when the next one is about to start.
     """
     gathers = [op for op in ops_of(trace) if op.sym is collectives.all_gather.symbol]
-    following = {earlier.output.name: later for earlier, later in itertools.pairwise(gathers)}
+    following = {earlier.output.name: later for earlier, later in zip(gathers, gathers[ahead:], strict=False)}
     gathered = {op.output.name for op in gathers}
 
     ops: list[BoundSymbol] = []
     put_off: list[BoundSymbol] = []
     for op in ops_of(trace):
         if op.sym is collectives.all_gather.symbol:
-            ops += [op] if op is gathers[0] else []
+            ops += gathers[:ahead] if op is gathers[0] else []
         elif Tag.ASYNC in op.tags:
             ops += [*put_off, op]
             put_off = []

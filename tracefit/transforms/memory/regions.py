@@ -1,6 +1,6 @@
-"""Deciding which forward values the backward pass makes again. This sees plain data, and imports no Thunder."""
+"""Which forward values the backward pass makes again, given the regions and Fit's choices. This sees plain data, and imports no Thunder."""
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import dataclass
 
 import networkx as nx
@@ -17,11 +17,13 @@ class Node:
     copy_of: str | None = None  # Its only input, if that has the same sizes: a cast, for one.
 
 
-def choose_recomputed(graph: nx.DiGraph) -> set[str]:
+def choose_recomputed(graph: nx.DiGraph, chosen: Collection[str] = (), kept: Collection[str] = ()) -> set[str]:
     """The values to make again if the backward pass needs them. All others are saved if it does.
 
     Inside a region everything is made again, except what leaves it: that is some other code's input, and saving it is
     what ends the chain of recomputation. The graph's nodes must be in the order of the trace.
+
+    The values `chosen` are made again too, and the transient ones that are `kept` are not.
     """
     nodes: dict[str, Node] = dict(graph.nodes(data="value"))
     storage: dict[str, str] = {}
@@ -36,11 +38,15 @@ def choose_recomputed(graph: nx.DiGraph) -> set[str]:
     transient: set[str] = set()
     recomputed: set[str] = set()
     for name, node in nodes.items():
-        if node.transient or node.view_of in transient or (node.copy_of in transient and not node.pinned):
+        if (
+            (node.transient and name not in kept)
+            or node.view_of in transient
+            or (node.copy_of in transient and not node.pinned)
+        ):
             transient.add(name)
         elif node.view_of is not None:
             if node.view_of in recomputed:
                 recomputed.add(name)
-        elif node.region is not None and not node.pinned and name not in leaving:
+        elif name in chosen or (node.region is not None and not (node.pinned or node.transient or name in leaving)):
             recomputed.add(name)
     return recomputed | transient

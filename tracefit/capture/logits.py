@@ -1,0 +1,163 @@
+"""Following what becomes of each matrix product, in case it turns out to be the logits of a loss."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._ops import OpOverload
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from tracefit.compat import functional
+from tracefit.compat.symbolic import Symbolic
+from tracefit.executors.loss import Adjustment, Operand
+
+aten = torch.ops.aten
+_SAME = (aten.clone.default, aten.alias.default)
+_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim)
+
+
+@dataclass(frozen=True, eq=False)
+class Product:
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    result: torch.Tensor  # Below autograd.
+
+
+@dataclass(frozen=True)
+class Logits:
+    """A tensor as a product whose rows were rearranged, and whose values were adjusted one by one.
+
+    Doing the `moves` to the product's left factor gives the rows that each of this tensor's rows comes from.
+    """
+
+    product: Product
+    class_dim: int = 1
+    moves: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
+    classes: slice | None = None
+    adjustments: tuple[Adjustment, ...] = ()
+    extras: tuple[torch.Tensor, ...] = ()
+    is_log_softmax: bool = False
+    obstacle: str | None = None
+    path: tuple[torch.Tensor, ...] = ()  # The tensors on the way.
+
+
+class Follower:
+    """`note` sees each op of the forward pass, with the tensors that autograd knows."""
+
+    def __init__(self) -> None:
+        self._known: dict[int, tuple[torch.Tensor, torch.Tensor, Logits]] = {}
+
+    def clear(self) -> None:
+        self._known.clear()
+
+    def logits_of(self, tensor: object) -> Logits | None:
+        if id(tensor) not in self._known:
+            return None
+        tensor, value, logits = self._known[id(tensor)]
+        is_stale = functional.unwrap(tensor) is not value
+        return dataclasses.replace(logits, obstacle="a write to a part of them") if is_stale else logits
+
+    def before(self, func: OpOverload, args: Any, kwargs: Any) -> Callable[[Any], None]:
+        """The function to call with the op's result."""
+        sources = [(index, logits) for index, arg in enumerate(args) if (logits := self.logits_of(arg))]
+        in_grad_mode = torch.is_grad_enabled()
+
+        def after(result: Any) -> None:
+            if not functional.is_wrapped(result):
+                return
+            logits = _product(func, args, kwargs, result)
+            if logits is None and sources:
+                index, source = (
+                    sources[-1] if len(sources) == 1 else max(sources, key=lambda each: not each[1].obstacle)
+                )
+                logits = source if source.obstacle else _followed(source, func, args, kwargs or {}, index, result)
+                if logits is None or len(sources) > 1:
+                    logits = dataclasses.replace(source, obstacle=str(func))
+            if logits is not None:
+                if not in_grad_mode and any(getattr(each, "requires_grad", False) for each in args):
+                    logits = dataclasses.replace(logits, obstacle=logits.obstacle or _NO_GRAD)
+                logits = dataclasses.replace(logits, path=() if logits.obstacle else (*logits.path, result))
+                self._known[id(result)] = result, functional.unwrap(result), logits
+
+        return after
+
+
+_NO_GRAD = "a custom autograd.Function, or code under no_grad"
+
+
+def _product(func: OpOverload, args: Any, kwargs: Any, result: torch.Tensor) -> Logits | None:
+    if func is aten.mm.default:
+        return Logits(Product(args[0], args[1], None, functional.unwrap(result)))
+    if func is aten.addmm.default and args[0].dim() == 1 and not kwargs and _same(len(args[0]), result.size(1)):
+        return Logits(Product(args[1], args[2], args[0], functional.unwrap(result)), extras=(args[0],))
+    return None
+
+
+def _same(one: Any, other: Any) -> bool:
+    return statically_known_true(one == other)
+
+
+def _followed(logits: Logits, func: OpOverload, args: Any, kwargs: Any, index: int, result: Any) -> Logits | None:
+    source, dim = args[index], logits.class_dim
+    count, is_last = source.size(dim), dim == source.dim() - 1
+
+    def moved(move: Callable[[torch.Tensor], torch.Tensor], class_dim: int) -> Logits:
+        return dataclasses.replace(logits, moves=(*logits.moves, move), class_dim=class_dim)
+
+    if func in _SAME:
+        return logits
+    if index == 0 and func in _RESHAPES and is_last and result.dim() and _same(result.size(-1), count):
+        rows = result.shape[:-1]
+        return moved(lambda hidden: hidden.reshape(*rows, hidden.size(-1)), result.dim() - 1)
+    if func in (aten.permute.default, aten.transpose.int, aten.t.default):
+        order = [each % source.dim() for each in args[1]] if func is aten.permute.default else [*range(source.dim())]
+        if func is not aten.permute.default:
+            one, other = args[1:] or (0, -1)
+            order[one], order[other] = order[other], order[one]
+        return moved(lambda hidden: hidden.permute(order), order.index(dim))
+    if func in (aten.slice.Tensor, aten.select.int) and (args[1:] or [0])[0] % source.dim() != dim:
+        is_dropped = func is aten.select.int and args[1] % source.dim() < dim
+        return moved(lambda hidden: func(hidden, *args[1:]), dim - is_dropped)
+    if func is aten.index.Tensor and index == 0 and is_last:
+        if sum(max(1, each.dim()) if each is not None and each.dtype is torch.bool else 1 for each in args[1]) <= dim:
+            return moved(lambda hidden: func(hidden, args[1]), result.dim() - 1)
+        return None
+    if func is aten.slice.Tensor and _same(result.size(dim), count):
+        return logits
+    if logits.is_log_softmax:
+        return None
+    if func is aten.slice.Tensor and logits.classes is None:
+        return dataclasses.replace(logits, classes=slice(*args[2:4], *args[4:]) if args[3:] else slice(args[2], None))
+    if func is aten._log_softmax.default and args[1] % source.dim() == dim:
+        cast = [Adjustment(aten._to_copy.default, (Operand(None),), {"dtype": result.dtype})] * args[2]
+        return dataclasses.replace(logits, adjustments=(*logits.adjustments, *cast), is_log_softmax=True)
+    return _adjusted(logits, func, args, kwargs, index, result)
+
+
+def _adjusted(logits: Logits, func: OpOverload, args: Any, kwargs: Any, index: int, result: Any) -> Logits | None:
+    source = args[index]
+    if func is aten._to_copy.default and result.device == source.device:
+        kwargs = {"dtype": result.dtype}
+    elif torch.Tag.pointwise not in func.tags or torch.Tag.nondeterministic_seeded in func.tags:
+        return None
+    if func._schema.is_mutable:
+        func = getattr(getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None), func._overloadname, None)
+    if func is None or result.dim() != source.dim() or not result.is_floating_point():
+        return None
+
+    extras, operands = list(logits.extras), []
+    for position, arg in enumerate(args):
+        if isinstance(arg, Symbolic):
+            return None
+        if position != index and isinstance(arg, torch.Tensor):
+            lengths = zip(range(source.dim() - arg.dim(), source.dim()), arg.shape, strict=True)
+            if logits.classes is not None or not all(dim == logits.class_dim or _same(n, 1) for dim, n in lengths):
+                return None
+            extras.append(arg)
+            arg = Operand(len(extras) - 1)
+        operands.append(Operand(None) if position == index else arg)
+    adjustments = (*logits.adjustments, Adjustment(func, tuple(operands), dict(kwargs)))
+    return dataclasses.replace(logits, adjustments=adjustments, extras=tuple(extras))

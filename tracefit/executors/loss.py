@@ -1,0 +1,107 @@
+"""An output projection and its cross entropy, a few rows at a time."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch._ops import OpOverload
+
+from tracefit.executors.symbols import Named, Operator
+
+Gradients = list[torch.Tensor | None]
+
+
+class Operand(NamedTuple):
+    """In the arguments of an `Adjustment`: the extra tensor of this index, or with None the logits."""
+
+    index: int | None
+
+
+class Adjustment(NamedTuple):
+    """An elementwise op between the projection and the loss: a bias, a scale, a soft cap, a cast."""
+
+    op: OpOverload
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
+class Recipe(Named):
+    def __init__(
+        self, name: str, has_bias: bool, adjustments: Sequence[Adjustment], dtype: torch.dtype, options: dict[str, Any]
+    ) -> None:
+        super().__init__(name)
+        self.has_bias, self.adjustments, self.dtype, self.options = has_bias, adjustments, dtype, options
+
+    @staticmethod
+    def chunk_rows(rows: int, width: int) -> int:
+        """Enough that adding to the weight's gradient costs little beside the products."""
+        return max(1, min(max(width // 2, 32), -(-rows // 4)))
+
+    def scratch_bytes(self, rows: int, width: int, classes: int, dtype: torch.dtype) -> int:
+        """The logits, their log-softmax and two gradients, and what the adjustments save."""
+        copies = 4 + len(self.adjustments) // 2 + bool(self.options["label_smoothing"]) * 2
+        chunk = self.chunk_rows(rows, width) * classes * self.dtype.itemsize
+        return copies * chunk + (dtype.itemsize < 4) * width * classes * (dtype.itemsize + 4)
+
+    def losses(self, logits: torch.Tensor, extras: Sequence[torch.Tensor], target: torch.Tensor, weights: Any) -> Any:
+        for op, args, kwargs in self.adjustments:
+            operands = {None: logits, **dict(enumerate(extras))}
+            logits = op(*(operands[each.index] if isinstance(each, Operand) else each for each in args), **kwargs)
+        return F.cross_entropy(logits, target, weights, reduction="none", **self.options)
+
+
+def _in_chunks(
+    recipe: Recipe,
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    extras: Sequence[torch.Tensor],
+    target: torch.Tensor,
+    class_weights: torch.Tensor | None,
+    wanted: Sequence[bool],
+    row_gradients: torch.Tensor | None = None,
+) -> tuple[torch.Tensor, Gradients]:
+    """Each row's loss, and the `wanted` gradients of their sum for `hidden`, `weight` and the `extras`.
+
+    A bias is the first of the extras. The gradients that all chunks add to are at least float32.
+    """
+    losses = hidden.new_empty(len(hidden), dtype=recipe.dtype)
+    wants_hidden, *wants_others = wanted
+    totals: Gradients = [
+        torch.zeros_like(each, dtype=summed_dtype(each.dtype)) if wants else None
+        for each, wants in zip((weight, *extras), wants_others, strict=True)
+    ]
+    of_hidden = hidden.new_empty(hidden.shape) if wants_hidden else None
+    extras = [each.detach().requires_grad_(wants) for each, wants in zip(extras, wants_others[1:], strict=True)]
+
+    def run(rows: slice) -> None:
+        product = torch.addmm(extras[0].detach(), hidden[rows], weight) if recipe.has_bias else hidden[rows] @ weight
+        loss = recipe.losses(product.requires_grad_(any(wanted)), extras, target[rows], class_weights)
+        losses[rows] = loss.detach()
+        if not any(wanted):
+            return
+        loss.backward(torch.ones_like(loss) if row_gradients is None else row_gradients[rows])
+        gradient: Any = product.grad
+        if of_hidden is not None:
+            torch.mm(gradient, weight.T, out=of_hidden[rows])
+        if totals[0] is not None and totals[0].dtype == gradient.dtype:
+            totals[0].addmm_(hidden[rows].T, gradient)
+        elif totals[0] is not None:
+            totals[0].add_(hidden[rows].T @ gradient)
+        for index, (extra, total) in enumerate(zip(extras, totals[1:], strict=True)):
+            if total is not None:
+                total.add_(gradient.sum(0, dtype=total.dtype) if recipe.has_bias and index == 0 else extra.grad)
+                extra.grad = None
+
+    step = recipe.chunk_rows(*hidden.shape)
+    for start in range(0, len(hidden), step):
+        run(slice(start, start + step))
+    return losses, [of_hidden, *totals]
+
+
+def summed_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.promote_types(dtype, torch.float32)
+
+
+chunked_loss = Operator("chunked_cross_entropy", _in_chunks)
+SYMBOLS = (chunked_loss.symbol,)

@@ -1,0 +1,60 @@
+"""A report on the plan that a model last ran with."""
+
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from tracefit.errors import TracefitError
+from tracefit.ir import Tag
+from tracefit.transforms.memory.budget import format_bytes, unit_for
+from tracefit.transforms.memory.simulate import Timeline
+
+
+@dataclass(frozen=True)
+class Report:
+    """`peak_bytes` is predicted for a caller who keeps only the loss. Keeping the other outputs adds `held_output_bytes`."""
+
+    peak_bytes: int
+    held_output_bytes: int
+    _text: str = field(repr=False)
+
+    def __repr__(self) -> str:
+        return self._text
+
+
+def explain(model: nn.Module) -> Report:
+    """The memory of the jitted model's last call on this rank. Print it, or read its attributes."""
+    runner = vars(model).get("_forward_fn") if isinstance(model, nn.Module) else None
+    if runner is None or not hasattr(runner, "last_timeline"):
+        raise TracefitError("explain takes a model that thunder.jit returned, with tracefit's transforms.")
+    timeline, device = runner.last_timeline()
+    budget = "" if runner.budget is None else f", of a budget of {format_bytes(runner.budget)}"
+    computing = [op for op in timeline.forward_ops if not op.tags & {Tag.VIEW, Tag.ASYNC, Tag.WAIT}]
+    again = [op for op in timeline.backward_ops if Tag.RECOMPUTED in op.tags]
+    lines = [f"Peak: {format_bytes(timeline.peak)}{budget}.", describe_peak(timeline)]
+    if timeline.held_output_bytes:
+        lines.append(f"Keeping the outputs other than the loss adds {format_bytes(timeline.held_output_bytes)}.")
+    if timeline.backward_ops:
+        repeated = sum(not op.tags & {Tag.VIEW, Tag.ASYNC, Tag.WAIT} or op.sym.name.endswith("_into") for op in again)
+        overwriting = sum(op.sym.name.endswith("_into") for op in timeline.forward_ops)
+        lines.append(
+            f"Saved for backward: {format_bytes(timeline.saved_bytes)}. "
+            f"Recomputed: {repeated} of {len(computing) + overwriting} ops."
+        )
+    if gathers := sum(Tag.ASYNC in op.tags for op in timeline.forward_ops):
+        lines.append(f"Gathered again in backward: {sum(Tag.ASYNC in op.tags for op in again)} of {gathers} weights.")
+    if device.type == "cuda":
+        live, reserved = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+        lines.append(
+            f"Measured on {device} so far: at most {format_bytes(live)} live, {format_bytes(reserved)} reserved."
+        )
+    return Report(timeline.peak, timeline.held_output_bytes, "\n".join(lines))
+
+
+def describe_peak(timeline: Timeline) -> str:
+    when, kinds = timeline.at_peak()
+    name, unit = unit_for(timeline.peak)
+    return (
+        f"At its peak, {when}: {', '.join(f'{kind.value} {size / unit:.1f}' for kind, size in kinds.items())} {name}."
+    )

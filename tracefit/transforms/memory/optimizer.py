@@ -1,0 +1,77 @@
+"""The memory of an optimizer, found by running it on a scale model of the parameters."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from tracefit.compat.functional import without_callers_hooks
+from tracefit.errors import TracefitError
+
+MakeOptimizer = Callable[..., torch.optim.Optimizer]
+Shard = tuple[int, int, torch.dtype]  # Its elements, dimensions and dtype.
+_ELEMENTS = 2**16
+
+
+class _Meter(TorchDispatchMode):
+    """Counts each new tensor at full scale, apart from scalars."""
+
+    def __init__(self, full_size: Callable[[torch.Tensor], int]) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+        self._full_size = full_size
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._storages.update(each.untyped_storage() for each in _tensors((args, kwargs)))
+        result = func(*args, **kwargs or {})
+        for tensor in _tensors(result):
+            if tensor.untyped_storage() not in self._storages:
+                self._storages.add(tensor.untyped_storage())
+                self._change(self._full_size(tensor))
+                weakref.finalize(tensor.untyped_storage(), self._change, -self._full_size(tensor))
+        return result
+
+    def _change(self, size: int) -> None:
+        self.now += size
+        self.peak = max(self.peak, self.now)
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
+
+
+@functools.lru_cache(maxsize=16)
+def optimizer_bytes(make: MakeOptimizer, shards: Sequence[Shard], device_type: str) -> tuple[int, int]:
+    """Of its state, and of what a step needs beyond that."""
+    if not shards:
+        return 0, 0
+    scale = -(-sum(count for count, _, _ in shards) // _ELEMENTS)
+    small = {count: index + 2 + count // scale for index, count in enumerate(sorted({each[0] for each in shards}))}
+    full = {size: count for count, size in small.items()}  # A tensor's size tells which parameter it is like.
+
+    def full_size(tensor: torch.Tensor) -> int:
+        return tensor.itemsize * full.get(tensor.numel(), tensor.numel() * scale if tensor.dim() else 1)
+
+    try:
+        with without_callers_hooks(), torch.inference_mode(False), torch.device("cpu"), torch.random.fork_rng([]):
+            parameters = [torch.ones(small[count], *[1] * (dims - 1), dtype=dtype) for count, dims, dtype in shards]
+            for parameter in parameters:
+                parameter.requires_grad_().grad = torch.ones_like(parameter)
+            optimizer = make(parameters)
+            for group in optimizer.param_groups:  # On a GPU, torch defaults to foreach.
+                if device_type != "cpu" and group.get("foreach", False) is None and not group.get("fused"):
+                    group["foreach"] = True
+            with _Meter(full_size) as meter:
+                optimizer.step()
+                optimizer.step()
+            return meter.now, meter.peak - meter.now
+    except Exception as error:  # It is the user's code.
+        raise TracefitError(
+            f"Fit cannot try out its optimizer ({type(error).__name__}: {error}). Pass a class, or a function of the "
+            "parameters such as functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)."
+        ) from error

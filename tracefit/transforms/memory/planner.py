@@ -1,0 +1,120 @@
+"""Choosing the cheapest recomputation that stays within a budget. This sees plain data, and imports no Thunder.
+
+Each segment has a few good ways to run, searched once for all segments that are alike. While a segment runs, forward
+or backward, the earlier ones hold what they have saved, so one pass over the segments finds the best combination. What
+else is live at that time is read off the caller's exact simulation, which also has the last word on every plan.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+
+import networkx as nx
+import numpy
+
+from tracefit.transforms.memory.search import good_choices
+from tracefit.transforms.memory.segment import Outcome, Segment, bits, segments_of
+
+# For the ops that run again: the exact peak of each segment's forward and backward, and of everything else.
+Peaks = tuple[Sequence[int], Sequence[int], int]
+Simulate = Callable[[frozenset[Hashable]], Peaks]
+
+_MOST_STATES = 2000
+_MOST_ATTEMPTS = 4
+
+
+@dataclass(frozen=True)
+class Plan:
+    repeated: frozenset[Hashable]
+    cost: float
+    peak: int
+
+
+class Planner:
+    """One serves all sizes of a trace: the choices that were good for the first are weighed again for the others."""
+
+    def __init__(self) -> None:
+        self._choices: list[list[int]] = []
+
+    def plan(self, graph: nx.DiGraph, budget: int, simulate: Simulate) -> Plan:
+        """The cheapest plan found within `budget`, or else the smallest, which does not depend on the budget."""
+        segments = segments_of(graph)
+
+        def attempt(picks: Sequence[Outcome]) -> tuple[Plan, numpy.ndarray]:
+            """Also, for each segment, the bytes beside its forward and backward that the picks do not account for."""
+            pairs = zip(segments, picks, strict=True)
+            repeated = frozenset(segment.forward[op] for segment, pick in pairs for op in bits(pick.repeated))
+            forward, backward, rest = simulate(repeated)
+            earlier = numpy.cumsum([0, *(pick.saved for pick in picks[:-1])])
+            own = numpy.array([(pick.forward_peak, pick.backward_peak) for pick in picks])
+            others = numpy.array([forward, backward]).T - own - earlier[:, None]
+            return Plan(repeated, sum(pick.cost for pick in picks), max(rest, *forward, *backward)), others
+
+        plan, at_first = attempt([segment.evaluate(segment.free) for segment in segments])
+        if plan.peak <= budget:
+            return plan
+        options = self._options(segments)
+        others, tried = at_first, []
+        for count in range(_MOST_ATTEMPTS):
+            if (picks := _cheapest(options, others, budget)) is None or picks in tried:
+                if tried or not (picks := _smallest(options, others)):
+                    break
+            tried.append(picks)
+            candidate, observed = attempt(picks)
+            if candidate.peak <= budget and (plan.peak > budget or candidate.cost < plan.cost):
+                plan = candidate
+            if plan.peak <= budget and (count or candidate.peak > 0.98 * budget):
+                break
+            others = numpy.maximum(others, observed) if count else observed
+        if plan.peak <= budget:
+            return plan
+        smallest, observed = attempt(_smallest(options, at_first))
+        return min(plan, smallest, attempt(_smallest(options, observed))[0], key=lambda each: (each.peak, each.cost))
+
+    def _options(self, segments: Sequence[Segment]) -> list[list[Outcome]]:
+        if not self._choices:
+            alike = {segment.forward_key: segment for segment in segments}
+            searched = {key: good_choices(segment) for key, segment in alike.items()}
+            self._choices = [searched[segment.forward_key] for segment in segments]
+        weighed: dict[Hashable, list[Outcome]] = {}
+        for segment, choices in zip(segments, self._choices, strict=True):
+            if segment.key not in weighed:
+                weighed[segment.key] = [segment.evaluate(keep) for keep in (segment.free, *choices)]
+        return [weighed[segment.key] for segment in segments]
+
+
+def _needs(options: Sequence[Outcome], others: numpy.ndarray) -> numpy.ndarray:
+    """Of each option, apart from what earlier segments have saved."""
+    return (numpy.array([(each.forward_peak, each.backward_peak) for each in options]) + others).max(1)
+
+
+def _cheapest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray, budget: int) -> list[Outcome] | None:
+    """Dynamic programming over the bytes saved so far, keeping only the states that no other beats in both ways."""
+    saved, cost = numpy.zeros(1, dtype=numpy.int64), numpy.zeros(1)
+    trail = []
+    for own, beside in zip(options, others, strict=True):
+        state, option = numpy.nonzero(saved[:, None] + _needs(own, beside) <= budget)
+        if not len(state):
+            return None
+        saved = saved[state] + numpy.array([each.saved for each in own])[option]
+        cost = cost[state] + numpy.array([each.cost for each in own])[option]
+        order = numpy.lexsort((cost, saved))
+        best_so_far = numpy.minimum.accumulate(cost[order])
+        order = order[numpy.concatenate([[True], best_so_far[1:] < best_so_far[:-1] * (1 - 1e-9)])]
+        order = order[numpy.linspace(0, len(order) - 1, min(len(order), _MOST_STATES)).round().astype(int)]
+        saved, cost = saved[order], cost[order]
+        trail.append((state[order], option[order]))
+
+    picks, index = [], len(cost) - 1
+    for own, (state, option) in zip(reversed(options), reversed(trail), strict=True):
+        picks.append(own[option[index]])
+        index = state[index]
+    return picks[::-1]
+
+
+def _smallest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray) -> list[Outcome]:
+    least = -(2**60)  # That the later segments need, beside what is saved before them.
+    for own, beside in zip(reversed(options), others[::-1], strict=True):
+        least = numpy.maximum(_needs(own, beside), least + numpy.array([each.saved for each in own])).min()
+    picks = _cheapest(options, others, least)
+    assert picks is not None
+    return picks

@@ -1,0 +1,153 @@
+"""The planner's model of a stretch of the step: what recomputing some of its ops saves, and what it costs.
+
+The graph is a networkx DiGraph in the order of the step. An op's node has an `Op` under the key "op", and a storage's
+node has its size under "bytes". Edges run from storages to the ops that read them, and from ops to what they make.
+"""
+
+from collections.abc import Hashable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import networkx as nx
+
+
+@dataclass(frozen=True)
+class Op:
+    segment: int
+    is_backward: bool
+    cost: float = 0.0
+    scratch: int = 0  # Bytes that it needs only while it runs.
+    overwrites: tuple[Hashable, ...] = ()  # Inputs that can hold its result, if nothing reads them later.
+    recomputed: bool | None = None  # None leaves the choice to the planner.
+
+
+class Outcome(NamedTuple):
+    cost: float
+    saved: int
+    forward_peak: int
+    backward_peak: int
+    repeated: int  # The forward ops that run again, as a bit mask.
+    kept: int  # Those whose results are saved.
+
+
+class _Step(NamedTuple):
+    inputs: tuple[int, ...]
+    outputs: tuple[int, ...]
+    scratch: int
+    overwrites: tuple[int, ...]
+
+
+def bits(mask: int) -> Iterator[int]:
+    while mask:
+        lowest = mask & -mask
+        yield lowest.bit_length() - 1
+        mask ^= lowest
+
+
+class Segment:
+    """Storages that other segments read are never made again: saving them is what ends a chain of recomputation."""
+
+    def __init__(self, graph: nx.DiGraph, nodes: Sequence[Hashable]) -> None:
+        ops: dict[Hashable, Op] = {node: graph.nodes[node]["op"] for node in nodes}
+        self.forward = [node for node in nodes if not ops[node].is_backward]
+        number: dict[Hashable, int] = {}
+
+        def numbered(storages: Iterable[Hashable]) -> tuple[int, ...]:
+            return tuple(number.setdefault(storage, len(number)) for storage in storages)
+
+        def step(node: Hashable) -> _Step:
+            op = ops[node]
+            return _Step(numbered(graph.pred[node]), numbered(graph.succ[node]), op.scratch, numbered(op.overwrites))
+
+        self._forward = tuple(map(step, self.forward))
+        forward_count = len(number)
+        self._backward = tuple(step(node) for node in nodes if ops[node].is_backward)
+        self._bytes = tuple(graph.nodes[storage]["bytes"] for storage in number)
+        self._costs = tuple(ops[node].cost for node in self.forward)
+
+        leaving = {index for storage, index in number.items() if not ops.keys() >= graph.succ[storage].keys()}
+        unread = {index for storage, index in number.items() if not graph.succ[storage]}
+        made = {each: index for index, op in enumerate(self._forward) for each in op.outputs}
+        self._outputs = frozenset(leaving & made.keys())
+        self._gradients = frozenset(each for op in self._backward for each in op.outputs) & (leaving | unread)
+        self._forward_count = forward_count
+
+        choices = [ops[node].recomputed for node in self.forward]
+        makers = {
+            each: 1 << index for each, index in made.items() if each not in leaving and choices[index] is not False
+        }
+        self._needs, self._backward_needs = (
+            [sum({makers.get(each, 0) for each in op.inputs}) for op in steps]
+            for steps in (self._forward, self._backward)
+        )
+        self.free = sum({mask for mask in makers.values() if choices[mask.bit_length() - 1] is None})
+        self.size = len(nodes)
+        # Equal for repeated blocks. The first and the last differ from the others in their backward passes only.
+        self.forward_key = self._forward, self._bytes[:forward_count], tuple(choices), self.free
+        self.key = self.forward_key, self._backward, self._bytes, self._outputs, self._gradients
+
+    def bytes_of(self, op: int) -> int:
+        return sum(self._bytes[each] for each in self._forward[op].outputs)
+
+    def cost_of(self, op: int) -> float:
+        return self._costs[op]
+
+    def made_from(self, op: int) -> int:
+        return self._needs[op]
+
+    def evaluate(self, keep: int) -> Outcome:
+        """If the ops in the mask `keep` are saved, and any other runs again just before backward first needs it."""
+        keep &= self.free
+        steps: list[_Step] = []
+        repeated = kept = 0
+        for op, needs in zip(self._backward, self._backward_needs, strict=True):
+            batch = 0
+            while needs := needs & ~(repeated | batch):
+                kept |= needs & keep
+                new, needs = needs & ~keep, 0
+                batch |= new
+                for index in bits(new):
+                    needs |= self._needs[index]
+            if batch:
+                steps += [self._forward[index] for index in bits(batch)]
+                repeated |= batch
+            steps.append(op)
+
+        live = set(self._gradients)
+        backward_peak = self._peak(steps, live)
+        live = {each for each in live if each < self._forward_count}
+        saved = sum(self._bytes[each] for each in live)
+        forward_peak = self._peak(self._forward, live | self._outputs)
+        return Outcome(
+            sum(self._costs[index] for index in bits(repeated)), saved, forward_peak, backward_peak, repeated, kept
+        )
+
+    def _peak(self, steps: Sequence[_Step], live: set[int]) -> int:
+        """Walks back from what is `live` after the steps, and leaves in it what is live before them."""
+        sizes = self._bytes
+        peak = total = sum(sizes[each] for each in live)
+        for inputs, outputs, extra, overwrites in reversed(steps):
+            for each in overwrites:
+                if each not in live:
+                    extra -= sizes[each]
+                    break
+            for each in inputs:
+                if each not in live:
+                    live.add(each)
+                    total += sizes[each]
+            for each in outputs:
+                extra += sizes[each]
+                if each in live:
+                    live.remove(each)
+                    total -= sizes[each]
+            if total + extra > peak:
+                peak = total + extra
+        return peak
+
+
+def segments_of(graph: nx.DiGraph) -> list[Segment]:
+    nodes: dict[int, list[Hashable]] = {}
+    for node, op in graph.nodes(data="op"):
+        if op is not None:
+            nodes.setdefault(op.segment, []).append(node)
+    return [Segment(graph, nodes.get(index, [])) for index in range(max(nodes, default=0) + 1)]

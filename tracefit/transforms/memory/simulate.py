@@ -1,0 +1,145 @@
+"""The exact memory of a step, from its final traces: every storage lives from the op that makes it to its last use."""
+
+import itertools
+from collections import Counter
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from enum import Enum
+
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from tracefit.executors import collectives, gradients, rng
+from tracefit.executors.codegen import take
+from tracefit.ir import Tag, Tensor, ops_of, origin_of, proxies_in, results_of
+from tracefit.transforms.memory.costs import Sizes, scratch_bytes
+
+_SLACK = 2048  # For scalars that torch wraps in tensors, and the ranks' handshakes.
+
+
+class Kind(Enum):
+    WEIGHTS = "weights"
+    GRADIENTS = "gradients"
+    OPTIMIZER = "optimizer"
+    ACTIVATIONS = "activations"
+    COMMUNICATION = "communication"
+
+
+@dataclass(frozen=True)
+class Resident:
+    """The bytes that are there before the call. `accumulating` has the inputs whose new gradient is added in place."""
+
+    weights: int
+    inputs: int
+    gradients: int = 0
+    accumulating: frozenset[int] = frozenset()
+    optimizer_state: int = 0
+    optimizer_step: int | None = None
+
+
+@dataclass
+class _Storage:
+    bytes: int
+    kind: Kind
+    first: int
+    last: int
+
+
+class Timeline:
+    """`live` has the bytes at each op of forward and then of backward, and last at the optimizer's step."""
+
+    def __init__(
+        self, forward: TraceCtx, backward: TraceCtx | None, sizes: Sizes, resident: Resident, losses: Collection[int]
+    ) -> None:
+        self.forward_ops, self.backward_ops = ops_of(forward), ops_of(backward) if backward else []
+        self._sizes, self._resident = sizes, resident
+        self._storages: list[_Storage] = []
+        self._of: dict[str, _Storage | None] = {}
+        self._lent: dict[str, _Storage | None] = {}
+        count = len(self.forward_ops)
+        end = count + len(self.backward_ops)
+
+        for time, op in enumerate(self.forward_ops):
+            self._run(op, time)
+        outputs, saved = results_of(forward)
+        self._use(proxies_in((outputs, saved)), count if backward else count - 1)
+        self._use(proxies_in([outputs[index] for index in losses]), end)
+        self.saved_bytes = sum(each.bytes for each in self._distinct(saved))
+        self.held_output_bytes = sum(each.bytes for each in self._distinct(outputs) if each.last < end)
+        for time, op in enumerate(self.backward_ops, count):
+            self._run(op, time)
+        for storage in self._distinct(results_of(backward)) if backward else ():
+            storage.kind, storage.last = Kind.GRADIENTS, end
+        self._add(resident.optimizer_step if backward and resident.optimizer_step else 0, Kind.OPTIMIZER, end)
+
+        changes = [0] * (end + 2)
+        changes[0] = sum(self._at_rest().values())
+        for storage in self._storages:
+            changes[storage.first] += storage.bytes
+            changes[max(storage.first, storage.last) + 1] -= storage.bytes
+        self.live = list(itertools.accumulate(changes[:-1]))
+        self.peak = max(self.live)
+
+    def at_peak(self) -> tuple[str, dict[Kind, int]]:
+        """When it is, and what fills it."""
+        time, kinds = self.live.index(self.peak), Counter(self._at_rest())
+        for storage in self._storages:
+            kinds[storage.kind] += storage.bytes * (storage.first <= time <= storage.last)
+        ops = [*self.forward_ops, *self.backward_ops]
+        if time == len(ops):
+            when = "in the optimizer's step" if self._resident.optimizer_step is not None else "at the end"
+        else:
+            module = origin_of(ops[time]).module or "the model"
+            name = module if module.isprintable() else ascii(module)
+            when = f"in the {'forward' if time < len(self.forward_ops) else 'backward'} of {name}"
+        return when, {kind: kinds[kind] for kind in Kind if kinds[kind]}
+
+    def _at_rest(self) -> dict[Kind, int]:
+        resident = self._resident
+        return {
+            Kind.WEIGHTS: resident.weights,
+            Kind.GRADIENTS: resident.gradients,
+            Kind.OPTIMIZER: resident.optimizer_state,
+            Kind.ACTIVATIONS: resident.inputs + _SLACK,
+        }
+
+    def _distinct(self, tree: object) -> list[_Storage]:
+        return list({id(each): each for proxy in proxies_in(tree) if (each := self._of.get(proxy.name))}.values())
+
+    def _add(self, size: int, kind: Kind, time: int) -> _Storage:
+        self._storages.append(_Storage(size, kind, time, time))
+        return self._storages[-1]
+
+    def _use(self, proxies: object, time: int) -> None:
+        for proxy in proxies:  # type: ignore[attr-defined]
+            if storage := self._of.get(proxy.name):
+                storage.last = max(storage.last, time)
+
+    def _run(self, op: BoundSymbol, time: int) -> None:
+        sizes, results = self._sizes, op.flat_proxy_outs
+        self._use(op.flat_proxy_args, time)
+        if Tag.VIEW in op.tags:
+            self._alias(results, op.args[0])
+        elif Tag.ASYNC in op.tags:
+            buffer, lends_input = collectives.footprint(op, sizes.bytes(op.args[0]))
+            self._of[op.output.name] = self._add(buffer, Kind.COMMUNICATION, time)
+            if lends_input:
+                self._lent[op.output.name] = self._of.get(op.args[0].name)
+        elif Tag.WAIT in op.tags and op.args[0].name not in self._lent:
+            self._alias(results, op.args[0])
+        elif op.sym is gradients.deliver.symbol and op.args[2] in self._resident.accumulating:
+            pass
+        elif op.sym is gradients.deliver.symbol and op.args[0].is_contiguous():
+            self._alias(results, op.args[0])
+        else:
+            if Tag.WAIT in op.tags and (lent := self._lent[op.args[0].name]):
+                lent.last = max(lent.last, time)
+            for result in results:
+                if not (op.sym is take.symbol and op.args[0].name == "saved"):
+                    size = sizes.bytes(result) if isinstance(result, Tensor) else rng.state_bytes(op, sizes.device)
+                    self._of[result.name] = self._add(size, Kind.ACTIVATIONS, time)
+            if scratch := scratch_bytes(op, sizes):
+                self._add(scratch, Kind.ACTIVATIONS, time)
+
+    def _alias(self, results: Sequence[Tensor], source: object) -> None:
+        self._of.update((result.name, self._of.get(getattr(source, "name", None) or "")) for result in results)

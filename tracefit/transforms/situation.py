@@ -1,0 +1,51 @@
+"""What the memory of a call depends on, beside its trace."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from tracefit.capture.signature import gaps
+from tracefit.compat import dtensor
+from tracefit.executors.gradients import can_add_in_place
+from tracefit.transforms.memory.costs import Sizes
+from tracefit.transforms.memory.optimizer import MakeOptimizer, optimizer_bytes
+from tracefit.transforms.memory.simulate import Resident
+
+
+@dataclass(frozen=True)
+class Situation:
+    symbols: tuple[tuple[str, int], ...]
+    device: torch.device
+    resident: Resident
+
+    def sizes(self) -> Sizes:
+        return Sizes(dict(self.symbols), self.device)
+
+
+def optimizer_for(make: MakeOptimizer, parameters: Sequence[torch.Tensor], device: torch.device) -> tuple[int, int]:
+    shards = [dtensor.local(each) for each in parameters if each.requires_grad]
+    return optimizer_bytes(make, tuple((each.numel(), each.dim(), each.dtype) for each in shards), device.type)
+
+
+def situation_of(
+    model: nn.Module, inputs: Sequence[torch.Tensor], symbols: Mapping[str, int], optimizer: MakeOptimizer | None
+) -> Situation:
+    parameters = list(model.parameters())
+    own = {id(each): each for each in (*parameters, *model.buffers())}
+    device = next((each.device for each in (*own.values(), *inputs)), torch.device("cpu"))
+
+    def size(tensor: torch.Tensor | None) -> int:
+        return dtensor.local(tensor).nbytes if tensor is not None and tensor.device.type == device.type else 0
+
+    state, step = (0, None) if optimizer is None else optimizer_for(optimizer, parameters, device)
+    resident = Resident(
+        weights=sum(map(size, own.values())),
+        inputs=sum(size(each) * (2 if gaps(each) else 1) for each in inputs if id(each) not in own),
+        gradients=sum(size(each.grad) for each in parameters),
+        accumulating=frozenset(index for index, each in enumerate(inputs) if can_add_in_place(each)),
+        optimizer_state=state,
+        optimizer_step=step,
+    )
+    return Situation(tuple(symbols.items()), device, resident)
