@@ -37,7 +37,7 @@ def assert_same(actual, expected, **tolerance):
     torch.testing.assert_close(actual, expected, **TOLERANCE | tolerance)
 
 
-def assert_same_step(eager, jitted, run, seed=0):
+def assert_same_step(eager, jitted, run, seed=0, **tolerance):
     """`run(model)` calls backward, and may return something more to compare."""
     seen = []
     for model in (eager, jitted):
@@ -45,7 +45,7 @@ def assert_same_step(eager, jitted, run, seed=0):
         torch.manual_seed(seed)
         seen.append((run(model), gradients(model), dict(model.named_buffers()), torch.get_rng_state()))
     assert any(gradient is not None for gradient in seen[0][1].values())
-    assert_same(seen[1], seen[0])
+    assert_same(seen[1], seen[0], **tolerance)
 
 
 def backward_on(inputs):

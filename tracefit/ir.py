@@ -29,7 +29,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
 
 
 class Tensor(TensorProxy):
-    """`sizes` may be expressions. Thunder's own `shape`, and `strides`, have their values in the call that was captured."""
+    """`sizes` may be expressions. Thunder's own `shape`, and `strides`, are those of the captured call."""
 
     def __init__(
         self,

@@ -48,6 +48,7 @@ class Follower:
     """`note` sees each op of the forward pass, with the tensors that autograd knows."""
 
     def __init__(self) -> None:
+        self._in_grad_mode = torch.is_grad_enabled()
         self._known: dict[int, tuple[torch.Tensor, torch.Tensor, Logits]] = {}
 
     def clear(self) -> None:
@@ -63,7 +64,7 @@ class Follower:
     def before(self, func: OpOverload, args: Any, kwargs: Any) -> Callable[[Any], None]:
         """The function to call with the op's result."""
         sources = [(index, logits) for index, arg in enumerate(args) if (logits := self.logits_of(arg))]
-        in_grad_mode = torch.is_grad_enabled()
+        is_cut_off = self._in_grad_mode and not torch.is_grad_enabled()
 
         def after(result: Any) -> None:
             if not functional.is_wrapped(result):
@@ -77,7 +78,7 @@ class Follower:
                 if logits is None or len(sources) > 1:
                     logits = dataclasses.replace(source, obstacle=str(func))
             if logits is not None:
-                if not in_grad_mode and any(getattr(each, "requires_grad", False) for each in args):
+                if is_cut_off and any(getattr(each, "requires_grad", False) for each in args):
                     logits = dataclasses.replace(logits, obstacle=logits.obstacle or _NO_GRAD)
                 logits = dataclasses.replace(logits, path=() if logits.obstacle else (*logits.path, result))
                 self._known[id(result)] = result, functional.unwrap(result), logits

@@ -102,8 +102,8 @@ class Chunker:
         if logits.class_dim != min(1, call.input.dim() - 1):
             raise _cannot_chunk("its classes are not the outputs of the projection")
         rows = [size for dim, size in enumerate(call.input.shape) if dim != logits.class_dim]
-        if list(call.target.shape) != rows:
-            raise ValueError(f"Expected targets of the shape {rows}, but got {list(call.target.shape)}.")
+        for size, expected in zip(call.target.shape, rows, strict=True):
+            torch._check(size == expected, lambda: "The targets' shape does not fit the logits'.")
         return logits
 
     def _emit(

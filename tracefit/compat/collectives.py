@@ -12,7 +12,7 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 
 
 def await_release(tensors: Sequence[torch.Tensor]) -> None:
-    """gloo's thread reports a collective done just before it lets go of the tensors. The peak must not depend on that."""
+    """gloo's thread reports a collective done just before it lets go of the tensors. That would show in the peak."""
     for _ in range(200):
         if all(tensor._use_count() == 1 for tensor in tensors):
             return

@@ -13,7 +13,7 @@ from tracefit.transforms.memory.simulate import Timeline
 
 @dataclass(frozen=True)
 class Report:
-    """`peak_bytes` is predicted for a caller who keeps only the loss. Keeping the other outputs adds `held_output_bytes`."""
+    """`peak_bytes` is for a caller who keeps only the loss. Keeping the other outputs adds `held_output_bytes`."""
 
     peak_bytes: int
     held_output_bytes: int

@@ -82,7 +82,7 @@ class Pipeline:
 class Program:
     """The forward pass, and a backward pass for each set of outputs that turns out to have gradients.
 
-    The traces are verified and turned into functions only when they are to run, which most of Fit's candidates never do.
+    The traces are verified and turned into functions only when they are to run, as most of Fit's never do.
     In `present`, bit i says that output i has a gradient.
     """
 

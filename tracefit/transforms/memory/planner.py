@@ -55,9 +55,9 @@ class Planner:
         options = self._options(segments)
         others, tried = at_first, []
         for count in range(_MOST_ATTEMPTS):
-            if (picks := _cheapest(options, others, budget)) is None or picks in tried:
-                if tried or not (picks := _smallest(options, others)):
-                    break
+            picks = _cheapest(options, others, budget) or _smallest(options, others)
+            if picks in tried:
+                break
             tried.append(picks)
             candidate, observed = attempt(picks)
             if candidate.peak <= budget and (plan.peak > budget or candidate.cost < plan.cost):

@@ -1,4 +1,4 @@
-"""Which forward values the backward pass makes again, given the regions and Fit's choices. This sees plain data, and imports no Thunder."""
+"""Which forward values the backward pass makes again. This sees plain data, and imports no Thunder."""
 
 from collections.abc import Collection, Hashable
 from dataclasses import dataclass
