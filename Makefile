@@ -2,12 +2,13 @@ PYTHON ?= python3
 # The torch that the tests and figures are for. Override it to try another: make test TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
 RANKS ?= 2
+BUDGET ?= 1.25GiB
 BIN = .venv/bin
 
 .PHONY: demo test lint bench
 
 demo: .venv/installed
-	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py $(ARGS)
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py --budget $(BUDGET) $(ARGS)
 
 test: .venv/installed
 	$(BIN)/pytest -n 2 $(ARGS)
@@ -18,7 +19,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 
 bench: .venv/installed
-	$(BIN)/python -m benchmarks.rematerialize
+	$(BIN)/python -m benchmarks.fit
+	$(BIN)/python -m benchmarks.planning
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.fsdp
 	$(BIN)/python -m benchmarks.load
 

@@ -6,11 +6,11 @@ import time
 import torch
 import torch.distributed as dist
 
-from benchmarks.meter import Peak, live_bytes
+from benchmarks.meter import Peak, allocator_peak, live_bytes
 
 
 def compare(workload, makers, rounds=7):
-    """Print each model's peak, and its median step as a multiple of the first one's."""
+    """Print and return each model's peak, and its median step as a multiple of the first one's."""
     torch.set_num_threads(1)
     rank = dist.get_rank() if dist.is_initialized() else 0
     models, peaks, first_calls = {}, {}, {}
@@ -18,16 +18,25 @@ def compare(workload, makers, rounds=7):
         others = live_bytes()
         model = models[name] = make(workload.model())
         first_calls[name] = _timed(workload, model, rank)
-        with Peak() as peak:
-            workload.step(model, rank)
-        peaks[name] = peak.bytes - others
+        model.zero_grad()
+        peaks[name] = _peak(workload, model, rank) - others
+        model.zero_grad()
 
     times = [[_timed(workload, model, rank) for model in models.values()] for _ in range(rounds)]
+    steps = {name: statistics.median(each[index] / each[0] for each in times) for index, name in enumerate(models)}
     if rank == 0:
-        print(f"{'':36}{'peak MiB':>10}{'step':>8}{'first call s':>14}")
-        for index, name in enumerate(models):
-            ratio = statistics.median(each[index] / each[0] for each in times)
-            print(f"{name:36}{peaks[name] / 2**20:10.0f}{ratio:8.2f}{first_calls[name]:14.1f}")
+        print(f"{'':44}{'peak MiB':>10}{'step':>8}{'first call s':>14}")
+        for name in models:
+            print(f"{name:44}{peaks[name] / 2**20:10.0f}{steps[name]:8.2f}{first_calls[name]:14.1f}")
+    return {name: (peaks[name] / 2**20, steps[name]) for name in models}
+
+
+def _peak(workload, model, seed):
+    if not dist.is_initialized():
+        return live_bytes() + allocator_peak(lambda: workload.step(model, seed))
+    with Peak() as peak:
+        workload.step(model, seed)
+    return peak.bytes
 
 
 def _timed(workload, model, seed):

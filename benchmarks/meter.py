@@ -1,6 +1,7 @@
-"""Counting the bytes of live CPU tensors. Buffers that a kernel frees before it returns are not seen."""
+"""Counting the bytes of live CPU tensors. `Peak` does not see what a kernel frees before it returns."""
 
 import gc
+import itertools
 import weakref
 
 import torch
@@ -56,3 +57,11 @@ class Peak(TorchDispatchMode):
         if key not in self._storages:
             self._storages[key] = weakref.ref(storage, release)
             self.now += size
+
+
+def allocator_peak(step):
+    """The most bytes that `step()` has allocated at once. This sees kernels and compiled code, but only one thread."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        step()
+    events = (each for each in profile.profiler.kineto_results.events() if each.name() == "[memory]")
+    return max(itertools.accumulate(each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())))

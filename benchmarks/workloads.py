@@ -43,7 +43,7 @@ WIDE = Workload(layers=4, hidden=512, heads=(8, 4), feed_forward=1408)
 LOAD = Workload(layers=12, hidden=1024, heads=(16, 4), feed_forward=2816, vocabulary=32000)
 
 
-def checkpointed(model):
+def checkpointed(model, **options):
     for layer in model.model.layers:
-        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False, **options)
     return model

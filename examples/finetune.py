@@ -19,7 +19,7 @@ from torch.distributed.tensor import DTensor
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 import tracefit
-from tracefit import FSDP, Materialize, Rematerialize
+from tracefit import FSDP, ChunkedLoss, Fit, Materialize, Rematerialize
 
 LENGTH = 96  # Tokens for each rank in a step.
 LEARNING_RATE = 1e-4
@@ -45,6 +45,7 @@ def parse_arguments():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
     parser.add_argument("--data", type=Path, help="a UTF-8 text file (default: a short story)")
     parser.add_argument("--steps", type=int, default=10, help="optimizer steps in all (default: %(default)s)")
+    parser.add_argument("--budget", help="the most memory for tensors on a rank, such as 2GiB")
     parser.add_argument("--output", type=Path, help="a folder for the model, and for a checkpoint to resume from")
     parser.add_argument("--resume", nargs="?", const=True, type=Path, help="an earlier --output (default: this one)")
     arguments = parser.parse_args()
@@ -96,7 +97,7 @@ def mebibytes(own_bytes):
 
 
 def peak_bytes(device):
-    """Of the GPU's tensors, or of the whole process."""
+    """Of the GPU's tensors, or of the whole process, which is more than the tensors that a budget counts."""
     if device.type == "cuda":
         return torch.cuda.max_memory_allocated(device)
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
@@ -115,7 +116,9 @@ def main():
         sys.exit(f"--model {arguments.model} is not a causal language model with a config and a tokenizer: {error}")
     sequences = sequences_of(text, tokenizer, config)
 
-    model = thunder.jit(model, transforms=[FSDP(), Materialize(arguments.model), Rematerialize()])
+    fitted = arguments.budget is not None
+    memory = [ChunkedLoss(), Fit(arguments.budget, optimizer=torch.optim.AdamW)] if fitted else [Rematerialize()]
+    model = thunder.jit(model, transforms=[FSDP(), Materialize(arguments.model), *memory])
     optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
 
     shards = [each.to_local() if isinstance(each, DTensor) else each for each in model.parameters()]
@@ -140,6 +143,8 @@ def main():
             f"step {step + 1}/{arguments.steps}  loss {sum(from_all_ranks(loss.item())) / RANKS:.4f}  "
             f"{time.perf_counter() - start:.1f} s  peak memory by rank {mebibytes(peak_bytes(device))}"
         )
+        if step == done:
+            say(tracefit.explain(model))
 
     if arguments.output is not None:
         tracefit.save(arguments.output / "checkpoint", model, optimizer)

@@ -42,7 +42,7 @@ def small_model(tmp_path_factory):
 @pytest.mark.download
 def test_two_ranks_give_eagers_losses_across_a_resume(example, small_model, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
-    command = [*torchrun, SCRIPT, "--model", small_model, "--output", tmp_path]
+    command = [*torchrun, SCRIPT, "--model", small_model, "--output", tmp_path, "--budget", "1GiB"]
     losses = losses_of(*command, "--steps", 2) + losses_of(*command, "--steps", 4, "--resume")
 
     model = AutoModelForCausalLM.from_pretrained(small_model)

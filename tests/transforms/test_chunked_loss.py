@@ -13,7 +13,9 @@ from tracefit import FSDP, ChunkedLoss, Rematerialize, TracefitError
 CLASSES = 11
 
 
-@pytest.mark.parametrize("name", ["llama", "qwen2", "gemma2", "mixtral", "gpt2", "bloom", "bert", "t5", "bart", "resnet"])
+@pytest.mark.parametrize(
+    "name", ["llama", "qwen2", "gemma2", "mixtral", "gpt2", "bloom", "bert", "t5", "bart", "resnet"]
+)
 def test_architectures(name):
     eager, jitted = pair(build(name), ChunkedLoss())
     assert_trains_alike(eager, jitted, [batch(name, 0), batch(name, 1)])

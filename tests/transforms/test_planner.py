@@ -16,7 +16,9 @@ def random_step(seed, count, segments=1):
     sizes = [draw.choice([1, 2, 2, 4, 8, 11]) * 100 for _ in range(count)]
     for kind, value, order in (("f", "v", range(count)), ("b", "g", reversed(range(count)))):
         for i in order:
-            graph.add_node((kind, i), op=Op(i * segments // count, kind == "b", draw.choice([1, 1, 3, 20]) * draw.random()))
+            graph.add_node(
+                (kind, i), op=Op(i * segments // count, kind == "b", draw.choice([1, 1, 3, 20]) * draw.random())
+            )
             read = [f"v{j}" for j in sorted(inputs[i])]
             if kind == "b":
                 read = [name for name in (*read, f"v{i}") if draw.random() < 0.7] + [f"g{i + 1}"] * (i + 1 < count)

@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.models import mlp
 from tests.parity import jit, rows
-from tracefit import FSDP, Materialize, Rematerialize, TracefitError, meta_init
+from tracefit import FSDP, Fit, Materialize, Rematerialize, TracefitError, explain, meta_init
 
 BAD = {
     "param_dtype.*not supported": lambda: FSDP(param_dtype=torch.bfloat16),
@@ -17,6 +17,12 @@ BAD = {
     "takes operators": lambda: Rematerialize(keep=["mm"]),
     "never appears in a trace": lambda: Rematerialize(keep=[torch.ops.aten.linear.default]),
     "not a dict": lambda: Materialize({}),
+    "offload_to.*not supported": lambda: Fit(1, offload_to="cpu"),
+    "is a class such as": lambda: Fit(1, optimizer=torch.optim.SGD(mlp().parameters())),
+    "cannot try out": lambda: jit(mlp(), Fit(1, optimizer=torch.optim.LBFGS)),
+    "more than one Fit": lambda: jit(mlp(), Fit(1), Fit(2)),
+    "no plan yet": lambda: explain(jit(mlp())),
+    "explain takes a model": lambda: explain(mlp()),
     "takes globs": lambda: Materialize(allow_missing=[nn.Linear]),
     "seed must be": lambda: Materialize(seed=0.5),
     "cannot use the device": lambda: Materialize("x", device="gpu"),

@@ -104,4 +104,3 @@ def summed_dtype(dtype: torch.dtype) -> torch.dtype:
 
 
 chunked_loss = Operator("chunked_cross_entropy", _in_chunks)
-SYMBOLS = (chunked_loss.symbol,)

@@ -1,6 +1,7 @@
 """`Fit` for one captured trace: a program for each situation, within the budget."""
 
 import itertools
+import math
 from collections.abc import Callable, Hashable
 
 import torch
@@ -19,6 +20,7 @@ from tracefit.transforms.pipeline import Choices, Pipeline, Program
 from tracefit.transforms.situation import Situation
 
 _MOST_PROGRAMS, _MOST_SITUATIONS = 16, 4096
+_MARGIN = 1.002  # For the small buffers of kernels that no rule describes.
 _WASTEFUL = 0.85  # A plan that recomputes is made anew for a call that would use less of the budget than this.
 
 
@@ -165,9 +167,10 @@ class Fitter:
             result = timeline(values(repeated))
             segments = [*self._blocks.of(result.forward_ops, False)]
             segments += (self._blocks.count + each for each in self._blocks.of(result.backward_ops, True))
+            beside = _need(result) - result.peak
             peaks = [0] * (2 * self._blocks.count)
             for segment, size in zip(segments, result.live, strict=False):
-                peaks[segment] = max(peaks[segment], size + result.held_output_bytes)
+                peaks[segment] = max(peaks[segment], size + beside)
             return peaks[: self._blocks.count], peaks[self._blocks.count :], _need(result)
 
         graph.add_node("end", op=Op(self._blocks.count - 1, is_backward=True))
@@ -205,7 +208,7 @@ class Fitter:
 
 
 def _need(timeline: Timeline) -> int:
-    return timeline.peak + timeline.held_output_bytes
+    return math.ceil(timeline.peak * _MARGIN) + timeline.held_output_bytes
 
 
 def check_device(budget: int, device: torch.device) -> None:

@@ -65,7 +65,7 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
             reach is not None and not reach.outputs & present
         ):
             absent.update(proxy.name for proxy in op.flat_proxy_outs)
-        elif Tag.ACCUMULATE not in op.tags and _keeps_zeros(op, missing):
+        elif missing and Tag.ACCUMULATE not in op.tags and _keeps_zeros(op, missing):
             absent.update(proxy.name for proxy in op.flat_proxy_outs)
             zero.update((proxy.name, placed_like(op)) for proxy in op.flat_proxy_outs)
         else:  # A node with some of its gradients gets zeros for the others.

@@ -26,7 +26,7 @@ def parse_bytes(amount: object) -> int:
 
 
 def unit_for(size: int) -> tuple[str, int]:
-    power = min(4, max(1, (int(size).bit_length() - 4) // 10))
+    power = min(4, max(1, (int(size).bit_length() - 1) // 10))
     return " KMGT"[power] + "iB", 1024**power
 
 

@@ -8,8 +8,9 @@ from thunder.core.trace import TraceCtx
 from tracefit.executors.codegen import take
 from tracefit.ir import Tag, Tensor, ops_of
 from tracefit.transforms.memory.blocks import Blocks
-from tracefit.transforms.memory.costs import Sizes, scratch_bytes, seconds
+from tracefit.transforms.memory.costs import Sizes, seconds
 from tracefit.transforms.memory.reuse import overwritable, storages_of
+from tracefit.transforms.memory.scratch import scratch_bytes
 from tracefit.transforms.memory.segment import Op
 
 

@@ -73,7 +73,7 @@ class Planner:
     def _options(self, segments: Sequence[Segment]) -> list[list[Outcome]]:
         if not self._choices:
             alike = {segment.forward_key: segment for segment in segments}
-            searched = {key: good_choices(segment) for key, segment in alike.items()}
+            searched = {key: good_choices(segment, len(alike)) for key, segment in alike.items()}
             self._choices = [searched[segment.forward_key] for segment in segments]
         weighed: dict[Hashable, list[Outcome]] = {}
         for segment, choices in zip(segments, self._choices, strict=True):

@@ -1,5 +1,6 @@
 """Writing an elementwise result over an input that nothing reads afterwards."""
 
+import math
 from collections.abc import Iterable, Sequence
 
 import torch
@@ -30,7 +31,9 @@ def overwritable(op: BoundSymbol, base: dict[str, str], fresh: dict[str, Tensor]
         storages = [base.get(each.name, each.name) for each in op.flat_proxy_args]
         for each, storage in zip(op.flat_proxy_args, storages, strict=True):
             is_alike = storage in fresh and each.torch_dtype == result.torch_dtype and each.sizes == result.sizes
-            is_whole = is_alike and each.numel == fresh[storage].numel and each.strides == result.strides
+            is_whole = (
+                is_alike and math.prod(each.shape) == math.prod(fresh[storage].shape) and each.strides == result.strides
+            )
             if is_whole and storages.count(storage) == 1 and each.ndim:
                 found.append(each)
     if overload in _FRESH:

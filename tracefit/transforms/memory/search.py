@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from tracefit.transforms.memory.segment import Outcome, Segment, bits
 
 # The search is bounded by work, never by a clock: every rank and every run must find the same.
-_MOST_OP_VISITS = 450_000
+_OP_VISITS, _FEWEST_OP_VISITS = 500_000, 160_000  # For all distinct segments, and for each.
 _PRICE_STEPS = 7
 
 
@@ -14,11 +14,11 @@ def dominates(one: Outcome, other: Outcome) -> bool:
 
 
 class _Search:
-    def __init__(self, segment: Segment) -> None:
+    def __init__(self, segment: Segment, op_visits: int) -> None:
         self.front: list[Outcome] = []
         self._segment = segment
         self._seen: dict[int, Outcome] = {}
-        self._most_evaluations = max(200, _MOST_OP_VISITS // max(1, segment.size))
+        self._most_evaluations = max(200, op_visits // max(1, segment.size))
         largest = max(map(segment.bytes_of, bits(segment.free)), default=0)
         self.movable = sum(1 << op for op in bits(segment.free) if 100 * segment.bytes_of(op) > largest)
         self._near = dict.fromkeys(bits(self.movable), 0)
@@ -62,9 +62,9 @@ class _Search:
         return best
 
 
-def good_choices(segment: Segment) -> list[int]:
+def good_choices(segment: Segment, distinct: int) -> list[int]:
     """Masks of ops to save. A rising price on bytes gives up the cheapest first; then the gaps are filled in."""
-    search = _Search(segment)
+    search = _Search(segment, max(_FEWEST_OP_VISITS, _OP_VISITS // distinct))
     everything, nothing = search.outcome(segment.free), search.outcome(0)
     prices = sorted(max(segment.cost_of(op), 1e-12) / segment.bytes_of(op) for op in bits(search.movable))
     if prices:

@@ -12,7 +12,8 @@ from thunder.core.trace import TraceCtx
 from tracefit.executors import collectives, gradients, rng
 from tracefit.executors.codegen import take
 from tracefit.ir import Tag, Tensor, ops_of, origin_of, proxies_in, results_of
-from tracefit.transforms.memory.costs import Sizes, scratch_bytes
+from tracefit.transforms.memory.costs import Sizes
+from tracefit.transforms.memory.scratch import scratch_bytes
 
 _SLACK = 2048  # For scalars that torch wraps in tensors, and the ranks' handshakes.
 

@@ -1,0 +1,198 @@
+import functools
+import re
+import types
+
+import pytest
+import thunder
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from benchmarks.meter import Peak, live_bytes
+from tests.models import Apply, batch, build, mlp
+from tests.parity import assert_ranks_train_alike, assert_same, assert_same_step, backward_on, jit, op_names, pair, rows
+from tests.ranks import on_ranks
+from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TracefitError, explain
+from tracefit.ir import Tag, origin_of
+from tracefit.transforms.memory.budget import parse_bytes
+
+PLENTY = "1GiB"
+
+
+def inputs_for(name, seed=0, length=48):
+    return batch(name, seed, length=length, size=32 if name == "resnet" else 4)
+
+
+def smallest_budget(model, inputs, *transforms, **options):
+    with pytest.raises(TracefitError, match="No plan fits") as refusal:
+        backward_on(inputs)(jit(model, *transforms, Fit(1, **options)))
+    budget = torch.tensor(parse_bytes(re.search(r'Try Fit\("(.*?)"', str(refusal.value))[1]))
+    if dist.is_initialized():
+        dist.all_reduce(budget, dist.ReduceOp.MAX)
+    return int(budget)
+
+
+def recomputed(jitted):
+    return [op for op in thunder.last_backward_traces(jitted)[-1].bound_symbols if Tag.RECOMPUTED in op.tags]
+
+
+def measured(make, inputs, *transforms, optimizer=torch.optim.AdamW, micro_batches=1):
+    """The peak of a steady step, and the jitted model."""
+    others = live_bytes() - sum({id(each): each.nbytes for each in inputs.values()}.values())
+    jitted = jit(make(), *transforms)
+    stepper = optimizer(jitted.parameters())
+    for _ in range(2):
+        with Peak() as peak:
+            for _ in range(micro_batches):
+                jitted(**inputs).loss.backward()
+            stepper.step()
+            stepper.zero_grad()
+    return peak.bytes - others, jitted
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "resnet"])
+def test_the_smallest_plan_matches_eager_and_its_prediction(name):
+    def make():
+        return build(name, **{"num_layers": 1, "num_decoder_layers": 1} if name == "t5" else {})
+
+    inputs = inputs_for(name)
+    budget = smallest_budget(make(), inputs, optimizer=torch.optim.AdamW)
+    peak, jitted = measured(make, inputs, Fit(budget, optimizer=torch.optim.AdamW))
+    report = explain(jitted)
+    assert peak <= report.peak_bytes <= budget - report.held_output_bytes
+    assert name == "resnet" or report.peak_bytes <= 1.03 * peak  # The meter misses a convolution's own buffers.
+    assert recomputed(jitted)
+    eager = make()
+    eager.load_state_dict(jitted.state_dict())
+    assert_same_step(eager, jitted, backward_on(inputs))
+
+
+def test_more_bytes_buy_less_recomputation():
+    x = torch.randn(2048, 16)
+    smallest = smallest_budget(mlp(12, 16), x)
+    counts = []
+    for budget in (smallest, 1.3 * smallest, 1.8 * smallest, PLENTY):
+        eager, jitted = pair(mlp(12, 16), Fit(budget))
+        assert_same_step(eager, jitted, backward_on(x))
+        counts.append(sum("addmm" in op.sym.name for op in recomputed(jitted)))
+    assert counts == sorted(counts, reverse=True)
+    assert counts[0] > 0
+    assert not recomputed(jitted)
+
+
+def test_a_larger_batch_is_planned_again_and_a_too_large_one_is_refused():
+    budget = smallest_budget(build("llama"), inputs_for("llama", length=60), ChunkedLoss())
+    eager, jitted = pair(build("llama"), ChunkedLoss(), Fit(budget))
+    for length, recomputes in [(8, False), (9, False), (58, True), (10, False)]:
+        assert_same_step(eager, jitted, backward_on(inputs_for("llama", length=length)))
+        assert bool(recomputed(jitted)) == recomputes
+        assert explain(jitted).peak_bytes <= budget
+    with pytest.raises(
+        TracefitError, match=r"(?s)the smallest needs .*At its peak, in the backward of model\..*Try Fit"
+    ):
+        jitted(**inputs_for("llama", length=200))
+    assert thunder.cache_misses(jitted) == 2
+
+
+def test_accumulated_gradients_are_held_once():
+    def make():
+        return Apply(lambda self, x: types.SimpleNamespace(loss=self.blocks(x).square().mean()), blocks=mlp(8, 128))
+
+    sgd, x = torch.optim.SGD, {"x": rows(width=128)}
+    weights = sum(each.nbytes for each in make().parameters())
+    peak, jitted = measured(make, x, Fit(2.2 * weights, optimizer=sgd), optimizer=sgd, micro_batches=3)
+    assert peak <= explain(jitted).peak_bytes <= 1.03 * peak
+
+
+def test_accumulation_gives_eagers_gradients_however_they_are_asked_for():
+    def run(model):
+        for step in range(2):
+            backward_on(rows(step, width=8))(model)
+        asked = torch.autograd.grad(model(rows(width=8)).sum(), list(model.parameters()))
+        model(rows(width=8)).sum().backward(inputs=[model.get_parameter("1.0.bias")])
+        with model.get_parameter("0.0.weight").register_hook(torch.neg):
+            (loss := model(rows(width=8)).sum()).backward(retain_graph=True)
+            loss.backward()
+        return asked
+
+    assert_same_step(*pair(mlp(), Fit(PLENTY)), run)
+
+
+OPTIMIZERS = [
+    torch.optim.AdamW,
+    functools.partial(torch.optim.AdamW, foreach=True, amsgrad=True),
+    functools.partial(torch.optim.AdamW, fused=True),
+    functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9),
+]
+
+
+@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+def test_the_optimizers_step_is_counted(optimizer):
+    def make():
+        blocks = nn.Sequential(nn.Linear(64, 900), nn.Linear(900, 300), nn.Linear(300, 8))
+        return Apply(
+            lambda self, x: types.SimpleNamespace(loss=self.blocks(self.linear(x).repeat(1, 16)).sum()), blocks=blocks
+        )
+
+    peak, jitted = measured(make, {"x": rows()}, Fit(PLENTY, optimizer=optimizer), optimizer=optimizer)
+    assert peak <= explain(jitted).peak_bytes <= 1.03 * peak
+
+
+def test_rematerialize_fixes_choices():
+    inputs, fixed = inputs_for("llama"), Rematerialize("*.0.mlp", keep=torch.ops.aten.mm)
+    for budget in (PLENTY, smallest_budget(build("llama"), inputs, fixed)):
+        eager, jitted = pair(build("llama"), fixed, Fit(budget))
+        assert_same_step(eager, jitted, backward_on(inputs))
+        names = {op.sym.name for op in recomputed(jitted) if ".0.mlp" in origin_of(op).module}
+        assert "aten_silu" in names
+        assert "aten_mm" not in names
+
+
+def test_held_outputs_are_reported():
+    jitted = jit(build("llama", use_cache=False))
+    result = jitted(**inputs_for("llama"))
+    assert explain(jitted).held_output_bytes == result.logits.nbytes
+    assert re.search(r"Peak: .*\nAt its peak, in the .*weights", str(explain(jitted)))
+
+
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@on_ranks(2, timeout=250)
+def test_two_ranks_with_different_lengths_and_padding(name):
+    def batch_for(step, rank):
+        inputs = inputs_for(name, 2 * step + rank, length=[12, 60][rank])
+        mask = torch.ones_like(inputs["input_ids"])
+        mask[0, -1] = rank
+        return inputs | {"attention_mask": mask}
+
+    inputs, adamw = batch_for(0, dist.get_rank()), torch.optim.AdamW
+    budget = smallest_budget(build(name), inputs, FSDP(), optimizer=adamw)
+    peak, jitted = measured(lambda: build(name), inputs, FSDP(), Fit(budget, optimizer=adamw))
+    assert peak <= explain(jitted).peak_bytes <= min(budget, 1.03 * peak)
+    assert_ranks_train_alike(build(name), batch_for, FSDP(), Fit(budget, optimizer=adamw))
+
+
+@on_ranks(2)
+def test_spare_bytes_keep_weights_gathered():
+    x = rows(width=64)
+    smallest, gathers = smallest_budget(mlp(8, 64), x, FSDP()), []
+    for budget in (smallest, 1.6 * smallest, PLENTY):
+        jitted = assert_ranks_train_alike(mlp(8, 64), functools.partial(rows, width=64), FSDP(), Fit(budget))
+        gathers.append(op_names(thunder.last_backward_traces(jitted)[-1]).count("all_gather"))
+    assert gathers[0] > gathers[1] > gathers[2] == 0
+
+
+@on_ranks(2)
+def test_a_batch_that_is_too_large_on_one_rank_stops_both():
+    jitted = jit(mlp(), FSDP(), Fit("100kB"))
+    with pytest.raises(TracefitError, match="No plan fits"):
+        jitted(torch.ones(1 + 5000 * dist.get_rank(), 8))
+    assert_same(jitted(rows(width=8)), mlp()(rows(width=8)))
+
+
+def test_budgets_as_people_type_them():
+    texts = {"20GiB": 20 * 2**30, " 20 gb ": 20 * 10**9, "1.5G": 15 * 10**8, ".5Mi": 2**19, "1e3": 1000, "7 bytes": 7}
+    assert {text: parse_bytes(text) for text in texts} == texts
+    assert parse_bytes(2e9) == 2 * 10**9
+    for bad in ("", "GB", "-1GB", "1,5GB", "20 GiB RAM", "80%", 0, 0.9, True, None, float("inf"), float("nan")):
+        with pytest.raises(TracefitError, match="A budget is"):
+            Fit(bad)
