@@ -1,3 +1,4 @@
+import copy
 import os
 
 import pytest
@@ -7,7 +8,17 @@ import torch.distributed as dist
 from tests.models import batch, build, construct
 from tests.parity import assert_ranks_train_alike, assert_same, assert_trains_alike, jit, pair
 from tests.ranks import on_ranks
-from tracefit import FSDP, Materialize, Rematerialize, full_state_dict, meta_init
+from tracefit import (
+    FSDP,
+    ChunkedLoss,
+    Fit,
+    Materialize,
+    Rematerialize,
+    TracefitError,
+    explain,
+    full_state_dict,
+    meta_init,
+)
 
 
 def on_gpu(inputs):
@@ -49,3 +60,23 @@ def test_nccl_on_one_rank():
 @on_ranks(2, start_group=False)
 def test_nccl_on_two_ranks():
     check_sharded_training()
+
+
+@pytest.mark.cuda
+def test_fit_stays_within_its_budget():
+    with pytest.raises(TracefitError, match="usable"):
+        jit(build("llama").cuda(), Fit("100TiB"))
+    inputs, model = (
+        on_gpu(batch("llama", length=512, size=16)),
+        build("llama", num_hidden_layers=8, attention_dropout=0, use_cache=False),
+    )
+    eager, roomy = pair(model.cuda(), ChunkedLoss(), Fit("2GiB"))
+    assert_trains_alike(eager, roomy, [inputs])
+    budget = 0.6 * explain(roomy).peak_bytes
+    jitted = jit(copy.deepcopy(eager), ChunkedLoss(), Fit(budget))
+    jitted.zero_grad()
+    others = torch.cuda.memory_allocated() - sum(each.nbytes for each in jitted.parameters())
+    torch.cuda.reset_peak_memory_stats()
+    jitted(**inputs).loss.backward()
+    assert torch.cuda.max_memory_allocated() - others <= budget
+    assert "reserved" in str(explain(jitted))

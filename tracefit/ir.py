@@ -80,6 +80,7 @@ class Value(Proxy):
 class Tag(Enum):
     BACKWARD = "runs in the backward pass"
     VIEW = "its results share the storage of its first input"
+    OVERWRITES = "computes its result into its first input, so it is also tagged as a view"
     EFFECT = "runs exactly once, in its place, even if its results are unused"
     ASYNC = "its result must be awaited"
     WAIT = "awaits its input"

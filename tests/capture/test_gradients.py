@@ -250,3 +250,13 @@ def test_unused_results_of_a_decomposition_give_no_nan(decompose):
     assert_same_step(
         *pair(model), lambda model: next(each for each in model(rows()) if each.dim() == 1).sum().backward()
     )
+
+
+def test_a_gradient_that_is_passed_straight_on_stays_the_callers():
+    def run(model):
+        given = rows()
+        for _ in range(3):
+            model(rows()).backward(given)
+        return given
+
+    assert_same_step(*pair(block(lambda self, x: x + self.table, table=nn.Parameter(rows()))), run)

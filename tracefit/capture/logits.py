@@ -138,7 +138,7 @@ def _followed(logits: Logits, func: OpOverload, args: Any, kwargs: Any, index: i
     return _adjusted(logits, func, args, kwargs, index, result)
 
 
-def _adjusted(logits: Logits, func: OpOverload, args: Any, kwargs: Any, index: int, result: Any) -> Logits | None:
+def _adjusted(logits: Logits, func: Any, args: Any, kwargs: Any, index: int, result: Any) -> Logits | None:
     source = args[index]
     if func is aten._to_copy.default and result.device == source.device:
         kwargs = {"dtype": result.dtype}

@@ -112,7 +112,7 @@ def _run(
         result = roots["self"](*roots["args"], **roots["kwargs"])
     after = [store.read() for store in state.stores]
 
-    packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker and chunker.is_dropped)
+    packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker.is_dropped if chunker else None)
     packer.pack(result, _writes(state, before, after, use))
     inputs = [_after_forward(each, packer) for each in stand_ins]
     values = [functional.unwrap(out) if isinstance(out, torch.Tensor) else out for out in packer.outputs]

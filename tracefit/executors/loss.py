@@ -1,6 +1,7 @@
 """An output projection and its cross entropy, a few rows at a time."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -12,10 +13,14 @@ from tracefit.executors.symbols import Named, Operator
 Gradients = list[torch.Tensor | None]
 
 
-class Operand(NamedTuple):
+@dataclass(frozen=True)
+class Operand:
     """In the arguments of an `Adjustment`: the extra tensor of this index, or with None the logits."""
 
     index: int | None
+
+    def among(self, logits: torch.Tensor, extras: Sequence[torch.Tensor]) -> torch.Tensor:
+        return logits if self.index is None else extras[self.index]
 
 
 class Adjustment(NamedTuple):
@@ -46,8 +51,8 @@ class Recipe(Named):
 
     def losses(self, logits: torch.Tensor, extras: Sequence[torch.Tensor], target: torch.Tensor, weights: Any) -> Any:
         for op, args, kwargs in self.adjustments:
-            operands = {None: logits, **dict(enumerate(extras))}
-            logits = op(*(operands[each.index] if isinstance(each, Operand) else each for each in args), **kwargs)
+            operands = (each.among(logits, extras) if isinstance(each, Operand) else each for each in args)
+            logits = op(*operands, **kwargs)
         return F.cross_entropy(logits, target, weights, reduction="none", **self.options)
 
 
@@ -72,11 +77,13 @@ def _in_chunks(
         for each, wants in zip((weight, *extras), wants_others, strict=True)
     ]
     of_hidden = hidden.new_empty(hidden.shape) if wants_hidden else None
-    extras = [each.detach().requires_grad_(wants) for each, wants in zip(extras, wants_others[1:], strict=True)]
+    leaves: list[Any] = [
+        each.detach().requires_grad_(wants) for each, wants in zip(extras, wants_others[1:], strict=True)
+    ]
 
     def run(rows: slice) -> None:
-        product = torch.addmm(extras[0].detach(), hidden[rows], weight) if recipe.has_bias else hidden[rows] @ weight
-        loss = recipe.losses(product.requires_grad_(any(wanted)), extras, target[rows], class_weights)
+        product = torch.addmm(leaves[0].detach(), hidden[rows], weight) if recipe.has_bias else hidden[rows] @ weight
+        loss = recipe.losses(product.requires_grad_(any(wanted)), leaves, target[rows], class_weights)
         losses[rows] = loss.detach()
         if not any(wanted):
             return
@@ -88,7 +95,7 @@ def _in_chunks(
             totals[0].addmm_(hidden[rows].T, gradient)
         elif totals[0] is not None:
             totals[0].add_(hidden[rows].T @ gradient)
-        for index, (extra, total) in enumerate(zip(extras, totals[1:], strict=True)):
+        for index, (extra, total) in enumerate(zip(leaves, totals[1:], strict=True)):
             if total is not None:
                 total.add_(gradient.sum(0, dtype=total.dtype) if recipe.has_bias and index == 0 else extra.grad)
                 extra.grad = None

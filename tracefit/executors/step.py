@@ -11,6 +11,7 @@ from tracefit.capture.joint import Capture
 from tracefit.capture.signature import as_captured, gaps, overlap
 from tracefit.capture.state import State
 from tracefit.compat import dtensor
+from tracefit.compat.fake import storage_id
 from tracefit.errors import TracefitError
 from tracefit.executors import autograd
 from tracefit.ir import ops_of
@@ -130,6 +131,7 @@ class _Call:
         step = self._step
         incoming = [_contiguous(gradients.pop(index, None)) for index in range(step._output_count)]
         present = sum(1 << index for index, gradient in enumerate(incoming) if gradient is not None)
+        callers = {storage_id(gradient) for gradient in incoming if gradient is not None}
         results = self._backward_for(present, self._check)(saved, incoming, self._parameters)
 
         for index, value in enumerate(results["written"]):
@@ -137,7 +139,7 @@ class _Call:
                 self._tensors[index].copy_(value)
                 self._versions[index] = self._tensors[index]._version
         return [
-            dtensor.like(self._tensors.get(index), gradient)
+            dtensor.like(self._tensors.get(index), _own(gradient, callers))
             for index, (gradient, each) in enumerate(zip(results["gradients"], step._inputs, strict=True))
             if each.differentiable
         ]
@@ -149,6 +151,11 @@ class _Call:
                     f"{self._step._inputs[index].path} was modified between the forward pass and its backward pass. "
                     "Call backward() before the optimizer's step, and before the next call if the model changes it."
                 )
+
+
+def _own(gradient: torch.Tensor | None, callers: set[int]) -> torch.Tensor | None:
+    """Autograd may make it a `.grad` and later add to it, so it must not be the caller's memory."""
+    return gradient.clone() if gradient is not None and storage_id(gradient) in callers else gradient
 
 
 def _contiguous(gradient: torch.Tensor | None) -> torch.Tensor | None:

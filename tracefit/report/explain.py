@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 
 import torch
+from thunder.core.symbol import BoundSymbol
 from torch import nn
 
 from tracefit.errors import TracefitError
@@ -30,18 +31,13 @@ def explain(model: nn.Module) -> Report:
         raise TracefitError("explain takes a model that thunder.jit returned, with tracefit's transforms.")
     timeline, device = runner.last_timeline()
     budget = "" if runner.budget is None else f", of a budget of {format_bytes(runner.budget)}"
-    computing = [op for op in timeline.forward_ops if not op.tags & {Tag.VIEW, Tag.ASYNC, Tag.WAIT}]
     again = [op for op in timeline.backward_ops if Tag.RECOMPUTED in op.tags]
     lines = [f"Peak: {format_bytes(timeline.peak)}{budget}.", describe_peak(timeline)]
     if timeline.held_output_bytes:
         lines.append(f"Keeping the outputs other than the loss adds {format_bytes(timeline.held_output_bytes)}.")
     if timeline.backward_ops:
-        repeated = sum(not op.tags & {Tag.VIEW, Tag.ASYNC, Tag.WAIT} or op.sym.name.endswith("_into") for op in again)
-        overwriting = sum(op.sym.name.endswith("_into") for op in timeline.forward_ops)
-        lines.append(
-            f"Saved for backward: {format_bytes(timeline.saved_bytes)}. "
-            f"Recomputed: {repeated} of {len(computing) + overwriting} ops."
-        )
+        counts = f"{sum(map(_computes, again))} of {sum(map(_computes, timeline.forward_ops))}"
+        lines.append(f"Saved for backward: {format_bytes(timeline.saved_bytes)}. Recomputed: {counts} ops.")
     if gathers := sum(Tag.ASYNC in op.tags for op in timeline.forward_ops):
         lines.append(f"Gathered again in backward: {sum(Tag.ASYNC in op.tags for op in again)} of {gathers} weights.")
     if device.type == "cuda":
@@ -50,6 +46,10 @@ def explain(model: nn.Module) -> Report:
             f"Measured on {device} so far: at most {format_bytes(live)} live, {format_bytes(reserved)} reserved."
         )
     return Report(timeline.peak, timeline.held_output_bytes, "\n".join(lines))
+
+
+def _computes(op: BoundSymbol) -> bool:
+    return Tag.OVERWRITES in op.tags or not op.tags & {Tag.VIEW, Tag.ASYNC, Tag.WAIT, Tag.EFFECT}
 
 
 def describe_peak(timeline: Timeline) -> str:

@@ -1,5 +1,6 @@
 """`Fit` for one captured trace: a program for each situation, within the budget."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable
@@ -7,16 +8,15 @@ from collections.abc import Callable, Hashable
 import torch
 
 from tracefit.errors import TracefitError
-from tracefit.ir import Tag, ops_of
+from tracefit.ir import ops_of
 from tracefit.report.explain import describe_peak
 from tracefit.transforms.memory.blocks import Blocks
 from tracefit.transforms.memory.budget import enough_for, format_bytes
 from tracefit.transforms.memory.describe import describe
 from tracefit.transforms.memory.planner import Peaks, Planner
-from tracefit.transforms.memory.reuse import storages_of
-from tracefit.transforms.memory.segment import Op
 from tracefit.transforms.memory.simulate import Timeline
 from tracefit.transforms.pipeline import Choices, Pipeline, Program
+from tracefit.transforms.sharding.schedule import GatherSchedule
 from tracefit.transforms.situation import Situation
 
 _MOST_PROGRAMS, _MOST_SITUATIONS = 16, 4096
@@ -39,7 +39,8 @@ class Fitter:
         self._checked: set[tuple[Situation, Choices]] = set()
         self._blocks = Blocks(ops_of(pipeline.joint), pipeline.weights)
         self._plain = pipeline.split(pipeline.joint)
-        self._regathered, self._pinned = self._gathers()
+        forward, backward = (ops_of(trace) if trace else [] for trace in self._plain)
+        self._gathers = GatherSchedule(forward, backward, self._blocks, pipeline.weights, pipeline.transient)
 
     def highest_level(self, situation: Situation) -> int:
         if situation not in self._chosen:
@@ -51,10 +52,7 @@ class Fitter:
 
     def program(self, situation: Situation, level: int) -> Program:
         choices = self._choices(self._chosen[situation][0], level)
-        program = self._programs.pop(choices, None) or self._pipeline.program(choices)
-        self._programs[choices] = program
-        if len(self._programs) > _MOST_PROGRAMS:
-            del self._programs[next(iter(self._programs))]
+        program = self._program(choices, is_kept=True)
         if (situation, choices) not in self._checked:
             self.check(program.timeline(situation))
             self._checked.add((situation, choices))
@@ -67,53 +65,21 @@ class Fitter:
                 f'the loss. Compute the whole loss inside the model or outside it, or try Fit("{enough_for(need)}").'
             )
 
-    def _gathers(self) -> tuple[dict[int, dict[str, str]], dict[str, bool]]:
-        """By segment, the weights that backward gathers, each with the result of the op that it is gathered before.
-
-        That is the segment's first op, so every recompute finds them. Vectors stay gathered, and ops that would need
-        any other weight again are pinned.
-        """
-        forward, backward = (ops_of(trace) if trace else [] for trace in self._plain)
-        base = storages_of([*forward, *backward])
-        gathered = {op.output.name for op in forward if Tag.WAIT in op.tags and Tag.TRANSIENT in op.tags}
-        matrices = {name for name in gathered if self._pipeline.weights[name].ndim > 1}
-        for op in forward:  # Autocast's copy of a weight is made again with it.
-            if (
-                len(op.flat_proxy_args) == 1
-                and op.flat_proxy_outs
-                and op.flat_proxy_outs[0].name in self._pipeline.transient
-            ):
-                name = op.flat_proxy_args[0].name
-                base |= {each.name: base.get(name, name) for each in op.flat_proxy_outs if Tag.WAIT not in op.tags}
-        known = {each.name for op in ops_of(self._pipeline.joint) for each in op.flat_proxy_outs}
-        firsts: dict[int, str] = {}
-        regathered: dict[int, dict[str, str]] = {}
-        unread = set(matrices)
-        for op, segment in zip(backward[1:], self._blocks.of(backward, True)[1:], strict=True):
-            if op.flat_proxy_outs and op.flat_proxy_outs[0].name in known and not op.tags & {Tag.ASYNC, Tag.WAIT}:
-                firsts.setdefault(segment, op.flat_proxy_outs[0].name)
-            for name in (base.get(each.name, each.name) for each in op.flat_proxy_args):
-                if name in unread and segment in firsts:
-                    unread.remove(name)
-                    regathered.setdefault(segment, {})[name] = firsts[segment]
-
-        segment_of = {name: segment for segment, names in regathered.items() for name in names}
-        pinned = {}
-        for op, segment in zip(forward, self._blocks.of(forward, False), strict=True):
-            read = (base.get(each.name, each.name) for each in op.flat_proxy_args)
-            if Tag.VIEW not in op.tags and any(
-                name in matrices and segment_of.get(name, -1) < segment for name in read
-            ):
-                pinned |= {each.name: False for each in op.flat_proxy_outs if each.name not in self._pipeline.transient}
-        self._vectors = frozenset(gathered - matrices)
-        return regathered, pinned
+    def _program(self, choices: Choices, is_kept: bool) -> Program:
+        program = self._programs.get(choices) or self._pipeline.program(choices)
+        if is_kept:
+            self._programs.pop(choices, None)
+            self._programs[choices] = program
+            if len(self._programs) > _MOST_PROGRAMS:
+                del self._programs[next(iter(self._programs))]
+        return program
 
     def _choices(self, recomputed: frozenset[str], level: int) -> Choices:
-        by_segment = list(self._regathered.values())
+        by_segment = list(self._gathers.by_segment.values())
         kept = max(0, level - 2)
         return Choices(
             recomputed,
-            self._vectors.union(*by_segment[:kept]),
+            self._gathers.vectors.union(*by_segment[:kept]),
             tuple(item for names in by_segment[kept:] for item in names.items()),
             prefetch=min(level, 2),
             is_fitted=True,
@@ -125,17 +91,15 @@ class Fitter:
         def timeline(recomputed: frozenset[str], level: int) -> Timeline:
             choices = self._choices(recomputed, level)
             if choices not in timelines:
-                program = self._programs.get(choices)
-                timelines[choices] = (program or self._pipeline.program(choices)).timeline(situation)
+                timelines[choices] = self._program(choices, is_kept=not recomputed).timeline(situation)
             return timelines[choices]
 
         lowest = int(self._pipeline.is_sharded)
-        earlier = sorted({choices.recomputed for choices in self._programs if choices.prefetch >= lowest}, key=sorted)
-        for recomputed in sorted(earlier, key=len):
+        for recomputed in sorted(dict.fromkeys([frozenset(), *(each.recomputed for each in self._programs)]), key=len):
             if (_WASTEFUL * self._budget if recomputed else 0) <= _need(timeline(recomputed, lowest)) <= self._budget:
                 return recomputed, self._raised(situation, recomputed, lowest, timeline)
         for level in range(lowest, -1, -1):
-            recomputed = self._plan(situation, lambda names, level=level: timeline(names, level))  # type: ignore[misc]
+            recomputed = self._plan(situation, functools.partial(timeline, level=level))
             if _need(timeline(recomputed, level)) <= self._budget:
                 return recomputed, self._raised(situation, recomputed, level, timeline)
         raise TracefitError(self._refusal(timeline(recomputed, 0), situation))
@@ -144,7 +108,7 @@ class Fitter:
         forward, backward = self._plain
         if backward is None or _need(timeline(frozenset())) <= self._budget:
             return frozenset()
-        fixed = self._pinned | self._pipeline.fixed
+        fixed = dict.fromkeys(self._gathers.pinned, False) | self._pipeline.fixed
         graph = describe(
             (forward, backward),
             self._blocks,
@@ -173,7 +137,6 @@ class Fitter:
                 peaks[segment] = max(peaks[segment], size + beside)
             return peaks[: self._blocks.count], peaks[self._blocks.count :], _need(result)
 
-        graph.add_node("end", op=Op(self._blocks.count - 1, is_backward=True))
         return values(self._planner.plan(graph, self._budget, simulate).repeated)
 
     def _raised(
@@ -187,7 +150,7 @@ class Fitter:
             return 0
         sizes, weights = situation.sizes(), self._pipeline.weights
         extras = [max(map(sizes.bytes, weights.values()), default=0)]
-        extras += (sum(sizes.bytes(weights[name]) for name in names) for names in self._regathered.values())
+        extras += (sum(sizes.bytes(weights[name]) for name in names) for names in self._gathers.by_segment.values())
         spare = self._budget - _need(timeline(recomputed, level))
         level += sum(total <= spare for total in itertools.accumulate(extras))
         while _need(timeline(recomputed, level)) > self._budget:

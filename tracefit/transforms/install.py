@@ -52,6 +52,8 @@ def install(jitted: ThunderModule) -> None:
 
     thunder_module.take_over(jitted, Runner(model, layout, transforms, thunder.compile_stats(jitted)))
     build(slots, layout, source, device)
+    if fit is not None and fit.optimizer is not None:  # Now, so that trying it out adds nothing to the first step.
+        optimizer_for(fit.optimizer, list(model.parameters()), device)
 
 
 def _check_transforms(transforms: Sequence[object]) -> None:

@@ -62,7 +62,8 @@ class Runner:
     def __init__(self, model: nn.Module, layout: Layout, requests: Sequence[Request], stats: CompileStats) -> None:
         self._model, self._layout, self._requests, self._stats = model, layout, requests, stats
         fit = first_of(requests, Fit)
-        self.budget, self._optimizer = (None, None) if fit is None else (parse_bytes(fit.budget), fit.optimizer)
+        self.budget = None if fit is None else parse_bytes(fit.budget)
+        self._optimizer = None if fit is None else fit.optimizer
         self._cache: Cache[_Entry] = Cache(chunks_loss=first_of(requests, ChunkedLoss) is not None)
         self._last: _Run | None = None
         # Two models of one structure issue the same collectives, and ranks that mixed them up would mix their weights.

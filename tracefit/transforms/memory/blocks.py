@@ -29,6 +29,7 @@ class Blocks:
             for op in run:
                 self._of_origin[origin_of(op)].add(index)
                 self._of_value.update((each.name, index) for each in op.flat_proxy_outs)
+        self._forward_values = set(self._of_value)
         current = self.count - 1
         for op in ops:
             if Tag.BACKWARD in op.tags:
@@ -43,6 +44,11 @@ class Blocks:
                 current = self._of_value.get(op.flat_proxy_outs[0].name, current)
             segments.append(current)
         return segments[::-1]
+
+    def is_captured_backward(self, op: BoundSymbol) -> bool:
+        """Whether it computes something in the backward pass of the joint trace, unlike what later passes add."""
+        name = op.flat_proxy_outs[0].name if op.flat_proxy_outs else None
+        return name in self._of_value and name not in self._forward_values and not op.tags & {Tag.ASYNC, Tag.WAIT}
 
     def _of_backward(self, op: BoundSymbol, previous: int) -> int:
         possible = self._of_origin.get(origin_of(op), ())

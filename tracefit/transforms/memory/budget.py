@@ -17,7 +17,7 @@ def parse_bytes(amount: object) -> int:
         number, prefix, is_binary = match.groups()
         size = int(Decimal(number) * (1024 if is_binary else 1000) ** (" kmgt".index(prefix.lower()) if prefix else 0))
     elif isinstance(amount, Real) and not isinstance(amount, bool) and math.isfinite(amount):
-        size = math.floor(amount)
+        size = int(float(amount))
     if size < 1:
         raise TracefitError(
             f'A budget is a positive number of bytes, or text such as "20GiB" or "1.5 GB", not {amount!r}.'

@@ -22,6 +22,7 @@ def describe(
     Views are folded into their storages. `weights`, gathered or not, are left out: no choice changes them.
     """
     graph = nx.DiGraph()
+    graph.add_node((), op=Op(blocks.count - 1, is_backward=True))  # So that even an empty last segment is there.
     base = storages_of(op for trace in traces for op in ops_of(trace))
     for is_backward, trace in enumerate(traces):
         fresh: dict[str, Tensor] = {}

@@ -19,7 +19,8 @@ def storages_of(ops: Iterable[BoundSymbol]) -> dict[str, str]:
     base: dict[str, str] = {}
     for op in ops:
         if Tag.VIEW in op.tags and isinstance(op.args[0], Tensor):
-            base.update((each.name, base.get(op.args[0].name, op.args[0].name)) for each in op.flat_proxy_outs)
+            source: str = op.args[0].name
+            base.update((each.name, base.get(source, source)) for each in op.flat_proxy_outs)
     return base
 
 
@@ -59,6 +60,6 @@ def reuse_buffers(trace: TraceCtx) -> TraceCtx:
         dying = [each for each in overwritable(op, base, fresh) if last[base.get(each.name, each.name)] == index]
         if dying:
             operator = writing_operator(overload_of(op))
-            op = operator.bind((dying[0], *op.args), op.output, op.tags | {Tag.VIEW}, op.kwargs)
+            op = operator.bind((dying[0], *op.args), op.output, op.tags | {Tag.VIEW, Tag.OVERWRITES}, op.kwargs)
         new.append(op)
     return rewritten(trace, "tracefit's reuse_buffers", new)
