@@ -12,6 +12,7 @@ import statistics
 import tempfile
 import time
 import uuid
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import thunder
@@ -57,14 +58,16 @@ def one_rank(load, folder, rank, meeting):
     model = load(folder)
     dist.barrier()
     seconds, rise = time.perf_counter() - start, resident_bytes("VmHWM") - before
+    dist.destroy_process_group()
     return seconds, rise, sum(each.to_local().nbytes for each in model.parameters())
 
 
 def measure(load, folder):
     """Seconds, rise in RSS and shard bytes, each the most of any rank."""
     meeting = Path(folder, uuid.uuid4().hex)
-    with multiprocessing.get_context("spawn").Pool(RANKS) as pool:
-        results = pool.starmap(one_rank, [(load, folder, rank, meeting) for rank in range(RANKS)], chunksize=1)
+    with ProcessPoolExecutor(RANKS, multiprocessing.get_context("spawn")) as pool:
+        futures = [pool.submit(one_rank, load, folder, rank, meeting) for rank in range(RANKS)]
+        results = [future.result() for future in futures]
     return [max(column) for column in zip(*results, strict=True)]
 
 

@@ -77,8 +77,10 @@ class Ranks:
             raise TracefitError(_disagreement(self._details(vote.claim.lines), advice))
 
     def from_first(self, value: T) -> T:
-        """The first rank's `value`."""
-        return value if self._side is None else next(iter(self._details(value).values()))
+        return self.from_all(value)[0]
+
+    def from_all(self, value: T) -> list[T]:
+        return [value] if self._side is None else list(self._details(value).values())
 
     def least(self, value: int) -> int:
         return value if self._side is None else min(self._digests(value))

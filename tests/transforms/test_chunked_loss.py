@@ -129,6 +129,18 @@ def masked(self, logits, labels):
     return flat(logits, labels)
 
 
+def overwritten(self, logits, labels):
+    prior = torch.ones(CLASSES)
+    logits = logits + prior
+    prior[0] = 5.0
+    return flat(logits, labels)
+
+
+def penalised(self, logits, labels):
+    loss = flat(logits, labels)
+    return loss + torch.autograd.grad(loss, self.head.weight, create_graph=True)[0].square().sum()
+
+
 class Reversed(torch.autograd.Function):
     forward = staticmethod(lambda ctx, x: x.clone())
     backward = staticmethod(lambda ctx, gradient: -gradient)
@@ -142,6 +154,8 @@ REFUSED = [
     ("go through aten.mul", lambda self, z, y: flat(z * y[..., None], y)),
     ("go through aten.detach|do not come from", lambda self, z, y: flat(z.detach(), y)),
     ("custom autograd", lambda self, z, y: flat(Reversed.apply(z), y)),
+    ("is overwritten", overwritten),
+    ("create_graph", penalised),
     ("a hook is set", hooked),
     ("a write to a part", masked),
 ]

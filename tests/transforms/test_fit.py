@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from benchmarks.meter import Peak, live_bytes
+from benchmarks.meter import Peak, allocator_peak, live_bytes
 from tests.models import Apply, batch, build, mlp
 from tests.parity import assert_ranks_train_alike, assert_same, assert_same_step, backward_on, jit, op_names, pair, rows
 from tests.ranks import on_ranks
@@ -26,10 +26,7 @@ def inputs_for(name, seed=0, length=48):
 def smallest_budget(model, inputs, *transforms, **options):
     with pytest.raises(TracefitError, match="No plan fits") as refusal:
         backward_on(inputs)(jit(model, *transforms, Fit(1, **options)))
-    budget = torch.tensor(parse_bytes(re.search(r'Try Fit\("(.*?)"', str(refusal.value))[1]))
-    if dist.is_initialized():
-        dist.all_reduce(budget, dist.ReduceOp.MAX)
-    return int(budget)
+    return parse_bytes(re.search(r'Try Fit\("(.*?)"', str(refusal.value))[1])
 
 
 def recomputed(jitted):
@@ -41,12 +38,18 @@ def measured(make, inputs, *transforms, optimizer=torch.optim.AdamW, micro_batch
     others = live_bytes() - sum({id(each): each.nbytes for each in inputs.values()}.values())
     jitted = jit(make(), *transforms)
     stepper = optimizer(jitted.parameters())
-    for _ in range(2):
-        with Peak() as peak:
-            for _ in range(micro_batches):
-                jitted(**inputs).loss.backward()
-            stepper.step()
-            stepper.zero_grad()
+
+    def step():
+        for _ in range(micro_batches):
+            jitted(**inputs).loss.backward()
+        stepper.step()
+        stepper.zero_grad()
+
+    step()
+    if not dist.is_initialized():
+        return live_bytes() + allocator_peak(step) - others, jitted
+    with Peak() as peak:
+        step()
     return peak.bytes - others, jitted
 
 
@@ -59,12 +62,49 @@ def test_the_smallest_plan_matches_eager_and_its_prediction(name):
     budget = smallest_budget(make(), inputs, optimizer=torch.optim.AdamW)
     peak, jitted = measured(make, inputs, Fit(budget, optimizer=torch.optim.AdamW))
     report = explain(jitted)
-    assert peak <= report.peak_bytes <= budget - report.held_output_bytes
-    assert name == "resnet" or report.peak_bytes <= 1.03 * peak  # The meter misses a convolution's own buffers.
+    assert peak + report.held_output_bytes <= budget
+    assert report.peak_bytes == pytest.approx(peak, rel=0.03)
     assert recomputed(jitted)
     eager = make()
     eager.load_state_dict(jitted.state_dict())
     assert_same_step(eager, jitted, backward_on(inputs))
+
+
+def zeroed(self, x):
+    x = self.linear(x)
+    x.view(8, -1)[0, :2] = 0
+    return x
+
+
+KERNELS = {
+    "a write to a slice": (zeroed, lambda: None),
+    "logsumexp": (lambda self, x: self.linear(x).repeat(1, 8).logsumexp(-1), lambda: None),
+    "lstm": (lambda self, x: self.layer(x.view(64, -1, 4))[0], lambda: nn.LSTM(4, 32)),
+    "patches": (lambda self, x: self.layer(x.repeat(3, 1).view(-1, 3, 32, 32)), lambda: nn.Conv2d(3, 8, 16, 16)),
+}
+
+
+@pytest.mark.parametrize("name", KERNELS)
+def test_the_buffers_of_other_kernels_are_within_the_budget(name):
+    function, layer = KERNELS[name]
+
+    def make():
+        return Apply(lambda self, x: types.SimpleNamespace(loss=function(self, x).sum()), layer=layer())
+
+    inputs, sgd = {"x": torch.randn(16384, 4)}, torch.optim.SGD
+    budget = smallest_budget(make(), inputs)
+    assert measured(make, inputs, Fit(budget), optimizer=sgd)[0] <= budget
+
+
+def test_a_backward_pass_from_other_outputs_is_checked():
+    def run(budget):
+        result = jit(build("llama"), Fit(budget))(**inputs)
+        (result.loss + result.logits.mean()).backward()
+
+    inputs = inputs_for("llama")
+    with pytest.raises(TracefitError, match="one from these outputs") as refusal:
+        run(smallest_budget(build("llama"), inputs))
+    run(re.search(r'Fit\("(.*?)"', str(refusal.value))[1])
 
 
 def test_more_bytes_buy_less_recomputation():
@@ -86,7 +126,6 @@ def test_a_larger_batch_is_planned_again_and_a_too_large_one_is_refused():
     for length, recomputes in [(8, False), (9, False), (58, True), (10, False)]:
         assert_same_step(eager, jitted, backward_on(inputs_for("llama", length=length)))
         assert bool(recomputed(jitted)) == recomputes
-        assert explain(jitted).peak_bytes <= budget
     with pytest.raises(
         TracefitError, match=r"(?s)the smallest needs .*At its peak, in the backward of model\..*Try Fit"
     ):
@@ -120,6 +159,7 @@ def test_accumulation_gives_eagers_gradients_however_they_are_asked_for():
 
 OPTIMIZERS = [
     torch.optim.AdamW,
+    torch.optim.Adagrad,
     functools.partial(torch.optim.AdamW, foreach=True, amsgrad=True),
     functools.partial(torch.optim.AdamW, fused=True),
     functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9),

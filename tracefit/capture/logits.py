@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._ops import OpOverload
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.utils._pytree import tree_leaves
 
 from tracefit.compat import functional
 from tracefit.compat.symbolic import Symbolic
@@ -41,6 +42,7 @@ class Logits:
     extras: tuple[torch.Tensor, ...] = ()
     is_log_softmax: bool = False
     obstacle: str | None = None
+    operands: tuple[tuple[torch.Tensor, torch.Tensor], ...] = ()  # All else that went in, with its value then.
     path: tuple[torch.Tensor, ...] = ()  # The tensors on the way.
 
 
@@ -69,18 +71,24 @@ class Follower:
         def after(result: Any) -> None:
             if not functional.is_wrapped(result):
                 return
-            logits = _product(func, args, kwargs, result)
+            logits, followed = _product(func, args, kwargs, result), None
             if logits is None and sources:
                 index, source = (
                     sources[-1] if len(sources) == 1 else max(sources, key=lambda each: not each[1].obstacle)
                 )
+                followed = args[index]
                 logits = source if source.obstacle else _followed(source, func, args, kwargs or {}, index, result)
                 if logits is None or len(sources) > 1:
                     logits = dataclasses.replace(source, obstacle=str(func))
             if logits is not None:
                 if is_cut_off and any(getattr(each, "requires_grad", False) for each in args):
                     logits = dataclasses.replace(logits, obstacle=logits.obstacle or _NO_GRAD)
-                logits = dataclasses.replace(logits, path=() if logits.obstacle else (*logits.path, result))
+                if not logits.obstacle:
+                    others = (
+                        each for each in tree_leaves(args) if functional.is_wrapped(each) and each is not followed
+                    )
+                    operands = (*logits.operands, *((each, functional.unwrap(each)) for each in others))
+                    logits = dataclasses.replace(logits, operands=operands, path=(*logits.path, result))
                 self._known[id(result)] = result, functional.unwrap(result), logits
 
         return after
@@ -128,7 +136,7 @@ def _followed(logits: Logits, func: OpOverload, args: Any, kwargs: Any, index: i
         return None
     if func is aten.slice.Tensor and _same(result.size(dim), count):
         return logits
-    if logits.is_log_softmax:
+    if logits.is_log_softmax and func is not aten._to_copy.default:
         return None
     if func is aten.slice.Tensor and logits.classes is None:
         return dataclasses.replace(logits, classes=slice(*args[2:4], *args[4:]) if args[3:] else slice(args[2], None))

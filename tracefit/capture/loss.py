@@ -45,22 +45,21 @@ class Chunker:
         logits = self._follower.logits_of(value)
         return bool(logits and not logits.obstacle and any(logits.product is each.product for each in self._chunked))
 
-    def check(self, ops: Sequence[BoundSymbol], outputs: Sequence[Any]) -> None:
-        """Once the forward pass has been traced."""
+    def check(self, ops: Sequence[BoundSymbol], outputs: Sequence[Any], values: Sequence[Any]) -> None:
+        """Once the forward pass has been traced. `outputs` are the proxies of its `values`."""
         if any(tensor._backward_hooks or tensor.retains_grad for each in self._chunked for tensor in each.path):
             raise _cannot_chunk("a hook is set on the logits")
         needed = producers(needed_for(outputs, ops))
         if any(self._recorder.proxy(each.product.result).name in needed for each in self._chunked):
             raise _cannot_chunk("the model also uses the logits for something else")
-        scalars = [
-            each for each in outputs if getattr(each, "sizes", None) == () and each.torch_dtype.is_floating_point
-        ]
+        pairs = zip(outputs, values, strict=True)
+        scalars = [each for each, value in pairs if getattr(value, "requires_grad", False) and value.dim() == 0]
         last = [op for op in ops if op.sym.name in _PRODUCTS][-1:]
         if not self._chunked and last and last[0].output.name in producers(needed_for(scalars, ops, lambda op: False)):
             raise _cannot_chunk("it is not torch's cross_entropy, nor its nll_loss of a log_softmax")
 
     def _loss(self, call: losses.Call) -> torch.Tensor:
-        logits, target = self._usable(call), call.target
+        logits, target = self._usable(call), call.target.long()
         hidden = functools.reduce(lambda tensor, move: move(tensor), logits.moves, logits.product.hidden)
         hidden = hidden.movedim(logits.class_dim, -1).reshape(-1, logits.product.hidden.size(1))
         weight, extras = logits.product.weight, [each.reshape(-1) if each.dim() else each for each in logits.extras]
@@ -95,6 +94,8 @@ class Chunker:
             raise _cannot_chunk("its logits do not come from a linear projection")
         if logits.obstacle:
             raise _cannot_chunk(f"between the projection and the loss, the logits go through {logits.obstacle}")
+        if any(functional.unwrap(tensor) is not value for tensor, value in logits.operands):
+            raise _cannot_chunk("a tensor that the logits are computed from is overwritten before the loss")
         if call.target.is_floating_point():
             raise _cannot_chunk("its targets are probabilities, which are as large as the logits")
         if call.is_nll and not logits.is_log_softmax:
@@ -135,6 +136,11 @@ class Chunker:
         return by_row, gradients
 
 
+def _check_first_order() -> None:
+    if torch.is_grad_enabled():
+        raise _cannot_chunk("the model differentiates it with create_graph=True")
+
+
 class _Summed(torch.autograd.Function):
     """The gradients are computed along with the loss, so the projection runs only once."""
 
@@ -145,6 +151,7 @@ class _Summed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> Any:
+        _check_first_order()
         return None, None, *(None if each is None else each.to(scale.dtype) * scale for each in ctx.gradients)
 
 
@@ -159,4 +166,5 @@ class _ByRow(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, rows: torch.Tensor) -> Any:
+        _check_first_order()
         return None, *ctx.emit(ctx.saved_tensors, ctx.needs_input_grad[1:], rows)[1]

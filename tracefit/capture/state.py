@@ -13,7 +13,7 @@ import os
 import sys
 import threading
 import weakref
-from collections import UserDict, UserList, deque
+from collections import OrderedDict, UserDict, UserList, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextvars import ContextVar
 from enum import Enum
@@ -30,6 +30,7 @@ from tracefit.capture.stores import Contents, Elements, Fields, Items, Store, ch
 
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 _CALLED_BY_PYTHON = ("__call__", "__getattr__", "__getitem__")
+_CONTAINERS = frozenset({dict, OrderedDict, set})
 _PLAIN_HOLDERS = (nn.Module, SimpleNamespace, argparse.Namespace, UserDict, UserList, threading.local)
 _TORCH_HOLDERS = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.optim.")
 
@@ -59,7 +60,10 @@ class _Identity:
 
 
 class State:
-    """`attributes` limits the walk to module attributes of these names; None follows all of them."""
+    """`attributes` limits the walk to module attributes of these names; None follows all of them.
+
+    Without `code`, the walk only looks for the tensors that the roots hold, and its `key` means nothing.
+    """
 
     def __init__(self, roots: dict[str, Any], attributes: tuple[str, ...] | None = None, *, code: bool = True) -> None:
         self._follows_code = code
@@ -108,6 +112,8 @@ class State:
             return cls, value
         if cls is float:
             return cls, value.hex()
+        if not self._follows_code and cls in _CONTAINERS and not value:  # Each module has a dozen, for hooks.
+            return None
         if id(value) in self.position:
             return self.position[id(value)], None
 

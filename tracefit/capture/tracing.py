@@ -108,7 +108,8 @@ def _run(
     chunker: Chunker | None,
 ) -> Traced:
     before = [store.read() for store in state.stores]
-    with use.watching(), chunker.active(mode) if chunker else contextlib.nullcontext():
+    chunking = functools.partial(chunker.active, mode) if chunker else contextlib.nullcontext
+    with use.watching(), chunking():
         result = roots["self"](*roots["args"], **roots["kwargs"])
     after = [store.read() for store in state.stores]
 
@@ -118,7 +119,7 @@ def _run(
     values = [functional.unwrap(out) if isinstance(out, torch.Tensor) else out for out in packer.outputs]
     traced = Traced(inputs, packer.epilogue(), recorder.proxy(values))
     if chunker is not None:
-        chunker.check(recorder.ops, traced.outputs)
+        chunker.check(recorder.ops, traced.outputs, packer.outputs)
     checked: set[Any] = set()
     recorder.check_assertions(checked)
 
@@ -127,7 +128,7 @@ def _run(
         backward = Backward(recorder, packer.outputs)
         traced.differentiable_outputs = backward.describe(_aliased(packer.outputs, [s.visible for s in stand_ins]))
         needing = [(each, stand) for each, stand in needing if stand.leaf.requires_grad]
-        with use.watching():
+        with use.watching(), chunking():  # A checkpoint may compute the loss again.
             gradients = backward.record([stand.leaf for _, stand in needing])
         for (each, _), gradient in zip(needing, gradients, strict=True):
             each.gradient = gradient

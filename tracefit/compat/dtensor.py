@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
+from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 
@@ -17,6 +18,14 @@ def like(model: torch.Tensor | None, part: torch.Tensor | None) -> torch.Tensor 
     if part is None or not isinstance(model, DTensor):
         return part
     return DTensor(part, model._spec, requires_grad=False)
+
+
+def parameter(part: torch.Tensor, mesh: Any, placement: Any, shape: torch.Size, requires_grad: bool) -> Any:
+    """What `nn.Parameter(DTensor.from_local(...))` gives, without an autograd function and a dispatch."""
+    spec = DTensorSpec(mesh, (placement,), TensorMeta(shape, torch.empty(shape, device="meta").stride(), part.dtype))
+    result = DTensor(part.detach().contiguous(), spec, requires_grad=requires_grad)
+    vars(result)["_is_param"] = True
+    return result
 
 
 @functools.cache

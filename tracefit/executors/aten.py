@@ -30,10 +30,29 @@ def _on_new_tensor(draw: Callable[..., Any], like: torch.Tensor, *args: Any, **k
     return draw(blank_like(like), *args, **kwargs)
 
 
+def _copy(like: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
+    return torch.empty_like(like).copy_(source, non_blocking)
+
+
+def _scatter(view: OpOverload, base: torch.Tensor, source: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+    result = base.clone()
+    view(result, *args, **kwargs).copy_(source)
+    return result
+
+
+# Given a view, torch's own kernels for these copy the whole storage that it lies in.
+_COMPACT: dict[OpOverload, Callable[..., torch.Tensor]] = {
+    aten.copy.default: _copy,
+    aten.slice_scatter.default: functools.partial(_scatter, aten.slice.Tensor),
+    aten.select_scatter.default: functools.partial(_scatter, aten.select.int),
+    aten.diagonal_scatter.default: functools.partial(_scatter, aten.diagonal.default),
+}
+
+
 @functools.cache
 def operator_for(overload: OpOverload) -> Operator:
     """`aten.add.Tensor` is called `aten_add_Tensor` in a trace."""
-    function = _RUN_AS.get(overload, overload)._op
+    function = _COMPACT.get(overload) or _RUN_AS.get(overload, overload)._op
     if overload.overloadpacket in IN_PLACE_DRAWS:
         function = functools.partial(_on_new_tensor, function)
     operator = Operator(str(overload).removesuffix(".default").replace(".", "_"), function)

@@ -21,7 +21,11 @@ def can_add_in_place(tensor: torch.Tensor) -> bool:
 def _deliver(gradient: torch.Tensor, inputs: Sequence[torch.Tensor | None], index: int) -> torch.Tensor | None:
     tensor = inputs[index]
     if tensor is None or tensor.grad is None or not (can_add_in_place(tensor) and engine.accumulates_everywhere()):
-        return gradient.contiguous()  # Or autograd would copy it, while all the others are alive.
+        # In the parameter's layout, or autograd would copy it while all the others are alive.
+        like = None if tensor is None else dtensor.local(tensor)
+        if like is None or like.is_contiguous():
+            return gradient.contiguous()
+        return gradient if gradient.stride() == like.stride() else torch.empty_like(like).copy_(gradient)
     dtensor.local(tensor.grad).add_(gradient)
     return None
 

@@ -30,6 +30,10 @@ class Adjustment(NamedTuple):
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
 
+    def saves_a_copy(self) -> bool:
+        name, is_unary = self.op.overloadpacket.__name__, sum(isinstance(each, Operand) for each in self.args) == 1
+        return not (name in ("add", "sub", "_to_copy") or (name in ("mul", "div") and is_unary))
+
 
 class Recipe(Named):
     def __init__(
@@ -45,7 +49,7 @@ class Recipe(Named):
 
     def scratch_bytes(self, rows: int, width: int, classes: int, dtype: torch.dtype) -> int:
         """The logits, their log-softmax and two gradients, and what the adjustments save."""
-        copies = 4 + len(self.adjustments) // 2 + bool(self.options["label_smoothing"]) * 2
+        copies = 4 + sum(each.saves_a_copy() for each in self.adjustments) + bool(self.options["label_smoothing"])
         chunk = self.chunk_rows(rows, width) * classes * self.dtype.itemsize
         return copies * chunk + (dtype.itemsize < 4) * width * classes * (dtype.itemsize + 4)
 

@@ -4,6 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable
+from typing import NamedTuple
 
 import torch
 
@@ -20,8 +21,13 @@ from tracefit.transforms.sharding.schedule import GatherSchedule
 from tracefit.transforms.situation import Situation
 
 _MOST_PROGRAMS, _MOST_SITUATIONS = 16, 4096
-_MARGIN = 1.002  # For the small buffers of kernels that no rule describes.
+_MARGIN, _MARGIN_BYTES = 1.002, 2**14  # For the small buffers of kernels that no rule describes.
 _WASTEFUL = 0.85  # A plan that recomputes is made anew for a call that would use less of the budget than this.
+
+
+class NoPlan(NamedTuple):
+    need: int
+    message: str
 
 
 class Fitter:
@@ -42,27 +48,32 @@ class Fitter:
         forward, backward = (ops_of(trace) if trace else [] for trace in self._plain)
         self._gathers = GatherSchedule(forward, backward, self._blocks, pipeline.weights, pipeline.transient)
 
-    def highest_level(self, situation: Situation) -> int:
+    def highest_level(self, situation: Situation) -> int | NoPlan:
         if situation not in self._chosen:
             if len(self._chosen) >= _MOST_SITUATIONS:
                 self._chosen.clear()
                 self._checked.clear()
-            self._chosen[situation] = self._choose(situation)
+            if isinstance(choice := self._choose(situation), NoPlan):
+                return choice
+            self._chosen[situation] = choice
         return self._chosen[situation][1]
 
     def program(self, situation: Situation, level: int) -> Program:
         choices = self._choices(self._chosen[situation][0], level)
         program = self._program(choices, is_kept=True)
         if (situation, choices) not in self._checked:
-            self.check(program.timeline(situation))
+            self.check(program, situation)
             self._checked.add((situation, choices))
         return program
 
-    def check(self, timeline: Timeline) -> None:
-        if (need := _need(timeline)) > self._budget:
+    def check(self, program: Program, situation: Situation, present: int | None = None) -> None:
+        if _need(program.timeline(situation, present)) > self._budget:
+            # A larger budget buys a plan that saves more, so only what the largest plan needs is sure to be enough.
+            largest = self._program(self._choices(frozenset(), 2 + len(self._gathers.by_segment)), is_kept=False)
             raise TracefitError(
-                f"This pass needs {format_bytes(need, round_up=True)}, more than Fit planned for a backward pass from "
-                f'the loss. Compute the whole loss inside the model or outside it, or try Fit("{enough_for(need)}").'
+                "Fit has planned for a backward pass from the model's loss, and one from these outputs would exceed "
+                "the budget. Compute the whole loss inside the model or outside it, "
+                f'or try Fit("{enough_for(_need(largest.timeline(situation, present)))}").'
             )
 
     def _program(self, choices: Choices, is_kept: bool) -> Program:
@@ -85,7 +96,7 @@ class Fitter:
             is_fitted=True,
         )
 
-    def _choose(self, situation: Situation) -> tuple[frozenset[str], int]:
+    def _choose(self, situation: Situation) -> tuple[frozenset[str], int] | NoPlan:
         timelines: dict[Choices, Timeline] = {}
 
         def timeline(recomputed: frozenset[str], level: int) -> Timeline:
@@ -102,7 +113,7 @@ class Fitter:
             recomputed = self._plan(situation, functools.partial(timeline, level=level))
             if _need(timeline(recomputed, level)) <= self._budget:
                 return recomputed, self._raised(situation, recomputed, level, timeline)
-        raise TracefitError(self._refusal(timeline(recomputed, 0), situation))
+        return self._refusal(timeline(recomputed, 0), situation)
 
     def _plan(self, situation: Situation, timeline: Callable[[frozenset[str]], Timeline]) -> frozenset[str]:
         forward, backward = self._plain
@@ -157,21 +168,28 @@ class Fitter:
             level -= 1
         return level
 
-    def _refusal(self, smallest: Timeline, situation: Situation) -> str:
-        need = _need(smallest)
-        held = smallest.held_output_bytes
+    def _refusal(self, smallest: Timeline, situation: Situation) -> NoPlan:
+        need, held = _need(smallest), smallest.held_output_bytes
         outputs = f" Outputs other than the loss add {format_bytes(held)}." if 100 * held > need else ""
-        ways = ["FSDP() on more ranks", *["ChunkedLoss()"] * bool(outputs), "or a smaller batch"]
-        accumulating = " while gradients accumulate" if situation.resident.gradients else ""
-        return (
-            f"No plan fits in {format_bytes(self._budget)}{accumulating}; the smallest needs "
-            f"{format_bytes(need, round_up=True)}.\n{describe_peak(smallest)}{outputs}\n"
-            f'Try Fit("{enough_for(need)}"), {", ".join(ways)}.'
+        has_logits = any("nll_loss" in op.sym.name for op in smallest.forward_ops)
+        ways = ["FSDP() on more ranks", *["ChunkedLoss()"] * has_logits, "or a smaller batch"]
+        if present := situation.resident.gradients:
+            note = f"That counts {format_bytes(present)} of earlier gradients. If they are not meant to accumulate, "
+            note += "call zero_grad() before the forward pass."
+        else:
+            note = (
+                f"Gradients that are kept from one call to the next add up to {format_bytes(smallest.gradient_bytes)}."
+            )
+        return NoPlan(
+            need,
+            f"No plan fits in {format_bytes(self._budget)}; the smallest needs {format_bytes(need, round_up=True)}.\n"
+            f"{describe_peak(smallest)}{outputs}\n{note}\n"
+            f'Try Fit("{enough_for(need)}"), {", ".join(ways)}.',
         )
 
 
 def _need(timeline: Timeline) -> int:
-    return math.ceil(timeline.peak * _MARGIN) + timeline.held_output_bytes
+    return math.ceil(timeline.peak * _MARGIN) + _MARGIN_BYTES + timeline.held_output_bytes
 
 
 def check_device(budget: int, device: torch.device) -> None:

@@ -11,7 +11,7 @@ from thunder.executors.passes import del_last_used
 
 from tracefit.capture.joint import Capture
 from tracefit.executors.lockstep import in_lockstep
-from tracefit.ir import Tag, ops_of, results_of
+from tracefit.ir import Reach, Tag, ops_of, results_of, tag_of
 from tracefit.ranks import Claim
 from tracefit.transforms.deliver import deliver_gradients
 from tracefit.transforms.memory.recompute import Region, Values, rematerialize
@@ -64,11 +64,13 @@ class Pipeline:
         self.has_regions = bool(regions)
         self.transient, self.fixed = self.values.transient(), self.values.fixed()
 
-        # Backward is compiled in advance for the first scalar, usually the loss, or else for all outputs.
+        # Backward is compiled in advance for the loss: the scalar that most ops lead to, or else all outputs.
         outputs = results_of(self.joint)["outputs"]
         differentiable = sorted(output.index for output in captured.differentiable_outputs)
         self.scalars = [index for index, each in enumerate(outputs) if getattr(each, "sizes", None) == ()]
         losses = [index for index in self.scalars if index in differentiable]
+        reaches = [reach.outputs for op in ops_of(self.joint) if (reach := tag_of(op, Reach))]
+        losses.sort(key=lambda index: -sum(mask >> index & 1 for mask in reaches))
         self.likely = sum(1 << index for index in losses[:1] or differentiable)
 
     def split(self, joint: TraceCtx) -> tuple[TraceCtx, TraceCtx | None]:

@@ -15,7 +15,7 @@ from tracefit.capture.joint import Capture
 from tracefit.compat import engine
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.step import Step
-from tracefit.transforms.fit import Fitter
+from tracefit.transforms.fit import Fitter, NoPlan
 from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.memory.recompute import Region
 from tracefit.transforms.memory.simulate import Timeline
@@ -99,9 +99,11 @@ class Runner:
                 run = _Run(plans, situation, None)
                 vote.claim = plans.forward.claim
         if isinstance(plans, Fitter):
-            level = ranks.least(level)
+            agreed = ranks.least(-1 if isinstance(level, NoPlan) else level)
+            if agreed < 0:  # The budget to suggest is that of the rank that needs most.
+                raise TracefitError(max(each for each in ranks.from_all(level) if isinstance(each, NoPlan)).message)
             with ranks.together(_ADVICE) as vote:
-                run = _Run(plans.program(situation, level), situation, plans)
+                run = _Run(plans.program(situation, agreed), situation, plans)
                 vote.claim = run.program.forward.claim
 
         self._last, forward = run, run.program.forward
@@ -123,7 +125,7 @@ def _agree_on_backward(
         check()
         backward = run.program.backward(present)
         if run.fitter is not None and backward is not run.program.backward():
-            run.fitter.check(run.program.timeline(run.situation, present))
+            run.fitter.check(run.program, run.situation, present)
         vote.claim = backward.claim
     run.present, stats.last_backward_traces = present, backward.traces
     return backward.function if run.fitter else lambda saved, gradients, _: backward.function(saved, gradients)

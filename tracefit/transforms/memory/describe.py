@@ -10,7 +10,7 @@ from tracefit.ir import Tag, Tensor, ops_of
 from tracefit.transforms.memory.blocks import Blocks
 from tracefit.transforms.memory.costs import Sizes, seconds
 from tracefit.transforms.memory.reuse import overwritable, storages_of
-from tracefit.transforms.memory.scratch import scratch_bytes
+from tracefit.transforms.memory.scratch import result_bytes, scratch_bytes
 from tracefit.transforms.memory.segment import Op
 
 
@@ -39,6 +39,6 @@ def describe(
             read = (base.get(each.name, each.name) for each in op.flat_proxy_args)
             graph.add_edges_from([(name, node) for name in read if name in graph])
             for result in results:
-                graph.add_node(result.name, bytes=sizes.bytes(result))
+                graph.add_node(result.name, bytes=result_bytes(op, result, sizes))
                 graph.add_edge(node, result.name)
     return graph

@@ -62,11 +62,11 @@ def optimizer_bytes(make: MakeOptimizer, shards: Sequence[Shard], device_type: s
             parameters = [torch.ones(small[count], *[1] * (dims - 1), dtype=dtype) for count, dims, dtype in shards]
             for parameter in parameters:
                 parameter.requires_grad_().grad = torch.ones_like(parameter)
-            optimizer = make(parameters)
-            for group in optimizer.param_groups:  # On a GPU, torch defaults to foreach.
-                if device_type != "cpu" and group.get("foreach", False) is None and not group.get("fused"):
-                    group["foreach"] = True
             with _Meter(full_size) as meter:
+                optimizer = make(parameters)
+                for group in optimizer.param_groups:  # On a GPU, torch defaults to foreach.
+                    if device_type != "cpu" and group.get("foreach", False) is None and not group.get("fused"):
+                        group["foreach"] = True
                 optimizer.step()
                 optimizer.step()
             return meter.now, meter.peak - meter.now

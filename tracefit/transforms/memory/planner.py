@@ -52,6 +52,7 @@ class Planner:
         plan, at_first = attempt([segment.evaluate(segment.free) for segment in segments])
         if plan.peak <= budget:
             return plan
+        is_for_other_sizes = bool(self._choices)
         options = self._options(segments)
         others, tried = at_first, []
         for count in range(_MOST_ATTEMPTS):
@@ -67,6 +68,8 @@ class Planner:
             others = numpy.maximum(others, observed) if count else observed
         if plan.peak <= budget:
             return plan
+        if is_for_other_sizes:  # A refusal must not depend on earlier calls.
+            return Planner().plan(graph, budget, simulate)
         smallest, observed = attempt(_smallest(options, at_first))
         return min(plan, smallest, attempt(_smallest(options, observed))[0], key=lambda each: (each.peak, each.cost))
 

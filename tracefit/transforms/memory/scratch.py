@@ -5,6 +5,7 @@ import math
 import torch
 from thunder.core.symbol import BoundSymbol
 
+from tracefit.executors.aten import overload_of
 from tracefit.executors.loss import chunked_loss
 from tracefit.ir import Tensor
 from tracefit.transforms.memory.costs import PRODUCTS, Sizes, kind_of
@@ -19,6 +20,45 @@ _COPYING = {
 }
 # On the CPU, these first copy each input to the common dtype.
 _PROMOTING = {aten.add, aten.sub, aten.mul, aten.div, aten.sum, aten.cumsum, aten.mean}
+# These, and elementwise ops, allocate nothing but their results. Any op without a rule is allowed two temporaries.
+_PLAIN = {
+    *(
+        aten.cat,
+        aten.stack,
+        aten.clone,
+        aten._to_copy,
+        aten.copy,
+        aten.constant_pad_nd,
+        aten.repeat,
+        aten.tril,
+        aten.triu,
+    ),
+    *(aten.slice_scatter, aten.select_scatter, aten.slice_backward, aten.select_backward, aten.masked_fill, aten.fill),
+    *(aten.embedding, aten.index, aten.index_select, aten.gather, aten.scatter, aten.scatter_add, aten.index_add),
+    *(aten.nll_loss_forward, aten.nll_loss_backward, aten.bernoulli, aten.native_dropout, aten.native_dropout_backward),
+    *(
+        aten._native_batch_norm_legit_functional,
+        aten._native_batch_norm_legit_no_training,
+        aten.max_pool2d_with_indices,
+    ),
+    *(
+        aten.silu_backward,
+        aten.threshold_backward,
+        aten.tanh_backward,
+        aten.sigmoid_backward,
+        aten.amax,
+        aten.any,
+        aten.all,
+    ),
+}
+
+
+def result_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
+    """The trace shows the last result of oneDNN's LSTM as empty. It holds the gates and states of every time step."""
+    if kind_of(op) is aten.mkldnn_rnn_layer and result is op.output[3]:
+        steps, batch, width = sizes.shape(op.args[0])
+        return 18 * 4 * (steps + 1) * batch * (max(width, sizes.shape(op.output[0])[2]) + 16) + 2**15
+    return sizes.bytes(result)
 
 
 def scratch_bytes(op: BoundSymbol, sizes: Sizes) -> int:
@@ -41,15 +81,23 @@ def scratch_bytes(op: BoundSymbol, sizes: Sizes) -> int:
         return sum(sizes.bytes(each) for each in tensors if each.ndim == 2 and not each.is_matrix())
     if kind is aten._safe_softmax:
         return math.prod(sizes.shape(tensors[0]))
-    if sizes.device.type != "cpu":
-        return 0
     if kind is aten.native_batch_norm_backward:
         return sizes.bytes(tensors[0])
-    if kind in _PROMOTING:
+    if kind in (aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward):
+        return 2 * sum(map(sizes.bytes, tensors)) + 10 * max(map(sizes.bytes, (tensors[0], op.flat_proxy_outs[0])))
+    if kind in _PROMOTING and sizes.device.type == "cpu":
         widest = max(each.torch_dtype.itemsize for each in (op.output, *tensors))
         widest = max(widest, 4) if kind is aten.mean else widest
         return sum(math.prod(sizes.shape(each)) * widest for each in tensors if each.torch_dtype.itemsize < widest)
-    return 0
+    is_factory = kind.__name__.endswith("_like") or kind.__name__.startswith("new_")
+    if (
+        is_factory
+        or kind in _PLAIN
+        or kind in _PROMOTING
+        or torch.Tag.pointwise in getattr(overload_of(op), "tags", ())
+    ):
+        return 0
+    return 2 * max(map(sizes.bytes, (*tensors, *op.flat_proxy_outs)))
 
 
 def _attention(is_backward: bool, tensors: list[Tensor], sizes: Sizes) -> int:
@@ -93,5 +141,8 @@ def _convolution(op: BoundSymbol, sizes: Sizes) -> int:
     y_more, x_more = y - sizes.bytes(result), x - sizes.bytes(image)
     if not is_backward:
         return max(x_copy + w + y_more, y) + per_thread
+    if max(kernel) > 8:  # As in a patch embedding: each thread unfolds an image, and sums a gradient of its own.
+        unfolded = sizes.bytes(result) // batch // sizes.shape(result)[1] * channels * math.prod(kernel)
+        per_thread = (3 + torch.get_num_threads()) * w + torch.get_num_threads() * unfolded - min(w, y)
     for_image = max(y + w + x_more, x + is_strided * sizes.bytes(image)) - wants_weight * w
-    return max(wants_image * for_image, wants_weight * max(x_copy + y, w)) + per_thread
+    return max(wants_image * for_image, wants_weight * max(x_copy + y, w * (2 - weight.is_contiguous()))) + per_thread

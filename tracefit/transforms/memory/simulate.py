@@ -13,7 +13,7 @@ from tracefit.executors import collectives, gradients, rng
 from tracefit.executors.codegen import take
 from tracefit.ir import Tag, Tensor, ops_of, origin_of, proxies_in, results_of
 from tracefit.transforms.memory.costs import Sizes
-from tracefit.transforms.memory.scratch import scratch_bytes
+from tracefit.transforms.memory.scratch import result_bytes, scratch_bytes
 
 _SLACK = 2048  # For scalars that torch wraps in tensors, and the ranks' handshakes.
 
@@ -69,7 +69,9 @@ class Timeline:
         self.held_output_bytes = sum(each.bytes for each in self._distinct(outputs) if each.last < end)
         for time, op in enumerate(self.backward_ops, count):
             self._run(op, time)
-        for storage in self._distinct(results_of(backward)) if backward else ():
+        finished = self._distinct(results_of(backward)) if backward else []
+        self.gradient_bytes = sum(storage.bytes for storage in finished)
+        for storage in finished:
             storage.kind, storage.last = Kind.GRADIENTS, end
         self._add(resident.optimizer_step if backward and resident.optimizer_step else 0, Kind.OPTIMIZER, end)
 
@@ -137,7 +139,8 @@ class Timeline:
                 lent.last = max(lent.last, time)
             for result in results:
                 if not (op.sym is take.symbol and op.args[0].name == "saved"):
-                    size = sizes.bytes(result) if isinstance(result, Tensor) else rng.state_bytes(op, sizes.device)
+                    is_tensor = isinstance(result, Tensor)
+                    size = result_bytes(op, result, sizes) if is_tensor else rng.state_bytes(op, sizes.device)
                     self._of[result.name] = self._add(size, Kind.ACTIVATIONS, time)
             if scratch := scratch_bytes(op, sizes):
                 self._add(scratch, Kind.ACTIVATIONS, time)

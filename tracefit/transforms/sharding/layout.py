@@ -55,11 +55,10 @@ class Layout:
         return self.own_rows(slot.tensor.shape) if slot.is_parameter else None
 
     def as_parameter(self, local: torch.Tensor, shape: torch.Size, requires_grad: bool) -> nn.Parameter:
-        if self.mesh is not None:
-            placement = Replicate() if self.own_rows(shape) is None else Shard(0)
-            stride = torch.empty(shape, device="meta").stride()
-            local = DTensor.from_local(local, self.mesh, [placement], run_check=False, shape=shape, stride=stride)
-        return nn.Parameter(local, requires_grad)
+        if self.mesh is None:
+            return nn.Parameter(local, requires_grad)
+        placement = Replicate() if self.own_rows(shape) is None else Shard(0)
+        return dtensor.parameter(local, self.mesh, placement, shape, requires_grad)
 
     def sharding_of(self, captured: Capture) -> Sharding | None:
         """What the FSDP passes need to know of a trace's arguments."""
