@@ -34,7 +34,7 @@ def explain(model: nn.Module) -> Report:
     again = [op for op in timeline.backward_ops if Tag.RECOMPUTED in op.tags]
     lines = [f"Peak: {format_bytes(timeline.peak)}{budget}.", describe_peak(timeline)]
     if timeline.held_output_bytes:
-        lines.append(f"Keeping the outputs other than the loss adds {format_bytes(timeline.held_output_bytes)}.")
+        lines.append(f"Keeping the other outputs adds {format_bytes(timeline.held_output_bytes)}.")
     if timeline.backward_ops:
         counts = f"{sum(map(_computes, again))} of {sum(map(_computes, timeline.forward_ops))}"
         lines.append(f"Saved for backward: {format_bytes(timeline.saved_bytes)}. Recomputed: {counts} ops.")

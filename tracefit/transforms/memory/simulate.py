@@ -2,9 +2,10 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
@@ -15,7 +16,7 @@ from tracefit.ir import Tag, Tensor, ops_of, origin_of, proxies_in, results_of
 from tracefit.transforms.memory.costs import Sizes
 from tracefit.transforms.memory.scratch import result_bytes, scratch_bytes
 
-_SLACK = 2048  # For scalars that torch wraps in tensors, and the ranks' handshakes.
+_SLACK = 6144  # For scalars that torch wraps in tensors, the ranks' handshakes, and a generator's state in a replay.
 
 
 class Kind(Enum):
@@ -65,6 +66,7 @@ class Timeline:
         outputs, saved = results_of(forward)
         self._use(proxies_in((outputs, saved)), count if backward else count - 1)
         self._use(proxies_in([outputs[index] for index in losses]), end)
+        self._use([each for each in saved if not isinstance(each, Tensor)], end)  # Autograd frees only tensors early.
         self.saved_bytes = sum(each.bytes for each in self._distinct(saved))
         self.held_output_bytes = sum(each.bytes for each in self._distinct(outputs) if each.last < end)
         for time, op in enumerate(self.backward_ops, count):
@@ -113,8 +115,8 @@ class Timeline:
         self._storages.append(_Storage(size, kind, time, time))
         return self._storages[-1]
 
-    def _use(self, proxies: object, time: int) -> None:
-        for proxy in proxies:  # type: ignore[attr-defined]
+    def _use(self, proxies: Iterable[Any], time: int) -> None:
+        for proxy in proxies:
             if storage := self._of.get(proxy.name):
                 storage.last = max(storage.last, time)
 
