@@ -26,8 +26,7 @@ def parse_bytes(amount: object) -> int:
 
 
 def unit_for(size: int) -> tuple[str, int]:
-    power = min(4, max(1, (int(size).bit_length() - 1) // 10))
-    return " KMGT"[power] + "iB", 1024**power
+    return ("KiB", 2**10) if size < 2**20 else ("MiB", 2**20) if size < 10 * 2**30 else ("GiB", 2**30)
 
 
 def format_bytes(size: int, *, round_up: bool = False) -> str:
