@@ -21,7 +21,7 @@ lint: .venv/installed
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.fit
 	$(BIN)/python -m benchmarks.planning
-	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.fsdp
+	for n in 1 2 4; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$n -m benchmarks.fsdp || exit; done
 	$(BIN)/python -m benchmarks.load
 
 .venv/installed: pyproject.toml tracefit/compat/startup.pth

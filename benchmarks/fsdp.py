@@ -1,5 +1,6 @@
-"""Wide, on two ranks: torchrun --nproc-per-node 2 -m benchmarks.fsdp"""
+"""Wide, beside FSDP2: torchrun --nproc-per-node 2 -m benchmarks.fsdp"""
 
+import peft
 import thunder
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -7,7 +8,7 @@ from torch.distributed.fsdp import fully_shard
 
 from benchmarks.compare import compare
 from benchmarks.workloads import WIDE
-from tracefit import FSDP
+from tracefit import FSDP, Float8Gather
 
 
 def with_fsdp2(model):
@@ -17,11 +18,23 @@ def with_fsdp2(model):
     return model
 
 
+def with_lora(model):
+    return peft.inject_adapter_in_model(peft.LoraConfig(r=8, target_modules="all-linear"), model)
+
+
+def sharded(**options):
+    return lambda model: thunder.jit(model, transforms=[FSDP(**options)])
+
+
 if __name__ == "__main__":
     dist.init_process_group("gloo")
     makers = {
         "FSDP2": with_fsdp2,
-        "FSDP()": lambda model: thunder.jit(model, transforms=[FSDP()]),
+        "FSDP()": sharded(),
+        "FSDP(reshard_after_forward=False)": sharded(reshard_after_forward=False),
+        "FSDP(gather=Float8Gather())": sharded(gather=Float8Gather()),
+        "FSDP2, LoRA": lambda model: with_fsdp2(with_lora(model)),
+        "FSDP(), LoRA": lambda model: sharded()(with_lora(model)),
         "eager, no communication": lambda model: model,
     }
     compare(WIDE, makers, rounds=15)

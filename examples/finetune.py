@@ -2,6 +2,7 @@
 
 python examples/finetune.py
 torchrun --nproc-per-node 2 examples/finetune.py --model distilbert/distilgpt2 --data notes.txt --steps 50
+torchrun --nproc-per-node 2 examples/finetune.py --lora --output adapter
 python examples/finetune.py --steps 5 --output tuned && python examples/finetune.py --steps 10 --output tuned --resume
 """
 
@@ -10,6 +11,7 @@ import os
 import resource
 import sys
 import time
+import warnings
 from pathlib import Path
 
 import thunder
@@ -22,7 +24,7 @@ import tracefit
 from tracefit import FSDP, ChunkedLoss, Fit, Materialize, Rematerialize
 
 LENGTH = 96  # Tokens for each rank in a step.
-LEARNING_RATE = 1e-4
+LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 1e-3
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 TEXT = """\
@@ -46,6 +48,9 @@ def parse_arguments():
     parser.add_argument("--data", type=Path, help="a UTF-8 text file (default: a short story)")
     parser.add_argument("--steps", type=int, default=10, help="optimizer steps in all (default: %(default)s)")
     parser.add_argument("--budget", help="the most memory for tensors on a rank, such as 2GiB")
+    parser.add_argument(
+        "--lora", nargs="?", const=8, type=int, metavar="R", help="train adapters of this rank (8) only"
+    )
     parser.add_argument("--output", type=Path, help="a folder for the model, and for a checkpoint to resume from")
     parser.add_argument("--resume", nargs="?", const=True, type=Path, help="an earlier --output (default: this one)")
     arguments = parser.parse_args()
@@ -56,7 +61,20 @@ def parse_arguments():
         parser.error(f"--output takes a folder, and {arguments.output} is a file")
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
+    if arguments.lora is not None and arguments.lora < 1:
+        parser.error("--lora takes a rank of at least 1")
     return arguments
+
+
+def with_adapters(model, rank):
+    try:
+        import peft
+    except ImportError:
+        sys.exit("--lora needs peft: pip install peft")
+    config = peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear", task_type="CAUSAL_LM")
+    with tracefit.meta_init(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")  # peft corrects it by itself.
+        return peft.get_peft_model(model, config)
 
 
 def read_text(path):
@@ -114,12 +132,14 @@ def main():
             model = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
     except (OSError, ValueError) as error:
         sys.exit(f"--model {arguments.model} is not a causal language model with a config and a tokenizer: {error}")
+    if arguments.lora:
+        model = with_adapters(model, arguments.lora)
     sequences = sequences_of(text, tokenizer, config)
 
     fitted = arguments.budget is not None
     memory = [ChunkedLoss(), Fit(arguments.budget, optimizer=torch.optim.AdamW)] if fitted else [Rematerialize()]
     model = thunder.jit(model, transforms=[FSDP(), Materialize(arguments.model), *memory])
-    optimizer = torch.optim.AdamW(model.parameters(), lr=LEARNING_RATE)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=LORA_LEARNING_RATE if arguments.lora else LEARNING_RATE)
 
     shards = [each.to_local() if isinstance(each, DTensor) else each for each in model.parameters()]
     device = shards[0].device
@@ -149,7 +169,7 @@ def main():
     if arguments.output is not None:
         tracefit.save(arguments.output / "checkpoint", model, optimizer)
         tracefit.export(arguments.output, model)
-        say(f"Saved to {arguments.output}, which from_pretrained opens.")
+        say(f"Saved {'the adapter ' * bool(arguments.lora)}to {arguments.output}, which from_pretrained opens.")
 
 
 if __name__ == "__main__":

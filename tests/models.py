@@ -100,3 +100,19 @@ def mlp(blocks=2, width=8):
     torch.manual_seed(0)
     layers = (nn.Sequential(nn.Linear(width, 2 * width), nn.GELU(), nn.Linear(2 * width, width)) for _ in range(blocks))
     return nn.Sequential(*layers)
+
+
+def odd_shapes():
+    """5 rows, 1 row, 4 rows (which leave the third rank none), a scalar, an empty one, an unused one, and a tie."""
+    torch.manual_seed(0)
+    model = Apply(
+        lambda self, x: self.one(self.five(self.twin(self.linear(x).tanh())).tanh()) * self.scale + self.empty.sum(),
+        five=nn.Linear(4, 5),
+        one=nn.Linear(5, 1),
+        twin=nn.Linear(4, 4),
+        unused=nn.Linear(4, 6),
+        scale=nn.Parameter(torch.tensor(1.5)),
+        empty=nn.Parameter(torch.zeros(0, 3)),
+    )
+    model.twin.weight = model.linear.weight
+    return model

@@ -94,6 +94,13 @@ def assert_ranks_train_alike(model, batch_for, *transforms, steps=2, jitted=None
     return jitted
 
 
+def on_every_rank(eager, batch_for, step=0):
+    """Add the mean of the ranks' gradients to those of `eager`."""
+    ranks = torch.distributed.get_world_size()
+    for rank in range(ranks):
+        (loss_of(eager, batch_for(step, rank)) / ranks).backward()
+
+
 def op_names(trace):
     return [op.sym.name for op in trace.bound_symbols]
 

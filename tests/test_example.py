@@ -65,15 +65,16 @@ def test_two_ranks_give_eagers_losses_across_a_resume(example, small_model, tmp_
 
 
 @pytest.mark.download
-def test_plain_python_with_a_built_wheel(small_model, tmp_path):
+def test_plain_python_with_a_built_wheel_and_lora(small_model, tmp_path):
     build = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]
     subprocess.run([*build, "--target", tmp_path / "site", ROOT], check=True)
     assert (tmp_path / "site" / "tracefit.pth").exists()
     (tmp_path / "finetune.py").write_bytes(SCRIPT.read_bytes())
     (tmp_path / "text.txt").write_text("Crème brûlée is served cold.\n", "utf-8-sig", newline="\r\n")
-    arguments = ["--model", small_model, "--data", "text.txt", "--steps", 2]
+    arguments = ["--model", small_model, "--data", "text.txt", "--steps", 2, "--lora", "--output", "adapter"]
     first, second = losses_of("finetune.py", *arguments, cwd=tmp_path, env={"PYTHONPATH": str(tmp_path / "site")})
     assert second < first
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").stat().st_size < 2**20
 
 
 @pytest.mark.parametrize("encoding", ["utf-16", "utf-16-le", "cp1252"])

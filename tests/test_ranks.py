@@ -4,12 +4,14 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from tests.models import Apply, mlp
 from tests.parity import jit, rows
 from tests.ranks import die, on_ranks
-from tracefit import FSDP, Rematerialize, TracefitError, full_state_dict
+from tracefit import FSDP, Float8Gather, Rematerialize, TracefitError, full_state_dict
+from tracefit.executors import collectives
 
 
 def assert_refused_untouched(model, transforms, match):
@@ -34,6 +36,8 @@ def test_different_transforms():
     assert_refused_untouched(mlp(), [FSDP(), Rematerialize()][: 1 + rank], "Rematerialize")
     assert_refused_untouched(mlp(), [FSDP(), Rematerialize(str(rank))], "Rematerialize of")
     assert_refused_untouched(mlp(), [FSDP(reshard_after_forward=rank == 0)], "reshard_after_forward")
+    assert_refused_untouched(mlp(), [FSDP(param_dtype=[None, torch.bfloat16][rank])], "param_dtype")
+    assert_refused_untouched(mlp(), [FSDP(gather=Float8Gather(f"{rank}.*"))], "a custom gather for")
 
 
 @on_ranks(2)
@@ -120,3 +124,24 @@ def test_different_models_of_one_structure():
 def test_a_collective_inside_forward_is_refused():
     with pytest.raises(TracefitError, match="communicates with other ranks"):
         jit(Apply(lambda self, x: (dist.all_reduce(x), self.linear(x))), FSDP())(rows())
+
+
+@pytest.mark.parametrize("shape", [(4,), (2, 2)])
+@on_ranks(4, timeout=60)
+def test_a_rank_that_dies_inside_a_trace_stops_those_that_wait_for_others(shape):
+    jitted = jit(mlp(4), FSDP(init_device_mesh("cpu", shape)))
+    result = jitted(rows(width=8))
+    if dist.get_rank() == 3:
+        collectives.await_release = lambda tensors: die()
+    with pytest.raises(TracefitError, match="lost contact"):
+        result.sum().backward()
+
+
+@on_ranks(2)
+def test_no_sync_on_one_rank_only():
+    jitted = jit(mlp(), FSDP())
+    with (
+        pytest.raises(TracefitError, match="under no_sync"),
+        jitted.no_sync() if dist.get_rank() else torch.enable_grad(),
+    ):
+        jitted(rows(width=8)).sum().backward()

@@ -9,11 +9,14 @@ from tracefit.materialize.save import save
 from tracefit.materialize.state_dict import full_state_dict
 from tracefit.report.explain import explain
 from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Rematerialize
+from tracefit.transforms.sharding.custom import Float8Gather, Gather
 
 __all__ = [
     "FSDP",
     "ChunkedLoss",
     "Fit",
+    "Float8Gather",
+    "Gather",
     "Materialize",
     "Rematerialize",
     "TracefitError",

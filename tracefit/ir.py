@@ -50,6 +50,15 @@ class Tensor(TensorProxy):
     def renamed(self, name: str) -> "Tensor":
         return Tensor(name, self.sizes, self.shape, self.torch_dtype, self.torch_device, self.strides)
 
+    def changed(self, name: str, *, rows: int | None = None, dtype: torch.dtype | None = None) -> "Tensor":
+        """A contiguous tensor like this one of fixed sizes."""
+        shape = self.shape if rows is None else (rows, *self.shape[1:])
+        return Tensor(name, shape, shape, dtype or self.torch_dtype, self.torch_device)
+
+    @property
+    def example_bytes(self) -> int:
+        return math.prod(self.shape) * self.torch_dtype.itemsize
+
     def is_contiguous(self) -> bool:
         dims = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
         return all(size == 1 or stride == usual for size, stride, usual in dims)
@@ -96,6 +105,10 @@ class Call:
     module: str
     index: int
 
+    @property
+    def is_entry(self) -> bool:
+        return self.module.rpartition(".")[2].isdigit()
+
 
 @dataclass(frozen=True)
 class Origin:
@@ -106,6 +119,11 @@ class Origin:
     @property
     def module(self) -> str:
         return self.calls[-1].module if self.calls else ""
+
+    @property
+    def block(self) -> str:
+        """The outermost module that is an entry of a list, or else the innermost of all."""
+        return next((each.module for each in self.calls if each.is_entry), self.module)
 
 
 @dataclass(frozen=True)
@@ -121,6 +139,22 @@ class Reach:
     """The op computes a gradient, and runs only if one of these outputs has one. Bit i stands for output i."""
 
     outputs: int
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """The op moves these weights, or their gradients, for this block of the model. `bytes` is the same on all ranks."""
+
+    weights: tuple[str, ...]
+    block: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """The bytes that the op needs beside its results, where that is known when it is made."""
+
+    bytes: int
 
 
 def tag_of(op: BoundSymbol, kind: type[T]) -> T | None:
@@ -175,6 +209,22 @@ def producers(ops: Iterable[BoundSymbol]) -> dict[str, BoundSymbol]:
     return {proxy.name: op for op in ops for proxy in op.flat_proxy_outs}
 
 
+def in_order(ops: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+    """Each op that stands after one of its users moves up to just before the first of them."""
+    later = producers(ops)
+    placed: dict[int, BoundSymbol] = {}
+
+    def place(op: BoundSymbol) -> None:
+        for proxy in op.flat_proxy_args:
+            if proxy.name in later and id(later[proxy.name]) not in placed:
+                place(later[proxy.name])
+        placed.setdefault(id(op), op)
+
+    for op in ops:
+        place(op)
+    return list(placed.values())
+
+
 def needed_for(
     results: Any, ops: Sequence[BoundSymbol], keep: Callable[[BoundSymbol], bool] = must_run
 ) -> list[BoundSymbol]:
@@ -224,10 +274,11 @@ def results_of(trace: TraceCtx) -> Any:
 
 
 class Names:
-    """Hands out names that no proxy of `trace` has."""
+    """Hands out names that no proxy or constant of `trace` has."""
 
     def __init__(self, trace: TraceCtx | None = None) -> None:
         self._taken = set() if trace is None else {*(arg.name for arg in trace.args), *producers(ops_of(trace))}
+        self._taken.update(name for op in (ops_of(trace) if trace else ()) for name in op._call_ctx or ())
         self._counter = itertools.count()
 
     def like(self, wish: str) -> str:

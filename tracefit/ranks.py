@@ -11,10 +11,12 @@ from typing import Any, ClassVar, TypeVar
 import torch
 import torch.distributed as dist
 
+from tracefit.compat import collectives
 from tracefit.errors import TracefitError
 
 _FAILED = -1
 T = TypeVar("T")
+_groups_in_use: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
 
 class Claim:
@@ -35,6 +37,10 @@ def lost_contact() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
+        # Others may be waiting for this rank, and not for the one that is gone.
+        for group in list(_groups_in_use):
+            collectives.disconnect(group)
+        _groups_in_use.clear()
         raise TracefitError(
             f"Rank {dist.get_rank()} lost contact with another rank, which has died or stopped calling the model. "
             f"The cause is in that rank's output. ({error})"
@@ -42,22 +48,21 @@ def lost_contact() -> Iterator[None]:
 
 
 class Ranks:
-    """The processes of `group`; None is this process alone."""
+    """The processes of `group`; None is this process alone. `subgroups` are those that their traces also use."""
 
     # The exchange runs on CPU tensors, so that it never waits for a GPU.
     _side_groups: ClassVar["weakref.WeakKeyDictionary[dist.ProcessGroup, Any]"] = weakref.WeakKeyDictionary()
 
-    def __init__(self, group: dist.ProcessGroup | None = None) -> None:
-        self._side = None
-        if group is not None and group.size() > 1:
-            if dist.get_backend(group) == "gloo":
-                self._side = group
-                return
-            if group not in self._side_groups:
+    def __init__(self, group: dist.ProcessGroup | None = None, subgroups: Iterable[dist.ProcessGroup] = ()) -> None:
+        self.group, self._side = group, None
+        self.rank, self.count = (0, 1) if group is None else (group.rank(), group.size())
+        if group is not None and self.count > 1:
+            if dist.get_backend(group) != "gloo" and group not in self._side_groups:
                 members = dist.get_process_group_ranks(group)
                 with lost_contact():
                     self._side_groups[group] = dist.new_group(members, backend="gloo", use_local_synchronization=True)
-            self._side = self._side_groups[group]
+            self._side = self._side_groups.get(group, group)
+            _groups_in_use.update((group, self._side, *subgroups))
 
     @contextlib.contextmanager
     def together(self, advice: str = "") -> Iterator[Vote]:

@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor
 
 from benchmarks.meter import Peak, live_bytes
 from benchmarks.workloads import WIDE
-from tests.models import Apply, batch, build, mlp
+from tests.models import Apply, batch, build, mlp, odd_shapes
 from tests.parity import (
     assert_ranks_train_alike,
     assert_same,
@@ -26,32 +26,10 @@ from tests.parity import (
     whole,
 )
 from tests.ranks import on_ranks
+from tests.transforms.traffic import collectives_in, input_bytes, last_traces, most_gathered_bytes, moved_weights
 from tracefit import FSDP, Rematerialize, TracefitError, full_state_dict
 from tracefit.executors import collectives
-from tracefit.ir import Tag
-
-
-def odd_shapes():
-    """5 rows, 1 row, 4 rows (which leave the third rank none), a scalar, an empty one, an unused one, and a tie."""
-    torch.manual_seed(0)
-    model = Apply(
-        lambda self, x: self.one(self.five(self.twin(self.linear(x).tanh())).tanh()) * self.scale + self.empty.sum(),
-        five=nn.Linear(4, 5),
-        one=nn.Linear(5, 1),
-        twin=nn.Linear(4, 4),
-        unused=nn.Linear(4, 6),
-        scale=nn.Parameter(torch.tensor(1.5)),
-        empty=nn.Parameter(torch.zeros(0, 3)),
-    )
-    model.twin.weight = model.linear.weight
-    return model
-
-
-def collective_bytes(trace, name):
-    """The size of the whole tensor in each collective."""
-    waits = {op.args[0].name: op.output for op in trace.bound_symbols if op.sym.name == "wait"}
-    ops = [op for op in trace.bound_symbols if op.sym.name == name]
-    return [4 * max(op.args[0].numel, waits[op.output.name].numel) for op in ops]
+from tracefit.ir import Cargo, tag_of
 
 
 def check_odd_shapes():
@@ -103,8 +81,8 @@ def test_a_mesh_of_some_ranks():
     backward_on(rows(job, mesh["shard"].get_local_rank(), width=8))(jitted)
     (sum(eager(rows(job, rank, width=8)).square().mean() for rank in range(2)) / 2).backward()
     assert_same(gradients(jitted), gradients(eager))
-    with pytest.raises(TracefitError, match="2 dimensions"):
-        FSDP(mesh)
+    with pytest.raises(TracefitError, match="3 dimensions"):
+        FSDP(init_device_mesh("cpu", (1, 2, 2)))
 
 
 @on_ranks(2)
@@ -115,7 +93,7 @@ def test_a_tied_weight_is_one_shard_and_one_gather():
     jitted(rows())
     assert model.twin.weight is model.linear.weight
     assert [name for name, _ in jitted.named_parameters()] == names
-    gathered = [op.args[0].name for op in thunder.last_traces(jitted)[-1].bound_symbols if op.sym.name == "all_gather"]
+    gathered = moved_weights(thunder.last_traces(jitted)[-1], "all_gather")
     assert len([name for name in gathered if "weight" in name and ("linear" in name or "twin" in name)]) == 1
     state = full_state_dict(jitted)
     assert list(state) == list(odd_shapes().state_dict())
@@ -166,30 +144,18 @@ def test_lora_reduces_only_the_adapters():
         return peft.get_peft_model(build("llama", num_hidden_layers=layers), config)
 
     most_gathered = []
-    for layers in (2, 4):
+    for layers in (2, 3):
         jitted = assert_ranks_train_alike(adapted(layers), lambda step, rank: batch("llama", 2 * step + rank))
         backward_on(batch("llama"))(jitted)
         assert all((each.grad is not None) == each.requires_grad for each in jitted.parameters())
-        forward, backward = thunder.last_traces(jitted)[-1], thunder.last_backward_traces(jitted)[-1]
+        forward, backward = last_traces(jitted)
         trainable = sum(each.nbytes for each in jitted.parameters() if each.requires_grad)
-        assert sum(collective_bytes(backward, "reduce_scatter")) == trainable
+        assert input_bytes(backward, "reduce_scatter") == trainable
         assert "all_reduce" not in op_names(backward)
+        first_bucket = tag_of(collectives_in(forward, "all_gather")[1], Cargo).weights
+        assert {"lora" in name for name in first_bucket} == {True, False}
         most_gathered.append(max(most_gathered_bytes(forward), most_gathered_bytes(backward)))
     assert most_gathered[0] == most_gathered[1] > 0
-
-
-def most_gathered_bytes(trace):
-    """Of the gathered weights that a name, or the name of a view, holds at once."""
-    held, most = {}, 0
-    for op in trace.bound_symbols:
-        if op.sym.name == "all_gather":
-            held[op.output.name] = op.output.name, 2 * 4 * op.args[0].numel
-        elif op.tags & {Tag.WAIT, Tag.VIEW} and op.args[0].name in held:
-            held |= {result.name: held[op.args[0].name] for result in op.flat_proxy_outs}
-        elif op.sym.name == "python_del":
-            held = {name: each for name, each in held.items() if name not in {arg.name for arg in op.flat_proxy_args}}
-        most = max(most, sum(size for _, size in set(held.values())))
-    return most
 
 
 @pytest.mark.parametrize("reshard", [True, False])
@@ -197,9 +163,9 @@ def most_gathered_bytes(trace):
 def test_weights_are_gathered_again_only_if_resharded(reshard):
     transforms = FSDP(reshard_after_forward=reshard), Rematerialize()
     jitted = assert_ranks_train_alike(mlp(), lambda step, rank: rows(step, rank, width=8), *transforms)
-    forward, backward = op_names(thunder.last_traces(jitted)[-1]), op_names(thunder.last_backward_traces(jitted)[-1])
-    assert forward.count("all_gather") == backward.count("reduce_scatter") == 8
-    assert ("all_gather" in backward) == reshard
+    forward, backward = last_traces(jitted)
+    assert len(moved_weights(forward, "all_gather")) == len(moved_weights(backward, "reduce_scatter")) == 8
+    assert ("all_gather" in op_names(backward)) == reshard
 
 
 @on_ranks(2)
@@ -252,19 +218,6 @@ def test_accumulation_with_a_branch_in_the_last_micro_batch():
             jitted(rows(index, dist.get_rank()), index == 2).square().mean().backward()
             (sum(eager(rows(index, rank), index == 2).square().mean() for rank in range(2)) / 2).backward()
             assert_same(gradients(jitted), gradients(eager))
-
-
-@pytest.mark.parametrize("options", [{}, {"foreach": True}, {"fused": True}])
-@on_ranks(2)
-def test_adamw(options):
-    eager, jitted = pair(odd_shapes(), FSDP())
-    for model in (eager, jitted):
-        optimizer = torch.optim.AdamW(model.parameters(), **options)
-        for step in range(2):
-            backward_on(rows(step))(model)
-            optimizer.step()
-            optimizer.zero_grad()
-    assert_same(full_state_dict(jitted), eager.state_dict())
 
 
 @on_ranks(2)

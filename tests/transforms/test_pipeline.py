@@ -7,7 +7,7 @@ from tests.models import mlp
 from tests.parity import jit, op_names, rows
 from tests.ranks import on_ranks
 from tracefit import FSDP, Rematerialize, TracefitError
-from tracefit.executors.symbols import Operator
+from tracefit.executors.symbols import Named, Operator
 from tracefit.ir import Random, Tag, Value, make_trace, origin_of
 from tracefit.transforms.verify import verify, verify_effects
 
@@ -40,6 +40,7 @@ def test_ops_carry_their_module():
 BROKEN = {
     "y is not defined": [op([y], z), op([x], y)],
     "y is defined twice": [op([x], y), op([x], y)],
+    "stands for two things": [op([x, Named("constant")], y), op([x, Named("constant")], z)],
     "y is never awaited": [op([x], y, [Tag.ASYNC])],
     "y has not been awaited": [op([x], y, [Tag.ASYNC]), op([y], z)],
     "not in flight": [op([x], y, [Tag.ASYNC]), op([y], z, [Tag.WAIT]), op([y], None, [Tag.WAIT])],

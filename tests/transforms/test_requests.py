@@ -6,10 +6,13 @@ from torch import nn
 
 from tests.models import mlp
 from tests.parity import jit, rows
-from tracefit import FSDP, Fit, Materialize, Rematerialize, TracefitError, explain, meta_init
+from tracefit import FSDP, Fit, Float8Gather, Materialize, Rematerialize, TracefitError, explain, meta_init
 
 BAD = {
-    "param_dtype.*not supported": lambda: FSDP(param_dtype=torch.bfloat16),
+    "param_dtype must be.*Float8Gather": lambda: FSDP(param_dtype=torch.float8_e4m3fn),
+    "reduce_dtype must be": lambda: FSDP(reduce_dtype="float32"),
+    "an instance of a tracefit.Gather": lambda: FSDP(gather=Float8Gather),
+    "applies to none": lambda: jit(mlp(), FSDP(gather=Float8Gather("*.bias"))),
     "must be a DeviceMesh": lambda: FSDP(2),
     "True or False": lambda: FSDP(reshard_after_forward=2),
     "an instance of Linear": lambda: Rematerialize(nn.Linear(1, 1)),

@@ -12,6 +12,7 @@ import torch
 from tracefit.capture.joint import Capture, capture
 from tracefit.capture.signature import as_captured, gaps, is_traceable, switches
 from tracefit.capture.state import State, join
+from tracefit.capture.tracing import Options
 from tracefit.errors import TracefitError
 
 T = TypeVar("T")
@@ -88,8 +89,8 @@ class _Entry(Generic[T]):
 class Cache(Generic[T]):
     """The first capture has fixed sizes. A dimension that has been seen with two sizes is symbolic from then on."""
 
-    def __init__(self, chunks_loss: bool) -> None:
-        self._chunks_loss = chunks_loss
+    def __init__(self, options: Options) -> None:
+        self._options = options
         self._entries: list[_Entry[T]] = []
         self._clock = itertools.count()
         self._compiles = 0
@@ -127,12 +128,12 @@ class Cache(Generic[T]):
 
     def _capture(self, roots: dict[str, Any]) -> Capture:
         if not (self._symbolic_works and any(self._varying.values())):
-            return capture(roots, {}, self._chunks_loss)
+            return capture(roots, {}, self._options)
         try:
-            return capture(roots, self._varying, self._chunks_loss)
+            return capture(roots, self._varying, self._options)
         except TracefitError as error:
             reason = str(error)
-        captured = capture(roots, {}, self._chunks_loss)  # If this fails too, the sizes were not the cause.
+        captured = capture(roots, {}, self._options)  # If this fails too, the sizes were not the cause.
         self._symbolic_works = False
         warnings.warn(f"Each new size will be compiled anew, because symbolic sizes fail. {reason}", stacklevel=2)
         return captured

@@ -40,7 +40,14 @@ class StandIn:
         return self.visible.grad_fn is not self._history
 
 
-def stand_in(recorder: Recorder, real: torch.Tensor, path: str, varying: Collection[int], keeps_gaps: bool) -> StandIn:
+def stand_in(
+    recorder: Recorder,
+    real: torch.Tensor,
+    path: str,
+    varying: Collection[int],
+    keeps_gaps: bool,
+    dtype: torch.dtype | None,
+) -> StandIn:
     """The sizes in the dimensions `varying` become symbols, apart from 0 and 1, which broadcast differently."""
     sizes: list[int | torch.SymInt] = list(real.shape)
     symbols = {}
@@ -51,7 +58,7 @@ def stand_in(recorder: Recorder, real: torch.Tensor, path: str, varying: Collect
 
     order = memory_order(real) or tuple(range(real.dim()))
     make, layout = (torch.empty_strided, real.stride()) if keeps_gaps else (torch.empty_permuted, order)
-    blank = functional.unwrap(make(sizes, layout, dtype=real.dtype, device=real.device))
+    blank = functional.unwrap(make(sizes, layout, dtype=dtype or real.dtype, device=real.device))
     proxy = recorder.declare(blank, path.removeprefix("self."))
     visible = leaf = functional.wrap(blank).requires_grad_(real.requires_grad)
     if not real.is_leaf:  # Only a tensor with a history may be written in place.

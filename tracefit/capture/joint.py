@@ -25,7 +25,7 @@ from tracefit.capture.origins import Origins, last_model_line
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.signature import gaps
 from tracefit.capture.state import State
-from tracefit.capture.tracing import Input, Traced, trace_call
+from tracefit.capture.tracing import Input, Options, Traced, trace_call
 from tracefit.capture.values import ValueGuard
 from tracefit.compat import functional, symbolic
 from tracefit.errors import TracefitError
@@ -64,17 +64,17 @@ class Capture:
 
 
 def capture(
-    roots: dict[str, Any], varying: Mapping[str, Collection[int]], chunks_loss: bool, with_gaps: Collection[str] = ()
+    roots: dict[str, Any], varying: Mapping[str, Collection[int]], options: Options, with_gaps: Collection[str] = ()
 ) -> Capture:
     """Tensors are captured as if they had no gaps, apart from those at the paths `with_gaps`."""
     origins = Origins(roots["self"])
     recorder = Recorder(origins)
     mode = functional.Functionalize(recorder.last_line)
-    chunker = Chunker(recorder) if chunks_loss else None
+    chunker = Chunker(recorder) if options.chunks_loss else None
     grad_enabled = torch.is_grad_enabled()
     try:
         with functional.without_callers_hooks(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-            traced = trace_call(roots, varying, with_gaps, recorder, origins, mode, chunker)
+            traced = trace_call(roots, varying, with_gaps, recorder, origins, mode, chunker, options.param_dtype)
     except Exception as error:
         raise _refusal(roots["self"], error) from error
     finally:
@@ -85,7 +85,7 @@ def capture(
     _check_nothing_escaped(roots["self"], mode)
     # In eager, `contiguous()` or `reshape()` may copy such a tensor, and then a write does not reach it.
     if written := {each.path for each in traced.inputs if _is_written(each) and gaps(each.real)}.difference(with_gaps):
-        return capture(roots, varying, chunks_loss, {*with_gaps, *written})
+        return capture(roots, varying, options, {*with_gaps, *written})
 
     state = State(roots, traced.attributes)
     _check_no_iterators(roots["self"], state)

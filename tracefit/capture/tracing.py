@@ -10,7 +10,7 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from torch.distributed.tensor import DTensor
 
-from tracefit.capture import randomness
+from tracefit.capture import precision, randomness
 from tracefit.capture.answers import eager_answers
 from tracefit.capture.attributes import AttributeUse
 from tracefit.capture.epilogue import Epilogue, Packer
@@ -27,6 +27,14 @@ from tracefit.compat import fake, functional, transformers
 from tracefit.errors import TracefitError
 from tracefit.executors.autograd import Output
 from tracefit.ir import Tensor
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the transforms ask of a capture."""
+
+    chunks_loss: bool = False
+    param_dtype: torch.dtype | None = None
 
 
 @dataclass
@@ -69,10 +77,12 @@ def trace_call(
     origins: Origins,
     mode: functional.Functionalize,
     chunker: Chunker | None,
+    dtype: torch.dtype | None,
 ) -> Traced:
     """`roots` holds `self`, `args` and `kwargs`. `varying` gives the symbolic dimensions by a tensor's path."""
     state = State(roots)
     use = AttributeUse()
+    dtypes = precision.computed_dtypes(roots["self"], dtype)
     with (
         randomness.generators_untouched(state.objects),
         state.restoring(),
@@ -80,7 +90,7 @@ def trace_call(
         _fake_world(recorder, mode),
     ):
         stand_ins = [
-            stand_in(recorder, tensor, path, varying.get(path, ()), path in with_gaps)
+            stand_in(recorder, tensor, path, varying.get(path, ()), path in with_gaps, dtypes.get(id(tensor)))
             for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
             if is_traceable(tensor)
         ]
@@ -91,7 +101,7 @@ def trace_call(
             recorder.start()
             origins.start()
             with eager_answers(stand_ins):
-                traced = _run(roots, state, stand_ins, recorder, use, mode, chunker)
+                traced = _run(roots, state, stand_ins, recorder, use, mode, chunker, dtype)
     randomness.check_generators_are_held(recorder, state.objects)
     traced.attributes = tuple(sorted(use.read))
     traced.ops, traced.value_guards = recorder.ops, values.guards
@@ -106,11 +116,14 @@ def _run(
     use: AttributeUse,
     mode: functional.Functionalize,
     chunker: Chunker | None,
+    dtype: torch.dtype | None,
 ) -> Traced:
     before = [store.read() for store in state.stores]
     chunking = functools.partial(chunker.active, mode) if chunker else contextlib.nullcontext
-    with use.watching(), chunking():
-        result = roots["self"](*roots["args"], **roots["kwargs"])
+    args = [precision.cast_all(each, dtype) for each in roots["args"]]
+    kwargs = {name: precision.cast_all(each, dtype) for name, each in roots["kwargs"].items()}
+    with use.watching(), chunking(), precision.matching_weights(dtype):
+        result = roots["self"](*args, **kwargs)
     after = [store.read() for store in state.stores]
 
     packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker.is_dropped if chunker else None)
@@ -128,7 +141,7 @@ def _run(
         backward = Backward(recorder, packer.outputs)
         traced.differentiable_outputs = backward.describe(_aliased(packer.outputs, [s.visible for s in stand_ins]))
         needing = [(each, stand) for each, stand in needing if stand.leaf.requires_grad]
-        with use.watching(), chunking():  # A checkpoint may compute the loss again.
+        with use.watching(), chunking(), precision.matching_weights(dtype):  # A checkpoint runs the code again.
             gradients = backward.record([stand.leaf for _, stand in needing])
         for (each, _), gradient in zip(needing, gradients, strict=True):
             each.gradient = gradient

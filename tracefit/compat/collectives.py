@@ -1,9 +1,12 @@
 """torch.distributed's collectives."""
 
+import contextlib
 import time
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 
 # torch 2.13 renamed these, and warns about the old names.
@@ -17,3 +20,12 @@ def await_release(tensors: Sequence[Any]) -> None:
         if all(tensor._use_count() == 1 for tensor in tensors):
             return
         time.sleep(1e-5)
+
+
+def disconnect(group: Any) -> None:
+    """gloo's `abort` does nothing, but a receive that times out closes all of the group's connections."""
+    with contextlib.suppress(RuntimeError, ValueError):  # The group has been destroyed.
+        for peer in range(group.size()) if "gloo" in dist.get_backend_config(group) else ():
+            if peer != group.rank():
+                with contextlib.suppress(RuntimeError):
+                    group.recv([torch.empty(1, device="cpu")], peer, 0xDEAD).wait(timedelta(milliseconds=1))

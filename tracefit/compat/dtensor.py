@@ -1,12 +1,18 @@
 """Between a DTensor and its local tensor. The public `to_local` and `from_local` each cost an autograd function."""
 
 import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.utils._pytree import tree_map_only
+
+from tracefit.compat.functional import pose_as_parameter
+from tracefit.errors import TracefitError
+from tracefit.ir import contiguous_strides
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -15,23 +21,37 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def like(model: torch.Tensor | None, part: torch.Tensor | None) -> torch.Tensor | None:
     """`part` as this rank's share of a tensor that is laid out like `model`."""
-    if part is None or not isinstance(model, DTensor):
+    if part is None or isinstance(part, DTensor) or not isinstance(model, DTensor):
         return part
     return DTensor(part, model._spec, requires_grad=False)
 
 
-def parameter(part: torch.Tensor, mesh: Any, placement: Any, shape: torch.Size, requires_grad: bool) -> Any:
-    """What `nn.Parameter(DTensor.from_local(...))` gives, without an autograd function and a dispatch."""
-    spec = DTensorSpec(mesh, (placement,), TensorMeta(shape, torch.empty(shape, device="meta").stride(), part.dtype))
-    result = DTensor(part.detach().contiguous(), spec, requires_grad=requires_grad)
-    vars(result)["_is_param"] = True
-    return result
+def wrap(part: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> DTensor:
+    """What `DTensor.from_local` gives, without an autograd function and a dispatch."""
+    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), contiguous_strides(shape), part.dtype))
+    return DTensor(part.detach().contiguous(), spec, requires_grad=False)
+
+
+def as_parameter(tensor: DTensor, requires_grad: bool) -> Any:
+    pose_as_parameter(tensor)
+    return tensor.requires_grad_(requires_grad)
 
 
 @functools.cache
-def count_optimizer_writes() -> None:
-    """`foreach` and `fused` optimizers leave a DTensor's version as it was, so backward would miss the change."""
+def support_optimizers() -> None:
+    # `foreach` and `fused` optimizers leave a DTensor's version as it was, so backward would miss the change.
     register_optimizer_step_post_hook(_increment_versions)
+    # DTensor has no rule for this one, which works on each element by itself.
+    for overload in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr):
+        DTensor._op_dispatcher._custom_op_handlers.setdefault(overload, _on_local_tensors)
+
+
+def _on_local_tensors(op_call: Any, args: Any, kwargs: Any) -> None:
+    for tensors in zip(*filter(None, args[:3]), strict=True):
+        if len({getattr(each, "placements", None) for each in tensors}) > 1:
+            raise TracefitError("Fused SGD needs gradients and momentum that are sharded like their parameters.")
+    args, kwargs = tree_map_only(DTensor, local, (args, kwargs))
+    op_call(*args, **kwargs)
 
 
 def _increment_versions(optimizer: torch.optim.Optimizer, *_: Any) -> None:

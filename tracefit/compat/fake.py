@@ -39,6 +39,10 @@ class ListenedFakeMode(FakeTensorMode):
             self.listener = listener
 
 
+def plain_mode() -> FakeTensorMode:
+    return FakeTensorMode(allow_non_fake_inputs=True)
+
+
 def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any, NoReturn
 
 import thunder
@@ -65,11 +65,9 @@ class JittedModule(ThunderModule):
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TracefitError("A jitted model cannot be pickled. Use tracefit.save, or save its full_state_dict.")
 
-    @contextlib.contextmanager
-    def no_sync(self) -> Iterator[None]:
-        if self._is_sharded():
-            raise TracefitError("no_sync() is not supported yet. Gradients accumulate in their shards without it.")
-        yield
+    def no_sync(self) -> contextlib.AbstractContextManager[None]:
+        """Backward passes in this block keep their gradients whole. The first one after it reduces them."""
+        return self._forward_fn.no_sync()
 
     def __getattr__(self, name: str) -> Any:
         if name == "generate" and self._is_sharded() and hasattr(self._model, name):

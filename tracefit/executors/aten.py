@@ -1,7 +1,7 @@
 """One symbol for each overload of a torch operator."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,6 +10,7 @@ from torch._ops import OpOverload
 
 from tracefit.compat.functional import IN_PLACE_DRAWS
 from tracefit.executors.symbols import Operator
+from tracefit.ir import Tensor
 
 aten = torch.ops.aten
 
@@ -62,6 +63,16 @@ def operator_for(overload: OpOverload) -> Operator:
 
 def overload_of(op: BoundSymbol) -> OpOverload | None:
     return _overloads.get(op.sym.id)
+
+
+def kind_of(op: BoundSymbol) -> Any:
+    """`aten.add` for any of its overloads."""
+    return getattr(overload_of(op), "overloadpacket", None)
+
+
+def cast(tensor: Tensor, result: Tensor, tags: Iterable[object]) -> BoundSymbol:
+    options = {"dtype": result.torch_dtype, "memory_format": torch.contiguous_format}
+    return operator_for(aten._to_copy.default).bind([tensor], result, tags, options)
 
 
 # Elementwise ops whose result may overwrite an input, each with the name of the argument that says where to write.

@@ -3,10 +3,11 @@
 Rows are dealt as DTensor's `Shard(0)` deals them: `ceil(rows / ranks)` to each rank, and the rest to the last.
 """
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +17,8 @@ from tracefit.compat.collectives import all_gather_single, await_release, reduce
 from tracefit.executors.symbols import Named, Operator
 from tracefit.ir import Tag
 from tracefit.ranks import lost_contact
+
+_MESSAGE_TAG = 0x7ACEF17  # Apart from the user's own messages on the same group.
 
 
 def rows_by_rank(rows: int, ranks: int) -> list[int]:
@@ -28,58 +31,86 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-@dataclass
+@dataclass(eq=False)
 class Pending:
-    works: list[dist.Work | None]
+    works: list[Any]
     result: Callable[[], torch.Tensor]
     lent: Sequence[torch.Tensor] = ()  # Views that only gloo uses.
+    link: "Link | None" = None
 
 
 def has_native_collectives(device: torch.device, group: dist.ProcessGroup) -> bool:
-    """gloo's own all-gather and reduce-scatter make a hidden full-size copy, and take several times as long."""
-    return device.type != "cpu" and dist.get_backend(group) != "gloo"
+    """gloo's own all-gather and reduce-scatter make a hidden full-size copy, and take several times as long.
+
+    So on the CPU each rank sends its rows straight from where they lie to where they are needed.
+    """
+    return device.type != "cpu"
 
 
-def _padded(tensor: torch.Tensor, rows: int) -> torch.Tensor:
+def padded(tensor: torch.Tensor, rows: int) -> torch.Tensor:
     missing = rows - len(tensor)
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor.contiguous()
+
+
+def _exchange(
+    outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor], group: Any, result: Callable[[], torch.Tensor]
+) -> Pending:
+    """Each list has a tensor for each rank. Those for this rank are left alone."""
+    rank, ranks = group.rank(), group.size()
+    sources, targets = (
+        {peer: as_bytes(tensors[peer]) for peer in (step % ranks for step in range(rank + 1, rank + ranks))}
+        for tensors in (outgoing, incoming)
+    )
+    with lost_contact():
+        works = [group.recv([target], peer, _MESSAGE_TAG) for peer, target in targets.items()]
+        works += [group.send([source], peer, _MESSAGE_TAG) for peer, source in sources.items()]
+    return Pending(works, result, [*sources.values(), *targets.values()])
 
 
 def start_all_gather(shard: torch.Tensor, rows: int, group: dist.ProcessGroup) -> Pending:
     counts = rows_by_rank(rows, group.size())
     if has_native_collectives(shard.device, group):
         whole = shard.new_empty(counts[0] * len(counts), *shard.shape[1:])
-        work = all_gather_single(as_bytes(whole), as_bytes(_padded(shard, counts[0])), group, async_op=True)
+        work = all_gather_single(as_bytes(whole), as_bytes(padded(shard, counts[0])), group, async_op=True)
         return Pending([work], lambda: whole[:rows])
+    if len(counts) == 1:
+        return Pending([], shard.contiguous)
 
     whole = shard.new_empty(rows, *shard.shape[1:])
-    whole.split(counts)[group.rank()].copy_(shard)
-    parts = [as_bytes(part) for part in whole.split(counts)]
-    works = [dist.broadcast(part, group=group, group_src=rank, async_op=True) for rank, part in enumerate(parts)]
-    return Pending(works, lambda: whole, parts)
+    parts = whole.split(counts)
+    own = parts[group.rank()].copy_(shard)
+    return _exchange([own] * len(counts), parts, group, lambda: whole)
 
 
 def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pending:
     """This rank's rows of the mean over ranks."""
-    ranks, rest = group.size(), gradient.shape[1:]
+    rank, ranks, rest = group.rank(), group.size(), gradient.shape[1:]
     counts = rows_by_rank(len(gradient), ranks)
-    own = counts[group.rank()]
     if has_native_collectives(gradient.device, group):
-        mean = gradient.new_empty(counts[0], *rest)
-        whole = _padded(gradient, counts[0] * ranks)
-        work = reduce_scatter_single(_real(mean), _real(whole), dist.ReduceOp.AVG, group, async_op=True)
-        return Pending([work], lambda: mean[:own])
+        result = gradient.new_empty(counts[0], *rest)
+        whole = padded(gradient, counts[0] * ranks)
+        work = reduce_scatter_single(_real(result), _real(whole), dist.ReduceOp.AVG, group, async_op=True)
+        return Pending([work], lambda: result[: counts[rank]])
 
-    parts = gradient.new_empty(ranks * own, *rest)
-    lent = parts.detach(), gradient.contiguous().detach()
-    work = dist.all_to_all_single(*lent, [own] * ranks, counts, group, async_op=True)
-    return Pending([work], lambda: parts.view(ranks, own, *rest).mean(0), lent)
+    rows = gradient.contiguous().split(counts)
+    parts = [rows[rank] if peer == rank else torch.empty_like(rows[rank]) for peer in range(ranks)]
+
+    def mean() -> torch.Tensor:
+        # Each part is divided before it is added, or float16 could overflow.
+        total = parts.pop((rank + 1) % ranks).div_(ranks) if ranks > 1 else parts.pop().clone()
+        while parts:
+            total.add_(parts.pop(), alpha=1 / ranks)
+        return total
+
+    return _exchange(rows, parts, group, mean)
 
 
 def start_all_reduce(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pending:
     """The mean over ranks."""
-    total = (gradient / group.size()).contiguous()
-    return Pending([dist.all_reduce(total, group=group, async_op=True)], lambda: total)
+    total = torch.div(gradient, group.size(), out=gradient.new_empty(gradient.shape))
+    lent = total.detach()
+    with lost_contact():
+        return Pending([dist.all_reduce(lent, group=group, async_op=True)], lambda: total, [lent])
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
@@ -87,6 +118,8 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def finish(pending: Pending) -> torch.Tensor:
+    if pending.link is not None:
+        pending.link.in_flight.remove(pending)
     with lost_contact():
         while pending.works:
             if work := pending.works.pop():
@@ -111,10 +144,17 @@ def from_first_rank(tensor: torch.Tensor, group: dist.ProcessGroup, device: torc
 class Link(Named):
     """A process group as a trace names it, with the number of collectives that have started on it."""
 
-    def __init__(self, group: dist.ProcessGroup) -> None:
-        super().__init__("ranks")
+    def __init__(self, name: str, group: dist.ProcessGroup) -> None:
+        super().__init__(name)
         self.group = group
         self.started = 0
+        self.in_flight: list[Pending] = []
+
+    def drain(self) -> None:
+        """After an error. A message must not arrive in memory that has been freed."""
+        while self.in_flight:
+            with contextlib.suppress(RuntimeError):
+                finish(self.in_flight[0])
 
 
 def _collective(name: str, start: Callable[..., Pending]) -> Operator:
@@ -123,7 +163,9 @@ def _collective(name: str, start: Callable[..., Pending]) -> Operator:
     def counted(*args: Any) -> Pending:
         *others, link = args
         pending = start(*others, link.group)
+        pending.link = link
         link.started += 1
+        link.in_flight.append(pending)
         return pending
 
     return Operator(name, counted, [Tag.ASYNC])
@@ -135,24 +177,27 @@ all_reduce = _collective("all_reduce", start_all_reduce)
 wait = Operator("wait", finish, [Tag.WAIT])
 
 
-def footprint(op: BoundSymbol, input_bytes: int) -> tuple[int, bool]:
-    """The bytes that a collective holds until it is awaited, and whether it also holds its input.
+class Footprint(NamedTuple):
+    """The memory of an op from its start until it is awaited."""
 
-    If it does, the result is a new tensor. Otherwise the result is those bytes.
-    """
-    tensor, link = op.args[0], op.args[-1]
+    result: int | None  # None if the result is the input itself.
+    beside: int = 0
+    holds_input: bool = False
+
+
+def footprint(op: BoundSymbol, input_bytes: int) -> Footprint:
+    tensor, group = op.args[0], op.args[-1].group
     if op.sym is all_reduce.symbol:
-        return input_bytes * (1 if tensor.is_contiguous() else 2), False
+        return Footprint(input_bytes)
     is_gather = op.sym is all_gather.symbol
     rows, row_bytes = op.args[1] if is_gather else tensor.shape[0], input_bytes / tensor.shape[0]
-    counts = rows_by_rank(rows, link.group.size())
-    padded = counts[0] * len(counts)
-    if is_gather:
-        held = (
-            padded + counts[0] * (padded != rows) if has_native_collectives(tensor.torch_device, link.group) else rows
-        )
-    elif has_native_collectives(tensor.torch_device, link.group):
-        held = counts[0] + padded * (padded != rows or not tensor.is_contiguous())
+    counts = rows_by_rank(rows, group.size())
+    own, dealt = counts[group.rank()], counts[0] * len(counts)
+    if has_native_collectives(tensor.torch_device, group):
+        result, sent = (dealt, counts[0]) if is_gather else (counts[0], dealt)
+        copied = sent * (sent != tensor.shape[0] or not tensor.is_contiguous())
+    elif is_gather:
+        return Footprint(None if len(counts) == 1 else math.ceil(rows * row_bytes))
     else:
-        held = len(counts) * counts[link.group.rank()] + rows * (not tensor.is_contiguous())
-    return math.ceil(held * row_bytes), not is_gather
+        result, copied = own, own * max(0, len(counts) - 2) + rows * (not tensor.is_contiguous())
+    return Footprint(math.ceil(result * row_bytes), math.ceil(copied * row_bytes), holds_input=True)

@@ -20,16 +20,18 @@ def in_lockstep(trace: TraceCtx, ranks: Ranks) -> Callable[..., Any]:
     collectives = [op for op in ops_of(trace) if Tag.ASYNC in op.tags]
     if not collectives:
         return function
-    link = collectives[0].args[-1]
+    links = {op.args[-1] for op in collectives}
 
     def run(*args: Any) -> Any:
-        first = link.started
+        first = sum(link.started for link in links)
         with ranks.together():
             try:
                 return function(*args)
             except Exception:
                 with contextlib.suppress(RuntimeError):  # The first error says more than a lost connection.
-                    _send_zeros(collectives[link.started - first :])
+                    _send_zeros(collectives[sum(link.started for link in links) - first :])
+                for link in links:
+                    link.drain()
                 raise
 
     return run

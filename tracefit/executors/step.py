@@ -1,6 +1,7 @@
 """One compiled call: real tensors in, through the forward trace, and on to autograd and the caller."""
 
-from collections.abc import Callable, Sequence
+import weakref
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,16 +12,15 @@ from tracefit.capture.joint import Capture
 from tracefit.capture.signature import as_captured, gaps, overlap
 from tracefit.capture.state import State
 from tracefit.compat import dtensor
-from tracefit.compat.fake import storage_id
 from tracefit.errors import TracefitError
 from tracefit.executors import autograd
 from tracefit.ir import ops_of
 
 Gradients = list[torch.Tensor | None]
 
-# For the bit mask of the outputs that have a gradient: a function from the saved values, those gradients and the
-# parameters to the inputs' gradients, and to what it writes to the inputs. The second argument may refuse the call.
-BackwardFor = Callable[[int, Callable[[], None]], Callable[[list[Any], Gradients, Any], dict[str, Gradients]]]
+# Takes the bit mask of the outputs that have a gradient, a check that may refuse the call, and the backward trace's
+# arguments. Returns the inputs' gradients, and what the trace writes to the inputs.
+Backward = Callable[[int, Callable[[], None], list[Any], Gradients, Any], dict[str, Gradients]]
 
 
 @dataclass(frozen=True)
@@ -79,14 +79,14 @@ class Step:
             name: state.tensors[position].size(dim) for name, (position, dim) in self._symbols.items()
         }
 
-    def __call__(self, state: State, forward: Callable[..., Any], backward_for: BackwardFor) -> Any:
+    def __call__(self, state: State, forward: Callable[..., Any], backward: Backward) -> Any:
         tensors = self.tensors(state)
         with torch.set_grad_enabled(self.is_differentiable):
             given = [self._prepared(state.tensors[each.position], each) for each in self._inputs]
         sizes = [state.tensors[position].size(dim) for position, dim in self._symbols.values()]
         outputs, saved = map(list, forward(*(dtensor.local(tensor).detach() for tensor in given), *sizes))
 
-        call = _Call(self, tensors, backward_for)
+        call = _Call(self, tensors, backward)
         if self.is_differentiable:
             inputs = [tensor for tensor, each in zip(given, self._inputs, strict=True) if each.differentiable]
             autograd.connect(inputs, outputs, self._differentiable, saved, call.backward)
@@ -113,8 +113,8 @@ class Step:
 class _Call:
     """What the backward pass of one call must know, beyond the saved values."""
 
-    def __init__(self, step: Step, tensors: Sequence[torch.Tensor], backward_for: BackwardFor) -> None:
-        self._step, self._backward_for = step, backward_for
+    def __init__(self, step: Step, tensors: Sequence[torch.Tensor], backward: Backward) -> None:
+        self._step, self._backward = step, backward
         self._parameters = [each if isinstance(each, torch.nn.Parameter) else None for each in tensors]
         # Saved tensors notice a change by themselves. A shard's local tensor does not, and an overwritten buffer is
         # not saved.
@@ -131,8 +131,8 @@ class _Call:
         step = self._step
         incoming = [_contiguous(gradients.pop(index, None)) for index in range(step._output_count)]
         present = sum(1 << index for index, gradient in enumerate(incoming) if gradient is not None)
-        callers = {storage_id(gradient) for gradient in incoming if gradient is not None}
-        results = self._backward_for(present, self._check)(saved, incoming, self._parameters)
+        callers = weakref.WeakSet(gradient.untyped_storage() for gradient in incoming if gradient is not None)
+        results = self._backward(present, self._check, saved, incoming, self._parameters)
 
         for index, value in enumerate(results["written"]):
             if value is not None:
@@ -153,9 +153,9 @@ class _Call:
                 )
 
 
-def _own(gradient: torch.Tensor | None, callers: set[int]) -> torch.Tensor | None:
+def _own(gradient: torch.Tensor | None, callers: Container[torch.UntypedStorage]) -> torch.Tensor | None:
     """Autograd may make it a `.grad` and later add to it, so it must not be the caller's memory."""
-    return gradient.clone() if gradient is not None and storage_id(gradient) in callers else gradient
+    return gradient.clone() if gradient is not None and gradient.untyped_storage() in callers else gradient
 
 
 def _contiguous(gradient: torch.Tensor | None) -> torch.Tensor | None:

@@ -51,7 +51,8 @@ def build(slots: Sequence[Slot], layout: Layout, source: Source, device: torch.d
 
 def _own_part(whole: torch.Tensor, rows: range | None, layout: Layout, device: torch.device) -> torch.Tensor:
     """Of the first rank's `whole`, and never a view of anything larger."""
-    part = whole.to(device) if layout.group is None else from_first_rank(whole, layout.group, device)
+    group = layout.ranks.group
+    part = whole.to(device) if group is None else from_first_rank(whole, group, device)
     part = part if rows is None else part[rows.start : rows.stop]
     return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
 

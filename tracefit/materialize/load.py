@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor
 
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError, listing
@@ -62,8 +62,8 @@ class _Saved:
             for step in outer:
                 branch = branch.setdefault(str(step), {})
             branch[str(last)] = folder.tensors.get(key, key)
-        self._rank, ranks = (0, 1) if layout.mesh is None else (layout.mesh.get_local_rank(), layout.mesh.size())
-        self._same_ranks = ranks == folder.read_object("tracefit.ranks")
+        self._rank = layout.ranks.rank
+        self._same_ranks = layout.ranks.count == folder.read_object("tracefit.ranks")
 
     def for_model(self, module: nn.Module) -> Callable[[], None]:
         entries = self._tree.get("model", {})
@@ -148,11 +148,7 @@ class _Saved:
 
         def read() -> torch.Tensor:
             part = entry.read(rows, entry.dtype, parameter.device)
-            if not isinstance(parameter, DTensor):
-                return part
-            like = torch.empty(entry.shape, device="meta")
-            placements = [Replicate() if rows is None else Shard(0)]
-            return DTensor.from_local(part, parameter.device_mesh, placements, shape=like.shape, stride=like.stride())
+            return self._layout.wrap(part, entry.shape, rows) if isinstance(parameter, DTensor) else part
 
         return read
 

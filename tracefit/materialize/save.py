@@ -97,11 +97,10 @@ def _state(module: nn.Module, optimizer: torch.optim.Optimizer | None, layout: L
     shards = {key: value for key, value in entries.items() if isinstance(value, DTensor)}
     others = {key: _entry(key, value) for key, value in entries.items() if key not in shards}
     own: dict[str, Any] = {"generators": {kind: each.get_state() for kind, each in generators(module).items()}}
-    rank, ranks = (0, 1) if layout.mesh is None else (layout.mesh.get_local_rank(), layout.mesh.size())
     state = {
-        "tracefit": {"format_version": FORMAT_VERSION, "ranks": ranks},
+        "tracefit": {"format_version": FORMAT_VERSION, "ranks": layout.ranks.count},
         "model": shards | others if layout.is_first else shards,
-        "ranks": {str(rank): own if layout.is_first else own | {"model": others}},
+        "ranks": {str(layout.ranks.rank): own if layout.is_first else own | {"model": others}},
     }
     if optimizer is not None:
         names = [name for group in parameter_names(module, optimizer) for name in group]

@@ -34,9 +34,9 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 def whole(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     """A CPU copy of all of a sharded tensor, or of the first rank's value of any other. Every rank must call it."""
-    local, group = dtensor.local(tensor).detach(), layout.group
-    if group is not None and isinstance(tensor, DTensor) and tensor.placements[0].is_shard():
-        return finish(start_all_gather(local, len(tensor), group)).cpu()
+    local, group = dtensor.local(tensor).detach(), layout.ranks.group
+    if isinstance(tensor, DTensor) and local.shape != tensor.shape:
+        return finish(start_all_gather(local, len(tensor), layout.shard_group)).cpu()
     return (local if group is None else from_first_rank(local, group, local.device)).to("cpu", copy=True)
 
 

@@ -1,5 +1,6 @@
 """A report on the plan that a model last ran with."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -7,9 +8,11 @@ from thunder.core.symbol import BoundSymbol
 from torch import nn
 
 from tracefit.errors import TracefitError
+from tracefit.executors import buckets
 from tracefit.ir import Tag
 from tracefit.transforms.memory.budget import format_bytes, unit_for
 from tracefit.transforms.memory.simulate import Timeline
+from tracefit.transforms.sharding.bucket import weight_gathers
 
 
 @dataclass(frozen=True)
@@ -38,8 +41,8 @@ def explain(model: nn.Module) -> Report:
     if timeline.backward_ops:
         counts = f"{sum(map(_computes, again))} of {sum(map(_computes, timeline.forward_ops))}"
         lines.append(f"Saved for backward: {format_bytes(timeline.saved_bytes)}. Recomputed: {counts} ops.")
-    if gathers := sum(Tag.ASYNC in op.tags for op in timeline.forward_ops):
-        lines.append(f"Gathered again in backward: {sum(Tag.ASYNC in op.tags for op in again)} of {gathers} weights.")
+    if gathered := _gathered(timeline.forward_ops):
+        lines.append(f"Gathered again in backward: {len(_gathered(again))} of {len(gathered)} weights.")
     if device.type == "cuda":
         live, reserved = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
         lines.append(
@@ -48,7 +51,13 @@ def explain(model: nn.Module) -> Report:
     return Report(timeline.peak, timeline.held_output_bytes, "\n".join(lines))
 
 
+def _gathered(ops: Iterable[BoundSymbol]) -> set[str]:
+    return {name for _, cargo in weight_gathers(ops) for name in cargo.weights}
+
+
 def _computes(op: BoundSymbol) -> bool:
+    if op.sym in (buckets.pack_shards.symbol, buckets.unpack_weights.symbol) or Tag.TRANSIENT in op.tags:
+        return False
     return Tag.OVERWRITES in op.tags or not op.tags & {Tag.VIEW, Tag.ASYNC, Tag.WAIT, Tag.EFFECT}
 
 

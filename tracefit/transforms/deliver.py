@@ -1,11 +1,26 @@
 """Handing over each gradient as soon as it is complete."""
 
 from collections import defaultdict
+from collections.abc import Iterator
 
+from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from tracefit.executors import unsynced
 from tracefit.executors.gradients import deliver
-from tracefit.ir import Names, Value, ops_of, placed_like, results_of, rewritten
+from tracefit.ir import Names, Tensor, ops_of, placed_like, results_of, rewritten
+from tracefit.transforms.split import INPUTS
+
+
+def finished_gradients(backward: TraceCtx) -> Iterator[tuple[BoundSymbol, Tensor, int]]:
+    """In the order of the trace: the op that completes a gradient, the gradient, and the index of its input."""
+    owners = defaultdict(list)
+    for index, gradient in enumerate(results_of(backward)["gradients"]):
+        if gradient is not None:
+            owners[gradient.name].append(index)
+    for op in ops_of(backward):
+        for gradient in op.flat_proxy_outs:
+            yield from ((op, gradient, index) for index in owners.get(gradient.name, ()))
 
 
 def deliver_gradients(backward: TraceCtx) -> TraceCtx:
@@ -14,19 +29,12 @@ def deliver_gradients(backward: TraceCtx) -> TraceCtx:
     dw = mm(g, x)    ->    dw = mm(g, x)
                            dw_left = deliver(dw, inputs, 3)    # None, if it was added to inputs[3].grad
     """
-    names, inputs = Names(backward), Value("inputs", "list")
-    gradients = list(results_of(backward)["gradients"])
-    owners = defaultdict(list)
-    for index, gradient in enumerate(gradients):
-        if gradient is not None:
-            owners[gradient.name].append(index)
-
-    ops = []
-    for op in ops_of(backward):
-        ops.append(op)
-        for gradient in op.flat_proxy_outs:
-            for index in owners.get(gradient.name, ()):
-                gradients[index] = gradient.renamed(names.like(f"{gradient.name}_left"))
-                ops.append(deliver.bind((gradient, inputs, index), gradients[index], placed_like(op)))
+    names, gradients = Names(backward), list(results_of(backward)["gradients"])
+    after = defaultdict(list)
+    for op, gradient, index in finished_gradients(backward):
+        if op.sym is not unsynced.keep.symbol:
+            gradients[index] = gradient.renamed(names.like(f"{gradient.name}_left"))
+            after[id(op)].append(deliver.bind((gradient, INPUTS, index), gradients[index], placed_like(op)))
+    ops = [each for op in ops_of(backward) for each in (op, *after.get(id(op), ()))]
     results = results_of(backward) | {"gradients": tuple(gradients)}
-    return rewritten(backward, "tracefit's deliver_gradients", ops, args=[*backward.args, inputs], results=results)
+    return rewritten(backward, "tracefit's deliver_gradients", ops, results=results)

@@ -1,5 +1,6 @@
 """`Fit` for one captured trace: a program for each situation, within the budget."""
 
+import dataclasses
 import functools
 import itertools
 import math
@@ -9,6 +10,7 @@ from typing import NamedTuple
 import torch
 
 from tracefit.errors import TracefitError
+from tracefit.executors.unsynced import Sync
 from tracefit.ir import ops_of
 from tracefit.report.explain import describe_peak
 from tracefit.transforms.memory.blocks import Blocks
@@ -23,6 +25,14 @@ from tracefit.transforms.situation import Situation
 _MOST_PROGRAMS, _MOST_SITUATIONS = 16, 4096
 _MARGIN, _MARGIN_BYTES = 1.002, 2**14  # For the small buffers of kernels that no rule describes.
 _WASTEFUL = 0.85  # A plan that recomputes is made anew for a call that would use less of the budget than this.
+_OTHER_OUTPUTS = (
+    "Fit has planned for a backward pass from the model's loss, and one from these outputs would exceed the budget. "
+    "Compute the whole loss inside the model or outside it"
+)
+_OTHER_SYNC = (
+    "Fit has planned at the forward pass, and this backward pass would exceed the budget because no_sync() has changed "
+    "since. Put both passes inside it or both outside"
+)
 
 
 class NoPlan(NamedTuple):
@@ -33,8 +43,8 @@ class NoPlan(NamedTuple):
 class Fitter:
     """Each rank chooses what to recompute for its own sizes, since that never changes the collectives.
 
-    What does change them is a `level` that the ranks agree on. 0 overlaps nothing, and 1 gathers one weight ahead.
-    Higher ones spend what is left of the budget: on gathering two ahead, then on keeping the last segments' weights.
+    What does change them is a `level` that ranks agree on. 0 overlaps nothing; 1 gathers one bucket ahead.
+    Higher ones spend what is left of the budget: on more prefetching, then on keeping the last segments' weights.
     """
 
     def __init__(self, pipeline: Pipeline, budget: int) -> None:
@@ -66,18 +76,18 @@ class Fitter:
             self._checked.add((situation, choices))
         return program
 
-    def check(self, program: Program, situation: Situation, present: int | None = None) -> None:
+    def check(
+        self, program: Program, situation: Situation, present: int | None = None, sync: Sync | None = None
+    ) -> None:
+        planned, situation = situation.sync, dataclasses.replace(situation, sync=sync or situation.sync)
         if _need(program.timeline(situation, present)) > self._budget:
             # A larger budget buys a plan that saves more, so only what the largest plan needs is sure to be enough.
             largest = self._program(self._choices(frozenset(), 2 + len(self._gathers.by_segment)), is_kept=False)
-            raise TracefitError(
-                "Fit has planned for a backward pass from the model's loss, and one from these outputs would exceed "
-                "the budget. Compute the whole loss inside the model or outside it, "
-                f'or try Fit("{enough_for(_need(largest.timeline(situation, present)))}").'
-            )
+            reason = _OTHER_OUTPUTS if situation.sync is planned else _OTHER_SYNC
+            raise TracefitError(f'{reason}, or try Fit("{enough_for(_need(largest.timeline(situation, present)))}").')
 
     def _program(self, choices: Choices, is_kept: bool) -> Program:
-        program = self._programs.get(choices) or self._pipeline.program(choices)
+        program = self._programs.get(choices) or Program(self._pipeline, choices)
         if is_kept:
             self._programs.pop(choices, None)
             self._programs[choices] = program
@@ -92,7 +102,7 @@ class Fitter:
             recomputed,
             self._gathers.vectors.union(*by_segment[:kept]),
             tuple(item for names in by_segment[kept:] for item in names.items()),
-            prefetch=min(level, 2),
+            overlap=min(level, 2),
             is_fitted=True,
         )
 
@@ -173,7 +183,9 @@ class Fitter:
         outputs = f" Outputs other than the loss add {format_bytes(held)}." if 100 * held > need else ""
         has_logits = any("nll_loss" in op.sym.name for op in smallest.forward_ops)
         ways = ["FSDP() on more ranks", *["ChunkedLoss()"] * has_logits, "or a smaller batch"]
-        if present := situation.resident.gradients:
+        if situation.sync is not Sync.REDUCE:
+            note = "Under no_sync(), each rank keeps whole gradients. Without it, they accumulate in their shards."
+        elif present := situation.resident.gradients:
             note = f"That counts {format_bytes(present)} of earlier gradients. If they are not meant to accumulate, "
             note += "call zero_grad() before the forward pass."
         else:

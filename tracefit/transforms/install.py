@@ -17,12 +17,13 @@ from tracefit.errors import TracefitError, listing
 from tracefit.materialize.build import build
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
-from tracefit.ranks import Claim, Ranks, is_launched, local_device, start_process_group
+from tracefit.ranks import Claim, is_launched, local_device, start_process_group
 from tracefit.transforms.fit import check_device
 from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.requests import FSDP, Fit, Materialize, Request, first_of
 from tracefit.transforms.runner import Runner, regions_of
 from tracefit.transforms.sharding.layout import Layout
+from tracefit.transforms.sharding.policy import Policy
 from tracefit.transforms.situation import optimizer_for
 
 
@@ -48,9 +49,10 @@ def install(jitted: ThunderModule) -> None:
         source = Source(model, slots, layout)
         if materialize is not None:
             source.plan(materialize.checkpoint, tuple(materialize.allow_missing), materialize.seed)
-        vote.claim = Claim([*_describe(transforms, regions), *map(source.describe, slots)])
+        policy = Policy(fsdp or FSDP(), model, layout, device)
+        vote.claim = Claim([*_describe(transforms, regions), *policy.describe(), *map(source.describe, slots)])
 
-    thunder_module.take_over(jitted, Runner(model, layout, transforms, thunder.compile_stats(jitted)))
+    thunder_module.take_over(jitted, Runner(model, layout.ranks, policy, transforms, thunder.compile_stats(jitted)))
     build(slots, layout, source, device)
     if fit is not None and fit.optimizer is not None:  # Now, so that trying it out adds nothing to the first step.
         optimizer_for(fit.optimizer, list(model.parameters()), device)
@@ -98,19 +100,18 @@ def _device(model: nn.Module, fsdp: FSDP | None, materialize: Materialize | None
 
 def _layout(fsdp: FSDP | None, device: torch.device) -> Layout:
     if fsdp is None or (fsdp.mesh is None and not is_launched()):
-        return Layout(Ranks())
+        return Layout.on(None)
     start_process_group(device)
-    dtensor.count_optimizer_writes()
+    dtensor.support_optimizers()
     mesh: DeviceMesh = fsdp.mesh or init_device_mesh(device.type, (dist.get_world_size(),))
     if mesh.get_coordinate() is None:
         raise TracefitError(f"Rank {dist.get_rank()} is not in FSDP's mesh. Give each rank a mesh that it is part of.")
-    return Layout(Ranks(mesh.get_group()), mesh, fsdp.reshard_after_forward)
+    return Layout.on(mesh)
 
 
 def _describe(transforms: Sequence[object], regions: Sequence[Any]) -> list[str]:
     """What must be the same on all ranks. A path or a device need not be."""
     lines = [f"the transforms {sorted(type(each).__name__ for each in transforms)}"]
-    lines += (f"reshard_after_forward={each.reshard_after_forward}" for each in transforms if isinstance(each, FSDP))
     return lines + sorted(
         f"Rematerialize of {name or 'the model'} with keep={sorted(map(str, region.keep))}"
         for region in regions

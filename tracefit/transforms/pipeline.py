@@ -1,26 +1,33 @@
 """The passes, in their order: from a capture to the functions that run."""
 
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from thunder.core.trace import TraceCtx
 from thunder.executors.passes import del_last_used
 
 from tracefit.capture.joint import Capture
+from tracefit.executors import unsynced
 from tracefit.executors.lockstep import in_lockstep
-from tracefit.ir import Reach, Tag, ops_of, results_of, tag_of
-from tracefit.ranks import Claim
+from tracefit.executors.unsynced import Sync
+from tracefit.ir import Cargo, Reach, ops_of, results_of, tag_of
+from tracefit.ranks import Claim, Ranks
 from tracefit.transforms.deliver import deliver_gradients
+from tracefit.transforms.memory.costs import profile_of
 from tracefit.transforms.memory.recompute import Region, Values, rematerialize
 from tracefit.transforms.memory.reuse import reuse_buffers
 from tracefit.transforms.memory.simulate import Timeline
 from tracefit.transforms.prune import prune_gradients
-from tracefit.transforms.sharding.gather import gather_weights, reduce_gradients
-from tracefit.transforms.sharding.layout import Layout
+from tracefit.transforms.sharding.bucket import bucket_gathers
+from tracefit.transforms.sharding.gather import gather_weights
 from tracefit.transforms.sharding.overlap import overlap_collectives
+from tracefit.transforms.sharding.reduce import reduce_gradients
+from tracefit.transforms.sharding.sharding import Sharding
 from tracefit.transforms.situation import Situation
 from tracefit.transforms.split import split
 from tracefit.transforms.verify import verify, verify_effects
@@ -35,7 +42,7 @@ class Choices:
     recomputed: frozenset[str] = frozenset()
     kept_weights: frozenset[str] = frozenset()
     gathered_before: tuple[tuple[str, str], ...] = ()  # A weight, and a result of the backward op that it precedes.
-    prefetch: int = 1
+    overlap: int = 2  # 0 has no buckets and nothing in flight, 1 one collective in flight, and 2 the device's window.
     is_fitted: bool = False
 
 
@@ -46,20 +53,23 @@ class Compiled:
     traces: list[TraceCtx]
     function: Callable[..., Any]
     claim: Claim
+    differentiated: frozenset[int] = frozenset()  # The inputs that it computes a gradient for.
 
 
 class Pipeline:
     """The passes that come before any choice about memory, and the facts that those choices start from."""
 
-    def __init__(self, name: str, captured: Capture, layout: Layout, regions: Sequence[Region]) -> None:
-        self.name, self.ranks = name, layout.ranks
-        sharding = layout.sharding_of(captured)
-        self.is_sharded = sharding is not None
-        passes = [functools.partial(each, sharding=sharding) for each in (reduce_gradients, gather_weights) if sharding]
-        self.traces = _run([captured.trace], passes)
+    def __init__(
+        self, name: str, captured: Capture, ranks: Ranks, sharding: Sharding | None, regions: Sequence[Region]
+    ) -> None:
+        self.name, self.ranks, self.sharding = name, ranks, sharding
+        self.is_sharded = sharding is not None and sharding.links is not None
+        self._arguments = [arg.name for arg in captured.trace.args]
+        self.traces = _run([captured.trace], [functools.partial(gather_weights, sharding=sharding)] if sharding else [])
         self.joint = self.traces[-1]
         _verify(self.traces)
         self.weights = {each.proxy.name: each.proxy for each in captured.inputs if each.is_parameter()}
+        self.profile = profile_of(next((each.torch_device for each in self.weights.values()), torch.device("cpu")))
         self.values = Values(self.joint, regions)
         self.has_regions = bool(regions)
         self.transient, self.fixed = self.values.transient(), self.values.fixed()
@@ -75,10 +85,13 @@ class Pipeline:
 
     def split(self, joint: TraceCtx) -> tuple[TraceCtx, TraceCtx | None]:
         forward, backward = split(joint)
-        return forward, prune_gradients(backward, self.likely) if self.likely else None
+        return forward, self.specialised(backward, self.likely, Sync.REDUCE, 0)[-1] if self.likely else None
 
-    def program(self, choices: Choices) -> "Program":
-        return Program(self, choices)
+    def specialised(self, backward: TraceCtx, present: int, sync: Sync, bucket_bytes: int) -> list[TraceCtx]:
+        pruned = prune_gradients(backward, present)
+        if self.sharding is None:
+            return [pruned]
+        return [pruned, reduce_gradients(pruned, self.sharding, self._arguments, sync, bucket_bytes)]
 
 
 class Program:
@@ -91,53 +104,67 @@ class Program:
     def __init__(self, pipeline: Pipeline, choices: Choices) -> None:
         self._pipeline, self.choices = pipeline, choices
         self._joints = [pipeline.joint]
-        if pipeline.is_sharded or pipeline.has_regions or choices.recomputed:
+        if pipeline.sharding or pipeline.has_regions or choices.recomputed:
             recomputed = pipeline.values.recomputed(choices.recomputed, choices.kept_weights)
             self._joints.append(rematerialize(pipeline.joint, recomputed, choices.gathered_before))
         self._passes: list[Pass] = [reuse_buffers] if choices.is_fitted else []
-        if pipeline.is_sharded and choices.prefetch:
-            self._passes.append(functools.partial(overlap_collectives, ahead=choices.prefetch))
+        self._bucket_bytes = pipeline.profile.bucket if choices.overlap else 0
+        if pipeline.is_sharded and choices.overlap:
+            window = pipeline.profile.window if choices.overlap > 1 else 1
+            self._passes.append(functools.partial(bucket_gathers, most_bytes=self._bucket_bytes))
+            self._passes.append(functools.partial(overlap_collectives, window=window))
         forward, self._backward = split(self._joints[-1])
         self._forward_traces = _run([forward], self._passes)
-        self._backward_traces: dict[int, list[TraceCtx]] = {}
-        self._backwards: dict[int, Compiled] = {}
+        self._backward_traces: dict[tuple[int, Sync], list[TraceCtx]] = {}
+        self._backwards: dict[tuple[int, Sync], Compiled] = {}
 
     @functools.cached_property
     def forward(self) -> Compiled:
         _verify(self._joints[1:])
         verify_effects(self._joints[0], self._joints[-1])
         verify_effects(self._joints[-1], self._forward_traces[0], verify(self._backward))
-        return self._finish("forward", [*self._pipeline.traces, *self._joints[1:]], self._forward_traces)
+        return self._finish(
+            f"a forward pass of {self._pipeline.name}",
+            [*self._pipeline.traces, *self._joints[1:]],
+            self._forward_traces,
+        )
 
-    def backward(self, present: int | None = None) -> Compiled:
-        present = self._pipeline.likely if present is None else present
-        if present not in self._backwards:
-            self._backwards[present] = self._finish("backward", [self._backward], self._pruned(present))
-        return self._backwards[present]
+    def backward(self, present: int | None = None, sync: Sync = Sync.REDUCE) -> Compiled:
+        key = self._pipeline.likely if present is None else present, sync
+        if key not in self._backwards:
+            what = f"a backward pass of {self._pipeline.name}" + " under no_sync()" * (sync is Sync.KEEP)
+            traces = self._specialised(*key)
+            gradients = enumerate(results_of(traces[-1])["gradients"])
+            self._backwards[key] = dataclasses.replace(
+                self._finish(what, [self._backward], traces),
+                differentiated=frozenset(index for index, each in gradients if each is not None),
+            )
+        return self._backwards[key]
 
     def timeline(self, situation: Situation, present: int | None = None) -> Timeline:
         present = self._pipeline.likely if present is None else present
-        backward = self._pruned(present)[-1] if present else None
+        backward = self._specialised(present, situation.sync)[-1] if present else None
         return Timeline(
             self._forward_traces[-1], backward, situation.sizes(), situation.resident, self._pipeline.scalars
         )
 
-    def _pruned(self, present: int) -> list[TraceCtx]:
-        if present not in self._backward_traces:
-            passes = [*self._passes, *[deliver_gradients] * self.choices.is_fitted]
-            self._backward_traces[present] = _run([prune_gradients(self._backward, present)], passes)
-        return self._backward_traces[present]
+    def _specialised(self, present: int, sync: Sync) -> list[TraceCtx]:
+        if (present, sync) not in self._backward_traces:
+            traces = self._pipeline.specialised(self._backward, present, sync, self._bucket_bytes)
+            delivers = self.choices.is_fitted or self._pipeline.sharding is not None
+            self._backward_traces[present, sync] = _run(traces, [*[deliver_gradients] * delivers, *self._passes])
+        return self._backward_traces[present, sync]
 
     def _finish(self, what: str, earlier: list[TraceCtx], own: list[TraceCtx]) -> Compiled:
         traces = _run(list(own), [del_last_used])
         _verify(traces)
         collectives = (
-            f"{op.sym.name} for {op.output.name.partition('_pending')[0].removeprefix('t_')}"
+            f"{op.sym.name} for {', '.join(cargo.weights)}"
             for op in ops_of(traces[-1])
-            if Tag.ASYNC in op.tags
+            if (cargo := tag_of(op, Cargo)) and op.sym is not unsynced.merge.symbol
         )
-        claim = Claim([f"a {what} pass of {self._pipeline.name}", *collectives])
-        return Compiled([*earlier, *traces], in_lockstep(traces[-1], self._pipeline.ranks), claim)
+        function = in_lockstep(traces[-1], self._pipeline.ranks)
+        return Compiled([*earlier, *traces], function, Claim([what, *collectives]))
 
 
 def _run(traces: list[TraceCtx], passes: Iterable[Pass]) -> list[TraceCtx]:

@@ -8,7 +8,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors import sizes
-from tracefit.executors.aten import operator_for, overload_of
+from tracefit.executors.aten import kind_of, operator_for
 from tracefit.ir import (
     Names,
     Reach,
@@ -53,7 +53,7 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
         symbols |= {proxy.name: proxy for proxy in op.flat_proxy_outs if is_symbol(proxy)}
         missing = {proxy.name: proxy for proxy in op.flat_proxy_args if proxy.name in absent}
         reach = tag_of(op, Reach)
-        if any(proxy.name == backward.args[-1].name for proxy in op.flat_proxy_args):
+        if any(proxy.name == backward.args[1].name for proxy in op.flat_proxy_args):
             kept = tuple(proxy if present >> index & 1 else None for index, proxy in enumerate(op.output))
             absent.update(
                 proxy.name for index, proxy in enumerate(op.output) if proxy is not None and kept[index] is None
@@ -87,7 +87,7 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
 
 def _keeps_zeros(op: BoundSymbol, zeros: Collection[str]) -> bool:
     """Computing such a result could give NaN, as 0/0 does for the unused eigenvectors of equal eigenvalues."""
-    kind = getattr(overload_of(op), "overloadpacket", None)
+    kind = kind_of(op)
     is_zero = [getattr(arg, "name", None) in zeros for arg in op.args]
     if kind in _PRODUCTS or kind in _SUMS:
         return any(is_zero) if kind in _PRODUCTS else all(is_zero)

@@ -16,6 +16,7 @@ from tracefit.compat.functional import can_be_recorded
 from tracefit.errors import TracefitError
 from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.selection import Selection, selectors_of
+from tracefit.transforms.sharding.custom import Gather
 
 
 class Request(Transform):
@@ -41,7 +42,10 @@ class FSDP(Request):
     """Shard parameters and gradients over the ranks of `mesh`, by default all of them.
 
     Each weight is gathered just before its use. With `reshard_after_forward` it is then freed, and gathered again in
-    the backward pass; without, it stays until then.
+    the backward pass; without, it stays until then. A mesh of two dimensions is (replicate, shard).
+
+    The model computes in `param_dtype` and gradients are averaged in `reduce_dtype`, by default the same. The shards
+    keep the model's own dtype. `gather` changes how chosen weights travel.
     """
 
     mesh: DeviceMesh | None = None
@@ -49,15 +53,30 @@ class FSDP(Request):
     reshard_after_forward: bool = True
     param_dtype: torch.dtype | None = None
     reduce_dtype: torch.dtype | None = None
-    gather: Any = None
+    gather: Gather | None = None
 
     def __post_init__(self) -> None:
-        _not_built(self, param_dtype=self.param_dtype, reduce_dtype=self.reduce_dtype, gather=self.gather)
         if not isinstance(self.mesh, DeviceMesh | None):
             raise TracefitError(f"FSDP's mesh must be a DeviceMesh or None, not {type(self.mesh).__name__}.")
-        if self.mesh is not None and self.mesh.ndim != 1:
+        if self.mesh is not None and self.mesh.ndim > 2:
             raise TracefitError(
-                f"FSDP on a mesh of {self.mesh.ndim} dimensions is not supported yet. Pass one, as `mesh[name]`."
+                f"FSDP's mesh has {self.mesh.ndim} dimensions. Pass one, or two for (replicate, shard): `mesh[a, b]`."
+            )
+        for name in ("param_dtype", "reduce_dtype"):
+            if (dtype := getattr(self, name)) not in (
+                None,
+                torch.bfloat16,
+                torch.float16,
+                torch.float32,
+                torch.float64,
+            ):
+                raise TracefitError(
+                    f"{name} must be torch.bfloat16, float16, float32 or float64, not {dtype!r}. "
+                    "To send weights as float8, pass gather=Float8Gather()."
+                )
+        if not isinstance(self.gather, Gather | None):
+            raise TracefitError(
+                f"`gather` takes an instance of a tracefit.Gather, such as Float8Gather(), not {self.gather!r}."
             )
         if not isinstance(self.reshard_after_forward, bool):
             raise TracefitError(f"reshard_after_forward must be True or False, not {self.reshard_after_forward!r}.")

@@ -1,8 +1,9 @@
 """What a call of the jitted model does: find or compile a trace, agree with the other ranks, and run it."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,17 +13,21 @@ from torch import nn
 
 from tracefit.capture.cache import Cache
 from tracefit.capture.joint import Capture
+from tracefit.capture.tracing import Options
 from tracefit.compat import engine
 from tracefit.errors import TracefitError, listing
+from tracefit.executors import unsynced
 from tracefit.executors.step import Step
+from tracefit.executors.unsynced import Sync
+from tracefit.ranks import Claim, Ranks
 from tracefit.transforms.fit import Fitter, NoPlan
 from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.memory.recompute import Region
 from tracefit.transforms.memory.simulate import Timeline
 from tracefit.transforms.pipeline import Choices, Pipeline, Program
-from tracefit.transforms.requests import ChunkedLoss, Fit, Rematerialize, Request, first_of
+from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Rematerialize, Request, first_of
 from tracefit.transforms.selection import select
-from tracefit.transforms.sharding.layout import Layout
+from tracefit.transforms.sharding.policy import Policy
 from tracefit.transforms.situation import Situation, situation_of
 
 _ADVICE = "Every rank must call the model as often, in the same mode, and use the same parameters in the same order."
@@ -59,18 +64,22 @@ class _Run:
 
 
 class Runner:
-    def __init__(self, model: nn.Module, layout: Layout, requests: Sequence[Request], stats: CompileStats) -> None:
-        self._model, self._layout, self._requests, self._stats = model, layout, requests, stats
+    def __init__(
+        self, model: nn.Module, ranks: Ranks, policy: Policy, requests: Sequence[Request], stats: CompileStats
+    ) -> None:
+        self._model, self._ranks, self._policy, self._requests, self._stats = model, ranks, policy, requests, stats
+        self._syncs, self._has_unsynced = True, False
         fit = first_of(requests, Fit)
         self.budget = None if fit is None else parse_bytes(fit.budget)
         self._optimizer = None if fit is None else fit.optimizer
-        self._cache: Cache[_Entry] = Cache(chunks_loss=first_of(requests, ChunkedLoss) is not None)
+        fsdp = first_of(requests, FSDP) or FSDP()
+        self._cache: Cache[_Entry] = Cache(Options(first_of(requests, ChunkedLoss) is not None, fsdp.param_dtype))
         self._last: _Run | None = None
         # Two models of one structure issue the same collectives, and ranks that mixed them up would mix their weights.
-        self._name = layout.ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
+        self._name = ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
 
     def for_copy(self, model: nn.Module, stats: CompileStats) -> "Runner":
-        return Runner(model, self._layout, self._requests, stats)
+        return Runner(model, self._ranks, self._policy, self._requests, stats)
 
     def last_timeline(self) -> tuple[Timeline, torch.device]:
         if self._last is None:
@@ -78,7 +87,7 @@ class Runner:
         return self._last.program.timeline(self._last.situation, self._last.present), self._last.situation.device
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        stats, ranks = self._stats, self._layout.ranks
+        stats, ranks = self._stats, self._ranks
         stats.calls += 1
         roots = {"self": self._model, "args": args, "kwargs": kwargs}
         with ranks.together(_ADVICE) as vote:
@@ -92,7 +101,8 @@ class Runner:
             entry, state = found
             step, plans = entry.step, entry.plans
             step.check(state)
-            situation = situation_of(self._model, step.tensors(state), step.symbols(state), self._optimizer)
+            tensors = step.tensors(state)
+            situation = situation_of(self._model, tensors, step.symbols(state), self._optimizer, self._sync(tensors))
             if isinstance(plans, Fitter):
                 level = plans.highest_level(situation)
             else:
@@ -108,24 +118,54 @@ class Runner:
 
         self._last, forward = run, run.program.forward
         stats.last_traces, stats.last_computation = forward.traces, forward.function
-        stats.last_backward_traces = run.program.backward().traces if step.is_differentiable else []
-        return step(state, forward.function, functools.partial(_agree_on_backward, run, self._layout, stats))
+        stats.last_backward_traces = run.program.backward(None, situation.sync).traces if step.is_differentiable else []
+        return step(state, forward.function, functools.partial(self._backward, run))
 
     def _compile(self, captured: Capture) -> _Entry:
-        pipeline = Pipeline(self._name, captured, self._layout, regions_of(self._model, self._requests))
+        sharding, regions = self._policy.sharding_of(captured, self._model), regions_of(self._model, self._requests)
+        pipeline = Pipeline(self._name, captured, self._ranks, sharding, regions)
         return _Entry(
             Step(captured), Program(pipeline, Choices()) if self.budget is None else Fitter(pipeline, self.budget)
         )
 
+    def _sync(self, tensors: Sequence[torch.Tensor | None]) -> Sync:
+        if self._ranks.count > 1 and not self._syncs:
+            return Sync.KEEP
+        return Sync.MERGE if any(map(unsynced.can_merge, tensors)) else Sync.REDUCE
 
-def _agree_on_backward(
-    run: _Run, layout: Layout, stats: CompileStats, present: int, check: Callable[[], None]
-) -> Callable[..., Any]:
-    with layout.ranks.together(_ADVICE) as vote:
-        check()
-        backward = run.program.backward(present)
-        if run.fitter is not None and backward is not run.program.backward():
-            run.fitter.check(run.program, run.situation, present)
-        vote.claim = backward.claim
-    run.present, stats.last_backward_traces = present, backward.traces
-    return backward.function if run.fitter else lambda saved, gradients, _: backward.function(saved, gradients)
+    def _backward(self, run: _Run, present: int, check: Callable[[], None], *args: Any) -> dict[str, Any]:
+        """`args` are the backward trace's."""
+        inputs = args[-1]
+        sync = self._sync(inputs) if engine.accumulates_everywhere() else Sync.REDUCE
+        with self._ranks.together(_ADVICE) as vote:
+            check()
+            backward = run.program.backward(present, sync)
+            if run.fitter is not None and backward is not run.program.backward(None, run.situation.sync):
+                run.fitter.check(run.program, run.situation, present, sync)
+            merged = (inputs[index] for index in backward.differentiated if sync is Sync.MERGE)
+            left = {} if sync is Sync.KEEP else self._unsynced_apart_from(filter(unsynced.can_merge, merged))
+            vote.claim = backward.claim
+            if left:
+                vote.claim = Claim([*backward.claim.lines, *(f"a gradient of {x} from under no_sync()" for x in left)])
+        run.present, self._stats.last_backward_traces = present, backward.traces
+        self._has_unsynced |= sync is Sync.KEEP
+        results = backward.function(*args)
+        unsynced.reduce_now(left.values())
+        self._has_unsynced = sync is Sync.KEEP
+        return results
+
+    def _unsynced_apart_from(self, merged: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+        if not self._has_unsynced:
+            return {}
+        skipped = set(map(id, merged))
+        named = self._model.named_parameters()
+        return {name: each for name, each in named if unsynced.is_unsynced(each) and id(each) not in skipped}
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        unsynced.reduce_before_optimizers()
+        before, self._syncs = self._syncs, False
+        try:
+            yield
+        finally:
+            self._syncs = before

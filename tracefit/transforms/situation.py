@@ -9,6 +9,7 @@ from torch import nn
 from tracefit.capture.signature import gaps
 from tracefit.compat import dtensor
 from tracefit.executors.gradients import can_add_in_place
+from tracefit.executors.unsynced import Sync, can_merge
 from tracefit.transforms.memory.costs import Sizes
 from tracefit.transforms.memory.optimizer import MakeOptimizer, optimizer_bytes
 from tracefit.transforms.memory.simulate import Resident
@@ -19,6 +20,7 @@ class Situation:
     symbols: tuple[tuple[str, int], ...]
     device: torch.device
     resident: Resident
+    sync: Sync
 
     def sizes(self) -> Sizes:
         return Sizes(dict(self.symbols), self.device)
@@ -30,7 +32,11 @@ def optimizer_for(make: MakeOptimizer, parameters: Sequence[torch.Tensor], devic
 
 
 def situation_of(
-    model: nn.Module, inputs: Sequence[torch.Tensor], symbols: Mapping[str, int], optimizer: MakeOptimizer | None
+    model: nn.Module,
+    inputs: Sequence[torch.Tensor],
+    symbols: Mapping[str, int],
+    optimizer: MakeOptimizer | None,
+    sync: Sync,
 ) -> Situation:
     parameters = list(model.parameters())
     own = {id(each): each for each in (*parameters, *model.buffers())}
@@ -46,6 +52,7 @@ def situation_of(
         gradients=sum(size(each.grad) for each in parameters),
         accumulating=frozenset(index for index, each in enumerate(inputs) if can_add_in_place(each)),
         optimizer_state=state,
-        optimizer_step=step,
+        optimizer_step=None if sync is Sync.KEEP else step,
+        unsynced=tuple((index, size(each.grad)) for index, each in enumerate(inputs) if can_merge(each)),
     )
-    return Situation(tuple(symbols.items()), device, resident)
+    return Situation(tuple(symbols.items()), device, resident, sync)

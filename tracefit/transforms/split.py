@@ -5,11 +5,13 @@ from thunder.core.trace import TraceCtx
 from tracefit.executors.codegen import take
 from tracefit.ir import Tag, Value, make_trace, ops_of, proxies_in, results_of
 
+INPUTS = Value("inputs", "list")  # The call's parameters, each at its place among the forward trace's arguments.
+
 
 def split(joint: TraceCtx) -> tuple[TraceCtx, TraceCtx]:
     """Each op goes where its tag says, whatever it depends on. What the backward ops read from forward is saved.
 
-    def joint(x, gradients):          def forward(x):            def backward(saved, gradients):
+    def joint(x, gradients):          def forward(x):            def backward(saved, gradients, inputs):
         y = exp(x)                        y = exp(x)                 (y,) = take(saved)
         (g,) = take(gradients)    ->      return (y,), (y,)          (g,) = take(gradients)
         dx = mul(g, y)                                               dx = mul(g, y)
@@ -29,7 +31,7 @@ def split(joint: TraceCtx) -> tuple[TraceCtx, TraceCtx]:
     unpack = take.bind([box], saved, [Tag.BACKWARD])
     return (
         make_trace("forward", "tracefit's split", inputs, forward, (outputs, saved)),
-        make_trace("backward", "tracefit's split", [box, gradients], [unpack, *backward], results),
+        make_trace("backward", "tracefit's split", [box, gradients, INPUTS], [unpack, *backward], results),
     )
 
 

@@ -16,6 +16,7 @@ def verify(trace: TraceCtx) -> TraceCtx:
     deleted: set[str] = set()
     in_flight: set[str] = set()
     from_backward: set[str] = set()
+    constants: dict[str, object] = {}
 
     for op in trace.bound_symbols:
         inputs = [proxy.name for proxy in op.flat_proxy_args]
@@ -27,6 +28,9 @@ def verify(trace: TraceCtx) -> TraceCtx:
             continue
         if again := [name for name in outputs if name in defined]:
             raise _broken(trace, op, f"{again[0]} is defined twice")
+        for name, constant in (op._call_ctx or {}).items():
+            if constants.setdefault(name, constant) is not constant:
+                raise _broken(trace, op, f"{name} stands for two things")
         if Tag.WAIT in op.tags:
             if not in_flight.issuperset(inputs):
                 raise _broken(trace, op, "it awaits something that is not in flight")

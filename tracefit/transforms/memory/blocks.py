@@ -64,7 +64,7 @@ class Blocks:
         """Runs of ops, each with whether it is an entry of a list of modules."""
         for call, group in itertools.groupby(ops, lambda op: _call_at(op, depth)):
             run = list(group)
-            is_entry = call is not None and call.module.rpartition(".")[2].isdigit()
+            is_entry = call is not None and call.is_entry
             if call is None:
                 yield from ((False, [op]) for op in run)
             elif is_entry and self._size(run) <= _MOST:

@@ -9,7 +9,7 @@ import torch
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.errors import TracefitError
-from tracefit.executors.aten import overload_of
+from tracefit.executors.aten import kind_of
 from tracefit.ir import Random, Size, Tensor, tag_of
 
 aten = torch.ops.aten
@@ -45,22 +45,24 @@ class Sizes:
 
 @dataclass(frozen=True)
 class Profile:
-    """Rates for each second. Only their ratios matter to a plan."""
+    """Rates for each second, of which only the ratios matter to a plan, and the sizes that suit the network."""
 
     flops: float
     half_flops: float
     bytes: float
     draws: float
     ops: float
+    bucket: int  # The most bytes of small tensors that share a collective.
+    window: int  # The bytes of gathers, and of reductions, to keep in flight.
 
 
-_CPU = Profile(flops=4e10, half_flops=4e10, bytes=1e10, draws=1e8, ops=1e5)  # One core.
-_GPU = Profile(flops=4e13, half_flops=4e14, bytes=2e12, draws=1e11, ops=1e5)
+_CPU = Profile(flops=4e10, half_flops=4e10, bytes=1e10, draws=1e8, ops=1e5, bucket=2**19, window=2**22)  # One core.
+_GPU = Profile(flops=4e13, half_flops=4e14, bytes=2e12, draws=1e11, ops=1e5, bucket=2**24, window=2**28)
 PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1, aten._grouped_mm: 0}  # Its left factor's place.
 
 
-def kind_of(op: BoundSymbol) -> Any:
-    return getattr(overload_of(op), "overloadpacket", None)
+def profile_of(device: torch.device) -> Profile:
+    return _CPU if device.type == "cpu" else _GPU
 
 
 def _flops(op: BoundSymbol, sizes: Sizes) -> float:
@@ -77,7 +79,7 @@ def _flops(op: BoundSymbol, sizes: Sizes) -> float:
 
 
 def seconds(op: BoundSymbol, sizes: Sizes) -> float:
-    profile = _CPU if sizes.device.type == "cpu" else _GPU
+    profile = profile_of(sizes.device)
     if not op.flat_proxy_outs or not isinstance(result := op.flat_proxy_outs[0], Tensor):
         return 1 / profile.ops
     written = sum(map(sizes.bytes, op.flat_proxy_outs))

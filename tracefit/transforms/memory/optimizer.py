@@ -1,48 +1,17 @@
 """The memory of an optimizer, found by running it on a scale model of the parameters."""
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from tracefit.compat.functional import without_callers_hooks
 from tracefit.errors import TracefitError
+from tracefit.executors.meter import Meter
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 Shard = tuple[int, int, torch.dtype]  # Its elements, dimensions and dtype.
 _ELEMENTS = 2**16
-
-
-class _Meter(TorchDispatchMode):
-    """Counts each new tensor at full scale, apart from scalars."""
-
-    def __init__(self, full_size: Callable[[torch.Tensor], int]) -> None:
-        super().__init__()
-        self.now = self.peak = 0
-        self._full_size = full_size
-        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-
-    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._storages.update(each.untyped_storage() for each in _tensors((args, kwargs)))
-        result = func(*args, **kwargs or {})
-        for tensor in _tensors(result):
-            if tensor.untyped_storage() not in self._storages:
-                self._storages.add(tensor.untyped_storage())
-                self._change(self._full_size(tensor))
-                weakref.finalize(tensor.untyped_storage(), self._change, -self._full_size(tensor))
-        return result
-
-    def _change(self, size: int) -> None:
-        self.now += size
-        self.peak = max(self.peak, self.now)
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]
 
 
 @functools.lru_cache(maxsize=16)
@@ -62,7 +31,7 @@ def optimizer_bytes(make: MakeOptimizer, shards: Sequence[Shard], device_type: s
             parameters = [torch.ones(small[count], *[1] * (dims - 1), dtype=dtype) for count, dims, dtype in shards]
             for parameter in parameters:
                 parameter.requires_grad_().grad = torch.ones_like(parameter)
-            with _Meter(full_size) as meter:
+            with Meter(full_size) as meter:
                 optimizer = make(parameters)
                 for group in optimizer.param_groups:  # On a GPU, torch defaults to foreach.
                     if device_type != "cpu" and group.get("foreach", False) is None and not group.get("fused"):

@@ -5,10 +5,10 @@ import math
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.aten import overload_of
+from tracefit.executors.aten import kind_of, overload_of
 from tracefit.executors.loss import chunked_loss
-from tracefit.ir import Tensor
-from tracefit.transforms.memory.costs import PRODUCTS, Sizes, kind_of
+from tracefit.ir import Scratch, Tensor, tag_of
+from tracefit.transforms.memory.costs import PRODUCTS, Sizes
 
 aten = torch.ops.aten
 
@@ -62,6 +62,8 @@ def result_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
 
 
 def scratch_bytes(op: BoundSymbol, sizes: Sizes) -> int:
+    if known := tag_of(op, Scratch):
+        return known.bytes
     if op.sym is chunked_loss.symbol:
         recipe, hidden, weight = op.args[:3]
         return recipe.scratch_bytes(*sizes.shape(hidden), sizes.shape(weight)[1], hidden.torch_dtype)

@@ -10,7 +10,7 @@ from typing import Any
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors import collectives, gradients, rng
+from tracefit.executors import collectives, gradients, rng, unsynced
 from tracefit.executors.codegen import take
 from tracefit.ir import Tag, Tensor, ops_of, origin_of, proxies_in, results_of
 from tracefit.transforms.memory.costs import Sizes
@@ -37,6 +37,7 @@ class Resident:
     accumulating: frozenset[int] = frozenset()
     optimizer_state: int = 0
     optimizer_step: int | None = None
+    unsynced: tuple[tuple[int, int], ...] = ()  # The inputs whose gradients are whole, each with its bytes.
 
 
 @dataclass
@@ -57,9 +58,10 @@ class Timeline:
         self._sizes, self._resident = sizes, resident
         self._storages: list[_Storage] = []
         self._of: dict[str, _Storage | None] = {}
-        self._lent: dict[str, _Storage | None] = {}
+        self._lent: dict[str, list[_Storage | None]] = {}
         count = len(self.forward_ops)
         end = count + len(self.backward_ops)
+        self._unsynced = {index: self._add(size, Kind.GRADIENTS, 0, end) for index, size in resident.unsynced}
 
         for time, op in enumerate(self.forward_ops):
             self._run(op, time)
@@ -103,7 +105,7 @@ class Timeline:
         resident = self._resident
         return {
             Kind.WEIGHTS: resident.weights,
-            Kind.GRADIENTS: resident.gradients,
+            Kind.GRADIENTS: resident.gradients - sum(size for _, size in resident.unsynced),
             Kind.OPTIMIZER: resident.optimizer_state,
             Kind.ACTIVATIONS: resident.inputs + _SLACK,
         }
@@ -111,8 +113,8 @@ class Timeline:
     def _distinct(self, tree: object) -> list[_Storage]:
         return list({id(each): each for proxy in proxies_in(tree) if (each := self._of.get(proxy.name))}.values())
 
-    def _add(self, size: int, kind: Kind, time: int) -> _Storage:
-        self._storages.append(_Storage(size, kind, time, time))
+    def _add(self, size: int, kind: Kind, time: int, last: int = 0) -> _Storage:
+        self._storages.append(_Storage(size, kind, time, max(time, last)))
         return self._storages[-1]
 
     def _use(self, proxies: Iterable[Any], time: int) -> None:
@@ -126,19 +128,21 @@ class Timeline:
         if Tag.VIEW in op.tags:
             self._alias(results, op.args[0])
         elif Tag.ASYNC in op.tags:
-            buffer, lends_input = collectives.footprint(op, sizes.bytes(op.args[0]))
-            self._of[op.output.name] = self._add(buffer, Kind.COMMUNICATION, time)
-            if lends_input:
-                self._lent[op.output.name] = self._of.get(op.args[0].name)
-        elif Tag.WAIT in op.tags and op.args[0].name not in self._lent:
+            self._start(op, time)
+        elif Tag.WAIT in op.tags:
             self._alias(results, op.args[0])
-        elif op.sym is gradients.deliver.symbol and op.args[2] in self._resident.accumulating:
+            for lent in filter(None, self._lent[op.args[0].name]):
+                lent.last = max(lent.last, time)
+        elif op.sym is gradients.deliver.symbol and self._is_added(op.args[2]):
             pass
         elif op.sym is gradients.deliver.symbol and op.args[0].is_contiguous():
             self._alias(results, op.args[0])
+        elif op.sym in (unsynced.keep.symbol, unsynced.merge.symbol) and op.args[2] in self._unsynced:
+            self._add(scratch_bytes(op, sizes), Kind.ACTIVATIONS, time)
+            if op.sym is unsynced.merge.symbol:  # From here on, it lives as long as the trace needs it.
+                whole = self._of[op.output.name] = self._unsynced[op.args[2]]
+                whole.last = time
         else:
-            if Tag.WAIT in op.tags and (lent := self._lent[op.args[0].name]):
-                lent.last = max(lent.last, time)
             for result in results:
                 if not (op.sym is take.symbol and op.args[0].name == "saved"):
                     is_tensor = isinstance(result, Tensor)
@@ -146,6 +150,15 @@ class Timeline:
                     self._of[result.name] = self._add(size, Kind.ACTIVATIONS, time)
             if scratch := scratch_bytes(op, sizes):
                 self._add(scratch, Kind.ACTIVATIONS, time)
+
+    def _is_added(self, index: int) -> bool:
+        return index in self._resident.accumulating and index not in self._unsynced
+
+    def _start(self, op: BoundSymbol, time: int) -> None:
+        result, beside, holds_input = collectives.footprint(op, self._sizes.bytes(op.args[0]))
+        source = self._of.get(op.args[0].name)
+        self._of[op.output.name] = source if result is None else self._add(result, Kind.COMMUNICATION, time)
+        self._lent[op.output.name] = [self._add(beside, Kind.COMMUNICATION, time), source if holds_input else None]
 
     def _alias(self, results: Sequence[Tensor], source: object) -> None:
         self._of.update((result.name, self._of.get(getattr(source, "name", None) or "")) for result in results)

@@ -1,28 +1,26 @@
-"""The FSDP passes: gather weights where they are used, and reduce their gradients where they are made."""
+"""Making each weight from its shard, where it is used."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors import collectives
-from tracefit.ir import Names, Origin, Tag, Tensor, Value, ops_of, placed_like, proxies_in, results_of, rewritten
-
-
-@dataclass(frozen=True)
-class Sharding:
-    """`rows` names each trace argument that is a parameter of the mesh: this rank's row count, or None for a copy."""
-
-    link: collectives.Link
-    rows: Mapping[str, int | None]
-    reshard_after_forward: bool
-
-
-def _with_rows(tensor: Tensor, name: str, rows: int) -> Tensor:
-    sizes = (rows, *tensor.shape[1:])
-    return Tensor(name, sizes, sizes, tensor.torch_dtype, tensor.torch_device)
+from tracefit.executors import coding, collectives
+from tracefit.executors.aten import cast
+from tracefit.ir import (
+    Cargo,
+    Names,
+    Origin,
+    Scratch,
+    Tag,
+    Tensor,
+    ops_of,
+    origin_of,
+    proxies_in,
+    results_of,
+    rewritten,
+)
+from tracefit.transforms.sharding.sharding import Sharding, awaited
 
 
 def gather_weights(joint: TraceCtx, sharding: Sharding) -> TraceCtx:
@@ -32,62 +30,62 @@ def gather_weights(joint: TraceCtx, sharding: Sharding) -> TraceCtx:
                           w = wait(pending)
                           y = mm(x, w)
 
-    With `reshard_after_forward` the weight is tagged transient, so the memory plan gathers it again for backward.
+    A cast to `param_dtype` comes before the collective, and a custom gather's steps stand around it. With
+    `reshard_after_forward` all of this is tagged transient, so the memory plan repeats it for backward.
     """
     names = Names(joint)
     shards = {
-        arg.name: _with_rows(arg, names.like(f"{arg.name}_shard"), rows)
+        arg.name: arg.changed(names.like(f"{arg.name}_shard"), rows=held.rows, dtype=held.dtype)
         for arg in joint.args
-        if (rows := sharding.rows.get(arg.name)) is not None
+        if (held := sharding.held.get(arg.name)) and (held.rows or held.coding or held.dtype != arg.torch_dtype)
     }
     args = [shards.get(arg.name, arg) for arg in joint.args]
-    lifetime = {Tag.TRANSIENT} if sharding.reshard_after_forward else set()
+    lifetime: set[object] = {Tag.TRANSIENT} if sharding.reshard_after_forward else set()
 
-    def gather(used: object, tags: set[object]) -> Iterator[BoundSymbol]:
+    def gather(used: object, origin: Origin, tags: set[object]) -> Iterator[BoundSymbol]:
         for weight in proxies_in(used):
             if (shard := shards.pop(weight.name, None)) is not None:
-                pending = Value(names.like(f"{weight.name}_pending"), "pending")
-                yield collectives.all_gather.bind((shard, weight.shape[0], sharding.link), pending, tags | lifetime)
-                yield collectives.wait.bind([pending], weight, tags | lifetime)
+                yield from _gathered(shard, weight, sharding, names, origin, {origin, *tags, *lifetime})
 
     ops: list[BoundSymbol] = []
     for op in ops_of(joint):
         if Tag.BACKWARD not in op.tags:
-            ops += [*gather(op.flat_proxy_args, placed_like(op)), op]
-    ops += gather(results_of(joint)["outputs"], {Origin()})
+            ops += [*gather(op.flat_proxy_args, origin_of(op), set()), op]
+    ops += gather(results_of(joint)["outputs"], Origin(), set())
     for op in ops_of(joint):
         if Tag.BACKWARD in op.tags:
-            ops += [*gather(op.flat_proxy_args, placed_like(op)), op]
+            ops += [*gather(op.flat_proxy_args, origin_of(op), {Tag.BACKWARD}), op]
     return rewritten(joint, "tracefit's gather_weights", ops, args=args)
 
 
-def reduce_gradients(joint: TraceCtx, sharding: Sharding) -> TraceCtx:
-    """Average each parameter's gradient over the ranks as soon as it is complete.
+def _gathered(
+    shard: Tensor, weight: Tensor, sharding: Sharding, names: Names, origin: Origin, tags: set[object]
+) -> Iterator[BoundSymbol]:
+    held = sharding.held[weight.name]
+    link = sharding.links.shards if sharding.links and held.rows else None
 
-    dw = mm(g, x)    ->    dw = mm(g, x)
-                           pending = reduce_scatter(dw)
-                           w_grad = wait(pending)
+    def all_gather(own: Tensor, whole: Tensor) -> Iterator[BoundSymbol]:
+        cargo = Cargo((held.name,), origin.block, whole.example_bytes)
+        return awaited(collectives.all_gather, (own, whole.shape[0], link), whole, names, tags, cargo)
 
-    A replicated parameter gets an all-reduce instead.
-    """
-    names = Names(joint)
-    gradients = list(results_of(joint)["gradients"])
-    owners = defaultdict(list)
-    for index, (arg, gradient) in enumerate(zip(joint.args, gradients, strict=False)):
-        if gradient is not None and arg.name in sharding.rows:
-            owners[gradient.name].append(index)
-
-    ops: list[BoundSymbol] = []
-    for op in ops_of(joint):
-        ops.append(op)
-        for gradient in op.flat_proxy_outs:
-            for index in owners.get(gradient.name, ()):
-                weight = joint.args[index].name
-                rows, name = sharding.rows[weight], names.like(f"{weight}_grad")
-                pending = Value(names.like(f"{weight}_grad_pending"), "pending")
-                reduce = collectives.all_reduce if rows is None else collectives.reduce_scatter
-                gradients[index] = gradient.renamed(name) if rows is None else _with_rows(gradient, name, rows)
-                ops.append(reduce.bind((gradient, sharding.link), pending, placed_like(op)))
-                ops.append(collectives.wait.bind([pending], gradients[index], placed_like(op)))
-    results = results_of(joint) | {"gradients": tuple(gradients)}
-    return rewritten(joint, "tracefit's reduce_gradients", ops, results=results)
+    if held.coding is not None:
+        pieces = tuple(
+            Tensor(names.like(f"{shard.name}_piece"), shape, shape, dtype, shard.torch_device)
+            for shape, dtype in held.coding.pieces
+        )
+        yield coding.encode.bind((shard, held.coding), pieces, tags | {Scratch(held.coding.encode_scratch)})
+        joined = list(pieces)
+        for index, piece in enumerate(pieces):
+            if link is not None:
+                rows = piece.shape[0] * link.group.size()
+                joined[index] = piece.changed(names.like(f"{weight.name}_pieces"), rows=rows)
+                yield from all_gather(piece, joined[index])
+        yield coding.decode.bind((joined, held.coding), weight, tags | {Scratch(held.coding.decode_scratch)})
+    elif link is None:
+        yield cast(shard, weight, tags)
+    elif shard.torch_dtype == weight.torch_dtype:
+        yield from all_gather(shard, weight)
+    else:
+        narrow = shard.changed(names.like(f"{shard.name}_cast"), dtype=weight.torch_dtype)
+        yield cast(shard, narrow, tags)
+        yield from all_gather(narrow, weight)

@@ -1,45 +1,68 @@
 """Which ranks there are, and which rows of a parameter each of them holds."""
 
+import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
-from tracefit.capture.joint import Capture
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
-from tracefit.executors.collectives import Link, rows_by_rank
+from tracefit.executors.collectives import rows_by_rank
 from tracefit.materialize.slots import Slot
-from tracefit.ranks import Ranks
-from tracefit.transforms.sharding.gather import Sharding
+from tracefit.ranks import Ranks, lost_contact
+
+_whole_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+
+
+def _group_of(mesh: DeviceMesh) -> Any:
+    """Of all its ranks."""
+    if mesh.ndim == 1:
+        return mesh.get_group()
+    if mesh.size() == dist.get_world_size():
+        return dist.group.WORLD
+    known, members = _whole_groups.setdefault(mesh.get_group(0), {}), tuple(sorted(mesh.mesh.flatten().tolist()))
+    if members not in known:
+        with lost_contact():
+            known[members] = dist.new_group(list(members), use_local_synchronization=True)
+    return known[members]
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Without a mesh, the model is whole on this one rank."""
+    """Rows are dealt along the mesh's last dimension. Without a mesh, the model is whole on this one rank."""
 
     ranks: Ranks
     mesh: DeviceMesh | None = None
-    reshard_after_forward: bool = True
+
+    @classmethod
+    def on(cls, mesh: DeviceMesh | None) -> "Layout":
+        return cls(Ranks() if mesh is None else Ranks(_group_of(mesh), mesh.get_all_groups()), mesh)
 
     @classmethod
     def of(cls, model: nn.Module) -> "Layout":
         """As the model's parameters show it."""
-        mesh = next((each.device_mesh for each in model.parameters() if isinstance(each, DTensor)), None)
-        if mesh is not None and mesh.ndim > 1:
+        sharded = [each for each in model.parameters() if isinstance(each, DTensor)]
+        layout = cls.on(sharded[0].device_mesh if sharded else None)
+        if not all(map(layout.has_placed, sharded)):
             raise TracefitError("The model is sharded by something other than tracefit. Use that library's tools.")
-        return cls(Ranks(None if mesh is None else mesh.get_group()), mesh)
+        return layout
 
     @property
     def is_first(self) -> bool:
-        return self.mesh is None or self.mesh.get_local_rank() == 0
+        return self.ranks.rank == 0
 
     @property
-    def group(self) -> dist.ProcessGroup | None:
-        return None if self.mesh is None else self.mesh.get_group()
+    def shard_group(self) -> Any:
+        return None if self.mesh is None else self.mesh.get_group(self.mesh.ndim - 1)
+
+    def has_placed(self, tensor: DTensor) -> bool:
+        return tensor.device_mesh == self.mesh and tensor.placements == self._placements(self.own_rows(tensor.shape))
 
     def own_rows(self, shape: torch.Size) -> range | None:
         """None if this rank holds all of it.
@@ -48,37 +71,21 @@ class Layout:
         """
         if self.mesh is None or not shape or not shape.numel():
             return None
-        counts, rank = rows_by_rank(shape[0], self.mesh.size()), self.mesh.get_local_rank()
+        group = self.shard_group
+        counts, rank = rows_by_rank(shape[0], group.size()), group.rank()
         return range(rank * counts[0], rank * counts[0] + counts[rank]) if all(counts) else None
 
     def rows_of(self, slot: Slot) -> range | None:
         return self.own_rows(slot.tensor.shape) if slot.is_parameter else None
 
+    def wrap(self, local: torch.Tensor, shape: Sequence[int], rows: range | None) -> DTensor:
+        return dtensor.wrap(local, self.mesh, self._placements(rows), shape)
+
     def as_parameter(self, local: torch.Tensor, shape: torch.Size, requires_grad: bool) -> nn.Parameter:
         if self.mesh is None:
             return nn.Parameter(local, requires_grad)
-        placement = Replicate() if self.own_rows(shape) is None else Shard(0)
-        return dtensor.parameter(local, self.mesh, placement, shape, requires_grad)
+        return dtensor.as_parameter(self.wrap(local, shape, self.own_rows(shape)), requires_grad)
 
-    def sharding_of(self, captured: Capture) -> Sharding | None:
-        """What the FSDP passes need to know of a trace's arguments."""
-        rows: dict[str, int | None] = {}
-        for each in captured.inputs:
-            if isinstance(each.real, DTensor):
-                if each.real.device_mesh != self.mesh or each.real.placements[0] not in (Shard(0), Replicate()):
-                    raise TracefitError(
-                        f"{each.path} is sharded, but not by this jitted model's FSDP. Call the model that thunder.jit "
-                        "returned with FSDP(), or start again from an unsharded module."
-                    )
-                if each.written_as is not None or each.written_in_backward is not None:
-                    raise TracefitError(
-                        f"The model writes to its parameter {each.path}, and each rank would write something else. "
-                        "Make it a buffer, or change it outside forward."
-                    )
-                rows[each.proxy.name] = len(dtensor.local(each.real)) if each.real.placements[0].is_shard() else None
-            elif self.mesh is not None and each.gradient is not None and each.is_models_own():
-                raise TracefitError(
-                    f"{each.path} needs a gradient but is not sharded, so the ranks would drift apart. "
-                    "Register it as a parameter of the model before thunder.jit."
-                )
-        return None if self.group is None else Sharding(Link(self.group), rows, self.reshard_after_forward)
+    def _placements(self, rows: range | None) -> tuple[Placement, ...]:
+        assert self.mesh is not None
+        return *[Replicate()] * (self.mesh.ndim - 1), Replicate() if rows is None else Shard(0)

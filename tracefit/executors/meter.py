@@ -1,0 +1,39 @@
+"""Counting what a user's code allocates, for the code that a trace does not spell out."""
+
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+
+class Meter(TorchDispatchMode):
+    """`size` gives the bytes that a new tensor counts for."""
+
+    def __init__(self, size: Callable[[torch.Tensor], int]) -> None:
+        super().__init__()
+        self.now = self.peak = 0
+        self.overloads: set[Any] = set()
+        self._size = size
+        self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        self._storages.update(each.untyped_storage() for each in _tensors((args, kwargs)))
+        self.overloads.add(func)
+        result = func(*args, **kwargs or {})
+        for tensor in _tensors(result):
+            if tensor.untyped_storage() not in self._storages:
+                self._storages.add(tensor.untyped_storage())
+                self._change(self._size(tensor))
+                weakref.finalize(tensor.untyped_storage(), self._change, -self._size(tensor))
+        return result
+
+    def _change(self, size: int) -> None:
+        self.now += size
+        self.peak = max(self.peak, self.now)
+
+
+def _tensors(tree: Any) -> list[torch.Tensor]:
+    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]

@@ -1,0 +1,140 @@
+"""Averaging the parameters' gradients over the ranks, where they are made."""
+
+from collections import defaultdict
+from collections.abc import Generator, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import torch
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from tracefit.executors import buckets, collectives, unsynced
+from tracefit.executors.aten import cast
+from tracefit.executors.unsynced import Sync
+from tracefit.ir import Cargo, Names, Scratch, Tensor, ops_of, origin_of, placed_like, results_of, rewritten
+from tracefit.transforms.deliver import finished_gradients
+from tracefit.transforms.sharding.bucket import into_buckets
+from tracefit.transforms.sharding.sharding import Held, Sharding, awaited
+from tracefit.transforms.split import INPUTS
+
+Ops = Generator[BoundSymbol, None, Tensor]
+
+
+@dataclass(frozen=True)
+class _Gradient:
+    index: int
+    tensor: Tensor
+    held: Held
+    made_by: BoundSymbol
+    travels_as: torch.dtype
+
+
+def reduce_gradients(
+    backward: TraceCtx, sharding: Sharding, arguments: Sequence[str], sync: Sync, bucket_bytes: int
+) -> TraceCtx:
+    """Reduce each gradient, or each bucket of small ones, as soon as it is complete.
+
+    dw = mm(g, x)    ->    dw = mm(g, x)
+                           pending = reduce_scatter(dw)
+                           w_grad = wait(pending)
+
+    A replicated parameter gets an all-reduce instead, and so does a shard that has replicas. `arguments` names the
+    forward trace's arguments.
+    """
+    found = [
+        _Gradient(index, tensor, held, op, _travels_as(tensor, sharding))
+        for op, tensor, index in finished_gradients(backward)
+        if (held := sharding.held.get(arguments[index]))
+    ]
+    items = [(each, _cargo(each), (each.travels_as, each.held.rows is None)) for each in found]
+    is_alone = sharding.links is None or sync is Sync.KEEP
+    reducer = _Reducer(sharding, arguments, Names(backward), sync, list(results_of(backward)["gradients"]))
+    after: Mapping[int, list[BoundSymbol]] = defaultdict(list)
+    for members, cargo in into_buckets(items, 0 if is_alone else bucket_bytes):
+        after[id(members[-1].made_by)].extend(reducer.ops_for(members, cargo))
+
+    ops = [each for op in ops_of(backward) for each in (op, *after.get(id(op), ()))]
+    results = results_of(backward) | {"gradients": tuple(reducer.gradients)}
+    return rewritten(backward, "tracefit's reduce_gradients", ops, results=results)
+
+
+def _travels_as(gradient: Tensor, sharding: Sharding) -> torch.dtype:
+    return (gradient.torch_dtype.is_floating_point and sharding.reduce_dtype) or gradient.torch_dtype
+
+
+def _cargo(gradient: _Gradient) -> Cargo:
+    size = gradient.tensor.changed("whole", dtype=gradient.travels_as).example_bytes
+    return Cargo((gradient.held.name,), origin_of(gradient.made_by).block, size)
+
+
+class _Reducer:
+    def __init__(
+        self, sharding: Sharding, arguments: Sequence[str], names: Names, sync: Sync, gradients: list[Tensor | None]
+    ) -> None:
+        self._links, self._arguments, self._names, self._sync = sharding.links, arguments, names, sync
+        self.gradients = gradients
+
+    def ops_for(self, members: Sequence[_Gradient], cargo: Cargo) -> Iterator[BoundSymbol]:
+        first, tags = members[0], placed_like(members[-1].made_by)
+        wholes = [each.tensor for each in members]
+        if self._links is not None and self._sync is not Sync.REDUCE:
+            operator = unsynced.keep if self._sync is Sync.KEEP else unsynced.merge
+            for position, each in enumerate(members):
+                whole = wholes[position] = self._like(each, each.tensor, "whole", each.held.dtype)
+                is_promoted = each.tensor.torch_dtype != each.held.dtype and each.tensor.torch_device.type == "cpu"
+                args = each.tensor, INPUTS, each.index, self._links.dims
+                yield operator.bind(args, whole, tags | {cargo, Scratch(whole.example_bytes * is_promoted)})
+        if len(members) > 1:
+            yield from self._in_bucket(members, wholes, cargo, tags)
+            return
+        result = wholes[0]
+        if self._links is not None and self._sync is not Sync.KEEP:
+            result = yield from self._as(first.travels_as, first, result, tags)
+            result = yield from self._mean(result, first.held.rows, self._name(first, "grad"), cargo, tags)
+        self.gradients[first.index] = yield from self._as(first.held.dtype, first, result, tags)
+
+    def _in_bucket(
+        self, members: Sequence[_Gradient], wholes: Sequence[Tensor], cargo: Cargo, tags: set[object]
+    ) -> Iterator[BoundSymbol]:
+        assert self._links is not None
+        first, group = members[0], self._links.shards.group
+        rank, ranks = (0, 1) if first.held.rows is None else (group.rank(), group.size())
+        shapes, dtypes = [each.shape for each in wholes], [each.held.dtype for each in members]
+        bucket = buckets.Bucket(self._names.numbered("bucket"), shapes, dtypes, rank, ranks)
+        shape = ranks, sum(bucket.elements)
+        packed = Tensor(self._names.like(f"t_{bucket.name}"), shape, shape, first.travels_as, wholes[0].torch_device)
+        yield buckets.pack_gradients.bind((list(wholes), first.travels_as, bucket), packed, tags)
+        name = self._names.like(f"{packed.name}_grad")
+        mean = yield from self._mean(packed, first.held.rows and 1, name, cargo, tags)
+        for each in members:
+            self.gradients[each.index] = each.tensor.changed(
+                self._name(each, "grad"), rows=each.held.rows, dtype=each.held.dtype
+            )
+        yield buckets.unpack_gradients.bind((mean, bucket), tuple(self.gradients[x.index] for x in members), tags)
+
+    def _mean(self, whole: Tensor, rows: int | None, name: str, cargo: Cargo, tags: set[object]) -> Ops:
+        links, names = self._links, self._names
+        assert links is not None
+        mean = whole.changed(name, rows=rows)
+        if rows is None:
+            yield from awaited(collectives.all_reduce, (whole, links.everyone), mean, names, tags, cargo)
+        elif links.replicas is None:
+            yield from awaited(collectives.reduce_scatter, (whole, links.shards), mean, names, tags, cargo)
+        else:
+            own = mean.renamed(names.like(f"{name}_of_replica"))
+            yield from awaited(collectives.reduce_scatter, (whole, links.shards), own, names, tags, cargo)
+            yield from awaited(collectives.all_reduce, (own, links.replicas), mean, names, tags, cargo)
+        return mean
+
+    def _as(self, dtype: torch.dtype, gradient: _Gradient, tensor: Tensor, tags: set[object]) -> Ops:
+        if tensor.torch_dtype == dtype:
+            return tensor
+        result = self._like(gradient, tensor, "cast", dtype)
+        yield cast(tensor, result, tags)
+        return result
+
+    def _like(self, gradient: _Gradient, tensor: Tensor, suffix: str, dtype: torch.dtype) -> Tensor:
+        return tensor.changed(self._name(gradient, f"grad_{suffix}"), dtype=dtype)
+
+    def _name(self, gradient: _Gradient, suffix: str) -> str:
+        return self._names.like(f"{self._arguments[gradient.index]}_{suffix}")
