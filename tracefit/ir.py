@@ -5,7 +5,7 @@ Traces are functional and in single-assignment form. A pass may rely on an op's 
 
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
 from typing import Any, TypeAlias, TypeVar
@@ -18,6 +18,7 @@ from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance
 
+from tracefit.compat.bound import proxies_in as proxies_in
 from tracefit.compat.proxies import thunder_device, thunder_dtype, unregistered_name
 
 Size: TypeAlias = int | sympy.Expr
@@ -185,14 +186,6 @@ def map_proxies(function: Callable[[Any], Any], tree: Any) -> Any:
     if isinstance(tree, dict):
         return {key: map_proxies(function, item) for key, item in tree.items()}
     return tree
-
-
-def proxies_in(tree: Any) -> Iterator[Proxy]:
-    if isinstance(tree, Proxy):
-        yield tree
-    elif isinstance(tree, tuple | list | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from proxies_in(item)
 
 
 def substitute(tree: Any, new: Mapping[str, Any]) -> Any:

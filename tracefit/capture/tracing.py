@@ -23,7 +23,7 @@ from tracefit.capture.signature import as_captured, is_traceable
 from tracefit.capture.state import State, join
 from tracefit.capture.stores import Contents, Items, Store, changes_between
 from tracefit.capture.values import ValueGuard, Values
-from tracefit.compat import fake, functional, transformers
+from tracefit.compat import fake, functional, symbolic, transformers
 from tracefit.errors import TracefitError
 from tracefit.executors.autograd import Output
 from tracefit.ir import Tensor
@@ -88,6 +88,7 @@ def trace_call(
         state.restoring(),
         _arrays_untouched(state),
         _fake_world(recorder, mode),
+        symbolic.remembered_arithmetic(),
     ):
         stand_ins = [
             stand_in(recorder, tensor, path, varying.get(path, ()), path in with_gaps, dtypes.get(id(tensor)))

@@ -1,13 +1,17 @@
 """torch's symbolic sizes, which have no public interface."""
 
-from collections.abc import Iterator
+import contextlib
+from collections.abc import Callable, Iterator
 
 import sympy
 import torch
 from torch._dynamo.source import ConstantSource
+from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
+
+from tracefit.compat.functional import replaced
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 DataDependent = GuardOnDataDependentSymNode
@@ -26,6 +30,30 @@ def expression_of(value: Symbolic) -> sympy.Basic:
 def example_of(size: int | torch.SymInt) -> int:
     """The size in the call being captured, or 0 if it depends on data. Unlike `int()`, this adds no guard."""
     return size if isinstance(size, int) else size.node.hint or 0
+
+
+_ARITHMETIC = ("_add", "_sub", "_mul", "_eq", "_ne", "_lt", "_le", "_gt", "_ge", "_and_", "_or_", "_sym_max")
+
+
+@contextlib.contextmanager
+def remembered_arithmetic() -> Iterator[None]:
+    """Each fake op works out its strides anew, with the same few sums and products. None of these adds a guard."""
+
+    def remembering(compute: Callable[[SymNode, SymNode], SymNode]) -> Callable[[SymNode, SymNode], SymNode]:
+        known: dict[tuple[object, ...], SymNode] = {}
+
+        def look_up(one: SymNode, other: SymNode) -> SymNode:
+            key = id(one.shape_env), one.pytype, one._expr, other.pytype, other._expr
+            if (result := known.get(key)) is None:
+                result = known[key] = compute(one, other)
+            return result
+
+        return look_up
+
+    with contextlib.ExitStack() as stack:
+        for name in _ARITHMETIC:
+            stack.enter_context(replaced(SymNode, name, remembering(getattr(SymNode, name))))
+        yield
 
 
 class Symbols:

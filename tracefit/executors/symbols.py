@@ -9,6 +9,7 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.extend import OperatorExecutor, register_executor
 
+from tracefit.compat.bound import Bound
 from tracefit.ir import Tag, origin_of
 
 executor = OperatorExecutor("tracefit")
@@ -45,9 +46,7 @@ class Operator:
         self, args: Sequence[Any], output: Any, tags: Iterable[object] = (), kwargs: Mapping[str, Any] | None = None
     ) -> BoundSymbol:
         context = self._context | {arg.name: arg for arg in args if isinstance(arg, Named)}
-        return BoundSymbol(
-            self.symbol, tuple(args), dict(kwargs or {}), output, tags={*self._tags, *tags}, _call_ctx=context
-        )
+        return Bound(self.symbol, tuple(args), dict(kwargs or {}), output, tags={*self._tags, *tags}, _call_ctx=context)
 
 
 def comment(op: BoundSymbol) -> str:

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from thunder.core.trace import TraceCtx
-from thunder.executors.passes import del_last_used
 
 from tracefit.capture.joint import Capture
 from tracefit.executors import unsynced
@@ -18,6 +17,7 @@ from tracefit.executors.unsynced import Sync
 from tracefit.ir import Cargo, Reach, ops_of, results_of, tag_of
 from tracefit.ranks import Claim, Ranks
 from tracefit.transforms.deliver import deliver_gradients
+from tracefit.transforms.free import del_last_used
 from tracefit.transforms.memory.costs import profile_of
 from tracefit.transforms.memory.recompute import Region, Values, rematerialize
 from tracefit.transforms.memory.reuse import reuse_buffers

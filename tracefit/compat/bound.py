@@ -1,0 +1,59 @@
+"""Thunder's bound symbols flatten their arguments with general pytrees, eight times for each printed line.
+
+That was a third of a compile. These walk the few containers that tracefit's traces have.
+"""
+
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from thunder.core import codeutils
+from thunder.core.proxies import Proxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import get_tracectx
+
+_FIELDS = ("sym", "args", "kwargs", "output", "source_filename", "source_positions", "_call_ctx")
+
+
+def proxies_in(tree: Any) -> Iterator[Proxy]:
+    if isinstance(tree, Proxy):
+        yield tree
+    elif isinstance(tree, tuple | list | dict):
+        for item in tree.values() if isinstance(tree, dict) else tree:
+            yield from proxies_in(item)
+
+
+def _is_plain(tree: Any) -> bool:
+    if type(tree) in (tuple, list):
+        return all(map(_is_plain, tree))
+    return tree is None or type(tree) in (int, bool, float, str) or isinstance(tree, Proxy)
+
+
+class Bound(BoundSymbol):
+    def from_bsym(self, **changes: Any) -> "Bound":
+        return Bound(**{name: getattr(self, name) for name in _FIELDS} | {"tags": self.tags.copy()} | changes)
+
+    @functools.cached_property
+    def flat_proxy_args(self) -> tuple[Proxy, ...]:
+        return *proxies_in(self.args), *proxies_in(self.kwargs)
+
+    @functools.cached_property
+    def flat_proxy_outs(self) -> tuple[Proxy, ...]:
+        return tuple(proxies_in(self.output))
+
+    @property
+    def _out_printables(self) -> Any:
+        return self.output
+
+    @property
+    def _arg_printables(self) -> tuple[Any, ...]:
+        return tuple(map(self._printable, self.args))
+
+    @property
+    def _kwarg_printables(self) -> dict[str, Any]:
+        return {name: self._printable(value) for name, value in self.kwargs.items()}
+
+    def _printable(self, value: Any) -> Any:
+        if _is_plain(value):
+            return value
+        return codeutils.to_printable(get_tracectx(), value, import_ctx=self._import_ctx, object_ctx=self._object_ctx)
