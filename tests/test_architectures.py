@@ -3,9 +3,9 @@ import thunder
 
 from tests.materialize.loading import assert_equal
 from tests.models import ARCHITECTURES, batch, build
-from tests.parity import assert_ranks_train_alike, assert_trains_alike, jit, pair
+from tests.parity import assert_ranks_train_alike, assert_trains_alike, jit, op_names, pair
 from tests.ranks import on_ranks
-from tracefit import FSDP, Materialize, Rematerialize, full_state_dict, meta_init
+from tracefit import FSDP, Materialize, Offload, Rematerialize, full_state_dict, meta_init
 from tracefit.ir import Tag
 
 
@@ -18,10 +18,12 @@ def test_rematerialized_training_matches_eager(name):
 
 @pytest.mark.parametrize("name", ARCHITECTURES)
 @on_ranks(2)
-def test_built_into_shards_it_equals_eager_and_trains_like_it(name):
+def test_built_into_shards_it_equals_eager_and_trains_like_it(name, tmp_path):
     eager = build(name)
     with meta_init():
         model = build(name)
-    jitted = jit(model, FSDP(), Materialize(device="cpu"), Rematerialize())
+    jitted = jit(model, FSDP(), Materialize(device="cpu"), Rematerialize(), Offload(to=tmp_path))
     assert_equal(full_state_dict(jitted), eager.state_dict())
-    assert_ranks_train_alike(eager, lambda step, rank: batch(name, 2 * step + rank), jitted=jitted)
+    size = 128 if name == "resnet" else 52
+    assert_ranks_train_alike(eager, lambda step, rank: batch(name, 2 * step + rank, size=size), jitted=jitted)
+    assert "reload" in op_names(thunder.last_backward_traces(jitted)[-1])

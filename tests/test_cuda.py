@@ -2,17 +2,28 @@ import copy
 import os
 
 import pytest
+import thunder
 import torch
 import torch.distributed as dist
 
 from tests.models import batch, build, construct
-from tests.parity import assert_ranks_train_alike, assert_same, assert_trains_alike, jit, pair
+from tests.parity import (
+    assert_ranks_train_alike,
+    assert_same,
+    assert_same_step,
+    assert_trains_alike,
+    backward_on,
+    jit,
+    op_names,
+    pair,
+)
 from tests.ranks import on_ranks
 from tracefit import (
     FSDP,
     ChunkedLoss,
     Fit,
     Materialize,
+    Offload,
     Rematerialize,
     TracefitError,
     explain,
@@ -80,3 +91,14 @@ def test_fit_stays_within_its_budget():
     jitted(**inputs).loss.backward()
     assert torch.cuda.max_memory_allocated() - others <= budget
     assert "reserved" in str(explain(jitted))
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("options", [{}, {"pinned_limit": 0}, {"parameters": True}])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_offload_matches_eager(on_disk, options, tmp_path):
+    eager = build("llama").cuda()
+    jitted = jit(copy.deepcopy(eager), Rematerialize("*.mlp"), Offload(to=tmp_path if on_disk else None, **options))
+    for seed in range(3):
+        assert_same_step(eager, jitted, backward_on(on_gpu(batch("llama", seed, 64, 32))), check_device=False)
+    assert "reload" in op_names(thunder.last_backward_traces(jitted)[-1])

@@ -51,10 +51,17 @@ class Tensor(TensorProxy):
     def renamed(self, name: str) -> "Tensor":
         return Tensor(name, self.sizes, self.shape, self.torch_dtype, self.torch_device, self.strides)
 
-    def changed(self, name: str, *, rows: int | None = None, dtype: torch.dtype | None = None) -> "Tensor":
+    def changed(
+        self,
+        name: str,
+        *,
+        rows: int | None = None,
+        dtype: torch.dtype | None = None,
+        device: torch.device | None = None,
+    ) -> "Tensor":
         """A contiguous tensor like this one of fixed sizes."""
         shape = self.shape if rows is None else (rows, *self.shape[1:])
-        return Tensor(name, shape, shape, dtype or self.torch_dtype, self.torch_device)
+        return Tensor(name, shape, shape, dtype or self.torch_dtype, device or self.torch_device)
 
     @property
     def example_bytes(self) -> int:
@@ -144,7 +151,10 @@ class Reach:
 
 @dataclass(frozen=True)
 class Cargo:
-    """The op moves these weights, or their gradients, for this block of the model. `bytes` is the same on all ranks."""
+    """The op moves these weights, or their gradients, for this block of the model. An activation's names none.
+
+    A collective's is the same on all ranks.
+    """
 
     weights: tuple[str, ...]
     block: str

@@ -138,12 +138,15 @@ def local_device() -> torch.device:
     return torch.device("cuda", index)
 
 
-def start_process_group(device: torch.device) -> None:
+def start_process_group(device: torch.device, also_for_cpu: bool) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         try:
-            dist.init_process_group(dist.get_default_backend_for_device(device))
+            backend = dist.get_default_backend_for_device(device)
+            dist.init_process_group(
+                f"cpu:gloo,{device.type}:{backend}" if also_for_cpu and backend != "gloo" else backend
+            )
         except ValueError as error:
             raise TracefitError(
                 f"WORLD_SIZE is set, but no process group could be started: {error}. Launch the script with torchrun."

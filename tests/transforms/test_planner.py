@@ -39,6 +39,9 @@ def simulate(graph, repeated):
             if maker in repeated and name not in again:
                 run(maker, segment, True, "'")
                 again[name] = name + "'"
+            elif name in repeated and name not in again:  # It was offloaded.
+                again[name] = name + "'"
+                steps.append((segment, True, 0, [], [again[name]]))
         names = [again.get(name, name) for name in graph.pred[node]], [name + suffix for name in graph.succ[node]]
         steps.append((segment, is_backward, ops[node].cost if suffix else 0, *names))
 
@@ -78,3 +81,15 @@ def test_every_plan_is_valid_and_within_its_budget(seed, count, segments, slack)
     assert simulate(graph, plan.repeated)[0][-1] == plan.peak <= budget
     assert plan == plan_for(graph, budget)
     assert bool(plan.repeated) == (budget < largest)
+
+
+@given(st.integers(0, 10**6), st.integers(6, 24), st.floats(0.001, 0.05), st.floats(0.3, 1))
+def test_offloading_never_makes_a_plan_slower_or_larger(seed, count, price, share):
+    graph = random_step(seed, count, 3)
+    budget = int(share * simulate(graph, ())[0][-1])
+    without = plan_for(graph, budget)
+    for name in (name for name in graph if name[0] == "v"):
+        graph.nodes[name]["offload"] = price * graph.nodes[name]["bytes"]
+    plan = plan_for(graph, budget)
+    assert plan.peak == simulate(graph, plan.repeated)[0][-1]
+    assert (max(plan.peak, budget), plan.cost) <= (max(without.peak, budget), without.cost)

@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.models import mlp
 from tests.parity import jit, rows
-from tracefit import FSDP, Fit, Float8Gather, Materialize, Rematerialize, TracefitError, explain, meta_init
+from tracefit import FSDP, Fit, Float8Gather, Materialize, Offload, Rematerialize, TracefitError, explain, meta_init
 
 BAD = {
     "param_dtype must be.*Float8Gather": lambda: FSDP(param_dtype=torch.float8_e4m3fn),
@@ -20,7 +20,12 @@ BAD = {
     "takes operators": lambda: Rematerialize(keep=["mm"]),
     "never appears in a trace": lambda: Rematerialize(keep=[torch.ops.aten.linear.default]),
     "not a dict": lambda: Materialize({}),
-    "offload_to.*not supported": lambda: Fit(1, offload_to="cpu"),
+    "would save nothing.*offload_to": lambda: jit(mlp(), Fit(1, offload_to="cpu")),
+    "would save nothing.*Offload": lambda: jit(mlp(), Offload()),
+    "takes a folder": lambda: Offload(to=""),
+    "pinned_limit is a number of bytes": lambda: Offload(pinned_limit="-1"),
+    "`parameters` must be": lambda: Offload(parameters="*.weight"),
+    "different pinned limits": lambda: jit(mlp(), Offload("0", pinned_limit=0), Offload("1", pinned_limit="1GB")),
     "is a class such as": lambda: Fit(1, optimizer=torch.optim.SGD(mlp().parameters())),
     "cannot try out": lambda: jit(mlp(), Fit(1, optimizer=torch.optim.LBFGS)),
     "more than one Fit": lambda: jit(mlp(), Fit(1), Fit(2)),

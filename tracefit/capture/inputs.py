@@ -47,6 +47,7 @@ def stand_in(
     varying: Collection[int],
     keeps_gaps: bool,
     dtype: torch.dtype | None,
+    device: torch.device | None,
 ) -> StandIn:
     """The sizes in the dimensions `varying` become symbols, apart from 0 and 1, which broadcast differently."""
     sizes: list[int | torch.SymInt] = list(real.shape)
@@ -58,7 +59,7 @@ def stand_in(
 
     order = memory_order(real) or tuple(range(real.dim()))
     make, layout = (torch.empty_strided, real.stride()) if keeps_gaps else (torch.empty_permuted, order)
-    blank = functional.unwrap(make(sizes, layout, dtype=dtype or real.dtype, device=real.device))
+    blank = functional.unwrap(make(sizes, layout, dtype=dtype or real.dtype, device=device or real.device))
     proxy = recorder.declare(blank, path.removeprefix("self."))
     visible = leaf = functional.wrap(blank).requires_grad_(real.requires_grad)
     if not real.is_leaf:  # Only a tensor with a history may be written in place.

@@ -74,7 +74,7 @@ def capture(
     grad_enabled = torch.is_grad_enabled()
     try:
         with functional.without_callers_hooks(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
-            traced = trace_call(roots, varying, with_gaps, recorder, origins, mode, chunker, options.param_dtype)
+            traced = trace_call(roots, varying, with_gaps, recorder, origins, mode, chunker, options)
     except Exception as error:
         raise _refusal(roots["self"], error) from error
     finally:

@@ -35,6 +35,7 @@ class Options:
 
     chunks_loss: bool = False
     param_dtype: torch.dtype | None = None
+    param_device: torch.device | None = None  # Where offloaded parameters are used.
 
 
 @dataclass
@@ -77,12 +78,13 @@ def trace_call(
     origins: Origins,
     mode: functional.Functionalize,
     chunker: Chunker | None,
-    dtype: torch.dtype | None,
+    options: Options,
 ) -> Traced:
     """`roots` holds `self`, `args` and `kwargs`. `varying` gives the symbolic dimensions by a tensor's path."""
     state = State(roots)
     use = AttributeUse()
-    dtypes = precision.computed_dtypes(roots["self"], dtype)
+    dtypes = precision.computed_dtypes(roots["self"], options.param_dtype)
+    devices = {id(each): options.param_device for each in roots["self"].parameters()}
     with (
         randomness.generators_untouched(state.objects),
         state.restoring(),
@@ -91,7 +93,15 @@ def trace_call(
         symbolic.remembered_arithmetic(),
     ):
         stand_ins = [
-            stand_in(recorder, tensor, path, varying.get(path, ()), path in with_gaps, dtypes.get(id(tensor)))
+            stand_in(
+                recorder,
+                tensor,
+                path,
+                varying.get(path, ()),
+                path in with_gaps,
+                dtypes.get(id(tensor)),
+                devices.get(id(tensor)),
+            )
             for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
             if is_traceable(tensor)
         ]
@@ -102,7 +112,7 @@ def trace_call(
             recorder.start()
             origins.start()
             with eager_answers(stand_ins):
-                traced = _run(roots, state, stand_ins, recorder, use, mode, chunker, dtype)
+                traced = _run(roots, state, stand_ins, recorder, use, mode, chunker, options.param_dtype)
     randomness.check_generators_are_held(recorder, state.objects)
     traced.attributes = tuple(sorted(use.read))
     traced.ops, traced.value_guards = recorder.ops, values.guards

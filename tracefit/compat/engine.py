@@ -58,3 +58,7 @@ def has_hooks(leaf: Any) -> bool:
 def accumulates_everywhere() -> bool:
     """False in `torch.autograd.grad`, and in a `backward` with `inputs`."""
     return torch.autograd._is_checkpoint_valid()
+
+
+def keeps_graph() -> bool:
+    return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -72,7 +72,9 @@ class JittedModule(ThunderModule):
     def __getattr__(self, name: str) -> Any:
         if name == "generate" and self._is_sharded() and hasattr(self._model, name):
             return _refuse_generate
-        return getattr(vars(self)["_model"], name)
+        value = getattr(vars(self)["_model"], name)
+        # transformers reads it off a weight, which may be offloaded.
+        return (self._forward_fn.device or value) if name == "device" and isinstance(value, torch.device) else value
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Attributes are read from the original module, so a write must reach it too."""
@@ -91,11 +93,15 @@ def _refuse_generate(*args: Any, **kwargs: Any) -> None:
     )
 
 
-def take_over(jitted: ThunderModule, call: Callable[..., Any]) -> None:
-    # Thunder's own references to the weights would keep the originals alive.
+def release_weights(jitted: ThunderModule) -> None:
+    """Thunder's own references to them would keep the originals alive."""
     jitted._overrides_parameters.clear()
     jitted._overrides_buffers.clear()
     jitted._module_cache.clear()
+
+
+def take_over(jitted: ThunderModule, call: Callable[..., Any]) -> None:
+    release_weights(jitted)
     jitted._forward_fn = call
     model = jitted._model
     vars(jitted).update({name: vars(model)[name] for name in _SHARED}, _model=model)

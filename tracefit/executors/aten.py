@@ -72,6 +72,7 @@ def kind_of(op: BoundSymbol) -> Any:
 
 def cast(tensor: Tensor, result: Tensor, tags: Iterable[object]) -> BoundSymbol:
     options = {"dtype": result.torch_dtype, "memory_format": torch.contiguous_format}
+    options |= {} if result.torch_device == tensor.torch_device else {"device": result.torch_device}
     return operator_for(aten._to_copy.default).bind([tensor], result, tags, options)
 
 

@@ -86,6 +86,8 @@ class _Saved(torch.autograd.Function):
             )
         ctx.handover.current().saved = [ctx.others.get(index, value) for index, value in enumerate(ctx.saved_tensors)]
         ctx.maybe_clear_saved_tensors()
+        if not engine.keeps_graph():
+            ctx.others = {}
         return _link(ctx.device), None, None
 
 

@@ -3,18 +3,19 @@
 Rows are dealt as DTensor's `Shard(0)` deals them: `ceil(rows / ranks)` to each rank, and the rest to the last.
 """
 
-import contextlib
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.compat.collectives import all_gather_single, await_release, reduce_scatter_single
-from tracefit.executors.symbols import Named, Operator
+from tracefit.executors.channels import Channel, Footprint, asynchronous
+from tracefit.executors.symbols import Operator
 from tracefit.ir import Tag
 from tracefit.ranks import lost_contact
 
@@ -31,12 +32,11 @@ def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
-@dataclass(eq=False)
-class Pending:
+@dataclass
+class Messages:
     works: list[Any]
     result: Callable[[], torch.Tensor]
     lent: Sequence[torch.Tensor] = ()  # Views that only gloo uses.
-    link: "Link | None" = None
 
 
 def has_native_collectives(device: torch.device, group: dist.ProcessGroup) -> bool:
@@ -54,7 +54,7 @@ def padded(tensor: torch.Tensor, rows: int) -> torch.Tensor:
 
 def _exchange(
     outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor], group: Any, result: Callable[[], torch.Tensor]
-) -> Pending:
+) -> Messages:
     """Each list has a tensor for each rank. Those for this rank are left alone."""
     rank, ranks = group.rank(), group.size()
     sources, targets = (
@@ -64,17 +64,17 @@ def _exchange(
     with lost_contact():
         works = [group.recv([target], peer, _MESSAGE_TAG) for peer, target in targets.items()]
         works += [group.send([source], peer, _MESSAGE_TAG) for peer, source in sources.items()]
-    return Pending(works, result, [*sources.values(), *targets.values()])
+    return Messages(works, result, [*sources.values(), *targets.values()])
 
 
-def start_all_gather(shard: torch.Tensor, rows: int, group: dist.ProcessGroup) -> Pending:
+def start_all_gather(shard: torch.Tensor, rows: int, group: dist.ProcessGroup) -> Messages:
     counts = rows_by_rank(rows, group.size())
     if has_native_collectives(shard.device, group):
         whole = shard.new_empty(counts[0] * len(counts), *shard.shape[1:])
         work = all_gather_single(as_bytes(whole), as_bytes(padded(shard, counts[0])), group, async_op=True)
-        return Pending([work], lambda: whole[:rows])
+        return Messages([work], lambda: whole[:rows])
     if len(counts) == 1:
-        return Pending([], shard.contiguous)
+        return Messages([], shard.contiguous)
 
     whole = shard.new_empty(rows, *shard.shape[1:])
     parts = whole.split(counts)
@@ -82,7 +82,7 @@ def start_all_gather(shard: torch.Tensor, rows: int, group: dist.ProcessGroup) -
     return _exchange([own] * len(counts), parts, group, lambda: whole)
 
 
-def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pending:
+def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Messages:
     """This rank's rows of the mean over ranks."""
     rank, ranks, rest = group.rank(), group.size(), gradient.shape[1:]
     counts = rows_by_rank(len(gradient), ranks)
@@ -90,7 +90,7 @@ def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pe
         result = gradient.new_empty(counts[0], *rest)
         whole = padded(gradient, counts[0] * ranks)
         work = reduce_scatter_single(_real(result), _real(whole), dist.ReduceOp.AVG, group, async_op=True)
-        return Pending([work], lambda: result[: counts[rank]])
+        return Messages([work], lambda: result[: counts[rank]])
 
     rows = gradient.contiguous().split(counts)
     parts = [rows[rank] if peer == rank else torch.empty_like(rows[rank]) for peer in range(ranks)]
@@ -105,28 +105,26 @@ def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pe
     return _exchange(rows, parts, group, mean)
 
 
-def start_all_reduce(gradient: torch.Tensor, group: dist.ProcessGroup) -> Pending:
+def start_all_reduce(gradient: torch.Tensor, group: dist.ProcessGroup) -> Messages:
     """The mean over ranks."""
     total = torch.div(gradient, group.size(), out=gradient.new_empty(gradient.shape))
     lent = total.detach()
     with lost_contact():
-        return Pending([dist.all_reduce(lent, group=group, async_op=True)], lambda: total, [lent])
+        return Messages([dist.all_reduce(lent, group=group, async_op=True)], lambda: total, [lent])
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def finish(pending: Pending) -> torch.Tensor:
-    if pending.link is not None:
-        pending.link.in_flight.remove(pending)
+def finish(messages: Messages) -> torch.Tensor:
     with lost_contact():
-        while pending.works:
-            if work := pending.works.pop():
+        while messages.works:
+            if work := messages.works.pop():
                 work.wait()
             del work
-    await_release(pending.lent)
-    return pending.result()
+    await_release(messages.lent)
+    return messages.result()
 
 
 def from_first_rank(tensor: torch.Tensor, group: dist.ProcessGroup, device: torch.device) -> torch.Tensor:
@@ -141,48 +139,26 @@ def from_first_rank(tensor: torch.Tensor, group: dist.ProcessGroup, device: torc
     return value
 
 
-class Link(Named):
-    """A process group as a trace names it, with the number of collectives that have started on it."""
+class Link(Channel):
+    """A process group as a trace names it."""
 
     def __init__(self, name: str, group: dist.ProcessGroup) -> None:
         super().__init__(name)
         self.group = group
-        self.started = 0
-        self.in_flight: list[Pending] = []
-
-    def drain(self) -> None:
-        """After an error. A message must not arrive in memory that has been freed."""
-        while self.in_flight:
-            with contextlib.suppress(RuntimeError):
-                finish(self.in_flight[0])
 
 
-def _collective(name: str, start: Callable[..., Pending]) -> Operator:
+def _collective(name: str, start: Callable[..., Messages]) -> Operator:
     """Its arguments in a trace are those of `start`, with a `Link` for the group."""
-
-    def counted(*args: Any) -> Pending:
-        *others, link = args
-        pending = start(*others, link.group)
-        pending.link = link
-        link.started += 1
-        link.in_flight.append(pending)
-        return pending
-
-    return Operator(name, counted, [Tag.ASYNC])
+    return asynchronous(name, lambda *args: functools.partial(finish, start(*args[:-1], args[-1].group)))
 
 
 all_gather = _collective("all_gather", start_all_gather)
 reduce_scatter = _collective("reduce_scatter", start_reduce_scatter)
 all_reduce = _collective("all_reduce", start_all_reduce)
-wait = Operator("wait", finish, [Tag.WAIT])
 
 
-class Footprint(NamedTuple):
-    """The memory of an op from its start until it is awaited."""
-
-    result: int | None  # None if the result is the input itself.
-    beside: int = 0
-    holds_input: bool = False
+def is_collective(op: BoundSymbol) -> bool:
+    return Tag.ASYNC in op.tags and bool(op.args) and isinstance(op.args[-1], Link)
 
 
 def footprint(op: BoundSymbol, input_bytes: int) -> Footprint:

@@ -62,6 +62,7 @@ def _spread(parameter: Any, shape: torch.Size, dims: Sequence[int]) -> DTensor:
 def _keep(gradient: torch.Tensor, inputs: Sequence[Any], index: int, dims: Sequence[int]) -> DTensor | None:
     """`dims` are the mesh dimensions over which gradients are averaged."""
     parameter = inputs[index]
+    gradient = gradient.to(parameter.device)
     if parameter.grad is not None and not is_unsynced(parameter):
         parameter.grad = _spread(parameter, gradient.shape, dims)
     if can_add_in_place(parameter):
@@ -76,7 +77,7 @@ def _merge(gradient: torch.Tensor, inputs: Sequence[Any], index: int, dims: Sequ
     parameter = inputs[index]
     if not can_merge(parameter):
         return gradient.to(parameter.dtype)
-    total, parameter.grad = dtensor.local(parameter.grad), None
+    total, parameter.grad = dtensor.local(parameter.grad).to(gradient.device), None
     return torch.add(gradient, total, alpha=_count(parameter, dims), out=total).to(parameter.dtype)
 
 

@@ -1,7 +1,7 @@
 """Giving each tensor of a model its place: this rank's shard goes in, and the original is freed."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 from tracefit.compat import engine
 from tracefit.errors import TracefitError
 from tracefit.executors.collectives import from_first_rank
+from tracefit.executors.offload.tier import Tier
 from tracefit.materialize.progress import progress
 from tracefit.materialize.slots import Slot
 from tracefit.materialize.source import Source
@@ -20,7 +21,9 @@ from tracefit.transforms.sharding.layout import Layout
 _replaced = WeakTensorKeyDictionary()
 
 
-def build(slots: Sequence[Slot], layout: Layout, source: Source, device: torch.device) -> None:
+def build(
+    slots: Sequence[Slot], layout: Layout, source: Source, device: torch.device, tiers: Mapping[str, Tier]
+) -> None:
     """What can fail comes first, and nothing is installed until it has worked on every rank."""
     parts: dict[Slot, torch.Tensor] = {}
     stored = [slot for slot in slots if source.is_stored(slot)]
@@ -29,15 +32,20 @@ def build(slots: Sequence[Slot], layout: Layout, source: Source, device: torch.d
     with torch.no_grad(), progress("Loading" if stored else "Initialising", total, layout) as bar:
         with layout.ranks.together():
             for slot in stored:
-                parts[slot] = source.read(slot, device)
+                tier = tiers.get(slot.name)
+                parts[slot] = tier.house(source.read(slot, torch.device("cpu"))) if tier else source.read(slot, device)
                 bar.update(slot.tensor.nbytes)
         # A generator's stream cannot be entered midway, so every rank would have to draw all that the first one does.
         for slot in made:
             with layout.ranks.together():
                 whole = source.initial_value(slot) if layout.is_first else slot.tensor
-            parts[slot] = _own_part(whole, layout.rows_of(slot), layout, device)
+            parts[slot] = _housed(_own_part(whole, layout.rows_of(slot), layout, device), tiers.get(slot.name), layout)
             del whole
             bar.update(slot.tensor.nbytes)
+        for slot in slots:
+            if slot.name in tiers and slot not in parts:
+                rows = layout.rows_of(slot)
+                parts[slot] = _housed(_own_part(slot.tensor.detach(), rows, layout, device), tiers[slot.name], layout)
         source.finish()
 
         for slot in slots:
@@ -55,6 +63,13 @@ def _own_part(whole: torch.Tensor, rows: range | None, layout: Layout, device: t
     part = whole.to(device) if group is None else from_first_rank(whole, group, device)
     part = part if rows is None else part[rows.start : rows.stop]
     return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
+
+
+def _housed(part: torch.Tensor, tier: Tier | None, layout: Layout) -> torch.Tensor:
+    if tier is None:
+        return part
+    with layout.ranks.together():
+        return tier.house(part)
 
 
 def _install(slot: Slot, local: torch.Tensor, layout: Layout) -> None:

@@ -87,7 +87,9 @@ def parameter_names(module: nn.Module, optimizer: torch.optim.Optimizer) -> list
 
 def generators(module: nn.Module) -> dict[str, torch.Generator]:
     """The default ones of the CPU and of the model's device, by device type."""
-    devices = [torch.device("cpu"), *(each.device for each in module.parameters())]
+    devices = [torch.device("cpu"), *(each.device for each in (*module.parameters(), *module.buffers()))]
+    if torch.cuda.is_initialized():  # Weights that are offloaded do not show where the model computes.
+        devices.insert(0, torch.device("cuda", torch.cuda.current_device()))
     return {device.type: default_generator(device) for device in dict.fromkeys(devices)}
 
 

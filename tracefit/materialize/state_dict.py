@@ -35,6 +35,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 def whole(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     """A CPU copy of all of a sharded tensor, or of the first rank's value of any other. Every rank must call it."""
     local, group = dtensor.local(tensor).detach(), layout.ranks.group
+    if layout.mesh is not None and local.device.type != layout.mesh.device_type:
+        local = local.to(layout.mesh.device_type)
     if isinstance(tensor, DTensor) and local.shape != tensor.shape:
         return finish(start_all_gather(local, len(tensor), layout.shard_group)).cpu()
     return (local if group is None else from_first_rank(local, group, local.device)).to("cpu", copy=True)

@@ -1,6 +1,6 @@
 """A report on the plan that a model last ran with."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -8,9 +8,11 @@ from thunder.core.symbol import BoundSymbol
 from torch import nn
 
 from tracefit.errors import TracefitError
-from tracefit.executors import buckets
+from tracefit.executors.offload.ops import fetch
+from tracefit.executors.offload.tier import Tier
 from tracefit.ir import Tag
 from tracefit.transforms.memory.budget import format_bytes, unit_for
+from tracefit.transforms.memory.costs import computes
 from tracefit.transforms.memory.simulate import Timeline
 from tracefit.transforms.sharding.bucket import weight_gathers
 
@@ -39,10 +41,13 @@ def explain(model: nn.Module) -> Report:
     if timeline.held_output_bytes:
         lines.append(f"Keeping the other outputs adds {format_bytes(timeline.held_output_bytes)}.")
     if timeline.backward_ops:
-        counts = f"{sum(map(_computes, again))} of {sum(map(_computes, timeline.forward_ops))}"
+        counts = f"{sum(map(computes, again))} of {sum(map(computes, timeline.forward_ops))}"
         lines.append(f"Saved for backward: {format_bytes(timeline.saved_bytes)}. Recomputed: {counts} ops.")
     if gathered := _gathered(timeline.forward_ops):
         lines.append(f"Gathered again in backward: {len(_gathered(again))} of {len(gathered)} weights.")
+    lines += (line for tier in runner.tiers for line in _describe_tier(tier, timeline))
+    if extra := timeline.extra_seconds():
+        lines.append(f"Recomputing and copying add an estimated {1000 * extra:.2f} ms.")
     if device.type == "cuda":
         live, reserved = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
         lines.append(
@@ -51,14 +56,20 @@ def explain(model: nn.Module) -> Report:
     return Report(timeline.peak, timeline.held_output_bytes, "\n".join(lines))
 
 
+def _describe_tier(tier: Tier, timeline: Timeline) -> Iterator[str]:
+    sizes = [size for each, size in timeline.offloaded if each is tier]
+    fetched = sum(
+        op.args[0].example_bytes for op in timeline.forward_ops if op.sym is fetch.symbol and op.args[-1] is tier
+    )
+    weights = f", and {format_bytes(fetched)} of weights" * bool(fetched)
+    yield f"Offloaded to {tier}: {len(sizes)} saved tensors of {format_bytes(sum(sizes))}{weights}."
+    if (pool := tier.pool).reserved or pool.pageable:
+        rest = f" Past that limit, up to {format_bytes(pool.pageable)} went to pageable memory." * bool(pool.pageable)
+        yield f"Pinned: {format_bytes(pool.reserved)} of at most {format_bytes(pool.limit)}.{rest}"
+
+
 def _gathered(ops: Iterable[BoundSymbol]) -> set[str]:
     return {name for _, cargo in weight_gathers(ops) for name in cargo.weights}
-
-
-def _computes(op: BoundSymbol) -> bool:
-    if op.sym in (buckets.pack_shards.symbol, buckets.unpack_weights.symbol) or Tag.TRANSIENT in op.tags:
-        return False
-    return Tag.OVERWRITES in op.tags or not op.tags & {Tag.VIEW, Tag.ASYNC, Tag.WAIT, Tag.EFFECT}
 
 
 def describe_peak(timeline: Timeline) -> str:

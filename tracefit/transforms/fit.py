@@ -5,7 +5,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Hashable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,7 +15,8 @@ from tracefit.ir import ops_of
 from tracefit.report.explain import describe_peak
 from tracefit.transforms.memory.blocks import Blocks
 from tracefit.transforms.memory.budget import enough_for, format_bytes
-from tracefit.transforms.memory.describe import describe
+from tracefit.transforms.memory.costs import copy_seconds
+from tracefit.transforms.memory.describe import describe, price_offloads
 from tracefit.transforms.memory.planner import Peaks, Planner
 from tracefit.transforms.memory.simulate import Timeline
 from tracefit.transforms.pipeline import Choices, Pipeline, Program
@@ -40,8 +41,17 @@ class NoPlan(NamedTuple):
     message: str
 
 
+class _Saving(NamedTuple):
+    recomputed: frozenset[str] = frozenset()
+    offloaded: frozenset[str] = frozenset()
+
+
+_NONE = _Saving()
+Timelines = Callable[[_Saving, int], Timeline]
+
+
 class Fitter:
-    """Each rank chooses what to recompute for its own sizes, since that never changes the collectives.
+    """Each rank chooses what to recompute and offload for its own sizes, since that never changes the collectives.
 
     What does change them is a `level` that ranks agree on. 0 overlaps nothing; 1 gathers one bucket ahead.
     Higher ones spend what is left of the budget: on more prefetching, then on keeping the last segments' weights.
@@ -50,7 +60,7 @@ class Fitter:
     def __init__(self, pipeline: Pipeline, budget: int) -> None:
         self._pipeline, self._budget = pipeline, budget
         self._planner = Planner()
-        self._chosen: dict[Situation, tuple[frozenset[str], int]] = {}
+        self._chosen: dict[Situation, tuple[_Saving, int]] = {}
         self._programs: dict[Choices, Program] = {}
         self._checked: set[tuple[Situation, Choices]] = set()
         self._blocks = Blocks(ops_of(pipeline.joint), pipeline.weights)
@@ -69,7 +79,7 @@ class Fitter:
         return self._chosen[situation][1]
 
     def program(self, situation: Situation, level: int) -> Program:
-        choices = self._choices(self._chosen[situation][0], level)
+        choices = self._choices(situation, self._chosen[situation][0], level)
         program = self._program(choices, is_kept=True)
         if (situation, choices) not in self._checked:
             self.check(program, situation)
@@ -82,7 +92,7 @@ class Fitter:
         planned, situation = situation.sync, dataclasses.replace(situation, sync=sync or situation.sync)
         if _need(program.timeline(situation, present)) > self._budget:
             # A larger budget buys a plan that saves more, so only what the largest plan needs is sure to be enough.
-            largest = self._program(self._choices(frozenset(), 2 + len(self._gathers.by_segment)), is_kept=False)
+            largest = self._program(self._choices(situation, _NONE, 2 + len(self._gathers.by_segment)), is_kept=False)
             reason = _OTHER_OUTPUTS if situation.sync is planned else _OTHER_SYNC
             raise TracefitError(f'{reason}, or try Fit("{enough_for(_need(largest.timeline(situation, present)))}").')
 
@@ -95,61 +105,56 @@ class Fitter:
                 del self._programs[next(iter(self._programs))]
         return program
 
-    def _choices(self, recomputed: frozenset[str], level: int) -> Choices:
+    def _choices(self, situation: Situation, saving: _Saving, level: int) -> Choices:
         by_segment = list(self._gathers.by_segment.values())
         kept = max(0, level - 2)
         return Choices(
-            recomputed,
+            saving.recomputed,
+            saving.offloaded | self._pipeline.routed(situation),
             self._gathers.vectors.union(*by_segment[:kept]),
             tuple(item for names in by_segment[kept:] for item in names.items()),
             overlap=min(level, 2),
             is_fitted=True,
         )
 
-    def _choose(self, situation: Situation) -> tuple[frozenset[str], int] | NoPlan:
-        timelines: dict[Choices, Timeline] = {}
+    def _choose(self, situation: Situation) -> tuple[_Saving, int] | NoPlan:
+        @functools.cache
+        def timeline(saving: _Saving, level: int) -> Timeline:
+            return self._program(self._choices(situation, saving, level), saving == _NONE).timeline(situation)
 
-        def timeline(recomputed: frozenset[str], level: int) -> Timeline:
-            choices = self._choices(recomputed, level)
-            if choices not in timelines:
-                timelines[choices] = self._program(choices, is_kept=not recomputed).timeline(situation)
-            return timelines[choices]
-
-        lowest = int(self._pipeline.is_sharded)
-        for recomputed in sorted(dict.fromkeys([frozenset(), *(each.recomputed for each in self._programs)]), key=len):
-            if (_WASTEFUL * self._budget if recomputed else 0) <= _need(timeline(recomputed, lowest)) <= self._budget:
-                return recomputed, self._raised(situation, recomputed, lowest, timeline)
+        lowest = int(self._pipeline.moves_tensors)
+        earlier = dict.fromkeys([_NONE, *(saving for saving, _ in list(self._chosen.values())[-_MOST_PROGRAMS:])])
+        for saving in sorted(earlier, key=lambda each: sum(map(len, each))):
+            if (0 if saving == _NONE else _WASTEFUL * self._budget) <= _need(timeline(saving, lowest)) <= self._budget:
+                return saving, self._raised(situation, saving, lowest, timeline)
         for level in range(lowest, -1, -1):
-            recomputed = self._plan(situation, functools.partial(timeline, level=level))
-            if _need(timeline(recomputed, level)) <= self._budget:
-                return recomputed, self._raised(situation, recomputed, level, timeline)
-        return self._refusal(timeline(recomputed, 0), situation)
+            saving = self._plan(situation, level, timeline)
+            if _need(timeline(saving, level)) <= self._budget:
+                return saving, self._raised(situation, saving, level, timeline)
+        return self._refusal(timeline(saving, 0), situation)
 
-    def _plan(self, situation: Situation, timeline: Callable[[frozenset[str]], Timeline]) -> frozenset[str]:
-        forward, backward = self._plain
-        if backward is None or _need(timeline(frozenset())) <= self._budget:
-            return frozenset()
-        fixed = dict.fromkeys(self._gathers.pinned, False) | self._pipeline.fixed
-        graph = describe(
-            (forward, backward),
-            self._blocks,
-            situation.sizes(),
-            fixed,
-            self._pipeline.transient | self._pipeline.weights.keys(),
-        )
+    def _plan(self, situation: Situation, level: int, timeline: Timelines) -> _Saving:
+        (forward, backward), pipeline, sizes = self._plain, self._pipeline, situation.sizes()
+        if backward is None:
+            return _NONE
+        fixed = dict.fromkeys(self._gathers.pinned, False) | pipeline.fixed
+        graph = describe((forward, backward), self._blocks, sizes, fixed, pipeline.transient | pipeline.weights.keys())
+        price = functools.partial(copy_seconds, tier=pipeline.movable.spare, device=situation.device)
+        price_offloads(graph, pipeline.routed(situation), pipeline.movable.free(sizes), price)
+        ops = graph.nodes(data="op")
 
-        def values(repeated: frozenset[Hashable]) -> frozenset[str]:
-            """Their results, apart from those that another segment reads, and those that are recomputed anyway."""
-            ops = graph.nodes(data="op")
-            return frozenset(
+        def saving(chosen: frozenset[Any]) -> _Saving:
+            """Ops stand for their results, unless another segment reads those or they are recomputed anyway."""
+            recomputed = frozenset(
                 name
-                for node in repeated
+                for node in filter(ops.__getitem__, chosen)
                 for name in graph.succ[node]
                 if name not in fixed and all(ops[user].segment == ops[node].segment for user in graph.succ[name])
             )
+            return _Saving(recomputed, frozenset(node for node in chosen if ops[node] is None))
 
-        def simulate(repeated: frozenset[Hashable]) -> Peaks:
-            result = timeline(values(repeated))
+        def simulate(chosen: frozenset[Hashable]) -> Peaks:
+            result = timeline(saving(chosen), level)
             segments = [*self._blocks.of(result.forward_ops, False)]
             segments += (self._blocks.count + each for each in self._blocks.of(result.backward_ops, True))
             beside = _need(result) - result.peak
@@ -158,23 +163,17 @@ class Fitter:
                 peaks[segment] = max(peaks[segment], size + beside)
             return peaks[: self._blocks.count], peaks[self._blocks.count :], _need(result)
 
-        return values(self._planner.plan(graph, self._budget, simulate).repeated)
+        return saving(self._planner.plan(graph, self._budget, simulate).repeated)
 
-    def _raised(
-        self,
-        situation: Situation,
-        recomputed: frozenset[str],
-        level: int,
-        timeline: Callable[[frozenset[str], int], Timeline],
-    ) -> int:
+    def _raised(self, situation: Situation, saving: _Saving, level: int, timeline: Timelines) -> int:
         if level == 0:
             return 0
         sizes, weights = situation.sizes(), self._pipeline.weights
         extras = [max(map(sizes.bytes, weights.values()), default=0)]
         extras += (sum(sizes.bytes(weights[name]) for name in names) for names in self._gathers.by_segment.values())
-        spare = self._budget - _need(timeline(recomputed, level))
+        spare = self._budget - _need(timeline(saving, level))
         level += sum(total <= spare for total in itertools.accumulate(extras))
-        while _need(timeline(recomputed, level)) > self._budget:
+        while _need(timeline(saving, level)) > self._budget:
             level -= 1
         return level
 
@@ -182,7 +181,13 @@ class Fitter:
         need, held = _need(smallest), smallest.held_output_bytes
         outputs = f" Outputs other than the loss add {format_bytes(held)}." if 100 * held > need else ""
         has_logits = any("nll_loss" in op.sym.name for op in smallest.forward_ops)
-        ways = ["FSDP() on more ranks", *["ChunkedLoss()"] * has_logits, "or a smaller batch"]
+        is_new = self._pipeline.movable.spare is None and bool(smallest.backward_ops)
+        ways = [
+            "FSDP() on more ranks",
+            *["ChunkedLoss()"] * has_logits,
+            *["offload_to="] * is_new,
+            "or a smaller batch",
+        ]
         if situation.sync is not Sync.REDUCE:
             note = "Under no_sync(), each rank keeps whole gradients. Without it, they accumulate in their shards."
         elif present := situation.resident.gradients:

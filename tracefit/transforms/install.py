@@ -20,11 +20,12 @@ from tracefit.materialize.source import Source
 from tracefit.ranks import Claim, is_launched, local_device, start_process_group
 from tracefit.transforms.fit import check_device
 from tracefit.transforms.memory.budget import parse_bytes
-from tracefit.transforms.requests import FSDP, Fit, Materialize, Request, first_of
+from tracefit.transforms.requests import FSDP, Fit, Materialize, Offload, Request, first_of
 from tracefit.transforms.runner import Runner, regions_of
 from tracefit.transforms.sharding.layout import Layout
 from tracefit.transforms.sharding.policy import Policy
 from tracefit.transforms.situation import optimizer_for
+from tracefit.transforms.tiers import Tiers
 
 
 def install(jitted: ThunderModule) -> None:
@@ -35,7 +36,7 @@ def install(jitted: ThunderModule) -> None:
     fsdp, materialize = first_of(transforms, FSDP), first_of(transforms, Materialize)
 
     device = _device(model, fsdp, materialize)
-    layout = _layout(fsdp, device)
+    layout = _layout(fsdp, device, any(isinstance(each, Offload) and each.parameters for each in transforms))
     with layout.ranks.together("Every rank must build the same model and pass the same transforms.") as vote:
         _check_transforms(transforms)
         thunder_module.check_options(jitted)
@@ -45,15 +46,17 @@ def install(jitted: ThunderModule) -> None:
             check_device(parse_bytes(fit.budget), device)
             if fit.optimizer is not None:
                 optimizer_for(fit.optimizer, [each for each in model.parameters() if each.requires_grad][:1], device)
-        slots = slots_of(model) if materialize or layout.mesh else []
+        tiers = Tiers(model, transforms, device)
+        slots = slots_of(model) if materialize or layout.mesh or tiers.of_parameter else []
         source = Source(model, slots, layout)
         if materialize is not None:
             source.plan(materialize.checkpoint, tuple(materialize.allow_missing), materialize.seed)
-        policy = Policy(fsdp or FSDP(), model, layout, device)
+        policy = Policy(fsdp or FSDP(), model, layout, tiers)
         vote.claim = Claim([*_describe(transforms, regions), *policy.describe(), *map(source.describe, slots)])
 
+    thunder_module.release_weights(jitted)
+    build(slots, layout, source, device, tiers.of_parameter)
     thunder_module.take_over(jitted, Runner(model, layout.ranks, policy, transforms, thunder.compile_stats(jitted)))
-    build(slots, layout, source, device)
     if fit is not None and fit.optimizer is not None:  # Now, so that trying it out adds nothing to the first step.
         optimizer_for(fit.optimizer, list(model.parameters()), device)
 
@@ -98,10 +101,10 @@ def _device(model: nn.Module, fsdp: FSDP | None, materialize: Materialize | None
     return local_device() if asked is None or asked == torch.device("cuda") else asked
 
 
-def _layout(fsdp: FSDP | None, device: torch.device) -> Layout:
+def _layout(fsdp: FSDP | None, device: torch.device, has_host_weights: bool) -> Layout:
     if fsdp is None or (fsdp.mesh is None and not is_launched()):
         return Layout.on(None)
-    start_process_group(device)
+    start_process_group(device, has_host_weights)
     dtensor.support_optimizers()
     mesh: DeviceMesh = fsdp.mesh or init_device_mesh(device.type, (dist.get_world_size(),))
     if mesh.get_coordinate() is None:

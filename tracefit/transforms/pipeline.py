@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.capture.joint import Capture
 from tracefit.executors import unsynced
+from tracefit.executors.collectives import is_collective
 from tracefit.executors.lockstep import in_lockstep
 from tracefit.executors.unsynced import Sync
 from tracefit.ir import Cargo, Reach, ops_of, results_of, tag_of
@@ -19,13 +20,14 @@ from tracefit.ranks import Claim, Ranks
 from tracefit.transforms.deliver import deliver_gradients
 from tracefit.transforms.free import del_last_used
 from tracefit.transforms.memory.costs import profile_of
+from tracefit.transforms.memory.offload import Movable, offload_saved
 from tracefit.transforms.memory.recompute import Region, Values, rematerialize
 from tracefit.transforms.memory.reuse import reuse_buffers
 from tracefit.transforms.memory.simulate import Timeline
+from tracefit.transforms.overlap import overlap_collectives, overlap_copies
 from tracefit.transforms.prune import prune_gradients
 from tracefit.transforms.sharding.bucket import bucket_gathers
 from tracefit.transforms.sharding.gather import gather_weights
-from tracefit.transforms.sharding.overlap import overlap_collectives
 from tracefit.transforms.sharding.reduce import reduce_gradients
 from tracefit.transforms.sharding.sharding import Sharding
 from tracefit.transforms.situation import Situation
@@ -33,6 +35,7 @@ from tracefit.transforms.split import split
 from tracefit.transforms.verify import verify, verify_effects
 
 Pass = Callable[[TraceCtx], TraceCtx]
+_MOST_SIZES = 256
 
 
 @dataclass(frozen=True)
@@ -40,6 +43,7 @@ class Choices:
     """What `Fit` decides, beyond what `Rematerialize` and `FSDP` have fixed."""
 
     recomputed: frozenset[str] = frozenset()
+    offloaded: frozenset[str] = frozenset()
     kept_weights: frozenset[str] = frozenset()
     gathered_before: tuple[tuple[str, str], ...] = ()  # A weight, and a result of the backward op that it precedes.
     overlap: int = 2  # 0 has no buckets and nothing in flight, 1 one collective in flight, and 2 the device's window.
@@ -60,10 +64,20 @@ class Pipeline:
     """The passes that come before any choice about memory, and the facts that those choices start from."""
 
     def __init__(
-        self, name: str, captured: Capture, ranks: Ranks, sharding: Sharding | None, regions: Sequence[Region]
+        self,
+        name: str,
+        captured: Capture,
+        ranks: Ranks,
+        sharding: Sharding | None,
+        regions: Sequence[Region],
+        movable: Movable,
     ) -> None:
         self.name, self.ranks, self.sharding = name, ranks, sharding
         self.is_sharded = sharding is not None and sharding.links is not None
+        self.movable = movable
+        self.has_tiers = movable.has_tiers or any(each.tier for each in (sharding.held.values() if sharding else ()))
+        self.moves_tensors = self.is_sharded or self.has_tiers
+        self._routed: dict[Hashable, frozenset[str]] = {}
         self._arguments = [arg.name for arg in captured.trace.args]
         self.traces = _run([captured.trace], [functools.partial(gather_weights, sharding=sharding)] if sharding else [])
         self.joint = self.traces[-1]
@@ -82,6 +96,14 @@ class Pipeline:
         reaches = [reach.outputs for op in ops_of(self.joint) if (reach := tag_of(op, Reach))]
         losses.sort(key=lambda index: -sum(mask >> index & 1 for mask in reaches))
         self.likely = sum(1 << index for index in losses[:1] or differentiable)
+
+    def routed(self, situation: Situation) -> frozenset[str]:
+        """What `Offload` moves at these sizes."""
+        if situation.symbols not in self._routed:
+            if len(self._routed) >= _MOST_SIZES:
+                self._routed.clear()
+            self._routed[situation.symbols] = self.movable.fixed(situation.sizes())
+        return self._routed[situation.symbols]
 
     def split(self, joint: TraceCtx) -> tuple[TraceCtx, TraceCtx | None]:
         forward, backward = split(joint)
@@ -104,15 +126,20 @@ class Program:
     def __init__(self, pipeline: Pipeline, choices: Choices) -> None:
         self._pipeline, self.choices = pipeline, choices
         self._joints = [pipeline.joint]
-        if pipeline.sharding or pipeline.has_regions or choices.recomputed:
-            recomputed = pipeline.values.recomputed(choices.recomputed, choices.kept_weights)
+        if pipeline.sharding or pipeline.has_regions or choices.recomputed or choices.offloaded:
+            recomputed = pipeline.values.recomputed(choices.recomputed, choices.kept_weights, choices.offloaded)
             self._joints.append(rematerialize(pipeline.joint, recomputed, choices.gathered_before))
+        if choices.offloaded:
+            self._joints.append(offload_saved(self._joints[-1], pipeline.movable.tiers(choices.offloaded)))
         self._passes: list[Pass] = [reuse_buffers] if choices.is_fitted else []
         self._bucket_bytes = pipeline.profile.bucket if choices.overlap else 0
         if pipeline.is_sharded and choices.overlap:
             window = pipeline.profile.window if choices.overlap > 1 else 1
             self._passes.append(functools.partial(bucket_gathers, most_bytes=self._bucket_bytes))
             self._passes.append(functools.partial(overlap_collectives, window=window))
+        if pipeline.has_tiers and choices.overlap:
+            window = pipeline.profile.copy_window if choices.overlap > 1 else 1
+            self._passes.append(functools.partial(overlap_copies, window=window))
         forward, self._backward = split(self._joints[-1])
         self._forward_traces = _run([forward], self._passes)
         self._backward_traces: dict[tuple[int, Sync], list[TraceCtx]] = {}
@@ -161,7 +188,7 @@ class Program:
         collectives = (
             f"{op.sym.name} for {', '.join(cargo.weights)}"
             for op in ops_of(traces[-1])
-            if (cargo := tag_of(op, Cargo)) and op.sym is not unsynced.merge.symbol
+            if (cargo := tag_of(op, Cargo)) and (is_collective(op) or op.sym is unsynced.keep.symbol)
         )
         function = in_lockstep(traces[-1], self._pipeline.ranks)
         return Compiled([*earlier, *traces], function, Claim([what, *collectives]))

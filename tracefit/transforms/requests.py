@@ -31,12 +31,6 @@ class Request(Transform):
         raise TracefitError(f"{type(self).__name__} needs an nn.Module. Wrap the function and its weights in one.")
 
 
-def _not_built(request: Request, **options: object) -> None:
-    for name, value in options.items():
-        if value is not None:
-            raise TracefitError(f"{type(request).__name__}({name}=...) is not supported yet. Leave it out.")
-
-
 @dataclass(frozen=True)
 class FSDP(Request):
     """Shard parameters and gradients over the ranks of `mesh`, by default all of them.
@@ -114,6 +108,34 @@ def _overloads(op: object) -> list[OpOverload]:
 
 
 @dataclass(frozen=True)
+class Offload(Request):
+    """Move what `modules` save for the backward pass to host memory, or to the folder `to`. Tensors under 64 KiB stay.
+
+    With `parameters`, their weights live there too: all of the model's, if no `modules` are named. `pinned_limit` caps
+    the pinned host memory.
+    """
+
+    modules: Selection = None
+    _: KW_ONLY
+    to: str | os.PathLike[str] | None = None
+    parameters: bool = False
+    pinned_limit: int | float | str | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "modules", selectors_of(self.modules))
+        _check_place("to", self.to)
+        if not isinstance(self.parameters, bool):
+            raise TracefitError(f"`parameters` must be True or False, not {self.parameters!r}. `modules` chooses them.")
+        if self.pinned_limit is not None:
+            parse_bytes(self.pinned_limit, "pinned_limit", least=0)
+
+
+def _check_place(name: str, place: object) -> None:
+    if place is not None and not (isinstance(place, str | os.PathLike) and os.fspath(place)):
+        raise TracefitError(f'`{name}` takes a folder, or "cpu" for host memory, not {place!r}.')
+
+
+@dataclass(frozen=True)
 class Materialize(Request):
     """Build a meta-device model straight into this rank's shards, from `checkpoint` or else as its constructor would.
 
@@ -159,7 +181,8 @@ class ChunkedLoss(Request):
 class Fit(Request):
     """Choose the fastest plan whose peak stays within `budget`: bytes, or text such as "20GiB".
 
-    `optimizer` is a class, or a function of the parameters, whose state and step must fit too.
+    `optimizer` is a class, or a function of the parameters, whose state and step must fit too. With `offload_to`, which
+    is "cpu" or a folder, saved tensors may also move there.
     """
 
     budget: int | float | str
@@ -168,7 +191,7 @@ class Fit(Request):
     offload_to: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        _not_built(self, offload_to=self.offload_to)
+        _check_place("offload_to", self.offload_to)
         parse_bytes(self.budget)
         if self.optimizer is not None and not callable(self.optimizer):
             raise TracefitError(

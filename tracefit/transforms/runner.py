@@ -22,6 +22,7 @@ from tracefit.executors.unsynced import Sync
 from tracefit.ranks import Claim, Ranks
 from tracefit.transforms.fit import Fitter, NoPlan
 from tracefit.transforms.memory.budget import parse_bytes
+from tracefit.transforms.memory.offload import Movable
 from tracefit.transforms.memory.recompute import Region
 from tracefit.transforms.memory.simulate import Timeline
 from tracefit.transforms.pipeline import Choices, Pipeline, Program
@@ -31,6 +32,7 @@ from tracefit.transforms.sharding.policy import Policy
 from tracefit.transforms.situation import Situation, situation_of
 
 _ADVICE = "Every rank must call the model as often, in the same mode, and use the same parameters in the same order."
+_MOST_PROGRAMS = 16
 _serial_numbers = itertools.count(1)
 
 
@@ -52,7 +54,7 @@ def regions_of(model: nn.Module, requests: Sequence[Any]) -> list[Region]:
 @dataclass(frozen=True)
 class _Entry:
     step: Step
-    plans: Program | Fitter
+    plans: Callable[[Situation], Program] | Fitter
 
 
 @dataclass
@@ -73,7 +75,9 @@ class Runner:
         self.budget = None if fit is None else parse_bytes(fit.budget)
         self._optimizer = None if fit is None else fit.optimizer
         fsdp = first_of(requests, FSDP) or FSDP()
-        self._cache: Cache[_Entry] = Cache(Options(first_of(requests, ChunkedLoss) is not None, fsdp.param_dtype))
+        self.tiers, self.device = policy.tiers.all(), policy.tiers.device if policy.tiers.of_parameter else None
+        options = Options(first_of(requests, ChunkedLoss) is not None, fsdp.param_dtype, self.device)
+        self._cache: Cache[_Entry] = Cache(options)
         self._last: _Run | None = None
         # Two models of one structure issue the same collectives, and ranks that mixed them up would mix their weights.
         self._name = ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
@@ -102,12 +106,14 @@ class Runner:
             step, plans = entry.step, entry.plans
             step.check(state)
             tensors = step.tensors(state)
-            situation = situation_of(self._model, tensors, step.symbols(state), self._optimizer, self._sync(tensors))
+            situation = situation_of(
+                self._model, tensors, step.symbols(state), self._optimizer, self._sync(tensors), self._policy.tiers
+            )
             if isinstance(plans, Fitter):
                 level = plans.highest_level(situation)
             else:
-                run = _Run(plans, situation, None)
-                vote.claim = plans.forward.claim
+                run = _Run(plans(situation), situation, None)
+                vote.claim = run.program.forward.claim
         if isinstance(plans, Fitter):
             agreed = ranks.least(-1 if isinstance(level, NoPlan) else level)
             if agreed < 0:  # The budget to suggest is that of the rank that needs most.
@@ -123,10 +129,12 @@ class Runner:
 
     def _compile(self, captured: Capture) -> _Entry:
         sharding, regions = self._policy.sharding_of(captured, self._model), regions_of(self._model, self._requests)
-        pipeline = Pipeline(self._name, captured, self._ranks, sharding, regions)
-        return _Entry(
-            Step(captured), Program(pipeline, Choices()) if self.budget is None else Fitter(pipeline, self.budget)
-        )
+        movable = Movable(captured.trace, self._policy.tiers.routes, self._policy.tiers.spare)
+        pipeline = Pipeline(self._name, captured, self._ranks, sharding, regions, movable)
+        if self.budget is not None:
+            return _Entry(Step(captured), Fitter(pipeline, self.budget))
+        program = functools.lru_cache(_MOST_PROGRAMS)(lambda offloaded: Program(pipeline, Choices(offloaded=offloaded)))
+        return _Entry(Step(captured), lambda situation: program(pipeline.routed(situation)))
 
     def _sync(self, tensors: Sequence[torch.Tensor | None]) -> Sync:
         if self._ranks.count > 1 and not self._syncs:

@@ -13,6 +13,7 @@ from tracefit.executors.unsynced import Sync, can_merge
 from tracefit.transforms.memory.costs import Sizes
 from tracefit.transforms.memory.optimizer import MakeOptimizer, optimizer_bytes
 from tracefit.transforms.memory.simulate import Resident
+from tracefit.transforms.tiers import Tiers
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Situation:
 
 def optimizer_for(make: MakeOptimizer, parameters: Sequence[torch.Tensor], device: torch.device) -> tuple[int, int]:
     shards = [dtensor.local(each) for each in parameters if each.requires_grad]
+    shards = [each for each in shards if each.is_meta or each.device.type == device.type]
     return optimizer_bytes(make, tuple((each.numel(), each.dim(), each.dtype) for each in shards), device.type)
 
 
@@ -37,13 +39,16 @@ def situation_of(
     symbols: Mapping[str, int],
     optimizer: MakeOptimizer | None,
     sync: Sync,
+    tiers: Tiers,
 ) -> Situation:
     parameters = list(model.parameters())
     own = {id(each): each for each in (*parameters, *model.buffers())}
     device = next((each.device for each in (*own.values(), *inputs)), torch.device("cpu"))
+    device = tiers.device if tiers.of_parameter else device
 
     def size(tensor: torch.Tensor | None) -> int:
-        return dtensor.local(tensor).nbytes if tensor is not None and tensor.device.type == device.type else 0
+        is_here = tensor is not None and tensor.device.type == device.type and not tiers.maps(dtensor.local(tensor))
+        return dtensor.local(tensor).nbytes if tensor is not None and is_here else 0
 
     state, step = (0, None) if optimizer is None else optimizer_for(optimizer, parameters, device)
     resident = Resident(

@@ -10,17 +10,17 @@ from tracefit.errors import TracefitError
 _TEXT = re.compile(r"(\d[\d_]*\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?)b?|b|bytes?)?", re.IGNORECASE)
 
 
-def parse_bytes(amount: object) -> int:
+def parse_bytes(amount: object, what: str = "A budget", least: int = 1) -> int:
     """kB, MB, GB and a bare k, M or G are powers of 1000, which is the safer reading; KiB, MiB and GiB of 1024."""
-    size = 0
+    size = -1
     if isinstance(amount, str) and (match := _TEXT.fullmatch(amount.strip())):
         number, prefix, is_binary = match.groups()
         size = int(Decimal(number) * (1024 if is_binary else 1000) ** (" kmgt".index(prefix.lower()) if prefix else 0))
     elif isinstance(amount, Real) and not isinstance(amount, bool) and math.isfinite(amount):
         size = int(float(amount))
-    if size < 1:
+    if size < least:
         raise TracefitError(
-            f'A budget is a positive number of bytes, or text such as "20GiB" or "1.5 GB", not {amount!r}.'
+            f'{what} is a{" positive" * least} number of bytes, or text such as "20GiB" or "1.5 GB", not {amount!r}.'
         )
     return size
 

@@ -9,8 +9,10 @@ import torch
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.errors import TracefitError
+from tracefit.executors import buckets
 from tracefit.executors.aten import kind_of
-from tracefit.ir import Random, Size, Tensor, tag_of
+from tracefit.executors.offload.tier import HostTier, Tier
+from tracefit.ir import Random, Size, Tag, Tensor, tag_of
 
 aten = torch.ops.aten
 
@@ -52,12 +54,38 @@ class Profile:
     bytes: float
     draws: float
     ops: float
+    host: float  # Bytes copied to or from the host's memory.
+    disk: float
     bucket: int  # The most bytes of small tensors that share a collective.
     window: int  # The bytes of gathers, and of reductions, to keep in flight.
+    copy_window: int  # The same for copies to and from a tier.
 
 
-_CPU = Profile(flops=4e10, half_flops=4e10, bytes=1e10, draws=1e8, ops=1e5, bucket=2**19, window=2**22)  # One core.
-_GPU = Profile(flops=4e13, half_flops=4e14, bytes=2e12, draws=1e11, ops=1e5, bucket=2**24, window=2**28)
+# For one core, and for a data-centre GPU on PCIe 4 with an NVMe disk.
+_CPU = Profile(
+    flops=4e10,
+    half_flops=4e10,
+    bytes=1e10,
+    draws=1e8,
+    ops=1e5,
+    host=1e10,
+    disk=2e9,
+    bucket=2**19,
+    window=2**22,
+    copy_window=2**23,
+)
+_GPU = Profile(
+    flops=4e13,
+    half_flops=4e14,
+    bytes=2e12,
+    draws=1e11,
+    ops=1e5,
+    host=2.5e10,
+    disk=3e9,
+    bucket=2**24,
+    window=2**28,
+    copy_window=2**29,
+)
 PRODUCTS = {aten.mm: 0, aten.bmm: 0, aten.addmm: 1, aten.baddbmm: 1, aten._grouped_mm: 0}  # Its left factor's place.
 
 
@@ -87,3 +115,16 @@ def seconds(op: BoundSymbol, sizes: Sizes) -> float:
     rate = profile.half_flops if result.torch_dtype.itemsize < 4 else profile.flops
     drawing = math.prod(sizes.shape(result)) / profile.draws if tag_of(op, Random) else 0
     return 1 / profile.ops + _flops(op, sizes) / rate + moved / profile.bytes + drawing
+
+
+def copy_seconds(size: int, tier: Tier | None, device: torch.device) -> float:
+    """There and back, as if none of it were hidden behind computation."""
+    profile = profile_of(device)
+    return 2 * (10 / profile.ops + size / (profile.host if isinstance(tier, HostTier) else profile.disk))
+
+
+def computes(op: BoundSymbol) -> bool:
+    """Unlike a view, or a step in moving a tensor."""
+    if op.sym in (buckets.pack_shards.symbol, buckets.unpack_weights.symbol) or Tag.TRANSIENT in op.tags:
+        return False
+    return Tag.OVERWRITES in op.tags or not op.tags & {Tag.VIEW, Tag.ASYNC, Tag.WAIT, Tag.EFFECT}

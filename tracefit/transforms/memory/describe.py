@@ -1,6 +1,6 @@
 """A step's traces as the planner's graph of ops and storages."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 
 import networkx as nx
 from thunder.core.trace import TraceCtx
@@ -42,3 +42,13 @@ def describe(
                 graph.add_node(result.name, bytes=result_bytes(op, result, sizes))
                 graph.add_edge(node, result.name)
     return graph
+
+
+def price_offloads(
+    graph: nx.DiGraph, fixed: Collection[str], free: Collection[str], price: Callable[[int], float]
+) -> None:
+    """A storage that many segments read, such as a mask, would come back early and stay: it is left alone."""
+    ops = graph.nodes(data="op")
+    for name, size in graph.nodes(data="bytes"):
+        if size is not None and len({ops[user].segment for user in graph.succ[name]}) <= 2:
+            graph.nodes[name]["offload"] = 0 if name in fixed else price(size) if name in free else None

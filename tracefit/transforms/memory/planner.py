@@ -1,4 +1,4 @@
-"""Choosing the cheapest recomputation that stays within a budget. This sees plain data, and imports no Thunder.
+"""Choosing the cheapest recomputation and offload within a budget. This sees plain data, and imports no Thunder.
 
 Each segment has a few good ways to run, searched once for all segments that are alike. While a segment runs, forward
 or backward, the earlier ones hold what they have saved, so one pass over the segments finds the best combination. What
@@ -11,10 +11,11 @@ from dataclasses import dataclass
 import networkx as nx
 import numpy
 
-from tracefit.transforms.memory.search import good_choices
+from tracefit.transforms.memory.search import good_choices, with_offloads
 from tracefit.transforms.memory.segment import Outcome, Segment, bits, segments_of
 
-# For the ops that run again: the exact peak of each segment's forward and backward, and of everything else.
+# For the ops that run again and the storages that move: the exact peak of each segment's forward and backward, and of
+# everything else.
 Peaks = tuple[Sequence[int], Sequence[int], int]
 Simulate = Callable[[frozenset[Hashable]], Peaks]
 
@@ -24,7 +25,7 @@ _MOST_ATTEMPTS = 4
 
 @dataclass(frozen=True)
 class Plan:
-    repeated: frozenset[Hashable]
+    repeated: frozenset[Hashable]  # Ops, and the storages that are offloaded.
     cost: float
     peak: int
 
@@ -38,11 +39,25 @@ class Planner:
     def plan(self, graph: nx.DiGraph, budget: int, simulate: Simulate) -> Plan:
         """The cheapest plan found within `budget`, or else the smallest, which does not depend on the budget."""
         segments = segments_of(graph)
+        is_for_other_sizes = bool(self._choices)
+        # The search is not exhaustive, so more options do not by themselves promise a plan that is as good.
+        can_offload = any(cost for _, cost in graph.nodes(data="offload"))
+        plans = [self._plan(segments, budget, simulate, offloads) for offloads in (False, True)[: 1 + can_offload]]
+        best = min(plans, key=lambda each: (max(each.peak, budget), each.cost))
+        # A refusal must not depend on earlier calls.
+        return Planner().plan(graph, budget, simulate) if best.peak > budget and is_for_other_sizes else best
 
+    def _plan(self, segments: Sequence[Segment], budget: int, simulate: Simulate, offloads: bool) -> Plan:
         def attempt(picks: Sequence[Outcome]) -> tuple[Plan, numpy.ndarray]:
             """Also, for each segment, the bytes beside its forward and backward that the picks do not account for."""
-            pairs = zip(segments, picks, strict=True)
-            repeated = frozenset(segment.forward[op] for segment, pick in pairs for op in bits(pick.repeated))
+            repeated = frozenset(
+                node
+                for segment, pick in zip(segments, picks, strict=True)
+                for node in (
+                    *(segment.forward[op] for op in bits(pick.repeated)),
+                    *(segment.storages[x] for x in pick.moved),
+                )
+            )
             forward, backward, rest = simulate(repeated)
             earlier = numpy.cumsum([0, *(pick.saved for pick in picks[:-1])])
             own = numpy.array([(pick.forward_peak, pick.backward_peak) for pick in picks])
@@ -52,8 +67,7 @@ class Planner:
         plan, at_first = attempt([segment.evaluate(segment.free) for segment in segments])
         if plan.peak <= budget:
             return plan
-        is_for_other_sizes = bool(self._choices)
-        options = self._options(segments)
+        options = self._options(segments, offloads)
         others, tried = at_first, []
         for count in range(_MOST_ATTEMPTS):
             picks = _cheapest(options, others, budget) or _smallest(options, others)
@@ -68,12 +82,10 @@ class Planner:
             others = numpy.maximum(others, observed) if count else observed
         if plan.peak <= budget:
             return plan
-        if is_for_other_sizes:  # A refusal must not depend on earlier calls.
-            return Planner().plan(graph, budget, simulate)
         smallest, observed = attempt(_smallest(options, at_first))
         return min(plan, smallest, attempt(_smallest(options, observed))[0], key=lambda each: (each.peak, each.cost))
 
-    def _options(self, segments: Sequence[Segment]) -> list[list[Outcome]]:
+    def _options(self, segments: Sequence[Segment], offloads: bool) -> list[list[Outcome]]:
         if not self._choices:
             alike = {segment.forward_key: segment for segment in segments}
             searched = {key: good_choices(segment, len(alike)) for key, segment in alike.items()}
@@ -81,7 +93,8 @@ class Planner:
         weighed: dict[Hashable, list[Outcome]] = {}
         for segment, choices in zip(segments, self._choices, strict=True):
             if segment.key not in weighed:
-                weighed[segment.key] = [segment.evaluate(keep) for keep in (segment.free, *choices)]
+                own = [segment.evaluate(keep) for keep in (segment.free, *choices)]
+                weighed[segment.key] = with_offloads(segment, own) if offloads else own
         return [weighed[segment.key] for segment in segments]
 
 

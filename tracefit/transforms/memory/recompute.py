@@ -44,8 +44,10 @@ class Values:
     def __init__(self, joint: TraceCtx, regions: Collection[Region]) -> None:
         self._graph = _describe(joint, regions)
 
-    def recomputed(self, chosen: Collection[str] = (), kept: Collection[str] = ()) -> set[str]:
-        return choose_recomputed(self._graph, chosen, kept)
+    def recomputed(
+        self, chosen: Collection[str] = (), kept: Collection[str] = (), offloaded: Collection[str] = ()
+    ) -> set[str]:
+        return choose_recomputed(self._graph, chosen, kept, offloaded)
 
     def transient(self) -> set[str]:
         """Gathered weights, with their views and casts."""

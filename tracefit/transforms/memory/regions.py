@@ -17,13 +17,16 @@ class Node:
     copy_of: str | None = None  # Its only input, if that has the same sizes: a cast, for one.
 
 
-def choose_recomputed(graph: nx.DiGraph, chosen: Collection[str] = (), kept: Collection[str] = ()) -> set[str]:
+def choose_recomputed(
+    graph: nx.DiGraph, chosen: Collection[str] = (), kept: Collection[str] = (), offloaded: Collection[str] = ()
+) -> set[str]:
     """The values to make again if the backward pass needs them. All others are saved if it does.
 
     Inside a region everything is made again, except what leaves it: that is some other code's input, and saving it is
     what ends the chain of recomputation. The graph's nodes must be in the order of the trace.
 
-    The values `chosen` are made again too, and the transient ones that are `kept` are not.
+    The values `chosen` are made again too, and so are the views of `offloaded` ones. Transient values that are `kept`
+    are not.
     """
     nodes: dict[str, Node] = dict(graph.nodes(data="value"))
     storage: dict[str, str] = {}
@@ -45,7 +48,7 @@ def choose_recomputed(graph: nx.DiGraph, chosen: Collection[str] = (), kept: Col
         ):
             transient.add(name)
         elif node.view_of is not None:
-            if node.view_of in recomputed:
+            if node.view_of in recomputed or node.view_of in offloaded:
                 recomputed.add(name)
         elif name in chosen or (node.region is not None and not (node.pinned or node.transient or name in leaving)):
             recomputed.add(name)

@@ -6,7 +6,7 @@ from tracefit.transforms.memory.segment import Outcome, Segment, bits
 
 # The search is bounded by work, never by a clock: every rank and every run must find the same.
 _OP_VISITS, _FEWEST_OP_VISITS = 500_000, 160_000  # For all distinct segments, and for each.
-_PRICE_STEPS = 7
+_PRICE_STEPS, _OFFLOAD_STEPS = 7, 4
 
 
 def dominates(one: Outcome, other: Outcome) -> bool:
@@ -85,3 +85,16 @@ def good_choices(segment: Segment, distinct: int) -> list[int]:
 
 def _priced(price: float, weight: float) -> Callable[[Outcome], float]:
     return lambda each: each.cost + price * (each.saved + weight * max(each.forward_peak, each.backward_peak))
+
+
+def with_offloads(segment: Segment, outcomes: list[Outcome]) -> list[Outcome]:
+    """Also with a part of what each saves on a tier. What is made first goes first, since it is needed last."""
+    found = list(outcomes)
+    for each in outcomes:
+        counts = {-(-len(each.movable) * part // _OFFLOAD_STEPS) for part in range(1, _OFFLOAD_STEPS + 1)} - {0}
+        found += (segment.evaluate(segment.free & ~each.repeated, each.movable[:count]) for count in sorted(counts))
+    front: list[Outcome] = []
+    for new in sorted(found):
+        if not any(dominates(old, new) for old in front):
+            front.append(new)
+    return front

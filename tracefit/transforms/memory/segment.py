@@ -1,7 +1,8 @@
 """The planner's model of a stretch of the step: what recomputing some of its ops saves, and what it costs.
 
 The graph is a networkx DiGraph in the order of the step. An op's node has an `Op` under the key "op", and a storage's
-node has its size under "bytes". Edges run from storages to the ops that read them, and from ops to what they make.
+node has its size under "bytes". If it can be offloaded it has the cost of that under "offload", and 0 there means that
+it must be. Edges run from storages to the ops that read them, and from ops to what they make.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -28,6 +29,8 @@ class Outcome(NamedTuple):
     backward_peak: int
     repeated: int  # The forward ops that run again, as a bit mask.
     kept: int  # Those whose results are saved.
+    moved: tuple[int, ...] = ()  # The saved storages that the planner sends to a tier.
+    movable: tuple[int, ...] = ()  # Those that it could still send, in the order in which they are made.
 
 
 class _Step(NamedTuple):
@@ -65,6 +68,10 @@ class Segment:
         self._bytes = tuple(graph.nodes[storage]["bytes"] for storage in number)
         self._costs = tuple(ops[node].cost for node in self.forward)
 
+        self.storages = list(number)
+        self._offload = tuple(graph.nodes[storage].get("offload") for storage in self.storages[:forward_count])
+        self._routed = frozenset(index for index, cost in enumerate(self._offload) if cost == 0)
+
         leaving = {index for storage, index in number.items() if not ops.keys() >= graph.succ[storage].keys()}
         unread = {index for storage, index in number.items() if not graph.succ[storage]}
         made = {each: index for index, op in enumerate(self._forward) for each in op.outputs}
@@ -83,8 +90,8 @@ class Segment:
         self.free = sum({mask for mask in makers.values() if choices[mask.bit_length() - 1] is None})
         self.size = len(nodes)
         # Equal for repeated blocks. The first and the last differ from the others in their backward passes only.
-        self.forward_key = self._forward, self._bytes[:forward_count], tuple(choices), self.free
-        self.key = self.forward_key, self._backward, self._bytes, self._outputs, self._gradients
+        self.forward_key = self._forward, self._bytes[:forward_count], tuple(choices), self.free, self._routed
+        self.key = self.forward_key, self._backward, self._bytes, self._outputs, self._gradients, self._offload
 
     def bytes_of(self, op: int) -> int:
         return sum(self._bytes[each] for each in self._forward[op].outputs)
@@ -95,7 +102,7 @@ class Segment:
     def made_from(self, op: int) -> int:
         return self._needs[op]
 
-    def evaluate(self, keep: int) -> Outcome:
+    def evaluate(self, keep: int, moved: tuple[int, ...] = ()) -> Outcome:
         """If the ops in the mask `keep` are saved, and any other runs again just before backward first needs it."""
         keep &= self.free
         steps: list[_Step] = []
@@ -113,14 +120,16 @@ class Segment:
                 repeated |= batch
             steps.append(op)
 
+        if self._routed or moved:
+            steps = list(_with_reloads(steps, {*self._routed, *moved}))
         live = set(self._gradients)
         backward_peak = self._peak(steps, live)
         live = {each for each in live if each < self._forward_count}
         saved = sum(self._bytes[each] for each in live)
         forward_peak = self._peak(self._forward, live | self._outputs)
-        return Outcome(
-            sum(self._costs[index] for index in bits(repeated)), saved, forward_peak, backward_peak, repeated, kept
-        )
+        cost = sum(self._costs[index] for index in bits(repeated)) + sum(self._offload[each] for each in moved)
+        movable = tuple(sorted(each for each in live if self._offload[each]))
+        return Outcome(cost, saved, forward_peak, backward_peak, repeated, kept, moved, movable)
 
     def _peak(self, steps: Sequence[_Step], live: set[int]) -> int:
         """Walks back from what is `live` after the steps, and leaves in it what is live before them."""
@@ -143,6 +152,14 @@ class Segment:
             if total + extra > peak:
                 peak = total + extra
         return peak
+
+
+def _with_reloads(steps: Iterable[_Step], away: set[int]) -> Iterator[_Step]:
+    for step in steps:
+        if back := away.intersection(step.inputs):
+            yield _Step((), tuple(back), 0, ())
+        away.difference_update(step.inputs, step.outputs)
+        yield step
 
 
 def segments_of(graph: nx.DiGraph) -> list[Segment]:

@@ -11,9 +11,12 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors import collectives, gradients, rng, unsynced
+from tracefit.executors.channels import Footprint
 from tracefit.executors.codegen import take
+from tracefit.executors.offload import ops as copies
+from tracefit.executors.offload.tier import Tier
 from tracefit.ir import Tag, Tensor, ops_of, origin_of, proxies_in, results_of
-from tracefit.transforms.memory.costs import Sizes
+from tracefit.transforms.memory.costs import Sizes, computes, copy_seconds, seconds
 from tracefit.transforms.memory.scratch import result_bytes, scratch_bytes
 
 _SLACK = 6144  # For scalars that torch wraps in tensors, the ranks' handshakes, and a generator's state in a replay.
@@ -59,6 +62,8 @@ class Timeline:
         self._storages: list[_Storage] = []
         self._of: dict[str, _Storage | None] = {}
         self._lent: dict[str, list[_Storage | None]] = {}
+        self._away: dict[str, int] = {}  # The bytes that each ticket stands for.
+        self.offloaded: list[tuple[Tier, int]] = []
         count = len(self.forward_ops)
         end = count + len(self.backward_ops)
         self._unsynced = {index: self._add(size, Kind.GRADIENTS, 0, end) for index, size in resident.unsynced}
@@ -68,7 +73,7 @@ class Timeline:
         outputs, saved = results_of(forward)
         self._use(proxies_in((outputs, saved)), count if backward else count - 1)
         self._use(proxies_in([outputs[index] for index in losses]), end)
-        self._use([each for each in saved if not isinstance(each, Tensor)], end)  # Autograd frees only tensors early.
+        self._use([each for each in saved if not isinstance(each, Tensor)], end)  # A retained graph holds these.
         self.saved_bytes = sum(each.bytes for each in self._distinct(saved))
         self.held_output_bytes = sum(each.bytes for each in self._distinct(outputs) if each.last < end)
         for time, op in enumerate(self.backward_ops, count):
@@ -101,6 +106,12 @@ class Timeline:
             when = f"in the {'forward' if time < len(self.forward_ops) else 'backward'} of {name}"
         return when, {kind: kinds[kind] for kind in Kind if kinds[kind]}
 
+    def extra_seconds(self) -> float:
+        """What recomputing and offloading add, by the device's profile."""
+        again = (op for op in self.backward_ops if Tag.RECOMPUTED in op.tags and computes(op))
+        copying = (copy_seconds(size, tier, self._sizes.device) for tier, size in self.offloaded)
+        return sum(seconds(op, self._sizes) for op in again) + sum(copying)
+
     def _at_rest(self) -> dict[Kind, int]:
         resident = self._resident
         return {
@@ -131,6 +142,7 @@ class Timeline:
             self._start(op, time)
         elif Tag.WAIT in op.tags:
             self._alias(results, op.args[0])
+            self._away[op.output.name] = self._away.get(op.args[0].name, 0)
             for lent in filter(None, self._lent[op.args[0].name]):
                 lent.last = max(lent.last, time)
         elif op.sym is gradients.deliver.symbol and self._is_added(op.args[2]):
@@ -155,9 +167,21 @@ class Timeline:
         return index in self._resident.accumulating and index not in self._unsynced
 
     def _start(self, op: BoundSymbol, time: int) -> None:
-        result, beside, holds_input = collectives.footprint(op, self._sizes.bytes(op.args[0]))
         source = self._of.get(op.args[0].name)
-        self._of[op.output.name] = source if result is None else self._add(result, Kind.COMMUNICATION, time)
+        if op.sym is copies.offload.symbol:
+            self._away[op.output.name] = source.bytes if source else 0
+            self.offloaded.append((op.args[-1], self._away[op.output.name]))
+            result, beside, holds_input = Footprint(0, holds_input=True)
+        elif op.sym is copies.reload.symbol:
+            result, beside, holds_input = Footprint(self._away[op.args[0].name])
+        elif op.sym is copies.fetch.symbol:
+            result, beside, holds_input = Footprint(
+                self._sizes.bytes(op.args[0].changed("fetched", device=self._sizes.device))
+            )
+        else:
+            result, beside, holds_input = collectives.footprint(op, self._sizes.bytes(op.args[0]))
+        kind = Kind.ACTIVATIONS if op.sym is copies.reload.symbol else Kind.COMMUNICATION
+        self._of[op.output.name] = source if result is None else self._add(result, kind, time)
         self._lent[op.output.name] = [self._add(beside, Kind.COMMUNICATION, time), source if holds_input else None]
 
     def _alias(self, results: Sequence[Tensor], source: object) -> None:

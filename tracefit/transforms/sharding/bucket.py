@@ -8,8 +8,8 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors import buckets, collectives
+from tracefit.executors.channels import awaited
 from tracefit.ir import Cargo, Names, Tag, Tensor, in_order, ops_of, placed_like, rewritten, tag_of
-from tracefit.transforms.sharding.sharding import awaited
 
 T = TypeVar("T")
 

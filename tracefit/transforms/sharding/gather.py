@@ -7,6 +7,8 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors import coding, collectives
 from tracefit.executors.aten import cast
+from tracefit.executors.channels import awaited
+from tracefit.executors.offload.ops import fetch
 from tracefit.ir import (
     Cargo,
     Names,
@@ -20,7 +22,7 @@ from tracefit.ir import (
     results_of,
     rewritten,
 )
-from tracefit.transforms.sharding.sharding import Sharding, awaited
+from tracefit.transforms.sharding.sharding import Sharding
 
 
 def gather_weights(joint: TraceCtx, sharding: Sharding) -> TraceCtx:
@@ -30,14 +32,15 @@ def gather_weights(joint: TraceCtx, sharding: Sharding) -> TraceCtx:
                           w = wait(pending)
                           y = mm(x, w)
 
-    A cast to `param_dtype` comes before the collective, and a custom gather's steps stand around it. With
+    A fetch from a tier and a cast come before the collective, and a custom gather's steps stand around it. With
     `reshard_after_forward` all of this is tagged transient, so the memory plan repeats it for backward.
     """
     names = Names(joint)
     shards = {
-        arg.name: arg.changed(names.like(f"{arg.name}_shard"), rows=held.rows, dtype=held.dtype)
+        arg.name: arg.changed(names.like(f"{arg.name}_shard"), rows=held.rows, dtype=held.dtype, device=held.device)
         for arg in joint.args
-        if (held := sharding.held.get(arg.name)) and (held.rows or held.coding or held.dtype != arg.torch_dtype)
+        if (held := sharding.held.get(arg.name))
+        and (held.rows or held.coding or held.tier or held.dtype != arg.torch_dtype)
     }
     args = [shards.get(arg.name, arg) for arg in joint.args]
     lifetime: set[object] = {Tag.TRANSIENT} if sharding.reshard_after_forward else set()
@@ -68,6 +71,14 @@ def _gathered(
         cargo = Cargo((held.name,), origin.block, whole.example_bytes)
         return awaited(collectives.all_gather, (own, whole.shape[0], link), whole, names, tags, cargo)
 
+    if held.tier is not None:
+        is_ready = not (link or held.coding) and held.dtype == weight.torch_dtype
+        fetched = weight if is_ready else shard.changed(names.like(f"{shard.name}_fetched"), device=weight.torch_device)
+        cargo = Cargo((held.name,), origin.block, shard.example_bytes)
+        yield from awaited(fetch, (shard, held.tier), fetched, names, tags, cargo)
+        if is_ready:
+            return
+        shard = fetched
     if held.coding is not None:
         pieces = tuple(
             Tensor(names.like(f"{shard.name}_piece"), shape, shape, dtype, shard.torch_device)

@@ -1,4 +1,4 @@
-"""What `FSDP`'s options mean for each parameter of a model, and for each argument of its traces."""
+"""How each parameter of a model is held, and what that means for each argument of its traces."""
 
 import torch
 from torch import nn
@@ -14,19 +14,20 @@ from tracefit.executors.collectives import Link
 from tracefit.transforms.requests import FSDP
 from tracefit.transforms.sharding.layout import Layout
 from tracefit.transforms.sharding.sharding import Held, Links, Sharding
+from tracefit.transforms.tiers import Tiers
 
 
 class Policy:
     """Holds no tensor. Making one tries out the custom gather on all that it chooses."""
 
-    def __init__(self, request: FSDP, model: nn.Module, layout: Layout, device: torch.device) -> None:
-        self._request, self._layout = request, layout
+    def __init__(self, request: FSDP, model: nn.Module, layout: Layout, tiers: Tiers) -> None:
+        self._request, self._layout, self.tiers = request, layout, tiers
         self._codings: dict[Weight, Coding] = {}
         self._encoded = self._chosen(model)
         dtypes = computed_dtypes(model, request.param_dtype)
         for name, parameter in model.named_parameters():
             if name in self._encoded:
-                self._coding(parameter, dtypes.get(id(parameter), parameter.dtype), device)
+                self._coding(parameter, dtypes.get(id(parameter), parameter.dtype), tiers.device)
 
     def describe(self) -> list[str]:
         """What must be the same on all ranks."""
@@ -43,11 +44,15 @@ class Policy:
         held = {}
         for each in captured.inputs:
             real, name = each.real, names.get(id(each.real), each.path)
-            coding = self._coding(real, each.proxy.torch_dtype, real.device) if name in self._encoded else None
-            if isinstance(real, DTensor) or coding or real.dtype != each.proxy.torch_dtype:
+            coding = (
+                self._coding(real, each.proxy.torch_dtype, each.proxy.torch_device) if name in self._encoded else None
+            )
+            tier = self.tiers.of_parameter.get(name)
+            if isinstance(real, DTensor) or coding or tier or real.dtype != each.proxy.torch_dtype:
                 self._check(each)
                 is_split = isinstance(real, DTensor) and self._layout.own_rows(real.shape)
-                held[each.proxy.name] = Held(name, len(dtensor.local(real)) if is_split else None, real.dtype, coding)
+                rows = len(dtensor.local(real)) if is_split else None
+                held[each.proxy.name] = Held(name, rows, real.dtype, real.device, coding, tier)
             is_trained = each.gradient is not None and each.is_models_own()
             if self._layout.mesh is not None and is_trained and not isinstance(real, DTensor):
                 raise TracefitError(

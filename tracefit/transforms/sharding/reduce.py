@@ -10,11 +10,12 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors import buckets, collectives, unsynced
 from tracefit.executors.aten import cast
+from tracefit.executors.channels import awaited
 from tracefit.executors.unsynced import Sync
 from tracefit.ir import Cargo, Names, Scratch, Tensor, ops_of, origin_of, placed_like, results_of, rewritten
 from tracefit.transforms.deliver import finished_gradients
 from tracefit.transforms.sharding.bucket import into_buckets
-from tracefit.transforms.sharding.sharding import Held, Sharding, awaited
+from tracefit.transforms.sharding.sharding import Held, Sharding
 from tracefit.transforms.split import INPUTS
 
 Ops = Generator[BoundSymbol, None, Tensor]
@@ -51,7 +52,7 @@ def reduce_gradients(
     reducer = _Reducer(sharding, arguments, Names(backward), sync, list(results_of(backward)["gradients"]))
     after: Mapping[int, list[BoundSymbol]] = defaultdict(list)
     for members, cargo in into_buckets(items, 0 if is_alone else bucket_bytes):
-        after[id(members[-1].made_by)].extend(reducer.ops_for(members, cargo))
+        after[id(members[-1].made_by)].extend([*reducer.ops_for(members, cargo), *reducer.to_their_devices(members)])
 
     ops = [each for op in ops_of(backward) for each in (op, *after.get(id(op), ()))]
     results = results_of(backward) | {"gradients": tuple(reducer.gradients)}
@@ -92,6 +93,14 @@ class _Reducer:
             result = yield from self._as(first.travels_as, first, result, tags)
             result = yield from self._mean(result, first.held.rows, self._name(first, "grad"), cargo, tags)
         self.gradients[first.index] = yield from self._as(first.held.dtype, first, result, tags)
+
+    def to_their_devices(self, members: Sequence[_Gradient]) -> Iterator[BoundSymbol]:
+        """An offloaded parameter's gradient joins it on the host."""
+        for each in members:
+            gradient = self.gradients[each.index]
+            if gradient is not None and gradient.torch_device != each.held.device and self._sync is not Sync.KEEP:
+                moved = self.gradients[each.index] = gradient.changed(self._name(each, "grad"), device=each.held.device)
+                yield cast(gradient, moved, placed_like(each.made_by))
 
     def _in_bucket(
         self, members: Sequence[_Gradient], wholes: Sequence[Tensor], cargo: Cargo, tags: set[object]

@@ -1,6 +1,6 @@
-"""Letting collectives run beside computation.
+"""Letting collectives and copies run beside computation.
 
-Every choice here follows from the sequence of collectives alone, so ranks whose other ops differ still agree.
+Every choice about collectives follows from their sequence alone, so ranks whose other ops differ still agree.
 """
 
 import itertools
@@ -12,8 +12,9 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors import collectives
+from tracefit.executors.offload import ops as copies
+from tracefit.executors.symbols import Operator
 from tracefit.ir import Cargo, Tag, in_order, ops_of, rewritten, tag_of
-from tracefit.transforms.sharding.bucket import weight_gathers
 
 
 def overlap_collectives(trace: TraceCtx, window: int) -> TraceCtx:
@@ -25,8 +26,24 @@ def overlap_collectives(trace: TraceCtx, window: int) -> TraceCtx:
 
     Likewise, a reduction is awaited only when a later one needs its room.
     """
-    ops = in_order(list(_gathers_early(ops_of(trace), window)))
-    return rewritten(trace, "tracefit's overlap_collectives", _Reductions(window).put_off(ops))
+    inward, outward = [collectives.all_gather], [collectives.reduce_scatter, collectives.all_reduce]
+    return rewritten(trace, "tracefit's overlap_collectives", _overlapped(ops_of(trace), inward, outward, window))
+
+
+def overlap_copies(trace: TraceCtx, window: int) -> TraceCtx:
+    """The same for the copies from and to a tier."""
+    inward, outward = [copies.reload, copies.fetch], [copies.offload]
+    return rewritten(trace, "tracefit's overlap_copies", _overlapped(ops_of(trace), inward, outward, window))
+
+
+def _overlapped(
+    ops: Sequence[BoundSymbol], inward: Sequence[Operator], outward: Sequence[Operator], window: int
+) -> list[BoundSymbol]:
+    return _Outward(outward, window).put_off(in_order(list(_started_early(ops, inward, window))))
+
+
+def _cargo(op: BoundSymbol, operators: Sequence[Operator]) -> Cargo | None:
+    return tag_of(op, Cargo) if any(op.sym is each.symbol for each in operators) else None
 
 
 def _block_numbers(cargoes: Iterable[Cargo]) -> list[int]:
@@ -34,18 +51,18 @@ def _block_numbers(cargoes: Iterable[Cargo]) -> list[int]:
     return [number for number, (_, run) in enumerate(runs) for _ in run]
 
 
-def _gathers_early(ops: Sequence[BoundSymbol], window: int) -> Iterator[BoundSymbol]:
-    gathers = list(weight_gathers(ops))
-    blocks = _block_numbers(cargo for _, cargo in gathers)
-    before = [0, *itertools.accumulate(cargo.bytes for _, cargo in gathers)]
-    position = {op.output.name: index for index, (op, _) in enumerate(gathers)}
+def _started_early(ops: Sequence[BoundSymbol], operators: Sequence[Operator], window: int) -> Iterator[BoundSymbol]:
+    moves = [(op, cargo) for op in ops if (cargo := _cargo(op, operators))]
+    blocks = _block_numbers(cargo for _, cargo in moves)
+    before = [0, *itertools.accumulate(cargo.bytes for _, cargo in moves)]
+    position = {op.output.name: index for index, (op, _) in enumerate(moves)}
     started = 0
     for op in ops:
         if Tag.WAIT in op.tags and (now := position.get(op.args[0].name)) is not None:
-            while started < len(gathers) and before[started] - before[now + 1] < window:
+            while started < len(moves) and before[started] - before[now + 1] < window:
                 if blocks[started] > blocks[now] + 1:
                     break
-                yield gathers[started][0]
+                yield moves[started][0]
                 started += 1
         if not (Tag.ASYNC in op.tags and op.output.name in position):
             yield op
@@ -58,9 +75,9 @@ class _InFlight:
     ops: list[BoundSymbol]  # Its wait, and all that depends on that.
 
 
-class _Reductions:
-    def __init__(self, window: int) -> None:
-        self._window = window
+class _Outward:
+    def __init__(self, operators: Sequence[Operator], window: int) -> None:
+        self._operators, self._window = operators, window
         self._placed: list[BoundSymbol] = []
         self._queue: deque[_InFlight] = deque()
         self._awaiting: dict[str, _InFlight] = {}
@@ -68,7 +85,7 @@ class _Reductions:
 
     def put_off(self, ops: Iterable[BoundSymbol]) -> list[BoundSymbol]:
         for op in ops:
-            if (cargo := _reduced(op)) and op.args[0].name not in self._awaiting:
+            if (cargo := _cargo(op, self._operators)) and op.args[0].name not in self._awaiting:
                 self._block, self._blocks = cargo.block, self._blocks + (cargo.block != self._block)
                 for _ in range(len(self._queue)):
                     is_recent = self._queue[0].block >= self._blocks - 1
@@ -86,7 +103,7 @@ class _Reductions:
             entry.ops.append(op)
         else:
             self._placed.append(op)
-            if cargo := _reduced(op):
+            if cargo := _cargo(op, self._operators):
                 self._queue.append(entry := _InFlight(cargo.bytes, self._blocks, []))
         if entry is not None:
             self._awaiting.update((each.name, entry) for each in op.flat_proxy_outs)
@@ -96,7 +113,3 @@ class _Reductions:
         self._awaiting = {name: each for name, each in self._awaiting.items() if each is not entry}
         for op in entry.ops:
             self._add(op)
-
-
-def _reduced(op: BoundSymbol) -> Cargo | None:
-    return tag_of(op, Cargo) if Tag.ASYNC in op.tags and op.sym is not collectives.all_gather.symbol else None

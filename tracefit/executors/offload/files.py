@@ -1,0 +1,95 @@
+"""The disk tier's files: one for each saved tensor, and a few mapped ones for weights."""
+
+import contextlib
+import mmap
+import os
+import weakref
+from pathlib import Path
+from typing import Any
+
+import numpy
+import torch
+
+from tracefit.executors.offload.folder import PrivateFolder, naming
+
+Bytes = numpy.ndarray
+
+
+def _write(descriptor: int, data: Bytes, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        done += os.pwrite(descriptor, data[done:].data, offset + done)
+
+
+def _read(descriptor: int, data: Bytes, offset: int) -> None:
+    done = 0
+    while done < len(data):
+        if not (count := os.preadv(descriptor, [data[done:].data], offset + done)):
+            raise OSError(f"it ends {len(data) - done:,} bytes too early")
+        done += count
+
+
+def _checksum(data: Bytes) -> tuple[int, bytes]:
+    """A sum of words runs at the speed of memory, unlike a CRC."""
+    words = len(data) // 8 * 8
+    return int(data[:words].view(numpy.uint64).sum()), data[words:].tobytes()
+
+
+def _unlink(path: Path, owner: int) -> None:
+    if os.getpid() == owner:
+        with contextlib.suppress(OSError):  # Its folder goes in the end, with all that is left.
+            path.unlink()
+
+
+class SavedFile:
+    """It is deleted when this object goes."""
+
+    def __init__(self, folder: PrivateFolder, name: str) -> None:
+        self._folder, self._path = folder, folder.path / name
+        weakref.finalize(self, _unlink, self._path, os.getpid())
+
+    def write(self, data: Bytes) -> None:
+        self._checksum = _checksum(data)
+        with naming("write", self._path), open(self._path, "xb", buffering=0) as file:
+            _write(file.fileno(), data, 0)
+
+    def read(self, data: Bytes) -> None:
+        with naming("read", self._path), open(self._path, "rb", buffering=0) as file:
+            _read(file.fileno(), data, 0)
+            if _checksum(data) != self._checksum:
+                raise OSError("it has changed since it was written")
+
+
+class MappedFile:
+    """Optimizers reach its tensors through the map. Traces read the file, so that no page counts as the process's."""
+
+    def __init__(self, folder: PrivateFolder, name: str, size: int) -> None:
+        self._folder, self._path = folder, folder.path / name
+        self.size, self.used = size, 0
+        with naming("write", self._path):
+            self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
+            weakref.finalize(self, os.close, self._descriptor)
+            os.ftruncate(self._descriptor, size)
+            self._map: Any = mmap.mmap(self._descriptor, size)
+        self._address = torch.frombuffer(self._map, dtype=torch.uint8).data_ptr()
+
+    def add(self, data: Bytes) -> torch.Tensor:
+        """By a write, since through the map a full disk would be a bus error."""
+        offset, self.used = self.used, self.used + whole_pages(len(data))
+        with naming("write", self._path):
+            _write(self._descriptor, data, offset)
+        return torch.frombuffer(self._map, dtype=torch.uint8, count=len(data), offset=offset)
+
+    def offset_of(self, tensor: torch.Tensor) -> int | None:
+        offset = tensor.data_ptr() - self._address
+        return offset if tensor.is_cpu and 0 <= offset < self.size else None
+
+    def read(self, data: Bytes, offset: int) -> None:
+        with naming("read", self._path):
+            _read(self._descriptor, data, offset)
+            start = offset - offset % mmap.PAGESIZE
+            self._map.madvise(mmap.MADV_DONTNEED, start, len(data))  # The pages that an optimizer has touched.
+
+
+def whole_pages(size: int) -> int:
+    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE

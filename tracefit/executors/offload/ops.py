@@ -1,0 +1,56 @@
+"""The ops that move a tensor to a tier and back. Each starts a copy, and `wait` gives its result."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from tracefit.executors.channels import asynchronous
+from tracefit.executors.collectives import as_bytes
+from tracefit.executors.offload.tier import Tier
+
+
+@dataclass(frozen=True)
+class Ticket:
+    """A storage on a tier, and the tensor that lay in it."""
+
+    stored: Any
+    bytes: int
+    dtype: torch.dtype
+    device: torch.device
+    layout: tuple[Any, ...]
+
+
+def _offload(tensor: torch.Tensor, tier: Tier) -> Callable[[], Ticket]:
+    """The whole storage moves, so every view of it can be made again."""
+    source = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
+    layout, finish = (tensor.storage_offset(), tensor.shape, tensor.stride()), tier.start_out(source)
+    return lambda: Ticket(finish(), len(source), tensor.dtype, tensor.device, layout)
+
+
+def _reload(ticket: Ticket, tier: Tier) -> Callable[[], torch.Tensor]:
+    target = torch.empty(ticket.bytes, dtype=torch.uint8, device=ticket.device)
+    finish = tier.start_in(target, ticket.stored)
+
+    def result() -> torch.Tensor:
+        finish()
+        return target.new_empty(0, dtype=ticket.dtype).set_(target.untyped_storage(), *ticket.layout)
+
+    return result
+
+
+def _fetch(shard: torch.Tensor, tier: Tier) -> Callable[[], torch.Tensor]:
+    target = torch.empty(shard.shape, dtype=shard.dtype, device=tier.copier.device)
+    finish = tier.start_fetch(as_bytes(target), as_bytes(shard.contiguous()))
+
+    def result() -> torch.Tensor:
+        finish()
+        return target
+
+    return result
+
+
+offload = asynchronous("offload", _offload)
+reload = asynchronous("reload", _reload)
+fetch = asynchronous("fetch", _fetch)

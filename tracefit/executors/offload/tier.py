@@ -1,0 +1,62 @@
+"""What a place for offloaded tensors must do, and the one in the host's memory."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracefit.executors.channels import Channel
+from tracefit.executors.collectives import as_bytes
+from tracefit.executors.offload.copier import Copier
+from tracefit.executors.offload.pinned import PinnedPool
+
+
+class Tier(Channel, ABC):
+    """Each `start_` method takes flat bytes, and returns the function that waits. The caller holds them until then."""
+
+    def __init__(self, name: str, copier: Copier, pool: PinnedPool) -> None:
+        super().__init__(name)
+        self.copier, self.pool = copier, pool
+
+    @abstractmethod
+    def start_out(self, source: torch.Tensor) -> Callable[[], Any]:
+        """The result stands for the copy, which lives as long as it does."""
+
+    @abstractmethod
+    def start_in(self, target: torch.Tensor, stored: Any) -> Callable[[], None]: ...
+
+    @abstractmethod
+    def house(self, shard: torch.Tensor) -> torch.Tensor:
+        """An ordinary CPU tensor with these values, whose memory is the tier's."""
+
+    def start_fetch(self, target: torch.Tensor, housed: torch.Tensor) -> Callable[[], None]:
+        # The host waits too, because an optimizer on the CPU may write to the weight next.
+        return self.copier.start(target, housed, self.copier.now()).synchronize
+
+    def maps(self, tensor: torch.Tensor) -> bool:
+        """Whether it is a CPU tensor that takes no memory, because a file holds it."""
+        return False
+
+
+class HostTier(Tier):
+    """All copies run in order on one stream, so a block of the pool can be reused as soon as it is let go."""
+
+    def __str__(self) -> str:
+        return "host memory"
+
+    def start_out(self, source: torch.Tensor) -> Callable[[], Any]:
+        host = self.pool.take(len(source))
+        copy = self.copier.start(host, source, self.copier.now())
+
+        def finish() -> torch.Tensor:
+            copy.wait()
+            return host
+
+        return finish
+
+    def start_in(self, target: torch.Tensor, stored: Any) -> Callable[[], None]:
+        return self.copier.start(target, stored, self.copier.now()).wait
+
+    def house(self, shard: torch.Tensor) -> torch.Tensor:
+        return self.pool.take(shard.nbytes).copy_(as_bytes(shard.contiguous())).view(shard.dtype).view(shard.shape)

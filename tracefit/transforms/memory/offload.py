@@ -1,0 +1,98 @@
+"""The offload pass: which saved values may move to a tier, and the ops that move them."""
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from thunder.core.proxies import Proxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from tracefit.errors import TracefitError
+from tracefit.executors.channels import awaited
+from tracefit.executors.offload import ops as copies
+from tracefit.executors.offload.tier import Tier
+from tracefit.executors.symbols import Operator
+from tracefit.ir import Cargo, Names, Tag, Tensor, Value, ops_of, origin_of, placed_like, rewritten, with_inputs
+from tracefit.transforms.memory.costs import Sizes
+from tracefit.transforms.memory.reuse import storages_of
+
+SMALLEST = 2**16
+
+
+@dataclass(frozen=True)
+class Route:
+    """Move what these modules save to `tier`."""
+
+    modules: Collection[str]
+    tier: Tier
+
+
+class Movable:
+    """The storages that a captured forward pass makes. `routes` fix the tier of some, and `Fit` may use `spare`."""
+
+    def __init__(self, captured: TraceCtx, routes: Sequence[Route], spare: Tier | None) -> None:
+        forward = [op for op in ops_of(captured) if Tag.BACKWARD not in op.tags] if routes or spare else []
+        made = (each for op in forward if Tag.VIEW not in op.tags for each in op.flat_proxy_outs)
+        self._tensors = {each.name: each for each in made if isinstance(each, Tensor)}
+        self.spare, self.has_tiers = spare, bool(routes or spare)
+        self._routed: dict[str, Tier] = {}
+        base = storages_of(forward)
+        for op in forward:
+            modules = [call.module for call in origin_of(op).calls]
+            if route := next((each for each in routes if any(module in each.modules for module in modules)), None):
+                for each in (*op.flat_proxy_args, *op.flat_proxy_outs):
+                    if (storage := base.get(each.name, each.name)) in self._tensors:
+                        self._routed.setdefault(storage, route.tier)
+
+    def fixed(self, sizes: Sizes) -> frozenset[str]:
+        return frozenset(name for name in self._routed if self._is_large(name, sizes))
+
+    def free(self, sizes: Sizes) -> frozenset[str]:
+        names = self._tensors.keys() - self._routed.keys() if self.spare else ()
+        return frozenset(name for name in names if self._is_large(name, sizes))
+
+    def tiers(self, names: Collection[str]) -> dict[str, Tier]:
+        return {name: tier for name in names if (tier := self._routed.get(name, self.spare))}
+
+    def _is_large(self, name: str, sizes: Sizes) -> bool:
+        try:
+            return sizes.bytes(self._tensors[name]) >= SMALLEST
+        except TracefitError:  # Its size depends on data.
+            return self._tensors[name].torch_device.type == sizes.device.type
+
+
+def offload_saved(joint: TraceCtx, tiers: Mapping[str, Tier]) -> TraceCtx:
+    """Copy out each of these storages that the backward pass reads, and bring it back before its first use there.
+
+    h = silu(x)                  h = silu(x)
+    ...                          ticket = wait(offload(h, disk))
+    dw = mm(g, h)        ->      ...
+                                 h_back = wait(reload(ticket, disk))
+                                 dw = mm(g, h_back)
+
+    `rematerialize` has already made the backward pass take its views anew.
+    """
+    names = Names(joint)
+    backward = [op for op in ops_of(joint) if Tag.BACKWARD in op.tags]
+    read = {each.name for op in backward for each in op.flat_proxy_args}
+    tickets: dict[str, Value] = {}
+    back: dict[str, Proxy] = {}
+
+    def move(
+        operator: Operator, source: Proxy, result: Proxy, tensor: Tensor, op: BoundSymbol
+    ) -> Iterator[BoundSymbol]:
+        cargo = Cargo((), origin_of(op).block, tensor.example_bytes)
+        return awaited(operator, (source, tiers[tensor.name]), result, names, placed_like(op), cargo)
+
+    ops: list[BoundSymbol] = []
+    for op in ops_of(joint):
+        for each in op.flat_proxy_args if Tag.BACKWARD in op.tags else ():
+            if each.name in tickets and each.name not in back:
+                back[each.name] = each.renamed(names.like(f"{each.name}_back"))
+                ops += move(copies.reload, tickets[each.name], back[each.name], each, op)
+        ops.append(with_inputs(op, back) if Tag.BACKWARD in op.tags else op)
+        for each in op.flat_proxy_outs:
+            if each.name in tiers and each.name in read:
+                tickets[each.name] = Value(names.like(f"{each.name}_ticket"), "ticket")
+                ops += move(copies.offload, each, tickets[each.name], each, op)
+    return rewritten(joint, "tracefit's offload_saved", ops)
