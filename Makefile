@@ -23,6 +23,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.planning
 	for n in 1 2 4; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$n -m benchmarks.fsdp || exit; done
 	$(BIN)/python -m benchmarks.load
+	$(BIN)/python -m benchmarks.offload
 
 .venv/installed: pyproject.toml tracefit/compat/startup.pth
 	$(PYTHON) -m venv .venv

@@ -37,5 +37,7 @@ if __name__ == "__main__":
         "FSDP(), LoRA": lambda model: sharded()(with_lora(model)),
         "eager, no communication": lambda model: model,
     }
+    if dist.get_world_size() != 2:
+        makers = {name: makers[name] for name in ("FSDP2", "FSDP()", "eager, no communication")}
     compare(WIDE, makers, rounds=15)
     dist.destroy_process_group()

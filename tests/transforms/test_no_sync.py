@@ -13,7 +13,7 @@ from tests.models import Apply, mlp, odd_shapes
 from tests.parity import assert_same, backward_on, gradients, jit, on_every_rank, op_names, pair, rows, whole
 from tests.ranks import on_ranks
 from tests.transforms.traffic import last_traces
-from tracefit import FSDP, Fit, TracefitError, explain, full_state_dict
+from tracefit import FSDP, Fit, TracefitError, explain
 
 
 def micro_batch(eager, jitted, step, syncs):
@@ -28,15 +28,16 @@ def assert_sharded(jitted):
 
 def check_any_order(mesh):
     eager, jitted = pair(odd_shapes(), FSDP(mesh))
-    for set_to_none in (False, True):
+    for set_to_none in (False, True, False):
         for step, syncs in enumerate([False, False, True, True, False, True]):
             micro_batch(eager, jitted, step, syncs)
             assert ("reduce_scatter" in op_names(last_traces(jitted)[1])) == syncs
-            assert_same(gradients(jitted), gradients(eager))
+            if syncs:
+                assert_same(gradients(jitted), gradients(eager))
         assert_sharded(jitted)
         micro_batch(eager, jitted, 0, syncs=False)
         for model in (eager, jitted):
-            torch.optim.SGD(model.parameters()).zero_grad(set_to_none)
+            (model if set_to_none else torch.optim.SGD(model.parameters())).zero_grad(set_to_none)
 
 
 @on_ranks(3)
@@ -89,14 +90,31 @@ def test_hooks_and_autograd_grad_see_each_gradient_once():
 
 
 @on_ranks(2)
-def test_clipping_and_a_step_straight_after_no_sync():
+def test_a_step_straight_after_no_sync_is_refused():
     eager, jitted = pair(odd_shapes(), FSDP())
     micro_batch(eager, jitted, 0, syncs=False)
-    assert_same(*(whole(nn.utils.clip_grad_norm_(model.parameters(), 0.01)) for model in (jitted, eager)))
+    with pytest.raises(TracefitError, match="have not been reduced"):
+        torch.optim.AdamW(jitted.parameters()).step()
+
+
+@on_ranks(2)
+def test_a_loss_on_the_weights_and_a_nonlinear_hook():
+    eager, jitted = pair(mlp(), FSDP())
     for model in (eager, jitted):
-        torch.optim.AdamW(model.parameters(), fused=True).step()
-    assert_sharded(jitted)
-    assert_same(full_state_dict(jitted), eager.state_dict())
+        model.get_parameter("0.0.weight").register_hook(torch.nan_to_num)
+        for step in range(3):
+            with jitted.no_sync() if step < 2 else contextlib.nullcontext():
+                (model(rows(step, width=8)).sum() + sum(whole(x.square().sum()) for x in model.parameters())).backward()
+    assert_same(gradients(jitted), gradients(eager))
+
+
+@on_ranks(2)
+def test_bfloat16_shards_accumulate_in_the_reduce_dtype():
+    jitted = jit(Apply(lambda self, x: self.linear(x)).bfloat16(), FSDP(reduce_dtype=torch.float32))
+    for step in range(300):
+        with jitted.no_sync() if step < 299 else contextlib.nullcontext():
+            jitted(rows().bfloat16()[0]).sum().backward()
+    assert whole(jitted.linear.bias.grad).tolist() == [300] * 4  # In bfloat16, the count would stop at 256.
 
 
 @on_ranks(2)

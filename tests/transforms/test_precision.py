@@ -1,6 +1,7 @@
 """`param_dtype`, `reduce_dtype` and `gather`."""
 
 import copy
+import functools
 import re
 from pathlib import Path
 
@@ -94,6 +95,34 @@ def test_float32_buffers_beside_bfloat16_layers():
     assert results[0][0].dtype == BF16
     assert_same(*results, atol=0.1, rtol=0.05, check_dtype=False)
     assert_same(jitted.norm.running_mean, eager.norm.running_mean, atol=0.01)
+
+
+def test_a_product_without_a_weight_keeps_a_buffers_precision():
+    model = Apply(lambda self, t: torch.einsum("i,j->ij", t, self.speeds) + t[:, None] @ self.speeds[None])
+    model.register_buffer("speeds", torch.rand(4))
+    assert_same(jit(model, FSDP(param_dtype=BF16))(torch.arange(9.0)), model(torch.arange(9.0)))
+
+
+def test_what_param_dtype_cannot_do_is_refused():
+    for forward in (lambda self, x: x[0].add_(1), lambda self, x: x.append(1)):
+        with pytest.raises(TracefitError, match="writes to an argument"):
+            jit(Apply(forward), FSDP(param_dtype=BF16))([rows()])
+    with pytest.raises(TracefitError, match="With param_dtype"):
+        jit(Apply(lambda self, x: self.lstm(x.float()), lstm=nn.LSTM(4, 4)), FSDP(param_dtype=BF16))(rows())
+
+
+def test_a_table_from_the_trial_is_refused():
+    class Lazy(Gather):
+        table = functools.cache(lambda self: torch.ones(8))
+
+        def encode(self, shard):
+            return shard * self.table()
+
+        def decode(self, pieces, dtype):
+            return pieces[0]
+
+    with pytest.raises(TracefitError, match="Make tables in __init__"):
+        jit(nn.Linear(8, 8), FSDP(gather=Lazy()))(rows(width=8))
 
 
 def as_float8(weight):

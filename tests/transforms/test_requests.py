@@ -12,6 +12,7 @@ BAD = {
     "param_dtype must be.*Float8Gather": lambda: FSDP(param_dtype=torch.float8_e4m3fn),
     "reduce_dtype must be": lambda: FSDP(reduce_dtype="float32"),
     "an instance of a tracefit.Gather": lambda: FSDP(gather=Float8Gather),
+    "No parameter matches .typo": lambda: jit(mlp(), FSDP(gather=Float8Gather(["0.*", "typo"]))),
     "applies to none": lambda: jit(mlp(), FSDP(gather=Float8Gather("*.bias"))),
     "must be a DeviceMesh": lambda: FSDP(2),
     "True or False": lambda: FSDP(reshard_after_forward=2),

@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import tracefit
 from benchmarks.meter import Peak
@@ -115,3 +115,10 @@ def test_a_hybrid_checkpoint_resumes_on_another_mesh(tmp_path):
         backward_on(rows(1, dist.get_rank()))(each)
         optimizer.step()
     assert_same(*map(full_state_dict, models))
+
+
+@on_ranks(2)
+def test_a_mesh_in_descending_order_trains_but_is_not_saved(tmp_path):
+    jitted = assert_ranks_train_alike(mlp(), functools.partial(rows, width=8), FSDP(DeviceMesh("cpu", [1, 0])))
+    with pytest.raises(tracefit.TracefitError, match="Let its ranks ascend"):
+        tracefit.save(tmp_path, jitted)

@@ -34,6 +34,7 @@ from tracefit.executors.aten import operator_for
 from tracefit.executors.autograd import Output
 from tracefit.ir import Tag, Value, make_trace, needed_for, proxies_in, substitute, with_inputs
 
+_STACK = "\nException raised from"  # What follows is a C++ stack.
 _BRANCH = (
     "It needs the value of a tensor that depends on weights or on chance, for a branch or a size. "
     "Use torch.where or a mask there, or turn off the option that leads to it."
@@ -76,7 +77,7 @@ def capture(
         with functional.without_callers_hooks(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
             traced = trace_call(roots, varying, with_gaps, recorder, origins, mode, chunker, options)
     except Exception as error:
-        raise _refusal(roots["self"], error) from error
+        raise _refusal(roots["self"], error, options) from error
     finally:
         recorder.stop()
         origins.stop()
@@ -150,13 +151,18 @@ def _cannot_capture(model: torch.nn.Module, where: object, reason: str) -> Trace
     return TracefitError(f"Cannot capture {type(model).__name__}{f' at {where}' if where else ''}\n{reason}")
 
 
-def _refusal(model: torch.nn.Module, error: Exception) -> TracefitError:
+def _refusal(model: torch.nn.Module, error: Exception, options: Options) -> TracefitError:
     if isinstance(error, TracefitError):
         reason = str(error)
     elif isinstance(error, symbolic.DataDependent):
         reason = _BRANCH
+    elif options.param_dtype is not None and "type" in str(error):
+        reason = (
+            f"{str(error).partition(_STACK)[0]}\nWith param_dtype={options.param_dtype}, weights and arguments have "
+            "that dtype, and buffers keep theirs. Cast the buffers, or use torch.autocast instead."
+        )
     else:
-        message = str(error).partition("\nException raised from")[0]  # What follows is a C++ stack.
+        message = str(error).partition(_STACK)[0]
         reason = (
             f"{type(error).__name__}: {message}\n"
             "If the same call works in eager PyTorch, this code needs real tensors: write it with torch operations, "

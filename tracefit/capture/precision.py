@@ -1,7 +1,8 @@
 """`param_dtype`: while a call is traced, the model sees its parameters and its arguments in that dtype."""
 
 import contextlib
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,16 +11,18 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tracefit.errors import TracefitError
+
 # Their kernels want weights in the dtype of the running statistics.
 _NORMS = (nn.modules.batchnorm._BatchNorm, nn.modules.instancenorm._InstanceNorm)
 
-_OF_ONE_DTYPE = {
+_PRODUCTS = {
     *(F.linear, F.bilinear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
-    *(torch.mm, torch.bmm, torch.matmul, torch.addmm, torch.baddbmm, torch.einsum, F.prelu),
-    *(torch.Tensor.mm, torch.Tensor.bmm, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.Tensor.baddbmm),
-    F.multi_head_attention_forward,
+    *(F.prelu, F.multi_head_attention_forward, F.scaled_dot_product_attention, torch.einsum, torch.Tensor.__matmul__),
+    *(getattr(owner, name) for owner in (torch, torch.Tensor) for name in ("mm", "bmm", "matmul", "addmm", "baddbmm")),
+    *(torch.gru_cell, torch.lstm_cell),
 }
-_OF_THE_WEIGHTS_DTYPE = {F.layer_norm, F.group_norm}
+_NORMALISING = {F.layer_norm, F.group_norm, F.batch_norm, F.instance_norm}
 
 
 def _can_be_cast(value: object) -> bool:
@@ -42,6 +45,25 @@ def cast_all(tree: Any, dtype: torch.dtype | None) -> Any:
     return tree_map(lambda each: each.to(dtype) if _can_be_cast(each) else each, tree)
 
 
+@contextlib.contextmanager
+def cast_arguments(args: Any, kwargs: Any, dtype: torch.dtype | None) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    given = [*args, *kwargs.values()]
+    cast = [cast_all(each, dtype) for each in given]
+    copies = [new for old, new in zip(given, cast, strict=True) if new is not old]
+
+    def contents() -> list[tuple[int, int | None]]:
+        return [(id(each), getattr(each, "_version", None)) for each in tree_leaves(copies)]
+
+    before = contents()
+    yield cast[: len(args)], dict(zip(kwargs, cast[len(args) :], strict=True))
+    if contents() != before:
+        raise TracefitError(f"It writes to an argument of which it has only a copy in {dtype}. Pass it in that dtype.")
+
+
+def _is_weight(tensor: torch.Tensor) -> bool:
+    return isinstance(tensor, nn.Parameter) or isinstance(tensor._base, nn.Parameter)
+
+
 class _MatchWeights(TorchFunctionMode):
     """A float32 buffer or constant widens the activations that it meets, and the next layer would then fail."""
 
@@ -51,11 +73,19 @@ class _MatchWeights(TorchFunctionMode):
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _OF_ONE_DTYPE or func in _OF_THE_WEIGHTS_DTYPE:
-            tensors = list(filter(_can_be_cast, tree_leaves((args, kwargs))))
-            deciding = tensors if func in _OF_ONE_DTYPE else tensors[1:]
-            if any(each.dtype == self._dtype and not torch.is_autocast_enabled(each.device.type) for each in deciding):
-                args, kwargs = cast_all((args, kwargs), self._dtype)
+        tensors = []
+        if func in _PRODUCTS or func in _NORMALISING:
+            operands = args[:3] if func is F.scaled_dot_product_attention else (args, kwargs)
+            tensors = list(filter(_can_be_cast, tree_leaves(operands)))
+        dtypes = {each.dtype for each in tensors}
+        if len(dtypes) > 1 and not torch.is_autocast_enabled(tensors[0].device.type):
+            if func in _NORMALISING:  # Their kernels take float32 weights with any input.
+                dtype = tensors[0].dtype if tensors[1].dtype == torch.float32 else tensors[1].dtype
+                args = cast_all(args[0], dtype), *args[1:]
+            else:  # Narrowing anything but a layer's input could cost a buffer its precision.
+                has_weight = func is not torch.einsum and any(map(_is_weight, tensors))
+                dtype = self._dtype if has_weight else functools.reduce(torch.promote_types, dtypes)
+                args, kwargs = cast_all((args, kwargs), dtype)
         return func(*args, **kwargs)
 
 

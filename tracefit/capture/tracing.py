@@ -131,9 +131,8 @@ def _run(
 ) -> Traced:
     before = [store.read() for store in state.stores]
     chunking = functools.partial(chunker.active, mode) if chunker else contextlib.nullcontext
-    args = [precision.cast_all(each, dtype) for each in roots["args"]]
-    kwargs = {name: precision.cast_all(each, dtype) for name, each in roots["kwargs"].items()}
-    with use.watching(), chunking(), precision.matching_weights(dtype):
+    arguments = precision.cast_arguments(roots["args"], roots["kwargs"], dtype)
+    with arguments as (args, kwargs), use.watching(), chunking(), precision.matching_weights(dtype):
         result = roots["self"](*args, **kwargs)
     after = [store.read() for store in state.stores]
 

@@ -21,7 +21,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def like(model: torch.Tensor | None, part: torch.Tensor | None) -> torch.Tensor | None:
     """`part` as this rank's share of a tensor that is laid out like `model`."""
-    if part is None or isinstance(part, DTensor) or not isinstance(model, DTensor):
+    if part is None or not isinstance(model, DTensor):
         return part
     return DTensor(part, model._spec, requires_grad=False)
 

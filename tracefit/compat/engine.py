@@ -2,7 +2,7 @@
 
 import functools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -62,3 +62,21 @@ def accumulates_everywhere() -> bool:
 
 def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
+
+
+def on_zero_grad(forget: Callable[[torch.Tensor], object]) -> None:
+    """Optimizers and modules have no hook for it."""
+
+    def wrap(owner: Any, parameters_of: Callable[[Any], Iterable[torch.Tensor]]) -> None:
+        original = owner.zero_grad
+
+        @functools.wraps(original)
+        def zero_grad(self: Any, *args: Any, **kwargs: Any) -> None:
+            for parameter in parameters_of(self):
+                forget(parameter)
+            original(self, *args, **kwargs)
+
+        owner.zero_grad = zero_grad
+
+    wrap(torch.optim.Optimizer, lambda optimizer: (x for group in optimizer.param_groups for x in group["params"]))
+    wrap(torch.nn.Module, lambda module: module.parameters())

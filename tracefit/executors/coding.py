@@ -47,6 +47,7 @@ class Coding(Named):
         pieces = [torch.atleast_1d(each).contiguous() for each in given]
         if any(each.device != shard.device for each in pieces):
             raise self._fault("encode", "must return tensors on the shard's device")
+        self._check_real("encode", shard, pieces)
         if self.pieces and self.pieces != [(each.shape, each.dtype) for each in pieces]:
             raise self._fault("encode", "must return the same shapes and dtypes for all shards of one shape")
         return pieces
@@ -59,8 +60,13 @@ class Coding(Named):
         if not isinstance(whole, torch.Tensor) or list(whole.shape) != expected:
             got = list(whole.shape) if isinstance(whole, torch.Tensor) else type(whole).__name__
             raise self._fault("decode", f"must return a tensor of the shape {expected}, padding included, not {got}")
+        self._check_real("decode", pieces[0], [whole])
         whole = whole[:rows].to(dtype).contiguous()
         return whole if whole.untyped_storage().nbytes() == whole.nbytes else whole.clone()
+
+    def _check_real(self, step: str, given: torch.Tensor, results: Sequence[torch.Tensor]) -> None:
+        if any(map(fake.is_fake, results)) and not fake.is_fake(given):
+            raise self._fault(step, "must not keep a tensor from its trial on fake ones. Make tables in __init__")
 
     def _try(self, step: str, run: Callable[[], list[torch.Tensor]], inputs: list[torch.Tensor]) -> tuple[Any, int]:
         """Its results, and the bytes that it needs beside them."""

@@ -14,6 +14,7 @@ def can_add_in_place(tensor: torch.Tensor) -> bool:
         isinstance(tensor, torch.nn.Parameter)
         and tensor.grad is not None
         and tensor.grad.layout is torch.strided
+        and getattr(tensor.grad, "placements", None) == getattr(tensor, "placements", None)
         and not (tensor.grad.requires_grad or engine.has_hooks(tensor))
     )
 

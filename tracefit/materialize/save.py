@@ -46,6 +46,10 @@ def save(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
     with contextlib.ExitStack() as stack:
         with layout.ranks.together("Every rank must call save, with the same arguments.") as vote:
             path = as_folder(folder)
+            if layout.mesh and any((layout.mesh.mesh.diff(dim=dim) < 0).any() for dim in range(layout.mesh.ndim)):
+                raise TracefitError(
+                    "torch would save the shards of this mesh in the wrong order. Let its ranks ascend."
+                )
             state = _state(module, optimizer, layout)
             vote.claim = Claim([f"a call of save with{'out' * (optimizer is None)} an optimizer"])
             name = stack.enter_context(_data_folder(path)) if layout.is_first else None

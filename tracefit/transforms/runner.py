@@ -139,7 +139,7 @@ class Runner:
     def _sync(self, tensors: Sequence[torch.Tensor | None]) -> Sync:
         if self._ranks.count > 1 and not self._syncs:
             return Sync.KEEP
-        return Sync.MERGE if any(map(unsynced.can_merge, tensors)) else Sync.REDUCE
+        return Sync.MERGE if unsynced.any_kept(tensors) else Sync.REDUCE
 
     def _backward(self, run: _Run, present: int, check: Callable[[], None], *args: Any) -> dict[str, Any]:
         """`args` are the backward trace's."""
@@ -151,7 +151,7 @@ class Runner:
             if run.fitter is not None and backward is not run.program.backward(None, run.situation.sync):
                 run.fitter.check(run.program, run.situation, present, sync)
             merged = (inputs[index] for index in backward.differentiated if sync is Sync.MERGE)
-            left = {} if sync is Sync.KEEP else self._unsynced_apart_from(filter(unsynced.can_merge, merged))
+            left = {} if sync is Sync.KEEP else self._unsynced_apart_from(merged)
             vote.claim = backward.claim
             if left:
                 vote.claim = Claim([*backward.claim.lines, *(f"a gradient of {x} from under no_sync()" for x in left)])
@@ -167,11 +167,11 @@ class Runner:
             return {}
         skipped = set(map(id, merged))
         named = self._model.named_parameters()
-        return {name: each for name, each in named if unsynced.is_unsynced(each) and id(each) not in skipped}
+        return {name: each for name, each in named if unsynced.any_kept([each]) and id(each) not in skipped}
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        unsynced.reduce_before_optimizers()
+        unsynced.watch_optimizers()
         before, self._syncs = self._syncs, False
         try:
             yield

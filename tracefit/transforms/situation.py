@@ -9,7 +9,7 @@ from torch import nn
 from tracefit.capture.signature import gaps
 from tracefit.compat import dtensor
 from tracefit.executors.gradients import can_add_in_place
-from tracefit.executors.unsynced import Sync, can_merge
+from tracefit.executors.unsynced import Sync, kept_for
 from tracefit.transforms.memory.costs import Sizes
 from tracefit.transforms.memory.optimizer import MakeOptimizer, optimizer_bytes
 from tracefit.transforms.memory.simulate import Resident
@@ -54,10 +54,12 @@ def situation_of(
     resident = Resident(
         weights=sum(map(size, own.values())),
         inputs=sum(size(each) * (2 if gaps(each) else 1) for each in inputs if id(each) not in own),
-        gradients=sum(size(each.grad) for each in parameters),
+        gradients=sum(size(each.grad) + size(kept_for(each)) for each in parameters),
         accumulating=frozenset(index for index, each in enumerate(inputs) if can_add_in_place(each)),
         optimizer_state=state,
         optimizer_step=None if sync is Sync.KEEP else step,
-        unsynced=tuple((index, size(each.grad)) for index, each in enumerate(inputs) if can_merge(each)),
+        unsynced=tuple(
+            (index, size(kept_for(each))) for index, each in enumerate(inputs) if kept_for(each) is not None
+        ),
     )
     return Situation(tuple(symbols.items()), device, resident, sync)

@@ -145,7 +145,7 @@ class Timeline:
             self._away[op.output.name] = self._away.get(op.args[0].name, 0)
             for lent in filter(None, self._lent[op.args[0].name]):
                 lent.last = max(lent.last, time)
-        elif op.sym is gradients.deliver.symbol and self._is_added(op.args[2]):
+        elif op.sym is gradients.deliver.symbol and op.args[2] in self._resident.accumulating:
             pass
         elif op.sym is gradients.deliver.symbol and op.args[0].is_contiguous():
             self._alias(results, op.args[0])
@@ -162,9 +162,6 @@ class Timeline:
                     self._of[result.name] = self._add(size, Kind.ACTIVATIONS, time)
             if scratch := scratch_bytes(op, sizes):
                 self._add(scratch, Kind.ACTIVATIONS, time)
-
-    def _is_added(self, index: int) -> bool:
-        return index in self._resident.accumulating and index not in self._unsynced
 
     def _start(self, op: BoundSymbol, time: int) -> None:
         source = self._of.get(op.args[0].name)

@@ -1,5 +1,7 @@
 """How each parameter of a model is held, and what that means for each argument of its traces."""
 
+from fnmatch import fnmatchcase
+
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
@@ -12,6 +14,7 @@ from tracefit.errors import TracefitError, listing
 from tracefit.executors.coding import Coding, Weight
 from tracefit.executors.collectives import Link
 from tracefit.transforms.requests import FSDP
+from tracefit.transforms.sharding.custom import Float8Gather
 from tracefit.transforms.sharding.layout import Layout
 from tracefit.transforms.sharding.sharding import Held, Links, Sharding
 from tracefit.transforms.tiers import Tiers
@@ -97,6 +100,12 @@ class Policy:
                 f"{type(gather).__name__} applies to none of the model's parameters, "
                 f"which are {listing(first_names.values(), 4)}. Choose some, or leave `gather` out."
             )
+        names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+        for glob in gather.names if isinstance(gather, Float8Gather) else ():
+            if not any(fnmatchcase(name, glob) for name in names):
+                raise TracefitError(
+                    f"No parameter matches {glob!r}. A glob must match a whole name: {listing(names, 3)}."
+                )
         return chosen
 
     def _coding(self, parameter: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Coding:

@@ -81,15 +81,18 @@ class _Reducer:
         if self._links is not None and self._sync is not Sync.REDUCE:
             operator = unsynced.keep if self._sync is Sync.KEEP else unsynced.merge
             for position, each in enumerate(members):
-                whole = wholes[position] = self._like(each, each.tensor, "whole", each.held.dtype)
-                is_promoted = each.tensor.torch_dtype != each.held.dtype and each.tensor.torch_device.type == "cpu"
-                args = each.tensor, INPUTS, each.index, self._links.dims
+                whole = wholes[position] = self._like(each, each.tensor, "whole", each.travels_as)
+                is_promoted = each.tensor.torch_dtype != each.travels_as and each.tensor.torch_device.type == "cpu"
+                args = each.tensor, INPUTS, each.index, each.travels_as, *[self._links.dims] * (self._sync is Sync.KEEP)
                 yield operator.bind(args, whole, tags | {cargo, Scratch(whole.example_bytes * is_promoted)})
+        if self._sync is Sync.KEEP:
+            self.gradients[first.index] = wholes[0]
+            return
         if len(members) > 1:
             yield from self._in_bucket(members, wholes, cargo, tags)
             return
         result = wholes[0]
-        if self._links is not None and self._sync is not Sync.KEEP:
+        if self._links is not None:
             result = yield from self._as(first.travels_as, first, result, tags)
             result = yield from self._mean(result, first.held.rows, self._name(first, "grad"), cargo, tags)
         self.gradients[first.index] = yield from self._as(first.held.dtype, first, result, tags)
