@@ -31,6 +31,9 @@ class SlowCopier(Copier):
         self._stream = ThreadPoolExecutor(1)
         self._pageable, self.pool = weakref.WeakSet(), None
 
+    def now(self):
+        return self._queue(time.sleep, 0)
+
     def start(self, target, source, after):
         places = [self._place(each) for each in (target, source)]
         if source.untyped_storage() in self._pageable:  # CUDA has read pageable memory by the time the call returns.
@@ -38,7 +41,10 @@ class SlowCopier(Copier):
         if not self._is_pinned(target):
             self._pageable.add(target.untyped_storage())
             target.fill_(255)
-        future = self._stream.submit(self._copy, *places)
+        return self._queue(self._copy, *places)
+
+    def _queue(self, *job):
+        future = self._stream.submit(*job)
         future.wait = future.synchronize = future.result
         return future
 

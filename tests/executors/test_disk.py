@@ -5,6 +5,7 @@ import os
 import resource
 import shutil
 import signal
+import time
 
 import pytest
 import torch
@@ -12,10 +13,13 @@ import torch.distributed as dist
 from torch import nn
 
 from benchmarks.meter import live_bytes
+from tests.executors.slow_host import slow_host_tier
 from tests.models import Apply, mlp
 from tests.parity import assert_same_step, backward_on, jit, pair
 from tests.ranks import on_ranks
 from tracefit import FSDP, Offload, TracefitError
+from tracefit.executors.offload.disk import DiskTier
+from tracefit.executors.offload.pinned import PinnedPool
 
 X = torch.randn(512, 32, generator=torch.Generator().manual_seed(0))
 
@@ -121,3 +125,16 @@ def test_a_file_is_not_a_folder(tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(TracefitError, match=f"cannot write to {tmp_path}"):
         jit(mlp(), Offload(to=tmp_path / "file"))
+
+
+def test_a_read_waits_for_the_host_tiers_copy_from_the_same_block(tmp_path):
+    host = slow_host_tier("host", None, None, PinnedPool(512))
+    disk = DiskTier("disk", host.copier, host.pool, tmp_path)
+    ones, back = torch.ones(512, dtype=torch.uint8), torch.empty(512, dtype=torch.uint8)
+    file, block = disk.start_out(2 * ones)(), host.pool.take(512).copy_(ones)
+    host.copier._queue(time.sleep, 0.1)
+    finish = host.start_in(back, block)
+    del block
+    disk.start_in(host.pool.take(512), file)()
+    finish()
+    assert torch.equal(back, ones)

@@ -27,6 +27,7 @@ from tests.ranks import on_ranks
 from tests.transforms.test_fit import measured, smallest_budget
 from tests.transforms.traffic import last_traces
 from tracefit import FSDP, ChunkedLoss, Fit, Float8Gather, Materialize, Offload, Rematerialize, TracefitError, explain
+from tracefit.executors.offload.copier import Copier
 from tracefit.transforms import tiers
 
 X = torch.randn(4096, 4, generator=torch.Generator().manual_seed(0))  # 64 KiB
@@ -89,6 +90,12 @@ def test_small_tensors_and_other_modules_stay(tmp_path):
     assert thunder.cache_misses(jitted) == 2
     with pytest.raises(TracefitError, match="different places"):
         jit(mlp(), Offload(to=tmp_path / "a"), Offload("1", to=tmp_path / "b"))
+
+
+def test_a_model_that_has_moved_to_another_device_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(tiers, "copier_for", lambda device: Copier(torch.device("cuda", 1)))
+    with pytest.raises(TracefitError, match=r"was on cuda:1 at thunder.jit, and now saves a tensor on cpu"):
+        jit(mlp(2, 4), Offload(to=tmp_path))(X)
 
 
 def test_past_the_pinned_limit_copies_are_pageable(monkeypatch):

@@ -5,9 +5,11 @@ from typing import Any, Protocol
 import torch
 
 
-class Copy(Protocol):
+class Event(Protocol):
+    """The end of a copy, or of some computation."""
+
     def wait(self) -> None:
-        """What is computed from now on comes after the copy."""
+        """What is computed from now on comes after it."""
 
     def synchronize(self) -> None:
         """The calling thread waits for it."""
@@ -27,16 +29,16 @@ class Copier:
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
-    def now(self) -> Any:
-        """Marks the computation that has been queued so far."""
-        return None
+    def now(self) -> Event:
+        """Marks the computation that has been queued so far, and the copies that it waits for."""
+        return _Done()
 
-    def start(self, target: torch.Tensor, source: torch.Tensor, after: Any) -> Copy:
+    def start(self, target: torch.Tensor, source: torch.Tensor, after: Event) -> Event:
         target.copy_(source)
         return _Done()
 
 
-class _CudaCopy:
+class _CudaEvent:
     def __init__(self, event: Any, device: torch.device) -> None:
         self._event, self._device = event, device
 
@@ -54,15 +56,16 @@ class _CudaCopier(Copier):
         super().__init__(device)
         self._stream = torch.cuda.Stream(device)
 
-    def now(self) -> Any:
-        return torch.cuda.current_stream(self.device).record_event()
+    def now(self) -> Event:
+        return _CudaEvent(torch.cuda.current_stream(self.device).record_event(), self.device)
 
-    def start(self, target: torch.Tensor, source: torch.Tensor, after: Any) -> Copy:
-        self._stream.wait_event(after)
-        with torch.cuda.stream(self._stream):
+    def start(self, target: torch.Tensor, source: torch.Tensor, after: Event) -> Event:
+        # A background thread starts on GPU 0. Going back to that GPU's stream would open a context there.
+        with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
+            after.wait()
             target.copy_(source, non_blocking=True)
-        return _CudaCopy(self._stream.record_event(), self.device)
+            return self.now()
 
 
 def copier_for(device: torch.device) -> Copier:
-    return _CudaCopier(device) if device.type == "cuda" else Copier(device)
+    return _CudaCopier(device) if device.type == "cuda" else Copier(torch.device("cpu"))

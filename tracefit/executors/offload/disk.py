@@ -76,6 +76,7 @@ class DiskTier(Tier):
         host, free = self._on_host(target), self.copier.now()
 
         def load(data: Bytes) -> None:
+            free.synchronize()  # The host tier shares the pool, and its last copy from this block may still be queued.
             read(data)
             if host is not target:
                 with torch.inference_mode():

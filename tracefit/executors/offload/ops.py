@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from tracefit.errors import TracefitError
 from tracefit.executors.channels import asynchronous
 from tracefit.executors.collectives import as_bytes
 from tracefit.executors.offload.tier import Tier
@@ -24,6 +25,11 @@ class Ticket:
 
 def _offload(tensor: torch.Tensor, tier: Tier) -> Callable[[], Ticket]:
     """The whole storage moves, so every view of it can be made again."""
+    if tensor.device != tier.copier.device:  # The tier's events would not wait for another device's copies.
+        raise TracefitError(
+            f"The model was on {tier.copier.device} at thunder.jit, and now saves a tensor on {tensor.device}. "
+            "Offloading works on one device: move the whole model there before thunder.jit."
+        )
     source = tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage())
     layout, finish = (tensor.storage_offset(), tensor.shape, tensor.stride()), tier.start_out(source)
     return lambda: Ticket(finish(), len(source), tensor.dtype, tensor.device, layout)
