@@ -155,6 +155,17 @@ def test_offloaded_weights_train_with_stock_optimizers(to):
     assert all("fetch" in op_names(trace) for trace in last_traces(jitted))
 
 
+@pytest.mark.parametrize(("shape", "strides"), [((4, 4), (1, 4)), ((2, 4, 2, 2), (16, 1, 8, 4)), ((1,), (5,))])
+def test_offloaded_weights_keep_their_strides(shape, strides, to):
+    def forward(self, x):
+        return self.linear(x) * (self.weight.as_strided((4,), (1,)) if len(shape) > 1 else self.weight)
+
+    weight = torch.nn.Parameter(torch.empty_strided(shape, strides).normal_())
+    eager, jitted = pair(block(forward, weight=weight), Offload(to=to, parameters=True))
+    assert jitted.blocks[0].weight.stride() == strides
+    assert_trains_alike(eager, jitted, [rows(0), rows(1)])
+
+
 def test_offloaded_weights_can_be_saved_loaded_and_copied(tmp_path):
     eager, jitted = pair(
         build("gpt2", num_hidden_layers=1), Offload(to=tmp_path, parameters=True), ChunkedLoss(), Fit("1MiB")

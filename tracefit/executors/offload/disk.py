@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from tracefit.executors.collectives import as_bytes
 from tracefit.executors.offload.copier import Copier
 from tracefit.executors.offload.files import Bytes, MappedFile, SavedFile, whole_pages
 from tracefit.executors.offload.folder import PrivateFolder
@@ -53,12 +52,12 @@ class DiskTier(Tier):
     def start_in(self, target: torch.Tensor, stored: Any) -> Callable[[], None]:
         return self._start_read(target, stored.read)
 
-    def house(self, shard: torch.Tensor) -> torch.Tensor:
-        size = whole_pages(shard.nbytes)
+    def _house(self, data: torch.Tensor) -> torch.Tensor:
+        size = whole_pages(len(data))
         if not self._mapped or self._mapped[-1].used + size > self._mapped[-1].size:
             size = max(size, min(sum(each.size for each in self._mapped) // 2, _LARGEST_SHARED_FILE))
             self._mapped.append(MappedFile(self._folder, f"weights-{next(self._numbers)}", whole_pages(size)))
-        return self._mapped[-1].add(as_bytes(shard.contiguous().cpu()).numpy()).view(shard.dtype).view(shard.shape)
+        return self._mapped[-1].add(data.cpu().numpy())
 
     def start_fetch(self, target: torch.Tensor, housed: torch.Tensor) -> Callable[[], None]:
         for file in self._mapped:

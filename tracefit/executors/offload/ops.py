@@ -8,8 +8,7 @@ import torch
 
 from tracefit.errors import TracefitError
 from tracefit.executors.channels import asynchronous
-from tracefit.executors.collectives import as_bytes
-from tracefit.executors.offload.tier import Tier
+from tracefit.executors.offload.tier import Tier, dense, memory_of
 
 
 @dataclass(frozen=True)
@@ -47,8 +46,9 @@ def _reload(ticket: Ticket, tier: Tier) -> Callable[[], torch.Tensor]:
 
 
 def _fetch(shard: torch.Tensor, tier: Tier) -> Callable[[], torch.Tensor]:
-    target = torch.empty(shard.shape, dtype=shard.dtype, device=tier.copier.device)
-    finish = tier.start_fetch(as_bytes(target), as_bytes(shard.contiguous()))
+    shard = dense(shard)
+    target = torch.empty_strided(shard.shape, shard.stride(), dtype=shard.dtype, device=tier.copier.device)
+    finish = tier.start_fetch(memory_of(target), memory_of(shard))
 
     def result() -> torch.Tensor:
         finish()

@@ -7,9 +7,20 @@ from typing import Any
 import torch
 
 from tracefit.executors.channels import Channel
-from tracefit.executors.collectives import as_bytes
 from tracefit.executors.offload.copier import Copier
 from tracefit.executors.offload.pinned import PinnedPool
+
+
+def dense(tensor: torch.Tensor) -> torch.Tensor:
+    """Itself, if its memory holds just its values, in whatever order."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    is_dense = tensor.is_contiguous() or tensor.stride() == torch.empty_like(tensor, device="meta").stride()
+    return tensor if is_dense else tensor.clone()
+
+
+def memory_of(tensor: torch.Tensor) -> torch.Tensor:
+    """The bytes of a dense tensor."""
+    return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
 class Tier(Channel, ABC):
@@ -27,8 +38,12 @@ class Tier(Channel, ABC):
     def start_in(self, target: torch.Tensor, stored: Any) -> Callable[[], None]: ...
 
     @abstractmethod
+    def _house(self, data: torch.Tensor) -> torch.Tensor: ...
+
     def house(self, shard: torch.Tensor) -> torch.Tensor:
-        """An ordinary CPU tensor with these values, whose memory is the tier's."""
+        """An ordinary CPU tensor with these values and strides, whose memory is the tier's."""
+        shard = dense(shard)
+        return self._house(memory_of(shard)).view(shard.dtype).as_strided(shard.shape, shard.stride())
 
     def start_fetch(self, target: torch.Tensor, housed: torch.Tensor) -> Callable[[], None]:
         # The host waits too, because an optimizer on the CPU may write to the weight next.
@@ -58,5 +73,5 @@ class HostTier(Tier):
     def start_in(self, target: torch.Tensor, stored: Any) -> Callable[[], None]:
         return self.copier.start(target, stored, self.copier.now()).wait
 
-    def house(self, shard: torch.Tensor) -> torch.Tensor:
-        return self.pool.take(shard.nbytes).copy_(as_bytes(shard.contiguous())).view(shard.dtype).view(shard.shape)
+    def _house(self, data: torch.Tensor) -> torch.Tensor:
+        return self.pool.take(len(data)).copy_(data)
