@@ -1,5 +1,6 @@
 """What goes wrong with files ends in an error that names the path, and leaves nothing behind."""
 
+import fcntl
 import gc
 import os
 import resource
@@ -119,6 +120,46 @@ def test_a_killed_jobs_files_go_and_a_living_jobs_stay(tmp_path):
 
     assert_same_step(eager, first, run)
     assert (tmp_path / "tracefit-offload-notes").exists()
+
+
+@on_ranks(1)
+def test_a_forked_process_can_call_the_model(tmp_path):
+    eager, jitted = pair(mlp(2, 32), Offload(to=tmp_path, parameters=True))
+    assert_same_step(eager, jitted, backward_on(X))
+    if (child := os.fork()) == 0:
+        try:
+            signal.alarm(20)
+            _kept = jitted(-X)
+            os._exit(0)
+        finally:
+            os._exit(1)
+    assert os.waitpid(child, 0)[1] == 0
+    assert_same_step(eager, jitted, backward_on(X))
+
+
+def test_no_file_of_weights_is_left_to_damage(tmp_path):
+    eager, jitted = pair(mlp(2, 32), Offload(to=tmp_path, parameters=True))
+    assert not files_in(tmp_path)
+    assert_same_step(eager, jitted, backward_on(X))
+
+
+def test_a_folder_that_cannot_be_made_again(tmp_path):
+    eager, jitted = pair(mlp(2, 32), Offload(to=tmp_path / "tier"))
+    loss = jitted(X).sum()
+    shutil.rmtree(tmp_path / "tier")
+    (tmp_path / "tier").touch()
+    with pytest.raises(TracefitError, match=f"cannot read {tmp_path}"):
+        loss.backward()
+    (tmp_path / "tier").unlink()
+    with pytest.raises(TracefitError, match=f"cannot write {tmp_path}"):
+        jitted(X)
+    assert_same_step(eager, jitted, backward_on(X))
+
+
+def test_anothers_lock_on_the_folder_holds_nothing_up(tmp_path):
+    fcntl.flock(descriptor := os.open(tmp_path, os.O_RDONLY), fcntl.LOCK_EX)
+    jit(mlp(), Offload(to=tmp_path))
+    os.close(descriptor)
 
 
 def test_a_file_is_not_a_folder(tmp_path):

@@ -144,7 +144,7 @@ def test_a_frozen_model_runs_with_a_fraction_of_its_weights(tmp_path):
     assert_same(jitted(x), mlp(24, 128)(x))
     assert allocator_peak(lambda: jitted(x)) <= explain(jitted).peak_bytes < weights / 8
     with open("/proc/self/smaps") as maps:
-        resident = re.findall(rf"{tmp_path}\S*\n(?:.*\n)*?Rss: +(\d+)", maps.read())
+        resident = re.findall(rf"{tmp_path}.*\n(?:.*\n)*?Rss: +(\d+)", maps.read())
     assert resident
     assert sum(map(int, resident)) == 0
 

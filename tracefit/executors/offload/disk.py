@@ -1,7 +1,10 @@
 """The disk tier: background threads write and read while the trace computes."""
 
+import contextlib
 import functools
 import itertools
+import os
+from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -9,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tracefit.errors import TracefitError
 from tracefit.executors.offload.copier import Copier
 from tracefit.executors.offload.files import Bytes, MappedFile, SavedFile, whole_pages
 from tracefit.executors.offload.folder import PrivateFolder
@@ -25,7 +29,8 @@ class DiskTier(Tier):
     def __init__(self, name: str, copier: Copier, pool: PinnedPool, parent: Path) -> None:
         super().__init__(name, copier, pool)
         self._parent, self._folder = parent, PrivateFolder(parent)
-        self._threads = ThreadPoolExecutor(_THREADS, "tracefit-offload")
+        # By process, because a fork copies an executor without its threads.
+        self._threads = defaultdict[int, ThreadPoolExecutor](lambda: ThreadPoolExecutor(_THREADS, "tracefit-offload"))
         self._numbers = itertools.count()
         self._mapped: list[MappedFile] = []
 
@@ -34,11 +39,12 @@ class DiskTier(Tier):
 
     def drain(self) -> None:
         super().drain()
-        if not self._folder.path.is_dir():  # That has been reported. The next call may start afresh.
-            self._folder = PrivateFolder(self._parent)
+        if not os.path.isdir(self._folder.path):  # That has been reported. The next call may start afresh.
+            with contextlib.suppress(TracefitError):  # The next call says so. Other channels must still drain.
+                self._folder = PrivateFolder(self._parent)
 
     def start_out(self, source: torch.Tensor) -> Callable[[], Any]:
-        file, host = SavedFile(self._folder, f"saved-{next(self._numbers)}"), self._on_host(source)
+        file, host = SavedFile(self._folder, f"saved-{os.getpid()}-{next(self._numbers)}"), self._on_host(source)
         copy = None if host is source else self.copier.start(host, source, self.copier.now())
 
         def write(data: Bytes) -> SavedFile:
@@ -93,7 +99,7 @@ class DiskTier(Tier):
             except Exception as error:
                 outcomes.append(error)
 
-        future = self._threads.submit(run)
+        future = self._threads[os.getpid()].submit(run)
 
         def finish() -> Any:
             future.result()

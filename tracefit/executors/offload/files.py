@@ -61,14 +61,18 @@ class SavedFile:
 
 
 class MappedFile:
-    """Optimizers reach its tensors through the map. Traces read the file, so that no page counts as the process's."""
+    """Optimizers reach its tensors through the map. Traces read the file, so that no page counts as the process's.
+
+    No checksum can follow an optimizer, so the file loses its name at once. Then nothing else can change it.
+    """
 
     def __init__(self, folder: PrivateFolder, name: str, size: int) -> None:
-        self._folder, self._path = folder, folder.path / name
+        self._path = folder.path / name
         self.size, self.used = size, 0
         with naming("write", self._path):
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
             weakref.finalize(self, os.close, self._descriptor)
+            self._path.unlink()
             os.ftruncate(self._descriptor, size)
             self._map: Any = mmap.mmap(self._descriptor, size)
         self._address = torch.frombuffer(self._map, dtype=torch.uint8).data_ptr()

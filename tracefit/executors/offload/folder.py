@@ -34,13 +34,13 @@ def _machine() -> tuple[str, ...]:
     return tuple(hashlib.blake2b(each.encode(), digest_size=4).hexdigest() for each in marks)
 
 
-def _locked(folder: Path, waits: bool) -> int | None:
+def _locked(folder: Path) -> int | None:
     """A descriptor that holds the lock, or None if another has it, or the file system has no locks."""
     import fcntl  # Not every system has it, and only this tier needs it.
 
     descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | (0 if waits else fcntl.LOCK_NB))
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
     except OSError:
         os.close(descriptor)
         return None
@@ -59,14 +59,15 @@ class PrivateFolder:
 
     def __init__(self, parent: Path) -> None:
         host, boot = _machine()
-        with naming("write to", parent), contextlib.ExitStack() as stack:
+        with naming("write to", parent):
             parent.mkdir(parents=True, exist_ok=True)
-            if (turn := _locked(parent, waits=True)) is not None:  # So that none is seen before it is locked.
-                stack.callback(os.close, turn)
             for path in parent.iterdir():
                 if (match := _NAME.fullmatch(path.name)) and (match[1] == host or match[2] == boot):
                     with contextlib.suppress(OSError):  # It is another user's, or has just gone.
-                        if (lock := _locked(path, waits=False)) is not None:
+                        if (lock := _locked(path)) is not None:
                             _remove(path, lock, os.getpid())
-            self.path = Path(tempfile.mkdtemp(prefix=f"tracefit-offload-{host}-{boot}-", dir=parent))
-            weakref.finalize(self, _remove, self.path, _locked(self.path, waits=False), os.getpid())
+            # It gets the name that other jobs look for only once it is locked.
+            new = Path(tempfile.mkdtemp(prefix=f".tracefit-offload-{host}-{boot}-", dir=parent))
+            self.path = parent / new.name.removeprefix(".")
+            weakref.finalize(self, _remove, self.path, _locked(new), os.getpid())
+            new.rename(self.path)
