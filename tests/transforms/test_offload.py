@@ -98,6 +98,14 @@ def test_a_model_that_has_moved_to_another_device_is_refused(tmp_path, monkeypat
         jit(mlp(2, 4), Offload(to=tmp_path))(X)
 
 
+@pytest.mark.parametrize("place", ["cuda", "cuda:1", "cpu:0", "CPU"])
+def test_a_device_is_not_taken_for_a_folder(place, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(TracefitError, match=f"cannot be offloaded to '{place}'"):
+        jit(mlp(), Offload(to=place))
+    jit(mlp(), Offload(to=f"./{place}"))
+
+
 def test_past_the_pinned_limit_copies_are_pageable(monkeypatch):
     monkeypatch.setattr(tiers, "open_tier", slow_host_tier)
     eager, jitted = pair(mlp(4, 4), Offload(pinned_limit="300KiB"))

@@ -1,6 +1,7 @@
 """The tiers that `Offload` and `Fit(offload_to=...)` ask for, and what goes to each."""
 
 import os
+import re
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -74,6 +75,10 @@ class Tiers:
                     raise _in_two_places([name])
 
     def _tier(self, place: str | os.PathLike[str] | None) -> Tier:
+        if isinstance(place, str) and place != "cpu" and re.fullmatch(r"(cpu|cuda)(:\d+)?", place, re.IGNORECASE):
+            raise TracefitError(
+                f'Tensors cannot be offloaded to {place!r}. Pass "cpu" for host memory, or "./{place}" for a folder.'
+            )
         folder = None if place is None or place == "cpu" else Path(place).expanduser().resolve()
         if folder not in self._open:
             limit = default_limit() if self._limit is None else self._limit
