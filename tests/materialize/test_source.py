@@ -66,7 +66,7 @@ def test_each_rank_reads_only_its_rows(folder):
         jitted = jit(model, FSDP(), Materialize(folder, device="cpu"))
     own = sum(each.to_local().nbytes for each in jitted.parameters())
     assert sum(read) == own < 0.4 * sum(each.nbytes for each in jitted.parameters())
-    assert peak.bytes - peak.start < 1.2 * own
+    assert peak.bytes - peak.start < own + 512  # For the ranks' handshakes.
     assert_equal(full_state_dict(jitted), mlp().state_dict())
 
 

@@ -199,3 +199,27 @@ def test_offloaded_shards(tmp_path):
             backward_on(rows(width=16))(model)
         backward_on(rows(1, width=16))(model)
     assert_same(*map(gradients, models))
+
+
+def test_offload_to_never_costs_a_plan_that_fits_without_it(tmp_path):
+    def predicted(**options):
+        backward_on(inputs)(jitted := jit(make(), Fit(budget, **options)))
+        return float(re.search(r"an estimated (\S+) ms", str(explain(jitted)))[1])
+
+    make = functools.partial(build, "llama", use_cache=False, num_hidden_layers=3)
+    inputs, budget = batch("llama", length=64, size=16), 6_679_428  # Room for copies in flight would cost recomputes.
+    assert predicted(offload_to=tmp_path) <= predicted()
+
+
+def test_bytes_in_flight_stay_bounded_after_a_capture_on_a_small_batch(tmp_path):
+    model = block(lambda self, x: functools.reduce(lambda y, _: self.linear(y).tanh(), range(30), x).sum())
+    jitted, large = jit(model, Offload(to=tmp_path)), torch.randn(2**18, 4)
+    for x in (torch.randn(8, 4), torch.randn(9, 4), large):
+        jitted(x).backward()
+    assert explain(jitted).peak_bytes < 8 * large.nbytes
+
+
+def test_the_weights_of_a_model_without_blocks(tmp_path):
+    eager, jitted = pair(torch.nn.Linear(4, 4), Offload(to=tmp_path, parameters=True))
+    assert_trains_alike(eager, jitted, [rows()])
+    assert "fetch" in op_names(thunder.last_traces(jitted)[-1])

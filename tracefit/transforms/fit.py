@@ -62,7 +62,7 @@ class Fitter:
         self._planner = Planner()
         self._chosen: dict[Situation, tuple[_Saving, int]] = {}
         self._programs: dict[Choices, Program] = {}
-        self._checked: set[tuple[Situation, Choices]] = set()
+        self._checked: dict[tuple[Situation, int], Choices] = {}
         self._blocks = Blocks(ops_of(pipeline.joint), pipeline.weights)
         self._plain = pipeline.split(pipeline.joint)
         forward, backward = (ops_of(trace) if trace else [] for trace in self._plain)
@@ -79,12 +79,11 @@ class Fitter:
         return self._chosen[situation][1]
 
     def program(self, situation: Situation, level: int) -> Program:
-        choices = self._choices(situation, self._chosen[situation][0], level)
-        program = self._program(choices, is_kept=True)
-        if (situation, choices) not in self._checked:
-            self.check(program, situation)
-            self._checked.add((situation, choices))
-        return program
+        if (situation, level) not in self._checked:
+            choices = self._choices(situation, self._chosen[situation][0], level)
+            self.check(self._program(choices, is_kept=True), situation)
+            self._checked[situation, level] = choices
+        return self._program(self._checked[situation, level], is_kept=True)
 
     def check(
         self, program: Program, situation: Situation, present: int | None = None, sync: Sync | None = None
@@ -108,13 +107,15 @@ class Fitter:
     def _choices(self, situation: Situation, saving: _Saving, level: int) -> Choices:
         by_segment = list(self._gathers.by_segment.values())
         kept = max(0, level - 2)
+        offloaded = saving.offloaded | self._pipeline.routed(situation).offloaded
         return Choices(
             saving.recomputed,
-            saving.offloaded | self._pipeline.routed(situation),
+            offloaded,
             self._gathers.vectors.union(*by_segment[:kept]),
             tuple(item for names in by_segment[kept:] for item in names.items()),
             overlap=min(level, 2),
             is_fitted=True,
+            growth=self._pipeline.movable.growth(offloaded, situation.sizes()),
         )
 
     def _choose(self, situation: Situation) -> tuple[_Saving, int] | NoPlan:
@@ -122,15 +123,21 @@ class Fitter:
         def timeline(saving: _Saving, level: int) -> Timeline:
             return self._program(self._choices(situation, saving, level), saving == _NONE).timeline(situation)
 
-        lowest = int(self._pipeline.moves_tensors)
+        lowest = int(self._pipeline.is_sharded or self._pipeline.has_tiers)
         earlier = dict.fromkeys([_NONE, *(saving for saving, _ in list(self._chosen.values())[-_MOST_PROGRAMS:])])
         for saving in sorted(earlier, key=lambda each: sum(map(len, each))):
             if (0 if saving == _NONE else _WASTEFUL * self._budget) <= _need(timeline(saving, lowest)) <= self._budget:
                 return saving, self._raised(situation, saving, lowest, timeline)
+        fitting = []
         for level in range(lowest, -1, -1):
             saving = self._plan(situation, level, timeline)
             if _need(timeline(saving, level)) <= self._budget:
-                return saving, self._raised(situation, saving, level, timeline)
+                fitting.append((saving, level))
+                if self._pipeline.must_move:  # Otherwise the room for copies in flight may be better spent.
+                    break
+        if fitting:
+            saving, level = min(fitting, key=lambda each: timeline(*each).extra_seconds())
+            return saving, self._raised(situation, saving, level, timeline)
         return self._refusal(timeline(saving, 0), situation)
 
     def _plan(self, situation: Situation, level: int, timeline: Timelines) -> _Saving:
@@ -140,7 +147,7 @@ class Fitter:
         fixed = dict.fromkeys(self._gathers.pinned, False) | pipeline.fixed
         graph = describe((forward, backward), self._blocks, sizes, fixed, pipeline.transient | pipeline.weights.keys())
         price = functools.partial(copy_seconds, tier=pipeline.movable.spare, device=situation.device)
-        price_offloads(graph, pipeline.routed(situation), pipeline.movable.free(sizes), price)
+        price_offloads(graph, pipeline.routed(situation).offloaded, pipeline.movable.free(sizes), price)
         ops = graph.nodes(data="op")
 
         def saving(chosen: frozenset[Any]) -> _Saving:

@@ -48,6 +48,7 @@ class Choices:
     gathered_before: tuple[tuple[str, str], ...] = ()  # A weight, and a result of the backward op that it precedes.
     overlap: int = 2  # 0 has no buckets and nothing in flight, 1 one collective in flight, and 2 the device's window.
     is_fitted: bool = False
+    growth: float = 1  # Of what is offloaded, since the call that was captured.
 
 
 @dataclass(frozen=True)
@@ -75,9 +76,10 @@ class Pipeline:
         self.name, self.ranks, self.sharding = name, ranks, sharding
         self.is_sharded = sharding is not None and sharding.links is not None
         self.movable = movable
-        self.has_tiers = movable.has_tiers or any(each.tier for each in (sharding.held.values() if sharding else ()))
-        self.moves_tensors = self.is_sharded or self.has_tiers
-        self._routed: dict[Hashable, frozenset[str]] = {}
+        fetches = any(each.tier for each in (sharding.held.values() if sharding else ()))
+        self.must_move = self.is_sharded or fetches or movable.has_routes
+        self.has_tiers = fetches or movable.has_routes or movable.spare is not None
+        self._routed: dict[Hashable, Choices] = {}
         self._arguments = [arg.name for arg in captured.trace.args]
         self.traces = _run([captured.trace], [functools.partial(gather_weights, sharding=sharding)] if sharding else [])
         self.joint = self.traces[-1]
@@ -97,12 +99,13 @@ class Pipeline:
         losses.sort(key=lambda index: -sum(mask >> index & 1 for mask in reaches))
         self.likely = sum(1 << index for index in losses[:1] or differentiable)
 
-    def routed(self, situation: Situation) -> frozenset[str]:
+    def routed(self, situation: Situation) -> Choices:
         """What `Offload` moves at these sizes."""
         if situation.symbols not in self._routed:
             if len(self._routed) >= _MOST_SIZES:
                 self._routed.clear()
-            self._routed[situation.symbols] = self.movable.fixed(situation.sizes())
+            names = self.movable.fixed(sizes := situation.sizes())
+            self._routed[situation.symbols] = Choices(offloaded=names, growth=self.movable.growth(names, sizes))
         return self._routed[situation.symbols]
 
     def split(self, joint: TraceCtx) -> tuple[TraceCtx, TraceCtx | None]:
@@ -130,7 +133,9 @@ class Program:
             recomputed = pipeline.values.recomputed(choices.recomputed, choices.kept_weights, choices.offloaded)
             self._joints.append(rematerialize(pipeline.joint, recomputed, choices.gathered_before))
         if choices.offloaded:
-            self._joints.append(offload_saved(self._joints[-1], pipeline.movable.tiers(choices.offloaded)))
+            self._joints.append(
+                offload_saved(self._joints[-1], pipeline.movable.tiers(choices.offloaded), choices.growth)
+            )
         self._passes: list[Pass] = [reuse_buffers] if choices.is_fitted else []
         self._bucket_bytes = pipeline.profile.bucket if choices.overlap else 0
         if pipeline.is_sharded and choices.overlap:

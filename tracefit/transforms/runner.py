@@ -25,7 +25,7 @@ from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.memory.offload import Movable
 from tracefit.transforms.memory.recompute import Region
 from tracefit.transforms.memory.simulate import Timeline
-from tracefit.transforms.pipeline import Choices, Pipeline, Program
+from tracefit.transforms.pipeline import Pipeline, Program
 from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Rematerialize, Request, first_of
 from tracefit.transforms.selection import select
 from tracefit.transforms.sharding.policy import Policy
@@ -133,7 +133,7 @@ class Runner:
         pipeline = Pipeline(self._name, captured, self._ranks, sharding, regions, movable)
         if self.budget is not None:
             return _Entry(Step(captured), Fitter(pipeline, self.budget))
-        program = functools.lru_cache(_MOST_PROGRAMS)(lambda offloaded: Program(pipeline, Choices(offloaded=offloaded)))
+        program = functools.lru_cache(_MOST_PROGRAMS)(functools.partial(Program, pipeline))
         return _Entry(Step(captured), lambda situation: program(pipeline.routed(situation)))
 
     def _sync(self, tensors: Sequence[torch.Tensor | None]) -> Sync:

@@ -33,11 +33,12 @@ def select(model: nn.Module, selectors: Sequence[Selector] | None) -> frozenset[
     """The names of the selected modules and of all modules inside them. A shared module has its first name."""
     named = list(model.named_modules(remove_duplicate=False))
     if selectors is None:
-        chosen = list(_blocks(model))
+        chosen = list(blocks_of(model))
         if not chosen:
             raise TracefitError(
                 f"{type(model).__name__} has no ModuleList or Sequential to take its blocks from. "
-                f"Name the modules, by class or by name: {listing(name for name, _ in named[1:]) or 'it has none'}."
+                f"Name the modules, by class or by name: {listing(name for name, _ in named[1:]) or 'it has none'}. "
+                'The name "" is the whole model.'
             )
     else:
         chosen = []
@@ -49,12 +50,12 @@ def select(model: nn.Module, selectors: Sequence[Selector] | None) -> frozenset[
     return frozenset(name for name, module in model.named_modules() if id(module) in inside)
 
 
-def _blocks(module: nn.Module) -> Iterator[nn.Module]:
+def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
     if isinstance(module, _CONTAINERS):
         yield from module.children()
     else:
         for child in module.children():
-            yield from _blocks(child)
+            yield from blocks_of(child)
 
 
 def _matches(selector: Selector, name: str, module: nn.Module) -> bool:

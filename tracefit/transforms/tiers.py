@@ -17,7 +17,7 @@ from tracefit.executors.offload.tier import HostTier, Tier
 from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.memory.offload import Route
 from tracefit.transforms.requests import Fit, Offload, first_of
-from tracefit.transforms.selection import select
+from tracefit.transforms.selection import blocks_of, select
 
 
 def open_tier(name: str, folder: Path | None, device: torch.device, pool: PinnedPool) -> Tier:
@@ -61,14 +61,16 @@ class Tiers:
         return bool(self.of_parameter) and any(tier.maps(tensor) for tier in self._open.values())
 
     def _add(self, model: nn.Module, request: Offload) -> None:
-        route = Route(select(model, request.modules), self._tier(request.to))  # type: ignore[arg-type]
+        is_for_weights = request.parameters and request.modules is None and not any(True for _ in blocks_of(model))
+        modules: Any = [""] if is_for_weights else request.modules
+        route = Route(select(model, modules), self._tier(request.to))
         for other in self.routes:
             if other.tier is not route.tier and (both := sorted(set(route.modules) & set(other.modules))):
                 raise _in_two_places(both)
         self.routes.append(route)
         if request.parameters:
-            modules = (module for name, module in model.named_modules() if not request.modules or name in route.modules)
-            chosen = {id(parameter) for module in modules for parameter in module.parameters(recurse=False)}
+            owners = (module for name, module in model.named_modules() if not request.modules or name in route.modules)
+            chosen = {id(parameter) for module in owners for parameter in module.parameters(recurse=False)}
             for name, parameter in model.named_parameters():
                 is_chosen = id(parameter) in chosen and parameter.numel()
                 if is_chosen and self.of_parameter.setdefault(name, route.tier) is not route.tier:

@@ -7,6 +7,7 @@ such sizes, and cuts them up itself.
 import bisect
 import contextlib
 import os
+import re
 import threading
 import weakref
 from collections import deque
@@ -79,10 +80,14 @@ class PinnedPool:
         return self._gaps[-1]
 
 
+_RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_TASKS_PER_NODE")
+
+
 def default_limit(root: Path = Path("/")) -> int:
     """A quarter of what the host or the container has, shared among its ranks. Pinned pages cannot be reclaimed."""
     memory = min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_container_limits(root)])
-    ranks = os.environ.get("LOCAL_WORLD_SIZE") or max(1, torch.cuda.device_count())
+    counts = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in _RANKS_ON_HOST)
+    ranks = next((each[0] for each in counts if each), max(1, torch.cuda.device_count()))
     return memory // 4 // int(ranks)
 
 

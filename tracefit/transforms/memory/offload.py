@@ -1,5 +1,6 @@
 """The offload pass: which saved values may move to a tier, and the ops that move them."""
 
+import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -34,7 +35,7 @@ class Movable:
         forward = [op for op in ops_of(captured) if Tag.BACKWARD not in op.tags] if routes or spare else []
         made = (each for op in forward if Tag.VIEW not in op.tags for each in op.flat_proxy_outs)
         self._tensors = {each.name: each for each in made if isinstance(each, Tensor)}
-        self.spare, self.has_tiers = spare, bool(routes or spare)
+        self.spare, self.has_routes = spare, bool(routes)
         self._routed: dict[str, Tier] = {}
         base = storages_of(forward)
         for op in forward:
@@ -54,6 +55,12 @@ class Movable:
     def tiers(self, names: Collection[str]) -> dict[str, Tier]:
         return {name: tier for name in names if (tier := self._routed.get(name, self.spare))}
 
+    def growth(self, names: Collection[str], sizes: Sizes) -> float:
+        """Their bytes against those in the captured call, as a power of two so that similar sizes share a program."""
+        known = [self._tensors[name] for name in names if self._tensors[name].example_bytes]
+        ratio = sum(map(sizes.bytes, known)) / sum(each.example_bytes for each in known) if known else 1
+        return 2.0 ** round(math.log2(ratio or 1))
+
     def _is_large(self, name: str, sizes: Sizes) -> bool:
         try:
             return sizes.bytes(self._tensors[name]) >= SMALLEST
@@ -61,7 +68,7 @@ class Movable:
             return self._tensors[name].torch_device.type == sizes.device.type
 
 
-def offload_saved(joint: TraceCtx, tiers: Mapping[str, Tier]) -> TraceCtx:
+def offload_saved(joint: TraceCtx, tiers: Mapping[str, Tier], growth: float) -> TraceCtx:
     """Copy out each of these storages that the backward pass reads, and bring it back before its first use there.
 
     h = silu(x)                  h = silu(x)
@@ -81,7 +88,7 @@ def offload_saved(joint: TraceCtx, tiers: Mapping[str, Tier]) -> TraceCtx:
     def move(
         operator: Operator, source: Proxy, result: Proxy, tensor: Tensor, op: BoundSymbol
     ) -> Iterator[BoundSymbol]:
-        cargo = Cargo((), origin_of(op).block, tensor.example_bytes)
+        cargo = Cargo((), origin_of(op).block, int(tensor.example_bytes * growth))
         return awaited(operator, (source, tiers[tensor.name]), result, names, placed_like(op), cargo)
 
     ops: list[BoundSymbol] = []
