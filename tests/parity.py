@@ -6,7 +6,7 @@ import thunder
 import torch
 from torch.distributed.tensor import DTensor
 
-from tracefit import FSDP, Rematerialize, full_state_dict
+from tracefit import FSDP, Rematerialize, TensorParallel, full_state_dict
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-6}
 
@@ -107,3 +107,14 @@ def op_names(trace):
 
 def rows(step=0, rank=0, width=4):
     return torch.randn(3, width, generator=torch.Generator().manual_seed(100 * step + rank))
+
+
+def split_pair(model, inputs, *transforms, **options):
+    """An eager copy and the tensor-parallel model."""
+    example = inputs if isinstance(inputs, dict) else (inputs,)
+    return pair(model, TensorParallel(example_inputs=example, **options), *transforms)
+
+
+def held_share(jitted):
+    parameters = list(jitted.parameters())
+    return sum(each.to_local().numel() for each in parameters) / sum(each.numel() for each in parameters)

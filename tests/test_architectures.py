@@ -3,7 +3,7 @@ import thunder
 
 from tests.materialize.loading import assert_equal
 from tests.models import ARCHITECTURES, batch, build
-from tests.parity import assert_ranks_train_alike, assert_trains_alike, jit, op_names, pair
+from tests.parity import assert_ranks_train_alike, assert_trains_alike, held_share, jit, op_names, pair, split_pair
 from tests.ranks import on_ranks
 from tracefit import FSDP, Materialize, Offload, Rematerialize, full_state_dict, meta_init
 from tracefit.ir import Tag
@@ -27,3 +27,11 @@ def test_built_into_shards_it_equals_eager_and_trains_like_it(name, tmp_path):
     size = 128 if name == "resnet" else 52
     assert_ranks_train_alike(eager, lambda step, rank: batch(name, 2 * step + rank, size=size), jitted=jitted)
     assert "reload" in op_names(thunder.last_backward_traces(jitted)[-1])
+
+
+@pytest.mark.parametrize("name", sorted(set(ARCHITECTURES) - {"resnet"}))
+@on_ranks(2)
+def test_tensor_parallel_training_matches_eager(name):
+    eager, jitted = split_pair(build(name), batch(name))
+    assert held_share(jitted) < 0.6
+    assert_trains_alike(eager, jitted, [batch(name, 0), batch(name, 1)])

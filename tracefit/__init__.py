@@ -8,7 +8,7 @@ from tracefit.materialize.record import meta_init
 from tracefit.materialize.save import save
 from tracefit.materialize.state_dict import full_state_dict
 from tracefit.report.explain import explain
-from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, Rematerialize
+from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, Rematerialize, TensorParallel
 from tracefit.transforms.sharding.custom import Float8Gather, Gather
 
 __all__ = [
@@ -20,6 +20,7 @@ __all__ = [
     "Materialize",
     "Offload",
     "Rematerialize",
+    "TensorParallel",
     "TracefitError",
     "explain",
     "export",

@@ -25,6 +25,11 @@ Size: TypeAlias = int | sympy.Expr
 T = TypeVar("T")
 
 
+def normal(size: Any) -> Size:
+    """One form for equal sizes."""
+    return size if isinstance(size, int) else int(size) if size.is_Integer else sympy.expand(size)
+
+
 def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 

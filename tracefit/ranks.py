@@ -1,11 +1,12 @@
 """Keeping ranks in step: they go on together or refuse together, so that none is left waiting in a collective."""
 
 import contextlib
+import copy
 import hashlib
 import itertools
 import os
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 import torch
@@ -15,17 +16,36 @@ from tracefit.compat import collectives
 from tracefit.errors import TracefitError
 
 _FAILED = -1
+_SHARED = "_tracefit_shared_on"
+_SAME_BATCH = (
+    "Tensor-parallel ranks each compute a part of one result, so give them the same batch, in the same mode, and "
+    "compute the same loss from it. Only ranks on FSDP's axis take different batches."
+)
 T = TypeVar("T")
 _groups_in_use: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
 
 class Claim:
-    """What a rank is about to do, in lines that must be the same on all ranks."""
+    """What a rank is about to do, in `lines` that must be the same on all ranks.
 
-    def __init__(self, lines: Iterable[str] = ()) -> None:
-        self.lines = tuple(lines)
-        digest = hashlib.blake2b("\n".join(self.lines).encode(errors="replace"), digest_size=7).digest()
-        self.digest = int.from_bytes(digest)
+    Those for an axis must be the same only among the ranks that differ in that axis alone.
+    """
+
+    def __init__(self, lines: Iterable[str] = (), *, data: Iterable[str] = (), tensor: Iterable[str] = ()) -> None:
+        self.parts = tuple(lines), tuple(data), tuple(tensor)
+        self.digests = [*map(_digest, self.parts)]
+
+    def extended(self, *, data: Iterable[str] = (), tensor: Iterable[str] = ()) -> "Claim":
+        """The new lines come first, as they are likelier to be the cause of a difference."""
+        claim = copy.copy(self)
+        added = (), tuple(data), tuple(tensor)
+        claim.parts = tuple((*new, *old) for new, old in zip(added, self.parts, strict=True))  # type: ignore[assignment]
+        claim.digests = [old ^ _digest(new) if new else old for new, old in zip(added, self.digests, strict=True)]
+        return claim
+
+
+def _digest(lines: Iterable[str]) -> int:
+    return int.from_bytes(hashlib.blake2b("\n".join(lines).encode(errors="replace"), digest_size=7).digest())
 
 
 class Vote:
@@ -48,14 +68,25 @@ def lost_contact() -> Iterator[None]:
 
 
 class Ranks:
-    """The processes of `group`; None is this process alone. `subgroups` are those that their traces also use."""
+    """The processes of `group`; None is this process alone. `subgroups` are those that their traces also use.
+
+    `grid` has their ranks in `group`, with a row for each place on the tensor axis.
+    """
 
     # The exchange runs on CPU tensors, so that it never waits for a GPU.
     _side_groups: ClassVar["weakref.WeakKeyDictionary[dist.ProcessGroup, Any]"] = weakref.WeakKeyDictionary()
 
-    def __init__(self, group: dist.ProcessGroup | None = None, subgroups: Iterable[dist.ProcessGroup] = ()) -> None:
+    def __init__(
+        self,
+        group: dist.ProcessGroup | None = None,
+        subgroups: Iterable[dist.ProcessGroup] = (),
+        grid: Sequence[Sequence[int]] | None = None,
+    ) -> None:
         self.group, self._side = group, None
         self.rank, self.count = (0, 1) if group is None else (group.rank(), group.size())
+        grid = grid or [range(self.count)]
+        self._teams = [range(self.count)], grid, list(zip(*grid, strict=True))  # For each part of a claim.
+        self.leader = next(team[0] for team in self._teams[2] if self.rank in team)  # The first on its tensor axis.
         if group is not None and self.count > 1:
             if dist.get_backend(group) != "gloo" and group not in self._side_groups:
                 members = dist.get_process_group_ranks(group)
@@ -74,12 +105,22 @@ class Ranks:
         try:
             yield vote
         except Exception as error:
-            with contextlib.suppress(TracefitError):  # This rank's own error says more than a lost connection.
-                self._digests(_FAILED)
-                self._details(str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}")
+            if vars(error).setdefault(_SHARED, None) != id(self._side):  # Else an inner block has told the others.
+                vars(error)[_SHARED] = id(self._side)
+                with contextlib.suppress(TracefitError):  # This rank's own error says more than a lost connection.
+                    self._digests([_FAILED] * 3)
+                    self._details(
+                        str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}"
+                    )
             raise
-        if len(set(self._digests(vote.claim.digest))) > 1:
-            raise TracefitError(_disagreement(self._details(vote.claim.lines), advice))
+        digests = self._digests(vote.claim.digests)
+        for part, teams in enumerate(self._teams):
+            for team in teams:
+                if len({digests[rank][part] for rank in team}) > 1:
+                    details = list(self._details(vote.claim.parts).items())
+                    refusal = TracefitError(_disagreement(details, team, part, _SAME_BATCH if part == 2 else advice))
+                    vars(refusal)[_SHARED] = id(self._side)
+                    raise refusal
 
     def from_first(self, value: T) -> T:
         return self.from_all(value)[0]
@@ -88,16 +129,16 @@ class Ranks:
         return [value] if self._side is None else list(self._details(value).values())
 
     def least(self, value: int) -> int:
-        return value if self._side is None else min(self._digests(value))
+        return value if self._side is None else min(self._digests([value] * 3))[0]
 
     @property
     def cpu_group(self) -> dist.ProcessGroup | None:
         return self._side
 
-    def _digests(self, own: int) -> list[int]:
+    def _digests(self, own: Sequence[int]) -> list[list[int]]:
         assert self._side is not None
-        digests = torch.zeros(self._side.size(), dtype=torch.int64, device="cpu")
-        digests[self._side.rank()] = own
+        digests = torch.zeros(self._side.size(), len(own), dtype=torch.int64, device="cpu")
+        digests.numpy()[self._side.rank()] = own
         with lost_contact():
             dist.all_reduce(digests, group=self._side)
         return digests.tolist()
@@ -110,11 +151,11 @@ class Ranks:
         return dict(zip(dist.get_process_group_ranks(self._side), details, strict=True))
 
 
-def _disagreement(details: dict[int, Any], advice: str) -> str:
-    for rank, detail in details.items():
+def _disagreement(details: Sequence[tuple[int, Any]], team: Iterable[int], part: int, advice: str) -> str:
+    for rank, detail in details:
         if isinstance(detail, str):
             return f"Rank {rank} cannot go on: {detail}"
-    (first, ours), *others = details.items()
+    (first, ours), *others = ((details[member][0], details[member][1][part]) for member in team)
     rank, theirs = next((rank, lines) for rank, lines in others if lines != ours)
     pairs = itertools.zip_longest(ours, theirs, fillvalue="nothing more")
     one, other = next(pair for pair in pairs if pair[0] != pair[1])

@@ -20,6 +20,6 @@ def assert_equal(actual, expected):
 
 def count_reads():
     """From now on, this process notes the size of each read of tensor data. For ranks, which are thrown away."""
-    sizes, fill = [], stored._fill
-    stored._fill = lambda flat, *place: (sizes.append(flat.nbytes), fill(flat, *place))
+    sizes, read = [], stored._read
+    stored._read = lambda memory, *place: (sizes.append(memory.nbytes), read(memory, *place))
     return sizes

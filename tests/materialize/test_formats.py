@@ -65,20 +65,17 @@ VIEWS = [
 
 
 @given(st.tuples(*[st.integers(2, 6)] * 3), st.sampled_from(VIEWS), st.booleans(), st.data())
-def test_any_rows_of_any_view(tmp_path_factory, shape, view, zipped, data):
+def test_any_box_of_any_view(tmp_path_factory, shape, view, zipped, data):
     path = tmp_path_factory.mktemp("view") / "a.pt"
     tensor = view(torch.randn(shape).bfloat16())
     torch.save({"other": torch.ones(3), "tensor": tensor}, path, _use_new_zipfile_serialization=zipped)
-    rows = (
-        range(len(tensor))[data.draw(st.slices(len(tensor)).filter(lambda s: s.step in (None, 1)))]
-        if tensor.dim()
-        else None
-    )
+    box = tuple(range(size)[data.draw(st.slices(size).filter(lambda s: s.step in (None, 1)))] for size in tensor.shape)
     dtype = data.draw(st.sampled_from([torch.bfloat16, torch.float32]))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(stored, "_CHUNK_BYTES", data.draw(st.integers(1, 200)))
-        actual = open_checkpoint(path).tensors["tensor"].read(rows, dtype, "cpu")
-    assert_equal(actual, (tensor if rows is None else tensor[rows.start : rows.stop]).to(dtype))
+        patch.setattr(stored, "_RUN_BYTES", data.draw(st.sampled_from([1, 100])))
+        actual = open_checkpoint(path).tensors["tensor"].read(box, dtype, "cpu")
+    assert_equal(actual, tensor[tuple(slice(each.start, each.stop) for each in box)].to(dtype))
 
 
 class MakesAFolder:

@@ -37,3 +37,8 @@ def most_gathered_bytes(trace):
             held = {name: each for name, each in held.items() if name not in {arg.name for arg in op.flat_proxy_args}}
         most = max(most, sum(size for _, size in set(held.values())))
     return most
+
+
+def exchanges(trace):
+    """The numbers of tensor-parallel sums and of other exchanges."""
+    return len(collectives_in(trace, "all_reduce_sum")), len(collectives_in(trace, "redistribute"))

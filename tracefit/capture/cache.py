@@ -13,6 +13,7 @@ from tracefit.capture.joint import Capture, capture
 from tracefit.capture.signature import as_captured, gaps, is_traceable, switches
 from tracefit.capture.state import State, join
 from tracefit.capture.tracing import Options
+from tracefit.compat import transformers
 from tracefit.errors import TracefitError
 
 T = TypeVar("T")
@@ -139,6 +140,7 @@ class Cache(Generic[T]):
         return captured
 
     def _note_sizes(self, state: State) -> None:
+        cached = set(map(id, transformers.cached_tensors(state.objects)))
         for tensor, path in zip(state.tensors, state.tensor_paths, strict=True):
             if is_traceable(tensor) and not isinstance(tensor, torch.nn.Parameter):
                 before, self._seen[path] = self._seen.get(path, ()), tensor.shape
@@ -146,6 +148,8 @@ class Cache(Generic[T]):
                     self._varying[path].update(dim for dim, size in enumerate(before) if size != tensor.size(dim))
                 else:
                     self._varying.pop(path, None)
+                if id(tensor) in cached:  # It will have grown by the next call.
+                    self._varying[path].add(tensor.dim() - 2)
 
     def _warn_if_frequent(self, model: torch.nn.Module, objection: str | None) -> None:
         count = self._compiles + 1

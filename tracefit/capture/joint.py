@@ -9,6 +9,7 @@
 "gradients" has one entry for each tensor argument, and so has "written", for what the backward pass writes to it.
 """
 
+import functools
 import gc
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -32,7 +33,7 @@ from tracefit.errors import TracefitError
 from tracefit.executors import sizes
 from tracefit.executors.aten import operator_for
 from tracefit.executors.autograd import Output
-from tracefit.ir import Tag, Value, make_trace, needed_for, proxies_in, substitute, with_inputs
+from tracefit.ir import Tag, Tensor, Value, make_trace, needed_for, normal, proxies_in, substitute, with_inputs
 
 _STACK = "\nException raised from"  # What follows is a C++ stack.
 _BRANCH = (
@@ -57,6 +58,7 @@ class Capture:
     output_count: int
     differentiable_outputs: tuple[Output, ...]
     strided: Collection[int]  # The positions of the tensors for which it matters whether they have gaps.
+    cached_outputs: frozenset[int]  # The keys and values of a cache.
 
     def positions(self) -> list[int]:
         """Where each input is among the state's tensors."""
@@ -96,6 +98,7 @@ def capture(
     symbols = {name: (index[id(each.real)], dim) for each in traced.inputs for dim, name in each.symbols.items()}
     guards = (guard for guard in recorder.symbols.guards() if {str(s) for s in guard.free_symbols} <= symbols.keys())
     trace, inputs = _assemble(traced, [recorder.bound[name] for name in symbols], recorder)
+    _settle_sizes(trace, recorder.symbols.equalities(symbols))
     return Capture(
         trace,
         state,
@@ -109,6 +112,7 @@ def capture(
         len(traced.outputs),
         traced.differentiable_outputs if any(each.gradient is not None for each in inputs) else (),
         [index[id(each.real)] for each in traced.inputs if _is_written(each) or each.path in with_gaps],
+        traced.cached_outputs.difference(each.written_as for each in inputs),
     )
 
 
@@ -130,6 +134,14 @@ def _assemble(traced: Traced, symbols: list[Value], recorder: Recorder) -> tuple
     args = [*(each.proxy for each in inputs), *symbols, Value(INCOMING, "list")]
     ops = [*copies, *(with_inputs(op, earlier) for op in ops)]
     return make_trace("joint", "tracefit's capture", args, ops, substitute(results, earlier)), inputs
+
+
+def _settle_sizes(trace: TraceCtx, equal: Mapping[Any, Any]) -> None:
+    """Sizes that turned out to be equal get the same expression, also in the tensors from before that was known."""
+    settled = functools.cache(lambda size: size if isinstance(size, int) else normal(size.xreplace(equal)))
+    for each in proxies_in([trace.args, [op.output for op in trace.bound_symbols]]):
+        if isinstance(each, Tensor):
+            each.sizes = tuple(map(settled, each.sizes))
 
 
 def _is_written(each: Input) -> bool:

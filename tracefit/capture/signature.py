@@ -14,7 +14,7 @@ _GLOBAL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "ba
 def is_traceable(tensor: torch.Tensor) -> bool:
     """A dense tensor, or a shard of one, of a class that does not compute in its own way."""
     if isinstance(tensor, DTensor):
-        return isinstance(tensor, torch.nn.Parameter)
+        return True
     cls = type(tensor)
     plain = cls is torch.Tensor or (
         cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__

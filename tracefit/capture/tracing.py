@@ -36,6 +36,7 @@ class Options:
     chunks_loss: bool = False
     param_dtype: torch.dtype | None = None
     param_device: torch.device | None = None  # Where offloaded parameters are used.
+    survey_on: torch.device | None = None  # Forward alone, as if all tensors were there, for a trace that never runs.
 
 
 @dataclass
@@ -68,6 +69,7 @@ class Traced:
     ops: list[BoundSymbol] = field(default_factory=list)
     value_guards: list[ValueGuard] = field(default_factory=list)
     differentiable_outputs: tuple[Output, ...] = ()
+    cached_outputs: frozenset[int] = frozenset()
 
 
 def trace_call(
@@ -80,7 +82,10 @@ def trace_call(
     chunker: Chunker | None,
     options: Options,
 ) -> Traced:
-    """`roots` holds `self`, `args` and `kwargs`. `varying` gives the symbolic dimensions by a tensor's path."""
+    """`roots` holds `self`, `args`, `kwargs`, and as `entry` the name of the submodule that is called.
+
+    `varying` gives the symbolic dimensions by a tensor's path.
+    """
     state = State(roots)
     use = AttributeUse()
     dtypes = precision.computed_dtypes(roots["self"], options.param_dtype)
@@ -100,11 +105,12 @@ def trace_call(
                 varying.get(path, ()),
                 path in with_gaps,
                 dtypes.get(id(tensor)),
-                devices.get(id(tensor)),
+                options.survey_on or devices.get(id(tensor)),
             )
             for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
             if is_traceable(tensor)
         ]
+        _share_cache_sizes(state, stand_ins)
         _install(state, stand_ins)
         values = Values(recorder, origins, _knowable(stand_ins))
         recorder.read = values.read
@@ -112,7 +118,7 @@ def trace_call(
             recorder.start()
             origins.start()
             with eager_answers(stand_ins):
-                traced = _run(roots, state, stand_ins, recorder, use, mode, chunker, options.param_dtype)
+                traced = _run(roots, state, stand_ins, recorder, use, mode, chunker, options)
     randomness.check_generators_are_held(recorder, state.objects)
     traced.attributes = tuple(sorted(use.read))
     traced.ops, traced.value_guards = recorder.ops, values.guards
@@ -127,13 +133,14 @@ def _run(
     use: AttributeUse,
     mode: functional.Functionalize,
     chunker: Chunker | None,
-    dtype: torch.dtype | None,
+    options: Options,
 ) -> Traced:
+    dtype = options.param_dtype
     before = [store.read() for store in state.stores]
     chunking = functools.partial(chunker.active, mode) if chunker else contextlib.nullcontext
     arguments = precision.cast_arguments(roots["args"], roots["kwargs"], dtype)
     with arguments as (args, kwargs), use.watching(), chunking(), precision.matching_weights(dtype):
-        result = roots["self"](*args, **kwargs)
+        result = roots["self"].get_submodule(roots["entry"])(*args, **kwargs)
     after = [store.read() for store in state.stores]
 
     packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker.is_dropped if chunker else None)
@@ -141,6 +148,11 @@ def _run(
     inputs = [_after_forward(each, packer) for each in stand_ins]
     values = [functional.unwrap(out) if isinstance(out, torch.Tensor) else out for out in packer.outputs]
     traced = Traced(inputs, packer.epilogue(), recorder.proxy(values))
+    reachable = State({"result": result, "args": args, "kwargs": kwargs}, code=False).objects
+    cached = set(map(id, transformers.cached_tensors(reachable)))
+    traced.cached_outputs = frozenset(index for index, each in enumerate(packer.outputs) if id(each) in cached)
+    if options.survey_on is not None:
+        return traced
     if chunker is not None:
         chunker.check(recorder.ops, traced.outputs, packer.outputs)
     checked: set[Any] = set()
@@ -208,6 +220,15 @@ def _aliased(outputs: list[Any], inputs: list[torch.Tensor]) -> frozenset[int]:
     )
 
 
+def _share_cache_sizes(state: State, stand_ins: list[StandIn]) -> None:
+    """With a symbol of its own for each layer's length, no arithmetic on sizes could be reused."""
+    cached = set(map(id, transformers.cached_tensors(state.objects)))
+    first: dict[tuple[int, int], Any] = {}
+    for each in stand_ins:
+        for dim in each.symbols if id(each.real) in cached else ():
+            torch._check(each.visible.size(dim) == first.setdefault((dim, each.real.size(dim)), each.visible.size(dim)))
+
+
 def _install(state: State, stand_ins: list[StandIn]) -> None:
     visible = {id(each.real): each.visible for each in stand_ins}
     state.substitute(lambda tensor: visible.get(id(tensor), tensor))
@@ -219,7 +240,7 @@ def _knowable(stand_ins: list[StandIn]) -> dict[str, Callable[[], Any]]:
     known: dict[str, Callable[[], Any]] = {}
     for each in stand_ins:
         known |= {name: functools.partial(each.real.size, dim) for dim, name in each.symbols.items()}
-        if not isinstance(each.real, torch.nn.Parameter | DTensor):
+        if not (isinstance(each.real, torch.nn.Parameter | DTensor) or each.real.is_meta):
             known[each.proxy.name] = functools.partial(as_captured, each.real)
     return known
 

@@ -1,5 +1,6 @@
 """Between a DTensor and its local tensor. The public `to_local` and `from_local` each cost an autograd function."""
 
+import contextlib
 import functools
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
+from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 
@@ -30,6 +32,11 @@ def wrap(part: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequen
     """What `DTensor.from_local` gives, without an autograd function and a dispatch."""
     spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), contiguous_strides(shape), part.dtype))
     return DTensor(part.detach().contiguous(), spec, requires_grad=False)
+
+
+def among_plain_tensors() -> contextlib.AbstractContextManager[None]:
+    """Beam search reorders a cache by a plain index."""
+    return implicit_replication()
 
 
 def as_parameter(tensor: DTensor, requires_grad: bool) -> Any:

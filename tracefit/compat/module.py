@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -70,9 +71,9 @@ class JittedModule(ThunderModule):
         return self._forward_fn.no_sync()
 
     def __getattr__(self, name: str) -> Any:
-        if name == "generate" and self._is_sharded() and hasattr(self._model, name):
-            return _refuse_generate
         value = getattr(vars(self)["_model"], name)
+        if name == "generate" and self._forward_fn.holds_weights:
+            return functools.wraps(value)(functools.partial(self._forward_fn.generate))
         # transformers reads it off a weight, which may be offloaded.
         return (self._forward_fn.device or value) if name == "device" and isinstance(value, torch.device) else value
 
@@ -82,15 +83,6 @@ class JittedModule(ThunderModule):
             super().__setattr__(name, value)
         else:
             setattr(self._model, name, value)
-
-    def _is_sharded(self) -> bool:
-        return any(isinstance(parameter, DTensor) for parameter in self._model.parameters())
-
-
-def _refuse_generate(*args: Any, **kwargs: Any) -> None:
-    raise TracefitError(
-        "generate() on a sharded model is not supported yet. Load tracefit.full_state_dict(model) into an ordinary one."
-    )
 
 
 def release_weights(jitted: ThunderModule) -> None:

@@ -1,7 +1,7 @@
 """torch's symbolic sizes, which have no public interface."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 
 import sympy
 import torch
@@ -85,6 +85,11 @@ class Symbols:
             if bounds.upper != int_oo:
                 yield sympy.Le(symbol, bounds.upper, evaluate=False)
         yield from (guard.expr for guard in self.env.guards)
+
+    def equalities(self, names: Collection[str]) -> dict[sympy.Symbol, sympy.Expr]:
+        """The input symbols that the guards fix as expressions of those of these `names`."""
+        pairs = ((each, self.env.replace(each)) for each in self.inputs)
+        return {old: new for old, new in pairs if all(each.name in names for each in new.free_symbols)}
 
     def bounds(self) -> dict[str, int]:
         """The largest value of each symbol that depends on data, where one is known."""

@@ -1,7 +1,7 @@
-"""Keep transformers on the attention path that it takes in eager mode.
+"""What capture must know of transformers: its caches, its own operators, and the attention path that it takes.
 
 While it is traced, transformers does not look at a mask's values, and so hands attention a dense mask where eager
-passes `is_causal`. That costs memory and time, and on CUDA it rules out flash attention. These wrappers look for
+passes `is_causal`. That costs memory and time, and on CUDA it rules out flash attention. The wrappers look for
 it: a mask that hides nothing, or positions that pack nothing, become a guard on the trace. Any other batch gets the
 dense mask, in a trace that is right for all values.
 """
@@ -9,7 +9,7 @@ dense mask, in a trace that is right for all values.
 import contextlib
 import functools
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,6 +17,20 @@ import torch
 from tracefit.compat.functional import replaced
 
 Assume = Callable[[torch.Tensor, Callable[[], bool]], bool]
+
+
+# Its products for experts, as tensor parallelism's rules write them.
+PRODUCT_FORMULAS = {
+    "transformers::grouped_mm_fallback": "_k,_kn,_->_n",
+    "transformers::grouped_mm_fallback_backward": "_k,_kn,_,_n->_k,_kn",
+}
+
+
+def cached_tensors(objects: Iterable[object]) -> list[torch.Tensor]:
+    """The keys and values of the growing caches among `objects`. They grow in their last dimension but one."""
+    layer = getattr(sys.modules.get("transformers.cache_utils"), "DynamicLayer", ())
+    tensors = (tensor for each in objects if isinstance(each, layer) for tensor in (each.keys, each.values))
+    return [each for each in tensors if isinstance(each, torch.Tensor) and each.dim() > 2]
 
 
 def _without_full_mask(original: Callable[..., bool], assume: Assume) -> Callable[..., bool]:

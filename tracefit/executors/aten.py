@@ -70,6 +70,12 @@ def kind_of(op: BoundSymbol) -> Any:
     return getattr(overload_of(op), "overloadpacket", None)
 
 
+def arguments_of(op: BoundSymbol) -> dict[str, Any]:
+    """Those of an aten op by their names, defaults included."""
+    defaults = {each.name: each.default_value for each in _overloads[op.sym.id]._schema.arguments}
+    return defaults | dict(zip(defaults, op.args, strict=False)) | op.kwargs
+
+
 def cast(tensor: Tensor, result: Tensor, tags: Iterable[object]) -> BoundSymbol:
     options = {"dtype": result.torch_dtype, "memory_format": torch.contiguous_format}
     options |= {} if result.torch_device == tensor.torch_device else {"device": result.torch_device}

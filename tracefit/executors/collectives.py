@@ -16,7 +16,6 @@ from thunder.core.symbol import BoundSymbol
 from tracefit.compat.collectives import all_gather_single, await_release, reduce_scatter_single
 from tracefit.executors.channels import Channel, Footprint, asynchronous
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Tag
 from tracefit.ranks import lost_contact
 
 _MESSAGE_TAG = 0x7ACEF17  # Apart from the user's own messages on the same group.
@@ -52,14 +51,14 @@ def padded(tensor: torch.Tensor, rows: int) -> torch.Tensor:
     return torch.cat([tensor, tensor.new_zeros(missing, *tensor.shape[1:])]) if missing else tensor.contiguous()
 
 
-def _exchange(
+def exchange(
     outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor], group: Any, result: Callable[[], torch.Tensor]
 ) -> Messages:
     """Each list has a tensor for each rank. Those for this rank are left alone."""
     rank, ranks = group.rank(), group.size()
+    peers = [step % ranks for step in range(rank + 1, rank + ranks)]
     sources, targets = (
-        {peer: as_bytes(tensors[peer]) for peer in (step % ranks for step in range(rank + 1, rank + ranks))}
-        for tensors in (outgoing, incoming)
+        {peer: as_bytes(tensors[peer]) for peer in peers if tensors[peer].numel()} for tensors in (outgoing, incoming)
     )
     with lost_contact():
         works = [group.recv([target], peer, _MESSAGE_TAG) for peer, target in targets.items()]
@@ -79,7 +78,7 @@ def start_all_gather(shard: torch.Tensor, rows: int, group: dist.ProcessGroup) -
     whole = shard.new_empty(rows, *shard.shape[1:])
     parts = whole.split(counts)
     own = parts[group.rank()].copy_(shard)
-    return _exchange([own] * len(counts), parts, group, lambda: whole)
+    return exchange([own] * len(counts), parts, group, lambda: whole)
 
 
 def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Messages:
@@ -102,7 +101,7 @@ def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Me
             total.add_(parts.pop(), alpha=1 / ranks)
         return total
 
-    return _exchange(rows, parts, group, mean)
+    return exchange(rows, parts, group, mean)
 
 
 def start_all_reduce(gradient: torch.Tensor, group: dist.ProcessGroup) -> Messages:
@@ -145,20 +144,21 @@ class Link(Channel):
     def __init__(self, name: str, group: dist.ProcessGroup) -> None:
         super().__init__(name)
         self.group = group
+        self.rounds = 0  # Those that have been made, of an op that takes several.
 
 
-def _collective(name: str, start: Callable[..., Messages]) -> Operator:
+def collective(name: str, start: Callable[..., Messages]) -> Operator:
     """Its arguments in a trace are those of `start`, with a `Link` for the group."""
     return asynchronous(name, lambda *args: functools.partial(finish, start(*args[:-1], args[-1].group)))
 
 
-all_gather = _collective("all_gather", start_all_gather)
-reduce_scatter = _collective("reduce_scatter", start_reduce_scatter)
-all_reduce = _collective("all_reduce", start_all_reduce)
+all_gather = collective("all_gather", start_all_gather)
+reduce_scatter = collective("reduce_scatter", start_reduce_scatter)
+all_reduce = collective("all_reduce", start_all_reduce)
 
 
 def is_collective(op: BoundSymbol) -> bool:
-    return Tag.ASYNC in op.tags and bool(op.args) and isinstance(op.args[-1], Link)
+    return bool(op.args) and isinstance(op.args[-1], Link)
 
 
 def footprint(op: BoundSymbol, input_bytes: int) -> Footprint:

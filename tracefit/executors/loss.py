@@ -1,6 +1,7 @@
 """An output projection and its cross entropy, a few rows at a time."""
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -47,20 +48,20 @@ class Recipe(Named):
         """Enough that adding to the weight's gradient costs little beside the products."""
         return max(1, min(max(width // 2, 32), -(-rows // 4)))
 
-    def scratch_bytes(self, rows: int, width: int, classes: int, dtype: torch.dtype) -> int:
+    def scratch_bytes(self, rows: int, width: int, classes: int, dtype: torch.dtype, is_split: bool) -> int:
         """The logits, their log-softmax and two gradients, and what the adjustments save."""
         copies = 4 + sum(each.saves_a_copy() for each in self.adjustments) + bool(self.options["label_smoothing"])
-        chunk = self.chunk_rows(rows, width) * classes * self.dtype.itemsize
+        chunk = self.chunk_rows(rows, width) * classes * (summed_dtype(self.dtype) if is_split else self.dtype).itemsize
         return copies * chunk + (dtype.itemsize < 4) * width * classes * (dtype.itemsize + 4)
 
-    def losses(self, logits: torch.Tensor, extras: Sequence[torch.Tensor], target: torch.Tensor, weights: Any) -> Any:
+    def adjusted(self, logits: torch.Tensor, extras: Sequence[torch.Tensor]) -> torch.Tensor:
         for op, args, kwargs in self.adjustments:
             operands = (each.among(logits, extras) if isinstance(each, Operand) else each for each in args)
             logits = op(*operands, **kwargs)
-        return F.cross_entropy(logits, target, weights, reduction="none", **self.options)
+        return logits
 
 
-def _in_chunks(
+def _over_all_classes(
     recipe: Recipe,
     hidden: torch.Tensor,
     weight: torch.Tensor,
@@ -68,7 +69,21 @@ def _in_chunks(
     target: torch.Tensor,
     class_weights: torch.Tensor | None,
     wanted: Sequence[bool],
-    row_gradients: torch.Tensor | None = None,
+    row_gradients: torch.Tensor | None,
+) -> tuple[torch.Tensor, Gradients]:
+    losses = functools.partial(F.cross_entropy, weight=class_weights, reduction="none", **recipe.options)
+    return in_chunks(recipe, losses, hidden, weight, extras, target, wanted, row_gradients)
+
+
+def in_chunks(
+    recipe: Recipe,
+    losses_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
+    hidden: torch.Tensor,
+    weight: torch.Tensor,
+    extras: Sequence[torch.Tensor],
+    target: torch.Tensor,
+    wanted: Sequence[bool],
+    row_gradients: torch.Tensor | None,
 ) -> tuple[torch.Tensor, Gradients]:
     """Each row's loss, and the `wanted` gradients of their sum for `hidden`, `weight` and the `extras`.
 
@@ -87,7 +102,7 @@ def _in_chunks(
 
     def run(rows: slice) -> None:
         product = torch.addmm(leaves[0].detach(), hidden[rows], weight) if recipe.has_bias else hidden[rows] @ weight
-        loss = recipe.losses(product.requires_grad_(any(wanted)), leaves, target[rows], class_weights)
+        loss = losses_of(recipe.adjusted(product.requires_grad_(any(wanted)), leaves), target[rows])
         losses[rows] = loss.detach()
         if not any(wanted):
             return
@@ -114,4 +129,4 @@ def summed_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.promote_types(dtype, torch.float32)
 
 
-chunked_loss = Operator("chunked_cross_entropy", _in_chunks)
+chunked_loss = Operator("chunked_cross_entropy", _over_all_classes)

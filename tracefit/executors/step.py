@@ -1,7 +1,7 @@
 """One compiled call: real tensors in, through the forward trace, and on to autograd and the caller."""
 
 import weakref
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,9 +34,10 @@ class _Input:
 
 
 class Step:
-    """Holds no tensor of the captured call."""
+    """Holds no tensor of the captured call. `wrappers` make DTensors of the outputs that are only this rank's part."""
 
-    def __init__(self, captured: Capture) -> None:
+    def __init__(self, captured: Capture, wrappers: Mapping[int, Callable[[torch.Tensor], torch.Tensor]]) -> None:
+        self.wrappers = wrappers
         self.is_differentiable = bool(captured.differentiable_outputs)
         self._reads_offsets = any("as_strided" in op.sym.name for op in ops_of(captured.trace))
         self._keeps_strides = {at for at in captured.strided if gaps(captured.state.tensors[at])}
@@ -73,6 +74,10 @@ class Step:
     def tensors(self, state: State) -> list[torch.Tensor]:
         return [state.tensors[each.position] for each in self._inputs]
 
+    def arguments(self, state: State) -> list[tuple[str, torch.Tensor]]:
+        """The inputs that are not the model's own, with their paths."""
+        return [(each.path, state.tensors[each.position]) for each in self._inputs if not each.path.startswith("self.")]
+
     def symbols(self, state: State) -> dict[str, int]:
         """The sizes in this call, and the bounds of those that depend on data."""
         return self._bounds | {
@@ -99,6 +104,8 @@ class Step:
                 tensor.requires_grad_(each.requires_grad)
         if self.is_differentiable:
             call.note_versions()
+        for index, wrap in self.wrappers.items():
+            outputs[index] = wrap(outputs[index])
         return self._epilogue(outputs, state)
 
     def _prepared(self, tensor: torch.Tensor, place: _Input) -> torch.Tensor:

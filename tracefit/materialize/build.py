@@ -12,6 +12,7 @@ from tracefit.compat import engine
 from tracefit.errors import TracefitError
 from tracefit.executors.collectives import from_first_rank
 from tracefit.executors.offload.tier import Tier
+from tracefit.materialize.formats.stored import Box, cut
 from tracefit.materialize.progress import progress
 from tracefit.materialize.slots import Slot
 from tracefit.materialize.source import Source
@@ -39,29 +40,29 @@ def build(
         for slot in made:
             with layout.ranks.together():
                 whole = source.initial_value(slot) if layout.is_first else slot.tensor
-            parts[slot] = _housed(_own_part(whole, layout.rows_of(slot), layout, device), tiers.get(slot.name), layout)
+            parts[slot] = _housed(_own_part(whole, layout.box_of(slot), layout, device), tiers.get(slot.name), layout)
             del whole
             bar.update(slot.tensor.nbytes)
         for slot in slots:
             if slot.name in tiers and slot not in parts:
-                rows = layout.rows_of(slot)
-                parts[slot] = _housed(_own_part(slot.tensor.detach(), rows, layout, device), tiers[slot.name], layout)
+                own = _own_part(slot.tensor.detach(), layout.box_of(slot), layout, device)
+                parts[slot] = _housed(own, tiers[slot.name], layout)
         source.finish()
 
         for slot in slots:
             if slot in parts:
                 _install(slot, parts.pop(slot), layout)
             elif not slot.tensor.is_meta and (layout.mesh is not None or slot.tensor.device != device):
-                _install(slot, _own_part(slot.tensor.detach(), layout.rows_of(slot), layout, device), layout)
+                _install(slot, _own_part(slot.tensor.detach(), layout.box_of(slot), layout, device), layout)
     if _replaced:
         _watch_optimizers()
 
 
-def _own_part(whole: torch.Tensor, rows: range | None, layout: Layout, device: torch.device) -> torch.Tensor:
+def _own_part(whole: torch.Tensor, box: Box | None, layout: Layout, device: torch.device) -> torch.Tensor:
     """Of the first rank's `whole`, and never a view of anything larger."""
     group = layout.ranks.group
     part = whole.to(device) if group is None else from_first_rank(whole, group, device)
-    part = part if rows is None else part[rows.start : rows.stop]
+    part = cut(part, box)
     return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
 
 
@@ -75,7 +76,7 @@ def _housed(part: torch.Tensor, tier: Tier | None, layout: Layout) -> torch.Tens
 def _install(slot: Slot, local: torch.Tensor, layout: Layout) -> None:
     old = slot.tensor
     if slot.is_parameter:
-        new: torch.Tensor = layout.as_parameter(local, old.shape, old.requires_grad)
+        new: torch.Tensor = layout.as_parameter(local, slot)
         if old.requires_grad:
             engine.move_hooks(old, new)
             old.register_hook(functools.partial(_refuse_gradient, slot.name))

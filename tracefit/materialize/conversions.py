@@ -1,7 +1,7 @@
 """A published checkpoint's tensors, as transformers renames, splits and fuses them on load.
 
 Each conversion first runs on meta tensors. Where it only slices and joins, the result is again a list of places in
-files, and a rank can read just its rows. Any other runs for real, on whole tensors, when its result is read.
+files, and a rank can read just its part. Any other runs for real, on whole tensors, when its result is read.
 """
 
 import dataclasses
@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tracefit.compat import pretrained
 from tracefit.compat.fake import storage_id
-from tracefit.materialize.formats.stored import Piece, Region, Stored
+from tracefit.materialize.formats.stored import Piece, Region, Stored, cut
 
 aten = torch.ops.aten
 
@@ -60,9 +60,11 @@ class _Computed:
     sources: Sequence[Stored]
     target: str
 
-    def read_into(self, target: torch.Tensor, first_row: int) -> None:
+    def read_into(self, target: torch.Tensor, corner: Sequence[int]) -> None:
         whole = self.convert([each.read(None, each.dtype, "cpu") for each in self.sources])[self.target]
-        target.copy_(whole[first_row : first_row + len(target)] if whole.dim() else whole)
+        target.copy_(
+            cut(whole, tuple(range(first, first + size) for first, size in zip(corner, target.shape, strict=True)))
+        )
 
 
 class _Places(TorchDispatchMode):
@@ -123,5 +125,5 @@ class _Unsqueezed:
     locate: Callable[[], Any]
     dim: int
 
-    def read_into(self, target: torch.Tensor, first_row: int) -> None:
-        self.locate().read_into(target.squeeze(self.dim), first_row)
+    def read_into(self, target: torch.Tensor, corner: Sequence[int]) -> None:
+        self.locate().read_into(target.squeeze(self.dim), [*corner[: self.dim], *corner[self.dim + 1 :]])

@@ -7,12 +7,12 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import Replicate, Shard
 
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.formats.distributed import METADATA, Folder
-from tracefit.materialize.formats.stored import Stored, damaged
+from tracefit.materialize.formats.stored import Box, Stored, damaged
 from tracefit.materialize.save import FORMAT_VERSION, as_folder, generators, parameter_names
 from tracefit.materialize.source import misfit
 from tracefit.materialize.state_dict import original
@@ -62,7 +62,7 @@ class _Saved:
             for step in outer:
                 branch = branch.setdefault(str(step), {})
             branch[str(last)] = folder.tensors.get(key, key)
-        self._rank = layout.ranks.rank
+        self._rank = layout.ranks.leader  # Tensor-parallel ranks must have the same buffers.
         self._same_ranks = layout.ranks.count == folder.read_object("tracefit.ranks")
 
     def for_model(self, module: nn.Module) -> Callable[[], None]:
@@ -81,13 +81,13 @@ class _Saved:
         if faults:
             raise TracefitError(f"{self._path} is from another model: {listing(faults, 4)}. Build the same model.")
         for tensor, stored in targets.values():
-            stored.check(self._rows(tensor))
+            stored.check(self._box(tensor))
         # Extra state, and what state-dict hooks have made, goes through the modules' own loading code.
         others = {key: self._value(entries[key]) for key, value in state.items() if id(value) not in targets}
 
         def apply() -> None:
             for tensor, stored in targets.values():
-                stored.read_into(dtensor.local(tensor).detach(), self._rows(tensor))
+                stored.read_into(dtensor.local(tensor).detach(), self._box(tensor))
                 torch.autograd.graph.increment_version(tensor)
             if others:
                 module.load_state_dict(state | others)
@@ -143,17 +143,20 @@ class _Saved:
         if not isinstance(entry, Stored) or len(entry.shape) != parameter.dim() or key == "step":
             value = self._value(entry)
             return lambda: value
-        rows = self._rows(parameter) if entry.shape[:1] == parameter.shape[:1] else None
-        entry.check(rows)
+        placements = [
+            Replicate() if isinstance(each, Shard) and entry.shape[each.dim] != parameter.size(each.dim) else each
+            for each in getattr(parameter, "placements", ())
+        ]
+        entry.check(box := self._layout.box(entry.shape, placements))
 
         def read() -> torch.Tensor:
-            part = entry.read(rows, entry.dtype, parameter.device)
-            return self._layout.wrap(part, entry.shape, rows) if isinstance(parameter, DTensor) else part
+            part = entry.read(box, entry.dtype, parameter.device)
+            return dtensor.wrap(part, self._layout.mesh, placements, entry.shape) if placements else part
 
         return read
 
-    def _rows(self, tensor: torch.Tensor) -> range | None:
-        return self._layout.own_rows(tensor.shape) if isinstance(tensor, DTensor) else None
+    def _box(self, tensor: torch.Tensor) -> Box | None:
+        return self._layout.box(tensor.shape, getattr(tensor, "placements", ()))
 
     def _value(self, entry: Stored | str) -> Any:
         return entry.read(None, entry.dtype, "cpu") if isinstance(entry, Stored) else self._folder.read_object(entry)[0]

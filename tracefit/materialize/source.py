@@ -14,7 +14,7 @@ from tracefit.executors.collectives import as_bytes
 from tracefit.materialize import names, streams
 from tracefit.materialize.companions import Companions
 from tracefit.materialize.formats.files import Checkpoint, open_checkpoint
-from tracefit.materialize.formats.stored import Stored
+from tracefit.materialize.formats.stored import Box, Stored
 from tracefit.materialize.log import was_never_recorded
 from tracefit.materialize.replay import Replay
 from tracefit.materialize.scheme import initialised_by_scheme
@@ -54,10 +54,10 @@ class Source:
 
     def read(self, slot: Slot, device: torch.device) -> torch.Tensor:
         first, *others = self._stored[slot]
-        rows = self._layout.rows_of(slot)
-        part = first.read(rows, slot.tensor.dtype, device)
+        box = self._layout.box_of(slot)
+        part = first.read(box, slot.tensor.dtype, device)
         for other in others:
-            if not _holds(other, rows, part):
+            if not _holds(other, box, part):
                 raise TracefitError(
                     f"The model ties {first.key} to {other.key}, but {other.path} holds different values for them. "
                     "Build the model without the tie."
@@ -121,7 +121,7 @@ class Source:
             )
         for slot, tensors in found.items():
             for each in tensors:
-                each.check(self._layout.rows_of(slot))
+                each.check(self._layout.box_of(slot))
         return found
 
     def _plan_initialisation(self, seed: int | None) -> None:
@@ -174,13 +174,13 @@ def misfit(tensor: torch.Tensor, is_parameter: bool, stored: Stored) -> str | No
     return None
 
 
-def _holds(stored: Stored, rows: range | None, part: torch.Tensor) -> bool:
-    """Whether `stored` has the very bits of `part` in these rows. It is read a few rows at a time."""
+def _holds(stored: Stored, box: Box | None, part: torch.Tensor) -> bool:
+    """Whether `stored` has the very bits of `part` in this box. It is read a few rows at a time."""
     part = torch.atleast_1d(part)
-    rows = rows or range(len(part))
+    rows, *rest = box or map(range, part.shape)
     step = max(1, _COMPARED_BYTES * len(part) // max(1, part.nbytes))
     for start in range(0, len(part), step):
-        theirs = stored.read(rows[start : start + step] if stored.shape else None, part.dtype, part.device)
+        theirs = stored.read((rows[start : start + step], *rest) if stored.shape else None, part.dtype, part.device)
         if not torch.equal(as_bytes(theirs), as_bytes(part[start : start + step])):
             return False
     return True

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from thunder.core.module import ThunderModule
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError, listing
@@ -38,7 +38,12 @@ def whole(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     if layout.mesh is not None and local.device.type != layout.mesh.device_type:
         local = local.to(layout.mesh.device_type)
     if isinstance(tensor, DTensor) and local.shape != tensor.shape:
-        return finish(start_all_gather(local, len(tensor), layout.shard_group)).cpu()
+        for axis, placement in reversed(list(enumerate(tensor.placements))):
+            if isinstance(placement, Shard):
+                box, dim = layout.box(tensor.shape, tensor.placements[:axis]), placement.dim
+                size, group = len(box[dim]) if box else tensor.size(dim), tensor.device_mesh.get_group(axis)
+                local = finish(start_all_gather(local.movedim(dim, 0), size, group)).movedim(0, dim)
+        return local.contiguous().cpu()
     return (local if group is None else from_first_rank(local, group, local.device)).to("cpu", copy=True)
 
 

@@ -1,6 +1,7 @@
 """A report on the plan that a model last ran with."""
 
-from collections.abc import Iterable, Iterator
+import re
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
@@ -14,7 +15,10 @@ from tracefit.ir import Tag
 from tracefit.transforms.memory.budget import format_bytes, unit_for
 from tracefit.transforms.memory.costs import computes
 from tracefit.transforms.memory.simulate import Timeline
+from tracefit.transforms.parallel.plan import Placed
 from tracefit.transforms.sharding.bucket import weight_gathers
+
+_MOST_LISTED = 4
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ def explain(model: nn.Module) -> Report:
     if gathered := _gathered(timeline.forward_ops):
         lines.append(f"Gathered again in backward: {len(_gathered(again))} of {len(gathered)} weights.")
     lines += (line for tier in runner.tiers for line in _describe_tier(tier, timeline))
+    lines += _describe_plan(runner.axis.plan)
     if extra := timeline.extra_seconds():
         lines.append(f"Recomputing and copying add an estimated {1000 * extra:.2f} ms.")
     if device.type == "cuda":
@@ -54,6 +59,23 @@ def explain(model: nn.Module) -> Report:
             f"Measured on {device} so far: at most {format_bytes(live)} live, {format_bytes(reserved)} reserved."
         )
     return Report(timeline.peak, timeline.held_output_bytes, "\n".join(lines))
+
+
+def _describe_plan(plan: Mapping[str, Placed]) -> Iterator[str]:
+    """Weights that differ only in their block's number, and are placed alike, share a line if there are many."""
+    alike: dict[tuple[str, ...], list[tuple[str, re.Match[str] | None]]] = {}
+    for name, placed in plan.items():
+        number = re.search(r"(?<![^.])\d+(?![^.])", name)
+        around = (name[: number.start()], name[number.end() :]) if number else (name,)
+        split = "" if placed.dim is None else f"split along dimension {placed.dim}, "
+        alike.setdefault((split + placed.note, *around), []).append((name, number))
+    if plan:
+        yield f"Tensor parallel: {sum(x.dim is not None for x in plan.values())} of {len(plan)} weights are split."
+    for (note, *parts), members in alike.items():
+        names, numbers = [name for name, _ in members], [int(each[0]) for _, each in members if each]
+        if len(numbers) > _MOST_LISTED and numbers == list(range(numbers[0], numbers[-1] + 1)):
+            names = [f"[{numbers[0]}-{numbers[-1]}]".join(parts)]
+        yield from (f"  {name if name.isprintable() else ascii(name)}: {note}" for name in names)
 
 
 def _describe_tier(tier: Tier, timeline: Timeline) -> Iterator[str]:

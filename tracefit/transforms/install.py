@@ -1,5 +1,6 @@
 """What happens once, inside `thunder.jit`: check the requests, lay out the weights, and take over the call."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,9 +21,10 @@ from tracefit.materialize.source import Source
 from tracefit.ranks import Claim, is_launched, local_device, start_process_group
 from tracefit.transforms.fit import check_device
 from tracefit.transforms.memory.budget import parse_bytes
-from tracefit.transforms.requests import FSDP, Fit, Materialize, Offload, Request, first_of
+from tracefit.transforms.parallel.axis import Axis, plan_for
+from tracefit.transforms.requests import FSDP, Fit, Materialize, Offload, Request, TensorParallel, first_of
 from tracefit.transforms.runner import Runner, regions_of
-from tracefit.transforms.sharding.layout import Layout
+from tracefit.transforms.sharding.layout import Layout, joined_mesh
 from tracefit.transforms.sharding.policy import Policy
 from tracefit.transforms.situation import optimizer_for
 from tracefit.transforms.tiers import Tiers
@@ -35,8 +37,10 @@ def install(jitted: ThunderModule) -> None:
     transforms = list(thunder.compile_data(jitted).transforms)
     fsdp, materialize = first_of(transforms, FSDP), first_of(transforms, Materialize)
 
-    device = _device(model, fsdp, materialize)
-    layout = _layout(fsdp, device, any(isinstance(each, Offload) and each.parameters for each in transforms))
+    parallel = first_of(transforms, TensorParallel)
+
+    device = _device(model, [each for each in (fsdp, parallel) if each is not None], materialize)
+    layout = _layout(fsdp, parallel, device, any(isinstance(each, Offload) and each.parameters for each in transforms))
     with layout.ranks.together("Every rank must build the same model and pass the same transforms.") as vote:
         _check_transforms(transforms)
         thunder_module.check_options(jitted)
@@ -48,15 +52,24 @@ def install(jitted: ThunderModule) -> None:
                 optimizer_for(fit.optimizer, [each for each in model.parameters() if each.requires_grad][:1], device)
         tiers = Tiers(model, transforms, device)
         slots = slots_of(model) if materialize or layout.mesh or tiers.of_parameter else []
+        plan = {}
+        if parallel is not None:
+            plan = plan_for(parallel, model, layout.tensor_group.size() if layout.mesh else 1, device)
+            layout = dataclasses.replace(layout, splits={name: x.dim for name, x in plan.items() if x.dim is not None})
         source = Source(model, slots, layout)
         if materialize is not None:
             source.plan(materialize.checkpoint, tuple(materialize.allow_missing), materialize.seed)
         policy = Policy(fsdp or FSDP(), model, layout, tiers)
-        vote.claim = Claim([*_describe(transforms, regions), *policy.describe(), *map(source.describe, slots)])
+        settings, pieces = policy.describe()
+        splits = (f"{name} {each.note} in {each.features}" for name, each in plan.items())
+        vote.claim = Claim(
+            [*_describe(transforms, regions), *settings, *map(source.describe, slots), *splits], data=pieces
+        )
 
     thunder_module.release_weights(jitted)
     build(slots, layout, source, device, tiers.of_parameter)
-    thunder_module.take_over(jitted, Runner(model, layout.ranks, policy, transforms, thunder.compile_stats(jitted)))
+    runner = Runner(model, policy, Axis(plan, layout), transforms, thunder.compile_stats(jitted))
+    thunder_module.take_over(jitted, runner)
     if fit is not None and fit.optimizer is not None:  # Now, so that trying it out adds nothing to the first step.
         optimizer_for(fit.optimizer, list(model.parameters()), device)
 
@@ -64,7 +77,7 @@ def install(jitted: ThunderModule) -> None:
 def _check_transforms(transforms: Sequence[object]) -> None:
     if foreign := [type(each).__name__ for each in transforms if not isinstance(each, Request)]:
         raise TracefitError(f"tracefit's transforms cannot be combined with others yet. Remove {listing(foreign)}.")
-    for kind in (FSDP, Materialize, Fit):
+    for kind in (FSDP, TensorParallel, Materialize, Fit):
         if sum(isinstance(each, kind) for each in transforms) > 1:
             raise TracefitError(f"`transforms` has more than one {kind.__name__}. Keep one.")
 
@@ -85,15 +98,16 @@ def _check_model(model: nn.Module, materialize: Materialize | None, layout: Layo
         )
 
 
-def _device(model: nn.Module, fsdp: FSDP | None, materialize: Materialize | None) -> torch.device:
+def _device(model: nn.Module, axes: Sequence[FSDP | TensorParallel], materialize: Materialize | None) -> torch.device:
     """Where this rank's weights will be."""
     asked: Any = materialize and materialize.device
-    if fsdp is not None and fsdp.mesh is not None:
-        if asked is not None and asked.type != fsdp.mesh.device_type:
-            raise TracefitError(
-                f"FSDP's mesh is on {fsdp.mesh.device_type} and Materialize's device is {asked}. Drop one."
-            )
-        asked = asked or torch.device(fsdp.mesh.device_type)
+    asker = "Materialize's device"
+    for request in axes:
+        if (mesh := request.mesh) is not None:
+            own = f"{type(request).__name__}'s mesh"
+            if asked is not None and asked.type != mesh.device_type:
+                raise TracefitError(f"{own} is on {mesh.device_type} and {asker} is {asked}. Drop one.")
+            asked, asker = (asked, asker) if asked else (torch.device(mesh.device_type), own)
     if asked is None and materialize is None:
         asked = next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
     if asked is not None and (asked.type == "meta" or (asked.type == "cuda" and not torch.cuda.is_available())):
@@ -101,15 +115,29 @@ def _device(model: nn.Module, fsdp: FSDP | None, materialize: Materialize | None
     return local_device() if asked is None or asked == torch.device("cuda") else asked
 
 
-def _layout(fsdp: FSDP | None, device: torch.device, has_host_weights: bool) -> Layout:
-    if fsdp is None or (fsdp.mesh is None and not is_launched()):
+def _layout(fsdp: FSDP | None, parallel: TensorParallel | None, device: torch.device, has_host_weights: bool) -> Layout:
+    if not (fsdp or parallel) or not is_launched():
         return Layout.on(None)
     start_process_group(device, has_host_weights)
     dtensor.support_optimizers()
-    mesh: DeviceMesh = fsdp.mesh or init_device_mesh(device.type, (dist.get_world_size(),))
+    data, tensor = (None if each is None else _mesh_of(each, device) for each in (fsdp, parallel))
+    if tensor is None:
+        return Layout.on(data)
+    if data is not None and len(both := sorted({*data.mesh.flatten().tolist()} & {*tensor.mesh.tolist()})) > 1:
+        raise TracefitError(
+            f"The meshes of FSDP and TensorParallel overlap in the ranks {listing(both)}. Give each its own dimension "
+            'of one mesh: FSDP(mesh["dp"]), TensorParallel(mesh["tp"]).'
+        )
+    return Layout.on(joined_mesh(tensor, data))
+
+
+def _mesh_of(request: FSDP | TensorParallel, device: torch.device) -> DeviceMesh:
+    mesh = request.mesh or init_device_mesh(device.type, (dist.get_world_size(),))
     if mesh.get_coordinate() is None:
-        raise TracefitError(f"Rank {dist.get_rank()} is not in FSDP's mesh. Give each rank a mesh that it is part of.")
-    return Layout.on(mesh)
+        raise TracefitError(
+            f"Rank {dist.get_rank()} is not in {type(request).__name__}'s mesh. Give each rank one that it is part of."
+        )
+    return mesh
 
 
 def _describe(transforms: Sequence[object], regions: Sequence[Any]) -> list[str]:

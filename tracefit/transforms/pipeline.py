@@ -15,7 +15,7 @@ from tracefit.executors import unsynced
 from tracefit.executors.collectives import is_collective
 from tracefit.executors.lockstep import in_lockstep
 from tracefit.executors.unsynced import Sync
-from tracefit.ir import Cargo, Reach, ops_of, results_of, tag_of
+from tracefit.ir import Cargo, Random, Reach, ops_of, origin_of, results_of, tag_of
 from tracefit.ranks import Claim, Ranks
 from tracefit.transforms.deliver import deliver_gradients
 from tracefit.transforms.free import del_last_used
@@ -58,6 +58,7 @@ class Compiled:
     traces: list[TraceCtx]
     function: Callable[..., Any]
     claim: Claim
+    draws: tuple[Random, ...]
     differentiated: frozenset[int] = frozenset()  # The inputs that it computes a gradient for.
 
 
@@ -72,6 +73,7 @@ class Pipeline:
         sharding: Sharding | None,
         regions: Sequence[Region],
         movable: Movable,
+        earlier: Sequence[TraceCtx] = (),
     ) -> None:
         self.name, self.ranks, self.sharding = name, ranks, sharding
         self.is_sharded = sharding is not None and sharding.links is not None
@@ -81,9 +83,11 @@ class Pipeline:
         self.has_tiers = fetches or movable.has_routes or movable.spare is not None
         self._routed: dict[Hashable, Choices] = {}
         self._arguments = [arg.name for arg in captured.trace.args]
-        self.traces = _run([captured.trace], [functools.partial(gather_weights, sharding=sharding)] if sharding else [])
+        self.traces = _run(
+            [*earlier, captured.trace], [functools.partial(gather_weights, sharding=sharding)] if sharding else []
+        )
         self.joint = self.traces[-1]
-        _verify(self.traces)
+        _verify(self.traces[len(earlier) :])
         self.weights = {each.proxy.name: each.proxy for each in captured.inputs if each.is_parameter()}
         self.profile = profile_of(next((each.torch_device for each in self.weights.values()), torch.device("cpu")))
         self.values = Values(self.joint, regions)
@@ -196,7 +200,14 @@ class Program:
             if (cargo := tag_of(op, Cargo)) and (is_collective(op) or op.sym is unsynced.keep.symbol)
         )
         function = in_lockstep(traces[-1], self._pipeline.ranks)
-        return Compiled([*earlier, *traces], function, Claim([what, *collectives]))
+        others = (
+            f"{op.sym.name} in {origin_of(op).module or 'the model'}"
+            for op in ops_of(traces[-1])
+            if is_collective(op) and not tag_of(op, Cargo)
+        )
+        draws = tuple(dict.fromkeys(filter(None, (tag_of(op, Random) for op in ops_of(traces[-1])))))
+        claim = Claim([what], data=collectives, tensor=[*others, f"draws from {len(draws)} generators"])
+        return Compiled([*earlier, *traces], function, claim, draws)
 
 
 def _run(traces: list[TraceCtx], passes: Iterable[Pass]) -> list[TraceCtx]:

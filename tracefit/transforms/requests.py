@@ -1,8 +1,8 @@
 """The public transforms. Each is a frozen request; `install` reads them all at once, so their order does not matter."""
 
 import os
-from collections.abc import Callable, Iterable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from typing import Any, NoReturn, TypeVar
 
@@ -74,6 +74,37 @@ class FSDP(Request):
             )
         if not isinstance(self.reshard_after_forward, bool):
             raise TracefitError(f"reshard_after_forward must be True or False, not {self.reshard_after_forward!r}.")
+
+
+@dataclass(frozen=True)
+class TensorParallel(Request):
+    """Split the layers across the ranks of `mesh`, by default all of them. They must all be given the same batch.
+
+    The splits follow from a trace of `example_inputs`: a dict of keyword arguments or a tuple, by default the model's
+    `dummy_inputs`. `plan` overrides them, as `{glob: "column" or "row" or "replicate"}`.
+    """
+
+    mesh: DeviceMesh | None = None
+    _: KW_ONLY
+    example_inputs: Mapping[str, Any] | tuple[Any, ...] | None = field(default=None, compare=False, repr=False)
+    plan: Mapping[str, str] | None = field(default=None, hash=False)
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.mesh, DeviceMesh | None):
+            raise TracefitError(f"TensorParallel's mesh must be a DeviceMesh or None, not {type(self.mesh).__name__}.")
+        if self.mesh is not None and self.mesh.ndim > 1:
+            raise TracefitError(
+                f'TensorParallel\'s mesh has {self.mesh.ndim} dimensions. Pass one of them: `mesh["tp"]`.'
+            )
+        if not isinstance(self.example_inputs, Mapping | tuple | list | None):
+            raise TracefitError(
+                "example_inputs is a dict of keyword arguments or a tuple of positional ones, "
+                f"not a {type(self.example_inputs).__name__}. For one argument, write `(x,)`."
+            )
+        ways = "column", "row", "replicate"
+        pairs = self.plan.items() if isinstance(self.plan, Mapping) else [] if self.plan is None else [(None, None)]
+        if not all(isinstance(glob, str) and isinstance(way, str) and way in ways for glob, way in pairs):
+            raise TracefitError(f'`plan` maps globs on names to "column", "row" or "replicate", but is {self.plan!r}.')
 
 
 @dataclass(frozen=True)

@@ -19,12 +19,14 @@ from tracefit.errors import TracefitError, listing
 from tracefit.executors import unsynced
 from tracefit.executors.step import Step
 from tracefit.executors.unsynced import Sync
-from tracefit.ranks import Claim, Ranks
+from tracefit.ranks import Claim
 from tracefit.transforms.fit import Fitter, NoPlan
+from tracefit.transforms.generate import generate
 from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.memory.offload import Movable
 from tracefit.transforms.memory.recompute import Region
 from tracefit.transforms.memory.simulate import Timeline
+from tracefit.transforms.parallel.axis import Axis
 from tracefit.transforms.pipeline import Pipeline, Program
 from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Rematerialize, Request, first_of
 from tracefit.transforms.selection import select
@@ -67,23 +69,25 @@ class _Run:
 
 class Runner:
     def __init__(
-        self, model: nn.Module, ranks: Ranks, policy: Policy, requests: Sequence[Request], stats: CompileStats
+        self, model: nn.Module, policy: Policy, axis: Axis, requests: Sequence[Request], stats: CompileStats
     ) -> None:
-        self._model, self._ranks, self._policy, self._requests, self._stats = model, ranks, policy, requests, stats
+        self._model, self._policy, self._requests, self._stats = model, policy, requests, stats
+        self.layout, self.axis, self._ranks = policy.layout, axis, policy.layout.ranks
         self._syncs, self._has_unsynced = True, False
         fit = first_of(requests, Fit)
         self.budget = None if fit is None else parse_bytes(fit.budget)
         self._optimizer = None if fit is None else fit.optimizer
         fsdp = first_of(requests, FSDP) or FSDP()
         self.tiers, self.device = policy.tiers.all(), policy.tiers.device if policy.tiers.of_parameter else None
+        self.holds_weights = self.layout.mesh is not None or self.device is not None  # Eager code cannot use them.
         options = Options(first_of(requests, ChunkedLoss) is not None, fsdp.param_dtype, self.device)
         self._cache: Cache[_Entry] = Cache(options)
         self._last: _Run | None = None
         # Two models of one structure issue the same collectives, and ranks that mixed them up would mix their weights.
-        self._name = ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
+        self._name = self._ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
 
     def for_copy(self, model: nn.Module, stats: CompileStats) -> "Runner":
-        return Runner(model, self._ranks, self._policy, self._requests, stats)
+        return Runner(model, self._policy, self.axis, self._requests, stats)
 
     def last_timeline(self) -> tuple[Timeline, torch.device]:
         if self._last is None:
@@ -91,9 +95,15 @@ class Runner:
         return self._last.program.timeline(self._last.situation, self._last.present), self._last.situation.device
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call("", args, kwargs)
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        return generate(self, self._model, *args, **kwargs)
+
+    def call(self, submodule: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         stats, ranks = self._stats, self._ranks
         stats.calls += 1
-        roots = {"self": self._model, "args": args, "kwargs": kwargs}
+        roots = {"self": self._model, "entry": submodule, "args": args, "kwargs": kwargs}
         with ranks.together(_ADVICE) as vote:
             if engine.in_forward_mode():
                 raise TracefitError("Forward-mode AD and torch.func are not supported. Use an eager copy of the model.")
@@ -109,11 +119,13 @@ class Runner:
             situation = situation_of(
                 self._model, tensors, step.symbols(state), self._optimizer, self._sync(tensors), self._policy.tiers
             )
+            batch = [*self.axis.describe(step.arguments(state), (args, kwargs))]
             if isinstance(plans, Fitter):
+                vote.claim = Claim(tensor=batch)
                 level = plans.highest_level(situation)
             else:
                 run = _Run(plans(situation), situation, None)
-                vote.claim = run.program.forward.claim
+                vote.claim = run.program.forward.claim.extended(tensor=batch)
         if isinstance(plans, Fitter):
             agreed = ranks.least(-1 if isinstance(level, NoPlan) else level)
             if agreed < 0:  # The budget to suggest is that of the rank that needs most.
@@ -125,23 +137,27 @@ class Runner:
         self._last, forward = run, run.program.forward
         stats.last_traces, stats.last_computation = forward.traces, forward.function
         stats.last_backward_traces = run.program.backward(None, situation.sync).traces if step.is_differentiable else []
-        return step(state, forward.function, functools.partial(self._backward, run))
+        self.axis.share_generators(forward.draws)
+        return step(state, forward.function, functools.partial(self._backward, step, run))
 
     def _compile(self, captured: Capture) -> _Entry:
+        earlier = captured.trace
+        captured, wrappers = self.axis.parallelized(captured, self._model)
         sharding, regions = self._policy.sharding_of(captured, self._model), regions_of(self._model, self._requests)
         movable = Movable(captured.trace, self._policy.tiers.routes, self._policy.tiers.spare)
-        pipeline = Pipeline(self._name, captured, self._ranks, sharding, regions, movable)
+        history = [] if earlier is captured.trace else [earlier]
+        pipeline = Pipeline(self._name, captured, self._ranks, sharding, regions, movable, history)
         if self.budget is not None:
-            return _Entry(Step(captured), Fitter(pipeline, self.budget))
+            return _Entry(Step(captured, wrappers), Fitter(pipeline, self.budget))
         program = functools.lru_cache(_MOST_PROGRAMS)(functools.partial(Program, pipeline))
-        return _Entry(Step(captured), lambda situation: program(pipeline.routed(situation)))
+        return _Entry(Step(captured, wrappers), lambda situation: program(pipeline.routed(situation)))
 
     def _sync(self, tensors: Sequence[torch.Tensor | None]) -> Sync:
-        if self._ranks.count > 1 and not self._syncs:
+        if not self._syncs and self.layout.data_dims and self.layout.data_group.size() > 1:
             return Sync.KEEP
         return Sync.MERGE if unsynced.any_kept(tensors) else Sync.REDUCE
 
-    def _backward(self, run: _Run, present: int, check: Callable[[], None], *args: Any) -> dict[str, Any]:
+    def _backward(self, step: Step, run: _Run, present: int, check: Callable[[], None], *args: Any) -> dict[str, Any]:
         """`args` are the backward trace's."""
         inputs = args[-1]
         sync = self._sync(inputs) if engine.accumulates_everywhere() else Sync.REDUCE
@@ -152,9 +168,12 @@ class Runner:
                 run.fitter.check(run.program, run.situation, present, sync)
             merged = (inputs[index] for index in backward.differentiated if sync is Sync.MERGE)
             left = {} if sync is Sync.KEEP else self._unsynced_apart_from(merged)
-            vote.claim = backward.claim
-            if left:
-                vote.claim = Claim([*backward.claim.lines, *(f"a gradient of {x} from under no_sync()" for x in left)])
+            incoming = ((at, x) for at, x in enumerate(args[1]) if x is not None and at not in step.wrappers)
+            vote.claim = backward.claim.extended(
+                data=(f"a gradient of {name} from under no_sync()" for name in left),
+                tensor=self.axis.describe((f"a gradient for output {at}", x) for at, x in incoming),
+            )
+        self.axis.share_generators(backward.draws)
         run.present, self._stats.last_backward_traces = present, backward.traces
         self._has_unsynced |= sync is Sync.KEEP
         results = backward.function(*args)

@@ -1,9 +1,10 @@
-"""A tensor in a checkpoint, and reading some of its rows.
+"""A tensor in a checkpoint, and reading a box of it.
 
-Rows are read with `readinto`. A memory map would count each page that is touched against the process.
+It is read with `readinto`. A memory map would count each page that is touched against the process.
 """
 
 import contextlib
+import itertools
 import mmap
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -17,6 +18,9 @@ from tracefit.ir import contiguous_strides
 
 MOST_HEADER_BYTES = 100_000_000  # For an index or a header. It is also the limit of the safetensors library.
 _CHUNK_BYTES = 2**18  # Small enough to stay in the processor's cache until it is cast.
+_RUN_BYTES = 128  # A part of a row is worth a read of its own from this size.
+
+Box = tuple[range, ...]  # The indices in each dimension.
 
 
 def damaged(path: Path, fault: object) -> TracefitError:
@@ -50,9 +54,13 @@ def span(shape: Sequence[int], stride: Sequence[int]) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True)) if all(shape) else 0
 
 
-class Rows(Protocol):
-    def read_into(self, target: torch.Tensor, first_row: int) -> None:
-        """Fill `target`, of any dtype and device, from the rows that start at `first_row`."""
+def cut(tensor: torch.Tensor, box: Box | None) -> torch.Tensor:
+    return tensor[tuple(slice(each.start, each.stop) for each in box)] if box else tensor
+
+
+class Readable(Protocol):
+    def read_into(self, target: torch.Tensor, corner: Sequence[int]) -> None:
+        """Fill `target`, of any dtype and device, from the box that starts at `corner`."""
 
 
 @dataclass(frozen=True)
@@ -65,29 +73,52 @@ class Region:
     shape: tuple[int, ...]
     stride: tuple[int, ...]
 
-    def read_into(self, target: torch.Tensor, first_row: int) -> None:
-        stride = self.stride or (1,)
+    def read_into(self, target: torch.Tensor, corner: Sequence[int]) -> None:
+        stride, itemsize = self.stride or (1,), self.dtype.itemsize
         with opened(self.path) as file:
-            start = self.start + first_row * stride[0] * self.dtype.itemsize
-            if target.is_contiguous() and stride == contiguous_strides(self.shape or (1,)):
+            start = self.start + sum(index * step for index, step in zip(corner, stride, strict=False)) * itemsize
+            if target.is_contiguous() and stride == contiguous_strides(target.shape or (1,)):
                 target, stride = target.view(-1), (1,)
                 if target.is_cpu and target.dtype == self.dtype:
                     return _fill(target, file, start)
             target = torch.atleast_1d(target)
+            has_gaps = target.dim() > 1 and span(target.shape, stride) > target.numel()
+            if has_gaps and stride[-1] == 1 and target.size(-1) * itemsize >= _RUN_BYTES:
+                return self._read_runs(target, file, start)
             rows_interleave = stride[0] < span(target.shape[1:], stride[1:])
-            step = len(target) if rows_interleave else max(1, _CHUNK_BYTES // (stride[0] * self.dtype.itemsize))
-            # Not from malloc, where each such buffer would leave a hole between two shards.
-            memory = mmap.mmap(-1, span(target[:step].shape, stride) * self.dtype.itemsize, access=mmap.ACCESS_COPY)
-            buffer = torch.frombuffer(memory, dtype=self.dtype)
+            step = len(target) if rows_interleave else max(1, _CHUNK_BYTES // (stride[0] * itemsize))
+            buffer = self._buffer(span(target[:step].shape, stride))
             for row in range(0, len(target), step):
                 part = target[row : row + step]
-                _fill(buffer[: span(part.shape, stride)], file, start + row * stride[0] * self.dtype.itemsize)
+                _fill(buffer[: span(part.shape, stride)], file, start + row * stride[0] * itemsize)
                 part.copy_(buffer.as_strided(part.shape, stride))
+
+    def _read_runs(self, target: torch.Tensor, file: BinaryIO, start: int) -> None:
+        """Some columns of each row, without the bytes between them."""
+        rows, width = target.shape[-2:]
+        size, steps = width * self.dtype.itemsize, [each * self.dtype.itemsize for each in self.stride]
+        buffer = self._buffer(width * min(rows, max(1, _CHUNK_BYTES // size))).view(-1, width)
+        memory, raw = buffer.view(-1).view(torch.uint8).numpy().data, file.raw  # type: ignore[attr-defined]
+        for outer in itertools.product(*map(range, target.shape[:-2])):
+            first = start + sum(index * step for index, step in zip(outer, steps, strict=False))
+            for row in range(0, rows, len(buffer)):
+                part = target[outer][row : row + len(buffer)]
+                for index in range(len(part)):
+                    _read(memory[index * size : (index + 1) * size], raw, first + (row + index) * steps[-2])
+                part.copy_(buffer[: len(part)])
+
+    def _buffer(self, count: int) -> torch.Tensor:
+        """Not from malloc, where each such buffer would leave a hole between two shards."""
+        return torch.frombuffer(mmap.mmap(-1, count * self.dtype.itemsize, access=mmap.ACCESS_COPY), dtype=self.dtype)
 
 
 def _fill(flat: torch.Tensor, file: BinaryIO, start: int) -> None:
+    _read(flat.view(torch.uint8).numpy().data, file, start)
+
+
+def _read(memory: memoryview, file: BinaryIO, start: int) -> None:
     file.seek(start)
-    if file.readinto(flat.view(torch.uint8).numpy().data) != flat.nbytes:  # type: ignore[attr-defined]
+    if file.readinto(memory) != memory.nbytes:  # type: ignore[attr-defined]
         raise OSError("the file ends too early")
 
 
@@ -97,7 +128,7 @@ class Piece:
 
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
-    locate: Callable[[], Rows]
+    locate: Callable[[], Readable]
 
 
 @dataclass(frozen=True)
@@ -119,24 +150,24 @@ class Stored:
     def __str__(self) -> str:
         return f"{self.key} in {self.path}"
 
-    def check(self, rows: range | None) -> None:
+    def check(self, box: Box | None) -> None:
         with self._named():
-            for piece, _ in self._overlaps(rows):
+            for piece, _ in self._overlaps(box):
                 piece.locate()
 
-    def read(self, rows: range | None, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
-        """`rows`, or all of it."""
-        result = torch.empty(self.shape if rows is None else (len(rows), *self.shape[1:]), dtype=dtype, device=device)
-        self.read_into(result, rows)
+    def read(self, box: Box | None, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
+        """`box`, or all of it."""
+        result = torch.empty(self.shape if box is None else [*map(len, box)], dtype=dtype, device=device)
+        self.read_into(result, box)
         return result
 
-    def read_into(self, target: torch.Tensor, rows: range | None) -> None:
-        for piece, shared in self._overlaps(rows):
-            box = [slice(offset, offset + size) for offset, size in zip(piece.offsets, piece.shape, strict=True)]
-            first = 0 if rows is None else rows.start
-            box[:1] = [slice(shared.start - first, shared.stop - first)] if box else []
+    def read_into(self, target: torch.Tensor, box: Box | None) -> None:
+        firsts = [each.start for each in box] if box else [0] * len(self.shape)
+        for piece, shared in self._overlaps(box):
+            place = tuple(range(x.start - first, x.stop - first) for x, first in zip(shared, firsts, strict=True))
+            corner = [each.start - offset for each, offset in zip(shared, piece.offsets, strict=True)]
             with self._named():
-                piece.locate().read_into(target[tuple(box)], shared.start - sum(piece.offsets[:1]))
+                piece.locate().read_into(cut(target, place), corner)
 
     @contextlib.contextmanager
     def _named(self) -> Iterator[None]:
@@ -145,10 +176,9 @@ class Stored:
         except TracefitError as error:
             raise TracefitError(f"{self.key} cannot be loaded. {error}") from None
 
-    def _overlaps(self, rows: range | None) -> Iterator[tuple[Piece, range]]:
+    def _overlaps(self, box: Box | None) -> Iterator[tuple[Piece, Box]]:
         for piece in self.pieces:
-            shared = range(piece.offsets[0], piece.offsets[0] + piece.shape[0]) if self.shape else range(1)
-            if rows is not None:
-                shared = range(max(shared.start, rows.start), min(shared.stop, rows.stop))
-            if shared and all(piece.shape):
+            dims = zip(piece.offsets, piece.shape, box or map(range, self.shape), strict=True)
+            shared = tuple(range(max(offset, x.start), min(offset + size, x.stop)) for offset, size, x in dims)
+            if all(shared):
                 yield piece, shared

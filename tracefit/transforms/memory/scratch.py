@@ -7,6 +7,7 @@ from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors.aten import kind_of, overload_of
 from tracefit.executors.loss import chunked_loss
+from tracefit.executors.split_loss import split_loss
 from tracefit.ir import Scratch, Tensor, tag_of
 from tracefit.transforms.memory.costs import PRODUCTS, Sizes
 
@@ -64,9 +65,10 @@ def result_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
 def scratch_bytes(op: BoundSymbol, sizes: Sizes) -> int:
     if known := tag_of(op, Scratch):
         return known.bytes
-    if op.sym is chunked_loss.symbol:
+    if op.sym in (chunked_loss.symbol, split_loss.symbol):
         recipe, hidden, weight = op.args[:3]
-        return recipe.scratch_bytes(*sizes.shape(hidden), sizes.shape(weight)[1], hidden.torch_dtype)
+        is_split = op.sym is split_loss.symbol
+        return recipe.scratch_bytes(*sizes.shape(hidden), sizes.shape(weight)[1], hidden.torch_dtype, is_split)
     kind, tensors = kind_of(op), [each for each in op.flat_proxy_args if isinstance(each, Tensor)]
     if kind is None or not tensors:
         return 0

@@ -10,7 +10,7 @@ from typing import Any
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors import collectives, gradients, rng, unsynced
+from tracefit.executors import collectives, gradients, parallel, rng, unsynced
 from tracefit.executors.channels import Footprint
 from tracefit.executors.codegen import take
 from tracefit.executors.offload import ops as copies
@@ -175,6 +175,8 @@ class Timeline:
             result, beside, holds_input = Footprint(
                 self._sizes.bytes(op.args[0].changed("fetched", device=self._sizes.device))
             )
+        elif op.sym in (parallel.all_reduce_sum.symbol, parallel.redistribute.symbol):
+            result, beside, holds_input = parallel.footprint(op, self._sizes.bytes(op.args[0]))
         else:
             result, beside, holds_input = collectives.footprint(op, self._sizes.bytes(op.args[0]))
         kind = Kind.ACTIVATIONS if op.sym is copies.reload.symbol else Kind.COMMUNICATION

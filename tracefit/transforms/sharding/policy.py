@@ -1,10 +1,11 @@
 """How each parameter of a model is held, and what that means for each argument of its traces."""
 
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import nn
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 
 from tracefit.capture.joint import Capture
 from tracefit.capture.precision import computed_dtypes
@@ -24,23 +25,24 @@ class Policy:
     """Holds no tensor. Making one tries out the custom gather on all that it chooses."""
 
     def __init__(self, request: FSDP, model: nn.Module, layout: Layout, tiers: Tiers) -> None:
-        self._request, self._layout, self.tiers = request, layout, tiers
+        self._request, self.layout, self.tiers = request, layout, tiers
+        self._data_group = layout.data_group
         self._codings: dict[Weight, Coding] = {}
         self._encoded = self._chosen(model)
         dtypes = computed_dtypes(model, request.param_dtype)
         for name, parameter in model.named_parameters():
             if name in self._encoded:
-                self._coding(parameter, dtypes.get(id(parameter), parameter.dtype), tiers.device)
+                self._coding(name, parameter, dtypes.get(id(parameter), parameter.dtype), tiers.device)
 
-    def describe(self) -> list[str]:
-        """What must be the same on all ranks."""
-        request, mesh = self._request, self._layout.mesh
+    def describe(self) -> tuple[list[str], list[str]]:
+        """What must be the same on all ranks, and on those of FSDP's axes."""
+        request, mesh = self._request, self.layout.mesh
         lines = [
             f"{name}={getattr(request, name)}" for name in ("reshard_after_forward", "param_dtype", "reduce_dtype")
         ]
         lines += [f"a mesh of the shape {mesh and mesh.shape}", f"gather={type(request.gather).__name__}"]
         lines += (f"a custom gather for {name}" for name in sorted(self._encoded))
-        return lines + [f"a custom gather of the pieces {each.pieces}" for each in self._codings.values()]
+        return lines, [f"a custom gather of the pieces {each.pieces}" for each in self._codings.values()]
 
     def sharding_of(self, captured: Capture, model: nn.Module) -> Sharding | None:
         names = {id(parameter): name for name, parameter in model.named_parameters()}
@@ -48,16 +50,20 @@ class Policy:
         for each in captured.inputs:
             real, name = each.real, names.get(id(each.real), each.path)
             coding = (
-                self._coding(real, each.proxy.torch_dtype, each.proxy.torch_device) if name in self._encoded else None
+                self._coding(name, real, each.proxy.torch_dtype, each.proxy.torch_device)
+                if name in self._encoded
+                else None
             )
             tier = self.tiers.of_parameter.get(name)
-            if isinstance(real, DTensor) or coding or tier or real.dtype != each.proxy.torch_dtype:
+            if isinstance(real, DTensor) and not each.is_parameter():
+                self._check_argument(each)
+            elif isinstance(real, DTensor) or coding or tier or real.dtype != each.proxy.torch_dtype:
                 self._check(each)
-                is_split = isinstance(real, DTensor) and self._layout.own_rows(real.shape)
+                is_split = isinstance(real, DTensor) and self.layout.data_dims and real.placements[-1].is_shard()
                 rows = len(dtensor.local(real)) if is_split else None
                 held[each.proxy.name] = Held(name, rows, real.dtype, real.device, coding, tier)
             is_trained = each.gradient is not None and each.is_models_own()
-            if self._layout.mesh is not None and is_trained and not isinstance(real, DTensor):
+            if self.layout.mesh is not None and is_trained and not isinstance(real, DTensor):
                 raise TracefitError(
                     f"{each.path} needs a gradient but is not sharded, so the ranks would drift apart. "
                     "Register it as a parameter of the model before thunder.jit."
@@ -66,10 +72,10 @@ class Policy:
         return Sharding(held, links, request.reshard_after_forward, request.reduce_dtype) if held or links else None
 
     def _check(self, each: Input) -> None:
-        if isinstance(each.real, DTensor) and not self._layout.has_placed(each.real):
+        if isinstance(each.real, DTensor) and not self.layout.has_placed(each.real):
             raise TracefitError(
-                f"{each.path} is sharded, but not by this jitted model's FSDP. Call the model that thunder.jit "
-                "returned with FSDP(), or start again from an unsharded module."
+                f"{each.path} is sharded, but not by this jitted model's FSDP or TensorParallel. Call the model "
+                "that thunder.jit returned with those, or start again from an unsharded module."
             )
         if each.written_as is not None or each.written_in_backward is not None:
             raise TracefitError(
@@ -77,14 +83,24 @@ class Policy:
                 "Make it a buffer, or change it outside forward."
             )
 
+    def _check_argument(self, each: Input) -> None:
+        """Only a tensor-parallel model returns DTensors, in its cache."""
+        real: Any = each.real
+        first, *others = real.placements
+        is_own = self.layout.tensor_group is not None and real.device_mesh == self.layout.mesh
+        if not (is_own and type(first) in (Shard, Replicate) and all(x.is_replicate() for x in others)):
+            raise TracefitError(f"{each.path} is a DTensor that this model has not returned. Pass its full_tensor().")
+        if each.written_as is not None or each.written_in_backward is not None:
+            raise TracefitError(f"The model writes to the DTensor {each.path}. Pass its full_tensor().")
+
     def _links(self) -> Links | None:
-        layout, mesh = self._layout, self._layout.mesh
-        if mesh is None or layout.ranks.group is None:
+        layout, mesh = self.layout, self.layout.mesh
+        if mesh is None or not layout.data_dims:
             return None
-        shards, dims = Link("ranks", layout.shard_group), tuple(range(mesh.ndim))
-        if mesh.size() == shards.group.size():
+        shards, dims = Link("ranks", layout.shard_group), tuple(layout.data_dims)
+        if len(dims) == 1 or mesh.size(dims[0]) == 1:
             return Links(shards, None, shards, dims)
-        return Links(shards, Link("replicas", mesh.get_group(0)), Link("all_ranks", layout.ranks.group), dims)
+        return Links(shards, Link("replicas", mesh.get_group(dims[0])), Link("all_ranks", self._data_group), dims)
 
     def _chosen(self, model: nn.Module) -> set[str]:
         if (gather := self._request.gather) is None:
@@ -108,10 +124,13 @@ class Policy:
                 )
         return chosen
 
-    def _coding(self, parameter: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Coding:
-        group = self._layout.shard_group if self._layout.own_rows(parameter.shape) else None
+    def _coding(self, name: str, parameter: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Coding:
+        layout = self.layout
+        placements = layout.placements(parameter.shape, layout.splits.get(name))
+        group = layout.shard_group if layout.data_dims and placements[-1].is_shard() else None
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-        weight = Weight(tuple(parameter.shape), parameter.dtype, dtype, device, rank, ranks)
+        box = layout.box(parameter.shape, placements[: layout.data_dims.start])
+        weight = Weight(tuple(map(len, box) if box else parameter.shape), parameter.dtype, dtype, device, rank, ranks)
         if weight not in self._codings:
             self._codings[weight] = Coding(f"coding{len(self._codings)}", self._request.gather, weight)
         return self._codings[weight]

@@ -1,0 +1,73 @@
+"""`generate` on a model whose weights only its traces can use.
+
+The model's own method runs as it is. For its length, each call of the model or of a submodule goes to a trace.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+
+from tracefit.compat import dtensor, generation
+from tracefit.ir import Random
+from tracefit.ranks import Claim, Ranks
+
+if TYPE_CHECKING:
+    from tracefit.transforms.runner import Runner
+
+_ADVICE = "Every rank must call generate, with the same options."
+
+
+def generate(runner: "Runner", model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    ranks, group = runner.layout.ranks, runner.layout.data_group
+    with ranks.together(_ADVICE) as vote:
+        vote.claim = Claim(["a call of generate"])
+    devices = {each.device for each in model.parameters()} | {torch.device("cpu"), runner.device or torch.device("cpu")}
+    runner.axis.share_generators(map(Random, sorted(devices, key=str)))
+
+    # Under FSDP a rank that has finished goes on calling the model, since the others need its shards.
+    any_unfinished = functools.partial(_any_unfinished, ranks) if group is not None and group.size() > 1 else None
+    with ranks.together(_ADVICE) as vote:
+        with (
+            _Routes(runner, model).open(),
+            dtensor.among_plain_tensors(),
+            generation.synced(model, any_unfinished) as options,
+        ):
+            result = model.generate(*args, **kwargs | options)
+        vote.claim = Claim(["the end of generate"])
+    return result
+
+
+def _any_unfinished(ranks: Ranks, is_finished: bool) -> bool:
+    with ranks.together(_ADVICE) as vote:
+        vote.claim = Claim(["the end of a step of generate"])
+    return not ranks.least(int(is_finished))
+
+
+class _Routes:
+    def __init__(self, runner: "Runner", model: nn.Module) -> None:
+        self._runner = runner
+        self._calls: list[tuple[nn.Module, Callable[..., Any]]] = [
+            (module, functools.partial(self._call, name))
+            for name, module in model.named_modules()
+            if next(module.parameters(), None) is not None
+        ]
+        self._routing = contextlib.ExitStack()
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[None]:
+        self._routing.enter_context(generation.calls_replaced(self._calls))
+        with self._routing:
+            yield
+
+    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
+        """The trace and its guards see the model as it is."""
+        self._routing.close()
+        try:
+            generation.without_step_counters([*args, *kwargs.values()])
+            return self._runner.call(name, args, kwargs)
+        finally:
+            self._routing.enter_context(generation.calls_replaced(self._calls))

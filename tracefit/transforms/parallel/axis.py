@@ -1,0 +1,123 @@
+"""A model's tensor-parallel axis: its plan, the rewriting of each capture, and keeping its ranks' inputs the same."""
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+from torch.utils._pytree import keystr, tree_leaves_with_path
+
+from tracefit.capture.joint import Capture, capture
+from tracefit.capture.tracing import Options
+from tracefit.compat import dtensor
+from tracefit.errors import TracefitError
+from tracefit.executors.collectives import Link, as_bytes
+from tracefit.executors.rng import default_generator
+from tracefit.ir import Random, contiguous_strides, results_of
+from tracefit.ranks import Ranks
+from tracefit.transforms.parallel.placement import Split, chunks
+from tracefit.transforms.parallel.plan import Placed, asked_for, plan_weights
+from tracefit.transforms.parallel.propagate import parallelize
+from tracefit.transforms.requests import TensorParallel
+from tracefit.transforms.sharding.layout import Layout
+
+_EXACT_BYTES, _ROW = 2**20, 2**10
+Wrappers = dict[int, Callable[[torch.Tensor], torch.Tensor]]
+
+
+def plan_for(request: TensorParallel, model: nn.Module, ranks: int, device: torch.device) -> dict[str, Placed]:
+    asked = asked_for(model, request.plan or {})
+    if ranks == 1:
+        return {name: Placed("whole, because there is one rank") for name, _ in model.named_parameters()}
+    inputs = getattr(model, "dummy_inputs", None) if request.example_inputs is None else request.example_inputs
+    if inputs is None:
+        raise TracefitError(
+            f"TensorParallel must see a call of {type(model).__name__}, which has no dummy_inputs. "
+            "Pass example_inputs: a dict of keyword arguments, or a tuple of positional ones."
+        )
+    args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+    try:
+        with torch.enable_grad():
+            captured = capture(
+                {"self": model, "entry": "", "args": args, "kwargs": kwargs}, {}, Options(survey_on=device)
+            )
+    except TracefitError as error:
+        which = "the model's dummy_inputs" if request.example_inputs is None else "its example_inputs"
+        raise TracefitError(
+            f"TensorParallel cannot trace {which}. Pass example_inputs that the model accepts.\n{error}"
+        ) from error
+    names = {id(each): name for name, each in model.named_parameters()}
+    weights = {each.proxy.name: names[id(each.real)] for each in captured.inputs if id(each.real) in names}
+    return plan_weights(captured.trace, weights, model, ranks, asked)
+
+
+class Axis:
+    """Holds no tensor."""
+
+    def __init__(self, plan: Mapping[str, Placed], layout: Layout) -> None:
+        self.plan, self._layout = plan, layout
+        group = layout.tensor_group
+        self._link = None if group is None or group.size() == 1 else Link("tensor_ranks", group)
+        self._ranks = Ranks(group)
+
+    def parallelized(self, captured: Capture, model: nn.Module) -> tuple[Capture, Wrappers]:
+        """As this rank sees it, and what makes DTensors of the outputs that stay split."""
+        if self._link is None:
+            return captured, {}
+        names = {id(each): name for name, each in model.named_parameters()}
+        splits, features = {}, {}
+        for each in captured.inputs:
+            if (dim := self._layout.split_of(each.real)) is not None:
+                if not isinstance(each.proxy.sizes[dim], int):
+                    raise TracefitError(f"{each.path} changes its size where it is split. Pass its full_tensor().")
+                splits[each.proxy.name] = Split(dim, stored := chunks(each.real.size(dim), self._ranks.count))
+                if placed := self.plan.get(names.get(id(each.real), "")):
+                    features[each.proxy.name] = (placed.dim == dim and placed.features) or stored
+        trace, dims = parallelize(captured.trace, self._link, splits, features, captured.cached_outputs)
+        inputs = [dataclasses.replace(each, proxy=own) for each, own in zip(captured.inputs, trace.args, strict=False)]
+        outputs = results_of(captured.trace)["outputs"]
+        wrappers: Wrappers = {
+            index: functools.partial(self._wrap, dim, outputs[index].sizes[dim]) for index, dim in dims.items()
+        }
+        return dataclasses.replace(captured, trace=trace, inputs=inputs), wrappers
+
+    def _wrap(self, dim: int, size: int, part: torch.Tensor) -> DTensor:
+        mesh: Any = self._layout.mesh
+        placements, shape = (
+            (Shard(dim), *[Replicate()] * (mesh.ndim - 1)),
+            (*part.shape[:dim], size, *part.shape[dim + 1 :]),
+        )
+        if part.requires_grad:
+            return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=contiguous_strides(shape))
+        return dtensor.wrap(part, mesh, placements, shape)
+
+    def describe(self, tensors: Iterable[tuple[str, torch.Tensor]], others: Any = ()) -> Iterator[str]:
+        """Lines that differ between ranks that were given different values."""
+        if self._link is not None:
+            for path, tensor in tensors:
+                values = "" if isinstance(tensor, DTensor) else f" and the checksum {_checksum(tensor):08x}"
+                yield f"{path} of the shape {list(tensor.shape)}{values}"
+            for keys, value in tree_leaves_with_path(others):
+                if isinstance(value, int | float | str):
+                    yield f"the argument {keystr(keys[1:])}={value!r}"
+
+    def share_generators(self, draws: Iterable[Random]) -> None:
+        """The ranks take the first one's states, so that what is whole stays the same on all of them."""
+        if self._link is not None and (generators := [x.generator or default_generator(x.device) for x in draws]):
+            states = self._ranks.from_first([each.get_state().numpy() for each in generators])
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(torch.from_numpy(state))
+
+
+def _checksum(tensor: torch.Tensor) -> int:
+    """A large tensor is first summed where it lies, in short rows."""
+    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
+    data = as_bytes(flat.as_strided([flat.numel()], [1]))
+    if len(data) > _EXACT_BYTES:
+        rows, rest = (data.clone() if data.storage_offset() % 8 else data).tensor_split([len(data) // _ROW * _ROW])
+        data = torch.cat([as_bytes(rows.view(-1, _ROW).view(torch.int64).sum(1)), rest])
+    return zlib.crc32(data.cpu().numpy().data)

@@ -1,0 +1,205 @@
+"""Each value of a captured trace in the placements that its users need, and the ops that make them."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from tracefit.executors import parallel, sizes
+from tracefit.executors.aten import kind_of, operator_for
+from tracefit.executors.channels import awaited
+from tracefit.executors.collectives import Link
+from tracefit.executors.symbols import Operator
+from tracefit.ir import Names, Size, Tag, Tensor, Value, map_proxies, must_run, normal, placed_like
+from tracefit.transforms.parallel.placement import PARTIAL, WHOLE, Pattern, Placement, Split, overlaid
+from tracefit.transforms.parallel.rules import SIZED, ignores_values, is_reshape, operands_of
+from tracefit.transforms.parallel.ways import Way, way_to
+from tracefit.transforms.split import is_symbol
+
+aten = torch.ops.aten
+Tags = set[object]
+
+
+def part_of(tensor: Tensor, placement: Placement, rank: int, name: str) -> Tensor:
+    if not isinstance(placement, Split):
+        return tensor if name == tensor.name else tensor.renamed(name)
+    dim, share, period = placement.dim, placement.pattern.share(rank), placement.pattern.period
+    own, shape = list(tensor.sizes), list(tensor.shape)
+    own[dim], shape[dim] = placement.pattern.size_on(rank), shape[dim] * share // period
+    strides = [step * share // period if step > tensor.strides[dim] > 0 else step for step in tensor.strides]
+    return Tensor(name, own, shape, tensor.torch_dtype, tensor.torch_device, strides)
+
+
+def is_cheap_to_repeat(op: BoundSymbol) -> bool:
+    is_cheap = Tag.VIEW in op.tags or kind_of(op) is aten._to_copy or ignores_values(op)
+    return is_cheap and len(operands_of(op)) == 1 and not must_run(op)
+
+
+class Versions:
+    """A value's first version keeps its name. Versions that nothing uses are dropped with the dead code."""
+
+    def __init__(self, joint: TraceCtx, link: Link) -> None:
+        self.link, self.rank, self.ranks = link, link.group.rank(), link.group.size()
+        self.ops: list[BoundSymbol] = []
+        self.placed: dict[str, Placement] = {}  # Where its users should look for it.
+        self._names = Names(joint)
+        self._versions: dict[str, dict[Placement, Tensor]] = {}
+        self._repeatable: dict[str, BoundSymbol] = {}
+        self._symbols = {each.name: each for each in joint.args if is_symbol(each)}
+        self._numbers: dict[Size, Value] = {}
+
+    def placement_of(self, tensor: Tensor) -> Placement:
+        """A sum that has been reduced for one user is whole for all."""
+        placement = self.placed.get(tensor.name, WHOLE)
+        return WHOLE if placement is PARTIAL and WHOLE in self._versions[tensor.name] else placement
+
+    def declare(self, tensor: Tensor, placement: Placement) -> Tensor:
+        """The proxy of a new version."""
+        versions = self._versions.setdefault(tensor.name, {})
+        self.placed.setdefault(tensor.name, placement)
+        part = part_of(tensor, placement, self.rank, self._names.like(tensor.name) if versions else tensor.name)
+        versions.setdefault(placement, part)
+        return part
+
+    def note(self, op: BoundSymbol) -> None:
+        """Of each op of the captured trace, in turn."""
+        self._symbols.update((each.name, each) for each in op.flat_proxy_outs if is_symbol(each))
+        if is_cheap_to_repeat(op):
+            self._repeatable.update((each.name, op) for each in op.flat_proxy_outs)
+
+    def run(self, op: BoundSymbol, way: Way) -> None:
+        """`op` on this rank's parts."""
+        tags, pairs = placed_like(op), list(zip(operands_of(op), way.operands, strict=True))
+        is_blind = ignores_values(op) and pairs[0][1] is WHOLE
+        given = iter(
+            [self.blank(x, tags) if is_blind and not at else self.get(x, p, tags) for at, (x, p) in enumerate(pairs)]
+        )
+        args, kwargs = map_proxies(lambda each: next(given) if isinstance(each, Tensor) else each, (op.args, op.kwargs))
+        placements = iter(way.results)
+        output = map_proxies(
+            lambda x: self.declare(x, p) if (p := next(placements)) and isinstance(x, Tensor) else x, op.output
+        )
+        first = way.results[0] if way.results else WHOLE
+        if isinstance(first, Split) and is_reshape(op):  # A squeeze could take the rank's only head for a blank.
+            self.ops.append(self._view(args[0], output, op.tags))
+            return
+        if isinstance(first, Split) and kind_of(op) in SIZED:
+            shape = list(args[1])
+            shape[first.dim] = self.number(output.sizes[first.dim], tags)
+            args = args[0], shape, *args[2:]
+        if first is PARTIAL and kind_of(op) in (aten.addmm, aten.baddbmm) and self.rank:
+            kwargs |= {"beta": 0}  # The first rank adds the bias.
+        self.ops.append(op.from_bsym(args=args, kwargs=kwargs, output=output))
+
+    def get(self, tensor: Tensor, placement: Placement, tags: Tags) -> Tensor:
+        """A view is taken anew from its base, so that all views of a tensor share one collective."""
+        versions = self._versions.setdefault(tensor.name, {WHOLE: tensor})
+        self.placed.setdefault(tensor.name, WHOLE)
+        if placement not in versions:
+            op = self._repeatable.get(tensor.name)
+            if op is not None and (way := way_to(op, tensor.name, placement)):
+                self.run(op.from_bsym(tags=op.tags | (tags & {Tag.BACKWARD})), way)
+            else:
+                self._convert(tensor, placement, tags)
+        return versions[placement]
+
+    def blank(self, tensor: Tensor, tags: Tags) -> Tensor:
+        """A whole tensor of its layout, without its values."""
+        if self.placement_of(tensor) is WHOLE:
+            return self.get(tensor, WHOLE, tags)
+        result = tensor.renamed(self._names.like("blank"))
+        options = {"dtype": tensor.torch_dtype, "device": tensor.torch_device}
+        shape = [self.number(size, tags) for size in tensor.sizes]
+        self.emit(aten.empty_permuted.default, (shape, _memory_order(tensor)), result, tags, options)
+        return result
+
+    def number(self, size: Size, tags: Iterable[object]) -> int | Value:
+        if not isinstance(size, int) and size not in self._numbers:
+            self.ops.append(sizes.evaluate(size, self._symbols, self._names.numbered("n"), tags))
+            self._numbers[size] = self.ops[-1].output
+        return size if isinstance(size, int) else self._numbers[size]
+
+    def emit(self, operator: Any, args: Sequence[Any], result: Any, tags: Iterable[object], kwargs: Any = None) -> Any:
+        operator = operator if isinstance(operator, Operator) else operator_for(operator)
+        self.ops.append(operator.bind(args, result, tags, kwargs))
+        return result
+
+    def new(self, like: Tensor, sizes: Sequence[Size] | None = None, shape: Sequence[int] = ()) -> Tensor:
+        name = self._names.numbered("t")
+        return like.renamed(name) if sizes is None else Tensor(name, sizes, shape, like.torch_dtype, like.torch_device)
+
+    def _convert(self, tensor: Tensor, target: Placement, tags: Tags) -> None:
+        versions = self._versions[tensor.name]
+        source = WHOLE if WHOLE in versions else next(iter(versions))
+        if source is not WHOLE and target is not WHOLE and not _are_comparable(source, target):
+            source = WHOLE
+        given = self.get(tensor, source, tags)
+        result = self.declare(tensor, target)
+        if target is PARTIAL:  # The first rank stands for it.
+            self.emit(aten.zeros_like.default if self.rank else aten.clone.default, [given], result, tags)
+            return
+        # Collectives see a tensor in the order of its memory, which the result then has too.
+        order = _memory_order(tensor)
+        is_permuted = order != sorted(order)
+        ordered = self._permuted(given, order, tags) if is_permuted else given
+        dense = [[each[dim] for dim in order] for each in (result.sizes, result.shape)]
+        made = self.new(result, *dense) if is_permuted else result
+        if source is PARTIAL:
+            self.ops += awaited(parallel.all_reduce_sum, (ordered, self.link), made, self._names, tags, None)
+        else:
+            self._move(ordered, made, source, target, order, tags)
+        if is_permuted:
+            self.emit(aten.permute.default, (made, [*map(order.index, sorted(order))]), result, tags | {Tag.VIEW})
+
+    def _move(
+        self, given: Tensor, result: Tensor, source: Placement, target: Placement, order: list[int], tags: Tags
+    ) -> None:
+        split = source if isinstance(source, Split) else target
+        assert isinstance(split, Split)
+        runs: Sequence[tuple[int | None, int | None, int]]
+        if isinstance(source, Split) and isinstance(target, Split):
+            outer, inner, runs = overlaid(source.pattern, target.pattern)
+            units = Pattern((), outer, inner)
+        else:
+            units = split.pattern
+            runs = [(owner, None, n) if split is source else (None, owner, n) for owner, n in units.runs]
+        move = parallel.Move(self._names.numbered("move"), runs, self.rank)
+        dim = order.index(split.dim)
+        before = normal(math.prod(given.sizes[:dim]) * units.outer)
+        after = normal(units.inner * math.prod(given.sizes[dim + 1 :]))
+
+        def flat(tensor: Tensor, own: Sequence[tuple[int | None, int]]) -> Tensor:
+            length = sum(count for _, count in own)
+            return self.new(tensor, (before, length, after), (math.prod(tensor.shape) // max(1, length), length, 1))
+
+        held, needed = flat(given, move.held), flat(result, move.needed)
+        self.ops.append(self._view(given, held, tags))
+        if source is WHOLE:
+            self.emit(parallel.own_part, (held, move), needed, tags)
+        else:
+            self.ops += awaited(parallel.redistribute, (held, move, self.link), needed, self._names, tags, None)
+        self.ops.append(self._view(needed, result, tags))
+
+    def _view(self, tensor: Tensor, result: Tensor, tags: Tags) -> BoundSymbol:
+        shape = [self.number(size, tags & {Tag.BACKWARD}) for size in result.sizes]
+        return operator_for(aten.view.default).bind((tensor, shape), result, tags | {Tag.VIEW})
+
+    def _permuted(self, tensor: Tensor, order: list[int], tags: Tags) -> Tensor:
+        sizes, shape, strides = ([each[dim] for dim in order] for each in (tensor.sizes, tensor.shape, tensor.strides))
+        result = Tensor(self._names.numbered("t"), sizes, shape, tensor.torch_dtype, tensor.torch_device, strides)
+        return self.emit(aten.permute.default, (tensor, order), result, tags | {Tag.VIEW})
+
+
+def _memory_order(tensor: Tensor) -> list[int]:
+    dims = list(range(tensor.ndim))
+    return dims if tensor.is_contiguous() or 0 in tensor.strides else sorted(dims, key=lambda dim: -tensor.strides[dim])
+
+
+def _are_comparable(source: Placement, target: Placement) -> bool:
+    """Whether features can go straight from one to the other."""
+    if not (isinstance(source, Split) and isinstance(target, Split)):
+        return False
+    return source.dim == target.dim and source.pattern.is_fixed() and target.pattern.is_fixed()
