@@ -22,6 +22,7 @@ bench: .venv/installed
 	$(BIN)/python -m benchmarks.fit
 	$(BIN)/python -m benchmarks.planning
 	for n in 1 2 4; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$n -m benchmarks.fsdp || exit; done
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.parallel
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.offload
 

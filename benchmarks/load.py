@@ -4,6 +4,7 @@ Each measurement is the first load of fresh processes that have done their impor
 """
 
 import dataclasses
+import functools
 import gc
 import multiprocessing
 import os
@@ -23,15 +24,15 @@ from transformers import AutoConfig, AutoModelForCausalLM, DistributedConfig
 
 from benchmarks.fsdp import with_fsdp2
 from benchmarks.workloads import LOAD
-from tracefit import FSDP, Materialize, meta_init
+from tracefit import FSDP, Materialize, TensorParallel, meta_init
 
 RANKS, ROUNDS = 2, 5
 
 
-def with_tracefit(folder):
+def with_tracefit(folder, layout=FSDP):
     with meta_init():
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=torch.float32)
-    return thunder.jit(model, transforms=[FSDP(), Materialize(folder, device="cpu")])
+    return thunder.jit(model, transforms=[layout(), Materialize(folder, device="cpu")])
 
 
 def whole_then_sharded(folder):
@@ -91,6 +92,7 @@ if __name__ == "__main__":
         folder = saved(LOAD, Path(scratch, "load"))
         cases = {
             "Materialize": (with_tracefit, folder),
+            "Materialize, TensorParallel": (functools.partial(with_tracefit, layout=TensorParallel), folder),
             "from_pretrained, then fully_shard": (whole_then_sharded, folder),
             "from_pretrained with DistributedConfig": (with_transformers, folder),
         }

@@ -25,6 +25,7 @@ from tracefit import (
     Materialize,
     Offload,
     Rematerialize,
+    TensorParallel,
     TracefitError,
     explain,
     full_state_dict,
@@ -102,3 +103,14 @@ def test_offload_matches_eager(on_disk, options, tmp_path):
     for seed in range(3):
         assert_same_step(eager, jitted, backward_on(on_gpu(batch("llama", seed, 64, 32))), check_device=False)
     assert "reload" in op_names(thunder.last_backward_traces(jitted)[-1])
+
+
+@pytest.mark.cuda(2)
+@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@on_ranks(2, start_group=False)
+def test_tensor_parallel_training_and_generate(name):
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+    eager, jitted = pair(build(name).cuda(), TensorParallel(), ChunkedLoss())
+    assert_trains_alike(eager, jitted, [on_gpu(batch(name, seed, length=10 + seed)) for seed in range(2)])
+    ids = batch(name)["input_ids"].cuda()
+    assert torch.equal(*(model.eval().generate(ids, max_new_tokens=5) for model in (eager, jitted)))

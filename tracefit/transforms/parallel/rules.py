@@ -61,7 +61,9 @@ def dims_of(op: BoundSymbol) -> set[int]:
     if "normalized_shape" in arguments:
         return set(range(ndim - len(arguments["normalized_shape"]), ndim))
     if "pad" in arguments:
-        return {ndim - 1 - index // 2 for index, width in enumerate(arguments["pad"]) if width != 0}
+        return {
+            ndim - 1 - index // 2 for index, width in enumerate(arguments["pad"]) if not isinstance(width, int) or width
+        }
     dims = arguments.get("dim", arguments.get("dims"))
     return {dim % max(1, ndim) for dim in ([dims] if isinstance(dims, int) else dims or range(ndim))}
 

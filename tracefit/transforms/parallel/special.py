@@ -205,7 +205,8 @@ class Special:
 
 def _bounds(op: BoundSymbol) -> tuple[Any, Any, Any]:
     arguments = arguments_of(op)
-    return arguments["start"] or 0, 2**63 - 1 if arguments["end"] is None else arguments["end"], arguments["step"]
+    start, end = arguments["start"], arguments["end"]
+    return 0 if start is None else start, 2**63 - 1 if end is None else end, arguments["step"]
 
 
 def _are_numbers(*values: object) -> bool:
