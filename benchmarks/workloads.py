@@ -40,6 +40,7 @@ class Workload:
 
 LONG = Workload(layers=8, hidden=256, heads=(4, 2), feed_forward=704, batch_shape=(2, 1024))
 WIDE = Workload(layers=4, hidden=512, heads=(8, 4), feed_forward=1408)
+TINY = Workload(layers=2, hidden=32, heads=(4, 2), feed_forward=88, batch_shape=(2, 16), vocabulary=128)
 LOAD = Workload(layers=12, hidden=1024, heads=(16, 4), feed_forward=2816, vocabulary=32000)
 
 

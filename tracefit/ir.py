@@ -108,6 +108,7 @@ class Tag(Enum):
     WAIT = "awaits its input"
     ACCUMULATE = "adds two gradients of one tensor"
     TRANSIENT = "its result is never saved: the backward pass makes it again"
+    EXACT = "is not fused: a choice depends on it, and is made again in the backward pass"
     RECOMPUTED = "repeats a forward op in the backward pass"
 
 
@@ -171,6 +172,21 @@ class Scratch:
     """The bytes that the op needs beside its results, where that is known when it is made."""
 
     bytes: int
+
+
+@dataclass(frozen=True, eq=False)
+class Fused:
+    """The op does the work of these, and may keep all their results while it runs."""
+
+    ops: Sequence[BoundSymbol]
+
+
+def unfused(ops: Iterable[BoundSymbol]) -> list[BoundSymbol]:
+    return [each for op in ops for each in (tag_of(op, Fused) or Fused([op])).ops]
+
+
+def is_view(op: BoundSymbol) -> bool:
+    return Tag.VIEW in op.tags and Tag.OVERWRITES not in op.tags
 
 
 def tag_of(op: BoundSymbol, kind: type[T]) -> T | None:

@@ -37,10 +37,10 @@ BAD = {
     "cannot use the device": lambda: Materialize("x", device="gpu"),
     "more than one FSDP": lambda: jit(mlp(), FSDP(), FSDP()),
     "different `keep`": lambda: jit(mlp(), Rematerialize(), Rematerialize("0", keep=torch.ops.aten.mm)),
-    "combined with others": lambda: jit(mlp(), Transform(), Rematerialize()),
+    r"Write Transform\(": lambda: jit(mlp(), Rematerialize(), Transform),
     "jitted module": lambda: jit(jit(mlp())),
     "no shape yet": lambda: jit(nn.Sequential(nn.LazyLinear(4))),
-    "needs an nn.Module": lambda: thunder.jit(lambda x: x + 1, transforms=[FSDP()])(rows()),
+    "refers to none yet": lambda: thunder.jit(lambda x: x + 1, transforms=[FSDP()]),
     "thunder.jit's cache": lambda: thunder.jit(mlp(), transforms=[FSDP()], cache="no caching"),
 }
 

@@ -97,7 +97,7 @@ class Cache(Generic[T]):
         self._compiles = 0
         self._seen: dict[str, tuple[int, ...]] = {}
         self._varying: dict[str, set[int]] = defaultdict(set)
-        self._symbolic_works = True
+        self._symbolic_works = options.interpreter is None  # Thunder's proxies have fixed sizes.
 
     def find(self, roots: dict[str, Any]) -> tuple[T, State] | None:
         now = switches()

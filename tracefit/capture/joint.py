@@ -11,7 +11,7 @@
 
 import functools
 import gc
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -59,6 +59,7 @@ class Capture:
     differentiable_outputs: tuple[Output, ...]
     strided: Collection[int]  # The positions of the tensors for which it matters whether they have gaps.
     cached_outputs: frozenset[int]  # The keys and values of a cache.
+    earlier: Sequence[TraceCtx]  # The traces that this one was made from.
 
     def positions(self) -> list[int]:
         """Where each input is among the state's tensors."""
@@ -113,6 +114,7 @@ def capture(
         traced.differentiable_outputs if any(each.gradient is not None for each in inputs) else (),
         [index[id(each.real)] for each in traced.inputs if _is_written(each) or each.path in with_gaps],
         traced.cached_outputs.difference(each.written_as for each in inputs),
+        traced.earlier,
     )
 
 

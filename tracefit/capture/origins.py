@@ -28,13 +28,20 @@ def last_model_line(stack: TracebackType | None) -> Line | None:
 
 
 class Origins:
-    """Reads Python's stack, which unlike a module hook also shows a direct call of a module's method."""
+    """Reads Python's stack, which unlike a module hook also shows a direct call of a module's method.
+
+    Code that runs in the model's place says where it is in `fixed`.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._names = {id(module): name for name, module in model.named_modules()}
         self._calls = itertools.count()
         self._frames: dict[FrameType, Origin] = {}
         self._boundary: FrameType | None = None
+        self.fixed: tuple[Origin, Line | None] | None = None
+
+    def name_of(self, module: nn.Module) -> str | None:
+        return self._names.get(id(module))
 
     def start(self) -> None:
         """Frames outside the caller's are not the model's."""
@@ -45,6 +52,8 @@ class Origins:
         self._boundary = None
 
     def line(self) -> Line | None:
+        if self.fixed is not None:
+            return self.fixed[1]
         frame: FrameType | None = sys._getframe(1)
         while frame is not None and frame is not self._boundary:
             if is_model_file(frame.f_code.co_filename):
@@ -53,7 +62,7 @@ class Origins:
         return None
 
     def origin(self) -> Origin:
-        return self._origin(sys._getframe(1))
+        return self._origin(sys._getframe(1)) if self.fixed is None else self.fixed[0]
 
     def _origin(self, frame: FrameType | None) -> Origin:
         while frame is not None and frame is not self._boundary:

@@ -45,6 +45,24 @@ def holds_state(cls: type) -> bool:
     return cls.__module__.partition(".")[0] not in {*sys.stdlib_module_names, "torch", "thunder", "tracefit", "numpy"}
 
 
+class _Kind(Enum):
+    """The classes that fill most of a model, and need few questions."""
+
+    DICT = 0
+    TENSOR = 1
+    MODULE = 2
+    OTHER = 3
+
+
+@functools.lru_cache(maxsize=4096)
+def _kind_of(cls: type) -> _Kind:
+    if cls is dict or cls is OrderedDict:
+        return _Kind.DICT
+    return (
+        _Kind.TENSOR if issubclass(cls, torch.Tensor) else _Kind.MODULE if issubclass(cls, nn.Module) else _Kind.OTHER
+    )
+
+
 def _slots(cls: type) -> list[str]:
     return copyreg._slotnames(cls)  # type: ignore[attr-defined]
 
@@ -63,10 +81,11 @@ class State:
     """`attributes` limits the walk to module attributes of these names; None follows all of them.
 
     Without `code`, the walk only looks for the tensors that the roots hold, and its `key` means nothing.
+    With `attributes` it serves a guard and runs before every call, so empty containers get no store.
     """
 
     def __init__(self, roots: dict[str, Any], attributes: tuple[str, ...] | None = None, *, code: bool = True) -> None:
-        self._follows_code = code
+        self._follows_code, self._watches_empty = code, code and attributes is None
         self.tensors: list[torch.Tensor] = []
         self.tensor_paths: list[str] = []
         self.objects: list[Any] = []
@@ -85,11 +104,12 @@ class State:
         self._add(Items(roots), "")
         if code and any(global_hooks()):
             self._add(Items({"hooks": global_hooks()}), "the global module")
+        token = self._token
         for store, path in zip(self.stores, self.store_paths, strict=True):  # Both grow as the loop runs.
             contents = store.read()
             self.contents.append(contents)
-            tokens = {key: self._token(value, path, key) for key, value in contents.items()}
-            if isinstance(store, Items) and store.names is None and path != "kwargs":
+            tokens = {key: token(value, path, key) for key, value in contents.items()}
+            if type(store) is Items and store.names is None and path != "kwargs":
                 tokens[Items] = tuple(contents)  # Dicts compare equal in any order, but code can see the order.
             self.key.append(tokens)
 
@@ -112,24 +132,31 @@ class State:
             return cls, value
         if cls is float:
             return cls, value.hex()
-        if not self._follows_code and cls in _CONTAINERS and not value:  # Each module has a dozen, for hooks.
-            return None
-        if id(value) in self.position:
-            return self.position[id(value)], None
+        if (identity := id(value)) in self.position:
+            return self.position[identity], None
+        if cls in _CONTAINERS and not value and not self._watches_empty:  # Each module has a dozen, for hooks.
+            self.position[identity] = len(self.objects)
+            self.objects.append(value)
+            return cls, ()
 
-        path = join(parent, key)
-        if isinstance(value, tuple):
-            return cls, *(self._token(item, path, index) for index, item in enumerate(value))
-        if (parts := _parts(value)) is not None:
-            return cls, *(self._token(part, parent, key) for part in parts)
-        if isinstance(value, numpy.ndarray | numpy.generic):
-            self.arrays += [(path, value)] if isinstance(value, numpy.ndarray) else []
-            return cls, value.dtype, value.shape, value.tobytes()
-        if _is_constant(value):
-            return cls, value
+        path, kind = join(parent, key), _kind_of(cls)
+        if kind is _Kind.OTHER:
+            if isinstance(value, tuple):
+                return cls, *(self._token(item, path, index) for index, item in enumerate(value))
+            if (parts := _parts(value)) is not None:
+                return cls, *(self._token(part, parent, key) for part in parts)
+            if isinstance(value, numpy.ndarray | numpy.generic):
+                self.arrays += [(path, value)] if isinstance(value, numpy.ndarray) else []
+                return cls, value.dtype, value.shape, value.tobytes()
+            if _is_constant(value):
+                return cls, value
 
-        self._is_new(value)
-        if isinstance(value, torch.Tensor):
+        self.position[identity] = len(self.objects)
+        self.objects.append(value)
+        if kind is _Kind.DICT:
+            self._add(Items(value), path)
+            return cls
+        if kind is _Kind.TENSOR:
             self.tensors.append(value)
             self.tensor_paths.append(path)
             if vars(value):
@@ -233,10 +260,10 @@ class State:
                 if changes := changes_between(store.read(), contents):
                     store.write(changes)
 
-    def substitute(self, new: Callable[[torch.Tensor], torch.Tensor]) -> None:
-        """Put `new(tensor)` wherever a tensor was found."""
+    def substitute(self, new: Callable[[Any], Any], kind: Any = torch.Tensor) -> None:
+        """Put `new(tensor)` wherever a tensor, or an instance of another `kind`, was found."""
         for store, contents in zip(self.stores, self.contents, strict=True):
-            mapped = {key: map_tensors(new, value) for key, value in contents.items()}
+            mapped = {key: map_tensors(new, value, kind) for key, value in contents.items()}
             if changes := {key: value for key, value in mapped.items() if value is not contents[key]}:
                 store.write(changes)
 
@@ -278,16 +305,16 @@ def _parts(value: Any) -> tuple[Any, ...] | None:
     return None
 
 
-def map_tensors(new: Callable[[torch.Tensor], torch.Tensor], value: Any) -> Any:
-    if isinstance(value, torch.Tensor):
+def map_tensors(new: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
+    if isinstance(value, kind):
         return new(value)
-    if type(value) is weakref.ref and isinstance(target := value(), torch.Tensor):
+    if type(value) is weakref.ref and isinstance(target := value(), kind):
         return weakref.ref(new(target))
     if isinstance(value, functools.partial):
-        args = map_tensors(new, value.args)
+        args = map_tensors(new, value.args, kind)
         return value if args is value.args else functools.partial(value.func, *args, **value.keywords)
     if isinstance(value, tuple):
-        items = [map_tensors(new, item) for item in value]
+        items = [map_tensors(new, item, kind) for item in value]
         if any(item is not old for item, old in zip(items, value, strict=True)):
             return getattr(type(value), "_make", type(value))(items)
     return value

@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
 from torch.distributed.tensor import DTensor
 
 from tracefit.capture import precision, randomness
@@ -16,6 +17,7 @@ from tracefit.capture.attributes import AttributeUse
 from tracefit.capture.epilogue import Epilogue, Packer
 from tracefit.capture.gradients import Backward
 from tracefit.capture.inputs import StandIn, stand_in
+from tracefit.capture.interpreted import Interpretation, Interpreter
 from tracefit.capture.loss import Chunker
 from tracefit.capture.origins import Origins
 from tracefit.capture.recorder import Recorder
@@ -37,6 +39,7 @@ class Options:
     param_dtype: torch.dtype | None = None
     param_device: torch.device | None = None  # Where offloaded parameters are used.
     survey_on: torch.device | None = None  # Forward alone, as if all tensors were there, for a trace that never runs.
+    interpreter: Interpreter | None = None
 
 
 @dataclass
@@ -70,6 +73,7 @@ class Traced:
     value_guards: list[ValueGuard] = field(default_factory=list)
     differentiable_outputs: tuple[Output, ...] = ()
     cached_outputs: frozenset[int] = frozenset()
+    earlier: Sequence[TraceCtx] = ()
 
 
 def trace_call(
@@ -114,11 +118,22 @@ def trace_call(
         _install(state, stand_ins)
         values = Values(recorder, origins, _knowable(stand_ins))
         recorder.read = values.read
-        with randomness.traced_generator_calls(recorder), transformers.eager_attention_masks(values.assume):
-            recorder.start()
-            origins.start()
-            with eager_answers(stand_ins):
-                traced = _run(roots, state, stand_ins, recorder, use, mode, chunker, options)
+        recorder.start()
+        origins.start()
+
+        @contextlib.contextmanager
+        def as_model() -> Iterator[None]:
+            with (
+                randomness.traced_generator_calls(recorder),
+                transformers.eager_attention_masks(values.assume),
+                eager_answers(stand_ins),
+                use.watching(),
+                chunker.active(mode) if chunker else contextlib.nullcontext(),
+                precision.matching_weights(options.param_dtype),
+            ):
+                yield
+
+        traced = _run(roots, state, stand_ins, recorder, origins, use, as_model, chunker, options)
     randomness.check_generators_are_held(recorder, state.objects)
     traced.attributes = tuple(sorted(use.read))
     traced.ops, traced.value_guards = recorder.ops, values.guards
@@ -130,24 +145,28 @@ def _run(
     state: State,
     stand_ins: list[StandIn],
     recorder: Recorder,
+    origins: Origins,
     use: AttributeUse,
-    mode: functional.Functionalize,
+    as_model: Callable[[], contextlib.AbstractContextManager[None]],
     chunker: Chunker | None,
     options: Options,
 ) -> Traced:
-    dtype = options.param_dtype
+    """`as_model` is open while the model's code runs."""
     before = [store.read() for store in state.stores]
-    chunking = functools.partial(chunker.active, mode) if chunker else contextlib.nullcontext
-    arguments = precision.cast_arguments(roots["args"], roots["kwargs"], dtype)
-    with arguments as (args, kwargs), use.watching(), chunking(), precision.matching_weights(dtype):
-        result = roots["self"].get_submodule(roots["entry"])(*args, **kwargs)
+    with precision.cast_arguments(roots["args"], roots["kwargs"], options.param_dtype) as (args, kwargs):
+        entry, seen = roots["self"].get_submodule(roots["entry"]), None
+        if options.interpreter is not None:
+            seen = Interpretation(options.interpreter, entry, args, kwargs, origins)
+            use.read.update(seen.attributes)
+        with as_model():
+            result = entry(*args, **kwargs) if seen is None else seen.run()
     after = [store.read() for store in state.stores]
 
     packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker.is_dropped if chunker else None)
     packer.pack(result, _writes(state, before, after, use))
     inputs = [_after_forward(each, packer) for each in stand_ins]
     values = [functional.unwrap(out) if isinstance(out, torch.Tensor) else out for out in packer.outputs]
-    traced = Traced(inputs, packer.epilogue(), recorder.proxy(values))
+    traced = Traced(inputs, packer.epilogue(), recorder.proxy(values), earlier=seen.traces if seen else ())
     reachable = State({"result": result, "args": args, "kwargs": kwargs}, code=False).objects
     cached = set(map(id, transformers.cached_tensors(reachable)))
     traced.cached_outputs = frozenset(index for index, each in enumerate(packer.outputs) if id(each) in cached)
@@ -163,7 +182,7 @@ def _run(
         backward = Backward(recorder, packer.outputs)
         traced.differentiable_outputs = backward.describe(_aliased(packer.outputs, [s.visible for s in stand_ins]))
         needing = [(each, stand) for each, stand in needing if stand.leaf.requires_grad]
-        with use.watching(), chunking(), precision.matching_weights(dtype):  # A checkpoint runs the code again.
+        with as_model():  # A checkpoint runs the code again.
             gradients = backward.record([stand.leaf for _, stand in needing])
         for (each, _), gradient in zip(needing, gradients, strict=True):
             each.gradient = gradient

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -10,11 +11,11 @@ import thunder
 import torch
 from thunder.core.module import ThunderModule
 from thunder.core.options import CACHE_OPTIONS
-from thunder.extend import add_executor_lists, get_always_executors, get_default_executors
+from thunder.extend import FusionExecutor, add_executor_lists, get_always_executors, get_default_executors
 from torch import nn
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from tracefit.errors import TracefitError, listing
+from tracefit.errors import TracefitError
 
 _SHARED = ("_modules", "_parameters", "_buffers", "_non_persistent_buffers_set", "_load_state_dict_post_hooks")
 
@@ -85,11 +86,12 @@ class JittedModule(ThunderModule):
             setattr(self._model, name, value)
 
 
-def release_weights(jitted: ThunderModule) -> None:
+def release_weights(jitted: Any) -> None:
     """Thunder's own references to them would keep the originals alive."""
-    jitted._overrides_parameters.clear()
-    jitted._overrides_buffers.clear()
-    jitted._module_cache.clear()
+    if isinstance(jitted, ThunderModule):
+        jitted._overrides_parameters.clear()
+        jitted._overrides_buffers.clear()
+        jitted._module_cache.clear()
 
 
 def take_over(jitted: ThunderModule, call: Callable[..., Any]) -> None:
@@ -100,13 +102,54 @@ def take_over(jitted: ThunderModule, call: Callable[..., Any]) -> None:
     jitted.__class__ = JittedModule
 
 
-def check_options(jitted: ThunderModule) -> None:
-    """Refuse the options of `thunder.jit` that only its own interpreter would act on."""
-    data = thunder.compile_data(jitted)
-    usual = add_executor_lists(get_default_executors(), get_always_executors())
+def overridden_weights(jitted: ThunderModule) -> list[str]:
+    """Those that a transform has replaced or added in the jitted module alone, as Thunder's quantization does."""
+    own = dict(jitted._model.named_parameters()) | dict(jitted._model.named_buffers())
+    tables = jitted._overrides_parameters | jitted._overrides_buffers
+    return [name for name, tensor in tables.items() if own.get(name) is not tensor]
+
+
+def on_jit_of_function(replace: Callable[[Any, Any], Callable[..., Any] | None]) -> None:
+    """`replace(compile data, compile stats)` may give what `thunder.jit` is to return for a function.
+
+    Transforms get no hook before a function's first call has been through the interpreter. But `jit` passes its result
+    through `wraps`, which it looks up each time, so this also works after `from thunder import jit`.
+    """
+    code = thunder.jit.__code__
+
+    def wraps(wrapped: Any, *args: Any, **kwargs: Any) -> Callable[[Any], Any]:
+        frame, usual = sys._getframe(1), functools.wraps(wrapped, *args, **kwargs)
+        if frame.f_code is not code or isinstance(wrapped, nn.Module):
+            return usual
+        call = replace(frame.f_locals["cd"], frame.f_locals["cs"])
+        return usual if call is None else lambda _: usual(call)
+
+    thunder.wraps = wraps
+
+
+def on_missing_executor(explain: Callable[[Any, list[Any]], None]) -> None:
+    """`explain(transforms, executors)` may raise a better error than the one that `thunder.jit` is about to."""
+    code, usual = thunder.jit.__code__, thunder.resolve_executors
+
+    def resolve_executors(executors: Any) -> Any:
+        try:
+            return usual(executors)
+        except ValueError:
+            if (frame := sys._getframe(1)).f_code is code:
+                explain(frame.f_locals["transforms"], [executors] if isinstance(executors, str) else list(executors))
+            raise
+
+    thunder.resolve_executors = resolve_executors
+
+
+def chosen_executors(data: Any) -> list[Any]:
+    """Those that the user has asked for. Thunder's defaults stand for kernels that a capture gets from torch."""
+    usual, given = add_executor_lists(get_default_executors(), get_always_executors()), list(data.executors_list[1:])
+    return [] if given == list(usual) else [x for x in given if x not in usual or isinstance(x, FusionExecutor)]
+
+
+def unsupported_options(data: Any) -> list[str]:
+    """Those of `thunder.jit` that only its own pipeline would act on."""
     given = list(data.compile_options)
-    given += ["executors"] * any(executor not in usual for executor in data.executors_list[1:])
     given += ["cache"] * (data.cache_option is not CACHE_OPTIONS.CONSTANT_VALUES)
-    given += ["disable_torch_autograd"] * data.disable_torch_autograd_support
-    if given:
-        raise TracefitError(f"tracefit's transforms do not support thunder.jit's {listing(given)} yet. Leave it out.")
+    return given + ["disable_torch_autograd"] * data.disable_torch_autograd_support

@@ -10,7 +10,7 @@ from torch._ops import OpOverload
 
 from tracefit.compat.functional import IN_PLACE_DRAWS
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Tensor
+from tracefit.ir import Tag, Tensor
 
 aten = torch.ops.aten
 
@@ -20,6 +20,7 @@ aten = torch.ops.aten
 _RUN_AS = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
 
 _overloads: dict[str, OpOverload] = {}
+_written: dict[str, OpOverload] = {}
 
 
 def blank_like(tensor: torch.Tensor) -> torch.Tensor:
@@ -100,4 +101,19 @@ def writing_operator(overload: OpOverload) -> Operator:
     def write(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return function(*args, **kwargs, **{name: target})
 
-    return Operator(f"{operator_for(overload).symbol.name}_into", write)
+    operator = Operator(f"{operator_for(overload).symbol.name}_into", write)
+    _written[operator.symbol.id] = overload
+    return operator
+
+
+def pure_form(op: BoundSymbol) -> tuple[OpOverload | None, tuple[Any, ...], dict[str, Any]]:
+    """The overload and its arguments, also for an op that writes its result over an input."""
+    overload = _written.get(op.sym.id)
+    return (overload_of(op), op.args, op.kwargs) if overload is None else (overload, op.args[1:], op.kwargs)
+
+
+def pure_op(op: BoundSymbol) -> BoundSymbol:
+    if op.sym.id not in _written:
+        return op
+    overload, args, kwargs = pure_form(op)
+    return operator_for(overload).bind(args, op.output, op.tags - {Tag.VIEW, Tag.OVERWRITES}, kwargs)

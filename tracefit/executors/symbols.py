@@ -10,7 +10,7 @@ from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.extend import OperatorExecutor, register_executor
 
 from tracefit.compat.bound import Bound
-from tracefit.ir import Tag, origin_of
+from tracefit.ir import Fused, Tag, is_view, origin_of, tag_of
 
 executor = OperatorExecutor("tracefit")
 register_executor(executor)
@@ -24,7 +24,10 @@ class Named:
 
 
 class Operator:
-    """A Thunder symbol that calls `function`. `tags` go on each of its ops."""
+    """A Thunder symbol that calls `function`. `tags` go on each of its ops.
+
+    One that `stands_for` another executor's symbol belongs to that executor.
+    """
 
     def __init__(
         self,
@@ -33,14 +36,21 @@ class Operator:
         tags: Iterable[object] = (),
         *,
         printer: Callable[..., str] | None = None,
+        stands_for: Symbol | None = None,
     ) -> None:
         self.function = function
         self.symbol = Symbol(
-            name, id=f"tracefit.{name}", is_prim=True, executor=executor, python_printer=printer or _print_call
+            name,
+            id=f"tracefit.{name}",
+            is_prim=True,
+            is_fusion=stands_for is not None and stands_for.is_fusion,
+            executor=executor if stands_for is None else stands_for.executor,
+            python_printer=printer or _print_call,
         )
         self._tags = frozenset(tags)
         self._context = {name: function}
-        executor.opmap[name] = self.symbol
+        if stands_for is None:
+            executor.opmap[name] = self.symbol
 
     def bind(
         self, args: Sequence[Any], output: Any, tags: Iterable[object] = (), kwargs: Mapping[str, Any] | None = None
@@ -51,6 +61,8 @@ class Operator:
 
 def comment(op: BoundSymbol) -> str:
     notes = [op.output.type_string()] if isinstance(op.output, Proxy) else []
+    if fused := tag_of(op, Fused):
+        notes.append(" ".join(each.sym.name.removeprefix("aten_") for each in fused.ops if not is_view(each)))
     if module := origin_of(op).module:
         # A module's name is the user's text: it must not be able to end the comment.
         notes.append(f"in {module if module.isprintable() else ascii(module)}")

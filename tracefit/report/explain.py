@@ -1,17 +1,17 @@
 """A report on the plan that a model last ran with."""
 
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from thunder.core.symbol import BoundSymbol
-from torch import nn
 
 from tracefit.errors import TracefitError
 from tracefit.executors.offload.ops import fetch
 from tracefit.executors.offload.tier import Tier
-from tracefit.ir import Tag
+from tracefit.ir import Fused, Tag, tag_of, unfused
 from tracefit.transforms.memory.budget import format_bytes, unit_for
 from tracefit.transforms.memory.costs import computes
 from tracefit.transforms.memory.simulate import Timeline
@@ -33,23 +33,30 @@ class Report:
         return self._text
 
 
-def explain(model: nn.Module) -> Report:
+def explain(model: Callable[..., Any]) -> Report:
     """The memory of the jitted model's last call on this rank. Print it, or read its attributes."""
-    runner = vars(model).get("_forward_fn") if isinstance(model, nn.Module) else None
+    runner = getattr(model, "__dict__", {}).get("_forward_fn")
     if runner is None or not hasattr(runner, "last_timeline"):
-        raise TracefitError("explain takes a model that thunder.jit returned, with tracefit's transforms.")
+        raise TracefitError(
+            "explain takes a model or a function that thunder.jit returned, with tracefit's transforms."
+        )
     timeline, device = runner.last_timeline()
     budget = "" if runner.budget is None else f", of a budget of {format_bytes(runner.budget)}"
-    again = [op for op in timeline.backward_ops if Tag.RECOMPUTED in op.tags]
+    again = [op for op in unfused(timeline.backward_ops) if Tag.RECOMPUTED in op.tags]
     lines = [f"Peak: {format_bytes(timeline.peak)}{budget}.", describe_peak(timeline)]
     if timeline.held_output_bytes:
         lines.append(f"Keeping the other outputs adds {format_bytes(timeline.held_output_bytes)}.")
     if timeline.backward_ops:
-        counts = f"{sum(map(computes, again))} of {sum(map(computes, timeline.forward_ops))}"
+        counts = f"{sum(map(computes, again))} of {sum(map(computes, unfused(timeline.forward_ops)))}"
         lines.append(f"Saved for backward: {format_bytes(timeline.saved_bytes)}. Recomputed: {counts} ops.")
     if gathered := _gathered(timeline.forward_ops):
         lines.append(f"Gathered again in backward: {len(_gathered(again))} of {len(gathered)} weights.")
     lines += (line for tier in runner.tiers for line in _describe_tier(tier, timeline))
+    lines.append(f"Front end: {runner.extensions.interpreter or 'direct capture of aten ops'}.")
+    if runner.extensions.kernels is not None:
+        fused = [each.ops for op in (*timeline.forward_ops, *timeline.backward_ops) if (each := tag_of(op, Fused))]
+        count = sum(computes(op) for ops in fused for op in ops)
+        lines.append(f"Given to {runner.extensions.kernels}: {count} ops in {len(fused)} regions.")
     lines += _describe_plan(runner.axis.plan)
     if extra := timeline.extra_seconds():
         lines.append(f"Recomputing and copying add an estimated {1000 * extra:.2f} ms.")

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import math
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
@@ -24,7 +23,6 @@ from tracefit.transforms.sharding.schedule import GatherSchedule
 from tracefit.transforms.situation import Situation
 
 _MOST_PROGRAMS, _MOST_SITUATIONS = 16, 4096
-_MARGIN, _MARGIN_BYTES = 1.002, 2**14  # For the small buffers of kernels that no rule describes.
 _WASTEFUL = 0.85  # A plan that recomputes is made anew for a call that would use less of the budget than this.
 _OTHER_OUTPUTS = (
     "Fit has planned for a backward pass from the model's loss, and one from these outputs would exceed the budget. "
@@ -89,11 +87,11 @@ class Fitter:
         self, program: Program, situation: Situation, present: int | None = None, sync: Sync | None = None
     ) -> None:
         planned, situation = situation.sync, dataclasses.replace(situation, sync=sync or situation.sync)
-        if _need(program.timeline(situation, present)) > self._budget:
+        if program.timeline(situation, present).need > self._budget:
             # A larger budget buys a plan that saves more, so only what the largest plan needs is sure to be enough.
             largest = self._program(self._choices(situation, _NONE, 2 + len(self._gathers.by_segment)), is_kept=False)
             reason = _OTHER_OUTPUTS if situation.sync is planned else _OTHER_SYNC
-            raise TracefitError(f'{reason}, or try Fit("{enough_for(_need(largest.timeline(situation, present)))}").')
+            raise TracefitError(f'{reason}, or try Fit("{enough_for(largest.timeline(situation, present).need)}").')
 
     def _program(self, choices: Choices, is_kept: bool) -> Program:
         program = self._programs.get(choices) or Program(self._pipeline, choices)
@@ -126,12 +124,12 @@ class Fitter:
         lowest = int(self._pipeline.is_sharded or self._pipeline.has_tiers)
         earlier = dict.fromkeys([_NONE, *(saving for saving, _ in list(self._chosen.values())[-_MOST_PROGRAMS:])])
         for saving in sorted(earlier, key=lambda each: sum(map(len, each))):
-            if (0 if saving == _NONE else _WASTEFUL * self._budget) <= _need(timeline(saving, lowest)) <= self._budget:
+            if (0 if saving == _NONE else _WASTEFUL * self._budget) <= timeline(saving, lowest).need <= self._budget:
                 return saving, self._raised(situation, saving, lowest, timeline)
         fitting = []
         for level in range(lowest, -1, -1):
             saving = self._plan(situation, level, timeline)
-            if _need(timeline(saving, level)) <= self._budget:
+            if timeline(saving, level).need <= self._budget:
                 fitting.append((saving, level))
                 if self._pipeline.must_move:  # Otherwise the room for copies in flight may be better spent.
                     break
@@ -164,11 +162,11 @@ class Fitter:
             result = timeline(saving(chosen), level)
             segments = [*self._blocks.of(result.forward_ops, False)]
             segments += (self._blocks.count + each for each in self._blocks.of(result.backward_ops, True))
-            beside = _need(result) - result.peak
+            beside = result.need - result.peak
             peaks = [0] * (2 * self._blocks.count)
             for segment, size in zip(segments, result.live, strict=False):
                 peaks[segment] = max(peaks[segment], size + beside)
-            return peaks[: self._blocks.count], peaks[self._blocks.count :], _need(result)
+            return peaks[: self._blocks.count], peaks[self._blocks.count :], result.need
 
         return saving(self._planner.plan(graph, self._budget, simulate).repeated)
 
@@ -178,14 +176,14 @@ class Fitter:
         sizes, weights = situation.sizes(), self._pipeline.weights
         extras = [max(map(sizes.bytes, weights.values()), default=0)]
         extras += (sum(sizes.bytes(weights[name]) for name in names) for names in self._gathers.by_segment.values())
-        spare = self._budget - _need(timeline(saving, level))
+        spare = self._budget - timeline(saving, level).need
         level += sum(total <= spare for total in itertools.accumulate(extras))
-        while _need(timeline(saving, level)) > self._budget:
+        while timeline(saving, level).need > self._budget:
             level -= 1
         return level
 
     def _refusal(self, smallest: Timeline, situation: Situation) -> NoPlan:
-        need, held = _need(smallest), smallest.held_output_bytes
+        need, held = smallest.need, smallest.held_output_bytes
         outputs = f" Outputs other than the loss add {format_bytes(held)}." if 100 * held > need else ""
         has_logits = any("nll_loss" in op.sym.name for op in smallest.forward_ops)
         is_new = self._pipeline.movable.spare is None and bool(smallest.backward_ops)
@@ -210,10 +208,6 @@ class Fitter:
             f"{describe_peak(smallest)}{outputs}\n{note}\n"
             f'Try Fit("{enough_for(need)}"), {", ".join(ways)}.',
         )
-
-
-def _need(timeline: Timeline) -> int:
-    return math.ceil(timeline.peak * _MARGIN) + _MARGIN_BYTES + timeline.held_output_bytes
 
 
 def check_device(budget: int, device: torch.device) -> None:

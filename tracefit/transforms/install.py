@@ -1,7 +1,9 @@
 """What happens once, inside `thunder.jit`: check the requests, lay out the weights, and take over the call."""
 
 import dataclasses
-from collections.abc import Sequence
+import functools
+import weakref
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import thunder
@@ -12,6 +14,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
+from tracefit.capture.function import as_module
 from tracefit.compat import dtensor
 from tracefit.compat import module as thunder_module
 from tracefit.errors import TracefitError, listing
@@ -19,6 +22,7 @@ from tracefit.materialize.build import build
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
 from tracefit.ranks import Claim, is_launched, local_device, start_process_group
+from tracefit.transforms.extensions import extensions_of, refuse_missing_executor
 from tracefit.transforms.fit import check_device
 from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.parallel.axis import Axis, plan_for
@@ -31,10 +35,31 @@ from tracefit.transforms.tiers import Tiers
 
 
 def install(jitted: ThunderModule) -> None:
-    if isinstance(jitted, thunder_module.JittedModule):  # Thunder calls each transform in turn.
-        return
-    model: nn.Module = jitted._model
-    transforms = list(thunder.compile_data(jitted).transforms)
+    if not isinstance(jitted, thunder_module.JittedModule):  # Thunder calls each transform in turn.
+        runner = _runner(jitted._model, thunder.compile_data(jitted), thunder.compile_stats(jitted), jitted)
+        thunder_module.take_over(jitted, runner)
+        runner.before_compile = functools.partial(_check_overrides, weakref.proxy(jitted))
+
+
+def install_function(data: Any, stats: Any) -> Callable[..., Any] | None:
+    """What `thunder.jit` returns for a function, if one of its transforms is ours."""
+    if first_of(data.transforms, Request) is None:
+        return None
+    if not callable(data.fn):
+        raise TracefitError(f"thunder.jit takes a module or a function, not a {type(data.fn).__name__}.")
+    model = as_module(data.fn)
+    runner = _runner(model, data, stats, None)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        model.adopt(args, kwargs)
+        return runner(*args, **kwargs)
+
+    vars(call).update(_forward_fn=runner, no_sync=runner.no_sync)
+    return call
+
+
+def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | None) -> Runner:
+    transforms = list(data.transforms)
     fsdp, materialize = first_of(transforms, FSDP), first_of(transforms, Materialize)
 
     parallel = first_of(transforms, TensorParallel)
@@ -43,7 +68,11 @@ def install(jitted: ThunderModule) -> None:
     layout = _layout(fsdp, parallel, device, any(isinstance(each, Offload) and each.parameters for each in transforms))
     with layout.ranks.together("Every rank must build the same model and pass the same transforms.") as vote:
         _check_transforms(transforms)
-        thunder_module.check_options(jitted)
+        extensions = extensions_of(data, jitted is None)
+        if jitted is None:
+            _check_function(model, transforms)
+        else:
+            _check_overrides(jitted)
         _check_model(model, materialize, layout)
         regions = regions_of(model, transforms)
         if (fit := first_of(transforms, Fit)) is not None:
@@ -68,18 +97,35 @@ def install(jitted: ThunderModule) -> None:
 
     thunder_module.release_weights(jitted)
     build(slots, layout, source, device, tiers.of_parameter)
-    runner = Runner(model, policy, Axis(plan, layout), transforms, thunder.compile_stats(jitted))
-    thunder_module.take_over(jitted, runner)
+    runner = Runner(model, policy, Axis(plan, layout), transforms, extensions, stats)
     if fit is not None and fit.optimizer is not None:  # Now, so that trying it out adds nothing to the first step.
         optimizer_for(fit.optimizer, list(model.parameters()), device)
+    return runner
 
 
 def _check_transforms(transforms: Sequence[object]) -> None:
-    if foreign := [type(each).__name__ for each in transforms if not isinstance(each, Request)]:
-        raise TracefitError(f"tracefit's transforms cannot be combined with others yet. Remove {listing(foreign)}.")
     for kind in (FSDP, TensorParallel, Materialize, Fit):
         if sum(isinstance(each, kind) for each in transforms) > 1:
             raise TracefitError(f"`transforms` has more than one {kind.__name__}. Keep one.")
+
+
+def _check_overrides(jitted: ThunderModule) -> None:
+    if names := thunder_module.overridden_weights(jitted):
+        raise TracefitError(
+            f"Another transform replaces {listing(names, 3)} in Thunder's wrapper, and tracefit works on the module "
+            "itself. Change the module before thunder.jit instead."
+        )
+
+
+def _check_function(model: nn.Module, transforms: Sequence[object]) -> None:
+    """Weights are laid out once, and a call's arguments come too late for that."""
+    kinds = FSDP, TensorParallel, Materialize
+    moving = [x for x in transforms if isinstance(x, kinds) or (isinstance(x, Offload) and x.parameters)]
+    if moving and next(model.parameters(), None) is None:
+        raise TracefitError(
+            f"{type(moving[0]).__name__} works on a module's weights, and {type(model).__name__} refers to none yet. "
+            "Build the module first and use it inside the function, not as an argument, or jit the module itself."
+        )
 
 
 def _check_model(model: nn.Module, materialize: Materialize | None, layout: Layout) -> None:
@@ -148,3 +194,9 @@ def _describe(transforms: Sequence[object], regions: Sequence[Any]) -> list[str]
         for region in regions
         for name in region.modules
     )
+
+
+def hook_into_jit() -> None:
+    """For what `thunder.jit` does before it tells a transform. Calls without ours stay as they are."""
+    thunder_module.on_jit_of_function(install_function)
+    thunder_module.on_missing_executor(refuse_missing_executor)

@@ -2,23 +2,18 @@
 
 import dataclasses
 import functools
-import itertools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from thunder.core.trace import TraceCtx
 
 from tracefit.capture.joint import Capture
-from tracefit.executors import unsynced
-from tracefit.executors.collectives import is_collective
-from tracefit.executors.lockstep import in_lockstep
 from tracefit.executors.unsynced import Sync
-from tracefit.ir import Cargo, Random, Reach, ops_of, origin_of, results_of, tag_of
-from tracefit.ranks import Claim, Ranks
+from tracefit.ir import Reach, ops_of, results_of, tag_of
 from tracefit.transforms.deliver import deliver_gradients
-from tracefit.transforms.free import del_last_used
+from tracefit.transforms.finish import Compiled, Finishing, verify_all
+from tracefit.transforms.fusion.regions import Spans, choose_spans, fuse, mark_exact
 from tracefit.transforms.memory.costs import profile_of
 from tracefit.transforms.memory.offload import Movable, offload_saved
 from tracefit.transforms.memory.recompute import Region, Values, rematerialize
@@ -51,17 +46,6 @@ class Choices:
     growth: float = 1  # Of what is offloaded, since the call that was captured.
 
 
-@dataclass(frozen=True)
-class Compiled:
-    """`traces` has each pass's result, and `function` runs the last of them."""
-
-    traces: list[TraceCtx]
-    function: Callable[..., Any]
-    claim: Claim
-    draws: tuple[Random, ...]
-    differentiated: frozenset[int] = frozenset()  # The inputs that it computes a gradient for.
-
-
 class Pipeline:
     """The passes that come before any choice about memory, and the facts that those choices start from."""
 
@@ -69,13 +53,13 @@ class Pipeline:
         self,
         name: str,
         captured: Capture,
-        ranks: Ranks,
+        finishing: Finishing,
         sharding: Sharding | None,
         regions: Sequence[Region],
         movable: Movable,
         earlier: Sequence[TraceCtx] = (),
     ) -> None:
-        self.name, self.ranks, self.sharding = name, ranks, sharding
+        self.name, self.finishing, self.sharding = name, finishing, sharding
         self.is_sharded = sharding is not None and sharding.links is not None
         self.movable = movable
         fetches = any(each.tier for each in (sharding.held.values() if sharding else ()))
@@ -87,7 +71,7 @@ class Pipeline:
             [*earlier, captured.trace], [functools.partial(gather_weights, sharding=sharding)] if sharding else []
         )
         self.joint = self.traces[-1]
-        _verify(self.traces[len(earlier) :])
+        verify_all(self.traces[len(earlier) :])
         self.weights = {each.proxy.name: each.proxy for each in captured.inputs if each.is_parameter()}
         self.profile = profile_of(next((each.torch_device for each in self.weights.values()), torch.device("cpu")))
         self.values = Values(self.joint, regions)
@@ -135,7 +119,9 @@ class Program:
         self._joints = [pipeline.joint]
         if pipeline.sharding or pipeline.has_regions or choices.recomputed or choices.offloaded:
             recomputed = pipeline.values.recomputed(choices.recomputed, choices.kept_weights, choices.offloaded)
-            self._joints.append(rematerialize(pipeline.joint, recomputed, choices.gathered_before))
+            if pipeline.finishing.extensions.kernels is not None:
+                self._joints.append(mark_exact(pipeline.joint, recomputed))
+            self._joints.append(rematerialize(self._joints[-1], recomputed, choices.gathered_before))
         if choices.offloaded:
             self._joints.append(
                 offload_saved(self._joints[-1], pipeline.movable.tiers(choices.offloaded), choices.growth)
@@ -152,30 +138,38 @@ class Program:
         forward, self._backward = split(self._joints[-1])
         self._forward_traces = _run([forward], self._passes)
         self._backward_traces: dict[tuple[int, Sync], list[TraceCtx]] = {}
-        self._backwards: dict[tuple[int, Sync], Compiled] = {}
+        self._compiled: dict[Hashable, Compiled] = {}
+        self._fusions: dict[Hashable, tuple[Spans, Spans]] = {}
 
-    @functools.cached_property
-    def forward(self) -> Compiled:
-        _verify(self._joints[1:])
-        verify_effects(self._joints[0], self._joints[-1])
-        verify_effects(self._joints[-1], self._forward_traces[0], verify(self._backward))
-        return self._finish(
-            f"a forward pass of {self._pipeline.name}",
-            [*self._pipeline.traces, *self._joints[1:]],
-            self._forward_traces,
-        )
-
-    def backward(self, present: int | None = None, sync: Sync = Sync.REDUCE) -> Compiled:
-        key = self._pipeline.likely if present is None else present, sync
-        if key not in self._backwards:
-            what = f"a backward pass of {self._pipeline.name}" + " under no_sync()" * (sync is Sync.KEEP)
-            traces = self._specialised(*key)
-            gradients = enumerate(results_of(traces[-1])["gradients"])
-            self._backwards[key] = dataclasses.replace(
-                self._finish(what, [self._backward], traces),
-                differentiated=frozenset(index for index, each in gradients if each is not None),
+    def forward(self, situation: Situation) -> Compiled:
+        spans = self._spans(situation, 0)[0]
+        if spans not in self._compiled:
+            verify_all(self._joints[1:])
+            verify_effects(self._joints[0], self._joints[-1])
+            verify_effects(self._joints[-1], self._forward_traces[0], verify(self._backward))
+            self._compiled[spans] = self._pipeline.finishing(
+                f"a forward pass of {self._pipeline.name}",
+                [*self._pipeline.traces, *self._joints[1:]],
+                self._fused(self._forward_traces, spans),
             )
-        return self._backwards[key]
+        return self._compiled[spans]
+
+    def backward(self, situation: Situation, present: int | None = None, sync: Sync | None = None) -> Compiled:
+        present, sync = self._pipeline.likely if present is None else present, sync or situation.sync
+        key = present, sync, self._spans(situation, present, sync)[1]
+        if key not in self._compiled:
+            what = f"a backward pass of {self._pipeline.name}" + " under no_sync()" * (sync is Sync.KEEP)
+            traces = self._fused(self._specialised(present, sync), key[-1])
+            self._compiled[key] = self._pipeline.finishing(what, [self._backward], traces)
+        return self._compiled[key]
+
+    def final_timeline(self, situation: Situation, present: int | None) -> Timeline:
+        """Unlike `timeline`, after fusion."""
+        present = self._pipeline.likely if present is None else present
+        forward = self._fused(self._forward_traces, self._spans(situation, 0)[0])[-1]
+        spans = self._spans(situation, present)[1]
+        backward = self._fused(self._specialised(present, situation.sync), spans)[-1] if present else None
+        return Timeline(forward, backward, situation.sizes(), situation.resident, self._pipeline.scalars)
 
     def timeline(self, situation: Situation, present: int | None = None) -> Timeline:
         present = self._pipeline.likely if present is None else present
@@ -191,33 +185,25 @@ class Program:
             self._backward_traces[present, sync] = _run(traces, [*[deliver_gradients] * delivers, *self._passes])
         return self._backward_traces[present, sync]
 
-    def _finish(self, what: str, earlier: list[TraceCtx], own: list[TraceCtx]) -> Compiled:
-        traces = _run(list(own), [del_last_used])
-        _verify(traces)
-        collectives = (
-            f"{op.sym.name} for {', '.join(cargo.weights)}"
-            for op in ops_of(traces[-1])
-            if (cargo := tag_of(op, Cargo)) and (is_collective(op) or op.sym is unsynced.keep.symbol)
-        )
-        function = in_lockstep(traces[-1], self._pipeline.ranks)
-        others = (
-            f"{op.sym.name} in {origin_of(op).module or 'the model'}"
-            for op in ops_of(traces[-1])
-            if is_collective(op) and not tag_of(op, Cargo)
-        )
-        draws = tuple(dict.fromkeys(filter(None, (tag_of(op, Random) for op in ops_of(traces[-1])))))
-        claim = Claim([what], data=collectives, tensor=[*others, f"draws from {len(draws)} generators"])
-        return Compiled([*earlier, *traces], function, claim, draws)
+    def _spans(self, situation: Situation, present: int, sync: Sync | None = None) -> tuple[Spans, Spans]:
+        """The runs of ops to fuse, in each pass. Only a budget makes them depend on the situation."""
+        kernels, budget = self._pipeline.finishing.extensions.kernels, self._pipeline.finishing.budget
+        if kernels is None:
+            return (), ()
+        situation = dataclasses.replace(situation, sync=sync or situation.sync)
+        key = situation.sync if budget is None else situation, present
+        if key not in self._fusions:
+            if len(self._fusions) >= _MOST_SIZES:
+                self._fusions.clear()
+            self._fusions[key] = choose_spans(self.timeline(situation, present), kernels, budget)
+        return self._fusions[key]
+
+    def _fused(self, traces: list[TraceCtx], spans: Spans) -> list[TraceCtx]:
+        kernels = self._pipeline.finishing.extensions.kernels
+        return [*traces, fuse(traces[-1], spans, kernels)] if spans and kernels else traces
 
 
 def _run(traces: list[TraceCtx], passes: Iterable[Pass]) -> list[TraceCtx]:
     for each in passes:
         traces.append(each(traces[-1]))
     return traces
-
-
-def _verify(traces: Sequence[TraceCtx]) -> None:
-    for trace in traces:
-        verify(trace)
-    for before, after in itertools.pairwise(traces):
-        verify_effects(before, after)

@@ -27,8 +27,8 @@ class Request(Transform):
         install(model)
 
     def transform_traces_pre_prologue(self, *traces: Any, **options: Any) -> NoReturn:
-        # Thunder calls this only when its own interpreter made the trace, which it does for a plain function.
-        raise TracefitError(f"{type(self).__name__} needs an nn.Module. Wrap the function and its weights in one.")
+        # Thunder calls this only if `install` has not taken the call over.
+        raise TracefitError(f"{type(self).__name__} must be in the `transforms` of thunder.jit from the start.")
 
 
 @dataclass(frozen=True)

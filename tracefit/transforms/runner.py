@@ -20,6 +20,8 @@ from tracefit.executors import unsynced
 from tracefit.executors.step import Step
 from tracefit.executors.unsynced import Sync
 from tracefit.ranks import Claim
+from tracefit.transforms.extensions import Extensions
+from tracefit.transforms.finish import Finishing
 from tracefit.transforms.fit import Fitter, NoPlan
 from tracefit.transforms.generate import generate
 from tracefit.transforms.memory.budget import parse_bytes
@@ -31,7 +33,7 @@ from tracefit.transforms.pipeline import Pipeline, Program
 from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Rematerialize, Request, first_of
 from tracefit.transforms.selection import select
 from tracefit.transforms.sharding.policy import Policy
-from tracefit.transforms.situation import Situation, situation_of
+from tracefit.transforms.situation import Census, Situation
 
 _ADVICE = "Every rank must call the model as often, in the same mode, and use the same parameters in the same order."
 _MOST_PROGRAMS = 16
@@ -56,6 +58,7 @@ def regions_of(model: nn.Module, requests: Sequence[Any]) -> list[Region]:
 @dataclass(frozen=True)
 class _Entry:
     step: Step
+    census: Census
     plans: Callable[[Situation], Program] | Fitter
 
 
@@ -69,9 +72,17 @@ class _Run:
 
 class Runner:
     def __init__(
-        self, model: nn.Module, policy: Policy, axis: Axis, requests: Sequence[Request], stats: CompileStats
+        self,
+        model: nn.Module,
+        policy: Policy,
+        axis: Axis,
+        requests: Sequence[Request],
+        extensions: Extensions,
+        stats: CompileStats,
     ) -> None:
         self._model, self._policy, self._requests, self._stats = model, policy, requests, stats
+        self.extensions = extensions
+        self.before_compile: Callable[[], None] = lambda: None
         self.layout, self.axis, self._ranks = policy.layout, axis, policy.layout.ranks
         self._syncs, self._has_unsynced = True, False
         fit = first_of(requests, Fit)
@@ -80,19 +91,20 @@ class Runner:
         fsdp = first_of(requests, FSDP) or FSDP()
         self.tiers, self.device = policy.tiers.all(), policy.tiers.device if policy.tiers.of_parameter else None
         self.holds_weights = self.layout.mesh is not None or self.device is not None  # Eager code cannot use them.
-        options = Options(first_of(requests, ChunkedLoss) is not None, fsdp.param_dtype, self.device)
+        chunks_loss = first_of(requests, ChunkedLoss) is not None
+        options = Options(chunks_loss, fsdp.param_dtype, self.device, interpreter=extensions.interpreter)
         self._cache: Cache[_Entry] = Cache(options)
         self._last: _Run | None = None
         # Two models of one structure issue the same collectives, and ranks that mixed them up would mix their weights.
         self._name = self._ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
 
     def for_copy(self, model: nn.Module, stats: CompileStats) -> "Runner":
-        return Runner(model, self._policy, self.axis, self._requests, stats)
+        return Runner(model, self._policy, self.axis, self._requests, self.extensions, stats)
 
     def last_timeline(self) -> tuple[Timeline, torch.device]:
         if self._last is None:
             raise TracefitError("There is no plan yet, because plans depend on the batch. Call the model once first.")
-        return self._last.program.timeline(self._last.situation, self._last.present), self._last.situation.device
+        return self._last.program.final_timeline(self._last.situation, self._last.present), self._last.situation.device
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call("", args, kwargs)
@@ -109,34 +121,32 @@ class Runner:
                 raise TracefitError("Forward-mode AD and torch.func are not supported. Use an eager copy of the model.")
             if (found := self._cache.find(roots)) is None:
                 stats.cache_misses += 1
+                self.before_compile()
                 found = self._cache.add(roots, self._compile)
             else:
                 stats.cache_hits += 1
             entry, state = found
             step, plans = entry.step, entry.plans
             step.check(state)
-            tensors = step.tensors(state)
-            situation = situation_of(
-                self._model, tensors, step.symbols(state), self._optimizer, self._sync(tensors), self._policy.tiers
-            )
+            situation = entry.census.situation(state.tensors, step.symbols(state), self._sync(step.tensors(state)))
             batch = [*self.axis.describe(step.arguments(state), (args, kwargs))]
             if isinstance(plans, Fitter):
                 vote.claim = Claim(tensor=batch)
                 level = plans.highest_level(situation)
             else:
                 run = _Run(plans(situation), situation, None)
-                vote.claim = run.program.forward.claim.extended(tensor=batch)
+                vote.claim = run.program.forward(situation).claim.extended(tensor=batch)
         if isinstance(plans, Fitter):
             agreed = ranks.least(-1 if isinstance(level, NoPlan) else level)
             if agreed < 0:  # The budget to suggest is that of the rank that needs most.
                 raise TracefitError(max(each for each in ranks.from_all(level) if isinstance(each, NoPlan)).message)
             with ranks.together(_ADVICE) as vote:
                 run = _Run(plans.program(situation, agreed), situation, plans)
-                vote.claim = run.program.forward.claim
+                vote.claim = run.program.forward(situation).claim
 
-        self._last, forward = run, run.program.forward
+        self._last, forward = run, run.program.forward(situation)
         stats.last_traces, stats.last_computation = forward.traces, forward.function
-        stats.last_backward_traces = run.program.backward(None, situation.sync).traces if step.is_differentiable else []
+        stats.last_backward_traces = run.program.backward(situation).traces if step.is_differentiable else []
         self.axis.share_generators(forward.draws)
         return step(state, forward.function, functools.partial(self._backward, step, run))
 
@@ -145,12 +155,14 @@ class Runner:
         captured, wrappers = self.axis.parallelized(captured, self._model)
         sharding, regions = self._policy.sharding_of(captured, self._model), regions_of(self._model, self._requests)
         movable = Movable(captured.trace, self._policy.tiers.routes, self._policy.tiers.spare)
-        history = [] if earlier is captured.trace else [earlier]
-        pipeline = Pipeline(self._name, captured, self._ranks, sharding, regions, movable, history)
+        history = [*captured.earlier, *[earlier] * (earlier is not captured.trace)]
+        finishing = Finishing(self._ranks, self.extensions, self.budget)
+        pipeline = Pipeline(self._name, captured, finishing, sharding, regions, movable, history)
+        step, census = Step(captured, wrappers), Census(self._model, captured, self._optimizer, self._policy.tiers)
         if self.budget is not None:
-            return _Entry(Step(captured, wrappers), Fitter(pipeline, self.budget))
+            return _Entry(step, census, Fitter(pipeline, self.budget))
         program = functools.lru_cache(_MOST_PROGRAMS)(functools.partial(Program, pipeline))
-        return _Entry(Step(captured, wrappers), lambda situation: program(pipeline.routed(situation)))
+        return _Entry(step, census, lambda situation: program(pipeline.routed(situation)))
 
     def _sync(self, tensors: Sequence[torch.Tensor | None]) -> Sync:
         if not self._syncs and self.layout.data_dims and self.layout.data_group.size() > 1:
@@ -163,8 +175,8 @@ class Runner:
         sync = self._sync(inputs) if engine.accumulates_everywhere() else Sync.REDUCE
         with self._ranks.together(_ADVICE) as vote:
             check()
-            backward = run.program.backward(present, sync)
-            if run.fitter is not None and backward is not run.program.backward(None, run.situation.sync):
+            backward = run.program.backward(run.situation, present, sync)
+            if run.fitter is not None and backward is not run.program.backward(run.situation):
                 run.fitter.check(run.program, run.situation, present, sync)
             merged = (inputs[index] for index in backward.differentiated if sync is Sync.MERGE)
             left = {} if sync is Sync.KEEP else self._unsynced_apart_from(merged)

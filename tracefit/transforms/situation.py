@@ -1,15 +1,18 @@
 """What the memory of a call depends on, beside its trace."""
 
+import dataclasses
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
+from tracefit.capture.function import Function
+from tracefit.capture.joint import Capture
 from tracefit.capture.signature import gaps
 from tracefit.compat import dtensor
 from tracefit.executors.gradients import can_add_in_place
-from tracefit.executors.unsynced import Sync, kept_for
+from tracefit.executors.unsynced import Sync, any_kept, kept_for
 from tracefit.transforms.memory.costs import Sizes
 from tracefit.transforms.memory.optimizer import MakeOptimizer, optimizer_bytes
 from tracefit.transforms.memory.simulate import Resident
@@ -33,33 +36,53 @@ def optimizer_for(make: MakeOptimizer, parameters: Sequence[torch.Tensor], devic
     return optimizer_bytes(make, tuple((each.numel(), each.dim(), each.dtype) for each in shards), device.type)
 
 
-def situation_of(
-    model: nn.Module,
-    inputs: Sequence[torch.Tensor],
-    symbols: Mapping[str, int],
-    optimizer: MakeOptimizer | None,
-    sync: Sync,
-    tiers: Tiers,
-) -> Situation:
-    parameters = list(model.parameters())
-    own = {id(each): each for each in (*parameters, *model.buffers())}
-    device = next((each.device for each in (*own.values(), *inputs)), torch.device("cpu"))
-    device = tiers.device if tiers.of_parameter else device
+class Census:
+    """Counts what is there before a call. Calls that share a trace have the same weights at the same positions."""
 
-    def size(tensor: torch.Tensor | None) -> int:
-        is_here = tensor is not None and tensor.device.type == device.type and not tiers.maps(dtensor.local(tensor))
-        return dtensor.local(tensor).nbytes if tensor is not None and is_here else 0
+    _step: int | None
 
-    state, step = (0, None) if optimizer is None else optimizer_for(optimizer, parameters, device)
-    resident = Resident(
-        weights=sum(map(size, own.values())),
-        inputs=sum(size(each) * (2 if gaps(each) else 1) for each in inputs if id(each) not in own),
-        gradients=sum(size(each.grad) + size(kept_for(each)) for each in parameters),
-        accumulating=frozenset(index for index, each in enumerate(inputs) if can_add_in_place(each)),
-        optimizer_state=state,
-        optimizer_step=None if sync is Sync.KEEP else step,
-        unsynced=tuple(
-            (index, size(kept_for(each))) for index, each in enumerate(inputs) if kept_for(each) is not None
-        ),
-    )
-    return Situation(tuple(symbols.items()), device, resident, sync)
+    def __init__(self, model: nn.Module, captured: Capture, optimizer: MakeOptimizer | None, tiers: Tiers) -> None:
+        tensors, self._tiers = captured.state.tensors, tiers
+        position = {id(tensor): at for at, tensor in enumerate(tensors)}
+        self._inputs = captured.positions()
+        self._parameters = [position[id(each)] for each in model.parameters() if id(each) in position]
+        self._buffers = [position[id(each)] for each in model.buffers() if id(each) in position]
+        own = {*self._parameters, *self._buffers}
+        self._given = [at for at in self._inputs if at not in own]
+        # A function's weights are among its arguments.
+        leaves = [at for at in self._given if tensors[at].requires_grad and tensors[at].is_leaf]
+        self._trained = [*self._parameters, *leaves]
+
+        devices = (tensors[at].device for at in (*self._parameters, *self._buffers, *self._inputs))
+        self._device = tiers.device if tiers.of_parameter else next(devices, torch.device("cpu"))
+        self._weights = sum(self._size(tensors[at]) for at in self._parameters)
+        stepped = [tensors[at] for at in (self._trained if isinstance(model, Function) else self._parameters)]
+        self._state, self._step = (0, None) if optimizer is None else optimizer_for(optimizer, stepped, self._device)
+
+    def situation(self, tensors: Sequence[torch.Tensor], symbols: Mapping[str, int], sync: Sync) -> Situation:
+        """`tensors` are all that the call can reach."""
+        size, inputs = self._size, [tensors[at] for at in self._inputs]
+        gradients = [each for at in self._trained if (each := tensors[at].grad) is not None]
+        weights = sum(size(tensors[at]) for at in self._parameters) if self._tiers.of_parameter else self._weights
+        resident = Resident(
+            weights=weights + sum(size(tensors[at]) for at in self._buffers),
+            inputs=sum(size(tensors[at]) * (2 if gaps(tensors[at]) else 1) for at in self._given),
+            gradients=sum(map(size, gradients)),
+            accumulating=frozenset(at for at, each in enumerate(inputs if gradients else ()) if can_add_in_place(each)),
+            optimizer_state=self._state,
+            optimizer_step=None if sync is Sync.KEEP else self._step,
+        )
+        if any_kept(tensors):
+            resident = dataclasses.replace(
+                resident,
+                gradients=resident.gradients + sum(size(kept_for(tensors[at])) for at in self._parameters),
+                unsynced=tuple((at, size(kept_for(x))) for at, x in enumerate(inputs) if kept_for(x) is not None),
+            )
+        return Situation(tuple(symbols.items()), self._device, resident, sync)
+
+    def _size(self, tensor: torch.Tensor | None) -> int:
+        if tensor is None or tensor.device.type != self._device.type:
+            return 0
+        if tensor.is_sparse:
+            return tensor._values().nbytes + tensor._indices().nbytes
+        return 0 if self._tiers.maps(local := dtensor.local(tensor)) else local.nbytes

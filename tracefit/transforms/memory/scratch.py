@@ -8,7 +8,7 @@ from thunder.core.symbol import BoundSymbol
 from tracefit.executors.aten import kind_of, overload_of
 from tracefit.executors.loss import chunked_loss
 from tracefit.executors.split_loss import split_loss
-from tracefit.ir import Scratch, Tensor, tag_of
+from tracefit.ir import Fused, Scratch, Tensor, is_view, tag_of
 from tracefit.transforms.memory.costs import PRODUCTS, Sizes
 
 aten = torch.ops.aten
@@ -65,6 +65,9 @@ def result_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
 def scratch_bytes(op: BoundSymbol, sizes: Sizes) -> int:
     if known := tag_of(op, Scratch):
         return known.bytes
+    if fused := tag_of(op, Fused):
+        inner = sum(sizes.bytes(each.output) for each in fused.ops if not is_view(each))
+        return inner - sum(map(sizes.bytes, op.flat_proxy_outs))
     if op.sym in (chunked_loss.symbol, split_loss.symbol):
         recipe, hidden, weight = op.args[:3]
         is_split = op.sym is split_loss.symbol

@@ -1,6 +1,7 @@
 """The exact memory of a step, from its final traces: every storage lives from the op that makes it to its last use."""
 
 import itertools
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
@@ -15,11 +16,12 @@ from tracefit.executors.channels import Footprint
 from tracefit.executors.codegen import take
 from tracefit.executors.offload import ops as copies
 from tracefit.executors.offload.tier import Tier
-from tracefit.ir import Tag, Tensor, ops_of, origin_of, proxies_in, results_of
+from tracefit.ir import Tag, Tensor, ops_of, origin_of, proxies_in, results_of, unfused
 from tracefit.transforms.memory.costs import Sizes, computes, copy_seconds, seconds
 from tracefit.transforms.memory.scratch import result_bytes, scratch_bytes
 
 _SLACK = 6144  # For scalars that torch wraps in tensors, the ranks' handshakes, and a generator's state in a replay.
+_MARGIN, _MARGIN_BYTES = 1.002, 2**14  # For the small buffers of kernels that no rule describes.
 
 
 class Kind(Enum):
@@ -58,7 +60,7 @@ class Timeline:
         self, forward: TraceCtx, backward: TraceCtx | None, sizes: Sizes, resident: Resident, losses: Collection[int]
     ) -> None:
         self.forward_ops, self.backward_ops = ops_of(forward), ops_of(backward) if backward else []
-        self._sizes, self._resident = sizes, resident
+        self.sizes, self._resident = sizes, resident
         self._storages: list[_Storage] = []
         self._of: dict[str, _Storage | None] = {}
         self._lent: dict[str, list[_Storage | None]] = {}
@@ -91,6 +93,10 @@ class Timeline:
             changes[max(storage.first, storage.last) + 1] -= storage.bytes
         self.live = list(itertools.accumulate(changes[:-1]))
         self.peak = max(self.live)
+        self.need = math.ceil(self.peak * _MARGIN) + _MARGIN_BYTES + self.held_output_bytes  # The budget for it.
+
+    def highest_peak_within(self, budget: int) -> int:
+        return math.floor((budget - _MARGIN_BYTES - self.held_output_bytes) / _MARGIN)
 
     def at_peak(self) -> tuple[str, dict[Kind, int]]:
         """When it is, and what fills it."""
@@ -108,9 +114,9 @@ class Timeline:
 
     def extra_seconds(self) -> float:
         """What recomputing and offloading add, by the device's profile."""
-        again = (op for op in self.backward_ops if Tag.RECOMPUTED in op.tags and computes(op))
-        copying = (copy_seconds(size, tier, self._sizes.device) for tier, size in self.offloaded)
-        return sum(seconds(op, self._sizes) for op in again) + sum(copying)
+        again = (op for op in unfused(self.backward_ops) if Tag.RECOMPUTED in op.tags and computes(op))
+        copying = (copy_seconds(size, tier, self.sizes.device) for tier, size in self.offloaded)
+        return sum(seconds(op, self.sizes) for op in again) + sum(copying)
 
     def _at_rest(self) -> dict[Kind, int]:
         resident = self._resident
@@ -134,7 +140,7 @@ class Timeline:
                 storage.last = max(storage.last, time)
 
     def _run(self, op: BoundSymbol, time: int) -> None:
-        sizes, results = self._sizes, op.flat_proxy_outs
+        sizes, results = self.sizes, op.flat_proxy_outs
         self._use(op.flat_proxy_args, time)
         if Tag.VIEW in op.tags:
             self._alias(results, op.args[0])
@@ -173,12 +179,12 @@ class Timeline:
             result, beside, holds_input = Footprint(self._away[op.args[0].name])
         elif op.sym is copies.fetch.symbol:
             result, beside, holds_input = Footprint(
-                self._sizes.bytes(op.args[0].changed("fetched", device=self._sizes.device))
+                self.sizes.bytes(op.args[0].changed("fetched", device=self.sizes.device))
             )
         elif op.sym in (parallel.all_reduce_sum.symbol, parallel.redistribute.symbol):
-            result, beside, holds_input = parallel.footprint(op, self._sizes.bytes(op.args[0]))
+            result, beside, holds_input = parallel.footprint(op, self.sizes.bytes(op.args[0]))
         else:
-            result, beside, holds_input = collectives.footprint(op, self._sizes.bytes(op.args[0]))
+            result, beside, holds_input = collectives.footprint(op, self.sizes.bytes(op.args[0]))
         kind = Kind.ACTIVATIONS if op.sym is copies.reload.symbol else Kind.COMMUNICATION
         self._of[op.output.name] = source if result is None else self._add(result, kind, time)
         self._lent[op.output.name] = [self._add(beside, Kind.COMMUNICATION, time), source if holds_input else None]

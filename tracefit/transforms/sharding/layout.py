@@ -125,8 +125,9 @@ class Layout:
         if self.mesh is None or not any(isinstance(each, Shard) for each in placements):
             return None
         box = [*map(range, shape)]
-        for axis, (placement, rank) in enumerate(zip(placements, self.mesh.get_coordinate() or (), strict=False)):
+        for axis, placement in enumerate(placements):
             if isinstance(placement, Shard):
+                rank = self.mesh.get_group(axis).rank()  # Collectives go by this, also where a mesh's ranks descend.
                 most = rows_by_rank(len(box[placement.dim]), self.mesh.size(axis))[0]
                 box[placement.dim] = box[placement.dim][rank * most : (rank + 1) * most]
         return tuple(box)

@@ -1,0 +1,279 @@
+"""Thunder's front end: plain functions, and other people's transforms."""
+
+import copy
+import dataclasses
+
+import pytest
+import thunder
+import thunder.torch as ltorch
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from thunder.core.proxies import variableify
+from thunder.core.trace import from_trace, tracectx
+from thunder.core.transform_common import Transform
+from thunder.dev_utils.debug_transform import DebugTransform
+from thunder.extend import OperatorExecutor
+from thunder.transforms import ConstantFolding
+from thunder.transforms.prune_prologue_checks import PrunePrologueChecks
+from torch import nn
+
+from benchmarks.meter import allocator_peak, live_bytes
+from tests.models import batch, block, build, mlp
+from tests.parity import (
+    assert_ranks_train_alike,
+    assert_same,
+    assert_same_step,
+    assert_trains_alike,
+    backward_on,
+    gradients,
+    jit,
+    on_every_rank,
+    op_names,
+    pair,
+    rows,
+)
+from tests.ranks import on_ranks
+from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TracefitError, explain
+
+
+class Watch(Transform):
+    def transform_traces_pre_prologue(self, prologue, computation, epilogue, **options):
+        self.seen = op_names(computation)
+        return prologue, computation, epilogue
+
+
+class HalveLinears(Transform):
+    def transform_traces_pre_prologue(self, prologue, computation, epilogue, **options):
+        new, swapped = from_trace(computation), {}
+        with tracectx(new):
+            for op in computation.bound_symbols:
+                op = op.from_bsym_swap_proxies(swapped, skip_output=True)
+                if op.sym is ltorch.linear:
+                    swapped[variableify(op.output)] = ltorch.mul(ltorch.linear(*op.args, **op.kwargs), 0.5)
+                else:
+                    new.add_bound_symbol(op)
+        return prologue, new, epilogue
+
+
+def halved(model):
+    model = copy.deepcopy(model)
+    for module in model.modules():
+        if isinstance(module, nn.Linear):
+            module.register_forward_hook(lambda module, args, result: 0.5 * result)
+    return model
+
+
+def recomputed_modules(jitted):
+    return {
+        line.split(" in ")[-1]
+        for line in str(thunder.last_backward_traces(jitted)[-1]).splitlines()
+        if "recomputed" in line
+    }
+
+
+def test_a_transform_rewrites_a_llama_beside_rematerialize():
+    model = build("llama")
+    eager, jitted = halved(model), jit(model, HalveLinears(), Rematerialize("model.layers.1"), ChunkedLoss())
+    assert_trains_alike(eager, jitted, [batch("llama", seed) for seed in range(2)])
+    assert thunder.cache_misses(jitted) == 1
+    assert op_names(thunder.last_traces(jitted)[0]).count("linear") == 15
+    assert {each.split(".mlp")[0].split(",")[0][:14] for each in recomputed_modules(jitted)} == {"model.layers.1"}
+    assert "Thunder's interpreter, for HalveLinears" in str(explain(jitted))
+
+
+@on_ranks(2)
+def test_a_transform_rewrites_a_llama_beside_fsdp():
+    model = build("llama")
+    reference, jitted = halved(model), jit(model, FSDP(), HalveLinears())
+    assert_ranks_train_alike(reference, lambda step, rank: batch("llama", 2 * step + rank), jitted=jitted)
+    assert sum(each.to_local().numel() for each in jitted.parameters()) < 0.6 * reference.num_parameters()
+
+
+@pytest.mark.parametrize("name", ["gpt2", "resnet"])
+def test_other_architectures_match_eager(name):
+    assert_trains_alike(*pair(build(name), Watch(), Fit("1GiB")), [batch(name, seed) for seed in range(2)])
+
+
+def test_thunders_own_transforms_work_beside_ours():
+    calls = []
+    debug = DebugTransform(post_callback=lambda op, *args, **kwargs: calls.append(op.sym.name) or "")
+    model = block(lambda self, x: self.linear(x) * (torch.tensor([1.0, 2, 3, 4]) + 1).sqrt())
+    eager, jitted = pair(model, ConstantFolding(), Rematerialize(), PrunePrologueChecks(), debug)
+    for _ in range(2):
+        calls.clear()
+        assert_same_step(eager, jitted, backward_on(rows()))
+        assert {"aten_addmm", "aten_mm"} <= set(calls) and "aten_sqrt" not in calls
+
+
+def test_a_transform_of_final_traces_needs_no_interpreter():
+    eager, jitted = pair(mlp(), DebugTransform(pre_callback=lambda *args, **kwargs: ""), Rematerialize())
+    assert_same_step(eager, jitted, backward_on(rows(width=8)))
+    assert "direct capture" in str(explain(jitted))
+
+
+class Reversed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.round()
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return -ctx.factor * gradient, None
+
+
+def without_grad(self, x):
+    with torch.no_grad():
+        scale = self.linear(x).abs()
+        with torch.enable_grad():
+            shift = self.linear(x)
+    return self.linear(x) * scale + shift
+
+
+def in_place(self, x):
+    result = self.linear(x) * 2
+    result[:, :2] = 0
+    result[1].add_(self.linear.bias)
+    return result
+
+
+def keeping_state(self, x):
+    self.total += x.sum()
+    self.last = result = self.linear(x)
+    self.recent.append(torch.stack(self.recent).mean(0) + x)
+    del self.recent[0]
+    return result * self.total * self.recent[0]
+
+
+CODE = {
+    "dtypes": lambda self, x: self.linear(x) * (2 + (x.dtype == torch.float32) + 2 * (x.long().dtype in {torch.long})),
+    "devices": lambda self, x: self.linear(x) * (2 + (x.device == torch.device("cpu")) + 2 * (x.device.type == "cpu")),
+    "classes": lambda self, x: self.linear(x) * (2 + isinstance(self.linear.bias, nn.Parameter) + x.shape.numel()),
+    "detach": lambda self, x: self.linear(x) * self.linear(x).detach() * self.linear.bias.data,
+    "function": lambda self, x: Reversed.apply(self.linear(x), 3),
+    "dropout": lambda self, x: F.dropout(self.linear(x), 0.3) * torch.rand_like(x) + torch.randn(3, 4),
+    "no_grad": without_grad,
+    "in place": in_place,
+    "state": keeping_state,
+}
+
+
+@pytest.mark.parametrize("name", CODE)
+def test_code_means_what_it_does_in_eager(name):
+    eager, jitted = pair(
+        block(CODE[name], total=nn.Buffer(torch.zeros(())), recent=[rows(), rows(1)]), Watch(), Fit("1GiB")
+    )
+    assert_trains_alike(eager, jitted, [rows(step) for step in range(3)])
+    assert_same(*(getattr(each.blocks[0], "last", None) for each in (jitted, eager)))
+
+
+def test_a_new_op_under_no_grad_has_no_gradient():
+    model = block(without_grad)
+    assert_same_step(halved(model), jit(model, HalveLinears(), Rematerialize()), backward_on(rows()))
+
+
+def inferring(self, x):
+    with torch.inference_mode():
+        return self.linear(x)
+
+
+def casting(self, x):
+    with torch.autocast("cpu"):
+        return self.linear(x)
+
+
+def seeding(self, x):
+    try:
+        torch.default_generator.manual_seed(0)
+    except Exception:
+        return x
+    return self.linear(x)
+
+
+REFUSED = {
+    "register_hook": lambda self, x: self.linear(x).register_hook(torch.neg),
+    "requires_grad": lambda self, x: x * self.linear(x).requires_grad,
+    "inference mode": inferring,
+    "autocast": casting,
+    "manual_seed": seeding,
+    "NotImplementedError": lambda self, x: self.linear(x) if x.sum() > 0 else x,
+}
+
+
+@pytest.mark.parametrize("cause", REFUSED)
+def test_what_the_interpreter_cannot_follow_is_refused(cause):
+    jitted = jit(block(REFUSED[cause]), Watch(), Rematerialize())
+    with pytest.raises(TracefitError, match=f"(?s){cause}.*Without Watch"):
+        jitted(rows())
+    assert all(type(each) is nn.Parameter for each in jitted.parameters())
+
+
+def test_a_gradient_rule_of_thunders_is_refused():
+    executor = OperatorExecutor("straight_through")
+    rounded = executor.register_operator("rounded", meta=lambda x: thunder.TensorProxy(like=x), fn=torch.round)
+    executor.register_implementation(rounded, rounded, grad_transform=lambda x: x)
+    with pytest.raises(TracefitError, match="rounded has a gradient rule"):
+        jit(lambda x: rounded(x), Fit("1GiB"))(rows().requires_grad_())
+
+
+class Replace(Transform):
+    def transform_module(self, model):
+        model._overrides_parameters["0.0.bias"] = torch.zeros(16)
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_weights_that_only_thunder_knows_are_refused(order):
+    with pytest.raises(TracefitError, match=r"replaces 0\.0\.bias"):
+        jit(mlp(), *[Replace(), Rematerialize()][::order])(rows(width=8))
+
+
+def chain(x, weights):
+    for weight in weights:
+        x = x + torch.tanh(F.gelu(x @ weight)) * 0.1
+    return x.square().mean()
+
+
+def test_a_function_keeps_to_its_budget():
+    others = live_bytes()
+    x, weights = torch.randn(2048, 64), [(torch.randn(64, 64) / 8).requires_grad_() for _ in range(12)]
+    budget = (live_bytes() - others + allocator_peak(lambda: chain(x, weights).backward())) // 2
+    expected = [each.grad.clone() * 3 for each in weights]
+    jitted = thunder.jit(chain, transforms=[Fit(budget)])
+    jitted(x, weights).backward()
+    peak = live_bytes() - others + allocator_peak(lambda: jitted(x, weights).backward())
+    assert peak - sum(each.nbytes for each in expected) <= explain(jitted).peak_bytes <= budget
+    assert_same([each.grad for each in weights], expected)
+    assert jitted.__name__ == "chain" and "interpreter, for a plain function" in str(explain(jitted))
+
+
+@dataclasses.dataclass
+class Result:
+    loss: torch.Tensor
+    notes: dict
+
+
+def test_a_function_follows_what_it_refers_to():
+    model, settings = mlp(), {"scale": 2.0}
+
+    def step(x, *, extra=None):
+        y = model(x) if extra is None else extra(model(x))
+        return Result(y.sum() * settings["scale"], {"input": x, "dtype": y.dtype, "rows": len(y)})
+
+    jitted, x = jit(step, Rematerialize("model.0")), rows(width=8)
+    for change in ({}, {"extra": nn.Linear(8, 2)}, {"extra": nn.Linear(8, 2)}, {}):
+        settings["scale"] += not change
+        result, expected = jitted(x, **change), step(x, **change)
+        assert result.notes.pop("input") is expected.notes.pop("input") and result.notes == expected.notes
+        assert_same(*(torch.autograd.grad(each.loss, list(model.parameters())) for each in (result, expected)))
+    assert thunder.cache_misses(jitted) == 3
+
+
+@on_ranks(2)
+def test_fsdp_shards_the_module_in_a_function():
+    eager, model = mlp(), mlp()
+    jitted = jit(lambda x: model(x).square().mean(), FSDP())
+    jitted(rows(0, dist.get_rank(), 8)).backward()
+    on_every_rank(eager, lambda step, rank: rows(step, rank, 8))
+    assert_same(gradients(model), gradients(eager))
+    assert model[0][0].weight.to_local().shape == (8, 8)

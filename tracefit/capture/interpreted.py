@@ -1,0 +1,160 @@
+"""Thunder's own front end, as the first half of a capture.
+
+The interpreter traces the forward pass, and other people's transforms rewrite that trace. It then runs in the model's
+place, on the capture's stand-ins. So gradients are torch's, and guards and results work as for any other capture.
+"""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import thunder
+import torch
+from thunder.core.proxies import NumberProxy, Proxy, TensorProxy, pyval
+from thunder.core.trace import TraceCtx
+from thunder.core.transform_common import Transform
+from thunder.extend import Executor
+from torch import nn
+
+from tracefit.capture import replay
+from tracefit.capture.function import Function
+from tracefit.capture.origins import Line, Origins
+from tracefit.capture.state import State
+from tracefit.capture.stores import Contents, Store, changes_between
+from tracefit.compat import fake, functional, interpreter
+from tracefit.errors import TracefitError, listing
+from tracefit.ir import Call, Origin, tag_of
+
+
+@dataclass(frozen=True)
+class Interpreter:
+    """`transforms` rewrite its traces, and `executors` replace Python functions by symbols of their own."""
+
+    transforms: tuple[Transform, ...] = ()
+    executors: tuple[Executor, ...] = ()
+
+    def __str__(self) -> str:
+        names = listing([type(each).__name__ for each in self.transforms])
+        return f"Thunder's interpreter, for {names if self.transforms else 'a plain function'}"
+
+    def way_out(self) -> str:
+        if self.transforms:
+            return f"Without {listing([type(each).__name__ for each in self.transforms])}, a module does not need it."
+        return "Put the function's code in an nn.Module, which does not need it."
+
+
+class Interpretation:
+    """One call, as the interpreter saw it. `attributes` are the names that it asked objects for."""
+
+    def __init__(self, how: Interpreter, entry: nn.Module, args: Any, kwargs: Any, origins: Origins) -> None:
+        if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
+            raise TracefitError(f"Autocast is on, which does not work in {how}. {how.way_out()}")
+        self.attributes = {"function"}
+        self._roots = {"self": entry, "args": args, "kwargs": kwargs}
+        self._origins, self._calls, self._numbers = origins, list[Call](), itertools.count()
+        self._state = State(self._roots)
+        self._originals: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+        self._placer = replay.Placer(origins)
+        target = entry.function if isinstance(entry, Function) else entry
+        transforms = [*(_Rewriter(each) for each in how.transforms), self._placer]
+        jitted = thunder.jit(target, transforms=transforms, executors=how.executors, disable_torch_autograd=True)
+        self._jitted, self._executor = jitted, thunder.compile_data(jitted).executors_list[0]
+        try:
+            with functional.without_callers_hooks(), self._state.restoring():
+                self._state.substitute(functools.partial(self._blank, fake.plain_mode()))
+                self._before = [store.read() for store in self._state.stores]
+                with self.inside(entry):
+                    traces = interpreter.interpret(jitted, self._roots["args"], self._roots["kwargs"], self)
+                self._placer.note(traces[1], Origin((Call(origins.name_of(entry) or "", -1),)))
+        except Exception as error:
+            raise _failure(how, error) from error
+        with functional.without_callers_hooks():
+            self._entry = interpreter.build(jitted, traces)
+        self.traces: list[TraceCtx] = self._placer.earlier(self._entry.computation_traces)
+
+    def run(self) -> Any:
+        """What the model's own code would have done to the stand-ins, and returned."""
+        with interpreter.in_context(self._jitted):
+            inputs, others = self._entry.prologue_fn(*self._roots["args"], **self._roots["kwargs"])
+        with self._placer.running():
+            computed = self._entry.computation_traces[-1].python_callable(include_decorators=False)(*inputs)
+            values = self._entry.epilogue_fn(*others, *computed)
+        new = dict(zip(map(id, self._proxies), values, strict=True))
+        new |= {identity: original for identity, (_, original) in self._originals.items()}
+        for store, changes in self._changes:
+            store.write(changes)
+        State({"result": (box := [self._result]), **self._roots}).substitute(lambda x: _real(x, new), _FOREIGN)
+        return box[0]
+
+    def read(self, name: str) -> None:
+        self.attributes.add(name)
+
+    @contextlib.contextmanager
+    def inside(self, module: nn.Module) -> Iterator[None]:
+        name = self._origins.name_of(module)
+        if name is None or (self._calls and self._calls[-1].module == name):
+            yield
+            return
+        ops = interpreter.current_ops() if self._calls else []
+        self._calls.append(Call(name, next(self._numbers) - 1))
+        first, origin = len(ops), Origin(tuple(self._calls))
+        try:
+            yield
+        finally:
+            self._calls.pop()
+            for op in ops[first:]:
+                op.tags.add(tag_of(op, Origin) or origin)
+
+    def opaque(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        return replay.opaque(self._executor, name, function)
+
+    def results(self, value: Any) -> tuple[Any, ...]:
+        stores = zip(self._state.stores, self._before, strict=True)
+        self._changes: list[tuple[Store, Contents]] = [(x, changes_between(old, x.read())) for x, old in stores]
+        self._result = value
+        found: dict[int, Any] = {}
+        State({"result": [value], **self._roots}).substitute(lambda x: found.setdefault(id(x), x), TensorProxy)
+        self._proxies = tuple(found.values())
+        return self._proxies
+
+    def _blank(self, mode: Any, tensor: torch.Tensor) -> torch.Tensor:
+        """Thunder asks it for sizes outside the modes that a stand-in needs."""
+        if not functional.is_wrapped(tensor):
+            return tensor
+        known = next((blank for blank, original in self._originals.values() if original is tensor), None)
+        if known is None:
+            known = fake.like(mode, functional.unwrap(tensor)).requires_grad_(tensor.requires_grad)
+            if isinstance(tensor, nn.Parameter):
+                functional.pose_as_parameter(known)
+            self._originals[id(known)] = known, tensor
+        return known
+
+
+_FOREIGN = (torch.Tensor, Proxy, thunder.dtypes.dtype, thunder.devices.Device)
+
+
+def _real(value: Any, new: dict[int, Any]) -> Any:
+    if id(value) in new:
+        return new[id(value)]
+    return pyval(value) if isinstance(value, NumberProxy) else interpreter.as_in_torch(value)
+
+
+class _Rewriter(Transform):
+    """Only this hook of `transform` runs here. Its others have had the user's module, or get the final traces."""
+
+    def __init__(self, transform: Transform) -> None:
+        self._transform = transform
+
+    def transform_traces_pre_prologue(self, *traces: TraceCtx, **options: Any) -> Sequence[TraceCtx]:
+        return self._transform.transform_traces_pre_prologue(*traces, **options)
+
+
+def _failure(how: Interpreter, error: Exception) -> TracefitError:
+    place = getattr(error, "place", None)
+    cause = error.__cause__ or error  # Thunder's own message prints the whole model.
+    what = str(cause) if isinstance(cause, TracefitError) else f"{type(cause).__name__}: {cause}"
+    where = f" ({Line(*place)})" if place else ""
+    return TracefitError(f"{what}{where}\nThe call was traced by {how}, which cannot follow that. {how.way_out()}")

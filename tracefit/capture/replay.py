@@ -1,0 +1,102 @@
+"""Making a trace of Thunder's run under torch's autograd as the model's own code would have."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+from thunder.core import prims
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, from_trace
+from thunder.core.transform_common import Transform
+from thunder.extend import OperatorExecutor, TemporaryExecutor
+from torch.utils._pytree import tree_map_only
+
+from tracefit.capture.origins import Line, Origins
+from tracefit.compat import fake, interpreter
+from tracefit.errors import TracefitError
+from tracefit.ir import Origin, tag_of
+
+_executor = OperatorExecutor("tracefit_replay")
+
+
+def _marker(name: str, function: Callable[..., Any]) -> Any:
+    return _executor.register_operator(name, meta=lambda *_: None, fn=function, tags=(prims.OpTags.DONT_DCE,))
+
+
+# Thunder drops its own, and marks the results instead, which a transform that makes new ops would lose.
+_set_grad_mode = _marker("set_grad_mode", lambda mode: torch.set_grad_enabled(mode))
+_move_to = _marker("move_to", lambda place: place())
+
+
+class Placer(Transform):
+    """The last transform: each op is put in its module and on its line."""
+
+    def __init__(self, origins: Origins) -> None:
+        self._origins = origins
+        self._by_result: dict[str, Origin] = {}
+
+    def note(self, trace: TraceCtx, outermost: Origin) -> None:
+        """Before the other transforms."""
+        self._outermost = outermost
+        for at, op in enumerate(trace.bound_symbols):
+            if op.sym.id == "set_grad_enabled":
+                trace.bound_symbols[at] = _set_grad_mode.bind(bool(*op.args, *op.kwargs.values()), output=None)
+            elif op.sym.id is not prims.PrimIDs.UNPACK_TRIVIAL:
+                origin = tag_of(op, Origin) or outermost
+                self._by_result.update((each.name, origin) for each in op.flat_proxy_outs)
+
+    def transform_traces_pre_prologue(
+        self, prologue: TraceCtx, computation: TraceCtx, epilogue: TraceCtx, **options: Any
+    ) -> Sequence[TraceCtx]:
+        self._last, placed, origin = computation, from_trace(computation), self._outermost
+        for op in computation.bound_symbols:
+            _check_gradient(op, options["executors_list"])
+            if op.flat_proxy_outs and op.sym.id is not prims.PrimIDs.UNPACK_TRIVIAL:
+                # A transform's new op takes the place of the one whose result it makes, or else of the one before.
+                origin = tag_of(op, Origin) or self._by_result.get(op.flat_proxy_outs[0].name, origin)
+                line = Line(op.source_filename, op.source_positions.lineno) if op.source_positions else None
+                placed.bound_symbols.append(_move_to.bind(_Place(self._origins, origin, line), output=None))
+            placed.bound_symbols.append(op)
+        return prologue, placed, epilogue
+
+    def earlier(self, traces: Sequence[TraceCtx]) -> list[TraceCtx]:
+        """Those that the user knows from Thunder."""
+        return list(traces[: next(at for at, each in enumerate(traces) if each is self._last) + 1])
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._origins.fixed = None
+
+
+class _Place:
+    def __init__(self, origins: Origins, origin: Origin, line: Line | None) -> None:
+        self._origins, self._place = origins, (origin, line)
+
+    def __call__(self) -> None:
+        self._origins.fixed = self._place
+
+
+def _check_gradient(op: BoundSymbol, executors: Sequence[Any]) -> None:
+    if interpreter.has_own_gradient(op.sym, executors):
+        raise TracefitError(
+            f"The symbol {op.sym.name} has a gradient rule in Thunder, and tracefit takes its gradients from torch. "
+            "Implement the symbol with a torch.autograd.Function instead."
+        )
+    for each in op.subsymbols:
+        _check_gradient(each, executors)
+
+
+def opaque(executor: TemporaryExecutor, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+    """A symbol that calls `function` itself."""
+
+    def meta(*args: Any, **kwargs: Any) -> Any:
+        with fake.plain_mode(), torch.no_grad():
+            args, kwargs = tree_map_only(TensorProxy, interpreter.blank_for, (args, kwargs))
+            return tree_map_only(torch.Tensor, interpreter.proxy_for, function(*args, **kwargs))
+
+    return executor.register_operator(name if name.isidentifier() else "function", meta=meta, fn=function)

@@ -1,0 +1,336 @@
+"""Thunder's interpreter, mended for the length of one call.
+
+Its proxies answer some questions otherwise than tensors, and it runs torch's own switches for real, once, without a
+word in the trace. Both would be silently wrong, so here it gives eager's answer or refuses.
+"""
+
+import contextlib
+import functools
+import re
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any, NoReturn, Protocol
+
+import thunder
+import torch
+from thunder.core import interpreter, jit_ext
+from thunder.core.compile_data import compile_data_and_stats
+from thunder.core.interpreter import (
+    INTERPRETER_SIGNALS,
+    WrappedValue,
+    _interpret_call,
+    get_interpreterruntimectx,
+    interpreter_needs_wrap,
+    is_opaque,
+    unwrap,
+)
+from thunder.core.proxies import TensorProxy
+from thunder.core.symbol import Symbol
+from thunder.core.trace import TraceCtx, get_tracectx
+from thunder.core.transforms import _grad_fn_map, augmented_forward_impls
+from thunder.torch import _torch_to_thunder_function_map
+from torch import nn
+
+from tracefit.compat.functional import replaced
+from tracefit.compat.proxies import thunder_device, thunder_dtype
+from tracefit.errors import TracefitError
+
+# Thunder does not follow these through a trace, so it knows them only for the tensors that it starts from.
+_OF_INPUTS = frozenset({"requires_grad", "is_leaf", "grad_fn"})
+_UNKNOWN = frozenset(
+    {"grad", "register_hook", "retain_grad", "requires_grad_", "backward", "detach_", "stride", "is_contiguous"}
+    | {"storage_offset", "data_ptr", "untyped_storage"}
+)
+_QUESTION = re.compile(r"_*(is|are|has|get|log)_|.*_(enabled|available)$|__(?!enter|exit)|(promote|result)_type|numel$")
+_VALUES = (torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo)
+
+
+class Observer(Protocol):
+    def read(self, name: str) -> None:
+        """An attribute of this name was asked for."""
+
+    def inside(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
+        """Is open while `module` is called."""
+
+    def opaque(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """A symbol that calls `function` itself."""
+
+    def results(self, value: Any) -> tuple[Any, ...]:
+        """The proxies that the computation must return, once the call has returned `value`."""
+
+
+class Unsupported(TracefitError):
+    def __init__(self, what: str) -> None:
+        path, positions = get_interpreterruntimectx().get_current_user_source_location()
+        super().__init__(what)
+        self.place = (path, positions.lineno) if path and positions else None
+
+
+class _Refusal(BaseException):
+    """Passes through the interpreter, and the model's own `except`, which both catch exceptions."""
+
+
+def _refuse(what: str) -> NoReturn:
+    raise _Refusal(Unsupported(what))
+
+
+def as_in_torch(value: Any) -> Any:
+    if isinstance(value, thunder.dtypes.dtype):
+        return thunder.dtypes.to_torch_dtype(value)
+    return thunder.devices.to_torch_device(value) if isinstance(value, thunder.devices.Device) else value
+
+
+def _getattr(usual: Callable[..., Any], observer: Observer, owner: Any, name: Any, *default: Any) -> Any:
+    value, key = unwrap(owner), unwrap(name)
+    if not isinstance(value, TensorProxy):
+        observer.read(key)
+        if key == "__dict__" and isinstance(value, nn.Module):
+            for each in vars(value) if _caller() != nn.Module.__module__ else ():
+                observer.read(each)
+        elif isinstance(
+            type(value).__getattribute__, FunctionType
+        ):  # Thunder passes over it, and configs rename by it.
+            plain = getattr(value, key, value)
+            if plain is None or isinstance(plain, int | float | str):
+                return _answer(plain)
+    elif key in ("dtype", "device", "shape"):  # Thunder's own are never equal to torch's.
+        return _answer(torch.Size(value.shape) if key == "shape" else as_in_torch(getattr(value, key)))
+    elif key == "data":
+        return _interpret_call(_detached, owner)
+    elif key in _OF_INPUTS and isinstance(owner.original_value, torch.Tensor):
+        return _answer(getattr(owner.original_value, key))
+    elif key in _OF_INPUTS or key in _UNKNOWN:
+        _refuse(f"It uses a tensor's `{key}`.")
+    return usual(owner, name, *default)
+
+
+def _detached(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach()
+
+
+def _caller() -> str | None:
+    return unwrap(get_interpreterruntimectx().peek_frame_stack().globals).get("__name__")
+
+
+def _answer(value: Any) -> Any:
+    return interpreter_needs_wrap(lambda: value)()
+
+
+def _hasattr(usual: Callable[..., Any], observer: Observer, owner: Any, name: Any) -> Any:
+    observer.read(unwrap(name))
+    return (
+        _answer(hasattr(torch.Tensor, unwrap(name))) if isinstance(unwrap(owner), TensorProxy) else usual(owner, name)
+    )
+
+
+def _setattr(usual: Callable[..., Any], owner: Any, name: Any, value: Any) -> Any:
+    if isinstance(unwrap(owner), TensorProxy):
+        _refuse(f"It sets a tensor's `{unwrap(name)}`.")
+    return usual(owner, name, value)
+
+
+def _isinstance(usual: Callable[..., Any], value: Any, classes: Any) -> Any:
+    if isinstance(value.original_value, torch.Tensor):
+        return _answer(isinstance(value.original_value, unwrap(classes)))
+    if isinstance(unwrap(value), TensorProxy):
+        return _answer(issubclass(torch.Tensor, unwrap(classes)))
+    return usual(value, classes)
+
+
+def _call_module(observer: Observer, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+    with observer.inside(unwrap(module)):
+        return _interpret_call(nn.Module._call_impl, module, *args, **kwargs)
+
+
+def _enter_autocast(usual: Callable[..., Any], manager: Any) -> Any:
+    if unwrap(manager)._enabled:
+        _refuse("It turns autocast on, and Thunder would cast other ops than torch does.")
+    return usual(manager)
+
+
+def _lookaside(usual: Callable[..., Any], observer: Observer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    name, first = getattr(function, "__name__", ""), unwrap(args[0]) if args else None
+    owner = getattr(function, "__self__", first) if name == "apply" else None
+    if isinstance(owner, type) and issubclass(owner, torch.autograd.Function):
+        # Thunder would put the function's forward into the trace, and torch would then differentiate that.
+        skipped = int(owner is first and not hasattr(function, "__self__"))
+        return _as_lookaside(
+            lambda *args, **kwargs: observer.opaque(owner.__name__, owner.apply)(*args[skipped:], **kwargs)
+        )
+    found = usual(function, *args, **kwargs)
+    if found is None and is_opaque(function) and _changes_torch(function, name):
+        _refuse(f"It calls torch's `{getattr(function, '__qualname__', name)}`.")
+    return found and functools.partial(_in_torchs_terms, found)
+
+
+def _in_torchs_terms(lookaside: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    result = lookaside(*args, **kwargs)
+    is_thunders = isinstance(getattr(result, "value", None), thunder.dtypes.dtype | thunder.devices.Device)
+    return _answer(as_in_torch(result.value)) if is_thunders else result
+
+
+def _set_plainly(usual: Callable[..., Any], owner: Any, name: Any, value: Any) -> Any:
+    """Thunder would prepare the owner for its epilogue, and the prologue then fails where there is none."""
+    with replaced(jit_ext, "should_register_for_prologue", lambda *_: False):
+        return usual(owner, name, value)
+
+
+def _symbol_or_itself(observer: Observer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Thunder's symbols lack some of torch's arguments and cases, such as `enable_gqa` and the start of a cache."""
+    scopes = get_tracectx().scopes
+    depth, count = len(scopes), len(scopes[-1])
+    try:
+        return _torch_to_thunder_function_map[function](*args, **kwargs)
+    except (TypeError, IndexError, RuntimeError):
+        if function.__name__.endswith("_") or kwargs.get("inplace") or kwargs.get("out") is not None:
+            raise
+        del scopes[depth:], scopes[-1][count:]
+    return observer.opaque(function.__name__, function)(*args, **kwargs)
+
+
+def _as_lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
+    return jit_ext.ensure_recursive_proxies(
+        interpreter_needs_wrap(jit_ext.record_source_loc_in_symbol_header(function))
+    )
+
+
+def _is_usual(table: dict[Any, Any], function: Any) -> bool:
+    """Unlike `checkpoint`, which has a lookaside of its own."""
+    return getattr(table.get(function), "__code__", None) is table[torch.cat].__code__
+
+
+def _bind_copies(symbol: Symbol, usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """An op would keep the model's own list, and change with it."""
+    kwargs = {name: _copied(each) for name, each in kwargs.items()}
+    return usual(symbol, *map(_copied, args), **kwargs)
+
+
+def _copied(value: Any) -> Any:
+    return type(value)(map(_copied, value)) if type(value) in (list, tuple) else value
+
+
+def _note_copy(wrapped: Any, usual: Callable[..., None], copies: list[tuple[Any, Any]], proxy: Any) -> None:
+    if isinstance(wrapped.value, list | dict):
+        copies.append((wrapped.value, proxy))
+    usual(wrapped, proxy)
+
+
+def _results(observer: Observer, copies: list[tuple[Any, Any]], result: Any) -> tuple[Any, ...]:
+    """Once a container has been given to an op, the interpreter's writes go to a copy of it."""
+    for original, copy in copies:
+        original.clear()
+        (original.update if isinstance(original, dict) else original.extend)(copy)
+    return observer.results(unwrap(result))
+
+
+def _changes_torch(function: Any, name: str) -> bool:
+    owner = getattr(function, "__objclass__", None)
+    module = getattr(owner or function, "__module__", None) or ""
+    return module.partition(".")[0] == "torch" and not (
+        function in _VALUES or owner in _VALUES or _QUESTION.match(name)
+    )
+
+
+def _global(usual: Callable[..., Any], known: dict[Any, Any], namespace: Any, name: Any) -> Any:
+    """Thunder interprets a lambda for each lookup. Functions, classes and modules need that only once."""
+    table, key = unwrap(namespace), unwrap(name)
+    value, wrapped = known.get((id(table), key), (known, None))
+    if value is not table.get(key):
+        wrapped = usual(namespace, name)
+        if not isinstance(wrapped, INTERPRETER_SIGNALS) and isinstance(unwrap(wrapped), Callable | ModuleType):  # type: ignore[arg-type]
+            known[id(table), key] = table.get(key), wrapped
+    return wrapped
+
+
+@contextlib.contextmanager
+def _mended(observer: Observer) -> Iterator[None]:
+    table, partial = jit_ext._general_jit_lookaside_map, functools.partial
+    copies: list[tuple[Any, Any]] = []
+    symbols = (each for each, symbol in _torch_to_thunder_function_map.items() if isinstance(symbol, Symbol))
+    changes = {
+        **{
+            each: _as_lookaside(partial(_symbol_or_itself, observer, each))
+            for each in symbols
+            if _is_usual(table, each)
+        },
+        # Thunder's would write to a copy, for its epilogue.
+        **dict.fromkeys((dict.__setitem__, OrderedDict.__setitem__)),
+        getattr: partial(_getattr, table[getattr], observer),
+        hasattr: partial(_hasattr, table[hasattr], observer),
+        setattr: partial(_setattr, table[setattr]),
+        object.__setattr__: partial(_set_plainly, table[object.__setattr__]),
+        isinstance: partial(_isinstance, table[isinstance]),
+        nn.Module._wrapped_call_impl: partial(_call_module, observer),
+        torch.autocast.__enter__: partial(_enter_autocast, table[torch.autocast.__enter__]),
+        torch.inference_mode.__enter__: lambda _: _refuse("It enters inference mode. `torch.no_grad()` works."),
+    }
+    with (
+        replaced(jit_ext, "_general_jit_lookaside_map", table | changes),
+        replaced(jit_ext, "general_jit_lookaside", partial(_lookaside, jit_ext.general_jit_lookaside, observer)),
+        replaced(interpreter, "globals_lookup", partial(_global, interpreter.globals_lookup, {})),
+        replaced(Symbol, "bind", functools.partialmethod(_bind_copies, Symbol.bind)),
+        # It iterates over each argument of this class, even one whose `__init__` is yet to run.
+        replaced(jit_ext, "Sequence", (list, tuple)),
+        # Thunder's epilogue can rebuild few results and writes. The caller reads both from the objects themselves.
+        replaced(jit_ext, "process_recorded_modifications", lambda *_: None),
+        replaced(jit_ext, "build_value_from_wrapped", partial(_results, observer, copies)),
+        replaced(
+            WrappedValue, "register_proxy", functools.partialmethod(_note_copy, WrappedValue.register_proxy, copies)
+        ),
+    ):
+        yield
+
+
+def interpret(jitted: Any, args: Any, kwargs: Any, observer: Observer) -> tuple[TraceCtx, TraceCtx, TraceCtx]:
+    """The prologue, computation and epilogue of this call of `jitted`, before any transform."""
+    data, stats = thunder.compile_data(jitted), thunder.compile_stats(jitted)
+    data.is_grad_enabled = torch.is_grad_enabled()
+    try:
+        with _mended(observer), in_context(jitted):
+            return data.acquire_initial_trace(data.fn, args, kwargs, data, stats, data.executors_list[0])
+    except _Refusal as refusal:
+        raise refusal.args[0] from None
+
+
+def build(jitted: Any, traces: tuple[TraceCtx, TraceCtx, TraceCtx]) -> Any:
+    """Thunder's cache entry for them, with the transforms of `jitted` applied."""
+    data = thunder.compile_data(jitted)
+    with in_context(jitted):
+        return data.apply_transforms_and_build_cache_entry(data, thunder.compile_stats(jitted), _info(), *traces)
+
+
+def current_ops() -> list[Any]:
+    return get_tracectx().peek_scope()
+
+
+def _info() -> dict[str, Any]:
+    return {"default_dtype": torch.get_default_dtype(), "default_device": torch.get_default_device()}
+
+
+@contextlib.contextmanager
+def in_context(jitted: Any) -> Iterator[None]:
+    data, token = thunder.compile_data(jitted), thunder._cache_info_ctx.set(_info())
+    try:
+        with thunder.core.langctxs.langctx(data.langctx), compile_data_and_stats(data, thunder.compile_stats(jitted)):
+            yield
+    finally:
+        thunder._cache_info_ctx.reset(token)
+
+
+def blank_for(proxy: TensorProxy) -> torch.Tensor:
+    return torch.empty(proxy.shape, dtype=as_in_torch(proxy.dtype), device=as_in_torch(proxy.device))
+
+
+def proxy_for(tensor: torch.Tensor) -> TensorProxy:
+    return TensorProxy(
+        shape=tuple(tensor.shape), dtype=thunder_dtype(tensor.dtype), device=thunder_device(tensor.device)
+    )
+
+
+def has_own_gradient(symbol: Any, executors: Iterable[Any]) -> bool:
+    """Whether somebody has given a symbol of their own a rule. Thunder's own rules agree with torch's."""
+    if (getattr(symbol.meta, "__module__", None) or "").startswith(("thunder.", "tracefit.")):
+        return False
+    rules = (each.get_grad_transform(symbol) for each in (*executors, symbol.executor) if each is not None)
+    return symbol.id in _grad_fn_map or symbol.id in augmented_forward_impls or any(rules)

@@ -1,0 +1,74 @@
+"""What else `thunder.jit` was given: executors, and other people's transforms."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from thunder.core.trace import TraceCtx
+from thunder.core.transform_common import Transform
+from thunder.extend import Executor, FusionExecutor, get_all_executors, get_executor
+from thunder.transforms.cudagraph import CUDAGraphTransform
+
+from tracefit.capture.interpreted import Interpreter
+from tracefit.compat import module as thunder_module
+from tracefit.errors import TracefitError, listing
+from tracefit.transforms.fusion.kernels import Kernels
+from tracefit.transforms.requests import Request
+
+
+@dataclass(frozen=True)
+class Extensions:
+    """`finishers` are the transforms that work on final traces."""
+
+    interpreter: Interpreter | None = None
+    kernels: Kernels | None = None
+    finishers: Sequence[Transform] = ()
+    executors: Sequence[Executor] = ()
+
+    def finish(self, traces: list[TraceCtx]) -> None:
+        for each in self.finishers:
+            trace = each.transform_trace_post_optimization(traces[-1], executors_list=self.executors)
+            traces += [trace] * (trace is not traces[-1])
+
+
+def extensions_of(data: Any, is_function: bool) -> Extensions:
+    """`data` is Thunder's compile data."""
+    if given := thunder_module.unsupported_options(data):
+        raise TracefitError(f"tracefit's transforms do not support thunder.jit's {listing(given)}. Leave it out.")
+    foreign = [each for each in data.transforms if not isinstance(each, Request)]
+    for each in foreign:
+        if not isinstance(each, Transform):
+            hint = f"Write {each.__name__}(...)." if isinstance(each, type) else "Remove it."
+            raise TracefitError(f"`transforms` takes instances of thunder.Transform, not {each!r}. {hint}")
+        if isinstance(each, CUDAGraphTransform):
+            raise TracefitError("CUDAGraphTransform keeps the tensors that tracefit's traces must free. Remove it.")
+    rewriters = tuple(each for each in foreign if _has(each, "transform_traces_pre_prologue"))
+    chosen = thunder_module.chosen_executors(data)
+    interprets = is_function or bool(rewriters)
+    replacing = tuple(each for each in chosen if interprets and each._lookasides)
+    others = [each for each in chosen if each not in replacing]
+    return Extensions(
+        Interpreter(rewriters, replacing) if interprets else None,
+        Kernels(others) if others else None,
+        [each for each in foreign if _has(each, "transform_trace_post_optimization")],
+        data.executors_list,
+    )
+
+
+def refuse_missing_executor(transforms: Sequence[Any], executors: Sequence[Any]) -> None:
+    if not any(isinstance(each, Request) for each in transforms):
+        return
+    names = sorted(str(each.name) for each in get_all_executors() if isinstance(each, FusionExecutor))
+    for each in executors:
+        if each is None or (each == "nvfuser" and each not in names):  # Without it, `thunder.nvfuser_executor` is None.
+            raise TracefitError(
+                "The nvFuser executor is missing. It needs a GPU and `pip install 'tracefit[nvfuser]'`, which is for "
+                'torch 2.10. With any torch, use executors=["torchcompile"].'
+            )
+        if not (isinstance(each, Executor) or (isinstance(each, str) and get_executor(each))):
+            fusers = listing([f'"{name}"' for name in names])
+            raise TracefitError(f"`executors` is a list, and no executor is called {each!r}. These fuse: {fusers}.")
+
+
+def _has(transform: Transform, hook: str) -> bool:
+    return getattr(getattr(transform, hook), "__func__", None) is not getattr(Transform, hook)
