@@ -16,6 +16,8 @@ from tracefit.compat import collectives
 from tracefit.errors import TracefitError
 
 _FAILED = -1
+_DIGEST_TAG = 0x7D16
+_MOST_PEERS = 8  # Up to here a message to each rank is quicker than gloo's all-reduce.
 _SHARED = "_tracefit_shared_on"
 _SAME_BATCH = (
     "Tensor-parallel ranks each compute a part of one result, so give them the same batch, in the same mode, and "
@@ -137,10 +139,17 @@ class Ranks:
 
     def _digests(self, own: Sequence[int]) -> list[list[int]]:
         assert self._side is not None
-        digests = torch.zeros(self._side.size(), len(own), dtype=torch.int64, device="cpu")
-        digests.numpy()[self._side.rank()] = own
+        side, rank, count = self._side, self._side.rank(), self._side.size()
+        digests = torch.zeros(count, len(own), dtype=torch.int64, device="cpu")
+        digests.numpy()[rank] = own
         with lost_contact():
-            dist.all_reduce(digests, group=self._side)
+            if count > _MOST_PEERS:
+                dist.all_reduce(digests, group=side)
+            else:
+                rows, peers = digests.unbind(), [peer for peer in range(count) if peer != rank]
+                works = [side.recv([rows[peer]], peer, _DIGEST_TAG) for peer in peers]
+                for work in [*(side.send([rows[rank]], peer, _DIGEST_TAG) for peer in peers), *works]:
+                    work.wait()
         return digests.tolist()
 
     def _details(self, own: object) -> dict[int, Any]:

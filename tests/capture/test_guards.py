@@ -2,10 +2,12 @@
 
 import contextlib
 import contextvars
+import gc
 import os
 import sys
 import threading
 import types
+import weakref
 
 import pytest
 import thunder
@@ -246,3 +248,21 @@ def test_a_write_reaches_the_callers_tensor_only_if_it_would_in_eager(copy):
         return wide, narrow
 
     assert_same_step(*pair(block(lambda self, x: self.linear(copy(x).mul_(2).clone()))), run)
+
+
+def test_an_attribute_that_comes_and_goes_needs_two_compiles():
+    eager, jitted = pair(block(lambda self, x: self.linear(x) * (self.scales or [1])[0], scales=None))
+    for scales in ([2], None, [2], None, [2]):
+        eager.blocks[0].scales = jitted.blocks[0].scales = scales
+        assert_same_step(eager, jitted, backward_on(rows()))
+    assert thunder.cache_misses(jitted) == 2
+
+
+def test_a_guard_keeps_no_module_alive():
+    jitted = jit(block(lambda self, x: self.linear(x)))
+    for _ in range(2):
+        backward_on(rows())(jitted)
+    weight = weakref.ref(jitted.blocks[0].linear.weight)
+    jitted.blocks[0].linear = nn.Linear(4, 4)
+    gc.collect()
+    assert weight() is None

@@ -13,6 +13,7 @@ from tracefit.capture.joint import Capture, capture
 from tracefit.capture.signature import as_captured, gaps, is_traceable, switches
 from tracefit.capture.state import State, join
 from tracefit.capture.tracing import Options
+from tracefit.capture.tree import Tree
 from tracefit.compat import transformers
 from tracefit.errors import TracefitError
 
@@ -93,6 +94,7 @@ class Cache(Generic[T]):
     def __init__(self, options: Options) -> None:
         self._options = options
         self._entries: list[_Entry[T]] = []
+        self._trees: dict[tuple[str, ...], Tree | None] = {}
         self._clock = itertools.count()
         self._compiles = 0
         self._seen: dict[str, tuple[int, ...]] = {}
@@ -100,12 +102,19 @@ class Cache(Generic[T]):
         self._symbolic_works = options.interpreter is None  # Thunder's proxies have fixed sizes.
 
     def find(self, roots: dict[str, Any]) -> tuple[T, State] | None:
+        if (found := self._find(roots)) is None and self._trees:
+            self._trees.clear()  # An earlier tree can have a leaf where a new one has a plain value or a module.
+            found = self._find(roots)
+        return found
+
+    def _find(self, roots: dict[str, Any]) -> tuple[T, State] | None:
         now = switches()
         states: dict[tuple[str, ...], State] = {}
         for entry in self._entries:
             attributes = entry.guard.attributes
             if attributes not in states:
-                states[attributes] = State(roots, attributes)
+                states[attributes] = State(roots, attributes, tree=self._trees.get(attributes))
+                self._trees[attributes] = states[attributes].tree
             if entry.guard.objection(states[attributes], now) is None:
                 entry.last_use = next(self._clock)
                 return entry.compiled, states[attributes]

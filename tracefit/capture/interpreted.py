@@ -27,6 +27,7 @@ from tracefit.capture.stores import Contents, Store, changes_between
 from tracefit.compat import fake, functional, interpreter
 from tracefit.errors import TracefitError, listing
 from tracefit.ir import Call, Origin, tag_of
+from tracefit.progress import stage
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Interpretation:
             with functional.without_callers_hooks(), self._state.restoring():
                 self._state.substitute(functools.partial(self._blank, fake.plain_mode()))
                 self._before = [store.read() for store in self._state.stores]
-                with self.inside(entry):
+                with self.inside(entry), stage(self._progress):
                     traces = interpreter.interpret(jitted, self._roots["args"], self._roots["kwargs"], self)
                 self._placer.note(traces[1], Origin((Call(origins.name_of(entry) or "", -1),)))
         except Exception as error:
@@ -88,6 +89,9 @@ class Interpretation:
             store.write(changes)
         State({"result": (box := [self._result]), **self._roots}).substitute(lambda x: _real(x, new), _FOREIGN)
         return box[0]
+
+    def _progress(self) -> str:
+        return "interpreting " + ascii(Origin(tuple(self._calls)).block or "the call").strip("'")
 
     def read(self, name: str) -> None:
         self.attributes.add(name)

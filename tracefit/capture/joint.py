@@ -25,7 +25,7 @@ from tracefit.capture.loss import Chunker
 from tracefit.capture.origins import Origins, last_model_line
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.signature import gaps
-from tracefit.capture.state import State
+from tracefit.capture.state import State, join
 from tracefit.capture.tracing import Input, Options, Traced, trace_call
 from tracefit.capture.values import ValueGuard
 from tracefit.compat import functional, symbolic
@@ -34,6 +34,7 @@ from tracefit.executors import sizes
 from tracefit.executors.aten import operator_for
 from tracefit.executors.autograd import Output
 from tracefit.ir import Tag, Tensor, Value, make_trace, needed_for, normal, proxies_in, substitute, with_inputs
+from tracefit.progress import stage
 
 _STACK = "\nException raised from"  # What follows is a C++ stack.
 _BRANCH = (
@@ -77,7 +78,12 @@ def capture(
     chunker = Chunker(recorder) if options.chunks_loss else None
     grad_enabled = torch.is_grad_enabled()
     try:
-        with functional.without_callers_hooks(), torch.inference_mode(False), torch.set_grad_enabled(grad_enabled):
+        with (
+            stage(recorder.progress),
+            functional.without_callers_hooks(),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(grad_enabled),
+        ):
             traced = trace_call(roots, varying, with_gaps, recorder, origins, mode, chunker, options)
     except Exception as error:
         raise _refusal(roots["self"], error, options) from error
@@ -108,7 +114,7 @@ def capture(
         symbols,
         recorder.symbols.bounds(),
         sizes.predicate(guards, list(symbols)),
-        traced.value_guards,
+        [guard for guard in traced.value_guards if guard.inputs],  # The others cannot fail.
         traced.epilogue.located_in(state),
         len(traced.outputs),
         traced.differentiable_outputs if any(each.gradient is not None for each in inputs) else (),
@@ -203,6 +209,6 @@ def _check_no_iterators(model: torch.nn.Module, state: State) -> None:
             if isinstance(value, Iterator) and not hasattr(value, "write"):
                 raise _cannot_capture(
                     model,
-                    f"{path}.{key}",
+                    join(path, key),
                     "It reads an iterator, and a trace would repeat one item. Pass the item as an argument.",
                 )

@@ -20,7 +20,7 @@ from tracefit.errors import TracefitError
 from tracefit.executors import sizes
 from tracefit.executors.aten import blank_like, operator_for
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Names, Origin, Tag, Tensor, Value
+from tracefit.ir import Names, Origin, Tag, Tensor, Value, origin_of
 
 aten = torch.ops.aten
 
@@ -56,6 +56,12 @@ class Recorder:
         self.mode.listener = None
         self._proxies.clear()
         self.locate, self.read = self._in_forward, lambda op: None
+
+    def progress(self) -> str:
+        if not self.ops:
+            return "capturing"
+        last, module = self.ops[-1], origin_of(self.ops[-1]).block or "the model"
+        return f"capturing the {'backward' if Tag.BACKWARD in last.tags else 'forward'} of {module!a}".replace("'", "")
 
     def last_line(self) -> Line | None:
         return self._line

@@ -6,6 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as torch_module
 
+from tracefit.compat import engine
 from tracefit.compat.fake import storage_id
 
 _GLOBAL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
@@ -16,9 +17,13 @@ def is_traceable(tensor: torch.Tensor) -> bool:
     if isinstance(tensor, DTensor):
         return True
     cls = type(tensor)
-    plain = cls is torch.Tensor or (
-        cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and cls.__torch_function__ is torch.nn.Parameter.__torch_function__
+    plain = (
+        cls is torch.nn.Parameter
+        or cls is torch.Tensor
+        or (
+            cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+            and cls.__torch_function__ is torch.nn.Parameter.__torch_function__
+        )
     )
     return plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
@@ -81,7 +86,7 @@ def switches() -> dict[str, Any]:
             for device in ("cpu", "cuda")
         ],
         "the default dtype": torch.get_default_dtype(),
-        "the default device": torch.get_default_device(),
+        "the default device": engine.default_device(),
         "deterministic mode": torch.are_deterministic_algorithms_enabled(),
         "the enabled backends": (backends.cudnn.enabled, backends.mkldnn.enabled, backends.mha.get_fastpath_enabled()),
         "the attention kernels": (

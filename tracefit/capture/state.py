@@ -9,6 +9,7 @@ import argparse
 import contextlib
 import copyreg
 import functools
+import itertools
 import os
 import sys
 import threading
@@ -27,9 +28,10 @@ from torch import nn
 from tracefit.capture.code import is_users_file, is_users_module, names_in
 from tracefit.capture.signature import global_hooks, tensor_signature
 from tracefit.capture.stores import Contents, Elements, Fields, Items, Store, changes_between
+from tracefit.capture.tree import REGISTRIES, Tree, is_plain_module
 
-REGISTRIES = ("_parameters", "_buffers", "_modules")
 _CALLED_BY_PYTHON = ("__call__", "__getattr__", "__getitem__")
+_OWN_TOKENS = frozenset({type(None), bool, str})
 _CONTAINERS = frozenset({dict, OrderedDict, set})
 _PLAIN_HOLDERS = (nn.Module, SimpleNamespace, argparse.Namespace, UserDict, UserList, threading.local)
 _TORCH_HOLDERS = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.optim.")
@@ -50,7 +52,7 @@ class _Kind(Enum):
 
     DICT = 0
     TENSOR = 1
-    MODULE = 2
+    FUNCTION = 2
     OTHER = 3
 
 
@@ -58,9 +60,7 @@ class _Kind(Enum):
 def _kind_of(cls: type) -> _Kind:
     if cls is dict or cls is OrderedDict:
         return _Kind.DICT
-    return (
-        _Kind.TENSOR if issubclass(cls, torch.Tensor) else _Kind.MODULE if issubclass(cls, nn.Module) else _Kind.OTHER
-    )
+    return _Kind.TENSOR if issubclass(cls, torch.Tensor) else _Kind.FUNCTION if cls is FunctionType else _Kind.OTHER
 
 
 def _slots(cls: type) -> list[str]:
@@ -81,10 +81,18 @@ class State:
     """`attributes` limits the walk to module attributes of these names; None follows all of them.
 
     Without `code`, the walk only looks for the tensors that the roots hold, and its `key` means nothing.
-    With `attributes` it serves a guard and runs before every call, so empty containers get no store.
+    With `attributes` it serves a guard and runs before every call. So empty containers get no store, and the modules
+    are found by a `tree`, which may be an earlier walk's. Such a walk cannot `substitute` or restore.
     """
 
-    def __init__(self, roots: dict[str, Any], attributes: tuple[str, ...] | None = None, *, code: bool = True) -> None:
+    def __init__(
+        self,
+        roots: dict[str, Any],
+        attributes: tuple[str, ...] | None = None,
+        *,
+        code: bool = True,
+        tree: Tree | None = None,
+    ) -> None:
         self._follows_code, self._watches_empty = code, code and attributes is None
         self.tensors: list[torch.Tensor] = []
         self.tensor_paths: list[str] = []
@@ -101,6 +109,10 @@ class State:
         self._mentioned: dict[str, None] = {}
         self.arrays: list[tuple[str, numpy.ndarray]] = []
 
+        self.tree: Tree | None = None
+
+        if attributes is not None and is_plain_module(roots["self"]):
+            self._start_from_tree(roots["self"], attributes, tree)
         self._add(Items(roots), "")
         if code and any(global_hooks()):
             self._add(Items({"hooks": global_hooks()}), "the global module")
@@ -108,10 +120,25 @@ class State:
         for store, path in zip(self.stores, self.store_paths, strict=True):  # Both grow as the loop runs.
             contents = store.read()
             self.contents.append(contents)
-            tokens = {key: token(value, path, key) for key, value in contents.items()}
+            tokens = {key: x if type(x) in _OWN_TOKENS else token(x, path, key) for key, x in contents.items()}
             if type(store) is Items and store.names is None and path != "kwargs":
                 tokens[Items] = tuple(contents)  # Dicts compare equal in any order, but code can see the order.
             self.key.append(tokens)
+        if self.tree is not None:
+            self.key[0] = self.tree.key
+
+    def _start_from_tree(self, root: nn.Module, attributes: tuple[str, ...], tree: Tree | None) -> None:
+        if (visit := None if tree is None else tree.visit(root)) is None:
+            visit = (tree := Tree(root, attributes)).visit(root)
+        assert visit is not None and tree is not None
+        self.tree, self.objects = tree, visit.objects
+        self.position = dict(zip(map(id, visit.objects), itertools.count()))
+        if len(self.position) < len(self.objects):
+            visit.leaves["what modules share"] = tuple(self.position[id(each)] for each in self.objects)
+        self._add(Items({}), "")  # Its place in the key is the tree's.
+        self._add(Items(visit.leaves), "")
+        for each in tree.users_classes:
+            self._class(each, attributes)
 
     def _add(self, store: Store, path: str) -> None:
         self.stores.append(store)
@@ -126,7 +153,7 @@ class State:
 
     def _token(self, value: Any, parent: str, key: Any) -> Any:
         cls: Any = type(value)
-        if value is None or cls is bool or cls is str:
+        if cls in _OWN_TOKENS:
             return value
         if cls is int:
             return cls, value
@@ -162,7 +189,7 @@ class State:
             if vars(value):
                 self._add_dict(vars(value), None, path)
             return tensor_signature(value)
-        if isinstance(value, FunctionType):
+        if kind is _Kind.FUNCTION:
             return self._function(value, path)
         if isinstance(value, type):
             self._class(value, None)

@@ -7,6 +7,8 @@ from typing import Any
 
 import torch
 
+_CPU = torch.device("cpu")
+
 
 def current_run() -> int:
     return torch._C._current_graph_task_id()
@@ -14,6 +16,11 @@ def current_run() -> int:
 
 def in_forward_mode() -> bool:
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
+
+
+def default_device() -> torch.device:
+    """Only a mode can change it, and torch's own function is slow."""
+    return torch.get_default_device() if torch._C._len_torch_function_stack() else _CPU
 
 
 def move_hooks(old: Any, new: Any) -> None:

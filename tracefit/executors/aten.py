@@ -50,11 +50,25 @@ _COMPACT: dict[OpOverload, Callable[..., torch.Tensor]] = {
     aten.diagonal_scatter.default: functools.partial(_scatter, aten.diagonal.default),
 }
 
+# Called through `torch.ops`, a small op takes twice as long as through these, which take the same arguments.
+_BINDINGS: dict[OpOverload, Callable[..., Any]] = {
+    **{getattr(aten, x).default: getattr(torch, x) for x in ("mm", "bmm", "addmm", "t", "unsqueeze", "reshape", "cat")},
+    **{getattr(aten, x).default: getattr(torch, x) for x in ("neg", "rsqrt", "tanh", "sigmoid", "permute", "clone")},
+    **{getattr(aten, x).Tensor: getattr(torch, x) for x in ("add", "sub", "mul", "div")},
+    **{getattr(aten, x).Scalar: getattr(torch, x) for x in ("mul", "div")},
+    aten.transpose.int: torch.transpose,
+    aten.expand.default: torch.Tensor.expand,
+    aten.pow.Tensor_Scalar: torch.pow,
+    aten.mean.dim: torch.mean,
+    aten.sum.dim_IntList: torch.sum,
+}
+
 
 @functools.cache
 def operator_for(overload: OpOverload) -> Operator:
     """`aten.add.Tensor` is called `aten_add_Tensor` in a trace."""
-    function = _COMPACT.get(overload) or _RUN_AS.get(overload, overload)._op
+    runs = _RUN_AS.get(overload, overload)
+    function = _COMPACT.get(runs) or _BINDINGS.get(runs) or runs._op
     if overload.overloadpacket in IN_PLACE_DRAWS:
         function = functools.partial(_on_new_tensor, function)
     operator = Operator(str(overload).removesuffix(".default").replace(".", "_"), function)
@@ -96,7 +110,7 @@ WRITES_TO = {
 def writing_operator(overload: OpOverload) -> Operator:
     """Its first argument is the tensor to write to."""
     name = WRITES_TO[overload]
-    function = getattr(overload.overloadpacket, name)._op
+    function = _BINDINGS.get(overload) or getattr(overload.overloadpacket, name)._op
 
     def write(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return function(*args, **kwargs, **{name: target})

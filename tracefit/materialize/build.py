@@ -13,9 +13,9 @@ from tracefit.errors import TracefitError
 from tracefit.executors.collectives import from_first_rank
 from tracefit.executors.offload.tier import Tier
 from tracefit.materialize.formats.stored import Box, cut
-from tracefit.materialize.progress import progress
 from tracefit.materialize.slots import Slot
 from tracefit.materialize.source import Source
+from tracefit.progress import progress
 from tracefit.transforms.sharding.layout import Layout
 
 # Parameters that have been replaced, but that someone still holds.
@@ -30,7 +30,7 @@ def build(
     stored = [slot for slot in slots if source.is_stored(slot)]
     made = [slot for slot in slots if source.is_initialised(slot)]
     total = sum(slot.tensor.nbytes for slot in (*stored, *made))
-    with torch.no_grad(), progress("Loading" if stored else "Initialising", total, layout) as bar:
+    with torch.no_grad(), progress("Loading" if stored else "Initialising", total, layout.is_first) as bar:
         with layout.ranks.together():
             for slot in stored:
                 tier = tiers.get(slot.name)

@@ -20,9 +20,9 @@ from tracefit.compat import peft, pretrained
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.companions import tokenizer_files, tokenizer_files_in
 from tracefit.materialize.formats.safetensor import SINGLE, Writer
-from tracefit.materialize.progress import progress
 from tracefit.materialize.save import as_folder, sync, writing_to
 from tracefit.materialize.state_dict import original, whole
+from tracefit.progress import progress
 from tracefit.ranks import Claim
 from tracefit.transforms.sharding.layout import Layout
 
@@ -49,7 +49,7 @@ def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = Fa
         parts = contents.parts(layout)
         wholes: dict[int, torch.Tensor] = {}
         total = sum(tensor.nbytes for part in parts for tensor in part.needs)
-        with progress("Exporting", total, layout) as bar, torch.no_grad():
+        with progress("Exporting", total, layout.is_first) as bar, torch.no_grad():
             for part in parts:
                 wholes.update((id(tensor), whole(tensor, layout)) for tensor in part.needs)
                 with layout.ranks.together(), writing_to(path):

@@ -11,6 +11,7 @@ from tracefit.executors import unsynced
 from tracefit.executors.collectives import is_collective
 from tracefit.executors.lockstep import in_lockstep
 from tracefit.ir import Cargo, Random, ops_of, origin_of, results_of, tag_of
+from tracefit.progress import stage
 from tracefit.ranks import Claim, Ranks
 from tracefit.transforms.extensions import Extensions
 from tracefit.transforms.free import del_last_used
@@ -36,6 +37,10 @@ class Finishing:
 
     def __call__(self, what: str, earlier: Sequence[TraceCtx], own: Sequence[TraceCtx]) -> Compiled:
         """The `earlier` traces have been verified."""
+        with stage(lambda: "writing code"):
+            return self._compiled(what, earlier, own)
+
+    def _compiled(self, what: str, earlier: Sequence[TraceCtx], own: Sequence[TraceCtx]) -> Compiled:
         traces = [*own, del_last_used(own[-1])]
         verify_all(traces)
         last, ops = traces[-1], ops_of(traces[-1])

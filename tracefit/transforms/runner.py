@@ -13,12 +13,14 @@ from torch import nn
 
 from tracefit.capture.cache import Cache
 from tracefit.capture.joint import Capture
+from tracefit.capture.state import State
 from tracefit.capture.tracing import Options
 from tracefit.compat import engine
 from tracefit.errors import TracefitError, listing
 from tracefit.executors import unsynced
 from tracefit.executors.step import Step
 from tracefit.executors.unsynced import Sync
+from tracefit.progress import compiling
 from tracefit.ranks import Claim
 from tracefit.transforms.extensions import Extensions
 from tracefit.transforms.finish import Finishing
@@ -113,6 +115,17 @@ class Runner:
         return generate(self, self._model, *args, **kwargs)
 
     def call(self, submodule: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with contextlib.ExitStack() as waiting:
+            state, step, run = self._prepare(submodule, args, kwargs, waiting)
+            self._last, forward, stats = run, run.program.forward(run.situation), self._stats
+            stats.last_traces, stats.last_computation = forward.traces, forward.function
+            stats.last_backward_traces = run.program.backward(run.situation).traces if step.is_differentiable else []
+        self.axis.share_generators(forward.draws)
+        return step(state, forward.function, functools.partial(self._backward, step, run))
+
+    def _prepare(
+        self, submodule: str, args: tuple[Any, ...], kwargs: dict[str, Any], waiting: contextlib.ExitStack
+    ) -> tuple[State, Step, _Run]:
         stats, ranks = self._stats, self._ranks
         stats.calls += 1
         roots = {"self": self._model, "entry": submodule, "args": args, "kwargs": kwargs}
@@ -122,6 +135,7 @@ class Runner:
             if (found := self._cache.find(roots)) is None:
                 stats.cache_misses += 1
                 self.before_compile()
+                waiting.enter_context(compiling(type(self._model).__name__, self.layout.is_first))
                 found = self._cache.add(roots, self._compile)
             else:
                 stats.cache_hits += 1
@@ -143,12 +157,7 @@ class Runner:
             with ranks.together(_ADVICE) as vote:
                 run = _Run(plans.program(situation, agreed), situation, plans)
                 vote.claim = run.program.forward(situation).claim
-
-        self._last, forward = run, run.program.forward(situation)
-        stats.last_traces, stats.last_computation = forward.traces, forward.function
-        stats.last_backward_traces = run.program.backward(situation).traces if step.is_differentiable else []
-        self.axis.share_generators(forward.draws)
-        return step(state, forward.function, functools.partial(self._backward, step, run))
+        return state, step, run
 
     def _compile(self, captured: Capture) -> _Entry:
         earlier = captured.trace

@@ -3,8 +3,9 @@
 Runs that differ only in their names share a kernel, so a model's repeated blocks are compiled once.
 """
 
+import os
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
 import thunder
@@ -24,6 +25,7 @@ from tracefit.errors import TracefitError, listing
 from tracefit.executors.aten import pure_form
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Tag, Tensor, must_run, substitute
+from tracefit.progress import compiling, stage
 from tracefit.transforms.fusion.lower import RULES, SYMBOLS, laid_out
 
 
@@ -90,7 +92,21 @@ class Kernels:
         if not taken:
             return None
         name = re.sub(r"\d+$|\W", "", taken[0].name) + str(sum(each is not None for each in self._made.values()))
-        return Operator(name, trace.python_callable(include_decorators=False), stands_for=taken[0])
+        return Operator(name, _Kernel(name, trace.python_callable(include_decorators=False)), stands_for=taken[0])
+
+
+class _Kernel:
+    """Executors compile at the first call."""
+
+    def __init__(self, name: str, function: Callable[..., Any]) -> None:
+        self._name, self._function, self._is_new = name, function, True
+
+    def __call__(self, *inputs: torch.Tensor) -> Any:
+        if not self._is_new:
+            return self._function(*inputs)
+        self._is_new = False
+        with compiling(self._name, os.environ.get("RANK", "0") == "0", 2), stage(lambda: "making a kernel"):
+            return self._function(*inputs)
 
 
 def _inputs_of(ops: Sequence[BoundSymbol]) -> list[Tensor]:

@@ -1,0 +1,60 @@
+"""Progress on the first rank's standard error. TQDM_DISABLE=1 hides it."""
+
+import contextlib
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+
+from tqdm import tqdm
+
+QUIET_SECONDS = 10.0
+
+
+class _Bar(tqdm):
+    monitor_interval = 0  # No thread of its own.
+
+
+_Bar.set_lock(threading.RLock())  # The default lock spans processes, and outlives a rank that is killed.
+_stages: ContextVar[list[Callable[[], str]] | None] = ContextVar("stages", default=None)
+
+
+def progress(what: str, total_bytes: int, is_first: bool) -> tqdm:
+    hidden = {} if is_first and total_bytes else {"disable": True}  # Left unset, TQDM_DISABLE decides.
+    return _Bar(desc=what, total=total_bytes, unit="B", unit_scale=True, unit_divisor=1024, **hidden)
+
+
+@contextlib.contextmanager
+def compiling(name: str, is_first: bool, quiet_seconds: float | None = None) -> Iterator[None]:
+    """Once the block has taken long, a line shows its time and its `stage`."""
+    if not is_first or _stages.get() is not None:
+        yield
+        return
+    stages: list[Callable[[], str]] = [lambda: "planning"]
+    done, token = threading.Event(), _stages.set(stages)
+
+    def show() -> None:
+        with _Bar(
+            bar_format="{desc} [{elapsed}]", delay=quiet_seconds or QUIET_SECONDS, leave=False, miniters=0
+        ) as bar:
+            while not done.wait(min(1, QUIET_SECONDS)):
+                bar.set_description_str(f"Compiling {name}: {stages[-1]()}", refresh=False)
+                bar.update(0)
+
+    (thread := threading.Thread(target=show, daemon=True)).start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join()
+        _stages.reset(token)
+
+
+@contextlib.contextmanager
+def stage(describe: Callable[[], str]) -> Iterator[None]:
+    """`describe` is called from another thread."""
+    stages = _stages.get() or []
+    stages.append(describe)
+    try:
+        yield
+    finally:
+        stages.pop()
