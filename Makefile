@@ -1,33 +1,42 @@
 PYTHON ?= python3
-# The torch that the tests and figures are for. Override it to try another: make test TORCH=torch==2.11.0
+# The torch that the figures are for. Override it to try another: make test TORCH=torch==2.11.0
 TORCH ?= torch==2.13.0
+TRANSFORMERS ?= transformers
+VENV ?= .venv
 RANKS ?= 2
 BUDGET ?= 1.25GiB
-BIN = .venv/bin
+BIN = $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test test-oldest test-newest lint bench
 
-demo: .venv/installed
+demo: $(VENV)/installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py --budget $(BUDGET) $(ARGS)
 
-test: .venv/installed
+test: $(VENV)/installed
 	$(BIN)/pytest -n 2 $(ARGS)
 
-lint: .venv/installed
+# The two ends of the `tested` range in pyproject.toml. Each installs several GB.
+test-oldest:
+	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.10.0 TRANSFORMERS=transformers==5.0.0
+
+test-newest:
+	$(MAKE) test VENV=.venv-newest TORCH='torch==2.14.*' TRANSFORMERS='transformers==5.27.*'
+
+lint: $(VENV)/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
-bench: .venv/installed
+bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.fit
-	$(BIN)/python -m benchmarks.planning
+	for name in planning fusion compile overhead; do $(BIN)/python -m benchmarks.$$name || exit; done
 	for n in 1 2 4; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$n -m benchmarks.fsdp || exit; done
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.parallel
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.offload
 
-.venv/installed: pyproject.toml tracefit/compat/startup.pth
-	$(PYTHON) -m venv .venv
+$(VENV)/installed: pyproject.toml tracefit/compat/startup.pth
+	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet '$(TORCH)'
-	$(BIN)/pip install --quiet --editable '.[hf,dev]'
+	$(BIN)/pip install --quiet --editable '.[hf,dev]' '$(TRANSFORMERS)'
 	touch $@
