@@ -7,6 +7,7 @@ from tracefit.materialize.load import load
 from tracefit.materialize.record import meta_init
 from tracefit.materialize.save import save
 from tracefit.materialize.state_dict import full_state_dict
+from tracefit.report.dry_run import plan
 from tracefit.report.explain import explain
 from tracefit.transforms.install import hook_into_jit as _hook_into_jit
 from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, Rematerialize, TensorParallel
@@ -30,5 +31,6 @@ __all__ = [
     "full_state_dict",
     "load",
     "meta_init",
+    "plan",
     "save",
 ]

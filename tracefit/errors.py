@@ -12,3 +12,8 @@ def listing(names: Iterable[object], most: int = 8) -> str:
     texts = [str(name) for name in names]
     rest = f" and {len(texts) - most} more" if len(texts) > most else ""
     return ", ".join(texts[:most]) + rest
+
+
+def printable(name: str) -> str:
+    """A name is the user's text: it must not be able to start a line, or to steer a terminal."""
+    return name if name.isprintable() else ascii(name)

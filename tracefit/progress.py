@@ -1,6 +1,7 @@
 """Progress on the first rank's standard error. TQDM_DISABLE=1 hides it."""
 
 import contextlib
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -30,13 +31,12 @@ def compiling(name: str, is_first: bool, quiet_seconds: float | None = None) -> 
         yield
         return
     stages: list[Callable[[], str]] = [lambda: "planning"]
+    quiet = quiet_seconds or QUIET_SECONDS
     done, token = threading.Event(), _stages.set(stages)
 
     def show() -> None:
-        with _Bar(
-            bar_format="{desc} [{elapsed}]", delay=quiet_seconds or QUIET_SECONDS, leave=False, miniters=0
-        ) as bar:
-            while not done.wait(min(1, QUIET_SECONDS)):
+        with _Bar(bar_format="{desc} [{elapsed}]", delay=quiet, leave=False, miniters=0) as bar:
+            while not done.wait(min(1 if sys.stderr.isatty() else 10, quiet)):
                 bar.set_description_str(f"Compiling {name}: {stages[-1]()}", refresh=False)
                 bar.update(0)
 

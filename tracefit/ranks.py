@@ -89,7 +89,7 @@ class Ranks:
         grid = grid or [range(self.count)]
         self._teams = [range(self.count)], grid, list(zip(*grid, strict=True))  # For each part of a claim.
         self.leader = next(team[0] for team in self._teams[2] if self.rank in team)  # The first on its tensor axis.
-        if group is not None and self.count > 1:
+        if isinstance(group, dist.ProcessGroup) and self.count > 1:  # A dry run's groups are not.
             if dist.get_backend(group) != "gloo" and group not in self._side_groups:
                 members = dist.get_process_group_ranks(group)
                 with lost_contact():

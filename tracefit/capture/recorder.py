@@ -16,7 +16,7 @@ from tracefit.capture.origins import Line, Origins
 from tracefit.compat import fake, symbolic
 from tracefit.compat.functional import IN_PLACE_DRAWS
 from tracefit.compat.symbolic import Symbolic
-from tracefit.errors import TracefitError
+from tracefit.errors import TracefitError, printable
 from tracefit.executors import sizes
 from tracefit.executors.aten import blank_like, operator_for
 from tracefit.executors.symbols import Operator
@@ -61,7 +61,7 @@ class Recorder:
         if not self.ops:
             return "capturing"
         last, module = self.ops[-1], origin_of(self.ops[-1]).block or "the model"
-        return f"capturing the {'backward' if Tag.BACKWARD in last.tags else 'forward'} of {module!a}".replace("'", "")
+        return f"capturing the {'backward' if Tag.BACKWARD in last.tags else 'forward'} of {printable(module)}"
 
     def last_line(self) -> Line | None:
         return self._line

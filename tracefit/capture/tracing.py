@@ -39,6 +39,7 @@ class Options:
     param_dtype: torch.dtype | None = None
     param_device: torch.device | None = None  # Where offloaded parameters are used.
     survey_on: torch.device | None = None  # Forward alone, as if all tensors were there, for a trace that never runs.
+    dry_run_on: torch.device | None = None  # The same with the backward pass.
     interpreter: Interpreter | None = None
 
 
@@ -109,7 +110,7 @@ def trace_call(
                 varying.get(path, ()),
                 path in with_gaps,
                 dtypes.get(id(tensor)),
-                options.survey_on or devices.get(id(tensor)),
+                options.survey_on or options.dry_run_on or devices.get(id(tensor)),
             )
             for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
             if is_traceable(tensor)

@@ -2,10 +2,12 @@
 
 import contextlib
 import functools
-from collections.abc import Sequence
+import math
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.experimental import implicit_replication
@@ -64,3 +66,31 @@ def _on_local_tensors(op_call: Any, args: Any, kwargs: Any) -> None:
 def _increment_versions(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     stepped = (each for group in optimizer.param_groups for each in group["params"] if each.grad is not None)
     torch.autograd.graph.increment_version([each for each in stepped if isinstance(each, DTensor)])
+
+
+class SimulatedGroup:
+    """All that the passes ask a process group, as its first rank."""
+
+    def __init__(self, size: int) -> None:
+        self._size = size
+
+    def size(self) -> int:
+        return self._size
+
+    def rank(self) -> int:
+        return 0
+
+
+class SimulatedMesh(DeviceMesh):
+    """torch makes a mesh without process groups only through these private arguments."""
+
+    def __init__(self, device_type: str, sizes: Mapping[str, int]) -> None:
+        ranks = torch.arange(math.prod(sizes.values()), device="cpu").view(*sizes.values())
+        super().__init__(device_type, ranks, mesh_dim_names=tuple(sizes), _init_backend=False, _rank=0)
+        self._groups = [*map(SimulatedGroup, sizes.values())]
+
+    def get_group(self, mesh_dim: Any = None) -> Any:
+        return self._groups[mesh_dim or 0]
+
+    def get_coordinate(self) -> Any:
+        return (0,) * self.ndim

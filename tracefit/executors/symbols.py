@@ -10,6 +10,7 @@ from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.extend import OperatorExecutor, register_executor
 
 from tracefit.compat.bound import Bound
+from tracefit.errors import printable
 from tracefit.ir import Fused, Tag, is_view, origin_of, tag_of
 
 executor = OperatorExecutor("tracefit")
@@ -64,21 +65,20 @@ def comment(op: BoundSymbol) -> str:
     if fused := tag_of(op, Fused):
         notes.append(" ".join(each.sym.name.removeprefix("aten_") for each in fused.ops if not is_view(each)))
     if module := origin_of(op).module:
-        # A module's name is the user's text: it must not be able to end the comment.
-        notes.append(f"in {module if module.isprintable() else ascii(module)}")
+        notes.append(f"in {printable(module)}")
     if Tag.RECOMPUTED in op.tags:
         notes.append("recomputed")
     return f"  # {', '.join(notes)}" if notes else ""
 
 
 def _print_call(op: BoundSymbol, outputs: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> str:
-    texts = [_print_value(value, printable) for value, printable in zip(op.args, args, strict=True)]
+    texts = [_print_value(value, shown) for value, shown in zip(op.args, args, strict=True)]
     texts += [f"{name}={_print_value(value, kwargs[name])}" for name, value in op.kwargs.items()]
     target = f"{prettyprint(outputs, literals_as_underscores=True)} = " if op.flat_proxy_outs else ""
     return f"{target}{op.sym.name}({', '.join(texts)}){comment(op)}"
 
 
-def _print_value(value: Any, printable: Any) -> str:
+def _print_value(value: Any, shown: Any) -> str:
     if isinstance(value, Named):
         return value.name
-    return str(value) if isinstance(value, torch.memory_format) else prettyprint(printable)
+    return str(value) if isinstance(value, torch.memory_format) else prettyprint(shown)

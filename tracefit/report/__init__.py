@@ -1,1 +1,1 @@
-"""Telling the user what a plan does."""
+"""Seeing a plan: `explain`, the dry run, and the command line."""

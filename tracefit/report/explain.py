@@ -1,109 +1,105 @@
-"""A report on the plan that a model last ran with."""
+"""A report on a plan: text in a terminal, a page in a notebook, and a file of HTML or JSON."""
 
-import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+import json
+import os
+from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
-import torch
-from thunder.core.symbol import BoundSymbol
-
 from tracefit.errors import TracefitError
-from tracefit.executors.offload.ops import fetch
-from tracefit.executors.offload.tier import Tier
-from tracefit.ir import Fused, Tag, tag_of, unfused
-from tracefit.transforms.memory.budget import format_bytes, unit_for
-from tracefit.transforms.memory.costs import computes
-from tracefit.transforms.memory.simulate import Timeline
-from tracefit.transforms.parallel.plan import Placed
-from tracefit.transforms.sharding.bucket import weight_gathers
+from tracefit.report import text
+from tracefit.report.facts import Facts
+from tracefit.transforms.runner import Runner
 
-_MOST_LISTED = 4
+_FORMAT = 1
 
 
-@dataclass(frozen=True)
 class Report:
     """`peak_bytes` is for a caller who keeps only the loss. Keeping the other outputs adds `held_output_bytes`."""
 
-    peak_bytes: int
-    held_output_bytes: int
-    _text: str = field(repr=False)
+    def __init__(self, facts: Facts, notes: Sequence[str] = ()) -> None:
+        self.peak_bytes, self.held_output_bytes = facts.timeline.peak, facts.timeline.held_output_bytes
+        self._facts, self._summary = facts, [*text.summary(facts), *notes]
 
     def __repr__(self) -> str:
-        return self._text
+        return "\n".join([*self._summary, *text.details(self._facts)])
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Report) and (self.peak_bytes, self._summary) == (other.peak_bytes, other._summary)
+
+    def __hash__(self) -> int:
+        return self.peak_bytes
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """As one HTML file that needs no network, or as JSON, by the ending of `path`."""
+        path = checked_path(path)
+        content = json.dumps(self._data(), indent=1) if path.suffix.lower() == ".json" else self._html(True)
+        try:
+            path.write_text(content + "\n", encoding="utf-8", errors="backslashreplace")
+        except OSError as error:
+            raise TracefitError(f"The report cannot be written to {path}: {error.strerror}.") from error
+
+    def _repr_html_(self) -> str:
+        return self._html(False)
+
+    def _repr_svg_(self) -> str:
+        """For viewers that show no HTML."""
+        from tracefit.report.plot import memory_svg
+
+        return memory_svg(self._facts)
+
+    def _html(self, is_whole_page: bool) -> str:
+        from tracefit.report.page import render  # matplotlib takes long to import.
+
+        return render(self._facts, self._summary, is_whole_page)
+
+    def _data(self, with_steps: bool = True) -> dict[str, Any]:
+        facts, timeline = self._facts, self._facts.timeline
+        when, kinds = timeline.at_peak()
+        data = {
+            "format": _FORMAT,
+            "model": facts.name,
+            "peak_bytes": self.peak_bytes,
+            "held_output_bytes": self.held_output_bytes,
+            "budget_bytes": facts.budget,
+            "peak_when": when,
+            "peak_by_kind": {kind.value: size for kind, size in kinds.items()},
+            "estimated_seconds": facts.estimated_seconds(),
+            "summary": self._summary,
+            "largest_tensors": facts.largest,
+            "modules": facts.modules,
+            "collectives": facts.collectives,
+        }
+        if with_steps:
+            memory = {kind.value: sizes for kind, sizes in timeline.by_kind().items()}
+            data |= {"forward_ops": len(timeline.forward_ops), "memory": memory, "passes": facts.changes}
+        return _plain(data)
+
+
+def _plain(value: Any) -> Any:
+    value = value._asdict() if hasattr(value, "_asdict") else value
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [*map(_plain, value)] if isinstance(value, list) else value
+
+
+def checked_path(path: str | os.PathLike[str]) -> Path:
+    if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in (".html", ".htm", ".json"):
+        raise TracefitError(f"A report is saved to a file that ends in .html or .json, not to {path!r}.")
+    if not (path := Path(path).expanduser()).parent.is_dir():
+        raise TracefitError(f"The report cannot be saved, because the folder {path.parent} does not exist.")
+    return path
 
 
 def explain(model: Callable[..., Any]) -> Report:
-    """The memory of the jitted model's last call on this rank. Print it, or read its attributes."""
+    """The memory of the jitted model's last call on this rank. Print it, save it, or read its attributes."""
     runner = getattr(model, "__dict__", {}).get("_forward_fn")
-    if runner is None or not hasattr(runner, "last_timeline"):
+    if not isinstance(runner, Runner):
         raise TracefitError(
             "explain takes a model or a function that thunder.jit returned, with tracefit's transforms."
         )
-    timeline, device = runner.last_timeline()
-    budget = "" if runner.budget is None else f", of a budget of {format_bytes(runner.budget)}"
-    again = [op for op in unfused(timeline.backward_ops) if Tag.RECOMPUTED in op.tags]
-    lines = [f"Peak: {format_bytes(timeline.peak)}{budget}.", describe_peak(timeline)]
-    if timeline.held_output_bytes:
-        lines.append(f"Keeping the other outputs adds {format_bytes(timeline.held_output_bytes)}.")
-    if timeline.backward_ops:
-        counts = f"{sum(map(computes, again))} of {sum(map(computes, unfused(timeline.forward_ops)))}"
-        lines.append(f"Saved for backward: {format_bytes(timeline.saved_bytes)}. Recomputed: {counts} ops.")
-    if gathered := _gathered(timeline.forward_ops):
-        lines.append(f"Gathered again in backward: {len(_gathered(again))} of {len(gathered)} weights.")
-    lines += (line for tier in runner.tiers for line in _describe_tier(tier, timeline))
-    lines.append(f"Front end: {runner.extensions.interpreter or 'direct capture of aten ops'}.")
-    if runner.extensions.kernels is not None:
-        fused = [each.ops for op in (*timeline.forward_ops, *timeline.backward_ops) if (each := tag_of(op, Fused))]
-        count = sum(computes(op) for ops in fused for op in ops)
-        lines.append(f"Given to {runner.extensions.kernels}: {count} ops in {len(fused)} regions.")
-    lines += _describe_plan(runner.axis.plan)
-    if extra := timeline.extra_seconds():
-        lines.append(f"Recomputing and copying add an estimated {1000 * extra:.2f} ms.")
-    if device.type == "cuda":
-        live, reserved = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
-        lines.append(
-            f"Measured on {device} so far: at most {format_bytes(live)} live, {format_bytes(reserved)} reserved."
+    if runner.last is None:
+        raise TracefitError(
+            "There is no plan yet, because plans depend on the batch. Call the model once first, or use tracefit.plan."
         )
-    return Report(timeline.peak, timeline.held_output_bytes, "\n".join(lines))
-
-
-def _describe_plan(plan: Mapping[str, Placed]) -> Iterator[str]:
-    """Weights that differ only in their block's number, and are placed alike, share a line if there are many."""
-    alike: dict[tuple[str, ...], list[tuple[str, re.Match[str] | None]]] = {}
-    for name, placed in plan.items():
-        number = re.search(r"(?<![^.])\d+(?![^.])", name)
-        around = (name[: number.start()], name[number.end() :]) if number else (name,)
-        split = "" if placed.dim is None else f"split along dimension {placed.dim}, "
-        alike.setdefault((split + placed.note, *around), []).append((name, number))
-    if plan:
-        yield f"Tensor parallel: {sum(x.dim is not None for x in plan.values())} of {len(plan)} weights are split."
-    for (note, *parts), members in alike.items():
-        names, numbers = [name for name, _ in members], [int(each[0]) for _, each in members if each]
-        if len(numbers) > _MOST_LISTED and numbers == list(range(numbers[0], numbers[-1] + 1)):
-            names = [f"[{numbers[0]}-{numbers[-1]}]".join(parts)]
-        yield from (f"  {name if name.isprintable() else ascii(name)}: {note}" for name in names)
-
-
-def _describe_tier(tier: Tier, timeline: Timeline) -> Iterator[str]:
-    sizes = [size for each, size in timeline.offloaded if each is tier]
-    fetched = sum(
-        op.args[0].example_bytes for op in timeline.forward_ops if op.sym is fetch.symbol and op.args[-1] is tier
-    )
-    weights = f", and {format_bytes(fetched)} of weights" * bool(fetched)
-    yield f"Offloaded to {tier}: {len(sizes)} saved tensors of {format_bytes(sum(sizes))}{weights}."
-    if (pool := tier.pool).reserved or pool.pageable:
-        rest = f" Past that limit, up to {format_bytes(pool.pageable)} went to pageable memory." * bool(pool.pageable)
-        yield f"Pinned: {format_bytes(pool.reserved)} of at most {format_bytes(pool.limit)}.{rest}"
-
-
-def _gathered(ops: Iterable[BoundSymbol]) -> set[str]:
-    return {name for _, cargo in weight_gathers(ops) for name in cargo.weights}
-
-
-def describe_peak(timeline: Timeline) -> str:
-    when, kinds = timeline.at_peak()
-    name, unit = unit_for(timeline.peak)
-    return (
-        f"At its peak, {when}: {', '.join(f'{kind.value} {size / unit:.1f}' for kind, size in kinds.items())} {name}."
-    )
+    return Report(Facts(runner.last))

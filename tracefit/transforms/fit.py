@@ -11,7 +11,6 @@ import torch
 from tracefit.errors import TracefitError
 from tracefit.executors.unsynced import Sync
 from tracefit.ir import ops_of
-from tracefit.report.explain import describe_peak
 from tracefit.transforms.memory.blocks import Blocks
 from tracefit.transforms.memory.budget import enough_for, format_bytes
 from tracefit.transforms.memory.costs import copy_seconds
@@ -37,6 +36,8 @@ _OTHER_SYNC = (
 class NoPlan(NamedTuple):
     need: int
     message: str
+    kinds: tuple[tuple[str, int], ...]  # What fills the smallest plan's peak.
+    notes: tuple[str, ...] = ()
 
 
 class _Saving(NamedTuple):
@@ -205,8 +206,9 @@ class Fitter:
         return NoPlan(
             need,
             f"No plan fits in {format_bytes(self._budget)}; the smallest needs {format_bytes(need, round_up=True)}.\n"
-            f"{describe_peak(smallest)}{outputs}\n{note}\n"
+            f"{smallest.describe_peak()}{outputs}\n{note}\n"
             f'Try Fit("{enough_for(need)}"), {", ".join(ways)}.',
+            tuple((kind.value, size) for kind, size in smallest.at_peak()[1].items()),
         )
 
 

@@ -22,12 +22,13 @@ from tracefit.materialize.build import build
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
 from tracefit.ranks import Claim, is_launched, local_device, start_process_group
+from tracefit.transforms.compiler import Compiler, regions_of
 from tracefit.transforms.extensions import extensions_of, refuse_missing_executor
 from tracefit.transforms.fit import check_device
 from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.parallel.axis import Axis, plan_for
 from tracefit.transforms.requests import FSDP, Fit, Materialize, Offload, Request, TensorParallel, first_of
-from tracefit.transforms.runner import Runner, regions_of
+from tracefit.transforms.runner import Runner
 from tracefit.transforms.sharding.layout import Layout, joined_mesh
 from tracefit.transforms.sharding.policy import Policy
 from tracefit.transforms.situation import optimizer_for
@@ -61,19 +62,18 @@ def install_function(data: Any, stats: Any) -> Callable[..., Any] | None:
 def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | None) -> Runner:
     transforms = list(data.transforms)
     fsdp, materialize = first_of(transforms, FSDP), first_of(transforms, Materialize)
-
     parallel = first_of(transforms, TensorParallel)
 
     device = _device(model, [each for each in (fsdp, parallel) if each is not None], materialize)
     layout = _layout(fsdp, parallel, device, any(isinstance(each, Offload) and each.parameters for each in transforms))
     with layout.ranks.together("Every rank must build the same model and pass the same transforms.") as vote:
-        _check_transforms(transforms)
+        check_transforms(transforms)
         extensions = extensions_of(data, jitted is None)
         if jitted is None:
             _check_function(model, transforms)
         else:
             _check_overrides(jitted)
-        _check_model(model, materialize, layout)
+        check_model(model, materialize)
         regions = regions_of(model, transforms)
         if (fit := first_of(transforms, Fit)) is not None:
             check_device(parse_bytes(fit.budget), device)
@@ -97,13 +97,13 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
 
     thunder_module.release_weights(jitted)
     build(slots, layout, source, device, tiers.of_parameter)
-    runner = Runner(model, policy, Axis(plan, layout), transforms, extensions, stats)
+    runner = Runner(model, Compiler(policy, Axis(plan, layout), transforms, extensions), stats)
     if fit is not None and fit.optimizer is not None:  # Now, so that trying it out adds nothing to the first step.
         optimizer_for(fit.optimizer, list(model.parameters()), device)
     return runner
 
 
-def _check_transforms(transforms: Sequence[object]) -> None:
+def check_transforms(transforms: Sequence[object]) -> None:
     for kind in (FSDP, TensorParallel, Materialize, Fit):
         if sum(isinstance(each, kind) for each in transforms) > 1:
             raise TracefitError(f"`transforms` has more than one {kind.__name__}. Keep one.")
@@ -128,7 +128,7 @@ def _check_function(model: nn.Module, transforms: Sequence[object]) -> None:
         )
 
 
-def _check_model(model: nn.Module, materialize: Materialize | None, layout: Layout) -> None:
+def check_model(model: nn.Module, materialize: Materialize | None) -> None:
     if any(isinstance(module, ThunderModule) for module in model.modules()):
         raise TracefitError("The model is, or contains, a jitted module. Call thunder.jit once, on the original.")
     tensors: dict[str, torch.Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())

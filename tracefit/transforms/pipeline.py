@@ -115,7 +115,7 @@ class Program:
     """
 
     def __init__(self, pipeline: Pipeline, choices: Choices) -> None:
-        self._pipeline, self.choices = pipeline, choices
+        self.pipeline, self.choices = pipeline, choices
         self._joints = [pipeline.joint]
         if pipeline.sharding or pipeline.has_regions or choices.recomputed or choices.offloaded:
             recomputed = pipeline.values.recomputed(choices.recomputed, choices.kept_weights, choices.offloaded)
@@ -147,47 +147,47 @@ class Program:
             verify_all(self._joints[1:])
             verify_effects(self._joints[0], self._joints[-1])
             verify_effects(self._joints[-1], self._forward_traces[0], verify(self._backward))
-            self._compiled[spans] = self._pipeline.finishing(
-                f"a forward pass of {self._pipeline.name}",
-                [*self._pipeline.traces, *self._joints[1:]],
+            self._compiled[spans] = self.pipeline.finishing(
+                f"a forward pass of {self.pipeline.name}",
+                [*self.pipeline.traces, *self._joints[1:]],
                 self._fused(self._forward_traces, spans),
             )
         return self._compiled[spans]
 
     def backward(self, situation: Situation, present: int | None = None, sync: Sync | None = None) -> Compiled:
-        present, sync = self._pipeline.likely if present is None else present, sync or situation.sync
+        present, sync = self.pipeline.likely if present is None else present, sync or situation.sync
         key = present, sync, self._spans(situation, present, sync)[1]
         if key not in self._compiled:
-            what = f"a backward pass of {self._pipeline.name}" + " under no_sync()" * (sync is Sync.KEEP)
+            what = f"a backward pass of {self.pipeline.name}" + " under no_sync()" * (sync is Sync.KEEP)
             traces = self._fused(self._specialised(present, sync), key[-1])
-            self._compiled[key] = self._pipeline.finishing(what, [self._backward], traces)
+            self._compiled[key] = self.pipeline.finishing(what, [self._backward], traces)
         return self._compiled[key]
 
     def final_timeline(self, situation: Situation, present: int | None) -> Timeline:
         """Unlike `timeline`, after fusion."""
-        present = self._pipeline.likely if present is None else present
+        present = self.pipeline.likely if present is None else present
         forward = self._fused(self._forward_traces, self._spans(situation, 0)[0])[-1]
         spans = self._spans(situation, present)[1]
         backward = self._fused(self._specialised(present, situation.sync), spans)[-1] if present else None
-        return Timeline(forward, backward, situation.sizes(), situation.resident, self._pipeline.scalars)
+        return Timeline(forward, backward, situation.sizes(), situation.resident, self.pipeline.scalars)
 
     def timeline(self, situation: Situation, present: int | None = None) -> Timeline:
-        present = self._pipeline.likely if present is None else present
+        present = self.pipeline.likely if present is None else present
         backward = self._specialised(present, situation.sync)[-1] if present else None
         return Timeline(
-            self._forward_traces[-1], backward, situation.sizes(), situation.resident, self._pipeline.scalars
+            self._forward_traces[-1], backward, situation.sizes(), situation.resident, self.pipeline.scalars
         )
 
     def _specialised(self, present: int, sync: Sync) -> list[TraceCtx]:
         if (present, sync) not in self._backward_traces:
-            traces = self._pipeline.specialised(self._backward, present, sync, self._bucket_bytes)
-            delivers = self.choices.is_fitted or self._pipeline.sharding is not None
+            traces = self.pipeline.specialised(self._backward, present, sync, self._bucket_bytes)
+            delivers = self.choices.is_fitted or self.pipeline.sharding is not None
             self._backward_traces[present, sync] = _run(traces, [*[deliver_gradients] * delivers, *self._passes])
         return self._backward_traces[present, sync]
 
     def _spans(self, situation: Situation, present: int, sync: Sync | None = None) -> tuple[Spans, Spans]:
         """The runs of ops to fuse, in each pass. Only a budget makes them depend on the situation."""
-        kernels, budget = self._pipeline.finishing.extensions.kernels, self._pipeline.finishing.budget
+        kernels, budget = self.pipeline.finishing.extensions.kernels, self.pipeline.finishing.budget
         if kernels is None:
             return (), ()
         situation = dataclasses.replace(situation, sync=sync or situation.sync)
@@ -199,7 +199,7 @@ class Program:
         return self._fusions[key]
 
     def _fused(self, traces: list[TraceCtx], spans: Spans) -> list[TraceCtx]:
-        kernels = self._pipeline.finishing.extensions.kernels
+        kernels = self.pipeline.finishing.extensions.kernels
         return [*traces, fuse(traces[-1], spans, kernels)] if spans and kernels else traces
 
 

@@ -53,10 +53,11 @@ class Census:
         leaves = [at for at in self._given if tensors[at].requires_grad and tensors[at].is_leaf]
         self._trained = [*self._parameters, *leaves]
 
-        devices = (tensors[at].device for at in (*self._parameters, *self._buffers, *self._inputs))
+        devices = (tiers.device_of(tensors[at]) for at in (*self._parameters, *self._buffers, *self._inputs))
         self._device = tiers.device if tiers.of_parameter else next(devices, torch.device("cpu"))
         self._weights = sum(self._size(tensors[at]) for at in self._parameters)
         stepped = [tensors[at] for at in (self._trained if isinstance(model, Function) else self._parameters)]
+        stepped = [each for each in stepped if tiers.device_of(each).type == self._device.type]
         self._state, self._step = (0, None) if optimizer is None else optimizer_for(optimizer, stepped, self._device)
 
     def situation(self, tensors: Sequence[torch.Tensor], symbols: Mapping[str, int], sync: Sync) -> Situation:
@@ -81,7 +82,7 @@ class Census:
         return Situation(tuple(symbols.items()), self._device, resident, sync)
 
     def _size(self, tensor: torch.Tensor | None) -> int:
-        if tensor is None or tensor.device.type != self._device.type:
+        if tensor is None or self._tiers.device_of(tensor).type != self._device.type:
             return 0
         if tensor.is_sparse:
             return tensor._values().nbytes + tensor._indices().nbytes

@@ -20,19 +20,22 @@ from tracefit.transforms.requests import Fit, Offload, first_of
 from tracefit.transforms.selection import blocks_of, select
 
 
-def open_tier(name: str, folder: Path | None, device: torch.device, pool: PinnedPool) -> Tier:
+def check_tier(folder: Path | None, device: torch.device) -> None:
     if device.type not in ("cpu", "cuda"):
         raise TracefitError(
             f"Offloading works on the CPU and on CUDA, not on {device}. Use Rematerialize or Fit alone."
         )
-    if folder is not None:
-        return DiskTier(name, copier_for(device), pool, folder)
-    if device.type == "cpu":
+    if folder is None and device.type == "cpu":
         raise TracefitError(
             "The model is on the CPU, so offloading to host memory would save nothing. "
             'Name a folder, as in Offload(to="scratch") or Fit(budget, offload_to="scratch").'
         )
-    return HostTier(name, copier_for(device), pool)
+
+
+def open_tier(name: str, folder: Path | None, device: torch.device, pool: PinnedPool) -> Tier:
+    check_tier(folder, device)
+    copier = copier_for(device)
+    return HostTier(name, copier, pool) if folder is None else DiskTier(name, copier, pool, folder)
 
 
 class Tiers:
@@ -60,6 +63,12 @@ class Tiers:
     def maps(self, tensor: torch.Tensor) -> bool:
         return bool(self.of_parameter) and any(tier.maps(tensor) for tier in self._open.values())
 
+    def device_of(self, tensor: torch.Tensor) -> torch.device:
+        return tensor.device
+
+    def _open_tier(self, name: str, folder: Path | None, pool: PinnedPool) -> Tier:
+        return open_tier(name, folder, self.device, pool)
+
     def _add(self, model: nn.Module, request: Offload) -> None:
         is_for_weights = request.parameters and request.modules is None and not any(True for _ in blocks_of(model))
         modules: Any = [""] if is_for_weights else request.modules
@@ -86,7 +95,7 @@ class Tiers:
             limit = default_limit() if self._limit is None else self._limit
             pool = self.all()[0].pool if self._open else PinnedPool(limit)
             name = "host" if folder is None else f"disk{len(self._open) or ''}"
-            self._open[folder] = open_tier(name, folder, self.device, pool)
+            self._open[folder] = self._open_tier(name, folder, pool)
         return self._open[folder]
 
 

@@ -26,6 +26,8 @@ _LARGEST_SHARED_FILE = 2**32
 class DiskTier(Tier):
     """A GPU's tensors pass through pinned memory."""
 
+    is_disk = True
+
     def __init__(self, name: str, copier: Copier, pool: PinnedPool, parent: Path) -> None:
         super().__init__(name, copier, pool)
         self._parent, self._folder = parent, PrivateFolder(parent)

@@ -26,6 +26,8 @@ def memory_of(tensor: torch.Tensor) -> torch.Tensor:
 class Tier(Channel, ABC):
     """Each `start_` method takes flat bytes, and returns the function that waits. The caller holds them until then."""
 
+    is_disk = False
+
     def __init__(self, name: str, copier: Copier, pool: PinnedPool) -> None:
         super().__init__(name)
         self.copier, self.pool = copier, pool

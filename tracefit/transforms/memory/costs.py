@@ -10,8 +10,10 @@ from thunder.core.symbol import BoundSymbol
 
 from tracefit.errors import TracefitError
 from tracefit.executors import buckets
-from tracefit.executors.aten import kind_of
-from tracefit.executors.offload.tier import HostTier, Tier
+from tracefit.executors.aten import kind_of, pure_op
+from tracefit.executors.loss import chunked_loss
+from tracefit.executors.offload.tier import Tier
+from tracefit.executors.split_loss import split_loss
 from tracefit.ir import Random, Size, Tag, Tensor, tag_of
 
 aten = torch.ops.aten
@@ -94,7 +96,9 @@ def profile_of(device: torch.device) -> Profile:
 
 
 def _flops(op: BoundSymbol, sizes: Sizes) -> float:
-    kind = kind_of(op)
+    kind = kind_of(op := pure_op(op))
+    if op.sym in (chunked_loss.symbol, split_loss.symbol):  # The projection, and both its gradients.
+        return 6 * math.prod(sizes.shape(op.args[1])) * sizes.shape(op.args[2])[1]
     results = math.prod(sizes.shape(op.flat_proxy_outs[0]))
     if kind in PRODUCTS and isinstance(left := op.args[PRODUCTS[kind]], Tensor):
         return 2 * results * sizes.shape(left)[-1]
@@ -102,12 +106,12 @@ def _flops(op: BoundSymbol, sizes: Sizes) -> float:
         return 2 * results * math.prod(sizes.shape(op.args[1])[1:])
     if "scaled_dot_product" in op.sym.name:
         return 4 * results * sizes.shape(op.args[1])[-2]
-    is_known = kind is not None and op.sym.name.startswith("aten_") and "rnn" not in op.sym.name
+    is_known = kind is None or (op.sym.name.startswith("aten_") and "rnn" not in op.sym.name)
     return results * (1 if is_known else 2000)
 
 
-def seconds(op: BoundSymbol, sizes: Sizes) -> float:
-    profile = profile_of(sizes.device)
+def seconds(op: BoundSymbol, sizes: Sizes, profile: Profile | None = None) -> float:
+    profile = profile or profile_of(sizes.device)
     if not op.flat_proxy_outs or not isinstance(result := op.flat_proxy_outs[0], Tensor):
         return 1 / profile.ops
     written = sum(map(sizes.bytes, op.flat_proxy_outs))
@@ -120,7 +124,7 @@ def seconds(op: BoundSymbol, sizes: Sizes) -> float:
 def copy_seconds(size: int, tier: Tier | None, device: torch.device) -> float:
     """There and back, as if none of it were hidden behind computation."""
     profile = profile_of(device)
-    return 2 * (10 / profile.ops + size / (profile.host if isinstance(tier, HostTier) else profile.disk))
+    return 2 * (10 / profile.ops + size / (profile.disk if tier is None or tier.is_disk else profile.host))
 
 
 def computes(op: BoundSymbol) -> bool:

@@ -11,12 +11,14 @@ from typing import Any
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from tracefit.errors import printable
 from tracefit.executors import collectives, gradients, parallel, rng, unsynced
 from tracefit.executors.channels import Footprint
 from tracefit.executors.codegen import take
 from tracefit.executors.offload import ops as copies
 from tracefit.executors.offload.tier import Tier
 from tracefit.ir import Tag, Tensor, ops_of, origin_of, proxies_in, results_of, unfused
+from tracefit.transforms.memory.budget import unit_for
 from tracefit.transforms.memory.costs import Sizes, computes, copy_seconds, seconds
 from tracefit.transforms.memory.scratch import result_bytes, scratch_bytes
 
@@ -46,11 +48,14 @@ class Resident:
 
 
 @dataclass
-class _Storage:
+class Storage:
+    """It is made by the op at the time `first`. A kernel's own buffer has no `tensor`."""
+
     bytes: int
     kind: Kind
     first: int
     last: int
+    tensor: Tensor | None = None
 
 
 class Timeline:
@@ -61,10 +66,11 @@ class Timeline:
     ) -> None:
         self.forward_ops, self.backward_ops = ops_of(forward), ops_of(backward) if backward else []
         self.sizes, self._resident = sizes, resident
-        self._storages: list[_Storage] = []
-        self._of: dict[str, _Storage | None] = {}
-        self._lent: dict[str, list[_Storage | None]] = {}
+        self.storages: list[Storage] = []
+        self._of: dict[str, Storage | None] = {}
+        self._lent: dict[str, list[Storage | None]] = {}
         self._away: dict[str, int] = {}  # The bytes that each ticket stands for.
+        self.moved: dict[int, int] = {}  # By the time of an asynchronous op: the larger of its input and its result.
         self.offloaded: list[tuple[Tier, int]] = []
         count = len(self.forward_ops)
         end = count + len(self.backward_ops)
@@ -76,7 +82,8 @@ class Timeline:
         self._use(proxies_in((outputs, saved)), count if backward else count - 1)
         self._use(proxies_in([outputs[index] for index in losses]), end)
         self._use([each for each in saved if not isinstance(each, Tensor)], end)  # A retained graph holds these.
-        self.saved_bytes = sum(each.bytes for each in self._distinct(saved))
+        self.saved = self._distinct(saved)
+        self.saved_bytes = sum(each.bytes for each in self.saved)
         self.held_output_bytes = sum(each.bytes for each in self._distinct(outputs) if each.last < end)
         for time, op in enumerate(self.backward_ops, count):
             self._run(op, time)
@@ -86,14 +93,21 @@ class Timeline:
             storage.kind, storage.last = Kind.GRADIENTS, end
         self._add(resident.optimizer_step if backward and resident.optimizer_step else 0, Kind.OPTIMIZER, end)
 
-        changes = [0] * (end + 2)
-        changes[0] = sum(self._at_rest().values())
-        for storage in self._storages:
-            changes[storage.first] += storage.bytes
-            changes[max(storage.first, storage.last) + 1] -= storage.bytes
-        self.live = list(itertools.accumulate(changes[:-1]))
+        self.live = self._over_time(self.storages, sum(self._at_rest().values()))
         self.peak = max(self.live)
         self.need = math.ceil(self.peak * _MARGIN) + _MARGIN_BYTES + self.held_output_bytes  # The budget for it.
+
+    def _over_time(self, storages: Iterable[Storage], at_rest: int) -> list[int]:
+        changes = [at_rest, *[0] * (len(self.forward_ops) + len(self.backward_ops) + 1)]
+        for storage in storages:
+            changes[storage.first] += storage.bytes
+            changes[max(storage.first, storage.last) + 1] -= storage.bytes
+        return list(itertools.accumulate(changes[:-1]))
+
+    def by_kind(self) -> dict[Kind, list[int]]:
+        """The parts of `live`."""
+        at_rest = self._at_rest()
+        return {x: self._over_time((each for each in self.storages if each.kind is x), at_rest.get(x, 0)) for x in Kind}
 
     def highest_peak_within(self, budget: int) -> int:
         return math.floor((budget - _MARGIN_BYTES - self.held_output_bytes) / _MARGIN)
@@ -101,16 +115,19 @@ class Timeline:
     def at_peak(self) -> tuple[str, dict[Kind, int]]:
         """When it is, and what fills it."""
         time, kinds = self.live.index(self.peak), Counter(self._at_rest())
-        for storage in self._storages:
+        for storage in self.storages:
             kinds[storage.kind] += storage.bytes * (storage.first <= time <= storage.last)
         ops = [*self.forward_ops, *self.backward_ops]
         if time == len(ops):
             when = "in the optimizer's step" if self._resident.optimizer_step is not None else "at the end"
         else:
-            module = origin_of(ops[time]).module or "the model"
-            name = module if module.isprintable() else ascii(module)
+            name = printable(origin_of(ops[time]).module or "the model")
             when = f"in the {'forward' if time < len(self.forward_ops) else 'backward'} of {name}"
         return when, {kind: kinds[kind] for kind in Kind if kinds[kind]}
+
+    def describe_peak(self) -> str:
+        (when, kinds), (name, unit) = self.at_peak(), unit_for(self.peak)
+        return f"At its peak, {when}: {', '.join(f'{x.value} {size / unit:.1f}' for x, size in kinds.items())} {name}."
 
     def extra_seconds(self) -> float:
         """What recomputing and offloading add, by the device's profile."""
@@ -127,12 +144,12 @@ class Timeline:
             Kind.ACTIVATIONS: resident.inputs + _SLACK,
         }
 
-    def _distinct(self, tree: object) -> list[_Storage]:
+    def _distinct(self, tree: object) -> list[Storage]:
         return list({id(each): each for proxy in proxies_in(tree) if (each := self._of.get(proxy.name))}.values())
 
-    def _add(self, size: int, kind: Kind, time: int, last: int = 0) -> _Storage:
-        self._storages.append(_Storage(size, kind, time, max(time, last)))
-        return self._storages[-1]
+    def _add(self, size: int, kind: Kind, time: int, last: int = 0) -> Storage:
+        self.storages.append(Storage(size, kind, time, max(time, last)))
+        return self.storages[-1]
 
     def _use(self, proxies: Iterable[Any], time: int) -> None:
         for proxy in proxies:
@@ -149,6 +166,8 @@ class Timeline:
         elif Tag.WAIT in op.tags:
             self._alias(results, op.args[0])
             self._away[op.output.name] = self._away.get(op.args[0].name, 0)
+            if (arrived := self._of[op.output.name]) and isinstance(op.output, Tensor):
+                arrived.tensor = arrived.tensor or op.output
             for lent in filter(None, self._lent[op.args[0].name]):
                 lent.last = max(lent.last, time)
         elif op.sym is gradients.deliver.symbol and op.args[2] in self._resident.accumulating:
@@ -165,7 +184,8 @@ class Timeline:
                 if not (op.sym is take.symbol and op.args[0].name == "saved"):
                     is_tensor = isinstance(result, Tensor)
                     size = result_bytes(op, result, sizes) if is_tensor else rng.state_bytes(op, sizes.device)
-                    self._of[result.name] = self._add(size, Kind.ACTIVATIONS, time)
+                    storage = self._of[result.name] = self._add(size, Kind.ACTIVATIONS, time)
+                    storage.tensor = result if is_tensor else None
             if scratch := scratch_bytes(op, sizes):
                 self._add(scratch, Kind.ACTIVATIONS, time)
 
@@ -187,6 +207,7 @@ class Timeline:
             result, beside, holds_input = collectives.footprint(op, self.sizes.bytes(op.args[0]))
         kind = Kind.ACTIVATIONS if op.sym is copies.reload.symbol else Kind.COMMUNICATION
         self._of[op.output.name] = source if result is None else self._add(result, kind, time)
+        self.moved[time] = max(result or 0, self.sizes.bytes(op.args[0]))
         self._lent[op.output.name] = [self._add(beside, Kind.COMMUNICATION, time), source if holds_input else None]
 
     def _alias(self, results: Sequence[Tensor], source: object) -> None:

@@ -1,0 +1,5 @@
+import sys
+
+from tracefit.report.cli import main
+
+sys.exit(main())

@@ -1,0 +1,76 @@
+"""The largest batch and the fewest ranks that fit, in few tries, since each is a dry run."""
+
+import bisect
+import dataclasses
+import functools
+import math
+import sys
+from collections.abc import Callable, Sequence
+
+from tracefit.report.job import Job
+from tracefit.transforms.fit import NoPlan
+from tracefit.transforms.memory.budget import format_bytes, parse_bytes
+
+MOST_TOKENS, _MOST_RANKS = 2**27, 2**12
+_GUESSES = 6  # After so many, halving is surer.
+
+
+def last_fitting(
+    sizes: Sequence[int], need: Callable[[int], int], budget: int, scale: Callable[[int], float]
+) -> int | None:
+    """`need` rises along `sizes`, and is about linear in `scale(size)`. None if not even the first fits."""
+    needs = {0: need(sizes[0])}
+    if needs[0] > budget:
+        return None
+    fits, fails = 0, len(sizes)
+    while fails - fits > 1:
+        other = fails if fails in needs else max((at for at in needs if at < fits), default=None)
+        guess = fits + 1
+        if other is not None and needs[other] != needs[fits]:
+            slope = (scale(sizes[other]) - scale(sizes[fits])) / (needs[other] - needs[fits])
+            guess = bisect.bisect_right(sizes, scale(sizes[fits]) + slope * (budget - needs[fits]), key=scale) - 1
+        if len(needs) >= _GUESSES:
+            guess = (fits + fails) // 2 if fails in needs else 2 * fits + 1
+        guess = min(max(guess, fits + 1), fails - 1)
+        needs[guess] = need(sizes[guess])
+        fits, fails = (guess, fails) if needs[guess] <= budget else (fits, guess)
+    return sizes[fits]
+
+
+def _smallest(job: Job) -> NoPlan:
+    found = job.smallest()
+    need = format_bytes(found.need, round_up=True)
+    print(f"With --ranks {job.ranks} --batch {job.batch}, the smallest plan needs {need}.", file=sys.stderr)
+    return found
+
+
+def largest_batch(job: Job) -> Job:
+    """A batch of 1 if none fits."""
+    sizes = range(1, MOST_TOKENS // job.length + 1)
+    found = last_fitting(
+        sizes, lambda x: _smallest(dataclasses.replace(job, batch=x)).need, parse_bytes(job.budget), float
+    )
+    return dataclasses.replace(job, batch=found or 1)
+
+
+def ranks_for(job: Job, failure: NoPlan) -> int | None:
+    """An estimate, from the part of the peak that is sharded. None if the rest alone is too much."""
+    sharded = sum(size for kind, size in failure.kinds if kind in ("weights", "gradients", "optimizer"))
+    room = parse_bytes(job.budget) - (failure.need - sharded)
+    count = math.ceil(job.ranks * sharded / room / job.tensor_ranks) * job.tensor_ranks if room > 0 else 0
+    return count if job.ranks < count <= _MOST_RANKS else None
+
+
+def fewest_ranks(job: Job) -> Job:
+    """If none fits, the most that were tried. It starts low, since a weight with too few rows stays whole."""
+    budget, step = parse_bytes(job.budget), job.tensor_ranks
+    smallest = functools.cache(lambda ranks: _smallest(dataclasses.replace(job, ranks=ranks)))
+    too_few, ranks = 0, step
+    while (failure := smallest(ranks)).need > budget:
+        more = ranks_for(dataclasses.replace(job, ranks=ranks), failure)
+        more = more or (2 * ranks if ranks == step else None)  # The peak of one rank may lie elsewhere.
+        if more is None or (too_few and failure.need >= smallest(too_few).need):
+            return dataclasses.replace(job, ranks=ranks)
+        too_few, ranks = ranks, more
+    found = last_fitting(range(ranks, too_few, -step), lambda x: smallest(x).need, budget, lambda x: 1 / x)
+    return dataclasses.replace(job, ranks=found or ranks)

@@ -1,0 +1,173 @@
+"""`tracefit plan`: whether a training job will fit, without its weights or its machines."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import NoReturn
+
+import torch
+
+from tracefit.errors import TracefitError, printable
+from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, ranks_for
+from tracefit.report.devices import NAMED, device_for
+from tracefit.report.explain import Report, checked_path
+from tracefit.report.job import OPTIMIZERS, Job, meta_model
+from tracefit.transforms.fit import NoPlan
+from tracefit.transforms.memory.budget import enough_for, parse_bytes
+
+NOTHING_FITS, BAD_INPUT = 1, 2
+_DTYPES = {
+    **dict.fromkeys(("float32", "fp32"), torch.float32),
+    **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
+    **dict.fromkeys(("float16", "fp16"), torch.float16),
+}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        raise TracefitError(f"{message}. See `{self.prog} --help`.")
+
+
+def _count(word: str | None = None, most: int = 2**24) -> Callable[[str], int | None]:
+    def parse(text: str) -> int | None:
+        if text.lower() == word:
+            return None
+        if not (text.isdecimal() and len(text) < 12 and 1 <= int(text) <= most):
+            raise argparse.ArgumentTypeError(
+                f"{text!r} is not a whole number from 1 to {most}" + f", nor {word}" * bool(word)
+            )
+        return int(text)
+
+    return parse
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="tracefit", allow_abbrev=False)
+    plan = parser.add_subparsers(dest="command", required=True).add_parser(
+        "plan", help="see whether a training job will fit", description=__doc__, allow_abbrev=False
+    )
+    add = plan.add_argument
+    add("model", metavar="MODEL", help="a Hugging Face Hub name, or a folder with a config.json")
+    add("--ranks", type=_count("min", 2**16), default=1, metavar="N", help="all ranks, or min for the fewest that fit")
+    add(
+        "--batch",
+        type=_count("max"),
+        default=1,
+        metavar="B",
+        help="sequences on each rank, or max for the most that fit",
+    )
+    add("--seq", type=_count(), required=True, metavar="S", help="tokens in each sequence")
+    add("--budget", metavar="X", help="memory for each rank, such as 70GiB (default: nine tenths of a named GPU's)")
+    add("--device", help=f"{', '.join(NAMED)}, or a profile's file (default: this machine's kind)")
+    add("--tensor-parallel", "--tp", type=_count(), default=1, metavar="T", help="ranks that split each layer")
+    add("--dtype", choices=_DTYPES, type=str.lower, help="of the weights (default: the config's)")
+    add("--param-dtype", choices=_DTYPES, type=str.lower, help="to compute in, as FSDP's param_dtype")
+    add("--optimizer", choices=OPTIMIZERS, type=str.lower, default="none", help="whose memory counts (default: none)")
+    add("--lora", nargs="?", const=8, type=_count(), metavar="R", help="train only adapters of this rank (8)")
+    add("--offload", nargs="?", const="cpu", metavar="FOLDER", help="let saved tensors go to host memory, or a folder")
+    add("--offload-parameters", action="store_true", help="keep the weights there too")
+    add("--chunked-loss", action=argparse.BooleanOptionalAction, help="never hold the logits (default: with a budget)")
+    add("--json", action="store_true", help="print JSON")
+    add("--save", metavar="FILE", help="also save the whole report, as .html or .json")
+    return parser
+
+
+def _job(options: argparse.Namespace) -> Job:
+    """What is quick to check comes first."""
+    device, budget, across = device_for(options.device), options.budget, options.tensor_parallel
+    if budget is not None:
+        parse_bytes(budget, "--budget")
+    elif (usable := device.usable_bytes()) is not None:
+        budget = enough_for(usable)
+    if options.save is not None:
+        checked_path(options.save)
+    if options.ranks is None and options.batch is None:
+        raise TracefitError("Either --ranks is min or --batch is max. Give the other a number.")
+    if budget is None and None in (options.ranks, options.batch):
+        raise TracefitError("To find what fits, give --budget, or a --device whose memory is known.")
+    if (options.ranks or 0) % across:
+        raise TracefitError(
+            f"--ranks counts all ranks, so it must be a multiple of --tensor-parallel, which is {across}."
+        )
+    if (options.batch or 1) * options.seq > MOST_TOKENS:
+        raise TracefitError(f"--batch times --seq is over {MOST_TOKENS} tokens. The batch is that of one rank.")
+    offload = options.offload or ("cpu" if options.offload_parameters else None)
+    if offload == "cpu" and device.type == "cpu":
+        raise TracefitError("On a CPU, offloading needs a folder. Pass --offload FOLDER, or name a GPU with --device.")
+    return Job(
+        options.model,
+        meta_model(options.model, _DTYPES.get(options.dtype), options.lora),
+        device,
+        options.ranks or across,
+        across,
+        options.batch or 1,
+        options.seq,
+        budget and budget.strip(),
+        _DTYPES.get(options.param_dtype),
+        options.optimizer,
+        budget is not None if options.chunked_loss is None else options.chunked_loss,
+        offload,
+        options.offload_parameters,
+    )
+
+
+def _refusal(job: Job, failure: NoPlan) -> tuple[list[str], dict[str, object]]:
+    ways = [f"--budget {enough_for(failure.need)} would fit."]
+    if (count := ranks_for(job, failure)) is not None:
+        ways.append(f"So would about --ranks {count}; --ranks min finds the fewest.")
+    options = {
+        "a smaller --batch": job.batch > 1,
+        "a shorter --seq": True,
+        "--chunked-loss": not job.chunks_loss,
+        "--offload": job.offload is None,
+        "--tensor-parallel": job.ranks > 1 == job.tensor_ranks,
+    }
+    ways.append(f"These also save memory: {', '.join(name for name, helps in options.items() if helps)}.")
+    lines = [*failure.message.splitlines()[:2], *failure.notes, *ways]
+    return lines, {"smallest_budget_bytes": failure.need, "peak_by_kind": dict(failure.kinds), "summary": lines}
+
+
+def _describe(job: Job) -> str:
+    count, dtype = sum(each.numel() for each in job.model.parameters()), next(job.model.parameters()).dtype
+    size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
+    return (
+        f"{printable(job.name)}: {size} parameters in {str(dtype).removeprefix('torch.')}, on {job.ranks} "
+        f"rank{'s' * (job.ranks > 1)} of {printable(job.device.name)}, each with {job.batch} x {job.length} tokens."
+    )
+
+
+def _plan(options: argparse.Namespace) -> int:
+    job = _job(options)
+    job = largest_batch(job) if options.batch is None else fewest_ranks(job) if options.ranks is None else job
+    result = job.run()
+    notes = ["No optimizer is counted. Most jobs need --optimizer adamw."] * (job.optimizer == "none")
+    notes += ["This is a plan for CPUs. For GPUs, pass --device."] * (
+        options.device is None and job.device.type == "cpu"
+    )
+    if isinstance(result, Report):
+        data = result._data(with_steps=False) | {"transforms": job.code()[-1], "code": "\n".join(job.code())}
+        lines = [repr(result), "", *notes, "For thunder.jit:", *job.code()]
+        if options.save is not None:
+            result.save(options.save)
+    else:
+        lines, data = _refusal(job, result)
+    fits = isinstance(result, Report)
+    shape = {"ranks": job.ranks, "tensor_ranks": job.tensor_ranks, "batch": job.batch, "seq": job.length}
+    if options.json:
+        print(
+            json.dumps({"fits": fits, **shape, "device": job.device.name, "optimizer": job.optimizer, **data}, indent=1)
+        )
+    else:
+        print(_describe(job), *lines, sep="\n")
+    return 0 if fits else NOTHING_FITS
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    try:
+        return _plan(_parser().parse_args(arguments))
+    except TracefitError as error:
+        print(f"tracefit: {' '.join(str(error).splitlines())}", file=sys.stderr)
+        return BAD_INPUT
+    except KeyboardInterrupt:
+        return 130

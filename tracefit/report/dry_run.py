@@ -1,0 +1,154 @@
+"""The plan for a step on any number of ranks, from the real passes, with no weights, GPU or process group."""
+
+import contextlib
+import copy
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracefit.capture.joint import capture
+from tracefit.compat.dtensor import SimulatedMesh
+from tracefit.errors import TracefitError
+from tracefit.executors.unsynced import Sync
+from tracefit.materialize.formats.stored import cut
+from tracefit.materialize.slots import slots_of
+from tracefit.progress import compiling
+from tracefit.ranks import Ranks
+from tracefit.report.devices import Device, device_for
+from tracefit.report.explain import Report
+from tracefit.report.facts import Facts
+from tracefit.report.simulated import CPU, GpuKernels, SimulatedTiers, move_to
+from tracefit.transforms.compiler import Compiler, Run
+from tracefit.transforms.extensions import Extensions
+from tracefit.transforms.fit import Fitter, NoPlan
+from tracefit.transforms.install import check_model, check_transforms
+from tracefit.transforms.memory.budget import format_bytes
+from tracefit.transforms.memory.optimizer import MakeOptimizer
+from tracefit.transforms.parallel.axis import Axis, plan_for
+from tracefit.transforms.requests import FSDP, Materialize, Request, TensorParallel, first_of
+from tracefit.transforms.sharding.layout import TENSOR_AXIS, Layout
+from tracefit.transforms.sharding.policy import Policy
+
+Inputs = Mapping[str, Any] | tuple[Any, ...]
+
+
+def plan(
+    model: nn.Module,
+    inputs: Inputs,
+    *,
+    transforms: Sequence[Request] = (),
+    ranks: int = 1,
+    tensor_ranks: int | None = None,
+    device: str | os.PathLike[str] | None = None,
+    optimizer: MakeOptimizer | None = None,
+) -> Report:
+    """What `explain` would say on the first rank after one step. `model` may be on the meta device, and stays as it is.
+
+    `inputs` are one rank's: a dict of keyword arguments, or a tuple. `tensor_ranks` of the `ranks` go to
+    `TensorParallel`. `device` names a profile or a file. `optimizer` is counted as that of `Fit` is.
+    """
+    result = dry_run(model, inputs, transforms, ranks, tensor_ranks, device_for(device), optimizer)
+    if isinstance(result, NoPlan):
+        raise TracefitError("\n".join([result.message, *result.notes]))
+    return result
+
+
+def dry_run(
+    model: nn.Module,
+    inputs: Inputs,
+    transforms: Sequence[Request],
+    ranks: int,
+    tensor_ranks: int | None,
+    device: Device,
+    optimizer: MakeOptimizer | None,
+) -> Report | NoPlan:
+    _check(model, inputs, transforms)
+    args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
+    target, name, kernels = torch.device(device.type), type(model).__name__, GpuKernels()
+    with compiling(name, is_first=True), torch.enable_grad():
+        model = _without_weights(model)
+        compiler = _compiler(model, inputs, transforms, _axes(transforms, ranks, tensor_ranks), target)
+        if optimizer is not None and compiler.optimizer not in (None, optimizer):
+            raise TracefitError("Both Fit and `optimizer` name an optimizer. Keep one.")
+        compiler.optimizer = compiler.optimizer or optimizer
+        if compiler.budget is not None and device.memory is not None and compiler.budget > device.memory:
+            sizes = map(format_bytes, (compiler.budget, device.memory))
+            raise TracefitError("The budget of {} is more than the {} that {} has.".format(*sizes, device.name))
+
+        roots = {"self": model, "entry": "", "args": args, "kwargs": kwargs}
+        with kernels if target != CPU else contextlib.nullcontext():
+            captured = capture(roots, {}, dataclasses.replace(compiler.options, dry_run_on=CPU))
+        move_to(captured, target)
+        entry = compiler.compile(model, name, captured)
+        situation = entry.census.situation(captured.state.tensors, entry.step.symbols(captured.state), Sync.REDUCE)
+        if not isinstance(entry.plans, Fitter):
+            run = Run(compiler, entry.plans(situation), situation, None)
+        elif isinstance(level := entry.plans.highest_level(situation), NoPlan):
+            return level._replace(notes=tuple(kernels.notes))
+        else:
+            run = Run(compiler, entry.plans.program(situation, level), situation, entry.plans)
+        return Report(Facts(run, device), list(kernels.notes))
+
+
+def _check(model: nn.Module, inputs: Inputs, transforms: Sequence[Request]) -> None:
+    if not isinstance(model, nn.Module):
+        raise TracefitError(f"plan takes an nn.Module, not a {type(model).__name__}. For a name, run `tracefit plan`.")
+    if not isinstance(inputs, Mapping | tuple | list):
+        raise TracefitError("`inputs` is a dict of keyword arguments or a tuple. For one argument, write `(x,)`.")
+    if not isinstance(transforms, list | tuple) or not all(isinstance(each, Request) for each in transforms):
+        raise TracefitError(f"A dry run takes a list of tracefit's own transforms, not {transforms!r}.")
+    if any(getattr(each, "mesh", None) is not None for each in transforms):
+        raise TracefitError("A dry run has no meshes. Leave them out, and pass `ranks` and `tensor_ranks`.")
+    check_transforms(transforms)
+    check_model(model, Materialize())
+
+
+def _axes(transforms: Sequence[Request], ranks: int, tensor_ranks: int | None) -> dict[str, int]:
+    is_sharded, is_split = (first_of(transforms, kind) is not None for kind in (FSDP, TensorParallel))
+    for name, count in {"ranks": ranks, "tensor_ranks": 1 if tensor_ranks is None else tensor_ranks}.items():
+        if type(count) is not int or count < 1:
+            raise TracefitError(f"`{name}` must be a positive integer, not {count!r}.")
+    if is_split and is_sharded and tensor_ranks is None:
+        raise TracefitError(
+            "With both FSDP and TensorParallel, `tensor_ranks` must say how many ranks the latter gets."
+        )
+    across = tensor_ranks or (ranks if is_split else 1)
+    if ranks % across or (across > 1 and not is_split) or (ranks > across and not is_sharded):
+        raise TracefitError(
+            f"These transforms cannot use {ranks} ranks, {across} of them for tensor parallelism. TensorParallel() "
+            "takes `tensor_ranks`, which must divide `ranks`, and FSDP() takes the rest."
+        )
+    sizes = ({TENSOR_AXIS: across} if is_split else {}) | ({"shard": ranks // across} if is_sharded else {})
+    return sizes if ranks > 1 else {}
+
+
+def _without_weights(model: nn.Module) -> nn.Module:
+    """A copy. Buffers are shared, as a capture may read their values and never writes to them."""
+    memo: dict[int, Any] = {id(each): each for each in model.buffers()}
+    memo |= {id(x): nn.Parameter(torch.empty_like(x, device="meta"), x.requires_grad) for x in model.parameters()}
+    try:
+        return copy.deepcopy(model, memo)
+    except Exception as error:  # The model's own `__deepcopy__` may raise anything.
+        raise TracefitError(f"A dry run works on a copy of the model, and copy.deepcopy fails: {error}") from error
+
+
+def _compiler(
+    model: nn.Module, inputs: Inputs, transforms: Sequence[Request], axes: Mapping[str, int], device: torch.device
+) -> Compiler:
+    """Lays out the weights of `model`."""
+    tiers, placed = SimulatedTiers(model, transforms, device), {}
+    if (parallel := first_of(transforms, TensorParallel)) is not None:
+        if parallel.example_inputs is None and not hasattr(model, "dummy_inputs"):
+            parallel = dataclasses.replace(parallel, example_inputs=inputs)
+        placed = plan_for(parallel, model, axes.get(TENSOR_AXIS, 1), CPU)
+    splits = {name: each.dim for name, each in placed.items() if each.dim is not None}
+    layout = Layout(Ranks(), SimulatedMesh(device.type, axes) if axes else None, splits)
+    policy = Policy(first_of(transforms, FSDP) or FSDP(), model, layout, tiers)
+    for slot in slots_of(model) if axes else ():
+        if slot.is_parameter:
+            slot.replace(layout.as_parameter(cut(slot.tensor.detach(), layout.box_of(slot)), slot))
+    return Compiler(policy, Axis(placed, layout), transforms, Extensions())

@@ -1,0 +1,101 @@
+"""What a report says, apart from how it is shown."""
+
+import dataclasses
+import functools
+from collections import defaultdict
+from typing import NamedTuple
+
+from thunder.core.symbol import BoundSymbol
+
+from tracefit.capture.origins import Line
+from tracefit.executors.collectives import is_collective
+from tracefit.ir import origin_of, unfused
+from tracefit.report.devices import Device
+from tracefit.report.diffs import Change, changes_in
+from tracefit.report.modules import ModuleRow, module_rows
+from tracefit.transforms.compiler import Run
+from tracefit.transforms.memory.costs import computes, seconds
+from tracefit.transforms.memory.simulate import Storage
+
+_MOST_TENSORS = 10
+
+
+class TensorRow(NamedTuple):
+    bytes: int
+    kind: str
+    type: str
+    op: str
+    module: str
+    source: str | None
+
+
+class CollectiveRow(NamedTuple):
+    """`bytes` are those of the whole tensors, of which each rank sends a share."""
+
+    op: str
+    phase: str
+    ranks: int
+    count: int  # type: ignore[assignment]
+    bytes: int
+
+
+class Facts:
+    """`device` is given for a dry run."""
+
+    def __init__(self, run: Run, device: Device | None = None) -> None:
+        self.run, self.device, self.budget = dataclasses.replace(run), device, run.compiler.budget
+        self.name = run.program.pipeline.name.partition(" number ")[0]
+        self.timeline = run.program.final_timeline(run.situation, run.present)
+        self._ops = [*self.timeline.forward_ops, *self.timeline.backward_ops]
+
+    @functools.cached_property
+    def largest(self) -> list[TensorRow]:
+        """Of those that the step makes."""
+        time = self.timeline.live.index(self.timeline.peak)
+        alive = (
+            x for x in self.timeline.storages if x.first <= time <= x.last and x.bytes and x.first < len(self._ops)
+        )
+        return [*map(self._describe, sorted(alive, key=lambda each: -each.bytes)[:_MOST_TENSORS])]
+
+    def _describe(self, storage: Storage) -> TensorRow:
+        op, tensor = self._ops[storage.first], storage.tensor
+        what = (
+            "buffers"
+            if tensor is None
+            else f"{str(tensor.torch_dtype).removeprefix('torch.')}{self.timeline.sizes.shape(tensor)}"
+        )
+        return TensorRow(storage.bytes, storage.kind.value, what, op.sym.name, origin_of(op).module, _source(op))
+
+    @functools.cached_property
+    def modules(self) -> list[ModuleRow]:
+        return module_rows(self.run, self.timeline)
+
+    @functools.cached_property
+    def collectives(self) -> list[CollectiveRow]:
+        found: dict[tuple[str, str, int], list[int]] = defaultdict(list)
+        for time, size in self.timeline.moved.items():
+            if is_collective(op := self._ops[time]):
+                phase = "forward" if time < len(self.timeline.forward_ops) else "backward"
+                found[op.sym.name, phase, op.args[-1].group.size()].append(size)
+        return [CollectiveRow(*key, len(sizes), sum(sizes)) for key, sizes in found.items()]
+
+    @functools.cached_property
+    def changes(self) -> list[Change]:
+        run = self.run
+        backward = run.program.backward(run.situation, run.present).traces if self.timeline.backward_ops else []
+        return changes_in(run.program.forward(run.situation).traces, backward)
+
+    def estimated_seconds(self) -> dict[str, float] | None:
+        """Of computing, and of sending as a ring would. They overlap in part."""
+        if self.device is None:
+            return None
+        sizes, profile = self.timeline.sizes, self.device.profile()
+        sent = sum(x.bytes * (1 - 1 / x.ranks) * (1 + ("all_reduce" in x.op)) for x in self.collectives)
+        return {
+            "computing": sum(seconds(op, sizes, profile) for op in unfused(self._ops) if computes(op)),
+            "sending": sent / self.device.network_bandwidth,
+        }
+
+
+def _source(op: BoundSymbol) -> str | None:
+    return str(Line(op.source_filename, op.source_positions.lineno)) if op.source_filename else None

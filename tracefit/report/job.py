@@ -1,0 +1,141 @@
+"""A training job for a Hugging Face model, as the command line describes it."""
+
+import dataclasses
+import functools
+import json
+import os
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracefit.errors import TracefitError
+from tracefit.report.devices import Device
+from tracefit.report.dry_run import dry_run
+from tracefit.report.explain import Report
+from tracefit.transforms import requests
+from tracefit.transforms.fit import NoPlan
+
+# As they are written in Python.
+OPTIMIZERS: dict[str, tuple[Any, str]] = {
+    "adamw": (torch.optim.AdamW, "torch.optim.AdamW"),
+    "adamw-fused": (
+        functools.partial(torch.optim.AdamW, fused=True),
+        "functools.partial(torch.optim.AdamW, fused=True)",
+    ),
+    "sgd": (torch.optim.SGD, "torch.optim.SGD"),
+    "none": (None, "None"),
+}
+
+
+def meta_model(name: str, dtype: torch.dtype | None, lora_rank: int | None) -> nn.Module:
+    """Reads only its config. `dtype` is by default the config's."""
+    try:
+        import transformers
+    except ImportError:
+        raise TracefitError("`tracefit plan` needs transformers: pip install 'tracefit[hf]'") from None
+    path = os.path.expanduser(name)
+    if os.path.isdir(path) and not os.path.isfile(os.path.join(path, "config.json")):
+        raise TracefitError(f"The folder {name!r} has no config.json.")
+    if not os.path.exists(path) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise TracefitError(f"There is no folder {name!r}.")
+    try:
+        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
+    except Exception as error:  # They differ by cause, and by the version of transformers.
+        what = "has a config that cannot be read" if os.path.exists(path) else "is no folder, nor a model on the Hub"
+        raise TracefitError(f"{name!r} {what}: {_first_line(error)}") from error
+
+    makers = transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForCausalLM, transformers.AutoModelForMaskedLM
+    classes = {each: each._model_mapping[type(config)] for each in makers if type(config) in each._model_mapping}
+    if not classes:
+        raise TracefitError(
+            f"{name!r} is a {config.model_type}, not a language model. In Python, tracefit.plan takes any."
+        )
+    maker = next((x for x, cls in classes.items() if cls.__name__ in (config.architectures or ())), next(iter(classes)))
+    try:
+        with torch.device("meta"):
+            model = maker.from_config(config, dtype=dtype or config.dtype or torch.float32)
+            return (_with_adapters(model, lora_rank) if lora_rank else model).train()
+    except TracefitError:
+        raise
+    except Exception as error:
+        raise TracefitError(f"No model can be built from the config of {name!r}: {_first_line(error)}") from error
+
+
+def _with_adapters(model: Any, rank: int) -> nn.Module:
+    try:
+        import peft
+    except ImportError:
+        raise TracefitError("--lora needs peft: pip install 'tracefit[hf]'") from None
+    return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
+
+
+def _first_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__
+
+
+@dataclass(frozen=True)
+class Job:
+    """`batch` is that of each rank. `offload` is "cpu" or a folder."""
+
+    name: str
+    model: nn.Module
+    device: Device
+    ranks: int
+    tensor_ranks: int
+    batch: int
+    length: int
+    budget: str | None
+    param_dtype: torch.dtype | None
+    optimizer: str
+    chunks_loss: bool
+    offload: str | None
+    offloads_parameters: bool
+
+    def run(self) -> Report | NoPlan:
+        ids = torch.zeros(self.batch, self.length, dtype=torch.long)
+        transforms = [getattr(requests, name)(*args, **kwargs) for name, args, kwargs in self._requests()]
+        inputs, optimizer = {"input_ids": ids, "labels": ids}, OPTIMIZERS[self.optimizer][0]
+        return dry_run(self.model, inputs, transforms, self.ranks, self.tensor_ranks, self.device, optimizer)
+
+    def smallest(self) -> NoPlan:
+        result = dataclasses.replace(self, budget="1").run()
+        assert isinstance(result, NoPlan)
+        return result
+
+    def _requests(self) -> list[tuple[str, tuple[Any, ...], dict[str, Any]]]:
+        fit = {"optimizer": OPTIMIZERS[self.optimizer][0], "offload_to": self.offload}
+        offload = {"to": self.offload, "parameters": self.offloads_parameters or None}
+        chosen: list[tuple[Any, str, tuple[Any, ...], dict[str, Any]]] = [
+            (self.ranks > self.tensor_ranks or self.param_dtype, "FSDP", (), {"param_dtype": self.param_dtype}),
+            (self.tensor_ranks > 1, "TensorParallel", (), {}),
+            (True, "Materialize", (self.name,), {}),
+            (self.chunks_loss, "ChunkedLoss", (), {}),
+            (self.offloads_parameters or (self.offload and not self.budget), "Offload", (), offload),
+            (self.budget, "Fit", (self.budget,), fit),
+        ]
+        return [
+            (name, args, {key: value for key, value in kwargs.items() if value is not None})
+            for is_wanted, name, args, kwargs in chosen
+            if is_wanted
+        ]
+
+    def code(self) -> list[str]:
+        """The last line is the argument of `thunder.jit`."""
+        calls = self._requests()
+        has_mesh = self.tensor_ranks > 1 and calls[0][0] == "FSDP"
+        axes = {"FSDP": ['mesh["dp"]'], "TensorParallel": ['mesh["tp"]']} if has_mesh else {}
+        texts = []
+        for name, args, kwargs in calls:
+            named = (f"{key}={_literal(value)}" for key, value in kwargs.items())
+            texts.append(f"{name}({', '.join([*axes.get(name, ()), *map(_literal, args), *named])})")
+        shape = self.ranks // self.tensor_ranks, self.tensor_ranks
+        mesh = f'mesh = init_device_mesh("{self.device.type}", {shape}, mesh_dim_names=("dp", "tp"))'
+        return [*[mesh] * has_mesh, f"transforms=[{', '.join(texts)}]"]
+
+
+def _literal(value: Any) -> str:
+    if isinstance(value, str):
+        return json.dumps(value, ensure_ascii=False) if value.isprintable() else ascii(value)
+    return next((text for each, text in OPTIMIZERS.values() if each is value), repr(value))

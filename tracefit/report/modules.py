@@ -1,0 +1,99 @@
+"""What a plan does with each module's activations and weights, and who asked for it."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tracefit.executors.offload import ops as copies
+from tracefit.ir import Tag, origin_of, unfused
+from tracefit.report.names import alike, folded
+from tracefit.transforms.compiler import Run
+from tracefit.transforms.memory.costs import computes
+from tracefit.transforms.memory.simulate import Kind, Timeline
+from tracefit.transforms.parallel.plan import Placed
+from tracefit.transforms.sharding.bucket import weight_gathers
+
+
+class ModuleRow(NamedTuple):
+    """The bytes are those of each of `modules`."""
+
+    name: str
+    modules: list[str]
+    saved_bytes: int
+    recomputed_bytes: int
+    offloaded_bytes: int
+    why: list[str]
+    weights: list[str]
+
+
+def module_rows(run: Run, timeline: Timeline) -> list[ModuleRow]:
+    saved, recomputed, offloaded = Counter[str](), Counter[str](), Counter[str]()
+    why: dict[str, set[str]] = defaultdict(set)
+    pipeline, ops = run.program.pipeline, timeline.forward_ops
+    for storage in timeline.saved:
+        if storage.kind is Kind.ACTIVATIONS and storage.bytes:
+            saved[module := origin_of(ops[storage.first]).module] += storage.bytes
+            why[module].add(_why_saved(run))
+
+    again = {
+        each.name for op in unfused(timeline.backward_ops) if Tag.RECOMPUTED in op.tags for each in op.flat_proxy_outs
+    }
+    for op in filter(computes, unfused(ops)):
+        for each in op.flat_proxy_outs:
+            if f"{each.name}_again" in again and each.name not in pipeline.transient:
+                recomputed[module := origin_of(op).module] += timeline.sizes.bytes(each)
+                is_asked = pipeline.fixed.get(each.name, False)
+                why[module].add("recomputed: " + ("Rematerialize selects it" if is_asked else "Fit needs the room"))
+
+    for op in ops:
+        if op.sym is copies.offload.symbol:
+            offloaded[module := origin_of(op).module] += timeline.sizes.bytes(op.args[0])
+            is_asked = op.args[0].name in pipeline.routed(run.situation).offloaded
+            why[module].add(
+                f"offloaded to {op.args[-1]}: " + ("Offload selects it" if is_asked else "Fit needs the room")
+            )
+
+    weights: dict[str, list[str]] = defaultdict(list)
+    for name, note in _weights(run, timeline):
+        module, _, own = name.rpartition(".")
+        weights[module].append(f"{own}: {note}")
+    order = dict.fromkeys([*(origin_of(op).module for op in unfused(ops)), *weights])
+    facts = ((x, (saved[x], recomputed[x], offloaded[x], (*sorted(why[x]),), (*weights[x],))) for x in order)
+    return [
+        ModuleRow(folded(names), names, *key[:3], list(key[3]), list(key[4])) for names, key in alike(facts) if any(key)
+    ]
+
+
+def _why_saved(run: Run) -> str:
+    if run.fitter is not None:
+        return "saved: backward reads it, and it fits"
+    return "saved: backward reads it" + ", or recomputes from it" * run.program.pipeline.has_regions
+
+
+def gathered(timeline: Timeline) -> tuple[set[str], set[str]]:
+    """The weights that are gathered in the forward pass, and in the backward pass."""
+    forward, backward = (
+        {name for _, cargo in weight_gathers(ops) for name in cargo.weights}
+        for ops in (timeline.forward_ops, timeline.backward_ops)
+    )
+    return forward, backward
+
+
+def _weights(run: Run, timeline: Timeline) -> Iterator[tuple[str, str]]:
+    sharding, (_, again) = run.program.pipeline.sharding, gathered(timeline)
+    held = {each.name: each for each in sharding.held.values()} if sharding else {}
+    for name in dict.fromkeys([*held, *run.compiler.axis.plan]):
+        notes = [describe_placement(placed)] if (placed := run.compiler.axis.plan.get(name)) else []
+        if name in held and sharding and sharding.links:
+            if held[name].rows is None:
+                notes.append("not sharded, because a rank would get no row")
+            else:
+                notes.append(f"sharded by FSDP, gathered {'again in backward' if name in again else 'once'}")
+        if name in held and held[name].tier:
+            notes.append(f"kept in {held[name].tier} by Offload")
+        if notes:
+            yield name, "; ".join(notes)
+
+
+def describe_placement(placed: Placed) -> str:
+    return ("" if placed.dim is None else f"split along dimension {placed.dim}, ") + placed.note

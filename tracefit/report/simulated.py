@@ -1,0 +1,103 @@
+"""What a dry run has in the place of ranks, tiers and a GPU. It is the first rank, which has the largest shards."""
+
+import functools
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.overrides import TorchFunctionMode
+
+from tracefit.capture.joint import Capture
+from tracefit.compat import dtensor
+from tracefit.executors.offload.copier import Copier
+from tracefit.executors.offload.pinned import PinnedPool
+from tracefit.executors.offload.tier import HostTier, Tier
+from tracefit.ir import Tensor, proxies_in
+from tracefit.transforms.tiers import Tiers, check_tier
+
+CPU = torch.device("cpu")
+
+
+class _Folder(HostTier):
+    """It is never made, and nothing is copied to it."""
+
+    is_disk = True
+
+    def __init__(self, name: str, folder: Path, pool: PinnedPool) -> None:
+        super().__init__(name, Copier(CPU), pool)
+        self._folder = folder
+
+    def __str__(self) -> str:
+        return str(self._folder)
+
+
+class SimulatedTiers(Tiers):
+    """Every tensor counts as being on the device, apart from the weights that are offloaded."""
+
+    def __init__(self, model: nn.Module, requests: Sequence[Any], device: torch.device) -> None:
+        super().__init__(model, requests, device)
+        self._model = model
+
+    @functools.cached_property
+    def _offloaded(self) -> set[int]:
+        chosen = [each for name, each in self._model.named_parameters() if name in self.of_parameter]
+        return {*map(id, chosen), *(id(dtensor.local(each)) for each in chosen)}
+
+    def maps(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._offloaded
+
+    def device_of(self, tensor: torch.Tensor) -> torch.device:
+        return CPU if self.maps(tensor) else self.device
+
+    def _open_tier(self, name: str, folder: Path | None, pool: PinnedPool) -> Tier:
+        check_tier(folder, self.device)
+        return HostTier(name, Copier(CPU), pool) if folder is None else _Folder(name, folder, pool)
+
+
+class GpuKernels(TorchFunctionMode):
+    """A dry run is captured on the CPU. These are the ops for which a GPU's kernels save other tensors."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.notes: dict[str, None] = {}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        own: Any = {F.scaled_dot_product_attention: self._attention, F.dropout: _dropout}.get(func)
+        return (own or func)(*args, **kwargs or {})
+
+    def _attention(
+        self, query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        """The CPU's fused kernel saves what a GPU's does. That also has dropout, for which it saves only a seed."""
+        cause = None
+        if query.dim() != 4 or query.dtype is torch.float64:
+            self.notes["No fused attention kernel takes this model's inputs, so all its scores are counted."] = None
+        elif kwargs.get("enable_gqa") and query.size(1) != key.size(1) and query.itemsize > 2:
+            cause = "float32 with grouped heads"
+        elif attn_mask is not None and attn_mask.requires_grad:
+            cause = "a trained attention bias"
+        elif query.size(-1) != value.size(-1):
+            cause = "values of another width than the keys"
+        else:
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
+        if cause is not None:
+            note = f"A dry run cannot tell what a GPU's attention saves for {cause}. It counts all the scores."
+            self.notes[note] = None
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            return F.scaled_dot_product_attention(query, key, value, attn_mask, dropout_p, *args, **kwargs)
+
+
+def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
+    """A GPU's mask has one byte for each element."""
+    is_fused = training and not inplace and 0 < p < 1
+    return torch.native_dropout(input, p, True)[0] if is_fused else F.dropout(input, p, training, inplace)
+
+
+def move_to(captured: Capture, device: torch.device) -> None:
+    """The passes choose their collectives and count their buffers by a tensor's device."""
+    for each in proxies_in([captured.trace.args, [op.output for op in captured.trace.bound_symbols]]):
+        if isinstance(each, Tensor):
+            each.torch_device = device

@@ -1,0 +1,117 @@
+"""A report for a terminal."""
+
+import os
+import sys
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+
+from tracefit.errors import printable
+from tracefit.executors.offload.ops import fetch
+from tracefit.executors.offload.tier import Tier
+from tracefit.ir import Fused, Tag, tag_of, unfused
+from tracefit.report.facts import Facts
+from tracefit.report.modules import describe_placement, gathered
+from tracefit.report.names import alike, folded
+from tracefit.transforms.memory.budget import format_bytes
+from tracefit.transforms.memory.costs import computes
+from tracefit.transforms.memory.simulate import Timeline
+
+_MOST_LISTED, _MOST_TENSORS, _MOST_MODULES, _WIDTH = 4, 5, 12, 72
+_BARS = "▁▂▃▄▅▆▇█"
+
+
+def summary(facts: Facts) -> Iterator[str]:
+    timeline, compiler = facts.timeline, facts.run.compiler
+    budget = "" if facts.budget is None else f", of a budget of {format_bytes(facts.budget)}"
+    yield f"Peak: {format_bytes(timeline.peak)}{budget}."
+    yield timeline.describe_peak()
+    if timeline.held_output_bytes:
+        yield f"Keeping the other outputs adds {format_bytes(timeline.held_output_bytes)}."
+    if timeline.backward_ops:
+        again = [op for op in unfused(timeline.backward_ops) if Tag.RECOMPUTED in op.tags]
+        counts = f"{sum(map(computes, again))} of {sum(map(computes, unfused(timeline.forward_ops)))}"
+        yield f"Saved for backward: {format_bytes(timeline.saved_bytes)}. Recomputed: {counts} ops."
+    if (weights := gathered(timeline))[0]:
+        yield f"Gathered again in backward: {len(weights[1])} of {len(weights[0])} weights."
+    if plan := compiler.axis.plan:
+        yield f"Tensor parallel: {sum(x.dim is not None for x in plan.values())} of {len(plan)} weights are split."
+    yield from (line for tier in compiler.policy.tiers.all() for line in _describe_tier(tier, timeline))
+    yield f"Front end: {compiler.extensions.interpreter or 'direct capture of aten ops'}."
+    if compiler.extensions.kernels is not None:
+        fused = [each.ops for op in (*timeline.forward_ops, *timeline.backward_ops) if (each := tag_of(op, Fused))]
+        count = sum(computes(op) for ops in fused for op in ops)
+        yield f"Given to {compiler.extensions.kernels}: {count} ops in {len(fused)} regions."
+    yield from _describe_time(facts)
+
+
+def _describe_time(facts: Facts) -> Iterator[str]:
+    device = facts.run.situation.device
+    if facts.device is not None and (times := facts.estimated_seconds()):
+        parts = " and ".join(f"{seconds:.3g} s of {what}" for what, seconds in times.items() if seconds)
+        yield f"Estimated from the profile of {printable(facts.device.name)}, not measured: {parts} in each step."
+    elif extra := facts.timeline.extra_seconds():
+        yield f"Recomputing and copying add an estimated {1000 * extra:.2f} ms."
+    if device.type == "cuda" and facts.device is None:
+        live, reserved = torch.cuda.max_memory_allocated(device), torch.cuda.max_memory_reserved(device)
+        yield f"Measured on {device} so far: at most {format_bytes(live)} live, {format_bytes(reserved)} reserved."
+
+
+def _describe_tier(tier: Tier, timeline: Timeline) -> Iterator[str]:
+    sizes = [size for each, size in timeline.offloaded if each is tier]
+    fetched = sum(
+        op.args[0].example_bytes for op in timeline.forward_ops if op.sym is fetch.symbol and op.args[-1] is tier
+    )
+    weights = f", and {format_bytes(fetched)} of weights" * bool(fetched)
+    yield f"Offloaded to {printable(str(tier))}: {len(sizes)} saved tensors of {format_bytes(sum(sizes))}{weights}."
+    if (pool := tier.pool).reserved or pool.pageable:
+        rest = f" Past that limit, up to {format_bytes(pool.pageable)} went to pageable memory." * bool(pool.pageable)
+        yield f"Pinned: {format_bytes(pool.reserved)} of at most {format_bytes(pool.limit)}.{rest}"
+
+
+def details(facts: Facts) -> Iterator[str]:
+    yield from ("", "Memory over the step:", f"  {_sparkline(facts.timeline.live)}")
+    yield from _table(
+        "The largest tensors at the peak:",
+        (
+            (
+                format_bytes(x.bytes),
+                x.type,
+                x.module or "the model",
+                os.path.basename((x.source or "").partition(": `")[0]),
+            )
+            for x in facts.largest[:_MOST_TENSORS]
+        ),
+    )
+    sized = [(x, (x.saved_bytes, x.recomputed_bytes, x.offloaded_bytes)) for x in facts.modules]
+    sized = sorted((each for each in sized if any(each[1])), key=lambda each: -sum(each[1]) * len(each[0].modules))
+    rows = [(*(format_bytes(x) if x else "-" for x in sizes), row.name or "the model") for row, sizes in sized]
+    more = f", for the largest {_MOST_MODULES} of {len(rows)} kinds" * (len(rows) > _MOST_MODULES)
+    yield from _table(f"In each module{more}:", rows[:_MOST_MODULES], ("saved", "recomputed", "offloaded", ""))
+    yield from _table(
+        "Collectives, with the bytes of the whole tensors:",
+        (
+            (format_bytes(x.bytes), f"{x.count} of {x.op}", f"in {x.phase}", f"over {x.ranks} ranks")
+            for x in facts.collectives
+        ),
+    )
+    groups = alike((name, describe_placement(placed)) for name, placed in facts.run.compiler.axis.plan.items())
+    names = ((name, note) for x, note in groups for name in ([folded(x)] if len(x) > _MOST_LISTED else x))
+    yield from _table("Tensor-parallel weights:", ((f"{name}: {note}",) for name, note in names))
+
+
+def _sparkline(live: Sequence[int]) -> str:
+    count = min(_WIDTH, len(live))
+    highest = (max(live[at * len(live) // count : (at + 1) * len(live) // count]) for at in range(count))
+    top = max(live)
+    bars = "".join(_BARS[(len(_BARS) - 1) * each // top] for each in highest)
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return bars if encoding.lower().startswith("utf") else bars.translate(str.maketrans(_BARS, "_.-:=+*#"))
+
+
+def _table(title: str, rows: Iterable[Sequence[str]], head: Sequence[str] | None = None) -> Iterator[str]:
+    if cells := [[*map(printable, row)] for row in rows]:
+        cells = [[*head], *cells] if head else cells
+        widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+        yield from ("", title)
+        yield from (f"  {'  '.join(map(str.ljust, row, widths))}".rstrip() for row in cells)
