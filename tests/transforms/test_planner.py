@@ -93,3 +93,17 @@ def test_offloading_never_makes_a_plan_slower_or_larger(seed, count, price, shar
     plan = plan_for(graph, budget)
     assert plan.peak == simulate(graph, plan.repeated)[0][-1]
     assert (max(plan.peak, budget), plan.cost) <= (max(without.peak, budget), without.cost)
+
+
+def test_near_misses_do_not_end_in_the_smallest_plan():
+    graph = random_step(3, 200, 40)
+    smallest, largest = plan_for(graph, 0), simulate(graph, ())[0][-1]
+    budget, calls = (smallest.peak + largest) // 2, itertools.count()
+
+    def always_over(repeated):
+        """By bytes that belong to no segment, so that only a lower target helps."""
+        forward, backward, peak = simulate(graph, repeated)[0]
+        return forward, backward, peak + 300 * bool(next(calls))
+
+    plan = Planner().plan(graph, budget, always_over)
+    assert plan.peak <= budget and plan.cost < 0.5 * smallest.cost

@@ -2,10 +2,9 @@
 
 import dataclasses
 import functools
+import os
 from collections import defaultdict
 from typing import NamedTuple
-
-from thunder.core.symbol import BoundSymbol
 
 from tracefit.capture.origins import Line
 from tracefit.executors.collectives import is_collective
@@ -64,7 +63,18 @@ class Facts:
             if tensor is None
             else f"{str(tensor.torch_dtype).removeprefix('torch.')}{self.timeline.sizes.shape(tensor)}"
         )
-        return TensorRow(storage.bytes, storage.kind.value, what, op.sym.name, origin_of(op).module, _source(op))
+        return TensorRow(
+            storage.bytes, storage.kind.value, what, op.sym.name, origin_of(op).module, self._source(storage)
+        )
+
+    def _source(self, storage: Storage) -> str | None:
+        """An op that a pass has added counts for the next line of its module. A library's path starts at its name."""
+        module = origin_of(self._ops[storage.first]).module
+        ops = (op for each in self._ops[storage.first :] for op in unfused([each]))
+        if (op := next((x for x in ops if x.source_filename and origin_of(x).module == module), None)) is None:
+            return None
+        line = str(Line(op.source_filename, op.source_positions.lineno))
+        return line.removeprefix("".join(op.source_filename.rpartition(f"-packages{os.sep}")[:2]))
 
     @functools.cached_property
     def modules(self) -> list[ModuleRow]:
@@ -95,7 +105,3 @@ class Facts:
             "computing": sum(seconds(op, sizes, profile) for op in unfused(self._ops) if computes(op)),
             "sending": sent / self.device.network_bandwidth,
         }
-
-
-def _source(op: BoundSymbol) -> str | None:
-    return str(Line(op.source_filename, op.source_positions.lineno)) if op.source_filename else None

@@ -18,7 +18,7 @@ _COLOURS = {
     Kind.ACTIVATIONS: "#e5a93c",
     Kind.COMMUNICATION: "#66c2e0",
 }
-_INK, _BUDGET, _POINTS = "#777778", "#dd5566", 600
+_INK, _BUDGET, _POINTS = "#777778", "#dd5566", 300
 _NO_METADATA = dict.fromkeys(("Date", "Creator", "Format", "Type"))
 _STYLE: Any = {
     **dict.fromkeys(("text.color", "axes.labelcolor", "axes.edgecolor", "xtick.color", "ytick.color"), _INK),
@@ -36,14 +36,15 @@ def memory_svg(facts: Facts) -> str:
     timeline, (unit_name, unit) = facts.timeline, unit_for(facts.timeline.peak)
     live, kinds = numpy.array(timeline.live), timeline.by_kind()
     # The highest moment of each stretch, so that no peak is lost.
-    times = [x[live[x].argmax()] for x in numpy.array_split(numpy.arange(len(live)), min(_POINTS, len(live)))]
+    stretches = numpy.array_split(numpy.arange(len(live)), min(_POINTS, len(live)))
+    times = [each[live[each].argmax()] for each in stretches]
     shown = [kind for kind in _COLOURS if any(kinds[kind])]
     ends = len(timeline.forward_ops), len(live) - 1
     with matplotlib.rc_context(_STYLE):
         axes = (figure := Figure((9, 3.6), layout="constrained")).subplots()
         layers = (numpy.array(kinds[kind])[[*times, -1]] / unit for kind in shown)
         labels, colours = [kind.value for kind in shown], [_COLOURS[kind] for kind in shown]
-        edges = [*times, len(live) + len(live) // 100]
+        edges = [*(each[0] for each in stretches), len(live)]
         axes.stackplot(edges, *layers, labels=labels, colors=colours, step="post", linewidth=0)
         top = timeline.peak / unit
         axes.plot(live.argmax(), top, "v", color=_INK, clip_on=False, label=f"peak, {format_bytes(timeline.peak)}")

@@ -20,7 +20,7 @@ Peaks = tuple[Sequence[int], Sequence[int], int]
 Simulate = Callable[[frozenset[Hashable]], Peaks]
 
 _MOST_STATES = 2000
-_MOST_ATTEMPTS = 4
+_MOST_ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
@@ -68,9 +68,9 @@ class Planner:
         if plan.peak <= budget:
             return plan
         options = self._options(segments, offloads)
-        others, tried = at_first, []
+        others, tried, margin = at_first, [], 0
         for count in range(_MOST_ATTEMPTS):
-            picks = _cheapest(options, others, budget) or _smallest(options, others)
+            picks = _cheapest(options, others, budget - margin) or _smallest(options, others)
             if picks in tried:
                 break
             tried.append(picks)
@@ -80,6 +80,8 @@ class Planner:
             if plan.peak <= budget and (count or candidate.peak > 0.98 * budget):
                 break
             others = numpy.maximum(others, observed) if count else observed
+            # In a deep model, each new choice can miss by a little in a new way.
+            margin = 2 * (margin + candidate.peak - budget) if count and candidate.peak > budget else margin
         if plan.peak <= budget:
             return plan
         smallest, observed = attempt(_smallest(options, at_first))

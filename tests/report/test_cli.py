@@ -1,0 +1,111 @@
+import functools
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import tracefit
+from tests.models import batch, build
+from tests.parity import jit
+from tracefit.report.boundary import last_fitting
+from tracefit.report.cli import main
+
+ONE_THREAD = os.environ | {"OMP_NUM_THREADS": "1"}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("models") / 'a "llama"'
+    build("llama", hidden_size=256, intermediate_size=512, attention_dropout=0.0).save_pretrained(path)
+    return str(path)
+
+
+@pytest.fixture
+def run(folder, capsys):
+    def command(*arguments):
+        status = main(["plan", folder, "--seq", "64", "--device", "cpu", "--json", *map(str, arguments)])
+        data = json.loads(capsys.readouterr().out)
+        assert status == (0 if data["fits"] else 1)
+        return data
+
+    return command
+
+
+def test_the_line_to_paste_gives_the_planned_peak(folder):
+    command = [sys.executable, "-m", "tracefit", "plan", folder, "--batch", "2", "--seq", "256", "--device", "cpu"]
+    command += ["--budget", "34MiB", "--optimizer", "adamw"]
+    lines = subprocess.run(command, capture_output=True, text=True, check=True, env=ONE_THREAD).stdout.splitlines()
+    exec(lines[-1], scope := {**vars(tracefit), "torch": torch, "functools": functools})
+    with tracefit.meta_init():
+        model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).train()
+    (jitted := jit(model, *scope["transforms"]))(**batch("llama", length=256)).loss.backward()
+    assert lines[1:3] == str(tracefit.explain(jitted)).splitlines()[:2]
+
+
+def test_each_option_changes_the_plan(run, tmp_path):
+    usual = run("--ranks", 2, "--optimizer", "adamw")["peak_by_kind"]
+    assert usual["optimizer"] >= 2 * usual["weights"] - 1024
+    assert run("--ranks", 2, "--dtype", "bf16")["peak_by_kind"]["weights"] < 0.51 * usual["weights"]
+    assert run("--ranks", 2, "--optimizer", "adamw", "--lora")["peak_by_kind"]["optimizer"] < 0.2 * usual["optimizer"]
+    offloaded = run("--offload", tmp_path, "--offload-parameters", "--save", tmp_path / "plan.html")
+    assert offloaded["peak_by_kind"].get("weights", 0) < 1024 and "<svg" in (tmp_path / "plan.html").read_text()
+    both = run("--ranks", 8, "--tp", 2, "--param-dtype", "bfloat16")
+    assert {each["ranks"] for each in both["collectives"]} == {2, 4}
+    assert re.search(r'\(4, 2\).*\ntransforms=\[FSDP\(mesh\["dp"\], param_dtype=torch.bfloat16\), Tens', both["code"])
+
+
+@pytest.mark.parametrize(("option", "word", "harder"), [("batch", "max", 1), ("ranks", "min", -1)])
+def test_it_finds_the_boundary(run, option, word, harder):
+    common = "--optimizer", "adamw", "--budget", "24MiB" if option == "batch" else "8MiB"
+    found = run(f"--{option}", word, *common)
+    assert found["fits"] and found[option] > 2
+    refusal = run(f"--{option}", found[option] + harder, *common)
+    assert not refusal["fits"]
+    budget = re.search(r"--budget (\S+) would fit", " ".join(refusal["summary"]))[1]
+    assert run(f"--{option}", found[option] + harder, *common[:2], "--budget", budget)["fits"]
+
+
+def test_no_number_of_ranks_holds_the_activations(run):
+    assert not run("--ranks", "min", "--budget", "100KiB")["fits"]
+
+
+@given(st.lists(st.integers(0, 1000), min_size=1, max_size=200).map(sorted), st.integers(0, 1000))
+def test_the_search_is_exact_for_any_rising_need(needs, budget):
+    tried = []
+    found = last_fitting(range(len(needs)), lambda x: tried.append(x) or needs[x], budget, float)
+    assert found == max((x for x, need in enumerate(needs) if need <= budget), default=None) and len(tried) < 25
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("./nowhere --seq 8", "no folder"),
+        ("EMPTY --seq 8", "no config.json"),
+        ("BROKEN --seq 8", "cannot be read"),
+        ("MODEL", "--seq"),
+        ("MODEL --seq 8k", "'8k' is not a whole number"),
+        ("MODEL --seq 8 --budget 70GBs", "--budget is a positive number"),
+        ("MODEL --seq 8 --rank 2", "--rank"),
+        ("MODEL --seq 8 --ranks 3 --tp 2", "multiple of --tensor-parallel"),
+        ("MODEL --seq 8 --batch max --device cpu", "give --budget"),
+        ("MODEL --seq 8 --dtype int4", "int4"),
+        ("MODEL --seq 8 --device BROKEN/config.json", "cannot be used"),
+        ("MODEL --seq 8 --device cpu --offload", "needs a folder"),
+        ("MODEL --seq 8 --save plan.txt", "ends in .html"),
+    ],
+)
+def test_a_mistake_gets_one_line(arguments, message, folder, tmp_path, capsys, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "EMPTY").mkdir()
+    (tmp_path / "BROKEN").mkdir()
+    (tmp_path / "BROKEN" / "config.json").write_text("{")
+    assert main(["plan", *(folder if each == "MODEL" else each for each in arguments.split())]) == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

@@ -1,0 +1,102 @@
+import copy
+import re
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+import tracefit
+from benchmarks.meter import allocator_peak, live_bytes
+from tests.models import batch, build, construct, mlp
+from tests.parity import assert_same, jit, rows
+from tests.ranks import on_ranks
+from tracefit import FSDP, ChunkedLoss, Fit, Offload, Rematerialize, TensorParallel, TracefitError, explain, plan
+
+WIDER = {"hidden_size": 128, "intermediate_size": 256}
+
+
+def meta(name="llama", **changes):
+    with tracefit.meta_init():
+        return construct(name, **changes).train()
+
+
+def real_report(inputs, *transforms):
+    jitted = jit(build("llama", **WIDER), *transforms)
+    jitted(**inputs).loss.backward()
+    return explain(jitted), jitted
+
+
+def test_it_predicts_a_measured_peak_and_touches_nothing(tmp_path):
+    inputs, model = batch("llama", length=256), build("llama", **WIDER)
+    before, state = copy.deepcopy(model.state_dict()), torch.get_rng_state()
+    transforms = [ChunkedLoss(), Offload("*.layers.0", to=tmp_path / "tier", parameters=True), Fit("30MiB")]
+    report = plan(model, inputs, transforms=transforms, device="cpu")
+    assert_same((model.state_dict(), torch.get_rng_state()), (before, state))
+    assert not (tmp_path / "tier").exists()
+    assert report.peak_bytes == real_report(inputs, *transforms)[0].peak_bytes
+
+    others = live_bytes()
+    _, jitted = real_report(inputs, Rematerialize())
+    jitted.zero_grad()
+    measured = live_bytes() - others + allocator_peak(lambda: jitted(**inputs).loss.backward())
+    predicted = plan(meta(**WIDER), inputs, transforms=[Rematerialize()], device="cpu").peak_bytes
+    assert predicted == pytest.approx(measured, rel=0.03)
+
+
+@on_ranks(4)
+def test_it_has_the_plan_of_the_first_of_real_ranks():
+    inputs, mesh = batch("llama", length=64), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
+    fit = Fit("4MiB", optimizer=torch.optim.AdamW)
+    for real, simulated, across in [
+        ([FSDP(param_dtype=torch.bfloat16)], None, None),
+        ([TensorParallel(), ChunkedLoss()], None, None),
+        ([FSDP(mesh["dp"]), TensorParallel(mesh["tp"]), fit], [FSDP(), TensorParallel(), fit], 2),
+    ]:
+        report, _ = real_report(inputs, *real)
+        if dist.get_rank() == 0:
+            dry = plan(meta(**WIDER), inputs, transforms=simulated or real, ranks=4, tensor_ranks=across, device="cpu")
+            assert dry.peak_bytes == report.peak_bytes
+            assert dry._facts.collectives == report._facts.collectives != []
+
+
+def test_a_gpus_attention_saves_no_scores_even_with_dropout():
+    def peak(length, device):
+        model, inputs = meta().to(torch.bfloat16), batch("llama", length=length, size=1)
+        return plan(model, inputs, device=device).peak_bytes
+
+    assert peak(4096, "h100") < 2.1 * peak(2048, "h100") and peak(4096, "cpu") > 3.5 * peak(2048, "cpu")
+    report = plan(meta(), batch("llama", length=1024), transforms=[Offload()], device="h100")
+    assert re.search("Offloaded to host memory: [1-9]", str(report))
+    assert not dist.is_initialized()
+
+
+def test_it_says_what_it_cannot_count():
+    text = str(plan(meta("t5"), batch("t5"), device="a100-80gb"))
+    assert "cannot tell what a GPU's attention saves" in text and "Estimated from the profile of a100-80gb" in text
+
+
+def test_a_profile_file_sets_the_estimate_and_not_the_plan(tmp_path):
+    (slow := tmp_path / "slow.toml").write_bytes(b'\xef\xbb\xbfmemory = "1GiB"\r\nflops = 1e3\r\n')
+    reports = [plan(mlp(), (rows(width=8),), device=each) for each in (slow, "cuda")]
+    seconds = [each._facts.estimated_seconds()["computing"] for each in reports]
+    assert seconds[0] > 100 * seconds[1] and reports[0].peak_bytes == reports[1].peak_bytes
+
+
+@pytest.mark.parametrize(
+    ("message", "options"),
+    [
+        ("cannot use 2 ranks", {"ranks": 2}),
+        ("positive integer", {"ranks": 0}),
+        ("must say how many", {"transforms": [FSDP(), TensorParallel()], "ranks": 4}),
+        ("must divide", {"transforms": [FSDP(), TensorParallel()], "ranks": 4, "tensor_ranks": 3}),
+        ("tracefit's own transforms", {"transforms": [FSDP]}),
+        ("Did you mean h100", {"device": "h10"}),
+        ("more than the 24.0 GiB", {"device": "rtx4090", "transforms": [Fit("30GiB")]}),
+        ("No plan fits", {"transforms": [Fit(1)]}),
+        ("Keep one", {"transforms": [Fit("1GB", optimizer=torch.optim.SGD)], "optimizer": torch.optim.Adam}),
+    ],
+)
+def test_a_bad_request_is_refused(message, options):
+    with pytest.raises(TracefitError, match=message):
+        plan(mlp(), (rows(width=8),), **options)
