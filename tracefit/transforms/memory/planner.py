@@ -70,18 +70,19 @@ class Planner:
         options = self._options(segments, offloads)
         others, tried, margin = at_first, [], 0
         for count in range(_MOST_ATTEMPTS):
-            picks = _cheapest(options, others, budget - margin) or _smallest(options, others)
-            if picks in tried:
+            within = _cheapest(options, others, budget - margin)
+            if (picks := within or _smallest(options, others)) not in tried:
+                tried.append(picks)
+                candidate, observed = attempt(picks)
+                if candidate.peak <= budget and (plan.peak > budget or candidate.cost < plan.cost):
+                    plan = candidate
+                others = numpy.maximum(others, observed) if count else observed
+            elif within is None:
                 break
-            tried.append(picks)
-            candidate, observed = attempt(picks)
-            if candidate.peak <= budget and (plan.peak > budget or candidate.cost < plan.cost):
-                plan = candidate
             if plan.peak <= budget and (count or candidate.peak > 0.98 * budget):
                 break
-            others = numpy.maximum(others, observed) if count else observed
-            # In a deep model, each new choice can miss by a little in a new way.
-            margin = 2 * (margin + candidate.peak - budget) if count and candidate.peak > budget else margin
+            if count:  # In a deep model, each new choice can miss by a little in a new way.
+                margin = 2 * (margin + candidate.peak - budget)
         if plan.peak <= budget:
             return plan
         smallest, observed = attempt(_smallest(options, at_first))

@@ -79,7 +79,7 @@ class Policy:
             )
         if each.written_as is not None or each.written_in_backward is not None:
             raise TracefitError(
-                f"The model writes to its parameter {each.path}, of which it sees only a gathered copy. "
+                f"The model writes to its parameter {each.path}, of which it sees only a copy or a part. "
                 "Make it a buffer, or change it outside forward."
             )
 
