@@ -47,6 +47,19 @@ def test_the_cache_is_split_by_head_through_padding_and_beams():
     assert (keys.placements, keys.shape, keys.to_local().shape) == ((Shard(1),), (2, 2, 12, 8), (2, 1, 12, 8))
 
 
+@pytest.mark.parametrize(("name", "cache"), [("llama", "dynamic"), ("mistral", "static")])
+@on_ranks(2)
+def test_a_sliding_windows_cache_drops_what_eagers_does(name, cache):
+    """Llama's mask knows no window, so only the cache keeps attention inside it."""
+    eager, jitted = pair(talkative(name, num_hidden_layers=1, sliding_window=5), TensorParallel())
+    options = TOKENS | {"cache_implementation": cache, "output_logits": True, "return_dict_in_generate": True}
+    actual, expected = (each.generate(batch(name, length=3)["input_ids"], **options) for each in (jitted, eager))
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+    layers = (each.past_key_values.layers[0] for each in (actual, expected))
+    assert len({(type(each), each.keys.shape, int(each.get_seq_length())) for each in layers}) == 1
+    assert thunder.cache_misses(jitted) <= 4
+
+
 @on_ranks(2)
 def test_ranks_sample_the_first_ones_tokens():
     eager, jitted = pair(build("llama", num_hidden_layers=1).eval(), TensorParallel())

@@ -1,11 +1,15 @@
 """The places where tracefit steps into a model's own `generate`."""
 
 import contextlib
+import functools
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
+import torch
 from torch import nn
+
+_COUNTERS = "cumulative_length", "cumulative_length_int"
 
 
 @contextlib.contextmanager
@@ -46,14 +50,48 @@ def synced(model: nn.Module, any_unfinished: Callable[[bool], bool] | None) -> I
         yield {"synced_gpus": any_unfinished is not None}
 
 
-def without_step_counters(arguments: Iterable[object]) -> None:
+def _kept_as_size(name: str) -> property:
+    def read(layer: Any) -> Any:
+        return vars(layer)[name].size(0)
+
+    def write(layer: Any, count: Any) -> None:
+        vars(layer)[name] = torch.empty(count, 0, device="cpu")
+
+    return property(read, write)
+
+
+def _mask_sizes(layer: Any, query_length: Any) -> tuple[Any, Any]:
+    """A sliding window's length and offset, without the branches that would each cost a compile."""
+    offset = torch.sym_max(layer.cumulative_length - layer.sliding_window + 1, 0)
+    return layer.cumulative_length - offset + query_length, offset
+
+
+@functools.cache
+def _counting_in_sizes(cls: Any, counters: tuple[str, ...]) -> type:
+    members: dict[str, Any] = {"__module__": cls.__module__} | {name: _kept_as_size(name) for name in counters}
+    if cls.get_mask_sizes is sys.modules["transformers.cache_utils"].DynamicSlidingWindowLayer.get_mask_sizes:
+        members["get_mask_sizes"] = _mask_sizes
+    return type(cls.__name__, (cls,), members)
+
+
+@contextlib.contextmanager
+def symbolic_counters(arguments: Iterable[object]) -> Iterator[None]:
     """A sliding window's cache counts its tokens in a Python number, which would cost a compile for each.
 
-    So an empty one becomes an ordinary cache, and the mask alone keeps attention inside the window.
+    In this block the count is the size of an empty tensor, and one trace serves all sizes.
     """
-    caches: Any = sys.modules.get("transformers.cache_utils")
-    for argument in arguments if caches else ():
-        cache: Any = getattr(argument, "self_attention_cache", argument)
-        for index, layer in enumerate(cache.layers if isinstance(cache, caches.DynamicCache) else ()):
-            if type(layer) is caches.DynamicSlidingWindowLayer and not layer.is_initialized:
-                cache.layers[index] = caches.DynamicLayer()
+    cache_class = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
+    caches = (getattr(each, "self_attention_cache", each) for each in arguments if isinstance(each, cache_class))
+    with contextlib.ExitStack() as stack:
+        for layer in (layer for cache in caches for layer in getattr(cache, "layers", ())):
+            if counters := tuple(name for name in _COUNTERS if type(vars(layer).get(name)) is int):
+                stack.callback(_recast, layer, type(layer), counters)
+                _recast(layer, _counting_in_sizes(type(layer), counters), counters)
+        yield
+
+
+def _recast(layer: Any, cls: type, counters: Iterable[str]) -> None:
+    counts = {name: getattr(layer, name) for name in counters}
+    layer.__class__ = cls
+    for name, count in counts.items():
+        setattr(layer, name, count)

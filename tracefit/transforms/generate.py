@@ -67,7 +67,7 @@ class _Routes:
         """The trace and its guards see the model as it is."""
         self._routing.close()
         try:
-            generation.without_step_counters([*args, *kwargs.values()])
-            return self._runner.call(name, args, kwargs)
+            with generation.symbolic_counters([*args, *kwargs.values()]):
+                return self._runner.call(name, args, kwargs)
         finally:
             self._routing.enter_context(generation.calls_replaced(self._calls))
