@@ -161,6 +161,15 @@ def test_backward_from_the_logits_and_from_the_cache():
     assert_same_step(*pair(build("llama", num_hidden_layers=1), TensorParallel()), run)
 
 
+@on_ranks(3)
+def test_experts_whose_parts_the_grouped_kernel_would_refuse():
+    eager = build("mixtral", num_hidden_layers=1, intermediate_size=40, initializer_range=0.2).bfloat16().eval()
+    eager, jitted = pair(eager, TensorParallel(plan={"*.self_attn": "replicate", "*.gate": "replicate"}))
+    assert all(x.placements[0].is_shard() for name, x in jitted.named_parameters() if "experts" in name)
+    for length in (5, 7):
+        assert_same_step(eager, jitted, backward_on(batch("mixtral", length=length)), rtol=0.02, atol=0.02)
+
+
 @on_ranks(2)
 def test_autocast():
     def run(model):

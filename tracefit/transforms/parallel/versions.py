@@ -21,6 +21,7 @@ from tracefit.transforms.split import is_symbol
 
 aten = torch.ops.aten
 Tags = set[object]
+_ALIGNMENT = 16
 
 
 def part_of(tensor: Tensor, placement: Placement, rank: int, name: str) -> Tensor:
@@ -92,7 +93,37 @@ class Versions:
             args = args[0], shape, *args[2:]
         if first is PARTIAL and kind_of(op) in (aten.addmm, aten.baddbmm) and self.rank:
             kwargs |= {"beta": 0}  # The first rank adds the bias.
-        self.ops.append(op.from_bsym(args=args, kwargs=kwargs, output=output))
+        placed = op.from_bsym(args=args, kwargs=kwargs, output=output)
+        if kind_of(op) is aten._grouped_mm:
+            self._run_aligned(placed, way)
+        else:
+            self.ops.append(placed)
+
+    def _run_aligned(self, op: BoundSymbol, way: Way) -> None:
+        """The kernel refuses rows that are no multiple of 16 bytes, so a part of another width is padded with zeros."""
+        pairs, tags = list(zip(op.args[:2], way.operands, strict=False)), placed_like(op)
+        widths = [x.sizes[placement.dim] for x, placement in pairs if isinstance(placement, Split)]
+        if not widths or not (extra := -widths[0] % (_ALIGNMENT // op.args[0].torch_dtype.itemsize)):
+            self.ops.append(op)
+            return
+        padded = (self._padded(x, p.dim, extra, tags) if isinstance(p, Split) else x for x, p in pairs)
+        op, result = op.from_bsym(args=(*padded, *op.args[2:])), op.output
+        if not isinstance(split := way.results[0], Split):
+            self.ops.append(op)
+            return
+        self.ops.append(op.from_bsym(output=(wide := self._widened(result, split.dim, extra))))
+        self.emit(aten.constant_pad_nd.default, (wide, _padding(wide, split.dim, -extra)), result, tags)
+
+    def _padded(self, tensor: Tensor, dim: int, extra: int, tags: Tags) -> Tensor:
+        order = _memory_order(tensor)
+        dense, at = self._permuted(tensor, order, tags), order.index(dim)
+        wide = self._widened(dense, at, extra)
+        self.emit(aten.constant_pad_nd.default, (dense, _padding(dense, at, extra)), wide, tags)
+        return self._permuted(wide, [*map(order.index, sorted(order))], tags)
+
+    def _widened(self, tensor: Tensor, dim: int, extra: int) -> Tensor:
+        sizes, shape = ([*each[:dim], each[dim] + extra, *each[dim + 1 :]] for each in (tensor.sizes, tensor.shape))
+        return self.new(tensor, sizes, shape)
 
     def get(self, tensor: Tensor, placement: Placement, tags: Tags) -> Tensor:
         """A view is taken anew from its base, so that all views of a tensor share one collective."""
@@ -191,6 +222,10 @@ class Versions:
         sizes, shape, strides = ([each[dim] for dim in order] for each in (tensor.sizes, tensor.shape, tensor.strides))
         result = Tensor(self._names.numbered("t"), sizes, shape, tensor.torch_dtype, tensor.torch_device, strides)
         return self.emit(aten.permute.default, (tensor, order), result, tags | {Tag.VIEW})
+
+
+def _padding(tensor: Tensor, dim: int, extra: int) -> list[int]:
+    return [0, 0] * (tensor.ndim - 1 - dim) + [0, extra]
 
 
 def _memory_order(tensor: Tensor) -> list[int]:
