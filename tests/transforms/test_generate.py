@@ -1,7 +1,9 @@
+import itertools
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import thunder
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList
+from transformers.generation import stopping_criteria
 
 from tests.materialize.loading import loaded
 from tests.models import Apply, batch, build
@@ -68,6 +71,16 @@ def test_ranks_sample_the_first_ones_tokens():
         torch.manual_seed(seed)
         tokens.append(model.generate(ids, do_sample=True, **TOKENS).tolist())
     assert tokens[0] == tokens[1]
+
+
+@on_ranks(2)
+def test_a_time_limit_stops_all_ranks_at_one_token():
+    eager, jitted = pair(talkative("llama", num_hidden_layers=1), TensorParallel())
+    ids, seconds = batch("llama")["input_ids"], itertools.count(step=1 + dist.get_rank())
+    stopping_criteria.time = SimpleNamespace(time=seconds.__next__)  # The rank is thrown away.
+    for beams in (1, 2):
+        tokens = jitted.generate(ids, max_time=5, num_beams=beams, **TOKENS)
+        assert tokens.tolist() == eager.generate(ids, max_new_tokens=3, min_new_tokens=3, num_beams=beams).tolist()
 
 
 @on_ranks(2)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+Poll = Callable[[bool], bool]
 _COUNTERS = "cumulative_length", "cumulative_length_int"
 
 
@@ -32,18 +33,44 @@ def calls_replaced(calls: Sequence[tuple[nn.Module, Callable[..., Any]]]) -> con
     return _attribute_set("_compiled_call_impl", calls)
 
 
+class _TimeLimit:
+    """Stands in for a criterion that reads this rank's own clock."""
+
+    def __init__(self, criterion: Any) -> None:
+        self.criterion, self.has_passed = criterion, False
+
+    def __call__(self, input_ids: torch.Tensor, *_: Any, **__: Any) -> torch.Tensor:
+        return input_ids.new_full((len(input_ids),), self.has_passed, dtype=torch.bool)
+
+
 @contextlib.contextmanager
-def synced(model: nn.Module, any_unfinished: Callable[[bool], bool] | None) -> Iterator[dict[str, Any]]:
-    """The options for transformers' `generate`. Its own `synced_gpus` would wait for all ranks of the job."""
-    loops = [each for each in model.modules() if hasattr(type(each), "_has_unfinished_sequences")]
+def synced(model: nn.Module, any_unfinished: Poll | None, any_late: Poll | None) -> Iterator[dict[str, Any]]:
+    """The options for transformers' `generate`. Its own `synced_gpus` would wait for all ranks of the job.
+
+    With `any_late`, a time limit is read before each step, and ends that step on all ranks if it has passed on one.
+    """
+    loops: list[Any] = [each for each in model.modules() if hasattr(type(each), "_has_unfinished_sequences")]
     if not loops:
         yield {}
         return
 
+    limits: list[_TimeLimit] = []
+
+    def criteria_from(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        criteria, timer = original(*args, **kwargs), sys.modules["transformers"].MaxTimeCriteria
+        criteria = type(criteria)(_TimeLimit(x) if any_late and isinstance(x, timer) else x for x in criteria)
+        limits[:] = (each for each in criteria if isinstance(each, _TimeLimit))
+        return criteria
+
     def has_unfinished(this_peer_finished: bool, *_: Any, **__: Any) -> bool:
+        for limit in limits:
+            assert any_late is not None
+            limit.has_passed = any_late(bool(limit.criterion(torch.empty(1, 0, device="cpu"), None)))
         return any_unfinished(bool(this_peer_finished)) if any_unfinished else not this_peer_finished
 
+    getters = [(each, functools.partial(criteria_from, each._get_stopping_criteria)) for each in loops]
     with (
+        _attribute_set("_get_stopping_criteria", getters),
         _attribute_set("_has_unfinished_sequences", [(each, has_unfinished) for each in loops]),
         _attribute_set("_valid_auto_compile_criteria", [(each, lambda *_, **__: False) for each in loops]),
     ):

@@ -30,11 +30,12 @@ def generate(runner: "Runner", model: Any, /, *args: Any, **kwargs: Any) -> Any:
 
     # Under FSDP a rank that has finished goes on calling the model, since the others need its shards.
     any_unfinished = functools.partial(_any_unfinished, ranks) if group is not None and group.size() > 1 else None
+    any_late = None if runner.layout.tensor_group is None else functools.partial(_any_late, ranks)
     with ranks.together(_ADVICE) as vote:
         with (
             _Routes(runner, model).open(),
             dtensor.among_plain_tensors(),
-            generation.synced(model, any_unfinished) as options,
+            generation.synced(model, any_unfinished, any_late) as options,
         ):
             result = model.generate(*args, **kwargs | options)
         vote.claim = Claim(["the end of generate"])
@@ -45,6 +46,12 @@ def _any_unfinished(ranks: Ranks, is_finished: bool) -> bool:
     with ranks.together(_ADVICE) as vote:
         vote.claim = Claim(["the end of a step of generate"])
     return not ranks.least(int(is_finished))
+
+
+def _any_late(ranks: Ranks, is_late: bool) -> bool:
+    with ranks.together(_ADVICE) as vote:
+        vote.claim = Claim(["a time limit in generate"])
+    return not ranks.least(int(not is_late))
 
 
 class _Routes:
