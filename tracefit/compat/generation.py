@@ -93,11 +93,25 @@ def _mask_sizes(layer: Any, query_length: Any) -> tuple[Any, Any]:
     return layer.cumulative_length - offset + query_length, offset
 
 
+def _update(layer: Any, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    """A sliding window's own, but by an index: a slice would compile anew at each side of the window's length."""
+    caches: Any = sys.modules["transformers.cache_utils"]
+    if getattr(layer, "record_past", False) or layer.sliding_window == 1:
+        return caches.DynamicSlidingWindowLayer.update(layer, keys, values, *args, **kwargs)
+    layer.cumulative_length += keys.size(-2)
+    keys, values = caches.DynamicLayer.update(layer, keys, values, *args, **kwargs)
+    count = torch.sym_min(keys.size(-2), layer.sliding_window - 1)
+    kept = torch.arange(count, device=keys.device) + (keys.size(-2) - count)
+    layer.keys, layer.values = keys.index_select(-2, kept), values.index_select(-2, kept)
+    return keys, values
+
+
 @functools.cache
 def _counting_in_sizes(cls: Any, counters: tuple[str, ...]) -> type:
     members: dict[str, Any] = {"__module__": cls.__module__} | {name: _kept_as_size(name) for name in counters}
-    if cls.get_mask_sizes is sys.modules["transformers.cache_utils"].DynamicSlidingWindowLayer.get_mask_sizes:
-        members["get_mask_sizes"] = _mask_sizes
+    stock = sys.modules["transformers.cache_utils"].DynamicSlidingWindowLayer
+    if (cls.get_mask_sizes, cls.update) == (stock.get_mask_sizes, stock.update):
+        members |= {"get_mask_sizes": _mask_sizes, "update": _update}
     return type(cls.__name__, (cls,), members)
 
 
@@ -112,8 +126,9 @@ def symbolic_counters(arguments: Iterable[object]) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for layer in (layer for cache in caches for layer in getattr(cache, "layers", ())):
             if counters := tuple(name for name in _COUNTERS if type(vars(layer).get(name)) is int):
-                stack.callback(_recast, layer, type(layer), counters)
-                _recast(layer, _counting_in_sizes(type(layer), counters), counters)
+                cls: Any = type(layer)
+                stack.callback(_recast, layer, cls, counters)
+                _recast(layer, _counting_in_sizes(cls, counters), counters)
         yield
 
 
