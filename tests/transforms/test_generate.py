@@ -1,7 +1,9 @@
+import itertools
 import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import thunder
@@ -10,6 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, LogitsProcessorList
+from transformers.generation import stopping_criteria
 
 from tests.materialize.loading import loaded
 from tests.models import Apply, batch, build
@@ -47,6 +50,19 @@ def test_the_cache_is_split_by_head_through_padding_and_beams():
     assert (keys.placements, keys.shape, keys.to_local().shape) == ((Shard(1),), (2, 2, 12, 8), (2, 1, 12, 8))
 
 
+@pytest.mark.parametrize(("name", "cache"), [("llama", "dynamic"), ("mistral", "static")])
+@on_ranks(2)
+def test_a_sliding_windows_cache_drops_what_eagers_does(name, cache):
+    """Llama's mask knows no window, so only the cache keeps attention inside it."""
+    eager, jitted = pair(talkative(name, num_hidden_layers=1, sliding_window=5), TensorParallel())
+    options = TOKENS | {"cache_implementation": cache, "output_logits": True, "return_dict_in_generate": True}
+    actual, expected = (each.generate(batch(name, length=3)["input_ids"], **options) for each in (jitted, eager))
+    torch.testing.assert_close(actual.logits, expected.logits, rtol=1e-4, atol=1e-4)
+    layers = (each.past_key_values.layers[0] for each in (actual, expected))
+    assert len({(type(each), each.keys.shape, int(each.get_seq_length())) for each in layers}) == 1
+    assert thunder.cache_misses(jitted) <= 4
+
+
 @on_ranks(2)
 def test_ranks_sample_the_first_ones_tokens():
     eager, jitted = pair(build("llama", num_hidden_layers=1).eval(), TensorParallel())
@@ -55,6 +71,16 @@ def test_ranks_sample_the_first_ones_tokens():
         torch.manual_seed(seed)
         tokens.append(model.generate(ids, do_sample=True, **TOKENS).tolist())
     assert tokens[0] == tokens[1]
+
+
+@on_ranks(2)
+def test_a_time_limit_stops_all_ranks_at_one_token():
+    eager, jitted = pair(talkative("llama", num_hidden_layers=1), TensorParallel())
+    ids, seconds = batch("llama")["input_ids"], itertools.count(step=1 + dist.get_rank())
+    stopping_criteria.time = SimpleNamespace(time=seconds.__next__)  # The rank is thrown away.
+    for beams in (1, 2):
+        tokens = jitted.generate(ids, max_time=5, num_beams=beams, **TOKENS)
+        assert tokens.tolist() == eager.generate(ids, max_new_tokens=3, min_new_tokens=3, num_beams=beams).tolist()
 
 
 @on_ranks(2)
