@@ -48,6 +48,8 @@ class Entry:
     step: Step
     census: Census
     plans: Callable[[Situation], Program] | Fitter
+    constants: Sequence[str]  # What tensor-parallel ranks compare, beside the arguments.
+    unregistered: Sequence[tuple[str, int]]  # The paths and positions of tensors that no rank has sent to the rest.
 
 
 class Compiler:
@@ -67,6 +69,9 @@ class Compiler:
 
     def compile(self, model: nn.Module, name: str, captured: Capture) -> Entry:
         earlier, tiers = captured.trace, self.policy.tiers
+        constants, known = self.axis.constants(captured), {*map(id, model.parameters()), *map(id, model.buffers())}
+        pairs = zip(captured.inputs, captured.positions(), strict=True)
+        loose = [(each.path, at) for each, at in pairs if each.path.startswith("self.") and id(each.real) not in known]
         captured, wrappers = self.axis.parallelized(captured, model)
         pipeline = Pipeline(
             name,
@@ -79,9 +84,9 @@ class Compiler:
         )
         step, census = Step(captured, wrappers), Census(model, captured, self.optimizer, tiers)
         if self.budget is not None:
-            return Entry(step, census, Fitter(pipeline, self.budget))
+            return Entry(step, census, Fitter(pipeline, self.budget), constants, loose)
         program = functools.lru_cache(_MOST_PROGRAMS)(functools.partial(Program, pipeline))
-        return Entry(step, census, lambda situation: program(pipeline.routed(situation)))
+        return Entry(step, census, lambda situation: program(pipeline.routed(situation)), constants, loose)
 
 
 @dataclass

@@ -78,7 +78,8 @@ class Runner:
             step, plans = entry.step, entry.plans
             step.check(state)
             situation = entry.census.situation(state.tensors, step.symbols(state), self._sync(step.tensors(state)))
-            batch = [*self.axis.describe(step.arguments(state), (args, kwargs))]
+            tensors = [*step.arguments(state), *((path, state.tensors[at]) for path, at in entry.unregistered)]
+            batch = [*self.axis.describe(tensors, (args, kwargs)), *entry.constants]
             if isinstance(plans, Fitter):
                 vote.claim = Claim(tensor=batch)
                 level = plans.highest_level(situation)

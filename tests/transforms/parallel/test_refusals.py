@@ -1,10 +1,11 @@
+import numpy
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
 
-from tests.models import batch, build, mlp
+from tests.models import Apply, batch, build, mlp
 from tests.parity import assert_same, jit, rows, split_pair
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, TensorParallel, TracefitError
@@ -69,6 +70,20 @@ def test_ranks_with_different_batches_or_losses():
     jitted = split_pair(mlp(), large)[1]
     with pytest.raises(TracefitError, match=r"args\[0\] of the shape"):
         jitted(large.index_fill(0, torch.tensor(100 * rank), 1))
+
+
+@on_ranks(2)
+def test_ranks_whose_code_reads_different_numbers():
+    for scale in (1.0, 1, numpy.ones(4, "float32"), torch.tensor(1.0)):
+        model = Apply(
+            lambda self, x: self.linear(x * (torch.tensor(self.scale) if numpy.ndim(self.scale) else self.scale)),
+            scale=scale,
+        )
+        jitted = split_pair(model, rows())[1]
+        jitted(rows())
+        model.scale = scale * (1 + dist.get_rank())
+        with pytest.raises(TracefitError, match=r"(the number|a constant).* in the model|self.scale of the shape"):
+            jitted(rows())
 
 
 @on_ranks(2)

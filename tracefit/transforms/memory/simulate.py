@@ -167,7 +167,7 @@ class Timeline:
             self._alias(results, op.args[0])
             self._away[op.output.name] = self._away.get(op.args[0].name, 0)
             if (arrived := self._of[op.output.name]) and isinstance(op.output, Tensor):
-                arrived.tensor = arrived.tensor or op.output
+                arrived.tensor = op.output
             for lent in filter(None, self._lent[op.args[0].name]):
                 lent.last = max(lent.last, time)
         elif op.sym is gradients.deliver.symbol and op.args[2] in self._resident.accumulating:

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.utils._pytree import keystr, tree_leaves_with_path
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from tracefit.capture.joint import Capture, capture
 from tracefit.capture.tracing import Options
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
+from tracefit.executors.aten import overload_of
 from tracefit.executors.collectives import Link, as_bytes
 from tracefit.executors.rng import default_generator
-from tracefit.ir import Random, contiguous_strides, results_of
+from tracefit.ir import Random, contiguous_strides, ops_of, origin_of, results_of
 from tracefit.ranks import Ranks
 from tracefit.transforms.parallel.placement import Split, chunks
 from tracefit.transforms.parallel.plan import Placed, asked_for, plan_weights
@@ -104,6 +105,21 @@ class Axis:
             for keys, value in tree_leaves_with_path(others):
                 if isinstance(value, int | float | str):
                     yield f"the argument {keystr(keys[1:])}={value!r}"
+
+    def constants(self, captured: Capture) -> list[str]:
+        """The numbers and arrays that the model's code has put into a trace, apart from sizes."""
+        lines: dict[str, None] = {}
+        for op in ops_of(captured.trace) if self._link is not None else ():
+            is_arithmetic = torch.Tag.pointwise in getattr(overload_of(op), "tags", ())
+            where = f"in {origin_of(op).module or 'the model'}"
+            for value in tree_leaves((op.args, op.kwargs)):
+                if isinstance(value, torch.Tensor):
+                    lines[f"a constant with the checksum {_checksum(value):08x} {where}"] = None
+                elif type(value) is float or (
+                    type(value) is int and is_arithmetic and op.flat_proxy_outs[0].torch_dtype.is_floating_point
+                ):
+                    lines[f"the number {value!r} {where}"] = None
+        return [*lines]
 
     def share_generators(self, draws: Iterable[Random]) -> None:
         """The ranks take the first one's states, so that what is whole stays the same on all of them."""

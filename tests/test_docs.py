@@ -1,0 +1,86 @@
+"""The manual's code runs, with a tiny model in the place of a downloaded one, and its links lead somewhere."""
+
+import re
+import shlex
+from pathlib import Path
+
+import peft
+import pytest
+import thunder
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.device_mesh import init_device_mesh
+
+import tracefit
+from tests.models import batch, build, mlp
+from tests.parity import backward_on, jit, rows
+from tests.ranks import on_ranks
+from tracefit.report.cli import main
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+HUB_NAME = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def blocks(language):
+    found = ((page, re.findall(f"```{language}\n(.*?)```", page.read_text(), re.DOTALL)) for page in PAGES)
+    return {f"{page.stem}-{at}": code for page, codes in found for at, code in enumerate(codes)}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    build("llama", vocab_size=1000).save_pretrained(path := tmp_path_factory.mktemp("model"))
+    return str(path)
+
+
+def run(code, folder):
+    """A block that does not jit its model gets one that has trained."""
+    model, inputs = build("llama", vocab_size=1000), batch("llama")
+    scope = {name: getattr(tracefit, name) for name in tracefit.__all__}
+    scope |= {each.__name__: each for each in (peft, thunder, torch, tracefit, init_device_mesh)}
+    scope |= {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "MyModel": mlp, "config": model.config}
+    scope |= {"name": folder, "base_name": folder, "ids": inputs["input_ids"], "batches": [inputs] * 2}
+    if "thunder.jit(" not in code and "tracefit.plan(" not in code:
+        backward_on(inputs)(model := jit(model, tracefit.FSDP()))
+    scope |= {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    exec(code.replace(HUB_NAME, folder), scope)
+    return scope
+
+
+@pytest.mark.parametrize("name", [name for name, code in blocks("python").items() if "mesh" not in code])
+def test_a_block_of_python_runs(name, folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    scope = run(blocks("python")[name], folder)
+    for each in scope.values():
+        if isinstance(each, type) and each.__base__ is tracefit.Gather and each is not tracefit.Float8Gather:
+            x = rows(width=8)
+            torch.testing.assert_close(jit(mlp(), tracefit.FSDP(gather=each()))(x), mlp()(x), atol=0.01, rtol=0)
+    if "step" in scope:
+        assert scope["step"](scope["ids"]).requires_grad
+    assert not any(each.is_meta for each in scope["model"].parameters())
+
+
+@pytest.mark.parametrize("name", [name for name, code in blocks("python").items() if "mesh" in code])
+@on_ranks(4)
+def test_a_block_with_a_mesh_runs(name, folder):
+    model = run(blocks("python")[name].replace('"cuda", (4, 2)', '"cpu", (2, 2)'), folder)["model"]
+    assert next(model.parameters()).device_mesh.size() == dist.get_world_size()
+
+
+def test_the_commands_and_the_profile_run(folder, tmp_path, capsys):
+    lines = [line for code in blocks("sh").values() for line in code.splitlines() if line.startswith("tracefit ")]
+    commands = [shlex.split(line.replace(HUB_NAME, folder))[1:] for line in lines]
+    (profile := tmp_path / "gpu.toml").write_text(*blocks("toml").values())
+    for command in (*commands, [*commands[-1], "--device", str(profile)]):
+        assert main(command) == 0
+        assert capsys.readouterr().out.splitlines()[-1].startswith("transforms=[FSDP()")
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        assert path.exists()
+        headings = re.findall("^#+ (.*)", path.read_text(), re.MULTILINE) if anchor else [""]
+        assert anchor in [re.sub(r"[^\w -]", "", each.lower()).replace(" ", "-") for each in headings]
