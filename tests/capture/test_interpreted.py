@@ -193,7 +193,9 @@ def seeding(self, x):
 
 REFUSED = {
     "register_hook": lambda self, x: self.linear(x).register_hook(torch.neg),
-    "requires_grad": lambda self, x: x * self.linear(x).requires_grad,
+    "`unsqueeze_` changes a tensor's shape": lambda self, x: self.linear(x).unsqueeze_(0),
+    "`nonzero` depends on": lambda self, x: x.nonzero(),
+    "nn.Parameter": lambda self, x: nn.Linear(4, 4)(x),
     "inference mode": inferring,
     "autocast": casting,
     "manual_seed": seeding,

@@ -5,7 +5,6 @@ place, on the capture's stand-ins. So gradients are torch's, and guards and resu
 """
 
 import contextlib
-import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -24,7 +23,7 @@ from tracefit.capture.function import Function
 from tracefit.capture.origins import Line, Origins
 from tracefit.capture.state import State
 from tracefit.capture.stores import Contents, Store, changes_between
-from tracefit.compat import fake, functional, interpreter
+from tracefit.compat import fake, functional, interpreter, operations
 from tracefit.errors import TracefitError, listing
 from tracefit.ir import Call, Origin, tag_of
 from tracefit.progress import stage
@@ -53,7 +52,7 @@ class Interpretation:
     def __init__(self, how: Interpreter, entry: nn.Module, args: Any, kwargs: Any, origins: Origins) -> None:
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
             raise TracefitError(f"Autocast is on, which does not work in {how}. {how.way_out()}")
-        self.attributes = {"function"}
+        self.attributes, self.mode = {"function"}, fake.plain_mode()
         self._roots = {"self": entry, "args": args, "kwargs": kwargs}
         self._origins, self._calls, self._numbers = origins, list[Call](), itertools.count()
         self._state = State(self._roots)
@@ -65,7 +64,7 @@ class Interpretation:
         self._jitted, self._executor = jitted, thunder.compile_data(jitted).executors_list[0]
         try:
             with functional.without_callers_hooks(), self._state.restoring():
-                self._state.substitute(functools.partial(self._blank, fake.plain_mode()))
+                self._state.substitute(self._blank)
                 self._before = [store.read() for store in self._state.stores]
                 with self.inside(entry), stage(self._progress):
                     traces = interpreter.interpret(jitted, self._roots["args"], self._roots["kwargs"], self)
@@ -80,9 +79,10 @@ class Interpretation:
         """What the model's own code would have done to the stand-ins, and returned."""
         with interpreter.in_context(self._jitted):
             inputs, others = self._entry.prologue_fn(*self._roots["args"], **self._roots["kwargs"])
-        with self._placer.running():
-            computed = self._entry.computation_traces[-1].python_callable(include_decorators=False)(*inputs)
-            values = self._entry.epilogue_fn(*others, *computed)
+        computed = self._placer.run(
+            self._entry.computation_traces[-1].python_callable(include_decorators=False), inputs
+        )
+        values = self._entry.epilogue_fn(*others, *computed)
         new = dict(zip(map(id, self._proxies), values, strict=True))
         new |= {identity: original for identity, (_, original) in self._originals.items()}
         for store, changes in self._changes:
@@ -124,13 +124,13 @@ class Interpretation:
         self._proxies = tuple(found.values())
         return self._proxies
 
-    def _blank(self, mode: Any, tensor: torch.Tensor) -> torch.Tensor:
+    def _blank(self, tensor: torch.Tensor) -> torch.Tensor:
         """Thunder asks it for sizes outside the modes that a stand-in needs."""
         if not functional.is_wrapped(tensor):
             return tensor
         known = next((blank for blank, original in self._originals.values() if original is tensor), None)
         if known is None:
-            known = fake.like(mode, functional.unwrap(tensor)).requires_grad_(tensor.requires_grad)
+            known = fake.like(self.mode, functional.unwrap(tensor)).requires_grad_(tensor.requires_grad)
             if isinstance(tensor, nn.Parameter):
                 functional.pose_as_parameter(known)
             self._originals[id(known)] = known, tensor
@@ -143,7 +143,7 @@ _FOREIGN = (torch.Tensor, Proxy, thunder.dtypes.dtype, thunder.devices.Device)
 def _real(value: Any, new: dict[int, Any]) -> Any:
     if id(value) in new:
         return new[id(value)]
-    return pyval(value) if isinstance(value, NumberProxy) else interpreter.as_in_torch(value)
+    return pyval(value) if isinstance(value, NumberProxy) else operations.as_in_torch(value)
 
 
 class _Rewriter(Transform):
@@ -153,7 +153,20 @@ class _Rewriter(Transform):
         self._transform = transform
 
     def transform_traces_pre_prologue(self, *traces: TraceCtx, **options: Any) -> Sequence[TraceCtx]:
-        return self._transform.transform_traces_pre_prologue(*traces, **options)
+        name = type(self._transform).__name__
+        result = self._transform.transform_traces_pre_prologue(*traces, **options)
+        if not (isinstance(result, Sequence) and len(result) == len(traces)):
+            raise TracefitError(f"{name} must return the prologue, the computation and the epilogue.")
+        made = {each.name for each in result[1].args if isinstance(each, Proxy)}
+        for op in result[1].bound_symbols:
+            for each in op.flat_proxy_args if op.sym.name != "unpack_trivial" else ():
+                if isinstance(each, TensorProxy) and each.name not in made:
+                    raise TracefitError(
+                        f"After {name}, {op.sym.name} reads {each.name}, which no earlier op makes. "
+                        "Where an op is replaced, later ops must be given the new result."
+                    )
+            made.update(each.name for each in op.flat_proxy_outs)
+        return result
 
 
 def _failure(how: Interpreter, error: Exception) -> TracefitError:

@@ -1,7 +1,6 @@
 """Making a trace of Thunder's run under torch's autograd as the model's own code would have."""
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +9,11 @@ from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
 from thunder.core.transform_common import Transform
-from thunder.extend import OperatorExecutor, TemporaryExecutor
+from thunder.extend import OperatorExecutor, TemporaryExecutor, get_always_executors
 from torch.utils._pytree import tree_map_only
 
-from tracefit.capture.origins import Line, Origins
-from tracefit.compat import fake, interpreter
+from tracefit.capture.origins import Line, Origins, last_model_line
+from tracefit.compat import fake, interpreter, operations
 from tracefit.errors import TracefitError
 from tracefit.ir import Origin, tag_of
 
@@ -28,10 +27,13 @@ def _marker(name: str, function: Callable[..., Any]) -> Any:
 # Thunder drops its own, and marks the results instead, which a transform that makes new ops would lose.
 _set_grad_mode = _marker("set_grad_mode", lambda mode: torch.set_grad_enabled(mode))
 _move_to = _marker("move_to", lambda place: place())
+_in_torch = _marker("in_torch", lambda call, *operands: call(*operands))
+# An operand of each opaque symbol, which may be random or have effects, so that none is folded into a constant.
+_unknown = _executor.register_operator("unknown", meta=lambda: operations.proxy_for(torch.empty(0)), fn=lambda: None)
 
 
 class Placer(Transform):
-    """The last transform: each op is put in its module and on its line."""
+    """The last transform: each op is put in its module and on its line, and becomes the call that it stands for."""
 
     def __init__(self, origins: Origins) -> None:
         self._origins = origins
@@ -58,19 +60,28 @@ class Placer(Transform):
                 origin = tag_of(op, Origin) or self._by_result.get(op.flat_proxy_outs[0].name, origin)
                 line = Line(op.source_filename, op.source_positions.lineno) if op.source_positions else None
                 placed.bound_symbols.append(_move_to.bind(_Place(self._origins, origin, line), output=None))
-            placed.bound_symbols.append(op)
+            placed.bound_symbols.append(_as_written(op, options["executors_list"]))
         return prologue, placed, epilogue
 
     def earlier(self, traces: Sequence[TraceCtx]) -> list[TraceCtx]:
         """Those that the user knows from Thunder."""
         return list(traces[: next(at for at, each in enumerate(traces) if each is self._last) + 1])
 
-    @contextlib.contextmanager
-    def running(self) -> Iterator[None]:
+    def run(self, computation: Callable[..., Any], inputs: Sequence[Any]) -> Any:
         try:
-            yield
+            return computation(*inputs)
+        except Exception as error:
+            line, last = self._origins.line(), last_model_line(error.__traceback__)
+            if line is not None and last is not None and last.path.startswith("thunder."):  # Generated code.
+                _raise_at(line, error)
+            raise
         finally:
             self._origins.fixed = None
+
+
+def _raise_at(line: Line, error: Exception) -> None:
+    """Messages take their line from the traceback."""
+    exec(compile("\n" * (line.number - 1) + "raise error", line.path, "exec"), {"error": error.with_traceback(None)})
 
 
 class _Place:
@@ -79,6 +90,16 @@ class _Place:
 
     def __call__(self) -> None:
         self._origins.fixed = self._place
+
+
+def _as_written(op: BoundSymbol, executors: Sequence[Any]) -> BoundSymbol:
+    """It stays even if its result is unused: it may draw random numbers, or update statistics."""
+    origin = tag_of(op, operations.StandsFor)
+    if origin is None or (operands := origin.operands(op)) is None:
+        return op
+    if any(each.can_execute(op) for each in executors if each not in get_always_executors()):
+        return op
+    return _in_torch.bind(origin.call, *operands, output=tuple(op.flat_proxy_outs))
 
 
 def _check_gradient(op: BoundSymbol, executors: Sequence[Any]) -> None:
@@ -94,9 +115,13 @@ def _check_gradient(op: BoundSymbol, executors: Sequence[Any]) -> None:
 def opaque(executor: TemporaryExecutor, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """A symbol that calls `function` itself."""
 
-    def meta(*args: Any, **kwargs: Any) -> Any:
+    def meta(_: Any, /, *args: Any, **kwargs: Any) -> Any:
         with fake.plain_mode(), torch.no_grad():
-            args, kwargs = tree_map_only(TensorProxy, interpreter.blank_for, (args, kwargs))
-            return tree_map_only(torch.Tensor, interpreter.proxy_for, function(*args, **kwargs))
+            args, kwargs = tree_map_only(TensorProxy, operations.blank_for, (args, kwargs))
+            return tree_map_only(torch.Tensor, operations.proxy_for, function(*args, **kwargs))
 
-    return executor.register_operator(name if name.isidentifier() else "function", meta=meta, fn=function)
+    name = name.strip("_") if name.isidentifier() else "function"
+    symbol = executor.register_operator(
+        name, meta=meta, fn=lambda _, /, *args, **kwargs: function(*args, **kwargs), tags=(prims.OpTags.DONT_DCE,)
+    )
+    return lambda *args, **kwargs: symbol(_unknown(), *args, **kwargs)

@@ -6,16 +6,18 @@ word in the trace. Both would be silently wrong, so here it gives eager's answer
 
 import contextlib
 import functools
+import inspect
+import operator
 import re
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator
-from types import FunctionType, ModuleType
+from collections.abc import Callable, Iterable, Iterator, Sized
+from types import FunctionType, MemberDescriptorType, ModuleType
 from typing import Any, NoReturn, Protocol
 
 import thunder
 import torch
 from thunder.core import interpreter, jit_ext
-from thunder.core.compile_data import compile_data_and_stats
+from thunder.core.compile_data import compile_data_and_stats, get_compile_data
 from thunder.core.interpreter import (
     INTERPRETER_SIGNALS,
     WrappedValue,
@@ -32,21 +34,30 @@ from thunder.core.transforms import _grad_fn_map, augmented_forward_impls
 from thunder.torch import _torch_to_thunder_function_map
 from torch import nn
 
+from tracefit.compat import fake
 from tracefit.compat.functional import replaced
-from tracefit.compat.proxies import thunder_device, thunder_dtype
+from tracefit.compat.operations import Untraceable, as_in_torch, is_builtin_op, seems_to_require_grad, trace_op
 from tracefit.errors import TracefitError
 
 # Thunder does not follow these through a trace, so it knows them only for the tensors that it starts from.
 _OF_INPUTS = frozenset({"requires_grad", "is_leaf", "grad_fn"})
 _UNKNOWN = frozenset(
     {"grad", "register_hook", "retain_grad", "requires_grad_", "backward", "detach_", "stride", "is_contiguous"}
-    | {"storage_offset", "data_ptr", "untyped_storage"}
+    | {"storage_offset", "data_ptr", "untyped_storage", "storage", "is_set_to", "dim_order", "_base", "_version"}
 )
 _QUESTION = re.compile(r"_*(is|are|has|get|log)_|.*_(enabled|available)$|__(?!enter|exit)|(promote|result)_type|numel$")
+_BINARY = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul", "and", "or", "xor", "lshift", "rshift")
+_OPERATORS = (
+    *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert")),
+    *("__getitem__", "__setitem__"),
+    *(f"__{side}{name}__" for name in _BINARY for side in ("", "r", "i")),
+)
 _VALUES = (torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo)
 
 
 class Observer(Protocol):
+    mode: Any  # A fake mode, to try ops in.
+
     def read(self, name: str) -> None:
         """An attribute of this name was asked for."""
 
@@ -75,16 +86,35 @@ def _refuse(what: str) -> NoReturn:
     raise _Refusal(Unsupported(what))
 
 
-def as_in_torch(value: Any) -> Any:
-    if isinstance(value, thunder.dtypes.dtype):
-        return thunder.dtypes.to_torch_dtype(value)
-    return thunder.devices.to_torch_device(value) if isinstance(value, thunder.devices.Device) else value
+class _Method:
+    """A tensor's method, bound to a proxy."""
+
+    def __init__(self, observer: Observer, proxy: TensorProxy, name: str) -> None:
+        self._observer, self._proxy, self.__name__ = observer, proxy, name
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        method = _method(self.__name__)
+        return _op(self._observer, self.__name__, method, method, self._proxy, *args, **kwargs)
+
+
+def _method(name: str) -> Callable[..., Any]:
+    return lambda tensor, /, *args, **kwargs: getattr(tensor, name)(*args, **kwargs)
+
+
+def _op(observer: Observer, name: str, function: Any, symbol: Any, /, *args: Any, **kwargs: Any) -> Any:
+    if name in _UNKNOWN:
+        _refuse(f"It uses a tensor's `{name}`.")
+    try:
+        return trace_op(observer.mode, functools.partial(observer.opaque, name), function, symbol, args, kwargs)
+    except Untraceable as error:
+        _refuse(f"Its call of `{name}` {error}.")
 
 
 def _getattr(usual: Callable[..., Any], observer: Observer, owner: Any, name: Any, *default: Any) -> Any:
     value, key = unwrap(owner), unwrap(name)
     if not isinstance(value, TensorProxy):
         observer.read(key)
+        _forget_if_stale(owner, key)
         if key == "__dict__" and isinstance(value, nn.Module):
             for each in vars(value) if _caller() != nn.Module.__module__ else ():
                 observer.read(each)
@@ -100,9 +130,61 @@ def _getattr(usual: Callable[..., Any], observer: Observer, owner: Any, name: An
         return _interpret_call(_detached, owner)
     elif key in _OF_INPUTS and isinstance(owner.original_value, torch.Tensor):
         return _answer(getattr(owner.original_value, key))
+    elif key == "requires_grad":
+        return _as_lookaside(functools.partial(_requires_grad, observer))(owner)
     elif key in _OF_INPUTS or key in _UNKNOWN:
         _refuse(f"It uses a tensor's `{key}`.")
+    elif key == "__class__" and not _is_thunders_code():
+        return _answer(_class_of(owner))
+    elif hasattr(torch.Tensor, key) and (key in _OPERATORS or not key.startswith("_")) and key != "ndim":
+        if callable(getattr(torch.Tensor, key)):
+            return _answer(_Method(observer, value, key))
+        read = operator.attrgetter(key)
+        return _as_lookaside(functools.partial(_op, observer, key, read, read))(owner)
     return usual(owner, name, *default)
+
+
+def _forget_if_stale(owner: Any, name: str) -> None:
+    """Thunder remembers each attribute that it has read, and only `setattr` renews that.
+
+    So it would miss a write by `object.__setattr__` or to `__dict__`, a `del`, and a property's new value.
+    """
+    known = owner.attribute_wrappers.get(name)
+    if known is None or name.startswith("__") or isinstance(owner.value, type | super):
+        return
+    held = inspect.getattr_static(owner.value, name, owner)
+    if isinstance(held, MemberDescriptorType):
+        held = getattr(owner.value, name, owner)
+    is_method = isinstance(held, FunctionType) and getattr(known.value, "__func__", None) is held
+    if not (is_method or held is known.value or held is known.original_value):
+        del owner.attribute_wrappers[name]
+
+
+def _requires_grad(observer: Observer, proxy: TensorProxy) -> bool:
+    """The answer is read off the ops so far, and checked against torch's when the trace runs."""
+    answer = seems_to_require_grad(proxy)
+    refusal = Unsupported("It asks for a tensor's `requires_grad`, which is not what the ops that made it suggest.")
+
+    def check(tensor: torch.Tensor) -> None:
+        if not fake.is_fake(tensor) and tensor.requires_grad != answer:
+            raise refusal
+
+    observer.opaque("check_requires_grad", check)(proxy)
+    return answer
+
+
+def _class_of(tensor: Any) -> type:
+    return nn.Parameter if isinstance(tensor.original_value, nn.Parameter) else torch.Tensor
+
+
+def _type(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1 and isinstance(unwrap(args[0]), TensorProxy) and not _is_thunders_code():
+        return _answer(_class_of(args[0]))
+    return usual(*args, **kwargs)
+
+
+def _is_thunders_code() -> bool:
+    return (_caller() or "").startswith("thunder.")
 
 
 def _detached(tensor: torch.Tensor) -> torch.Tensor:
@@ -158,10 +240,26 @@ def _lookaside(usual: Callable[..., Any], observer: Observer, function: Any, /, 
         return _as_lookaside(
             lambda *args, **kwargs: observer.opaque(owner.__name__, owner.apply)(*args[skipped:], **kwargs)
         )
-    found = usual(function, *args, **kwargs)
+    if isinstance(function, _Method):
+        return _as_lookaside(function.__call__)
+    if function is torch.is_grad_enabled:  # Thunder only notes a change, and `no_grad` asks what to go back to.
+        return lambda: _answer(get_compile_data().is_grad_enabled)
+    if function is torch.Tensor or (is_builtin_op(function) and not _has_lookaside(function)):
+        return _as_lookaside(functools.partial(_op, observer, name, function, None))
+    try:
+        found = usual(function, *args, **kwargs)
+    except (KeyError, AttributeError, RuntimeError):  # Thunder has tried to make a symbol of it.
+        _refuse(f"It gives a tensor to `{getattr(function, '__qualname__', function)}`.")
+    if function is type and found is not None:
+        return functools.partial(_type, found)
     if found is None and is_opaque(function) and _changes_torch(function, name):
         _refuse(f"It calls torch's `{getattr(function, '__qualname__', name)}`.")
     return found and functools.partial(_in_torchs_terms, found)
+
+
+def _has_lookaside(function: Any) -> bool:
+    context = jit_ext.get_jit_ctx()
+    return function in jit_ext._general_jit_lookaside_map or function in context._executor_lookasides
 
 
 def _in_torchs_terms(lookaside: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -176,17 +274,10 @@ def _set_plainly(usual: Callable[..., Any], owner: Any, name: Any, value: Any) -
         return usual(owner, name, value)
 
 
-def _symbol_or_itself(observer: Observer, function: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """Thunder's symbols lack some of torch's arguments and cases, such as `enable_gqa` and the start of a cache."""
-    scopes = get_tracectx().scopes
-    depth, count = len(scopes), len(scopes[-1])
-    try:
-        return _torch_to_thunder_function_map[function](*args, **kwargs)
-    except (TypeError, IndexError, RuntimeError):
-        if function.__name__.endswith("_") or kwargs.get("inplace") or kwargs.get("out") is not None:
-            raise
-        del scopes[depth:], scopes[-1][count:]
-    return observer.opaque(function.__name__, function)(*args, **kwargs)
+def _is_op(function: Any) -> bool:
+    """Thunder also has symbols for collectives and for torch's switches."""
+    module = getattr(function, "__module__", None)
+    return is_builtin_op(function) or module in ("torch.nn.functional", "torch.functional", "torch._tensor")
 
 
 def _as_lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
@@ -198,6 +289,19 @@ def _as_lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
 def _is_usual(table: dict[Any, Any], function: Any) -> bool:
     """Unlike `checkpoint`, which has a lookaside of its own."""
     return getattr(table.get(function), "__code__", None) is table[torch.cat].__code__
+
+
+def _starred(usual: Callable[..., Any], values: Any) -> Any:
+    """Thunder asks for the length of what follows a star, which an iterator lacks."""
+    if not isinstance(unwrap(values), Sized):
+        values = _interpret_call(_listed, values)
+        if isinstance(values, INTERPRETER_SIGNALS):
+            raise get_interpreterruntimectx().curexc
+    return usual(values)
+
+
+def _listed(values: Iterable[Any]) -> list[Any]:
+    return [each for each in values]  # noqa: C416  (The loop must be interpreted.)
 
 
 def _bind_copies(symbol: Symbol, usual: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -247,12 +351,16 @@ def _global(usual: Callable[..., Any], known: dict[Any, Any], namespace: Any, na
 def _mended(observer: Observer) -> Iterator[None]:
     table, partial = jit_ext._general_jit_lookaside_map, functools.partial
     copies: list[tuple[Any, Any]] = []
-    symbols = (each for each, symbol in _torch_to_thunder_function_map.items() if isinstance(symbol, Symbol))
+    operators = (name for name in _OPERATORS if hasattr(TensorProxy, name) and hasattr(torch.Tensor, name))
     changes = {
         **{
-            each: _as_lookaside(partial(_symbol_or_itself, observer, each))
-            for each in symbols
-            if _is_usual(table, each)
+            each: _as_lookaside(partial(_op, observer, each.__name__, each, symbol))
+            for each, symbol in _torch_to_thunder_function_map.items()
+            if _is_op(each) and _is_usual(table, each)
+        },
+        **{
+            (own := getattr(TensorProxy, name)): _as_lookaside(partial(_op, observer, name, _method(name), own))
+            for name in operators
         },
         # Thunder's would write to a copy, for its epilogue.
         **dict.fromkeys((dict.__setitem__, OrderedDict.__setitem__)),
@@ -264,11 +372,18 @@ def _mended(observer: Observer) -> Iterator[None]:
         nn.Module._wrapped_call_impl: partial(_call_module, observer),
         torch.autocast.__enter__: partial(_enter_autocast, table[torch.autocast.__enter__]),
         torch.inference_mode.__enter__: lambda _: _refuse("It enters inference mode. `torch.no_grad()` works."),
+        torch.manual_seed: lambda *_, **__: _refuse("It calls `torch.manual_seed`. Seed before the call."),
+        torch.random.fork_rng: lambda *_, **__: _refuse("It calls `torch.random.fork_rng`."),
+        nn.Parameter.__new__: lambda *_, **__: _refuse("It makes an nn.Parameter. Build modules before the call."),
+        torch.autograd.grad: lambda *_, **__: _refuse("It calls `torch.autograd.grad`."),
+        torch.autograd.profiler.record_function.__enter__: lambda manager: manager,
+        torch.autograd.profiler.record_function.__exit__: lambda *_: _answer(None),
     }
     with (
         replaced(jit_ext, "_general_jit_lookaside_map", table | changes),
         replaced(jit_ext, "general_jit_lookaside", partial(_lookaside, jit_ext.general_jit_lookaside, observer)),
         replaced(interpreter, "globals_lookup", partial(_global, interpreter.globals_lookup, {})),
+        replaced(interpreter, "wrap_args_from_list", partial(_starred, interpreter.wrap_args_from_list)),
         replaced(Symbol, "bind", functools.partialmethod(_bind_copies, Symbol.bind)),
         # It iterates over each argument of this class, even one whose `__init__` is yet to run.
         replaced(jit_ext, "Sequence", (list, tuple)),
@@ -291,6 +406,10 @@ def interpret(jitted: Any, args: Any, kwargs: Any, observer: Observer) -> tuple[
             return data.acquire_initial_trace(data.fn, args, kwargs, data, stats, data.executors_list[0])
     except _Refusal as refusal:
         raise refusal.args[0] from None
+    except Exception as error:
+        if isinstance(error.__cause__, _Refusal):
+            raise error.__cause__.args[0] from None
+        raise
 
 
 def build(jitted: Any, traces: tuple[TraceCtx, TraceCtx, TraceCtx]) -> Any:
@@ -316,16 +435,6 @@ def in_context(jitted: Any) -> Iterator[None]:
             yield
     finally:
         thunder._cache_info_ctx.reset(token)
-
-
-def blank_for(proxy: TensorProxy) -> torch.Tensor:
-    return torch.empty(proxy.shape, dtype=as_in_torch(proxy.dtype), device=as_in_torch(proxy.device))
-
-
-def proxy_for(tensor: torch.Tensor) -> TensorProxy:
-    return TensorProxy(
-        shape=tuple(tensor.shape), dtype=thunder_dtype(tensor.dtype), device=thunder_device(tensor.device)
-    )
 
 
 def has_own_gradient(symbol: Any, executors: Iterable[Any]) -> bool:
