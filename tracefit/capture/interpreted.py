@@ -23,7 +23,9 @@ from tracefit.capture.function import Function
 from tracefit.capture.origins import Line, Origins
 from tracefit.capture.state import State
 from tracefit.capture.stores import Contents, Store, changes_between
-from tracefit.compat import fake, functional, interpreter, operations
+from tracefit.compat import fake, functional
+from tracefit.compat.interpreter import operations
+from tracefit.compat.interpreter import run as interpreter
 from tracefit.errors import TracefitError, listing
 from tracefit.ir import Call, Origin, tag_of
 from tracefit.progress import stage

@@ -13,7 +13,9 @@ from thunder.extend import OperatorExecutor, TemporaryExecutor, get_always_execu
 from torch.utils._pytree import tree_map_only
 
 from tracefit.capture.origins import Line, Origins, last_model_line
-from tracefit.compat import fake, interpreter, operations
+from tracefit.compat import fake
+from tracefit.compat.interpreter import operations
+from tracefit.compat.interpreter import run as interpreter
 from tracefit.errors import TracefitError
 from tracefit.ir import Origin, tag_of
 
