@@ -17,7 +17,7 @@ test: $(VENV)/installed
 
 # The two ends of the `tested` range in pyproject.toml. Each installs several GB.
 test-oldest:
-	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.10.0 TRANSFORMERS=transformers==5.0.0
+	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.10.0 TRANSFORMERS=transformers==5.23.0
 
 test-newest:
 	$(MAKE) test VENV=.venv-newest TORCH='torch==2.14.*' TRANSFORMERS='transformers==5.27.*'

@@ -5,7 +5,7 @@ import warnings
 from importlib import metadata
 
 # The first and the last, as in `tested` in pyproject.toml.
-TESTED = {"torch": ((2, 10), (2, 14)), "transformers": ((5, 0), (5, 27))}
+TESTED = {"torch": ((2, 10), (2, 14)), "transformers": ((5, 23), (5, 27))}
 
 
 def warn_if_untested() -> None:

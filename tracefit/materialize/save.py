@@ -57,10 +57,10 @@ def save(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
         with layout.ranks.together():
             if not (path / str(name)).is_dir():
                 raise TracefitError(f"{path} is not the folder that the first rank sees. Save to one that all share.")
-        metadata = _write(state, path / str(name), layout)
+        _write(state, path / str(name), layout)
         with layout.ranks.together(), writing_to(path):
             if layout.is_first:
-                _commit(metadata, path, str(name))
+                _commit(path, str(name))
 
 
 def as_folder(folder: object) -> Path:
@@ -179,7 +179,7 @@ def _remove_unused(folder: Path) -> None:
             shutil.rmtree(path, ignore_errors=True)
 
 
-def _write(state: dict[str, Any], folder: Path, layout: Layout) -> Any:
+def _write(state: dict[str, Any], folder: Path, layout: Layout) -> None:
     import torch.distributed.checkpoint as dcp  # It takes a while, and most programs never save.
 
     group = layout.ranks.cpu_group
@@ -187,7 +187,7 @@ def _write(state: dict[str, Any], folder: Path, layout: Layout) -> Any:
         with warnings.catch_warnings(), lost_contact():
             warnings.filterwarnings("ignore", ".*single process")
             writer = dcp.FileSystemWriter(folder, sync_files=True)
-            return dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
+            dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
     except dcp.CheckpointException as error:
         rank, (cause, _) = min(error.failures.items())
         raise TracefitError(
@@ -196,7 +196,10 @@ def _write(state: dict[str, Any], folder: Path, layout: Layout) -> Any:
         ) from None
 
 
-def _commit(metadata: Any, folder: Path, name: str) -> None:
+def _commit(folder: Path, name: str) -> None:
+    from torch.distributed.checkpoint import FileSystemReader
+
+    metadata: Any = FileSystemReader(folder / name).read_metadata()  # What `save` returns can lack the places.
     metadata.storage_meta.checkpoint_id = None  # It is this machine's path.
     metadata.storage_data = {
         index: dataclasses.replace(place, relative_path=f"{name}/{place.relative_path}")

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor, Replicate, Shard
-from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
+from torch.utils._pytree import tree_leaves
 
 from tracefit.capture.joint import Capture, capture
 from tracefit.capture.tracing import Options
@@ -102,9 +102,10 @@ class Axis:
             for path, tensor in tensors:
                 values = "" if isinstance(tensor, DTensor) else f" and the checksum {_checksum(tensor):08x}"
                 yield f"{path} of the shape {list(tensor.shape)}{values}"
-            for keys, value in tree_leaves_with_path(others):
-                if isinstance(value, int | float | str):
-                    yield f"the argument {keystr(keys[1:])}={value!r}"
+            args, kwargs = others or ((), {})
+            for name, given in (*enumerate(args), *sorted(kwargs.items())):
+                if plain := [each for each in tree_leaves(given) if isinstance(each, int | float | str)]:
+                    yield f"the argument [{name!r}]={', '.join(map(repr, plain))}"
 
     def constants(self, captured: Capture) -> list[str]:
         """The numbers and arrays that the model's code has put into a trace, apart from sizes."""
