@@ -101,6 +101,7 @@ def trace_call(
         _arrays_untouched(state),
         _fake_world(recorder, mode),
         symbolic.remembered_arithmetic(),
+        symbolic.matmul_for_any_size(any(varying.values())),
     ):
         stand_ins = [
             stand_in(

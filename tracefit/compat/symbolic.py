@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterator
 
 import sympy
 import torch
+from torch._decomp import decompositions
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
@@ -53,6 +54,18 @@ def remembered_arithmetic() -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         for name in _ARITHMETIC:
             stack.enter_context(replaced(SymNode, name, remembering(getattr(SymNode, name))))
+        yield
+
+
+@contextlib.contextmanager
+def matmul_for_any_size(has_symbols: bool) -> Iterator[None]:
+    """Before torch 2.13, the kernel of `matmul` fixes its sizes. torch's Python version of it runs the same ops."""
+    if not has_symbols or torch.__version__ >= "2.13":
+        yield
+        return
+    with torch.library._scoped_library("aten", "IMPL") as library:
+        for key in ("AutogradCPU", "AutogradCUDA"):
+            library.impl("matmul", decompositions.matmul, key)
         yield
 
 

@@ -91,7 +91,7 @@ def scratch_bytes(op: BoundSymbol, sizes: Sizes) -> int:
     if kind is aten.native_batch_norm_backward:
         return sizes.bytes(tensors[0])
     if kind in (aten.mkldnn_rnn_layer, aten.mkldnn_rnn_layer_backward):
-        return 2 * sum(map(sizes.bytes, tensors)) + 10 * max(map(sizes.bytes, (tensors[0], op.flat_proxy_outs[0])))
+        return 2 * sum(map(sizes.bytes, tensors)) + 13 * max(map(sizes.bytes, (tensors[0], op.flat_proxy_outs[0])))
     if kind in _PROMOTING and sizes.device.type == "cpu":
         widest = max(each.torch_dtype.itemsize for each in (op.output, *tensors))
         widest = max(widest, 4) if kind is aten.mean else widest
