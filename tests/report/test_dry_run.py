@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import tracefit
 from benchmarks.meter import allocator_peak, live_bytes
-from tests.models import batch, build, construct, mlp
+from tests.models import Apply, batch, build, construct, mlp
 from tests.parity import assert_same, jit, rows
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Fit, Offload, Rematerialize, TensorParallel, TracefitError, explain, plan
@@ -100,3 +100,17 @@ def test_a_profile_file_sets_the_estimate_and_not_the_plan(tmp_path):
 def test_a_bad_request_is_refused(message, options):
     with pytest.raises(TracefitError, match=message):
         plan(mlp(), (rows(width=8),), **options)
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "is_masked", "is_fused"),
+    [(2, 36, False, True), (4, 32, True, True), (2, 32, True, False), (4, 36, True, False), (2, 264, False, False)],
+)
+def test_attention_is_fused_only_where_every_gpu_has_a_kernel(heads, width, is_masked, is_fused):
+    def attend(self, query, key, mask):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, key, mask, enable_gqa=True).sum()
+
+    query, key = (torch.zeros(1, x, 1024, width, dtype=torch.bfloat16, requires_grad=True) for x in (4, heads))
+    mask = torch.ones(1024, 1024, dtype=torch.bool) if is_masked else None
+    report = plan(Apply(attend), (query, key, mask), device="a100-80gb")
+    assert (report.peak_bytes < 4 * 4 * 1024**2) == ("cannot tell" not in str(report)) == is_fused

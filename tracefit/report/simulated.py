@@ -19,6 +19,8 @@ from tracefit.ir import Tensor, proxies_in
 from tracefit.transforms.tiers import Tiers, check_tier
 
 CPU = torch.device("cpu")
+# Only flash attention takes grouped heads on every GPU, and only it pads a head to a multiple of so many bytes.
+_WIDEST_FLASH, _ALIGNMENT = 256, 16
 
 
 class _Folder(HostTier):
@@ -73,10 +75,13 @@ class GpuKernels(TorchFunctionMode):
     ) -> torch.Tensor:
         """The CPU's fused kernel saves what a GPU's does. That also has dropout, for which it saves only a seed."""
         cause = None
+        is_flash = query.itemsize == 2 and attn_mask is None and query.size(-1) <= _WIDEST_FLASH
         if query.dim() != 4 or query.dtype is torch.float64:
             self.notes["No fused attention kernel takes this model's inputs, so all its scores are counted."] = None
-        elif kwargs.get("enable_gqa") and query.size(1) != key.size(1) and query.itemsize > 2:
-            cause = "float32 with grouped heads"
+        elif query.size(1) != key.size(1) and not is_flash:
+            cause = "grouped heads in float32, with a mask, or wider than 256"
+        elif query.size(-1) * query.itemsize % _ALIGNMENT and not is_flash:
+            cause = f"heads of width {query.size(-1)}"
         elif attn_mask is not None and attn_mask.requires_grad:
             cause = "a trained attention bias"
         elif query.size(-1) != value.size(-1):
