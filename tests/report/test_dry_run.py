@@ -114,3 +114,17 @@ def test_attention_is_fused_only_where_every_gpu_has_a_kernel(heads, width, is_m
     mask = torch.ones(1024, 1024, dtype=torch.bool) if is_masked else None
     report = plan(Apply(attend), (query, key, mask), device="a100-80gb")
     assert (report.peak_bytes < 4 * 4 * 1024**2) == ("cannot tell" not in str(report)) == is_fused
+
+
+def test_it_says_when_the_peak_is_more_than_the_device_has():
+    small, large = (str(plan(mlp(), (torch.empty(x, 8, device="meta"),), device="rtx4090")) for x in (8, 2**28))
+    assert "not fit" not in small and "does not fit on rtx4090" in large
+
+
+def test_a_gpus_autocast_is_not_ignored():
+    torch.set_autocast_enabled("cuda", True)  # Without a GPU, torch.autocast turns itself off.
+    try:
+        with pytest.raises(TracefitError, match="autocast"):
+            plan(mlp(), (rows(width=8),), device="h100")
+    finally:
+        torch.set_autocast_enabled("cuda", False)

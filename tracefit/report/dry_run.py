@@ -12,7 +12,7 @@ from torch import nn
 
 from tracefit.capture.joint import capture
 from tracefit.compat.dtensor import SimulatedMesh
-from tracefit.errors import TracefitError
+from tracefit.errors import TracefitError, printable
 from tracefit.executors.unsynced import Sync
 from tracefit.materialize.formats.stored import cut
 from tracefit.materialize.slots import slots_of
@@ -67,6 +67,11 @@ def dry_run(
     optimizer: MakeOptimizer | None,
 ) -> Report | NoPlan:
     _check(model, inputs, transforms)
+    if device.type == "cuda" and torch.is_autocast_enabled("cuda"):
+        raise TracefitError(
+            'A dry run is captured on the CPU, where autocast("cuda") has no effect. Use FSDP(param_dtype=...), '
+            'or autocast("cpu"), whose rules are similar.'
+        )
     args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
     target, name, kernels = torch.device(device.type), type(model).__name__, GpuKernels()
     with compiling(name, is_first=True), torch.enable_grad():
@@ -91,7 +96,15 @@ def dry_run(
             return level._replace(notes=tuple(kernels.notes))
         else:
             run = Run(compiler, entry.plans.program(situation, level), situation, entry.plans)
-        return Report(Facts(run, device), list(kernels.notes))
+        facts = Facts(run, device)
+        return Report(facts, [*kernels.notes, *_overflow(facts.timeline.peak, device)])
+
+
+def _overflow(peak: int, device: Device) -> list[str]:
+    if (usable := device.usable_bytes()) is None or peak <= usable:
+        return []
+    verdict = "does not fit" if peak > (device.memory or 0) else "may not fit"
+    return [f"This {verdict} on {printable(device.name)}, of which about {format_bytes(usable)} are usable."]
 
 
 def _check(model: nn.Module, inputs: Inputs, transforms: Sequence[Request]) -> None:
