@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tracefit
-from tests.models import batch, build
+from tests.models import batch, build, construct_config
 from tests.parity import jit
 from tracefit.report.boundary import last_fitting
 from tracefit.report.cli import main
@@ -109,3 +109,21 @@ def test_a_mistake_gets_one_line(arguments, message, folder, tmp_path, capsys, m
     assert main(["plan", *(folder if each == "MODEL" else each for each in arguments.split())]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "options", "status", "message"),
+    [
+        ("gpt2", {}, "--seq 65", 2, "only 64 positions"),
+        ("bert", {}, "--seq 65", 2, "only 64 positions"),
+        ("llama", {"max_position_embeddings": 4}, "", 0, "beyond the 4 positions"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "", 2, "is quantized"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "--dtype bf16", 0, "for plain weights"),
+        ("whisper", {}, "", 2, "only text"),
+        ("bert", {"architectures": ["BertModel"]}, "", 0, "for a BertForMaskedLM, and the config names BertModel"),
+    ],
+)
+def test_it_never_plans_for_another_model_in_silence(name, changes, options, status, message, tmp_path, capsys):
+    construct_config(name, **changes).save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path), "--seq", "8", *options.split()]) == status
+    assert message in "".join(capsys.readouterr())

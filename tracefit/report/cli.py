@@ -97,7 +97,7 @@ def _job(options: argparse.Namespace) -> Job:
         raise TracefitError("On a CPU, offloading needs a folder. Pass --offload FOLDER, or name a GPU with --device.")
     return Job(
         options.model,
-        meta_model(options.model, _DTYPES.get(options.dtype), options.lora),
+        *meta_model(options.model, _DTYPES.get(options.dtype), options.lora, options.seq),
         device,
         options.ranks or across,
         across,
@@ -141,7 +141,7 @@ def _plan(options: argparse.Namespace) -> int:
     job = _job(options)
     job = largest_batch(job) if options.batch is None else fewest_ranks(job) if options.ranks is None else job
     result = job.run()
-    notes = ["No optimizer is counted. Most jobs need --optimizer adamw."] * (job.optimizer == "none")
+    notes = job.notes + ["No optimizer is counted. Most jobs need --optimizer adamw."] * (job.optimizer == "none")
     notes += ["This is a plan for CPUs. For GPUs, pass --device."] * (
         options.device is None and job.device.type == "cpu"
     )

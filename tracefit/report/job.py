@@ -4,13 +4,14 @@ import dataclasses
 import functools
 import json
 import os
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
-from tracefit.errors import TracefitError
+from tracefit.errors import TracefitError, listing, printable
 from tracefit.report.devices import Device
 from tracefit.report.dry_run import dry_run
 from tracefit.report.explain import Report
@@ -29,8 +30,8 @@ OPTIMIZERS: dict[str, tuple[Any, str]] = {
 }
 
 
-def meta_model(name: str, dtype: torch.dtype | None, lora_rank: int | None) -> nn.Module:
-    """Reads only its config. `dtype` is by default the config's."""
+def meta_model(name: str, dtype: torch.dtype | None, lora_rank: int | None, length: int) -> tuple[nn.Module, list[str]]:
+    """Reads only its config. `dtype` is by default the config's. The notes say where the two differ."""
     try:
         import transformers
     except ImportError:
@@ -46,21 +47,57 @@ def meta_model(name: str, dtype: torch.dtype | None, lora_rank: int | None) -> n
         what = "has a config that cannot be read" if os.path.exists(path) else "is no folder, nor a model on the Hub"
         raise TracefitError(f"{name!r} {what}: {_first_line(error)}") from error
 
-    makers = transformers.AutoModelForSeq2SeqLM, transformers.AutoModelForCausalLM, transformers.AutoModelForMaskedLM
+    if dtype is None and _is_quantized(config):
+        raise TracefitError(
+            f"{name!r} is quantized, and tracefit trains only plain weights. To plan for those, pass --dtype."
+        )
+    # An encoder also has a causal class, and an encoder-decoder has one that is only its decoder.
+    makers = [transformers.AutoModelForMaskedLM, transformers.AutoModelForCausalLM]
+    if getattr(config, "is_encoder_decoder", False):
+        makers = [transformers.AutoModelForSeq2SeqLM]
+    elif getattr(config, "is_decoder", False):
+        makers.reverse()
+    makers.append(transformers.AutoModelForSeq2SeqLM)
     classes = {each: each._model_mapping[type(config)] for each in makers if type(config) in each._model_mapping}
     if not classes:
         raise TracefitError(
-            f"{name!r} is a {config.model_type}, not a language model. In Python, tracefit.plan takes any."
+            f"{name!r} is a {config.model_type}, not a language model of only text. tracefit.plan takes any."
         )
     maker = next((x for x, cls in classes.items() if cls.__name__ in (config.architectures or ())), next(iter(classes)))
     try:
         with torch.device("meta"):
             model = maker.from_config(config, dtype=dtype or config.dtype or torch.float32)
-            return (_with_adapters(model, lora_rank) if lora_rank else model).train()
+            notes = [*_differences(config, model), *_check_length(model, length)]
+            return (_with_adapters(model, lora_rank) if lora_rank else model).train(), notes
     except TracefitError:
         raise
     except Exception as error:
         raise TracefitError(f"No model can be built from the config of {name!r}: {_first_line(error)}") from error
+
+
+def _is_quantized(config: Any) -> bool:
+    return any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
+
+
+def _differences(config: Any, model: nn.Module) -> Iterator[str]:
+    if config.architectures and (built := type(model).__name__) not in config.architectures:
+        yield f"This plan is for a {built}, and the config names {printable(listing(config.architectures))}."
+    if config.get_text_config() is not config:
+        yield "The step has only text. Images or sound need more memory; tracefit.plan takes any inputs."
+    if _is_quantized(config):
+        yield "This plan is for plain weights. Materialize needs a checkpoint that is not quantized."
+
+
+def _check_length(model: Any, length: int) -> Iterator[str]:
+    """A capture has no values, so it does not see an index beyond a table."""
+    most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+    if not isinstance(most, int) or not 0 < most < length:
+        return
+    words = len(model.get_input_embeddings().weight)
+    tables = {each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)} - {words}
+    if any(most <= rows < length for rows in tables):
+        raise TracefitError(f"--seq is {length}, and the model has a table of only {most} positions.")
+    yield f"--seq is beyond the {most} positions in the model's config, so the real step may fail."
 
 
 def _with_adapters(model: Any, rank: int) -> nn.Module:
@@ -81,6 +118,7 @@ class Job:
 
     name: str
     model: nn.Module
+    notes: list[str]
     device: Device
     ranks: int
     tensor_ranks: int
