@@ -127,3 +127,16 @@ def test_it_never_plans_for_another_model_in_silence(name, changes, options, sta
     construct_config(name, **changes).save_pretrained(tmp_path)
     assert main(["plan", str(tmp_path), "--seq", "8", *options.split()]) == status
     assert message in "".join(capsys.readouterr())
+
+
+def test_what_a_plan_leaves_out_is_in_every_form_of_it(tmp_path, capsys):
+    construct_config("llama", dtype="bfloat16").save_pretrained(tmp_path)
+    command = ["plan", str(tmp_path), "--seq", "8", "--save", str(path := tmp_path / "plan.json")]
+    texts = []
+    for options in (["--budget", "1KiB"], ["--json"], ["--lora", "4"]):
+        main([*command, *options])
+        texts.append(capsys.readouterr().out)
+    for text in (*texts, path.read_text()):
+        assert "No optimizer is counted" in text and "--dtype float32 --param-dtype bfloat16" in text
+    assert "No report is saved" in texts[0]
+    assert re.search(r"dtype=torch.bfloat16, .*LoraConfig\(r=4.*\ntransforms=", texts[2])

@@ -3,7 +3,7 @@
 import argparse
 import json
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import torch
@@ -129,29 +129,54 @@ def _refusal(job: Job, failure: NoPlan) -> tuple[list[str], dict[str, object]]:
 
 
 def _describe(job: Job) -> str:
-    count, dtype = sum(each.numel() for each in job.model.parameters()), next(job.model.parameters()).dtype
+    count = sum(each.numel() for each in job.model.parameters())
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
     return (
-        f"{printable(job.name)}: {size} parameters in {str(dtype).removeprefix('torch.')}, on {job.ranks} "
+        f"{printable(job.name)}: {size} parameters in {_name(job.dtype)}, on {job.ranks} "
         f"rank{'s' * (job.ranks > 1)} of {printable(job.device.name)}, each with {job.batch} x {job.length} tokens."
     )
+
+
+def _notes(job: Job, options: argparse.Namespace) -> Iterator[str]:
+    """Where a real job may need more than this plan."""
+    yield from job.notes
+    if job.optimizer == "none":
+        yield "No optimizer is counted. Most jobs need --optimizer adamw."
+    if options.dtype is None and job.dtype.itemsize < 4:
+        trained = ", with their gradients and optimizer state" * (options.lora is None)
+        yield (
+            f"The weights are {_name(job.dtype)}, as in the config{trained}. To keep them in float32, pass "
+            f"--dtype float32 --param-dtype {_name(job.dtype)}."
+        )
+    if None in (options.ranks, options.batch):
+        yield "The search leaves no room for a padded batch's mask, or for gradients that accumulate."
+    if options.device is None and job.device.type == "cpu":
+        yield "This is a plan for CPUs. For GPUs, pass --device."
+
+
+def _heading(job: Job, lora_rank: int | None) -> str:
+    adapters = f', after get_peft_model with LoraConfig(r={lora_rank}, target_modules="all-linear")' * bool(lora_rank)
+    return f"For thunder.jit, on a model built with dtype={job.dtype}{adapters}:"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _plan(options: argparse.Namespace) -> int:
     job = _job(options)
     job = largest_batch(job) if options.batch is None else fewest_ranks(job) if options.ranks is None else job
     result = job.run()
-    notes = job.notes + ["No optimizer is counted. Most jobs need --optimizer adamw."] * (job.optimizer == "none")
-    notes += ["This is a plan for CPUs. For GPUs, pass --device."] * (
-        options.device is None and job.device.type == "cpu"
-    )
+    notes = [*_notes(job, options)]
     if isinstance(result, Report):
+        lines = [repr(result), "", *notes, _heading(job, options.lora), *job.code()]
+        result._add_notes(notes)
         data = result._data(with_steps=False) | {"transforms": job.code()[-1], "code": "\n".join(job.code())}
-        lines = [repr(result), "", *notes, "For thunder.jit:", *job.code()]
         if options.save is not None:
             result.save(options.save)
     else:
-        lines, data = _refusal(job, result)
+        notes += ["No report is saved, as there is no plan."] * (options.save is not None)
+        lines, data = _refusal(job, result._replace(notes=(*result.notes, *notes)))
     fits = isinstance(result, Report)
     shape = {"ranks": job.ranks, "tensor_ranks": job.tensor_ranks, "batch": job.batch, "seq": job.length}
     if options.json:

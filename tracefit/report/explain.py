@@ -39,6 +39,9 @@ class Report:
         except OSError as error:
             raise TracefitError(f"The report cannot be written to {path}: {error.strerror}.") from error
 
+    def _add_notes(self, notes: Sequence[str]) -> None:
+        self._summary += notes
+
     def _repr_html_(self) -> str:
         return self._html(False)
 

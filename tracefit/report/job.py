@@ -131,6 +131,10 @@ class Job:
     offload: str | None
     offloads_parameters: bool
 
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(self.model.parameters()).dtype
+
     def run(self) -> Report | NoPlan:
         ids = torch.zeros(self.batch, self.length, dtype=torch.long)
         transforms = [getattr(requests, name)(*args, **kwargs) for name, args, kwargs in self._requests()]
