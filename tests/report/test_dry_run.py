@@ -77,10 +77,10 @@ def test_it_says_what_it_cannot_count():
 
 
 def test_a_profile_file_sets_the_estimate_and_not_the_plan(tmp_path):
-    (slow := tmp_path / "slow.toml").write_bytes(b'\xef\xbb\xbfmemory = "1GiB"\r\nflops = 1e3\r\n')
+    (slow := tmp_path / "slow.toml").write_bytes(b'\xef\xbb\xbfmemory = "1GiB"\r\nflops = 1e6\r\n')
     reports = [plan(mlp(), (rows(width=8),), device=each) for each in (slow, "cuda")]
     seconds = [each._facts.estimated_seconds()["computing"] for each in reports]
-    assert seconds[0] > 100 * seconds[1] and reports[0].peak_bytes == reports[1].peak_bytes
+    assert seconds[0] > 10 * seconds[1] and reports[0].peak_bytes == reports[1].peak_bytes
 
 
 @pytest.mark.parametrize(
@@ -92,6 +92,8 @@ def test_a_profile_file_sets_the_estimate_and_not_the_plan(tmp_path):
         ("must divide", {"transforms": [FSDP(), TensorParallel()], "ranks": 4, "tensor_ranks": 3}),
         ("tracefit's own transforms", {"transforms": [FSDP]}),
         ("Did you mean h100", {"device": "h10"}),
+        ("Did you mean h100[?]", {"device": "H100-80GB"}),
+        ("Did you mean a100-40gb or a100-80gb", {"device": "a100"}),
         ("more than the 24.0 GiB", {"device": "rtx4090", "transforms": [Fit("30GiB")]}),
         ("No plan fits", {"transforms": [Fit(1)]}),
         ("Keep one", {"transforms": [Fit("1GB", optimizer=torch.optim.SGD)], "optimizer": torch.optim.Adam}),
@@ -128,3 +130,10 @@ def test_a_gpus_autocast_is_not_ignored():
             plan(mlp(), (rows(width=8),), device="h100")
     finally:
         torch.set_autocast_enabled("cuda", False)
+
+
+@pytest.mark.parametrize(("line", "message"), [("memory = 80", "has no unit"), ("flops = 67", "single operations")])
+def test_a_profiles_number_that_lacks_its_unit_is_refused(line, message, tmp_path):
+    (path := tmp_path / "gpu.toml").write_text(line)
+    with pytest.raises(TracefitError, match=message):
+        plan(mlp(), (rows(width=8),), device=path)

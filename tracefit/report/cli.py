@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
@@ -10,11 +11,11 @@ import torch
 
 from tracefit.errors import TracefitError, printable
 from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, ranks_for
-from tracefit.report.devices import NAMED, device_for
+from tracefit.report.devices import NAMED, device_for, typed_bytes
 from tracefit.report.explain import Report, checked_path
 from tracefit.report.job import OPTIMIZERS, Job, meta_model
 from tracefit.transforms.fit import NoPlan
-from tracefit.transforms.memory.budget import enough_for, parse_bytes
+from tracefit.transforms.memory.budget import enough_for
 
 NOTHING_FITS, BAD_INPUT = 1, 2
 _DTYPES = {
@@ -77,7 +78,7 @@ def _job(options: argparse.Namespace) -> Job:
     """What is quick to check comes first."""
     device, budget, across = device_for(options.device), options.budget, options.tensor_parallel
     if budget is not None:
-        parse_bytes(budget, "--budget")
+        typed_bytes(budget, "--budget")
     elif (usable := device.usable_bytes()) is not None:
         budget = enough_for(usable)
     if options.save is not None:
@@ -92,6 +93,8 @@ def _job(options: argparse.Namespace) -> Job:
         )
     if (options.batch or 1) * options.seq > MOST_TOKENS:
         raise TracefitError(f"--batch times --seq is over {MOST_TOKENS} tokens. The batch is that of one rank.")
+    if options.offload not in (None, "cpu") and (not options.offload or os.path.isfile(options.offload)):
+        raise TracefitError(f"--offload takes a folder, or nothing for host memory, not {options.offload!r}.")
     offload = options.offload or ("cpu" if options.offload_parameters else None)
     if offload == "cpu" and device.type == "cpu":
         raise TracefitError("On a CPU, offloading needs a folder. Pass --offload FOLDER, or name a GPU with --device.")

@@ -17,6 +17,7 @@ from tracefit.transforms.memory.budget import parse_bytes
 from tracefit.transforms.memory.costs import Profile, profile_of
 
 _RATES = ("flops", "half_flops", "memory_bandwidth", "network_bandwidth")
+_LEAST_BARE = 10**6  # A smaller number of bytes or operations was meant to have a unit.
 _USABLE = 0.9  # The rest is for the CUDA context, the allocator's fragmentation and the libraries' workspaces.
 
 
@@ -74,7 +75,10 @@ def device_for(name: str | os.PathLike[str] | None) -> Device:
     if (text := os.fspath(name) if isinstance(name, os.PathLike) else str(name)).lower() in NAMED:
         return NAMED[text.lower()]
     if not os.path.isfile(path := os.path.expanduser(text)):
-        close = difflib.get_close_matches(text.lower(), NAMED, 2, 0.5)
+        family = text.lower().partition("-")[0]
+        close = [x for x in NAMED if x.partition("-")[0] == family] or difflib.get_close_matches(
+            text.lower(), NAMED, 2, 0.5
+        )
         hint = f"Did you mean {' or '.join(close)}?" if close else f"The names are {', '.join(NAMED)}."
         raise TracefitError(f"The device {text!r} is neither a named profile nor a file. {hint}")
     try:
@@ -82,6 +86,13 @@ def device_for(name: str | os.PathLike[str] | None) -> Device:
         return _from_fields(Path(path).stem, (json if content.lstrip().startswith("{") else tomllib).loads(content))
     except (OSError, ValueError, TracefitError) as error:
         raise TracefitError(f"The device profile {text!r}, in TOML or JSON, cannot be used: {error}") from None
+
+
+def typed_bytes(amount: object, what: str) -> int:
+    size = parse_bytes(amount, what)
+    if size < _LEAST_BARE and not str(amount).strip()[-1].isalpha():
+        raise TracefitError(f'{what} has no unit, so it is {size} bytes. Write it like "70GiB".')
+    return size
 
 
 def _from_fields(name: str, fields: dict[str, Any]) -> Device:
@@ -93,7 +104,7 @@ def _from_fields(name: str, fields: dict[str, Any]) -> Device:
         raise TracefitError(f'Its type must be "cuda" or "cpu", not {kind!r}.')
     rates = {key: fields[key] for key in _RATES if key in fields}
     for key, rate in rates.items():
-        if type(rate) not in (int, float) or not 0 < rate < math.inf:
-            raise TracefitError(f"Its {key} must be a positive number, not {rate!r}.")
-    memory = parse_bytes(fields["memory"], "Its memory") if "memory" in fields else None
+        if type(rate) not in (int, float) or not _LEAST_BARE <= rate < math.inf:
+            raise TracefitError(f"Its {key} counts single operations or bytes in a second, as in 4e13, not {rate!r}.")
+    memory = typed_bytes(fields["memory"], "Its memory") if "memory" in fields else None
     return dataclasses.replace(NAMED[kind], name=name, memory=memory, **rates)
