@@ -103,6 +103,7 @@ def explain(model: Callable[..., Any]) -> Report:
         )
     if runner.last is None:
         raise TracefitError(
-            "There is no plan yet, because plans depend on the batch. Call the model once first, or use tracefit.plan."
+            "There is no plan yet, because plans depend on the batch. Call the model once first, or use tracefit.plan. "
+            "generate makes one only if the weights are sharded, split or offloaded."
         )
     return Report(Facts(runner.last))
