@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from transformers import AutoConfig, AutoModelForCausalLM
 
 import tracefit
-from tests.models import batch, build
+from tests.models import batch, build, construct_config
 from tests.parity import jit
 from tracefit.report.boundary import last_fitting
 from tracefit.report.cli import main
@@ -92,6 +92,9 @@ def test_the_search_is_exact_for_any_rising_need(needs, budget):
         ("MODEL", "--seq"),
         ("MODEL --seq 8k", "'8k' is not a whole number"),
         ("MODEL --seq 8 --budget 70GBs", "--budget is a positive number"),
+        ("MODEL --seq 8 --budget 70", "has no unit"),
+        ("MODEL --seq 8 --offload BROKEN/config.json", "takes a folder"),
+        ("MODEL --seq 8 --offload=", "takes a folder"),
         ("MODEL --seq 8 --rank 2", "--rank"),
         ("MODEL --seq 8 --ranks 3 --tp 2", "multiple of --tensor-parallel"),
         ("MODEL --seq 8 --batch max --device cpu", "give --budget"),
@@ -109,3 +112,34 @@ def test_a_mistake_gets_one_line(arguments, message, folder, tmp_path, capsys, m
     assert main(["plan", *(folder if each == "MODEL" else each for each in arguments.split())]) == 2
     (line,) = capsys.readouterr().err.splitlines()
     assert message in line
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "options", "status", "message"),
+    [
+        ("gpt2", {}, "--seq 65", 2, "only 64 positions"),
+        ("bert", {}, "--seq 65", 2, "only 64 positions"),
+        ("llama", {"max_position_embeddings": 4}, "", 0, "beyond the 4 positions"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "", 2, "is quantized"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "--dtype bf16", 0, "for plain weights"),
+        ("whisper", {}, "", 2, "only text"),
+        ("bert", {"architectures": ["BertModel"]}, "", 0, "for a BertForMaskedLM, and the config names BertModel"),
+    ],
+)
+def test_it_never_plans_for_another_model_in_silence(name, changes, options, status, message, tmp_path, capsys):
+    construct_config(name, **changes).save_pretrained(tmp_path)
+    assert main(["plan", str(tmp_path), "--seq", "8", *options.split()]) == status
+    assert message in "".join(capsys.readouterr())
+
+
+def test_what_a_plan_leaves_out_is_in_every_form_of_it(tmp_path, capsys):
+    construct_config("llama", dtype="bfloat16").save_pretrained(tmp_path)
+    command = ["plan", str(tmp_path), "--seq", "8", "--save", str(path := tmp_path / "plan.json")]
+    texts = []
+    for options in (["--budget", "1KiB"], ["--json"], ["--lora", "4"]):
+        main([*command, *options])
+        texts.append(capsys.readouterr().out)
+    for text in (*texts, path.read_text()):
+        assert "No optimizer is counted" in text and "--dtype float32 --param-dtype bfloat16" in text
+    assert "No report is saved" in texts[0]
+    assert re.search(r"dtype=torch.bfloat16, .*LoraConfig\(r=4.*\ntransforms=", texts[2])

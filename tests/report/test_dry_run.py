@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 
 import tracefit
 from benchmarks.meter import allocator_peak, live_bytes
-from tests.models import batch, build, construct, mlp
+from tests.models import Apply, batch, build, construct, mlp
 from tests.parity import assert_same, jit, rows
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Fit, Offload, Rematerialize, TensorParallel, TracefitError, explain, plan
@@ -77,10 +77,10 @@ def test_it_says_what_it_cannot_count():
 
 
 def test_a_profile_file_sets_the_estimate_and_not_the_plan(tmp_path):
-    (slow := tmp_path / "slow.toml").write_bytes(b'\xef\xbb\xbfmemory = "1GiB"\r\nflops = 1e3\r\n')
+    (slow := tmp_path / "slow.toml").write_bytes(b'\xef\xbb\xbfmemory = "1GiB"\r\nflops = 1e6\r\n')
     reports = [plan(mlp(), (rows(width=8),), device=each) for each in (slow, "cuda")]
     seconds = [each._facts.estimated_seconds()["computing"] for each in reports]
-    assert seconds[0] > 100 * seconds[1] and reports[0].peak_bytes == reports[1].peak_bytes
+    assert seconds[0] > 10 * seconds[1] and reports[0].peak_bytes == reports[1].peak_bytes
 
 
 @pytest.mark.parametrize(
@@ -92,6 +92,8 @@ def test_a_profile_file_sets_the_estimate_and_not_the_plan(tmp_path):
         ("must divide", {"transforms": [FSDP(), TensorParallel()], "ranks": 4, "tensor_ranks": 3}),
         ("tracefit's own transforms", {"transforms": [FSDP]}),
         ("Did you mean h100", {"device": "h10"}),
+        ("Did you mean h100[?]", {"device": "H100-80GB"}),
+        ("Did you mean a100-40gb or a100-80gb", {"device": "a100"}),
         ("more than the 24.0 GiB", {"device": "rtx4090", "transforms": [Fit("30GiB")]}),
         ("No plan fits", {"transforms": [Fit(1)]}),
         ("Keep one", {"transforms": [Fit("1GB", optimizer=torch.optim.SGD)], "optimizer": torch.optim.Adam}),
@@ -100,3 +102,38 @@ def test_a_profile_file_sets_the_estimate_and_not_the_plan(tmp_path):
 def test_a_bad_request_is_refused(message, options):
     with pytest.raises(TracefitError, match=message):
         plan(mlp(), (rows(width=8),), **options)
+
+
+@pytest.mark.parametrize(
+    ("heads", "width", "is_masked", "is_fused"),
+    [(2, 36, False, True), (4, 32, True, True), (2, 32, True, False), (4, 36, True, False), (2, 264, False, False)],
+)
+def test_attention_is_fused_only_where_every_gpu_has_a_kernel(heads, width, is_masked, is_fused):
+    def attend(self, query, key, mask):
+        return torch.nn.functional.scaled_dot_product_attention(query, key, key, mask, enable_gqa=True).sum()
+
+    query, key = (torch.zeros(1, x, 1024, width, dtype=torch.bfloat16, requires_grad=True) for x in (4, heads))
+    mask = torch.ones(1024, 1024, dtype=torch.bool) if is_masked else None
+    report = plan(Apply(attend), (query, key, mask), device="a100-80gb")
+    assert (report.peak_bytes < 4 * 4 * 1024**2) == ("cannot tell" not in str(report)) == is_fused
+
+
+def test_it_says_when_the_peak_is_more_than_the_device_has():
+    small, large = (str(plan(mlp(), (torch.empty(x, 8, device="meta"),), device="rtx4090")) for x in (8, 2**28))
+    assert "not fit" not in small and "does not fit on rtx4090" in large
+
+
+def test_a_gpus_autocast_is_not_ignored():
+    torch.set_autocast_enabled("cuda", True)  # Without a GPU, torch.autocast turns itself off.
+    try:
+        with pytest.raises(TracefitError, match="autocast"):
+            plan(mlp(), (rows(width=8),), device="h100")
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
+@pytest.mark.parametrize(("line", "message"), [("memory = 80", "has no unit"), ("flops = 67", "single operations")])
+def test_a_profiles_number_that_lacks_its_unit_is_refused(line, message, tmp_path):
+    (path := tmp_path / "gpu.toml").write_text(line)
+    with pytest.raises(TracefitError, match=message):
+        plan(mlp(), (rows(width=8),), device=path)

@@ -2,19 +2,20 @@
 
 import argparse
 import json
+import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NoReturn
 
 import torch
 
 from tracefit.errors import TracefitError, printable
 from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, ranks_for
-from tracefit.report.devices import NAMED, device_for
+from tracefit.report.devices import NAMED, device_for, typed_bytes
 from tracefit.report.explain import Report, checked_path
 from tracefit.report.job import OPTIMIZERS, Job, meta_model
 from tracefit.transforms.fit import NoPlan
-from tracefit.transforms.memory.budget import enough_for, parse_bytes
+from tracefit.transforms.memory.budget import enough_for
 
 NOTHING_FITS, BAD_INPUT = 1, 2
 _DTYPES = {
@@ -77,7 +78,7 @@ def _job(options: argparse.Namespace) -> Job:
     """What is quick to check comes first."""
     device, budget, across = device_for(options.device), options.budget, options.tensor_parallel
     if budget is not None:
-        parse_bytes(budget, "--budget")
+        typed_bytes(budget, "--budget")
     elif (usable := device.usable_bytes()) is not None:
         budget = enough_for(usable)
     if options.save is not None:
@@ -92,12 +93,14 @@ def _job(options: argparse.Namespace) -> Job:
         )
     if (options.batch or 1) * options.seq > MOST_TOKENS:
         raise TracefitError(f"--batch times --seq is over {MOST_TOKENS} tokens. The batch is that of one rank.")
+    if options.offload not in (None, "cpu") and (not options.offload or os.path.isfile(options.offload)):
+        raise TracefitError(f"--offload takes a folder, or nothing for host memory, not {options.offload!r}.")
     offload = options.offload or ("cpu" if options.offload_parameters else None)
     if offload == "cpu" and device.type == "cpu":
         raise TracefitError("On a CPU, offloading needs a folder. Pass --offload FOLDER, or name a GPU with --device.")
     return Job(
         options.model,
-        meta_model(options.model, _DTYPES.get(options.dtype), options.lora),
+        *meta_model(options.model, _DTYPES.get(options.dtype), options.lora, options.seq),
         device,
         options.ranks or across,
         across,
@@ -129,29 +132,54 @@ def _refusal(job: Job, failure: NoPlan) -> tuple[list[str], dict[str, object]]:
 
 
 def _describe(job: Job) -> str:
-    count, dtype = sum(each.numel() for each in job.model.parameters()), next(job.model.parameters()).dtype
+    count = sum(each.numel() for each in job.model.parameters())
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
     return (
-        f"{printable(job.name)}: {size} parameters in {str(dtype).removeprefix('torch.')}, on {job.ranks} "
+        f"{printable(job.name)}: {size} parameters in {_name(job.dtype)}, on {job.ranks} "
         f"rank{'s' * (job.ranks > 1)} of {printable(job.device.name)}, each with {job.batch} x {job.length} tokens."
     )
+
+
+def _notes(job: Job, options: argparse.Namespace) -> Iterator[str]:
+    """Where a real job may need more than this plan."""
+    yield from job.notes
+    if job.optimizer == "none":
+        yield "No optimizer is counted. Most jobs need --optimizer adamw."
+    if options.dtype is None and job.dtype.itemsize < 4:
+        trained = ", with their gradients and optimizer state" * (options.lora is None)
+        yield (
+            f"The weights are {_name(job.dtype)}, as in the config{trained}. To keep them in float32, pass "
+            f"--dtype float32 --param-dtype {_name(job.dtype)}."
+        )
+    if None in (options.ranks, options.batch):
+        yield "The search leaves no room for a padded batch's mask, or for gradients that accumulate."
+    if options.device is None and job.device.type == "cpu":
+        yield "This is a plan for CPUs. For GPUs, pass --device."
+
+
+def _heading(job: Job, lora_rank: int | None) -> str:
+    adapters = f', after get_peft_model with LoraConfig(r={lora_rank}, target_modules="all-linear")' * bool(lora_rank)
+    return f"For thunder.jit, on a model built with dtype={job.dtype}{adapters}:"
+
+
+def _name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 def _plan(options: argparse.Namespace) -> int:
     job = _job(options)
     job = largest_batch(job) if options.batch is None else fewest_ranks(job) if options.ranks is None else job
     result = job.run()
-    notes = ["No optimizer is counted. Most jobs need --optimizer adamw."] * (job.optimizer == "none")
-    notes += ["This is a plan for CPUs. For GPUs, pass --device."] * (
-        options.device is None and job.device.type == "cpu"
-    )
+    notes = [*_notes(job, options)]
     if isinstance(result, Report):
+        lines = [repr(result), "", *notes, _heading(job, options.lora), *job.code()]
+        result._add_notes(notes)
         data = result._data(with_steps=False) | {"transforms": job.code()[-1], "code": "\n".join(job.code())}
-        lines = [repr(result), "", *notes, "For thunder.jit:", *job.code()]
         if options.save is not None:
             result.save(options.save)
     else:
-        lines, data = _refusal(job, result)
+        notes += ["No report is saved, as there is no plan."] * (options.save is not None)
+        lines, data = _refusal(job, result._replace(notes=(*result.notes, *notes)))
     fits = isinstance(result, Report)
     shape = {"ranks": job.ranks, "tensor_ranks": job.tensor_ranks, "batch": job.batch, "seq": job.length}
     if options.json:

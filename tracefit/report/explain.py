@@ -39,6 +39,9 @@ class Report:
         except OSError as error:
             raise TracefitError(f"The report cannot be written to {path}: {error.strerror}.") from error
 
+    def _add_notes(self, notes: Sequence[str]) -> None:
+        self._summary += notes
+
     def _repr_html_(self) -> str:
         return self._html(False)
 
@@ -100,6 +103,7 @@ def explain(model: Callable[..., Any]) -> Report:
         )
     if runner.last is None:
         raise TracefitError(
-            "There is no plan yet, because plans depend on the batch. Call the model once first, or use tracefit.plan."
+            "There is no plan yet, because plans depend on the batch. Call the model once first, or use tracefit.plan. "
+            "generate makes one only if the weights are sharded, split or offloaded."
         )
     return Report(Facts(runner.last))
