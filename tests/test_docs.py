@@ -74,7 +74,7 @@ def test_the_commands_and_the_profile_run(folder, tmp_path, capsys):
     (profile := tmp_path / "gpu.toml").write_text(*blocks("toml").values())
     for command in (*commands, [*commands[-1], "--device", str(profile)]):
         assert main(command) == 0
-        assert capsys.readouterr().out.splitlines()[-1].startswith("transforms=[FSDP()")
+        assert capsys.readouterr().out.splitlines()[-1].startswith("transforms=[FSDP(")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

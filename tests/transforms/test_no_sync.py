@@ -147,3 +147,16 @@ def test_without_no_sync_accumulation_holds_one_set_of_shards():
             backward_on(x)(jitted)
         peaks.append(peak.bytes)
     assert peaks[1] < 1.3 * peaks[0]
+
+
+@on_ranks(2)
+def test_explain_goes_by_where_backward_is_called():
+    peaks = []
+    for is_forward_inside in (True, False):
+        jitted = jit(mlp(8, 64), FSDP())
+        with jitted.no_sync() if is_forward_inside else contextlib.nullcontext():
+            loss = jitted(rows(width=64)).sum()
+        with jitted.no_sync():
+            loss.backward()
+        peaks.append(explain(jitted).peak_bytes)
+    assert peaks[0] == peaks[1]

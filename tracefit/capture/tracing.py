@@ -100,6 +100,7 @@ def trace_call(
         state.restoring(),
         _arrays_untouched(state),
         _fake_world(recorder, mode),
+        fake.without_log(),
         symbolic.remembered_arithmetic(),
         symbolic.matmul_for_any_size(any(varying.values())),
     ):

@@ -4,6 +4,8 @@ A dispatch mode of one's own always runs above torch's functionalization, and th
 listener rides on the fake mode. `make_fx` sits in the same place, but builds an FX graph that would be thrown away.
 """
 
+import contextlib
+import logging
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +14,8 @@ from torch._dispatch.python import enable_python_dispatcher
 from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
+
+from tracefit.compat.functional import replaced
 
 Listener = Callable[[OpOverload, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
 
@@ -37,6 +41,11 @@ class ListenedFakeMode(FakeTensorMode):
             return listener(func, args, kwargs or {}, run)
         finally:
             self.listener = listener
+
+
+def without_log() -> contextlib.AbstractContextManager[None]:
+    """A fake kernel logs the traceback of an error before it raises it."""
+    return replaced(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
 
 
 def plain_mode() -> FakeTensorMode:

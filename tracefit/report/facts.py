@@ -42,7 +42,10 @@ class Facts:
     """`device` is given for a dry run."""
 
     def __init__(self, run: Run, device: Device | None = None) -> None:
-        self.run, self.device, self.budget = dataclasses.replace(run), device, run.compiler.budget
+        run = dataclasses.replace(
+            run, situation=dataclasses.replace(run.situation, sync=run.sync or run.situation.sync)
+        )
+        self.run, self.device, self.budget = run, device, run.compiler.budget
         self.name = run.program.pipeline.name.partition(" number ")[0]
         self.timeline = run.program.final_timeline(run.situation, run.present)
         self._ops = [*self.timeline.forward_ops, *self.timeline.backward_ops]

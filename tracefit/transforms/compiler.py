@@ -11,6 +11,7 @@ from tracefit.capture.joint import Capture
 from tracefit.capture.tracing import Options
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.step import Step
+from tracefit.executors.unsynced import Sync
 from tracefit.transforms.extensions import Extensions
 from tracefit.transforms.finish import Finishing
 from tracefit.transforms.fit import Fitter
@@ -91,10 +92,11 @@ class Compiler:
 
 @dataclass
 class Run:
-    """The program for one call. `present` says which outputs had a gradient, once backward has started."""
+    """The program for one call. `present` and `sync` are those of its backward pass, once that has started."""
 
     compiler: Compiler
     program: Program
     situation: Situation
     fitter: Fitter | None
     present: int | None = None
+    sync: Sync | None = None

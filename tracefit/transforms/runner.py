@@ -117,7 +117,7 @@ class Runner:
                 tensor=self.axis.describe((f"a gradient for output {at}", x) for at, x in incoming),
             )
         self.axis.share_generators(backward.draws)
-        run.present, self._stats.last_backward_traces = present, backward.traces
+        run.present, run.sync, self._stats.last_backward_traces = present, sync, backward.traces
         self._has_unsynced |= sync is Sync.KEEP
         results = backward.function(*args)
         unsynced.reduce_now(left.values())

@@ -41,6 +41,6 @@ def optimizer_bytes(make: MakeOptimizer, shards: Sequence[Shard], device_type: s
             return meter.now, meter.peak - meter.now
     except Exception as error:  # It is the user's code.
         raise TracefitError(
-            f"Fit cannot try out its optimizer ({type(error).__name__}: {error}). Pass a class, or a function of the "
-            "parameters such as functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)."
+            f"Planning cannot try out the optimizer ({type(error).__name__}: {error}). Pass a class, or a function of "
+            "the parameters such as functools.partial(torch.optim.SGD, lr=0.1, momentum=0.9)."
         ) from error
