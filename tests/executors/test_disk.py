@@ -106,6 +106,7 @@ def test_a_full_disk_on_one_rank(tmp_path):
 def test_a_killed_jobs_files_go_and_a_living_jobs_stay(tmp_path):
     (tmp_path / "tracefit-offload-notes").mkdir()
     if (child := os.fork()) == 0:
+        torch.set_num_threads(1)  # Makes torch's thread pool anew, for which autograd's threads would race.
         _kept = jit(mlp(2, 32), Offload(to=tmp_path))(X)
         os.kill(os.getpid(), signal.SIGKILL)
     os.waitpid(child, 0)

@@ -8,7 +8,7 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Random, Tag, Value, placed_like
+from tracefit.ir import Random, Tag, Value, placed_like, tag_of
 
 _CPU_STATE_BYTES = torch.Generator().get_state().nbytes
 _replayers: dict[str, Operator] = {}
@@ -59,6 +59,12 @@ def replayed(op: BoundSymbol, snapshot: Proxy) -> BoundSymbol:
         _replayers[name] = Operator(f"replay_{name}", _replaying(op._call_ctx[name]))
     tags = {tag for tag in op.tags if not isinstance(tag, Random)}
     return _replayers[name].bind((snapshot, *op.args), op.output, tags, op.kwargs)
+
+
+def draws(op: BoundSymbol) -> bool:
+    """For the first time, or again."""
+    replayer = _replayers.get(op.sym.name.removeprefix("replay_"))
+    return tag_of(op, Random) is not None or (replayer is not None and op.sym is replayer.symbol)
 
 
 def state_bytes(op: BoundSymbol, device: torch.device) -> int:

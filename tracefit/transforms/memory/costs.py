@@ -9,12 +9,12 @@ import torch
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.errors import TracefitError
-from tracefit.executors import buckets
+from tracefit.executors import buckets, rng
 from tracefit.executors.aten import kind_of, pure_op
 from tracefit.executors.loss import chunked_loss
 from tracefit.executors.offload.tier import Tier
 from tracefit.executors.split_loss import split_loss
-from tracefit.ir import Random, Size, Tag, Tensor, tag_of
+from tracefit.ir import Size, Tag, Tensor
 
 aten = torch.ops.aten
 
@@ -96,7 +96,7 @@ def profile_of(device: torch.device) -> Profile:
 
 
 def _flops(op: BoundSymbol, sizes: Sizes) -> float:
-    kind = kind_of(op := pure_op(op))
+    kind = kind_of(op)
     if op.sym in (chunked_loss.symbol, split_loss.symbol):  # The projection, and both its gradients.
         return 6 * math.prod(sizes.shape(op.args[1])) * sizes.shape(op.args[2])[1]
     results = math.prod(sizes.shape(op.flat_proxy_outs[0]))
@@ -111,13 +111,13 @@ def _flops(op: BoundSymbol, sizes: Sizes) -> float:
 
 
 def seconds(op: BoundSymbol, sizes: Sizes, profile: Profile | None = None) -> float:
-    profile = profile or profile_of(sizes.device)
+    op, profile = pure_op(op), profile or profile_of(sizes.device)
     if not op.flat_proxy_outs or not isinstance(result := op.flat_proxy_outs[0], Tensor):
         return 1 / profile.ops
     written = sum(map(sizes.bytes, op.flat_proxy_outs))
     moved = written + sum(min(sizes.bytes(each), 4 * written) for each in op.flat_proxy_args)
     rate = profile.half_flops if result.torch_dtype.itemsize < 4 else profile.flops
-    drawing = math.prod(sizes.shape(result)) / profile.draws if tag_of(op, Random) else 0
+    drawing = math.prod(sizes.shape(result)) / profile.draws if rng.draws(op) else 0
     return 1 / profile.ops + _flops(op, sizes) / rate + moved / profile.bytes + drawing
 
 
