@@ -1,6 +1,6 @@
 """Predicted against measured peaks: python -m benchmarks.dry_run, or under torchrun for Wide.
 
-On one rank it then times `tracefit plan` for a Llama of 70 billion parameters.
+On one rank it first times `tracefit plan` for a Llama of 70 billion parameters.
 """
 
 import os
@@ -48,6 +48,7 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     ranks = int(os.environ.get("WORLD_SIZE", "1"))
     if ranks == 1:
+        time_the_command()  # A child's peak RSS starts at its parent's, so this goes before the real steps.
         name, workload, cases = "Long", LONG, [[], [Rematerialize()], [ChunkedLoss(), Fit("120MiB")]]
     else:
         dist.init_process_group("gloo")
@@ -57,7 +58,5 @@ if __name__ == "__main__":
         if ranks == 1 or dist.get_rank() == 0:
             names = ", ".join(type(each).__name__ for each in transforms)
             print(f"{name}  {names:28}{predicted / 2**20:8.1f}{measured / 2**20:8.1f} MiB{predicted / measured:8.3f}")
-    if ranks == 1:
-        time_the_command()
-    else:
+    if ranks > 1:
         dist.destroy_process_group()
