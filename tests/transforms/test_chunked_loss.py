@@ -4,11 +4,11 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
-from benchmarks.meter import Peak
+from benchmarks.meter import Peak, allocator_peak, live_bytes
 from tests.models import Apply, batch, build
 from tests.parity import assert_ranks_train_alike, assert_same, assert_same_step, assert_trains_alike, jit, pair
 from tests.ranks import on_ranks
-from tracefit import FSDP, ChunkedLoss, Rematerialize, TracefitError
+from tracefit import FSDP, ChunkedLoss, Rematerialize, TracefitError, explain
 
 CLASSES = 11
 
@@ -117,6 +117,27 @@ def test_no_tensor_is_as_large_as_the_logits():
     with Peak() as peak:
         jitted(**batch("llama", size=16, length=64)).loss.backward()
     assert peak.bytes - peak.start < 0.5 * 16 * 64 * 4000 * 4
+
+
+@pytest.mark.parametrize("classes", [64, 65, 4001])
+def test_a_half_precision_head_gets_the_gradient_of_every_class(classes):
+    model = Apply(lambda self, x, y: (flat(self.head(x).float(), y),), head=nn.Linear(64, classes)).bfloat16()
+    inputs = torch.randn(4, 16, 64).bfloat16(), torch.randint(classes, (4, 16))
+    assert_same_step(*pair(model, ChunkedLoss()), scaled_backward(*inputs), rtol=0.03, atol=1)
+
+
+def test_a_half_precision_head_makes_no_whole_product_for_a_chunk():
+    others, elements = live_bytes(), 256 * 4001
+    jitted = jit(
+        Apply(lambda self, x, y: (flat(self.head(x), y),), head=nn.Linear(256, 4001)).bfloat16(), ChunkedLoss()
+    )
+    step = scaled_backward(torch.randn(2, 16, 256).bfloat16(), torch.randint(4001, (2, 16)))
+    step(jitted)
+    jitted.zero_grad()
+    measured = live_bytes() - others + allocator_peak(lambda: step(jitted))
+    assert (
+        measured <= explain(jitted).peak_bytes < 10.5 * elements
+    )  # The weight, and a float32 sum and its scaled copy.
 
 
 def hooked(self, logits, labels):

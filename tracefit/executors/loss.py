@@ -48,11 +48,18 @@ class Recipe(Named):
         """Enough that adding to the weight's gradient costs little beside the products."""
         return max(1, min(max(width // 2, 32), -(-rows // 4)))
 
+    @staticmethod
+    def chunk_classes(classes: int) -> int:
+        """A half-precision product cannot be added in place to a float32 sum, so it is made in aligned eighths."""
+        return min(classes, -(-classes // (8 * 64)) * 64)
+
     def scratch_bytes(self, rows: int, width: int, classes: int, dtype: torch.dtype, is_split: bool) -> int:
         """The logits, their log-softmax and two gradients, and what the adjustments save."""
         copies = 4 + sum(each.saves_a_copy() for each in self.adjustments) + bool(self.options["label_smoothing"])
-        chunk = self.chunk_rows(rows, width) * classes * (summed_dtype(self.dtype) if is_split else self.dtype).itemsize
-        return copies * chunk + (dtype.itemsize < 4) * width * classes * (dtype.itemsize + 4)
+        rows = self.chunk_rows(rows, width)
+        chunk = rows * classes * (summed_dtype(self.dtype) if is_split else self.dtype).itemsize
+        widened = width * (self.chunk_classes(classes) * (dtype.itemsize + 4) + rows * 4)  # Products summed in float32.
+        return copies * chunk + (dtype.itemsize < 4) * widened
 
     def adjusted(self, logits: torch.Tensor, extras: Sequence[torch.Tensor]) -> torch.Tensor:
         for op, args, kwargs in self.adjustments:
@@ -113,7 +120,9 @@ def in_chunks(
         if totals[0] is not None and totals[0].dtype == gradient.dtype:
             totals[0].addmm_(hidden[rows].T, gradient)
         elif totals[0] is not None:
-            totals[0].add_(hidden[rows].T @ gradient)
+            count = recipe.chunk_classes(weight.size(1))
+            for columns, part in zip(totals[0].split(count, 1), gradient.split(count, 1), strict=True):
+                columns.add_(hidden[rows].T @ part)
         for index, (extra, total) in enumerate(zip(leaves, totals[1:], strict=True)):
             if total is not None:
                 total.add_(gradient.sum(0, dtype=total.dtype) if recipe.has_bias and index == 0 else extra.grad)
