@@ -145,4 +145,5 @@ def test_the_example():
     tokens = AutoModelForCausalLM.from_pretrained(name).generate(
         **tokenizer(prompt, return_tensors="pt"), max_new_tokens=8
     )
-    assert result.stdout == tokenizer.decode(tokens[0]) + "\n", result.stderr
+    printed = [line for line in result.stdout.splitlines() if line and "peer ranks" not in line]  # Old gloo prints too.
+    assert printed == [tokenizer.decode(tokens[0])], result.stderr

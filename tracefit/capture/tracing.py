@@ -129,6 +129,7 @@ def trace_call(
             with (
                 randomness.traced_generator_calls(recorder),
                 transformers.eager_attention_masks(values.assume),
+                transformers.without_reading_addresses(),
                 eager_answers(stand_ins),
                 use.watching(),
                 chunker.active(mode) if chunker else contextlib.nullcontext(),

@@ -68,3 +68,19 @@ def eager_attention_masks(assume: Assume) -> Iterator[None]:
             if hasattr(masking, name):
                 stack.enter_context(replaced(masking, name, wrapper(getattr(masking, name), assume)))
         yield
+
+
+@contextlib.contextmanager
+def without_reading_addresses() -> Iterator[None]:
+    """Before torch 2.11, experts on a CPU choose their product by alignment. The other product suits any address."""
+    experts = sys.modules.get("transformers.integrations.moe")
+    original = getattr(experts, "_can_use_grouped_mm", None)
+    if original is None or torch.__version__ >= "2.11":
+        yield
+        return
+
+    def can_use(input: torch.Tensor, weight: torch.Tensor, *args: Any) -> bool:
+        return weight.device.type != "cpu" and original(input, weight, *args)
+
+    with replaced(experts, "_can_use_grouped_mm", can_use):
+        yield
