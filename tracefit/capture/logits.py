@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 
 from tracefit.compat import functional
 from tracefit.compat.symbolic import Symbolic
-from tracefit.executors.loss import Adjustment, Operand
+from tracefit.executors.cross_entropy import Adjustment, Operand
 
 aten = torch.ops.aten
 _SAME = (aten.clone.default, aten.alias.default)

@@ -15,7 +15,8 @@ from tracefit.capture.logits import Follower, Logits
 from tracefit.capture.recorder import Recorder
 from tracefit.compat import functional, losses
 from tracefit.errors import TracefitError
-from tracefit.executors.loss import Adjustment, Operand, Recipe, chunked_loss, summed_dtype
+from tracefit.executors.cross_entropy import Adjustment, Operand, Recipe, summed_dtype
+from tracefit.executors.loss import chunked_loss
 from tracefit.ir import needed_for, producers
 
 aten = torch.ops.aten

@@ -80,7 +80,7 @@ class Recorder:
         self._proxies[id(tensor)] = tensor, proxy
 
     def bind(self, symbol: sympy.Symbol) -> Value:
-        self.bound[symbol.name] = self._numbers[symbol] = Value(symbol.name, "symbol")
+        self.bound[symbol.name] = self._numbers[symbol] = Value(symbol.name, "symbol", symbol)
         return self.bound[symbol.name]
 
     def proxy(self, value: Any) -> Any:

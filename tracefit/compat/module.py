@@ -148,6 +148,11 @@ def chosen_executors(data: Any) -> list[Any]:
     return [] if given == list(usual) else [x for x in given if x not in usual or isinstance(x, FusionExecutor)]
 
 
+def names_only_torch(data: Any) -> bool:
+    """Thunder adds its own executors to any list, so `executors=["torch"]` shows as the lack of its default ones."""
+    return set(data.executors_list[1:]) <= set(get_always_executors())
+
+
 def unsupported_options(data: Any) -> list[str]:
     """Those of `thunder.jit` that only its own pipeline would act on."""
     given = list(data.compile_options)

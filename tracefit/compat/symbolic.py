@@ -1,7 +1,11 @@
 """torch's symbolic sizes, which have no public interface."""
 
 import contextlib
-from collections.abc import Callable, Collection, Iterator
+import functools
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping
+from types import CodeType
+from typing import Any
 
 import sympy
 import torch
@@ -22,6 +26,16 @@ _printer = PythonPrinter()
 
 def python_expression(expression: sympy.Basic) -> str:
     return _printer.doprint(expression)
+
+
+@functools.lru_cache(maxsize=4096)
+def _code_for(expression: sympy.Basic) -> CodeType:
+    return compile(python_expression(expression), "<size>", "eval")
+
+
+def evaluated(size: Any, values: Mapping[str, Any]) -> Any:
+    """The `values` of the symbols may themselves be symbolic."""
+    return size if isinstance(size, int) else eval(_code_for(size), {"math": math, "torch": torch}, values)
 
 
 def expression_of(value: Symbolic) -> sympy.Basic:

@@ -9,6 +9,7 @@ from thunder.core.symbol import BoundSymbol
 from torch._ops import OpOverload
 
 from tracefit.compat.functional import IN_PLACE_DRAWS
+from tracefit.executors.rules.table import rules_for
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Tag, Tensor
 
@@ -71,7 +72,7 @@ def operator_for(overload: OpOverload) -> Operator:
     function = _COMPACT.get(runs) or _BINDINGS.get(runs) or runs._op
     if overload.overloadpacket in IN_PLACE_DRAWS:
         function = functools.partial(_on_new_tensor, function)
-    operator = Operator(str(overload).removesuffix(".default").replace(".", "_"), function)
+    operator = Operator(str(overload).removesuffix(".default").replace(".", "_"), function, rules=rules_for(overload))
     _overloads[operator.symbol.id] = overload
     return operator
 
@@ -97,9 +98,10 @@ def cast(tensor: Tensor, result: Tensor, tags: Iterable[object]) -> BoundSymbol:
     return operator_for(aten._to_copy.default).bind([tensor], result, tags, options)
 
 
-# Elementwise ops whose result may overwrite an input, each with the name of the argument that says where to write.
+# Ops whose result may overwrite an input, each with the name of the argument that says where to write.
 WRITES_TO = {
     **dict.fromkeys((aten.add.Tensor, aten.sub.Tensor, aten.mul.Tensor, aten.div.Tensor), "out"),
+    aten.addmm.default: "out",  # Only over the addend.
     **dict.fromkeys((aten.neg.default, aten.silu.default, aten.tanh.default, aten.sigmoid.default), "out"),
     **dict.fromkeys((aten.silu_backward.default, aten.threshold_backward.default), "grad_input"),
     **dict.fromkeys((aten.tanh_backward.default, aten.sigmoid_backward.default), "grad_input"),
@@ -115,19 +117,16 @@ def writing_operator(overload: OpOverload) -> Operator:
     def write(target: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
         return function(*args, **kwargs, **{name: target})
 
-    operator = Operator(f"{operator_for(overload).symbol.name}_into", write)
+    pure = operator_for(overload)
+    operator = Operator(f"{pure.symbol.name}_into", write, rules=pure.rules.through(pure_op))
     _written[operator.symbol.id] = overload
     return operator
 
 
-def pure_form(op: BoundSymbol) -> tuple[OpOverload | None, tuple[Any, ...], dict[str, Any]]:
-    """The overload and its arguments, also for an op that writes its result over an input."""
-    overload = _written.get(op.sym.id)
-    return (overload_of(op), op.args, op.kwargs) if overload is None else (overload, op.args[1:], op.kwargs)
-
-
 def pure_op(op: BoundSymbol) -> BoundSymbol:
+    """The op that gives the same result without writing over an input."""
     if op.sym.id not in _written:
         return op
-    overload, args, kwargs = pure_form(op)
-    return operator_for(overload).bind(args, op.output, op.tags - {Tag.VIEW, Tag.OVERWRITES}, kwargs)
+    return operator_for(_written[op.sym.id]).bind(
+        op.args[1:], op.output, op.tags - {Tag.VIEW, Tag.OVERWRITES}, op.kwargs
+    )

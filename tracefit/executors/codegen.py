@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from thunder.core.trace import TraceCtx
 
+from tracefit.executors.rules.elementwise import VIEW
 from tracefit.executors.symbols import Operator
 
 
@@ -17,7 +18,7 @@ def _take(values: list[Any]) -> tuple[Any, ...]:
 
 
 # A caller holds its arguments until the call returns. Emptying a list instead lets `del` free each value.
-take = Operator("take", _take)
+take = Operator("take", _take, rules=VIEW)
 
 
 @contextlib.contextmanager

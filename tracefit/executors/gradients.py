@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import torch
 
 from tracefit.compat import dtensor, engine
+from tracefit.executors.rules.elementwise import VIEW
 from tracefit.executors.symbols import Operator
 
 
@@ -31,4 +32,4 @@ def _deliver(gradient: torch.Tensor, inputs: Sequence[torch.Tensor | None], inde
     return None
 
 
-deliver = Operator("deliver", _deliver)
+deliver = Operator("deliver", _deliver, rules=VIEW)

@@ -1,74 +1,74 @@
-"""An output projection and its cross entropy, a few rows at a time."""
+"""An output projection and its cross entropy, a few rows at a time.
 
-import functools
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from typing import Any, NamedTuple
+Each chunk costs three products: for its logits, and from their gradient for those of the input and of the weight.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 import torch
-import torch.nn.functional as F
-from torch._ops import OpOverload
+from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.symbols import Named, Operator
+from tracefit.executors.cross_entropy import CrossEntropy, Recipe, Targets, slice_rows, summed_dtype
+from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time
+from tracefit.executors.rules.products import product_time
+from tracefit.executors.symbols import Operator
 
 Gradients = list[torch.Tensor | None]
+Exchange = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
+_GPU_ROWS = 2048  # With fewer, adding to the weight's gradient takes longer than the product.
+_GPU_CHOICES = (4096, 2048, 1024, 512, 256, 128)
 
 
-@dataclass(frozen=True)
-class Operand:
-    """In the arguments of an `Adjustment`: the extra tensor of this index, or with None the logits."""
+class Chunking(NamedTuple):
+    """The planner's choice. The weight's gradient is summed over the chunks in float32, unless it is made `by_classes`.
 
-    index: int | None
+    Then a second pass makes the logits again, a few classes of all rows at a time, and each product is a finished part
+    of the gradient in the weight's own dtype. A single chunk needs no second pass.
+    """
 
-    def among(self, logits: torch.Tensor, extras: Sequence[torch.Tensor]) -> torch.Tensor:
-        return logits if self.index is None else extras[self.index]
+    most_rows: int | None = None
+    by_classes: bool = False
 
-
-class Adjustment(NamedTuple):
-    """An elementwise op between the projection and the loss: a bias, a scale, a soft cap, a cast."""
-
-    op: OpOverload
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-
-    def saves_a_copy(self) -> bool:
-        name, is_unary = self.op.overloadpacket.__name__, sum(isinstance(each, Operand) for each in self.args) == 1
-        return not (name in ("add", "sub", "_to_copy") or (name in ("mul", "div") and is_unary))
+    def rows_for(self, rows: int, width: int, is_cpu: bool) -> int:
+        if is_cpu:
+            return max(1, min(self.most_rows or _cpu_rows(width), -(-rows // 4)))
+        count = max(1, -(-rows // (self.most_rows or _GPU_ROWS)))
+        return max(8, -(-rows // (8 * count)) * 8)
 
 
-class Recipe(Named):
-    def __init__(
-        self, name: str, has_bias: bool, adjustments: Sequence[Adjustment], dtype: torch.dtype, options: dict[str, Any]
-    ) -> None:
-        super().__init__(name)
-        self.has_bias, self.adjustments, self.dtype, self.options = has_bias, adjustments, dtype, options
-
-    @staticmethod
-    def chunk_rows(rows: int, width: int) -> int:
-        """Enough that adding to the weight's gradient costs little beside the products."""
-        return max(1, min(max(width // 2, 32), -(-rows // 4)))
-
-    @staticmethod
-    def chunk_classes(classes: int) -> int:
-        """A half-precision product cannot be added in place to a float32 sum, so it is made in aligned eighths."""
-        return min(classes, -(-classes // (8 * 64)) * 64)
-
-    def scratch_bytes(self, rows: int, width: int, classes: int, dtype: torch.dtype, is_split: bool) -> int:
-        """The logits, their log-softmax and two gradients, and what the adjustments save."""
-        copies = 4 + sum(each.saves_a_copy() for each in self.adjustments) + bool(self.options["label_smoothing"])
-        rows = self.chunk_rows(rows, width)
-        chunk = rows * classes * (summed_dtype(self.dtype) if is_split else self.dtype).itemsize
-        widened = width * (self.chunk_classes(classes) * (dtype.itemsize + 4) + rows * 4)  # Products summed in float32.
-        return copies * chunk + (dtype.itemsize < 4) * widened
-
-    def adjusted(self, logits: torch.Tensor, extras: Sequence[torch.Tensor]) -> torch.Tensor:
-        for op, args, kwargs in self.adjustments:
-            operands = (each.among(logits, extras) if isinstance(each, Operand) else each for each in args)
-            logits = op(*operands, **kwargs)
-        return logits
+def _cpu_rows(width: int) -> int:
+    return max(width // 2, 32)
 
 
-def _over_all_classes(
+def _classes_for(classes: int, parts: int) -> int:
+    return min(classes, -(-classes // (parts * 64)) * 64)
+
+
+def _spans(count: int, step: int) -> Iterator[slice]:
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def _sums_in_place(dtype: torch.dtype, is_cpu: bool) -> bool:
+    """Only a GPU can add a half-precision product to a float32 sum. A CPU makes it in eighths, and adds each."""
+    return dtype.itemsize >= 4 or not is_cpu
+
+
+def _add_product(total: torch.Tensor, hidden: torch.Tensor, gradient: torch.Tensor, is_first: bool) -> None:
+    """`total += hidden.T @ gradient`, computed in the order in which `total` lies."""
+    left, right = hidden.T, gradient
+    if not total.is_contiguous():
+        total, left, right = total.T, gradient.T, hidden
+    if total.dtype == gradient.dtype:
+        total.addmm_(left, right, beta=0 if is_first else 1)
+    elif _sums_in_place(gradient.dtype, gradient.is_cpu):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=0 if is_first else 1, out=total)
+    else:
+        for part in _spans(len(total), _classes_for(len(total), 8)):
+            (torch.Tensor.copy_ if is_first else torch.Tensor.add_)(total[part], left[part] @ right)
+
+
+def in_chunks(
     recipe: Recipe,
     hidden: torch.Tensor,
     weight: torch.Tensor,
@@ -77,65 +77,124 @@ def _over_all_classes(
     class_weights: torch.Tensor | None,
     wanted: Sequence[bool],
     row_gradients: torch.Tensor | None,
-) -> tuple[torch.Tensor, Gradients]:
-    losses = functools.partial(F.cross_entropy, weight=class_weights, reduction="none", **recipe.options)
-    return in_chunks(recipe, losses, hidden, weight, extras, target, wanted, row_gradients)
-
-
-def in_chunks(
-    recipe: Recipe,
-    losses_of: Callable[[torch.Tensor, torch.Tensor], torch.Tensor],
-    hidden: torch.Tensor,
-    weight: torch.Tensor,
-    extras: Sequence[torch.Tensor],
-    target: torch.Tensor,
-    wanted: Sequence[bool],
-    row_gradients: torch.Tensor | None,
+    first: int = 0,
+    classes: int | None = None,
+    exchange: Exchange | None = None,
+    *,
+    most_rows: int | None = None,
+    by_classes: bool = False,
+    is_fused: bool = False,
 ) -> tuple[torch.Tensor, Gradients]:
     """Each row's loss, and the `wanted` gradients of their sum for `hidden`, `weight` and the `extras`.
 
-    A bias is the first of the extras. The gradients that all chunks add to are at least float32.
+    A bias is the first of the extras. The gradients that all chunks add to are at least float32. If `weight` has only
+    some of the `classes`, from `first` on, `exchange` turns the statistics of these into those of all.
     """
-    losses = hidden.new_empty(len(hidden), dtype=recipe.dtype)
-    wants_hidden, *wants_others = wanted
-    totals: Gradients = [
-        torch.zeros_like(each, dtype=summed_dtype(each.dtype)) if wants else None
-        for each, wants in zip((weight, *extras), wants_others, strict=True)
+    (rows, width), own = hidden.shape, weight.size(1)
+    step = Chunking(most_rows).rows_for(rows, width, hidden.is_cpu)
+    everything = Targets.of(recipe, target, class_weights, row_gradients, classes or own)
+    targets, entropy = everything.for_classes(slice(first, first + own)), CrossEntropy(recipe, wanted[2:], is_fused)
+    of_hidden = hidden.new_empty(hidden.shape) if wanted[0] else None
+    blank = torch.empty_like if rows else torch.zeros_like
+    of_weight = blank(weight, dtype=weight.dtype if by_classes else summed_dtype(weight.dtype)) if wanted[1] else None
+    of_extras = [
+        torch.zeros_like(x, dtype=summed_dtype(x.dtype)) if w else None for x, w in zip(extras, wanted[2:], strict=True)
     ]
-    of_hidden = hidden.new_empty(hidden.shape) if wants_hidden else None
-    leaves: list[Any] = [
-        each.detach().requires_grad_(wants) for each, wants in zip(extras, wants_others[1:], strict=True)
-    ]
+    has_second_pass = of_weight is not None and by_classes and rows > step
 
-    def run(rows: slice) -> None:
-        product = torch.addmm(leaves[0].detach(), hidden[rows], weight) if recipe.has_bias else hidden[rows] @ weight
-        loss = losses_of(recipe.adjusted(product.requires_grad_(any(wanted)), leaves), target[rows])
-        losses[rows] = loss.detach()
-        if not any(wanted):
-            return
-        loss.backward(torch.ones_like(loss) if row_gradients is None else row_gradients[rows])
-        gradient: Any = product.grad
+    def project(hidden: torch.Tensor, weight: torch.Tensor, extras: Sequence[torch.Tensor]) -> torch.Tensor:
+        return torch.addmm(extras[0], hidden, weight) if recipe.has_bias else torch.mm(hidden, weight)
+
+    def run(part: slice) -> tuple[torch.Tensor, torch.Tensor]:
+        chunk, inputs, its = project(hidden[part], weight, extras), hidden[part], targets.for_rows(part)
+        if exchange is None and any(wanted):
+            normalisers, linear, *sums = entropy.both(chunk, its, extras)
+        else:
+            normalisers, linear = entropy.statistics(chunk, its, extras)
+            normalisers, linear = (normalisers, linear) if exchange is None else exchange(normalisers, linear)
+            sums = entropy.gradient(chunk, its, extras, normalisers) if any(wanted) else []
         if of_hidden is not None:
-            torch.mm(gradient, weight.T, out=of_hidden[rows])
-        if totals[0] is not None and totals[0].dtype == gradient.dtype:
-            totals[0].addmm_(hidden[rows].T, gradient)
-        elif totals[0] is not None:
-            count = recipe.chunk_classes(weight.size(1))
-            for columns, part in zip(totals[0].split(count, 1), gradient.split(count, 1), strict=True):
-                columns.add_(hidden[rows].T @ part)
-        for index, (extra, total) in enumerate(zip(leaves, totals[1:], strict=True)):
-            if total is not None:
-                total.add_(gradient.sum(0, dtype=total.dtype) if recipe.has_bias and index == 0 else extra.grad)
-                extra.grad = None
+            torch.mm(chunk, weight.T, out=of_hidden[part])
+        if of_weight is not None and not has_second_pass:
+            _add_product(of_weight, inputs, chunk, is_first=part.start == 0)
+        for total, each in zip((each for each in of_extras if each is not None), sums, strict=True):
+            total.add_(each)
+        return normalisers, linear
 
-    step = recipe.chunk_rows(*hidden.shape)
-    for start in range(0, len(hidden), step):
-        run(slice(start, start + step))
-    return losses, [of_hidden, *totals]
+    normalisers, linear = hidden.new_empty((2, rows), dtype=summed_dtype(recipe.dtype))
+    for part in _spans(rows, step):
+        normalisers[part], linear[part] = run(part)
+    if of_weight is not None and has_second_pass:
+        again = CrossEntropy(recipe, [False] * len(extras), is_fused, has_any_classes=True)
+        for part in _spans(own, _classes_for(own, -(-rows // step))):
+            its = [each[part] if each.numel() > 1 else each for each in extras]
+            chunk = project(hidden, weight[:, part], its)
+            again.gradient(chunk, targets.for_classes(part), its, normalisers)
+            torch.mm(hidden.T, chunk, out=of_weight[:, part])
+            del chunk
+    return everything.losses(normalisers, linear).to(recipe.dtype), [of_hidden, of_weight, *of_extras]
 
 
-def summed_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.promote_types(dtype, torch.float32)
+class Shape(NamedTuple):
+    rows: int
+    width: int
+    classes: int
+    step: int
+    has_second_pass: bool
 
 
-chunked_loss = Operator("chunked_cross_entropy", _over_all_classes)
+def shape_of(op: BoundSymbol, sizes: Sizes) -> Shape:
+    (rows, width), classes = sizes.shape(op.args[1]), sizes.shape(op.args[2])[1]
+    step = Chunking(op.kwargs.get("most_rows")).rows_for(rows, width, sizes.is_cpu)
+    return Shape(rows, width, classes, min(step, rows), op.kwargs.get("by_classes", False) and rows > step)
+
+
+def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
+    """A chunk of logits, what the cross entropy needs beside it, and a few numbers for each row and each class."""
+    (recipe, hidden), wanted = op.args[:2], op.args[6]
+    rows, width, classes, step, has_second_pass = shape_of(op, sizes)
+    narrow, wide = hidden.torch_dtype.itemsize, summed_dtype(recipe.dtype).itemsize
+    chunks = [(step, classes), *[(rows, _classes_for(classes, -(-rows // max(1, step))))] * has_second_pass]
+    if op.kwargs.get("is_fused"):
+        beside = max(n * k for n, k in chunks) * wide * recipe.stored_when_fused(any(wanted[2:]), sizes.is_cpu)
+    else:
+        beside = max(slice_rows(n, k) * k for n, k in chunks) * wide * recipe.temporaries(narrow < wide)
+    if wanted[1] and not _sums_in_place(hidden.torch_dtype, sizes.is_cpu):
+        # The part of the product, and its float32 copies in the kernel and in the sum.
+        part = max(_classes_for(classes, 8) * width, _classes_for(width, 8) * classes * op.args[2].is_contiguous())
+        beside = max(beside, (narrow + 4) * part)
+    if sizes.is_cpu and narrow < 4:  # Its products are summed in float32.
+        beside = max(beside, 4 * step * width)
+    vectors = sum(sizes.rounded(count * wide) for count in (*[rows] * 14, *[classes] * (2 + 2 * len(op.args[3]))))
+    return sizes.rounded(max(n * k for n, k in chunks) * narrow) + beside + vectors
+
+
+def _time(op: BoundSymbol, sizes: Sizes) -> Time:
+    dtype, wanted, profile = op.args[1].torch_dtype, op.args[6], sizes.profile
+    rows, width, classes, step, has_second_pass = shape_of(op, sizes)
+    logits, weight = step * classes * dtype.itemsize, width * classes * dtype.itemsize
+    is_summed = wanted[1] and not op.kwargs.get("by_classes")
+
+    def product(moved: float) -> Time:
+        return product_time(profile, 2 * step * width * classes, logits + moved, dtype, classes % 8 == 0)
+
+    passes = (3 if any(wanted) else 1) + 2 * has_second_pass
+    if op.kwargs.get("is_fused"):
+        entropy = kernel_time(profile, 1.2 * passes * logits, launches=6)
+    else:
+        entropy = kernel_time(profile, 6 * passes * step * classes * 4, launches=15 * step / slice_rows(step, classes))
+    chunk = entropy.then(product(weight), 1 + wanted[0] + has_second_pass + (wanted[1] and not is_summed))
+    chunk = chunk.then(product(2 * width * classes * summed_dtype(dtype).itemsize), is_summed)
+    return kernel_time(profile, 0, launches=15).then(chunk, -(-rows // max(1, step)))
+
+
+def chunkings_for(op: BoundSymbol, is_cpu: bool) -> list[Chunking]:
+    """Ranks that share the classes exchange numbers for each chunk, so they must all keep the usual rows."""
+    width, is_shared = op.args[1].shape[1], op.sym is not chunked_loss.symbol
+    rows = [None] if is_shared else [-(-_cpu_rows(width) // n) for n in (1, 2, 4)] if is_cpu else _GPU_CHOICES
+    can_be_narrow = op.args[6][1] and op.args[2].torch_dtype is torch.bfloat16  # float16 could overflow unscaled.
+    return [Chunking(each, by_classes) for by_classes in (False, True)[: 1 + can_be_narrow] for each in rows]
+
+
+RULES = Rules(_time, _scratch, has_workspace=True)
+chunked_loss = Operator("chunked_cross_entropy", in_chunks, rules=RULES)

@@ -10,11 +10,11 @@ from torch.utils._pytree import tree_leaves
 
 
 class Meter(TorchDispatchMode):
-    """`size` gives the bytes that a new tensor counts for."""
+    """`size` gives the bytes that a new tensor counts for. `moved` counts all that ops read and write."""
 
     def __init__(self, size: Callable[[torch.Tensor], int]) -> None:
         super().__init__()
-        self.now = self.peak = 0
+        self.now = self.peak = self.moved = self.ops = self.operands = 0
         self.overloads: set[Any] = set()
         self._size = size
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -23,6 +23,11 @@ class Meter(TorchDispatchMode):
         self._storages.update(each.untyped_storage() for each in _tensors((args, kwargs)))
         self.overloads.add(func)
         result = func(*args, **kwargs or {})
+        if not func.is_view:
+            pairs = zip(args, func._schema.arguments, strict=False)
+            written = _tensors([arg for arg, each in pairs if each.is_write] or result)
+            self.moved += sum(map(self._size, (*_tensors((args, kwargs)), *written)))
+            self.ops, self.operands = self.ops + 1, self.operands + len(_tensors((args, kwargs)))
         for tensor in _tensors(result):
             if tensor.untyped_storage() not in self._storages:
                 self._storages.add(tensor.untyped_storage())

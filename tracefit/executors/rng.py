@@ -7,8 +7,9 @@ import torch
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.symbols import Operator
-from tracefit.ir import Random, Tag, Value, placed_like, tag_of
+from tracefit.executors.rules.base import Sizes
+from tracefit.executors.symbols import Operator, rules_of
+from tracefit.ir import Random, Tag, Value, placed_like
 
 _CPU_STATE_BYTES = torch.Generator().get_state().nbytes
 _replayers: dict[str, Operator] = {}
@@ -56,17 +57,12 @@ def replayed(op: BoundSymbol, snapshot: Proxy) -> BoundSymbol:
     """`op` as a pure function of a saved state: it repeats that draw and leaves the generator where it is."""
     name = op.sym.name
     if name not in _replayers:
-        _replayers[name] = Operator(f"replay_{name}", _replaying(op._call_ctx[name]))
+        rules = rules_of(op).through(lambda replay: replay.from_bsym(args=replay.args[1:]))
+        _replayers[name] = Operator(f"replay_{name}", _replaying(op._call_ctx[name]), rules=rules)
     tags = {tag for tag in op.tags if not isinstance(tag, Random)}
     return _replayers[name].bind((snapshot, *op.args), op.output, tags, op.kwargs)
 
 
-def draws(op: BoundSymbol) -> bool:
-    """For the first time, or again."""
-    replayer = _replayers.get(op.sym.name.removeprefix("replay_"))
-    return tag_of(op, Random) is not None or (replayer is not None and op.sym is replayer.symbol)
-
-
-def state_bytes(op: BoundSymbol, device: torch.device) -> int:
-    """What `op` holds on `device`, if it saves a generator's state. That is always a CPU tensor."""
-    return _CPU_STATE_BYTES if op.sym is _save.symbol and device.type == "cpu" else 0
+def state_bytes(op: BoundSymbol, sizes: Sizes) -> int:
+    """What `op` holds on the device, if it saves a generator's state. That is always a CPU tensor."""
+    return _CPU_STATE_BYTES if op.sym is _save.symbol and sizes.is_cpu else 0

@@ -10,6 +10,7 @@ from thunder.core.symbol import BoundSymbol
 
 from tracefit.compat.symbolic import python_expression
 from tracefit.errors import TracefitError
+from tracefit.executors.rules.elementwise import VIEW
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Tag, Value
 
@@ -27,7 +28,7 @@ def _require(holds: bool, condition: str) -> None:
 
 
 # Its line is the expression itself, so all that it needs bound is the module that expressions use.
-_evaluate = Operator("math", math, printer=_print_expression)  # type: ignore[arg-type]
+_evaluate = Operator("math", math, rules=VIEW, printer=_print_expression)  # type: ignore[arg-type]
 size = Operator("size", torch.Tensor.size)
 require = Operator("require", _require, [Tag.EFFECT])
 
@@ -35,7 +36,7 @@ require = Operator("require", _require, [Tag.EFFECT])
 def evaluate(expression: sympy.Basic, symbols: Mapping[str, Value], name: str, tags: Iterable[object]) -> BoundSymbol:
     """`name = 2*s0 + 1`."""
     used = [symbols[symbol] for symbol in sorted(map(str, expression.free_symbols))]
-    return _evaluate.bind((python_expression(expression), *used), Value(name, "number"), tags)
+    return _evaluate.bind((python_expression(expression), *used), Value(name, "number", expression), tags)
 
 
 def predicate(conditions: Iterable[sympy.Basic], symbols: Sequence[str]) -> Callable[..., bool]:

@@ -7,14 +7,16 @@ import torch
 from thunder.core.codeutils import prettyprint
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol, Symbol
-from thunder.extend import OperatorExecutor, register_executor
+from thunder.extend import Executor, FusionExecutor, OperatorExecutor, register_executor
 
 from tracefit.compat.bound import Bound
 from tracefit.errors import printable
-from tracefit.ir import Fused, Tag, is_view, origin_of, tag_of
+from tracefit.executors.rules.base import Rules
+from tracefit.ir import Region, Tag, is_view, origin_of, tag_of
 
 executor = OperatorExecutor("tracefit")
 register_executor(executor)
+_PLAIN = Rules()
 
 
 class Named:
@@ -24,10 +26,14 @@ class Named:
         self.name = name
 
 
-class Operator:
-    """A Thunder symbol that calls `function`. `tags` go on each of its ops.
+class _Symbol(Symbol):
+    """Thunder's own has no room for the rules."""
 
-    One that `stands_for` another executor's symbol belongs to that executor.
+
+class Operator:
+    """The definition of an op: a Thunder symbol that calls `function`, with its `rules`. `tags` go on each of its ops.
+
+    One that runs a region belongs to the executor that `compiled` it.
     """
 
     def __init__(
@@ -36,21 +42,23 @@ class Operator:
         function: Callable[..., Any],
         tags: Iterable[object] = (),
         *,
+        rules: Rules = _PLAIN,
         printer: Callable[..., str] | None = None,
-        stands_for: Symbol | None = None,
+        compiled: Executor | None = None,
     ) -> None:
-        self.function = function
-        self.symbol = Symbol(
+        self.function, self.rules = function, rules
+        self.symbol = _Symbol(
             name,
             id=f"tracefit.{name}",
             is_prim=True,
-            is_fusion=stands_for is not None and stands_for.is_fusion,
-            executor=executor if stands_for is None else stands_for.executor,
+            is_fusion=isinstance(compiled, FusionExecutor),
+            executor=compiled or executor,
             python_printer=printer or _print_call,
         )
         self._tags = frozenset(tags)
         self._context = {name: function}
-        if stands_for is None:
+        vars(self.symbol)["rules"] = rules
+        if compiled is None:
             executor.opmap[name] = self.symbol
 
     def bind(
@@ -60,9 +68,13 @@ class Operator:
         return Bound(self.symbol, tuple(args), dict(kwargs or {}), output, tags={*self._tags, *tags}, _call_ctx=context)
 
 
+def rules_of(op: BoundSymbol) -> Rules:
+    return getattr(op.sym, "rules", _PLAIN)
+
+
 def comment(op: BoundSymbol) -> str:
     notes = [op.output.type_string()] if isinstance(op.output, Proxy) else []
-    if fused := tag_of(op, Fused):
+    if fused := tag_of(op, Region):
         notes.append(" ".join(each.sym.name.removeprefix("aten_") for each in fused.ops if not is_view(each)))
     if module := origin_of(op).module:
         notes.append(f"in {printable(module)}")

@@ -10,8 +10,9 @@ from typing import NoReturn
 import torch
 
 from tracefit.errors import TracefitError, printable
+from tracefit.executors.rules.device import NAMED
 from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, ranks_for
-from tracefit.report.devices import NAMED, device_for, typed_bytes
+from tracefit.report.devices import device_for, typed_bytes, usable_bytes
 from tracefit.report.explain import Report, checked_path
 from tracefit.report.job import OPTIMIZERS, Job, meta_model
 from tracefit.transforms.fit import NoPlan
@@ -69,6 +70,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--offload", nargs="?", const="cpu", metavar="FOLDER", help="let saved tensors go to host memory, or a folder")
     add("--offload-parameters", action="store_true", help="keep the weights there too")
     add("--chunked-loss", action=argparse.BooleanOptionalAction, help="never hold the logits (default: with a budget)")
+    add("--no-fuse", action="store_true", help="plan for eager's own kernels on a GPU too")
     add("--json", action="store_true", help="print JSON")
     add("--save", metavar="FILE", help="also save the whole report, as .html or .json")
     return parser
@@ -79,7 +81,7 @@ def _job(options: argparse.Namespace) -> Job:
     device, budget, across = device_for(options.device), options.budget, options.tensor_parallel
     if budget is not None:
         typed_bytes(budget, "--budget")
-    elif (usable := device.usable_bytes()) is not None:
+    elif (usable := usable_bytes(device)) is not None:
         budget = enough_for(usable)
     if options.save is not None:
         checked_path(options.save)
@@ -112,6 +114,7 @@ def _job(options: argparse.Namespace) -> Job:
         budget is not None if options.chunked_loss is None else options.chunked_loss,
         offload,
         options.offload_parameters,
+        ["torch"] if options.no_fuse else None,
     )
 
 
@@ -123,6 +126,7 @@ def _refusal(job: Job, failure: NoPlan) -> tuple[list[str], dict[str, object]]:
         "a smaller --batch": job.batch > 1,
         "a shorter --seq": True,
         "--chunked-loss": not job.chunks_loss,
+        "leaving out --no-fuse": job.executors == ["torch"] and job.device.type == "cuda",
         "--offload": job.offload is None,
         "--tensor-parallel": job.ranks > 1 == job.tensor_ranks,
     }

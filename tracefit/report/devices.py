@@ -1,4 +1,4 @@
-"""The devices that a dry run can plan for. Their rates serve only its estimates of time."""
+"""Finding the profile that a dry run is to plan for, by its name or in a file."""
 
 import dataclasses
 import difflib
@@ -6,66 +6,23 @@ import json
 import math
 import os
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from tracefit.errors import TracefitError, listing
+from tracefit.executors.rules.device import NAMED, Device
 from tracefit.transforms.memory.budget import parse_bytes
-from tracefit.transforms.memory.costs import Profile, profile_of
 
-_RATES = ("flops", "half_flops", "memory_bandwidth", "network_bandwidth")
+_RATES = ("flops", "half_flops", "memory_bandwidth", "network_bandwidth", "host_bandwidth")
 _LEAST_BARE = 10**6  # A smaller number of bytes or operations was meant to have a unit.
-_USABLE = 0.9  # The rest is for the CUDA context, the allocator's fragmentation and the libraries' workspaces.
+_USABLE = 0.9
 
 
-@dataclass(frozen=True)
-class Device:
-    """Rates are what a step achieves in a second."""
-
-    name: str
-    type: str
-    memory: int | None
-    flops: float
-    half_flops: float
-    memory_bandwidth: float
-    network_bandwidth: float
-
-    def profile(self) -> Profile:
-        usual = profile_of(torch.device(self.type))
-        return dataclasses.replace(usual, flops=self.flops, half_flops=self.half_flops, bytes=self.memory_bandwidth)
-
-    def usable_bytes(self) -> int | None:
-        return None if self.memory is None else int(self.memory * _USABLE)
-
-
-def _usual(kind: str, network_bandwidth: float) -> Device:
-    profile = profile_of(torch.device(kind))
-    return Device(kind, kind, None, profile.flops, profile.half_flops, profile.bytes, network_bandwidth)
-
-
-def _gpu(name: str, gibibytes: int, tflops: float, half_tflops: float, memory_gbs: float, network_gbs: float) -> Device:
-    """From the maker's dense peak rates, of which a step gets about these shares."""
-    rates = 0.65e12 * tflops, 0.65e12 * half_tflops, 0.8e9 * memory_gbs, 0.7e9 * network_gbs
-    return Device(name, "cuda", gibibytes * 2**30, *rates)
-
-
-# The network is one direction of NVLink, or else of PCIe. Between machines it is slower.
-NAMED = {
-    each.name: each
-    for each in (
-        _usual("cpu", 1e9),
-        _usual("cuda", 1e11),
-        _gpu("a100-40gb", 40, 19.5, 312, 1555, 300),
-        _gpu("a100-80gb", 80, 19.5, 312, 2039, 300),
-        _gpu("h100", 79, 67, 989, 3350, 450),
-        _gpu("h200", 140, 67, 989, 4800, 450),
-        _gpu("l40s", 45, 91.6, 362, 864, 32),
-        _gpu("rtx4090", 24, 82.6, 165, 1008, 32),
-    )
-}
+def usable_bytes(device: Device) -> int | None:
+    """The command's default budget. It leaves room for what a dry run does not see, such as a padded batch's mask."""
+    return None if device.memory is None else int(device.memory * _USABLE)
 
 
 def device_for(name: str | os.PathLike[str] | None) -> Device:

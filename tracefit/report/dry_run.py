@@ -8,28 +8,31 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from thunder.executors.torch_compile import torch_compile_ex
 from torch import nn
 
 from tracefit.capture.joint import capture
 from tracefit.compat.dtensor import SimulatedMesh
 from tracefit.errors import TracefitError, printable
+from tracefit.executors.rules.device import Device
 from tracefit.executors.unsynced import Sync
 from tracefit.materialize.formats.stored import cut
 from tracefit.materialize.slots import slots_of
 from tracefit.progress import compiling
 from tracefit.ranks import Ranks
-from tracefit.report.devices import Device, device_for
+from tracefit.report.devices import device_for
 from tracefit.report.explain import Report
 from tracefit.report.facts import Facts
 from tracefit.report.simulated import CPU, GpuKernels, SimulatedTiers, move_to
 from tracefit.transforms.compiler import Compiler, Run
-from tracefit.transforms.extensions import Extensions
+from tracefit.transforms.extensions import Extensions, fusion_for
 from tracefit.transforms.fit import Fitter, NoPlan
-from tracefit.transforms.install import check_model, check_transforms
+from tracefit.transforms.install import budget_of, check_model, check_transforms
 from tracefit.transforms.memory.budget import format_bytes
+from tracefit.transforms.memory.capacity import NEEDS_A_BUDGET, safe_bytes_of
 from tracefit.transforms.memory.optimizer import MakeOptimizer
 from tracefit.transforms.parallel.axis import Axis, plan_for
-from tracefit.transforms.requests import FSDP, Materialize, Request, TensorParallel, first_of
+from tracefit.transforms.requests import FSDP, Fit, Materialize, Request, TensorParallel, first_of
 from tracefit.transforms.sharding.layout import TENSOR_AXIS, Layout
 from tracefit.transforms.sharding.policy import Policy
 
@@ -45,13 +48,15 @@ def plan(
     tensor_ranks: int | None = None,
     device: str | os.PathLike[str] | None = None,
     optimizer: MakeOptimizer | None = None,
+    executors: Sequence[str] | None = None,
 ) -> Report:
     """What `explain` would say on the first rank after one step. `model` may be on the meta device, and stays as it is.
 
     `inputs` are one rank's: a dict of keyword arguments, or a tuple. `tensor_ranks` of the `ranks` go to
-    `TensorParallel`. `device` names a profile or a file. `optimizer` is counted as that of `Fit` is.
+    `TensorParallel`. `device` names a profile or a file. `optimizer` is counted as that of `Fit` is. `executors`
+    may be `["torch"]` or `["torchcompile"]`, as for `thunder.jit`.
     """
-    result = dry_run(model, inputs, transforms, ranks, tensor_ranks, device_for(device), optimizer)
+    result = dry_run(model, inputs, transforms, ranks, tensor_ranks, device_for(device), optimizer, executors)
     if isinstance(result, NoPlan):
         raise TracefitError("\n".join([result.message, *result.notes]))
     return result
@@ -65,8 +70,11 @@ def dry_run(
     tensor_ranks: int | None,
     device: Device,
     optimizer: MakeOptimizer | None,
+    executors: Sequence[str] | None,
 ) -> Report | NoPlan:
     _check(model, inputs, transforms)
+    if executors not in (None, ["torch"], ("torch",), ["torchcompile"], ("torchcompile",)):
+        raise TracefitError(f'A dry run takes executors=["torch"] or ["torchcompile"], not {executors!r}.')
     if device.type == "cuda" and torch.is_autocast_enabled("cuda"):
         raise TracefitError(
             'A dry run is captured on the CPU, where autocast("cuda") has no effect. Use FSDP(param_dtype=...), '
@@ -76,13 +84,15 @@ def dry_run(
     target, name, kernels = torch.device(device.type), type(model).__name__, GpuKernels()
     with compiling(name, is_first=True), torch.enable_grad():
         model = _without_weights(model)
-        compiler = _compiler(model, inputs, transforms, _axes(transforms, ranks, tensor_ranks), target)
+        axes, named = _axes(transforms, ranks, tensor_ranks), executors or ()
+        extensions = Extensions(
+            None, *fusion_for(transforms, [torch_compile_ex] * ("torchcompile" in named), "torch" in named, target)
+        )
+        budget, notes = _budget(first_of(transforms, Fit), device, ranks)
+        compiler = Compiler(*_laid_out(model, inputs, transforms, axes, target), transforms, extensions, budget, device)
         if optimizer is not None and compiler.optimizer not in (None, optimizer):
             raise TracefitError("Both Fit and `optimizer` name an optimizer. Keep one.")
         compiler.optimizer = compiler.optimizer or optimizer
-        if compiler.budget is not None and device.memory is not None and compiler.budget > device.memory:
-            sizes = map(format_bytes, (compiler.budget, device.memory))
-            raise TracefitError("The budget of {} is more than the {} that {} has.".format(*sizes, device.name))
 
         roots = {"self": model, "entry": "", "args": args, "kwargs": kwargs}
         with kernels if target != CPU else contextlib.nullcontext():
@@ -93,15 +103,35 @@ def dry_run(
         if not isinstance(entry.plans, Fitter):
             run = Run(compiler, entry.plans(situation), situation, None)
         elif isinstance(level := entry.plans.highest_level(situation), NoPlan):
-            return level._replace(notes=tuple(kernels.notes))
+            return level._replace(notes=(*notes, *kernels.notes))
         else:
             run = Run(compiler, entry.plans.program(situation, level), situation, entry.plans)
         facts = Facts(run, device)
-        return Report(facts, [*kernels.notes, *_overflow(facts.timeline.peak, device)])
+        return Report(facts, [*notes, *kernels.notes, *_overflow(facts.timeline.peak, device, ranks)])
 
 
-def _overflow(peak: int, device: Device) -> list[str]:
-    if (usable := device.usable_bytes()) is None or peak <= usable:
+def _budget(fit: Fit | None, device: Device, ranks: int) -> tuple[int | None, list[str]]:
+    """With a remark if it is less than was asked for."""
+    asked, safe, name = (
+        None if fit is None else budget_of(fit),
+        safe_bytes_of(device, ranks > 1),
+        printable(device.name),
+    )
+    if fit is None or (asked is not None and asked <= (safe or asked)):
+        return asked, []
+    if asked is None and (safe is None or device.type != "cuda"):
+        raise TracefitError(NEEDS_A_BUDGET.format(f"{name}, whose memory is not known" if safe is None else "the CPU"))
+    if asked is None or safe is None:
+        return safe, []
+    if device.memory is not None and asked > device.memory:
+        raise TracefitError(
+            f"The budget of {format_bytes(asked)} is more than the {format_bytes(device.memory)} that {name} has."
+        )
+    return safe, [f"The plan is for {format_bytes(safe)}: kernels and the allocator's reserve need the rest of {name}."]
+
+
+def _overflow(peak: int, device: Device, ranks: int) -> list[str]:
+    if (usable := safe_bytes_of(device, ranks > 1)) is None or peak <= usable:
         return []
     verdict = "does not fit" if peak > (device.memory or 0) else "may not fit"
     return [f"This {verdict} on {printable(device.name)}, of which about {format_bytes(usable)} are usable."]
@@ -149,9 +179,9 @@ def _without_weights(model: nn.Module) -> nn.Module:
         raise TracefitError(f"A dry run works on a copy of the model, and copy.deepcopy fails: {error}") from error
 
 
-def _compiler(
+def _laid_out(
     model: nn.Module, inputs: Inputs, transforms: Sequence[Request], axes: Mapping[str, int], device: torch.device
-) -> Compiler:
+) -> tuple[Policy, Axis]:
     """Lays out the weights of `model`."""
     tiers, placed = SimulatedTiers(model, transforms, device), {}
     if (parallel := first_of(transforms, TensorParallel)) is not None:
@@ -164,4 +194,4 @@ def _compiler(
     for slot in slots_of(model) if axes else ():
         if slot.is_parameter:
             slot.replace(layout.as_parameter(cut(slot.tensor.detach(), layout.box_of(slot)), slot))
-    return Compiler(policy, Axis(placed, layout), transforms, Extensions())
+    return policy, Axis(placed, layout)

@@ -8,12 +8,11 @@ from typing import NamedTuple
 
 from tracefit.capture.origins import Line
 from tracefit.executors.collectives import is_collective
-from tracefit.ir import origin_of, unfused
-from tracefit.report.devices import Device
+from tracefit.executors.rules.device import Device
+from tracefit.ir import Cargo, origin_of, tag_of, unfused
 from tracefit.report.diffs import Change, changes_in
 from tracefit.report.modules import ModuleRow, module_rows
 from tracefit.transforms.compiler import Run
-from tracefit.transforms.memory.costs import computes, seconds
 from tracefit.transforms.memory.simulate import Storage
 
 _MOST_TENSORS = 10
@@ -47,7 +46,7 @@ class Facts:
         )
         self.run, self.device, self.budget = run, device, run.compiler.budget
         self.name = run.program.pipeline.name.partition(" number ")[0]
-        self.timeline = run.program.final_timeline(run.situation, run.present)
+        self.timeline = run.program.timeline(run.situation, run.present)
         self._ops = [*self.timeline.forward_ops, *self.timeline.backward_ops]
 
     @functools.cached_property
@@ -96,15 +95,20 @@ class Facts:
     def changes(self) -> list[Change]:
         run = self.run
         backward = run.program.backward(run.situation, run.present).traces if self.timeline.backward_ops else []
-        return changes_in(run.program.forward(run.situation).traces, backward)
+        return changes_in(run.program.forward.traces, backward)
 
-    def estimated_seconds(self) -> dict[str, float] | None:
-        """Of computing, and of sending as a ring would. They overlap in part."""
-        if self.device is None:
-            return None
-        sizes, profile = self.timeline.sizes, self.device.profile()
-        sent = sum(x.bytes * (1 - 1 / x.ranks) * (1 + ("all_reduce" in x.op)) for x in self.collectives)
-        return {
-            "computing": sum(seconds(op, sizes, profile) for op in unfused(self._ops) if computes(op)),
-            "sending": sent / self.device.network_bandwidth,
-        }
+    def estimated_seconds(self) -> dict[str, float]:
+        """Of both passes' computing, of sending as a ring would, and of the whole step with its optimizer.
+
+        Weights, their gradients and offloaded tensors travel beside the computing. Activations are waited for.
+        """
+        timeline, beside, awaited = self.timeline, 0.0, 0.0
+        for time, size in timeline.moved.items():
+            if is_collective(op := self._ops[time]):
+                sent = size * (1 - 1 / op.args[-1].group.size()) * (1 + ("all_reduce" in op.sym.name))
+                seconds = sent / timeline.sizes.profile.network_bandwidth
+                beside, awaited = (beside + seconds, awaited) if tag_of(op, Cargo) else (beside, awaited + seconds)
+        computing, end = timeline.seconds()
+        parts = computing + awaited, beside, timeline.copy_seconds()
+        passes = max(parts) if self.run.program.choices.overlap else sum(parts)
+        return {"computing": computing, "sending": beside + awaited, "step": passes + end - computing}

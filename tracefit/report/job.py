@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from tracefit.errors import TracefitError, listing, printable
-from tracefit.report.devices import Device
+from tracefit.executors.rules.device import Device
 from tracefit.report.dry_run import dry_run
 from tracefit.report.explain import Report
 from tracefit.transforms import requests
@@ -28,6 +28,7 @@ OPTIMIZERS: dict[str, tuple[Any, str]] = {
     "sgd": (torch.optim.SGD, "torch.optim.SGD"),
     "none": (None, "None"),
 }
+_NO_CACHE = "This plan is without a cache of keys and values. Pass use_cache=False, or the model returns one."
 
 
 def meta_model(name: str, dtype: torch.dtype | None, lora_rank: int | None, length: int) -> tuple[nn.Module, list[str]]:
@@ -64,10 +65,13 @@ def meta_model(name: str, dtype: torch.dtype | None, lora_rank: int | None, leng
             f"{name!r} is a {config.model_type}, not a language model of only text. tracefit.plan takes any."
         )
     maker = next((x for x, cls in classes.items() if cls.__name__ in (config.architectures or ())), next(iter(classes)))
+    cached = [each for each in (config, config.get_text_config()) if getattr(each, "use_cache", False)]
+    for each in cached:
+        each.use_cache = False
     try:
         with torch.device("meta"):
             model = maker.from_config(config, dtype=dtype or config.dtype or torch.float32)
-            notes = [*_differences(config, model), *_check_length(model, length)]
+            notes = [*_differences(config, model), *_check_length(model, length), *[_NO_CACHE] * bool(cached)]
             return (_with_adapters(model, lora_rank) if lora_rank else model).train(), notes
     except TracefitError:
         raise
@@ -130,6 +134,7 @@ class Job:
     chunks_loss: bool
     offload: str | None
     offloads_parameters: bool
+    executors: list[str] | None
 
     @property
     def dtype(self) -> torch.dtype:
@@ -139,7 +144,9 @@ class Job:
         ids = torch.zeros(self.batch, self.length, dtype=torch.long)
         transforms = [getattr(requests, name)(*args, **kwargs) for name, args, kwargs in self._requests()]
         inputs, optimizer = {"input_ids": ids, "labels": ids}, OPTIMIZERS[self.optimizer][0]
-        return dry_run(self.model, inputs, transforms, self.ranks, self.tensor_ranks, self.device, optimizer)
+        return dry_run(
+            self.model, inputs, transforms, self.ranks, self.tensor_ranks, self.device, optimizer, self.executors
+        )
 
     def smallest(self) -> NoPlan:
         result = dataclasses.replace(self, budget="1").run()
@@ -164,7 +171,7 @@ class Job:
         ]
 
     def code(self) -> list[str]:
-        """The last line is the argument of `thunder.jit`."""
+        """The last line has the arguments of `thunder.jit`."""
         calls = self._requests()
         has_mesh = self.tensor_ranks > 1 and calls[0][0] == "FSDP"
         axes = {"FSDP": ['mesh["dp"]'], "TensorParallel": ['mesh["tp"]']} if has_mesh else {}
@@ -174,7 +181,8 @@ class Job:
             texts.append(f"{name}({', '.join([*axes.get(name, ()), *map(_literal, args), *named])})")
         shape = self.ranks // self.tensor_ranks, self.tensor_ranks
         mesh = f'mesh = init_device_mesh("{self.device.type}", {shape}, mesh_dim_names=("dp", "tp"))'
-        return [*[mesh] * has_mesh, f"transforms=[{', '.join(texts)}]"]
+        executors = f", executors={json.dumps(self.executors)}" * bool(self.executors)
+        return [*[mesh] * has_mesh, f"transforms=[{', '.join(texts)}]{executors}"]
 
 
 def _literal(value: Any) -> str:

@@ -43,7 +43,9 @@ def module_rows(run: Run, timeline: Timeline) -> list[ModuleRow]:
             if f"{each.name}_again" in again and each.name not in pipeline.transient:
                 recomputed[module := origin_of(op).module] += timeline.sizes.bytes(each)
                 is_asked = pipeline.fixed.get(each.name, False)
-                why[module].add("recomputed: " + ("Rematerialize selects it" if is_asked else "Fit needs the room"))
+                is_cheap = each.name in run.program.choices.cheap
+                reason = "a fused kernel makes it cheaply" if is_cheap else "Fit needs the room"
+                why[module].add(f"recomputed: {'Rematerialize selects it' if is_asked else reason}")
 
     for op in ops:
         if op.sym is copies.offload.symbol:

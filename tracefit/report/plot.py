@@ -12,6 +12,7 @@ from tracefit.transforms.memory.budget import format_bytes, unit_for
 from tracefit.transforms.memory.simulate import Kind
 
 _COLOURS = {
+    Kind.WORKSPACE: "#999999",
     Kind.WEIGHTS: "#4477aa",
     Kind.OPTIMIZER: "#aa6bb0",
     Kind.GRADIENTS: "#3a9d6b",

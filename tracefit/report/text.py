@@ -5,14 +5,18 @@ import sys
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
+from thunder.core.symbol import BoundSymbol
 
 from tracefit.errors import printable
+from tracefit.executors.loss import shape_of
 from tracefit.executors.offload.ops import fetch
 from tracefit.executors.offload.tier import Tier
-from tracefit.ir import Fused, Tag, tag_of, unfused
+from tracefit.executors.rules.base import Sizes
+from tracefit.ir import Region, Tag, tag_of, unfused
 from tracefit.report.facts import Facts
 from tracefit.report.modules import describe_placement, gathered
 from tracefit.report.names import alike, folded
+from tracefit.transforms.chunks import is_loss
 from tracefit.transforms.memory.budget import format_bytes
 from tracefit.transforms.memory.costs import computes
 from tracefit.transforms.memory.simulate import Timeline
@@ -30,6 +34,7 @@ def summary(facts: Facts) -> Iterator[str]:
         yield f"Keeping the other outputs adds {format_bytes(timeline.held_output_bytes)}."
     if timeline.backward_ops:
         again = [op for op in unfused(timeline.backward_ops) if Tag.RECOMPUTED in op.tags]
+        again = [*{op.flat_proxy_outs[0].name: op for op in again}.values()]  # Regions repeat cheap ops.
         counts = f"{sum(map(computes, again))} of {sum(map(computes, unfused(timeline.forward_ops)))}"
         yield f"Saved for backward: {format_bytes(timeline.saved_bytes)}. Recomputed: {counts} ops."
     if (weights := gathered(timeline))[0]:
@@ -38,18 +43,27 @@ def summary(facts: Facts) -> Iterator[str]:
         yield f"Tensor parallel: {sum(x.dim is not None for x in plan.values())} of {len(plan)} weights are split."
     yield from (line for tier in compiler.policy.tiers.all() for line in _describe_tier(tier, timeline))
     yield f"Front end: {compiler.extensions.interpreter or 'direct capture of aten ops'}."
-    if compiler.extensions.kernels is not None:
-        fused = [each.ops for op in (*timeline.forward_ops, *timeline.backward_ops) if (each := tag_of(op, Fused))]
+    if compiler.extensions.fuser is not None:
+        fused = [each.ops for op in (*timeline.forward_ops, *timeline.backward_ops) if (each := tag_of(op, Region))]
         count = sum(computes(op) for ops in fused for op in ops)
-        yield f"Given to {compiler.extensions.kernels}: {count} ops in {len(fused)} regions."
+        yield f"Given to {compiler.extensions.fuser}: {count} ops in {len(fused)} regions."
+    for op in filter(is_loss, (*timeline.forward_ops, *timeline.backward_ops)):
+        yield _describe_loss(op, timeline.sizes)
     yield from _describe_time(facts)
+
+
+def _describe_loss(op: BoundSymbol, sizes: Sizes) -> str:
+    shape = shape_of(op, sizes)
+    again = " A second pass over the classes makes the head's gradient." * shape.has_second_pass
+    return f"Loss: {shape.rows} rows in chunks of {shape.step}{', fused' * op.kwargs.get('is_fused', False)}.{again}"
 
 
 def _describe_time(facts: Facts) -> Iterator[str]:
     device = facts.run.situation.device
-    if facts.device is not None and (times := facts.estimated_seconds()):
-        parts = " and ".join(f"{seconds:.3g} s of {what}" for what, seconds in times.items() if seconds)
-        yield f"Estimated from the profile of {printable(facts.device.name)}, not measured: {parts} in each step."
+    if facts.device is not None:
+        times, name = facts.estimated_seconds(), printable(facts.device.name)
+        parts = " and ".join(f"{times[what]:.3g} s of {what}" for what in ("computing", "sending") if times[what])
+        yield f"Estimated from the profile of {name}, not measured: {times['step']:.3g} s in each step, with {parts}."
     elif extra := facts.timeline.extra_seconds():
         yield f"Recomputing and copying add an estimated {1000 * extra:.2f} ms."
     if device.type == "cuda" and facts.device is None:

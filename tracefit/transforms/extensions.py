@@ -1,19 +1,26 @@
 """What else `thunder.jit` was given: executors, and other people's transforms."""
 
+import functools
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from thunder.core.trace import TraceCtx
 from thunder.core.transform_common import Transform
+from thunder.executors.torch_compile import torch_compile_ex
 from thunder.extend import Executor, FusionExecutor, get_all_executors, get_executor
 from thunder.transforms.cudagraph import CUDAGraphTransform
 
 from tracefit.capture.interpreted import Interpreter
+from tracefit.compat import inductor
 from tracefit.compat import module as thunder_module
 from tracefit.errors import TracefitError, listing
-from tracefit.transforms.fusion.kernels import Kernels
-from tracefit.transforms.requests import Request
+from tracefit.transforms.fusion.executors import Executors
+from tracefit.transforms.fusion.fuser import Fuser
+from tracefit.transforms.fusion.inductor import Inductor
+from tracefit.transforms.requests import ChunkedLoss, Fit, Request, first_of
 
 
 @dataclass(frozen=True)
@@ -21,7 +28,8 @@ class Extensions:
     """`finishers` are the transforms that work on final traces."""
 
     interpreter: Interpreter | None = None
-    kernels: Kernels | None = None
+    fuser: Fuser | None = None
+    fuses_loss: bool = False
     finishers: Sequence[Transform] = ()
     executors: Sequence[Executor] = ()
 
@@ -31,7 +39,7 @@ class Extensions:
             traces += [trace] * (trace is not traces[-1])
 
 
-def extensions_of(data: Any, is_function: bool) -> Extensions:
+def extensions_of(data: Any, is_function: bool, device: torch.device) -> Extensions:
     """`data` is Thunder's compile data."""
     if given := thunder_module.unsupported_options(data):
         raise TracefitError(f"tracefit's transforms do not support thunder.jit's {listing(given)}. Leave it out.")
@@ -47,12 +55,41 @@ def extensions_of(data: Any, is_function: bool) -> Extensions:
     interprets = is_function or bool(rewriters)
     replacing = tuple(each for each in chosen if interprets and each._lookasides)
     others = [each for each in chosen if each not in replacing]
+    fuser, fuses_loss = fusion_for(data.transforms, others, thunder_module.names_only_torch(data), device)
+    if (isinstance(fuser, Inductor) or fuses_loss) and not _can_compile(device):
+        fuser, fuses_loss = None if isinstance(fuser, Inductor) else fuser, False
     return Extensions(
         Interpreter(rewriters, replacing) if interprets else None,
-        Kernels(others) if others else None,
+        fuser,
+        fuses_loss,
         [each for each in foreign if _has(each, "transform_trace_post_optimization")],
         data.executors_list,
     )
+
+
+def fusion_for(
+    transforms: Sequence[object], executors: Sequence[Executor], is_off: bool, device: torch.device
+) -> tuple[Fuser | None, bool]:
+    """What fuses regions, and whether a chunked loss is compiled. On a GPU, neither needs asking for."""
+    is_default, is_named = device.type == "cuda" and not is_off, torch_compile_ex in executors
+    fuser: Fuser | None = None
+    if any(each is not torch_compile_ex for each in executors):
+        fuser = Executors(executors)
+    elif is_named or (is_default and first_of(transforms, Fit) is not None):
+        fuser = Inductor()
+    return fuser, (is_default or is_named) and first_of(transforms, ChunkedLoss) is not None
+
+
+@functools.cache
+def _can_compile(device: torch.device) -> bool:
+    if (reason := inductor.obstacle(device)) is not None:
+        needs = "Triton and a C compiler" if device.type == "cuda" else "a C++ compiler"
+        warnings.warn(
+            f"Nothing is fused on {device}, which is slower and takes more memory. Inductor needs {needs}, and says: "
+            f'{reason}. executors=["torch"] runs unfused without this warning.',
+            stacklevel=2,
+        )
+    return reason is None
 
 
 def refuse_missing_executor(transforms: Sequence[Any], executors: Sequence[Any]) -> None:

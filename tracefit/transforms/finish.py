@@ -1,4 +1,4 @@
-"""The last steps, for a trace that is to run: fusion, frees, the checks, other people's transforms, and code."""
+"""The last steps, for a trace that is to run: frees, the checks, other people's transforms, and code."""
 
 import itertools
 from collections.abc import Callable, Sequence
@@ -33,7 +33,6 @@ class Compiled:
 class Finishing:
     ranks: Ranks
     extensions: Extensions
-    budget: int | None
 
     def __call__(self, what: str, earlier: Sequence[TraceCtx], own: Sequence[TraceCtx]) -> Compiled:
         """The `earlier` traces have been verified."""

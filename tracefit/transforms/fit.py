@@ -3,19 +3,25 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
 import torch
+from thunder.core.symbol import BoundSymbol
 
 from tracefit.errors import TracefitError
+from tracefit.executors.aten import kind_of
+from tracefit.executors.loss import Chunking, chunkings_for
+from tracefit.executors.rules.base import Sizes
 from tracefit.executors.unsynced import Sync
-from tracefit.ir import ops_of
+from tracefit.ir import Region, Tag, is_view, ops_of, tag_of
+from tracefit.transforms.chunks import chunked, loss_name
+from tracefit.transforms.fusion.cheap import cheap_values
 from tracefit.transforms.memory.blocks import Blocks
 from tracefit.transforms.memory.budget import enough_for, format_bytes
-from tracefit.transforms.memory.costs import copy_seconds
+from tracefit.transforms.memory.costs import copy_seconds, time_of
 from tracefit.transforms.memory.describe import describe, price_offloads
-from tracefit.transforms.memory.planner import Peaks, Planner
+from tracefit.transforms.memory.planner import OtherWay, Peaks, Planner
 from tracefit.transforms.memory.simulate import Timeline
 from tracefit.transforms.pipeline import Choices, Pipeline, Program
 from tracefit.transforms.sharding.schedule import GatherSchedule
@@ -43,6 +49,7 @@ class NoPlan(NamedTuple):
 class _Saving(NamedTuple):
     recomputed: frozenset[str] = frozenset()
     offloaded: frozenset[str] = frozenset()
+    chunkings: frozenset[tuple[str, Chunking]] = frozenset()  # Where a loss does not run in its fastest way.
 
 
 _NONE = _Saving()
@@ -54,10 +61,12 @@ class Fitter:
 
     What does change them is a `level` that ranks agree on. 0 overlaps nothing; 1 gathers one bucket ahead.
     Higher ones spend what is left of the budget: on more prefetching, then on keeping the last segments' weights.
+
+    If it `compiles`, the fused kernels of a plan are made before the plan is accepted, and their own buffers count.
     """
 
-    def __init__(self, pipeline: Pipeline, budget: int) -> None:
-        self._pipeline, self._budget = pipeline, budget
+    def __init__(self, pipeline: Pipeline, budget: int, compiles: bool) -> None:
+        self._pipeline, self._budget, self._compiles = pipeline, budget, compiles
         self._planner = Planner()
         self._chosen: dict[Situation, tuple[_Saving, int]] = {}
         self._programs: dict[Choices, Program] = {}
@@ -66,15 +75,25 @@ class Fitter:
         self._plain = pipeline.split(pipeline.joint)
         forward, backward = (ops_of(trace) if trace else [] for trace in self._plain)
         self._gathers = GatherSchedule(forward, backward, self._blocks, pipeline.weights, pipeline.transient)
+        self._fixed = dict.fromkeys(self._gathers.pinned, False) | pipeline.fixed
+        self._cheap: frozenset[str] = frozenset()
+        if pipeline.fuser is not None and pipeline.fuser.keeps_in_registers and self._plain[1] is not None:
+            pinned = {name for name, is_recomputed in self._fixed.items() if not is_recomputed} | pipeline.transient
+            self._cheap = cheap_values(self._plain[0], self._plain[1], self._blocks, pipeline.fuser, pinned)
+        self._fixed |= dict.fromkeys(self._cheap, True)
+        self._fused: dict[str, bool] | None = None
 
     def highest_level(self, situation: Situation) -> int | NoPlan:
         if situation not in self._chosen:
             if len(self._chosen) >= _MOST_SITUATIONS:
                 self._chosen.clear()
                 self._checked.clear()
-            if isinstance(choice := self._choose(situation), NoPlan):
-                return choice
-            self._chosen[situation] = choice
+            saving, level, timeline = self._choose(situation)
+            while self._has_grown(timeline):
+                saving, level, timeline = self._choose(situation)
+            if timeline.need > self._budget:
+                return self._refusal(timeline, situation)
+            self._chosen[situation] = saving, level
         return self._chosen[situation][1]
 
     def program(self, situation: Situation, level: int) -> Program:
@@ -88,11 +107,16 @@ class Fitter:
         self, program: Program, situation: Situation, present: int | None = None, sync: Sync | None = None
     ) -> None:
         planned, situation = situation.sync, dataclasses.replace(situation, sync=sync or situation.sync)
-        if program.timeline(situation, present).need > self._budget:
+        timeline = program.timeline(situation, present)
+        if (program.timeline(situation, present) if self._has_grown(timeline) else timeline).need > self._budget:
             # A larger budget buys a plan that saves more, so only what the largest plan needs is sure to be enough.
             largest = self._program(self._choices(situation, _NONE, 2 + len(self._gathers.by_segment)), is_kept=False)
             reason = _OTHER_OUTPUTS if situation.sync is planned else _OTHER_SYNC
             raise TracefitError(f'{reason}, or try Fit("{enough_for(largest.timeline(situation, present).need)}").')
+
+    def _has_grown(self, timeline: Timeline) -> bool:
+        fuser, ops = self._pipeline.fuser, [*timeline.forward_ops, *timeline.backward_ops]
+        return self._compiles and fuser is not None and fuser.prepare(ops, timeline.sizes)
 
     def _program(self, choices: Choices, is_kept: bool) -> Program:
         program = self._programs.get(choices) or Program(self._pipeline, choices)
@@ -107,9 +131,12 @@ class Fitter:
         by_segment = list(self._gathers.by_segment.values())
         kept = max(0, level - 2)
         offloaded = saving.offloaded | self._pipeline.routed(situation).offloaded
+        fastest = {name: next(iter(forms)) for name, forms in self._loss_forms(situation.sizes()).items()}
         return Choices(
             saving.recomputed,
+            self._cheap,
             offloaded,
+            tuple((fastest | dict(saving.chunkings)).items()),
             self._gathers.vectors.union(*by_segment[:kept]),
             tuple(item for names in by_segment[kept:] for item in names.items()),
             overlap=min(level, 2),
@@ -117,7 +144,17 @@ class Fitter:
             growth=self._pipeline.movable.growth(offloaded, situation.sizes()),
         )
 
-    def _choose(self, situation: Situation) -> tuple[_Saving, int] | NoPlan:
+    def _loss_forms(self, sizes: Sizes) -> dict[str, dict[Chunking, BoundSymbol]]:
+        """The ways to run each chunked loss, fastest first."""
+        found = {}
+        for op in self._pipeline.losses:
+            forms = ((each, chunked(op, each, self._pipeline.fuses_loss)) for each in chunkings_for(op, sizes.is_cpu))
+            found[loss_name(op)] = dict(sorted(forms, key=lambda each: time_of(each[1], sizes).seconds))
+        return found
+
+    def _choose(self, situation: Situation) -> tuple[_Saving, int, Timeline]:
+        """The fastest that fits, with its level, or else the smallest."""
+
         @functools.cache
         def timeline(saving: _Saving, level: int) -> Timeline:
             return self._program(self._choices(situation, saving, level), saving == _NONE).timeline(situation)
@@ -126,7 +163,7 @@ class Fitter:
         earlier = dict.fromkeys([_NONE, *(saving for saving, _ in list(self._chosen.values())[-_MOST_PROGRAMS:])])
         for saving in sorted(earlier, key=lambda each: sum(map(len, each))):
             if (0 if saving == _NONE else _WASTEFUL * self._budget) <= timeline(saving, lowest).need <= self._budget:
-                return saving, self._raised(situation, saving, lowest, timeline)
+                return saving, (level := self._raised(situation, saving, lowest, timeline)), timeline(saving, level)
         fitting = []
         for level in range(lowest, -1, -1):
             saving = self._plan(situation, level, timeline)
@@ -136,28 +173,34 @@ class Fitter:
                     break
         if fitting:
             saving, level = min(fitting, key=lambda each: timeline(*each).extra_seconds())
-            return saving, self._raised(situation, saving, level, timeline)
-        return self._refusal(timeline(saving, 0), situation)
+            level = self._raised(situation, saving, level, timeline)
+        return saving, level, timeline(saving, level)
 
     def _plan(self, situation: Situation, level: int, timeline: Timelines) -> _Saving:
         (forward, backward), pipeline, sizes = self._plain, self._pipeline, situation.sizes()
         if backward is None:
             return _NONE
-        fixed = dict.fromkeys(self._gathers.pinned, False) | pipeline.fixed
-        graph = describe((forward, backward), self._blocks, sizes, fixed, pipeline.transient | pipeline.weights.keys())
-        price = functools.partial(copy_seconds, tier=pipeline.movable.spare, device=situation.device)
+        if self._fused is None:
+            self._fused = _fused_results(timeline(_NONE, level), self._fixed)
+        fixed, fused, forms = self._fixed, self._fused, self._loss_forms(sizes)
+        weights, ways = pipeline.transient | pipeline.weights.keys(), {x: [*forms[x].values()] for x in forms}
+        graph = describe((forward, backward), self._blocks, sizes, fixed, weights, fused, ways)
+        price = functools.partial(copy_seconds, tier=pipeline.movable.spare, profile=sizes.profile)
         price_offloads(graph, pipeline.routed(situation).offloaded, pipeline.movable.free(sizes), price)
         ops = graph.nodes(data="op")
 
         def saving(chosen: frozenset[Any]) -> _Saving:
             """Ops stand for their results, unless another segment reads those or they are recomputed anyway."""
+            ways = {(x.op[0], [*forms[x.op[0]]][x.index]) for x in chosen if isinstance(x, OtherWay)}
+            nodes = [each for each in chosen if not isinstance(each, OtherWay)]
             recomputed = frozenset(
                 name
-                for node in filter(ops.__getitem__, chosen)
+                for node in filter(ops.__getitem__, nodes)
                 for name in graph.succ[node]
                 if name not in fixed and all(ops[user].segment == ops[node].segment for user in graph.succ[name])
             )
-            return _Saving(recomputed, frozenset(node for node in chosen if ops[node] is None))
+            unstored = (name for name in fused if recomputed and not fused[name])
+            return _Saving(recomputed.union(unstored), frozenset(x for x in nodes if ops[x] is None), frozenset(ways))
 
         def simulate(chosen: frozenset[Hashable]) -> Peaks:
             result = timeline(saving(chosen), level)
@@ -186,9 +229,14 @@ class Fitter:
     def _refusal(self, smallest: Timeline, situation: Situation) -> NoPlan:
         need, held = smallest.need, smallest.held_output_bytes
         outputs = f" Outputs other than the loss add {format_bytes(held)}." if 100 * held > need else ""
-        has_logits = any("nll_loss" in op.sym.name for op in smallest.forward_ops)
+        if has_cache := 100 * (cache := smallest.held_bytes(self._pipeline.cached_outputs)) > need:
+            outputs += f" The cache of keys and values that it returns takes {format_bytes(cache)}."
+        if others := situation.resident.others:
+            outputs += f" Other tensors on the device take about {format_bytes(others)}."
+        has_logits = any(kind_of(op) is torch.ops.aten.nll_loss_forward for op in smallest.forward_ops)
         is_new = self._pipeline.movable.spare is None and bool(smallest.backward_ops)
         ways = [
+            *["use_cache=False"] * has_cache,
             "FSDP() on more ranks",
             *["ChunkedLoss()"] * has_logits,
             *["offload_to="] * is_new,
@@ -212,12 +260,10 @@ class Fitter:
         )
 
 
-def check_device(budget: int, device: torch.device) -> None:
-    """What torch has reserved, and what the device has free, is all that tensors can ever get."""
-    if device.type == "cuda":
-        usable = torch.cuda.mem_get_info(device)[0] + torch.cuda.memory_reserved(device)
-        if budget > usable:
-            raise TracefitError(
-                f"Fit's budget of {format_bytes(budget)} is more than the {format_bytes(usable)} that are usable on "
-                f"{device}. Lower it, and leave about a tenth for the allocator's fragmentation."
-            )
+def _fused_results(timeline: Timeline, fixed: Mapping[str, bool]) -> dict[str, bool]:
+    """For each result that a region computes, whether either pass stores it. What must not be recomputed is stored."""
+    ops = [*timeline.forward_ops, *timeline.backward_ops]
+    stored = {each.name.removesuffix("_again") for op in ops for each in op.flat_proxy_outs}
+    inner = (op for each in ops if (region := tag_of(each, Region)) for op in region.ops if not is_view(op))
+    names = (each.name for op in inner if Tag.RECOMPUTED not in op.tags for each in op.flat_proxy_outs)
+    return {name: name in stored or fixed.get(name) is False for name in names}

@@ -24,8 +24,8 @@ from tracefit.materialize.source import Source
 from tracefit.ranks import Claim, is_launched, local_device, start_process_group
 from tracefit.transforms.compiler import Compiler, regions_of
 from tracefit.transforms.extensions import extensions_of, refuse_missing_executor
-from tracefit.transforms.fit import check_device
 from tracefit.transforms.memory.budget import parse_bytes
+from tracefit.transforms.memory.capacity import check_budget, safe_budget
 from tracefit.transforms.parallel.axis import Axis, plan_for
 from tracefit.transforms.requests import FSDP, Fit, Materialize, Offload, Request, TensorParallel, first_of
 from tracefit.transforms.runner import Runner
@@ -68,7 +68,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
     layout = _layout(fsdp, parallel, device, any(isinstance(each, Offload) and each.parameters for each in transforms))
     with layout.ranks.together("Every rank must build the same model and pass the same transforms.") as vote:
         check_transforms(transforms)
-        extensions = extensions_of(data, jitted is None)
+        extensions = extensions_of(data, jitted is None, device)
         if jitted is None:
             _check_function(model, transforms)
         else:
@@ -76,7 +76,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
         check_model(model, materialize)
         regions = regions_of(model, transforms)
         if (fit := first_of(transforms, Fit)) is not None:
-            check_device(parse_bytes(fit.budget), device)
+            check_budget(budget_of(fit), device)
             if fit.optimizer is not None:
                 optimizer_for(fit.optimizer, [each for each in model.parameters() if each.requires_grad][:1], device)
         tiers = Tiers(model, transforms, device)
@@ -97,10 +97,18 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
 
     thunder_module.release_weights(jitted)
     build(slots, layout, source, device, tiers.of_parameter)
-    runner = Runner(model, Compiler(policy, Axis(plan, layout), transforms, extensions), stats)
+    budget = None if fit is None else safe_budget(budget_of(fit), device, layout.ranks.count > 1)
+    if budget is not None and device.type == "cuda":
+        least = layout.ranks.least(budget)
+        budget = least if fit and fit.budget is None else budget
+    runner = Runner(model, Compiler(policy, Axis(plan, layout), transforms, extensions, budget), stats)
     if fit is not None and fit.optimizer is not None:  # Now, so that trying it out adds nothing to the first step.
         optimizer_for(fit.optimizer, list(model.parameters()), device)
     return runner
+
+
+def budget_of(fit: Fit) -> int | None:
+    return None if fit.budget is None else parse_bytes(fit.budget)
 
 
 def check_transforms(transforms: Sequence[object]) -> None:

@@ -1,22 +1,26 @@
 """The passes, in their order: from a capture to the functions that run."""
 
-import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
-import torch
 from thunder.core.trace import TraceCtx
 
 from tracefit.capture.joint import Capture
+from tracefit.executors.loss import Chunking
+from tracefit.executors.rules.device import Device
 from tracefit.executors.unsynced import Sync
 from tracefit.ir import Reach, ops_of, results_of, tag_of
+from tracefit.transforms.chunks import is_loss, size_chunks
 from tracefit.transforms.deliver import deliver_gradients
 from tracefit.transforms.finish import Compiled, Finishing, verify_all
-from tracefit.transforms.fusion.regions import Spans, choose_spans, fuse, mark_exact
-from tracefit.transforms.memory.costs import profile_of
+from tracefit.transforms.fusion.cheap import mark_cheap
+from tracefit.transforms.fusion.exact import mark_exact
+from tracefit.transforms.fusion.order import input_gradients_first
+from tracefit.transforms.fusion.regions import fuse
+from tracefit.transforms.fusion.sums import fold_sums
 from tracefit.transforms.memory.offload import Movable, offload_saved
-from tracefit.transforms.memory.recompute import Region, Values, rematerialize
+from tracefit.transforms.memory.recompute import Rematerialized, Values, rematerialize
 from tracefit.transforms.memory.reuse import reuse_buffers
 from tracefit.transforms.memory.simulate import Timeline
 from tracefit.transforms.overlap import overlap_collectives, overlap_copies
@@ -38,7 +42,9 @@ class Choices:
     """What `Fit` decides, beyond what `Rematerialize` and `FSDP` have fixed."""
 
     recomputed: frozenset[str] = frozenset()
+    cheap: frozenset[str] = frozenset()  # Recomputed too, inside each fused region that needs them.
     offloaded: frozenset[str] = frozenset()
+    chunkings: tuple[tuple[str, Chunking], ...] = ()  # By the first result of each chunked loss.
     kept_weights: frozenset[str] = frozenset()
     gathered_before: tuple[tuple[str, str], ...] = ()  # A weight, and a result of the backward op that it precedes.
     overlap: int = 2  # 0 has no buckets and nothing in flight, 1 one collective in flight, and 2 the device's window.
@@ -53,9 +59,10 @@ class Pipeline:
         self,
         name: str,
         captured: Capture,
+        profile: Device,
         finishing: Finishing,
         sharding: Sharding | None,
-        regions: Sequence[Region],
+        regions: Sequence[Rematerialized],
         movable: Movable,
         earlier: Sequence[TraceCtx] = (),
     ) -> None:
@@ -73,7 +80,9 @@ class Pipeline:
         self.joint = self.traces[-1]
         verify_all(self.traces[len(earlier) :])
         self.weights = {each.proxy.name: each.proxy for each in captured.inputs if each.is_parameter()}
-        self.profile = profile_of(next((each.torch_device for each in self.weights.values()), torch.device("cpu")))
+        self.profile, self.cached_outputs = profile, captured.cached_outputs
+        self.fuser, self.fuses_loss = finishing.extensions.fuser, finishing.extensions.fuses_loss
+        self.losses = list(filter(is_loss, ops_of(self.joint)))
         self.values = Values(self.joint, regions)
         self.has_regions = bool(regions)
         self.transient, self.fixed = self.values.transient(), self.values.fixed()
@@ -101,10 +110,12 @@ class Pipeline:
         return forward, self.specialised(backward, self.likely, Sync.REDUCE, 0)[-1] if self.likely else None
 
     def specialised(self, backward: TraceCtx, present: int, sync: Sync, bucket_bytes: int) -> list[TraceCtx]:
-        pruned = prune_gradients(backward, present)
+        is_fused = self.fuser is not None and self.fuser.keeps_in_registers
+        passes: list[Pass] = [input_gradients_first, fold_sums] if is_fused else []
+        traces = _run([prune_gradients(backward, present)], passes)
         if self.sharding is None:
-            return [pruned]
-        return [pruned, reduce_gradients(pruned, self.sharding, self._arguments, sync, bucket_bytes)]
+            return traces
+        return [*traces, reduce_gradients(traces[-1], self.sharding, self._arguments, sync, bucket_bytes)]
 
 
 class Program:
@@ -117,16 +128,21 @@ class Program:
     def __init__(self, pipeline: Pipeline, choices: Choices) -> None:
         self.pipeline, self.choices = pipeline, choices
         self._joints = [pipeline.joint]
-        if pipeline.sharding or pipeline.has_regions or choices.recomputed or choices.offloaded:
-            recomputed = pipeline.values.recomputed(choices.recomputed, choices.kept_weights, choices.offloaded)
-            if pipeline.finishing.extensions.kernels is not None:
-                self._joints.append(mark_exact(pipeline.joint, recomputed))
+        if pipeline.losses and (choices.chunkings or pipeline.fuses_loss):
+            self._joints.append(size_chunks(pipeline.joint, dict(choices.chunkings), pipeline.fuses_loss))
+        if choices.cheap:
+            self._joints.append(mark_cheap(self._joints[-1], choices.cheap))
+        if pipeline.sharding or pipeline.has_regions or choices.recomputed or choices.cheap or choices.offloaded:
+            chosen = choices.recomputed | choices.cheap
+            recomputed = pipeline.values.recomputed(chosen, choices.kept_weights, choices.offloaded)
+            if pipeline.fuser is not None:
+                self._joints.append(mark_exact(self._joints[-1], recomputed))
             self._joints.append(rematerialize(self._joints[-1], recomputed, choices.gathered_before))
         if choices.offloaded:
             self._joints.append(
                 offload_saved(self._joints[-1], pipeline.movable.tiers(choices.offloaded), choices.growth)
             )
-        self._passes: list[Pass] = [reuse_buffers] if choices.is_fitted else []
+        self._passes: list[Pass] = []
         self._bucket_bytes = pipeline.profile.bucket if choices.overlap else 0
         if pipeline.is_sharded and choices.overlap:
             window = pipeline.profile.window if choices.overlap > 1 else 1
@@ -135,41 +151,29 @@ class Program:
         if pipeline.has_tiers and choices.overlap:
             window = pipeline.profile.copy_window if choices.overlap > 1 else 1
             self._passes.append(functools.partial(overlap_copies, window=window))
+        if pipeline.fuser is not None:
+            self._passes.append(functools.partial(fuse, fuser=pipeline.fuser))
+        if choices.is_fitted:
+            self._passes.append(functools.partial(reuse_buffers, fuser=pipeline.fuser))
         forward, self._backward = split(self._joints[-1])
         self._forward_traces = _run([forward], self._passes)
         self._backward_traces: dict[tuple[int, Sync], list[TraceCtx]] = {}
-        self._compiled: dict[Hashable, Compiled] = {}
-        self._fusions: dict[Hashable, tuple[Spans, Spans]] = {}
+        self._compiled: dict[tuple[int, Sync], Compiled] = {}
 
-    def forward(self, situation: Situation) -> Compiled:
-        spans = self._spans(situation, 0)[0]
-        if spans not in self._compiled:
-            verify_all(self._joints[1:])
-            verify_effects(self._joints[0], self._joints[-1])
-            verify_effects(self._joints[-1], self._forward_traces[0], verify(self._backward))
-            self._compiled[spans] = self.pipeline.finishing(
-                f"a forward pass of {self.pipeline.name}",
-                [*self.pipeline.traces, *self._joints[1:]],
-                self._fused(self._forward_traces, spans),
-            )
-        return self._compiled[spans]
+    @functools.cached_property
+    def forward(self) -> Compiled:
+        verify_all(self._joints[1:])
+        verify_effects(self._joints[0], self._joints[-1])
+        verify_effects(self._joints[-1], self._forward_traces[0], verify(self._backward))
+        what, earlier = f"a forward pass of {self.pipeline.name}", [*self.pipeline.traces, *self._joints[1:]]
+        return self.pipeline.finishing(what, earlier, self._forward_traces)
 
     def backward(self, situation: Situation, present: int | None = None, sync: Sync | None = None) -> Compiled:
-        present, sync = self.pipeline.likely if present is None else present, sync or situation.sync
-        key = present, sync, self._spans(situation, present, sync)[1]
+        key = self.pipeline.likely if present is None else present, sync or situation.sync
         if key not in self._compiled:
-            what = f"a backward pass of {self.pipeline.name}" + " under no_sync()" * (sync is Sync.KEEP)
-            traces = self._fused(self._specialised(present, sync), key[-1])
-            self._compiled[key] = self.pipeline.finishing(what, [self._backward], traces)
+            what = f"a backward pass of {self.pipeline.name}" + " under no_sync()" * (key[1] is Sync.KEEP)
+            self._compiled[key] = self.pipeline.finishing(what, [self._backward], self._specialised(*key))
         return self._compiled[key]
-
-    def final_timeline(self, situation: Situation, present: int | None) -> Timeline:
-        """Unlike `timeline`, after fusion."""
-        present = self.pipeline.likely if present is None else present
-        forward = self._fused(self._forward_traces, self._spans(situation, 0)[0])[-1]
-        spans = self._spans(situation, present)[1]
-        backward = self._fused(self._specialised(present, situation.sync), spans)[-1] if present else None
-        return Timeline(forward, backward, situation.sizes(), situation.resident, self.pipeline.scalars)
 
     def timeline(self, situation: Situation, present: int | None = None) -> Timeline:
         present = self.pipeline.likely if present is None else present
@@ -184,23 +188,6 @@ class Program:
             delivers = self.choices.is_fitted or self.pipeline.sharding is not None
             self._backward_traces[present, sync] = _run(traces, [*[deliver_gradients] * delivers, *self._passes])
         return self._backward_traces[present, sync]
-
-    def _spans(self, situation: Situation, present: int, sync: Sync | None = None) -> tuple[Spans, Spans]:
-        """The runs of ops to fuse, in each pass. Only a budget makes them depend on the situation."""
-        kernels, budget = self.pipeline.finishing.extensions.kernels, self.pipeline.finishing.budget
-        if kernels is None:
-            return (), ()
-        situation = dataclasses.replace(situation, sync=sync or situation.sync)
-        key = situation.sync if budget is None else situation, present
-        if key not in self._fusions:
-            if len(self._fusions) >= _MOST_SIZES:
-                self._fusions.clear()
-            self._fusions[key] = choose_spans(self.timeline(situation, present), kernels, budget)
-        return self._fusions[key]
-
-    def _fused(self, traces: list[TraceCtx], spans: Spans) -> list[TraceCtx]:
-        kernels = self.pipeline.finishing.extensions.kernels
-        return [*traces, fuse(traces[-1], spans, kernels)] if spans and kernels else traces
 
 
 def _run(traces: list[TraceCtx], passes: Iterable[Pass]) -> list[TraceCtx]:

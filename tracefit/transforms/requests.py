@@ -212,18 +212,21 @@ class ChunkedLoss(Request):
 class Fit(Request):
     """Choose the fastest plan whose peak stays within `budget`: bytes, or text such as "20GiB".
 
+    On a GPU the budget is by default all that the device can safely give, and ops are fused.
+
     `optimizer` is a class, or a function of the parameters, whose state and step must fit too. With `offload_to`, which
     is "cpu" or a folder, saved tensors may also move there.
     """
 
-    budget: int | float | str
+    budget: int | float | str | None = None
     _: KW_ONLY
     optimizer: Callable[..., torch.optim.Optimizer] | None = None
     offload_to: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         _check_place("offload_to", self.offload_to)
-        parse_bytes(self.budget)
+        if self.budget is not None:
+            parse_bytes(self.budget)
         if self.optimizer is not None and not callable(self.optimizer):
             raise TracefitError(
                 f"Fit's optimizer is a class such as torch.optim.AdamW, not a {type(self.optimizer).__name__}. "

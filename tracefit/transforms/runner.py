@@ -52,7 +52,7 @@ class Runner:
     def call(self, submodule: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with contextlib.ExitStack() as waiting:
             state, step, run = self._prepare(submodule, args, kwargs, waiting)
-            self.last, forward, stats = run, run.program.forward(run.situation), self._stats
+            self.last, forward, stats = run, run.program.forward, self._stats
             stats.last_traces, stats.last_computation = forward.traces, forward.function
             stats.last_backward_traces = run.program.backward(run.situation).traces if step.is_differentiable else []
         self.axis.share_generators(forward.draws)
@@ -85,14 +85,14 @@ class Runner:
                 level = plans.highest_level(situation)
             else:
                 run = Run(self._compiler, plans(situation), situation, None)
-                vote.claim = run.program.forward(situation).claim.extended(tensor=batch)
+                vote.claim = run.program.forward.claim.extended(tensor=batch)
         if isinstance(plans, Fitter):
             agreed = ranks.least(-1 if isinstance(level, NoPlan) else level)
             if agreed < 0:  # The budget to suggest is that of the rank that needs most.
                 raise TracefitError(max(each for each in ranks.from_all(level) if isinstance(each, NoPlan)).message)
             with ranks.together(_ADVICE) as vote:
                 run = Run(self._compiler, plans.program(situation, agreed), situation, plans)
-                vote.claim = run.program.forward(situation).claim
+                vote.claim = run.program.forward.claim
         return state, step, run
 
     def _sync(self, tensors: Sequence[torch.Tensor | None]) -> Sync:

@@ -12,9 +12,10 @@ from tracefit.capture.joint import Capture
 from tracefit.capture.signature import gaps
 from tracefit.compat import dtensor
 from tracefit.executors.gradients import can_add_in_place
+from tracefit.executors.rules.base import Sizes
+from tracefit.executors.rules.device import Device, profile_of
 from tracefit.executors.unsynced import Sync, any_kept, kept_for
-from tracefit.transforms.memory.costs import Sizes
-from tracefit.transforms.memory.optimizer import MakeOptimizer, optimizer_bytes
+from tracefit.transforms.memory.optimizer import MakeOptimizer, OptimizerCost, optimizer_cost
 from tracefit.transforms.memory.simulate import Resident
 from tracefit.transforms.tiers import Tiers
 
@@ -25,24 +26,34 @@ class Situation:
     device: torch.device
     resident: Resident
     sync: Sync
+    profile: Device = dataclasses.field(compare=False)
 
     def sizes(self) -> Sizes:
-        return Sizes(dict(self.symbols), self.device)
+        return Sizes(dict(self.symbols), self.profile)
 
 
-def optimizer_for(make: MakeOptimizer, parameters: Sequence[torch.Tensor], device: torch.device) -> tuple[int, int]:
+def optimizer_for(make: MakeOptimizer, parameters: Sequence[torch.Tensor], device: torch.device) -> OptimizerCost:
     shards = [dtensor.local(each) for each in parameters if each.requires_grad]
     shards = [each for each in shards if each.is_meta or each.device.type == device.type]
-    return optimizer_bytes(make, tuple((each.numel(), each.dim(), each.dtype) for each in shards), device.type)
+    return optimizer_cost(make, tuple((each.numel(), each.dim(), each.dtype) for each in shards), device.type)
 
 
 class Census:
-    """Counts what is there before a call. Calls that share a trace have the same weights at the same positions."""
+    """Counts what is there before a call. Calls that share a trace have the same weights at the same positions.
 
-    _step: int | None
+    With a `unit`, it also counts all other tensors on the GPU, in such steps that calls can share a plan.
+    """
 
-    def __init__(self, model: nn.Module, captured: Capture, optimizer: MakeOptimizer | None, tiers: Tiers) -> None:
-        tensors, self._tiers = captured.state.tensors, tiers
+    def __init__(
+        self,
+        model: nn.Module,
+        captured: Capture,
+        optimizer: MakeOptimizer | None,
+        tiers: Tiers,
+        profile: Device | None,
+        unit: int | None,
+    ) -> None:
+        tensors, self._tiers, self._unit = captured.state.tensors, tiers, unit
         position = {id(tensor): at for at, tensor in enumerate(tensors)}
         self._inputs = captured.positions()
         self._parameters = [position[id(each)] for each in model.parameters() if id(each) in position]
@@ -55,10 +66,11 @@ class Census:
 
         devices = (tiers.device_of(tensors[at]) for at in (*self._parameters, *self._buffers, *self._inputs))
         self._device = tiers.device if tiers.of_parameter else next(devices, torch.device("cpu"))
+        self.profile = profile or profile_of(self._device)
         self._weights = sum(self._size(tensors[at]) for at in self._parameters)
         stepped = [tensors[at] for at in (self._trained if isinstance(model, Function) else self._parameters)]
         stepped = [each for each in stepped if tiers.device_of(each).type == self._device.type]
-        self._state, self._step = (0, None) if optimizer is None else optimizer_for(optimizer, stepped, self._device)
+        self._step = None if optimizer is None else optimizer_for(optimizer, stepped, self._device)
 
     def situation(self, tensors: Sequence[torch.Tensor], symbols: Mapping[str, int], sync: Sync) -> Situation:
         """`tensors` are all that the call can reach."""
@@ -70,7 +82,7 @@ class Census:
             inputs=sum(size(tensors[at]) * (2 if gaps(tensors[at]) else 1) for at in self._given),
             gradients=sum(map(size, gradients)),
             accumulating=frozenset(at for at, each in enumerate(inputs if gradients else ()) if can_add_in_place(each)),
-            optimizer_state=self._state,
+            optimizer_state=self._step.state if self._step else 0,
             optimizer_step=None if sync is Sync.KEEP else self._step,
         )
         if any_kept(tensors):
@@ -79,11 +91,16 @@ class Census:
                 gradients=resident.gradients + sum(size(kept_for(tensors[at])) for at in self._parameters),
                 unsynced=tuple((at, size(kept_for(x))) for at, x in enumerate(inputs) if kept_for(x) is not None),
             )
-        return Situation(tuple(symbols.items()), self._device, resident, sync)
+        if self._unit is not None:
+            rest = torch.cuda.memory_allocated(self._device) - resident.weights - resident.gradients - resident.inputs
+            rest -= resident.optimizer_state * (rest >= 0.99 * resident.optimizer_state)  # If it has been made yet.
+            resident = dataclasses.replace(resident, others=max(1, -(-rest // self._unit)) * self._unit)
+        return Situation(tuple(symbols.items()), self._device, resident, sync, self.profile)
 
     def _size(self, tensor: torch.Tensor | None) -> int:
         if tensor is None or self._tiers.device_of(tensor).type != self._device.type:
             return 0
         if tensor.is_sparse:
             return tensor._values().nbytes + tensor._indices().nbytes
-        return 0 if self._tiers.maps(local := dtensor.local(tensor)) else local.nbytes
+        size = 0 if self._tiers.maps(local := dtensor.local(tensor)) else local.nbytes
+        return size if self.profile.type == "cpu" else -(-size // 512) * 512

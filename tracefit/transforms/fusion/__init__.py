@@ -1,1 +1,1 @@
-"""Giving runs of aten ops to the executors that `thunder.jit` was asked for."""
+"""Running several aten ops as one: which are grouped, what that makes cheap to recompute, and who compiles them."""

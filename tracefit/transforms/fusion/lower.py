@@ -128,12 +128,3 @@ SYMBOLS = frozenset(
     getattr(ltorch, name).id
     for name in (*_SAME, *_BINARY, "add", "sub", "pow", "where", "masked_fill", "to", "clone", "cat", "sum", "mean")
 )
-
-
-def laid_out(tensor: Any, strides: Sequence[int]) -> Any:
-    """Later ops, and the count of their memory, rely on the strides that the aten op would have given."""
-    order = sorted(range(len(strides)), key=strides.__getitem__, reverse=True)
-    if order == sorted(order):
-        return ltorch.contiguous(tensor)
-    back = sorted(range(len(order)), key=order.__getitem__)
-    return ltorch.permute(ltorch.contiguous(ltorch.permute(tensor, tuple(order))), tuple(back))

@@ -12,10 +12,21 @@ from tracefit.errors import TracefitError
 from tracefit.executors.channels import awaited
 from tracefit.executors.offload import ops as copies
 from tracefit.executors.offload.tier import Tier
+from tracefit.executors.rules.base import Sizes
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Cargo, Names, Tag, Tensor, Value, ops_of, origin_of, placed_like, rewritten, with_inputs
-from tracefit.transforms.memory.costs import Sizes
-from tracefit.transforms.memory.reuse import storages_of
+from tracefit.ir import (
+    Cargo,
+    Names,
+    Tag,
+    Tensor,
+    Value,
+    ops_of,
+    origin_of,
+    placed_like,
+    rewritten,
+    storages_of,
+    with_inputs,
+)
 
 SMALLEST = 2**16
 
@@ -65,7 +76,7 @@ class Movable:
         try:
             return sizes.bytes(self._tensors[name]) >= SMALLEST
         except TracefitError:  # Its size depends on data.
-            return self._tensors[name].torch_device.type == sizes.device.type
+            return self._tensors[name].torch_device.type == sizes.profile.type
 
 
 def offload_saved(joint: TraceCtx, tiers: Mapping[str, Tier], growth: float) -> TraceCtx:

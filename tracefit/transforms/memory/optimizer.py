@@ -1,7 +1,8 @@
-"""The memory of an optimizer, found by running it on a scale model of the parameters."""
+"""The memory and the work of an optimizer, found by running it on a scale model of the parameters."""
 
 import functools
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -12,19 +13,29 @@ from tracefit.executors.meter import Meter
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 Shard = tuple[int, int, torch.dtype]  # Its elements, dimensions and dtype.
 _ELEMENTS = 2**16
+_OPERAND_LAUNCHES = 0.1
+
+
+class OptimizerCost(NamedTuple):
+    """The bytes of its state, those that a step needs beyond that, those that it moves, and its work for the host."""
+
+    state: int = 0
+    scratch: int = 0
+    moved: int = 0
+    launches: float = 0
 
 
 @functools.lru_cache(maxsize=16)
-def optimizer_bytes(make: MakeOptimizer, shards: Sequence[Shard], device_type: str) -> tuple[int, int]:
-    """Of its state, and of what a step needs beyond that."""
+def optimizer_cost(make: MakeOptimizer, shards: Sequence[Shard], device_type: str) -> OptimizerCost:
     if not shards:
-        return 0, 0
+        return OptimizerCost()
     scale = -(-sum(count for count, _, _ in shards) // _ELEMENTS)
     small = {count: index + 2 + count // scale for index, count in enumerate(sorted({each[0] for each in shards}))}
     full = {size: count for count, size in small.items()}  # A tensor's size tells which parameter it is like.
 
     def full_size(tensor: torch.Tensor) -> int:
-        return tensor.itemsize * full.get(tensor.numel(), tensor.numel() * scale if tensor.dim() else 1)
+        size = tensor.itemsize * full.get(tensor.numel(), tensor.numel() * scale if tensor.dim() else 1)
+        return size if device_type == "cpu" else -(-size // 512) * 512
 
     try:
         with without_callers_hooks(), torch.inference_mode(False), torch.device("cpu"), torch.random.fork_rng([]):
@@ -37,8 +48,10 @@ def optimizer_bytes(make: MakeOptimizer, shards: Sequence[Shard], device_type: s
                     if device_type != "cpu" and group.get("foreach", False) is None and not group.get("fused"):
                         group["foreach"] = True
                 optimizer.step()
+                meter.moved = meter.ops = meter.operands = 0
                 optimizer.step()
-            return meter.now, meter.peak - meter.now
+            launches = meter.ops + _OPERAND_LAUNCHES * meter.operands
+            return OptimizerCost(meter.now, meter.peak - meter.now, meter.moved, launches)
     except Exception as error:  # It is the user's code.
         raise TracefitError(
             f"Planning cannot try out the optimizer ({type(error).__name__}: {error}). Pass a class, or a function of "

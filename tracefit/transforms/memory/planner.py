@@ -7,11 +7,12 @@ else is live at that time is read off the caller's exact simulation, which also 
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import networkx as nx
 import numpy
 
-from tracefit.transforms.memory.search import good_choices, with_offloads
+from tracefit.transforms.memory.search import good_choices, undominated, with_offloads
 from tracefit.transforms.memory.segment import Outcome, Segment, bits, segments_of
 
 # For the ops that run again and the storages that move: the exact peak of each segment's forward and backward, and of
@@ -24,8 +25,16 @@ _MOST_ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
+class OtherWay:
+    """The op runs in the way of this index, and not in its first."""
+
+    op: Any
+    index: int
+
+
+@dataclass(frozen=True)
 class Plan:
-    repeated: frozenset[Hashable]  # Ops, and the storages that are offloaded.
+    repeated: frozenset[Hashable]  # Ops, the storages that are offloaded, and each `OtherWay`.
     cost: float
     peak: int
 
@@ -56,6 +65,7 @@ class Planner:
                 for node in (
                     *(segment.forward[op] for op in bits(pick.repeated)),
                     *(segment.storages[x] for x in pick.moved),
+                    *(OtherWay(op, way) for op, way in segment.in_each_way[pick.way].ways.items() if way),
                 )
             )
             forward, backward, rest = simulate(repeated)
@@ -96,7 +106,8 @@ class Planner:
         weighed: dict[Hashable, list[Outcome]] = {}
         for segment, choices in zip(segments, self._choices, strict=True):
             if segment.key not in weighed:
-                own = [segment.evaluate(keep) for keep in (segment.free, *choices)]
+                own = [each.evaluate(keep) for each in segment.in_each_way for keep in (segment.free, *choices)]
+                own = undominated(own) if segment.ways else own
                 weighed[segment.key] = with_offloads(segment, own) if offloads else own
         return [weighed[segment.key] for segment in segments]
 

@@ -31,7 +31,7 @@ from tracefit.transforms.memory.regions import Node, choose_recomputed
 
 
 @dataclass(frozen=True)
-class Region:
+class Rematerialized:
     """Recompute what these modules make, apart from the results of the ops in `keep`."""
 
     modules: Collection[str]
@@ -41,7 +41,7 @@ class Region:
 class Values:
     """The forward values of a joint trace, and what `Rematerialize` and `FSDP` ask of them."""
 
-    def __init__(self, joint: TraceCtx, regions: Collection[Region]) -> None:
+    def __init__(self, joint: TraceCtx, regions: Collection[Rematerialized]) -> None:
         self._graph = _describe(joint, regions)
 
     def recomputed(
@@ -63,7 +63,7 @@ class Values:
         return pinned | dict.fromkeys(self.recomputed(), True)
 
 
-def _describe(joint: TraceCtx, regions: Collection[Region]) -> nx.DiGraph:
+def _describe(joint: TraceCtx, regions: Collection[Rematerialized]) -> nx.DiGraph:
     graph = nx.DiGraph()
     graph.add_nodes_from((arg.name for arg in joint.args), value=Node(pinned=True))
     for op in ops_of(joint):
@@ -87,7 +87,9 @@ def _describe(joint: TraceCtx, regions: Collection[Region]) -> nx.DiGraph:
     return graph
 
 
-def _outermost_selected(op: BoundSymbol, regions: Collection[Region]) -> tuple[Call | None, Collection[OpOverload]]:
+def _outermost_selected(
+    op: BoundSymbol, regions: Collection[Rematerialized]
+) -> tuple[Call | None, Collection[OpOverload]]:
     for call in origin_of(op).calls:
         for region in regions:
             if call.module in region.modules:

@@ -1,27 +1,22 @@
 """Writing an elementwise result over an input that nothing reads afterwards."""
 
+import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors.aten import WRITES_TO, overload_of, writing_operator
-from tracefit.ir import Tag, Tensor, ops_of, proxies_in, results_of, rewritten
+from tracefit.executors.aten import WRITES_TO, kind_of, overload_of, writing_operator
+from tracefit.executors.rules.base import Fusion
+from tracefit.executors.symbols import rules_of
+from tracefit.ir import Region, Tag, Tensor, normal, ops_of, proxies_in, results_of, rewritten, storages_of, tag_of
+from tracefit.transforms.fusion.fuser import Fuser
 
 aten = torch.ops.aten
-_FRESH = {aten.mm.default, aten.addmm.default, aten.bmm.default, *WRITES_TO}  # Their results are surely their own.
-
-
-def storages_of(ops: Iterable[BoundSymbol]) -> dict[str, str]:
-    """For each view, the value whose storage it shares."""
-    base: dict[str, str] = {}
-    for op in ops:
-        if Tag.VIEW in op.tags and isinstance(op.args[0], Tensor):
-            source: str = op.args[0].name
-            base.update((each.name, base.get(source, source)) for each in op.flat_proxy_outs)
-    return base
+_RESHAPES = (aten.view, aten._unsafe_view, aten.alias, aten.unsqueeze, aten.squeeze)
+_FRESH = {aten.mm.default, aten.bmm.default, aten._to_copy.default, *WRITES_TO}  # Their results are surely their own.
 
 
 def overwritable(op: BoundSymbol, base: dict[str, str], fresh: dict[str, Tensor]) -> list[Tensor]:
@@ -35,14 +30,36 @@ def overwritable(op: BoundSymbol, base: dict[str, str], fresh: dict[str, Tensor]
             is_whole = (
                 is_alike and math.prod(each.shape) == math.prod(fresh[storage].shape) and each.strides == result.strides
             )
-            if is_whole and storages.count(storage) == 1 and each.ndim:
+            is_factor = overload is aten.addmm.default and each is not op.args[0]
+            if is_whole and storages.count(storage) == 1 and each.ndim and not is_factor:
                 found.append(each)
     if overload in _FRESH:
         fresh[result.name] = result
     return found
 
 
-def reuse_buffers(trace: TraceCtx) -> TraceCtx:
+def _in_place(region: Region, dying: list[int]) -> tuple[tuple[int, int], ...]:
+    """Pairs of an output and one of these inputs. Each element must be read only where it is written."""
+    for op in region.ops:
+        if rules_of(op).fusion is not Fusion.ELEMENTWISE and kind_of(op) not in _RESHAPES:
+            return ()
+    count = max(math.prod(each.shape) for each in region.outputs)
+
+    def kind(tensor: Tensor) -> object:
+        is_whole = tensor.ndim and tensor.is_contiguous() and math.prod(tensor.shape) == count
+        return is_whole and (tensor.torch_dtype, normal(math.prod(tensor.sizes)))
+
+    pairs = []
+    for at, output in enumerate(region.outputs):
+        if (
+            source := next((x for x in dying if kind(output) and kind(region.inputs[x]) == kind(output)), None)
+        ) is not None:
+            dying.remove(source)
+            pairs.append((at, source))
+    return tuple(pairs)
+
+
+def reuse_buffers(trace: TraceCtx, fuser: Fuser | None = None) -> TraceCtx:
     """Only what the trace itself has made is overwritten, so a second backward pass still finds what was saved.
 
     y = mul(a, b)    ->    y = mul_into(b, a, b)
@@ -61,5 +78,16 @@ def reuse_buffers(trace: TraceCtx) -> TraceCtx:
         if dying:
             operator = writing_operator(overload_of(op))
             op = operator.bind((dying[0], *op.args), op.output, op.tags | {Tag.VIEW, Tag.OVERWRITES}, op.kwargs)
+        elif fuser is not None and fuser.keeps_in_registers and (region := tag_of(op, Region)):
+            read = [base.get(each.name, each.name) for each in region.inputs]
+            free = [
+                at
+                for at, (each, storage) in enumerate(zip(region.inputs, read, strict=True))
+                if storage in fresh and last[storage] == index and read.count(storage) == 1
+                if each.example_bytes == fresh[storage].example_bytes
+            ]
+            if overwrites := _in_place(region, free):
+                op = fuser.bind(dataclasses.replace(region, overwrites=overwrites), op.tags - {region})
+            fresh |= {each.name: each for each in region.outputs}
         new.append(op)
     return rewritten(trace, "tracefit's reuse_buffers", new)

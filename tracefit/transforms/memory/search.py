@@ -92,7 +92,12 @@ def with_offloads(segment: Segment, outcomes: list[Outcome]) -> list[Outcome]:
     found = list(outcomes)
     for each in outcomes:
         counts = {-(-len(each.movable) * part // _OFFLOAD_STEPS) for part in range(1, _OFFLOAD_STEPS + 1)} - {0}
-        found += (segment.evaluate(segment.free & ~each.repeated, each.movable[:count]) for count in sorted(counts))
+        evaluate = segment.in_each_way[each.way].evaluate
+        found += (evaluate(segment.free & ~each.repeated, each.movable[:count]) for count in sorted(counts))
+    return undominated(found)
+
+
+def undominated(found: list[Outcome]) -> list[Outcome]:
     front: list[Outcome] = []
     for new in sorted(found):
         if not any(dominates(old, new) for old in front):

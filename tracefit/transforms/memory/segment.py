@@ -5,11 +5,19 @@ node has its size under "bytes". If it can be offloaded it has the cost of that 
 it must be. Edges run from storages to the ops that read them, and from ops to what they make.
 """
 
-from collections.abc import Hashable, Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import networkx as nx
+
+
+class Way(NamedTuple):
+    """One way to run an op: what it costs more than the first, its scratch, and the bytes of its results."""
+
+    cost: float
+    scratch: int
+    results: Mapping[Hashable, int]
 
 
 @dataclass(frozen=True)
@@ -20,6 +28,7 @@ class Op:
     scratch: int = 0  # Bytes that it needs only while it runs.
     overwrites: tuple[Hashable, ...] = ()  # Inputs that can hold its result, if nothing reads them later.
     recomputed: bool | None = None  # None leaves the choice to the planner.
+    ways: tuple[Way, ...] = ()  # If it has several. The ops of one segment all take the way of the same index.
 
 
 class Outcome(NamedTuple):
@@ -31,6 +40,7 @@ class Outcome(NamedTuple):
     kept: int  # Those whose results are saved.
     moved: tuple[int, ...] = ()  # The saved storages that the planner sends to a tier.
     movable: tuple[int, ...] = ()  # Those that it could still send, in the order in which they are made.
+    way: int = 0
 
 
 class _Step(NamedTuple):
@@ -50,8 +60,14 @@ def bits(mask: int) -> Iterator[int]:
 class Segment:
     """Storages that other segments read are never made again: saving them is what ends a chain of recomputation."""
 
-    def __init__(self, graph: nx.DiGraph, nodes: Sequence[Hashable]) -> None:
+    def __init__(self, graph: nx.DiGraph, nodes: Sequence[Hashable], way: int = 0) -> None:
         ops: dict[Hashable, Op] = {node: graph.nodes[node]["op"] for node in nodes}
+        self.ways = {node: min(way, len(op.ways) - 1) for node, op in ops.items() if op.ways}
+        ways = {node: ops[node].ways[index] for node, index in self.ways.items()}
+        resized = {storage: size for each in ways.values() for storage, size in each.results.items()}
+        self._way, self._way_cost = way, sum(each.cost for each in ways.values())
+        count = 0 if way else max((len(op.ways) for op in ops.values()), default=0)
+        self.in_each_way = [self, *(Segment(graph, nodes, other) for other in range(1, count))]
         self.forward = [node for node in nodes if not ops[node].is_backward]
         number: dict[Hashable, int] = {}
 
@@ -59,13 +75,13 @@ class Segment:
             return tuple(number.setdefault(storage, len(number)) for storage in storages)
 
         def step(node: Hashable) -> _Step:
-            op = ops[node]
-            return _Step(numbered(graph.pred[node]), numbered(graph.succ[node]), op.scratch, numbered(op.overwrites))
+            scratch, overwrites = ways.get(node, ops[node]).scratch, ops[node].overwrites
+            return _Step(numbered(graph.pred[node]), numbered(graph.succ[node]), scratch, numbered(overwrites))
 
         self._forward = tuple(map(step, self.forward))
         forward_count = len(number)
         self._backward = tuple(step(node) for node in nodes if ops[node].is_backward)
-        self._bytes = tuple(graph.nodes[storage]["bytes"] for storage in number)
+        self._bytes = tuple(resized.get(storage, graph.nodes[storage]["bytes"]) for storage in number)
         self._costs = tuple(ops[node].cost for node in self.forward)
 
         self.storages = list(number)
@@ -129,7 +145,9 @@ class Segment:
         forward_peak = self._peak(self._forward, live | self._outputs)
         cost = sum(self._costs[index] for index in bits(repeated)) + sum(self._offload[each] for each in moved)
         movable = tuple(sorted(each for each in live if self._offload[each]))
-        return Outcome(cost, saved, forward_peak, backward_peak, repeated, kept, moved, movable)
+        return Outcome(
+            cost + self._way_cost, saved, forward_peak, backward_peak, repeated, kept, moved, movable, self._way
+        )
 
     def _peak(self, steps: Sequence[_Step], live: set[int]) -> int:
         """Walks back from what is `live` after the steps, and leaves in it what is live before them."""

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
@@ -17,13 +18,17 @@ from tracefit.executors.channels import Footprint
 from tracefit.executors.codegen import take
 from tracefit.executors.offload import ops as copies
 from tracefit.executors.offload.tier import Tier
-from tracefit.ir import Tag, Tensor, ops_of, origin_of, proxies_in, results_of, unfused
+from tracefit.executors.rules.base import Sizes, kernel_time
+from tracefit.executors.symbols import rules_of
+from tracefit.ir import Region, Tag, Tensor, ops_of, origin_of, proxies_in, results_of, tag_of
 from tracefit.transforms.memory.budget import unit_for
-from tracefit.transforms.memory.costs import Sizes, computes, copy_seconds, seconds
-from tracefit.transforms.memory.scratch import result_bytes, scratch_bytes
+from tracefit.transforms.memory.costs import computes, copy_seconds, scratch_bytes, time_of
+from tracefit.transforms.memory.optimizer import OptimizerCost
 
 _SLACK = 6144  # For scalars that torch wraps in tensors, the ranks' handshakes, and a generator's state in a replay.
 _MARGIN, _MARGIN_BYTES = 1.002, 2**14  # For the small buffers of kernels that no rule describes.
+_CALL_LAUNCHES = 100  # The guards, and the way into autograd's engine.
+_OPTIMIZER_EFFICIENCY = 0.8
 
 
 class Kind(Enum):
@@ -32,6 +37,7 @@ class Kind(Enum):
     OPTIMIZER = "optimizer"
     ACTIVATIONS = "activations"
     COMMUNICATION = "communication"
+    WORKSPACE = "workspace"
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,8 @@ class Resident:
     gradients: int = 0
     accumulating: frozenset[int] = frozenset()
     optimizer_state: int = 0
-    optimizer_step: int | None = None
+    optimizer_step: OptimizerCost | None = None
+    others: int = 0  # Tensors that are not the step's, where the budget is the whole device.
     unsynced: tuple[tuple[int, int], ...] = ()  # The inputs whose gradients are whole, each with its bytes.
 
 
@@ -79,6 +86,7 @@ class Timeline:
         for time, op in enumerate(self.forward_ops):
             self._run(op, time)
         outputs, saved = results_of(forward)
+        self._outputs = outputs
         self._use(proxies_in((outputs, saved)), count if backward else count - 1)
         self._use(proxies_in([outputs[index] for index in losses]), end)
         self._use([each for each in saved if not isinstance(each, Tensor)], end)  # A retained graph holds these.
@@ -91,11 +99,15 @@ class Timeline:
         self.gradient_bytes = sum(storage.bytes for storage in finished)
         for storage in finished:
             storage.kind, storage.last = Kind.GRADIENTS, end
-        self._add(resident.optimizer_step if backward and resident.optimizer_step else 0, Kind.OPTIMIZER, end)
+        self._add(resident.optimizer_step.scratch if backward and resident.optimizer_step else 0, Kind.OPTIMIZER, end)
 
+        ops = itertools.chain(self.forward_ops, self.backward_ops)
+        self._workspace = sizes.profile.workspace * any(rules_of(op).has_workspace for op in ops)
         self.live = self._over_time(self.storages, sum(self._at_rest().values()))
         self.peak = max(self.live)
-        self.need = math.ceil(self.peak * _MARGIN) + _MARGIN_BYTES + self.held_output_bytes  # The budget for it.
+        self.need = (
+            math.ceil(self.peak * _MARGIN) + _MARGIN_BYTES + self.held_output_bytes + resident.others
+        )  # Its budget.
 
     def _over_time(self, storages: Iterable[Storage], at_rest: int) -> list[int]:
         changes = [at_rest, *[0] * (len(self.forward_ops) + len(self.backward_ops) + 1)]
@@ -108,9 +120,6 @@ class Timeline:
         """The parts of `live`."""
         at_rest = self._at_rest()
         return {x: self._over_time((each for each in self.storages if each.kind is x), at_rest.get(x, 0)) for x in Kind}
-
-    def highest_peak_within(self, budget: int) -> int:
-        return math.floor((budget - _MARGIN_BYTES - self.held_output_bytes) / _MARGIN)
 
     def at_peak(self) -> tuple[str, dict[Kind, int]]:
         """When it is, and what fills it."""
@@ -131,9 +140,27 @@ class Timeline:
 
     def extra_seconds(self) -> float:
         """What recomputing and offloading add, by the device's profile."""
-        again = (op for op in unfused(self.backward_ops) if Tag.RECOMPUTED in op.tags and computes(op))
-        copying = (copy_seconds(size, tier, self.sizes.device) for tier, size in self.offloaded)
-        return sum(seconds(op, self.sizes) for op in again) + sum(copying)
+        again = (op for op in self.backward_ops if Tag.RECOMPUTED in op.tags and computes(op))
+        return sum(time_of(op, self.sizes).seconds for op in again) + self.copy_seconds()
+
+    def copy_seconds(self) -> float:
+        return sum(copy_seconds(size, tier, self.sizes.profile) for tier, size in self.offloaded)
+
+    def seconds(self) -> tuple[float, float]:
+        """Until both passes are done, and until the optimizer is. A kernel waits for the host and for the device."""
+        profile, host, device, ends = self.sizes.profile, _CALL_LAUNCHES / self.sizes.profile.launches, 0.0, []
+        step = self._resident.optimizer_step if self.backward_ops else None
+        stepping = [kernel_time(profile, step.moved / _OPTIMIZER_EFFICIENCY, 0, step.launches)] if step else []
+        for times in ((time_of(op, self.sizes) for op in (*self.forward_ops, *self.backward_ops)), stepping):
+            for each in times:
+                host += each.host
+                device = max(device, host) + each.device
+            ends.append(device)
+        return ends[0], ends[1]
+
+    def held_bytes(self, outputs: Collection[int]) -> int:
+        """Of the outputs with these indices."""
+        return sum(each.bytes for each in self._distinct([self._outputs[index] for index in outputs]))
 
     def _at_rest(self) -> dict[Kind, int]:
         resident = self._resident
@@ -142,6 +169,7 @@ class Timeline:
             Kind.GRADIENTS: resident.gradients - sum(size for _, size in resident.unsynced),
             Kind.OPTIMIZER: resident.optimizer_state,
             Kind.ACTIVATIONS: resident.inputs + _SLACK,
+            Kind.WORKSPACE: self._workspace,
         }
 
     def _distinct(self, tree: object) -> list[Storage]:
@@ -180,10 +208,14 @@ class Timeline:
                 whole = self._of[op.output.name] = self._unsynced[op.args[2]]
                 whole.last = time
         else:
-            for result in results:
-                if not (op.sym is take.symbol and op.args[0].name == "saved"):
+            region = tag_of(op, Region)
+            targets = {at: region.inputs[source] for at, source in region.overwrites} if region else {}
+            for at, result in enumerate(results):
+                if at in targets:
+                    self._alias([result], targets[at])
+                elif not (op.sym is take.symbol and op.args[0].name == "saved"):
                     is_tensor = isinstance(result, Tensor)
-                    size = result_bytes(op, result, sizes) if is_tensor else rng.state_bytes(op, sizes.device)
+                    size = rules_of(op).result_bytes(op, result, sizes) if is_tensor else rng.state_bytes(op, sizes)
                     storage = self._of[result.name] = self._add(size, Kind.ACTIVATIONS, time)
                     storage.tensor = result if is_tensor else None
             if scratch := scratch_bytes(op, sizes):
@@ -199,7 +231,7 @@ class Timeline:
             result, beside, holds_input = Footprint(self._away[op.args[0].name])
         elif op.sym is copies.fetch.symbol:
             result, beside, holds_input = Footprint(
-                self.sizes.bytes(op.args[0].changed("fetched", device=self.sizes.device))
+                self.sizes.bytes(op.args[0].changed("fetched", device=torch.device(self.sizes.profile.type)))
             )
         elif op.sym in (parallel.all_reduce_sum.symbol, parallel.redistribute.symbol):
             result, beside, holds_input = parallel.footprint(op, self.sizes.bytes(op.args[0]))

@@ -1,11 +1,8 @@
-"""From a run of aten ops to one op, by way of a small trace in Thunder's symbols that its executors work on.
-
-Runs that differ only in their names share a kernel, so a model's repeated blocks are compiled once.
-"""
+"""Regions for Thunder's executors, such as nvFuser, by way of a small trace in Thunder's symbols."""
 
 import os
 import re
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import thunder
@@ -15,22 +12,28 @@ from thunder.core.codeutils import SigInfo
 from thunder.core.compile_data import compile_data_and_stats
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.proxies import TensorProxy
-from thunder.core.symbol import BoundSymbol
+from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx, tracectx
 from thunder.executors.passes import del_last_used, transform_for_execution
 from thunder.executors.torch_compile import TorchCompileExecutor
 from thunder.extend import Executor, FusionExecutor
 
 from tracefit.errors import TracefitError, listing
-from tracefit.executors.aten import pure_form
+from tracefit.executors.aten import overload_of
+from tracefit.executors.rules.base import Rules, tensors_of
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Tag, Tensor, must_run, substitute
+from tracefit.ir import Region, substitute
 from tracefit.progress import compiling, stage
-from tracefit.transforms.fusion.lower import RULES, SYMBOLS, laid_out
+from tracefit.transforms.fusion.fuser import Fuser, fused_time, memory_order, region_of, unfused_bytes
+from tracefit.transforms.fusion.lower import RULES, SYMBOLS
+
+# An executor does not say what it stores.
+_RULES = Rules(fused_time, lambda op, sizes: unfused_bytes(region_of(op), sizes))
 
 
-class Kernels:
+class Executors(Fuser):
     def __init__(self, executors: Sequence[Executor]) -> None:
+        super().__init__()
         for each in executors:
             ids = () if isinstance(each, FusionExecutor) else each.implmap
             if others := [str(x) for x in ids if x not in SYMBOLS and not isinstance(x, prims.PrimIDs)]:
@@ -44,55 +47,40 @@ class Kernels:
                     "Leave it out."
                 )
         self._executors = executors
+        self._fuses = any(isinstance(each, FusionExecutor) for each in executors)
         self.least_ops = 2 if all(isinstance(each, FusionExecutor) for each in executors) else 1
         # The others work on primitives, whose arguments hold sizes.
         self._takes_symbols = all(isinstance(each, TorchCompileExecutor) for each in executors)
-        self._lowers: dict[Hashable, bool] = {}
-        self._made: dict[Hashable, Operator | None] = {}
+        self._takes: dict[Hashable, bool] = {}
 
     def __str__(self) -> str:
         return listing([str(each.name) for each in self._executors])
 
     def takes(self, op: BoundSymbol) -> bool:
-        tensors = *op.flat_proxy_args, op.output
-        if pure_form(op)[0] not in RULES or must_run(op) or Tag.EXACT in op.tags:
+        inputs = tensors_of(op)
+        if overload_of(op) not in RULES or len(inputs) < len(op.flat_proxy_args) or not super().takes(op):
             return False
-        if not all(
-            isinstance(x, Tensor) and x.torch_device == op.output.torch_device and 0 not in x.shape for x in tensors
-        ):
+        if not (self._takes_symbols or all(isinstance(size, int) for x in (*inputs, op.output) for size in x.sizes)):
             return False
-        if any(
-            x.torch_dtype.is_complex or (x.torch_dtype.is_floating_point and x.torch_dtype.itemsize < 2)
-            for x in tensors
-        ):
-            return False
-        if any(isinstance(each, torch.Tensor) for each in op.flat_args):  # A constant.
-            return False
-        if not (self._takes_symbols or all(isinstance(size, int) for each in tensors for size in each.sizes)):
-            return False
-        inputs = _inputs_of([op])
-        if (key := _signature([op], inputs, [])) not in self._lowers:
-            self._lowers[key] = _lowered([op], inputs, []) is not None
-        return self._lowers[key]
+        alone = Region((), [*{each.name: each for each in inputs}.values()], [op], [op.output])
+        if alone.signature not in self._takes:
+            trace = _lowered(alone)
+            self._takes[alone.signature] = trace is not None and (self._fuses or bool(self._claimed(trace)[1]))
+        return self._takes[alone.signature]
 
-    def bind(self, ops: Sequence[BoundSymbol], outputs: Sequence[Tensor], tags: Iterable[object]) -> BoundSymbol | None:
-        """None if no executor wants any of the ops."""
-        inputs = _inputs_of(ops)
-        if (key := _signature(ops, inputs, outputs)) not in self._made:
-            self._made[key] = self._make(_lowered(ops, inputs, outputs))
-        operator = self._made[key]
-        return None if operator is None else operator.bind(inputs, tuple(outputs), tags)
+    def _define(self, region: Region, number: int) -> Operator:
+        trace, taken = self._claimed(_lowered(region))
+        name = re.sub(r"\d+$|\W", "", taken[0].name if taken else "region") + str(number)
+        kernel = _Kernel(name, trace.python_callable(include_decorators=False))
+        return Operator(name, kernel, rules=_RULES, compiled=taken[0].executor if taken else None)
 
-    def _make(self, trace: TraceCtx) -> Operator | None:
+    def _claimed(self, trace: TraceCtx) -> tuple[TraceCtx, list[Symbol]]:
+        """The trace that will run, and the executors' own symbols in it."""
         jitted = thunder.jit(lambda: None, executors=self._executors)  # Executors read their options from its data.
         data = thunder.compile_data(jitted)
         with compile_data_and_stats(data, thunder.compile_stats(jitted)):
             trace = del_last_used(transform_for_execution(trace, data.executors_list))
-        taken = [op.sym for op in trace.bound_symbols if op.sym.executor in self._executors]
-        if not taken:
-            return None
-        name = re.sub(r"\d+$|\W", "", taken[0].name) + str(sum(each is not None for each in self._made.values()))
-        return Operator(name, _Kernel(name, trace.python_callable(include_decorators=False)), stands_for=taken[0])
+        return trace, [op.sym for op in trace.bound_symbols if op.sym.executor in self._executors]
 
 
 class _Kernel:
@@ -101,7 +89,8 @@ class _Kernel:
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name, self._function, self._is_new = name, function, True
 
-    def __call__(self, *inputs: torch.Tensor) -> Any:
+    def __call__(self, *args: Any) -> Any:
+        inputs = [each for each in args if isinstance(each, torch.Tensor)]
         if not self._is_new:
             return self._function(*inputs)
         self._is_new = False
@@ -109,21 +98,9 @@ class _Kernel:
             return self._function(*inputs)
 
 
-def _inputs_of(ops: Sequence[BoundSymbol]) -> list[Tensor]:
-    made = {op.output.name for op in ops}
-    return list({each.name: each for op in ops for each in op.flat_proxy_args if each.name not in made}.values())
-
-
-def _signature(ops: Sequence[BoundSymbol], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Hashable:
-    tensors = [*inputs, *(op.output for op in ops)]
-    places = {each.name: {"tensor": at} for at, each in enumerate(tensors)}
-    calls = [substitute(pure_form(op), places) for op in ops], substitute(list(outputs), places)
-    return repr(calls), *((each.sizes, each.strides, each.torch_dtype, each.torch_device) for each in tensors)
-
-
-def _lowered(ops: Sequence[BoundSymbol], inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Any:
+def _lowered(region: Region) -> Any:
     """The trace, or None if Thunder's symbols do not give the shapes and dtypes that aten's did."""
-    trace = TraceCtx()
+    trace, inputs, ops, outputs = TraceCtx(), region.inputs, region.ops, region.outputs
     with tracectx(trace), langctx(Languages.TORCH):
         values = {each.name: TensorProxy(shape=each.shape, dtype=each.dtype, device=each.device) for each in inputs}
         trace.args, trace.kwargs = tuple(values.values()), {}
@@ -131,12 +108,18 @@ def _lowered(ops: Sequence[BoundSymbol], inputs: Sequence[Tensor], outputs: Sequ
         for each in trace.args:
             prims.unpack_trivial(each, name=each.name)
         for op in ops:
-            overload, args, kwargs = substitute(pure_form(op), values)
+            overload, args, kwargs = substitute((overload_of(op), op.args, op.kwargs), values)
             try:
                 result = values[op.output.name] = RULES[overload](*args, **kwargs)
             except (RuntimeError, NotImplementedError, ValueError, TypeError):  # Thunder covers fewer cases than torch.
                 return None
             if result is None or (tuple(result.shape), result.dtype) != (tuple(op.output.shape), op.output.dtype):
                 return None
-        prims.python_return(tuple(laid_out(values[each.name], each.strides) for each in outputs))
+        prims.python_return(tuple(_laid_out(values[each.name], memory_order(each)) for each in outputs))
     return trace
+
+
+def _laid_out(tensor: Any, order: list[int]) -> Any:
+    if order == sorted(order):
+        return tensor.contiguous()
+    return tensor.permute(order).contiguous().permute(sorted(range(len(order)), key=order.__getitem__))

@@ -1,0 +1,133 @@
+"""What an op's rules are made of, and the rules of an op that only reads its inputs and writes its results."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import Enum
+from typing import Any, NamedTuple
+
+import torch
+from thunder.core.symbol import BoundSymbol
+
+from tracefit.errors import TracefitError
+from tracefit.executors.rules.device import Device
+from tracefit.ir import Size, Tensor
+
+
+class Sizes:
+    """A trace's sizes in one call, and the profile of the device that it runs on. Only tensors there have bytes."""
+
+    def __init__(self, symbols: Mapping[str, int], profile: Device) -> None:
+        self.symbols, self.profile, self.is_cpu = symbols, profile, profile.type == "cpu"
+        self._values: dict[Size, int] = {}
+
+    def shape(self, tensor: Tensor) -> list[int]:
+        return [size if isinstance(size, int) else self._value(size) for size in tensor.sizes]
+
+    def elements(self, tensor: Tensor) -> int:
+        return math.prod(self.shape(tensor))
+
+    def bytes(self, value: Any) -> int:
+        if not isinstance(value, Tensor) or value.torch_device.type != self.profile.type:
+            return 0
+        return self.rounded(self.elements(value) * value.torch_dtype.itemsize)
+
+    def rounded(self, size: int) -> int:
+        """As the device's allocator rounds."""
+        return size if self.is_cpu else -(-size // 512) * 512
+
+    def _value(self, size: Any) -> int:
+        if size not in self._values:
+            if any(each.name not in self.symbols for each in size.free_symbols):
+                raise TracefitError(
+                    "The model makes a tensor whose size depends on data and has no known bound, so its peak cannot be "
+                    "predicted. Bound that size with torch._check, or use Rematerialize without Fit."
+                )
+            self._values[size] = max(0, int(size.subs({each: self.symbols[each.name] for each in size.free_symbols})))
+        return self._values[size]
+
+
+class Time(NamedTuple):
+    """The seconds that an op keeps the device busy, and those that the host takes to start it. On a CPU it is one."""
+
+    device: float
+    host: float
+
+    @property
+    def seconds(self) -> float:
+        return max(self)
+
+    def then(self, other: "Time", times: float = 1) -> "Time":
+        return Time(self.device + times * other.device, self.host + times * other.host)
+
+
+def kernel_time(profile: Device, moved: float, computing: float = 0, launches: float = 1) -> Time:
+    """For a kernel that moves so many bytes, and computes for so many seconds. A GPU does both at once."""
+    host, moving = launches / profile.launches, moved / profile.memory_bandwidth
+    if profile.type == "cpu":
+        return Time(host + moving + computing, 0)
+    return Time(profile.latency + max(moving, computing), host)
+
+
+def rate_for(dtype: torch.dtype, profile: Device) -> float:
+    return profile.half_flops if dtype.itemsize < 4 else profile.flops
+
+
+def tensors_of(op: BoundSymbol) -> list[Tensor]:
+    return [each for each in op.flat_proxy_args if isinstance(each, Tensor)]
+
+
+def moved_bytes(op: BoundSymbol, sizes: Sizes) -> int:
+    return sum(map(stored_bytes(sizes), (*op.flat_proxy_args, *op.flat_proxy_outs)))
+
+
+def stored_bytes(sizes: Sizes) -> Callable[[Any], int]:
+    """An expanded tensor is read only once."""
+
+    def count(value: Any) -> int:
+        if not (size := sizes.bytes(value)) or 0 not in value.strides:
+            return size
+        return size // math.prod(x for x, stride in zip(sizes.shape(value), value.strides, strict=True) if not stride)
+
+    return count
+
+
+def plain_time(op: BoundSymbol, sizes: Sizes) -> Time:
+    return kernel_time(sizes.profile, moved_bytes(op, sizes))
+
+
+def no_bytes(op: BoundSymbol, sizes: Sizes) -> int:
+    return 0
+
+
+def declared_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
+    return sizes.bytes(result)
+
+
+class Fusion(Enum):
+    VIEW = "gives other indices to the same elements"
+    ELEMENTWISE = "computes each element from those at the same place"
+    MOVING = "copies elements to other places"
+    ROWWISE = "computes each element from its row"
+    REDUCING = "sums over dimensions"
+
+
+@dataclass(frozen=True)
+class Rules:
+    """`scratch` is what a kernel allocates and frees again before it returns. Without a `fusion`, it is never fused."""
+
+    time: Callable[[BoundSymbol, Sizes], Time] = plain_time
+    scratch: Callable[[BoundSymbol, Sizes], int] = no_bytes
+    result_bytes: Callable[[BoundSymbol, Tensor, Sizes], int] = declared_bytes
+    fusion: Fusion | None = None
+    has_workspace: bool = False  # It calls the library of products.
+
+    def through(self, original: Callable[[BoundSymbol], BoundSymbol]) -> "Rules":
+        """For an op that runs the kernel of `original(op)`."""
+        return dataclasses.replace(
+            self,
+            time=lambda op, sizes: self.time(original(op), sizes),
+            scratch=lambda op, sizes: self.scratch(original(op), sizes),
+            fusion=None,
+        )

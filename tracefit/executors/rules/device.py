@@ -1,0 +1,108 @@
+"""The profile of a device, which serves both the planner and the report. It is fixed, and never read off a clock."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class Device:
+    """Rates are what a step achieves in a second."""
+
+    name: str
+    type: str
+    memory: int | None
+    flops: float
+    half_flops: float
+    memory_bandwidth: float
+    network_bandwidth: float
+    host_bandwidth: float  # Of copies to or from the host's memory.
+    disk_bandwidth: float
+    draws: float
+    launches: float  # The kernels that the host can start.
+    latency: float  # The seconds that the smallest kernel takes on the device.
+    workspace: int  # The bytes that the library of products keeps, once both passes have used it.
+    # Ranks must agree on these three, so they depend on the type alone.
+    bucket: int  # The most bytes of small tensors that share a collective.
+    window: int  # The bytes of gathers, and of reductions, to keep in flight.
+    copy_window: int  # The same for copies to and from a tier.
+
+
+_ONE_CORE = Device(
+    "cpu",
+    "cpu",
+    memory=None,
+    flops=4e10,
+    half_flops=4e10,
+    memory_bandwidth=1e10,
+    network_bandwidth=1e9,
+    host_bandwidth=1e10,
+    disk_bandwidth=2e9,
+    draws=1e8,
+    launches=1e5,
+    latency=0,
+    workspace=0,
+    bucket=2**19,
+    window=2**22,
+    copy_window=2**23,
+)
+_H100 = Device(
+    "h100",
+    "cuda",
+    memory=79 * 2**30,
+    flops=5.1e13,
+    half_flops=7.35e14,
+    memory_bandwidth=3e12,
+    network_bandwidth=0.7 * 450e9,
+    host_bandwidth=5e10,
+    disk_bandwidth=3e9,
+    draws=2e11,
+    launches=6e4,
+    latency=2.5e-6,
+    workspace=2 * 33 * 2**20,
+    bucket=2**24,
+    window=2**28,
+    copy_window=2**29,
+)
+
+
+def _scaled(name: str, gibibytes: int, tflops: float, half_tflops: float, memory_gbs: int, network_gbs: int) -> Device:
+    """A GPU that reaches the same shares of its maker's dense peak rates as an H100 does, on PCIe 4."""
+    return dataclasses.replace(
+        _H100,
+        name=name,
+        memory=gibibytes * 2**30,
+        flops=_H100.flops * tflops / 67,
+        half_flops=_H100.half_flops * half_tflops / 989,
+        memory_bandwidth=_H100.memory_bandwidth * memory_gbs / 3350,
+        network_bandwidth=_H100.network_bandwidth * network_gbs / 450,
+        host_bandwidth=_H100.host_bandwidth / 2,
+        workspace=2 * 10 * 2**20,
+    )
+
+
+# The network is one direction of NVLink, or else of PCIe. Between machines it is slower.
+NAMED = {
+    each.name: each
+    for each in (
+        _ONE_CORE,
+        dataclasses.replace(_H100, name="cuda", memory=None),
+        _scaled("a100-40gb", 40, 19.5, 312, 1555, 300),
+        _scaled("a100-80gb", 80, 19.5, 312, 2039, 300),
+        _H100,
+        dataclasses.replace(_H100, name="h200", memory=140 * 2**30, memory_bandwidth=4.3e12),
+        _scaled("l40s", 45, 91.6, 362, 864, 32),
+        _scaled("rtx4090", 24, 82.6, 165, 1008, 32),
+    )
+}
+
+
+def profile_of(device: torch.device) -> Device:
+    """For a device of this machine. A GPU without a profile of its own counts as having an H100's rates."""
+    if device.type != "cuda":
+        return NAMED["cpu" if device.type == "cpu" else "cuda"]
+    properties = torch.cuda.get_device_properties(device)
+    model = properties.name.lower().replace(" ", "")
+    known = [each for each in NAMED.values() if each.memory and each.name.partition("-")[0] in model]
+    return min(known, key=lambda each: abs((each.memory or 0) - properties.total_memory), default=NAMED["cuda"])

@@ -1,0 +1,118 @@
+"""The rules of matrix products, of attention, and of recurrent layers."""
+
+import functools
+
+import torch
+from thunder.core.symbol import BoundSymbol
+from torch._ops import OpOverload
+
+from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time, moved_bytes, rate_for, tensors_of
+from tracefit.executors.rules.device import Device
+from tracefit.ir import Tensor
+
+_PRODUCT_LAUNCHES, _ATTENTION_LAUNCHES = 1.5, 7
+_UNALIGNED = 6  # How many times as long a GPU's half-precision product takes if its rows are not multiples of 16 bytes.
+
+
+def product_time(profile: Device, flops: float, moved: float, dtype: torch.dtype, is_aligned: bool = True) -> Time:
+    slowdown = 1 if is_aligned or profile.type == "cpu" or dtype.itemsize > 2 else _UNALIGNED
+    computing = slowdown * flops / rate_for(dtype, profile) + profile.latency
+    return kernel_time(profile, moved, computing, _PRODUCT_LAUNCHES if profile.type != "cpu" else 1)
+
+
+def _time(op: BoundSymbol, sizes: Sizes, left: int) -> Time:
+    factors = [each for each in op.args[left : left + 2] if isinstance(each, Tensor)]
+    depth = sizes.shape(factors[0])[-1 if factors[0] is op.args[left] else -2] if factors else 1
+    is_aligned = all(sizes.shape(x)[-1 if x.strides[-1] == 1 else -2] % 8 == 0 for x in (*factors, op.output))
+    flops = 2 * sizes.elements(op.output) * depth
+    if len(factors) == 2 and factors[0].ndim == factors[1].ndim < op.output.ndim:  # Each group has a part of the depth.
+        flops //= max(1, sizes.shape(op.output)[0])
+    return product_time(sizes.profile, flops, moved_bytes(op, sizes), op.output.torch_dtype, is_aligned)
+
+
+def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
+    return sum(sizes.bytes(each) for each in tensors_of(op) if each.ndim == 2 and not each.is_matrix())
+
+
+def _grouped_scratch(op: BoundSymbol, sizes: Sizes) -> int:
+    """A GPU's kernel gets a table with an entry for each group."""
+    groups = max(sizes.shape(each)[0] for each in (*tensors_of(op), op.output) if each.ndim != 2)
+    return _scratch(op, sizes) + (not sizes.is_cpu) * (2**10 * groups + 2**16)
+
+
+def attention_rules(overload: OpOverload, is_backward: bool) -> Rules:
+    names = [each.name for each in overload._schema.arguments]
+
+    def time(op: BoundSymbol, sizes: Sizes) -> Time:
+        query, key = op.args[is_backward : is_backward + 2]
+        flops = (10.0 if is_backward else 4) * sizes.elements(query) * sizes.shape(key)[-2]
+        if sizes.is_cpu:
+            return kernel_time(sizes.profile, moved_bytes(op, sizes), flops / sizes.profile.flops)
+        flops /= 1 + bool((dict(zip(names, op.args, strict=False)) | op.kwargs).get("is_causal"))
+        # The share of the products' rate. Narrow heads leave the exponentials more of the time.
+        is_wide = sizes.shape(query)[-1] >= 128 and query.torch_dtype.itemsize < 4
+        share = (0.64 if is_backward else 0.76) if is_wide else (0.48 if is_backward else 0.55)
+        computing = flops / share / rate_for(query.torch_dtype, sizes.profile)
+        summing = _gpu_attention_scratch(op, sizes) / sizes.profile.memory_bandwidth if is_backward else 0
+        return kernel_time(sizes.profile, moved_bytes(op, sizes), computing + summing, _ATTENTION_LAUNCHES)
+
+    def scratch(op: BoundSymbol, sizes: Sizes) -> int:
+        if sizes.is_cpu:
+            return _cpu_attention_scratch(op, sizes, is_backward)
+        return _gpu_attention_scratch(op, sizes) if is_backward else 2**10
+
+    return Rules(time, scratch)
+
+
+def _gpu_attention_scratch(op: BoundSymbol, sizes: Sizes) -> int:
+    """Backward sums the queries' gradient in float32. Grouped keys and values get one for each head of the queries."""
+    gradient, query, key, value = op.args[:4]
+    (*outer, rows, width), columns = sizes.shape(query), sizes.shape(key)[-2]
+    heads = sizes.elements(query) // max(1, rows * width)
+    summed = heads * -(-rows // 128) * 128 * (4 * -(-width // 32) * 32 + 12)
+    is_grouped = outer != sizes.shape(key)[:-2]
+    repeated = is_grouped * heads * columns * (width + sizes.shape(value)[-1]) * key.torch_dtype.itemsize
+    result = next((each for each in op.args[4:6] if getattr(each, "sizes", None) == gradient.sizes), gradient)
+    is_copied = any(n > 1 and x != y for n, x, y in zip(result.shape, gradient.strides, result.strides, strict=True))
+    return summed + repeated + is_copied * sizes.bytes(gradient) + 2**11
+
+
+def _cpu_attention_scratch(op: BoundSymbol, sizes: Sizes, is_backward: bool) -> int:
+    gradient, (query, key) = op.args[0], op.args[is_backward : is_backward + 2]
+    (*_, rows, width), columns = sizes.shape(query), sizes.shape(key)[-2]
+    tile = min(rows, 256 if rows >= 768 else 64 if rows >= 192 else 32)
+    per_thread = 4 * tile * (min(columns, 512) * (1 + is_backward) + width + 2)
+    is_copied = (
+        is_backward and gradient.ndim == 4 and gradient.strides[1] != gradient.shape[3] and gradient.shape[1] > 1
+    )
+    return torch.get_num_threads() * per_thread + is_copied * sizes.bytes(query)
+
+
+def unknown_time(op: BoundSymbol, sizes: Sizes) -> Time:
+    """Another library's op, or a recurrent layer, may be as costly as a large product."""
+    result = next((each for each in op.flat_proxy_outs if isinstance(each, Tensor)), None)
+    computing = 0 if result is None else 2000 * sizes.elements(result) / rate_for(result.torch_dtype, sizes.profile)
+    return kernel_time(sizes.profile, moved_bytes(op, sizes), computing)
+
+
+def _lstm_scratch(op: BoundSymbol, sizes: Sizes) -> int:
+    tensors = tensors_of(op)
+    return 2 * sum(map(sizes.bytes, tensors)) + 13 * max(map(sizes.bytes, (tensors[0], op.flat_proxy_outs[0])))
+
+
+def _lstm_result_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
+    """The trace shows the last result of oneDNN's LSTM as empty. It holds the gates and states of every time step."""
+    if result is not op.output[3]:
+        return sizes.bytes(result)
+    steps, batch, width = sizes.shape(op.args[0])
+    return 18 * 4 * (steps + 1) * batch * (max(width, sizes.shape(op.output[0])[2]) + 16) + 2**15
+
+
+RULES = {
+    "mm bmm": Rules(functools.partial(_time, left=0), _scratch, has_workspace=True),
+    "addmm baddbmm": Rules(functools.partial(_time, left=1), _scratch, has_workspace=True),
+    "_grouped_mm": Rules(functools.partial(_time, left=0), _grouped_scratch, has_workspace=True),
+    "mkldnn_rnn_layer": Rules(unknown_time, _lstm_scratch, _lstm_result_bytes),
+    "mkldnn_rnn_layer_backward": Rules(unknown_time, _lstm_scratch),
+}
+ATTENTION = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")

@@ -1,0 +1,71 @@
+"""What tracefit's traces are made of.
+
+Traces are functional and in single-assignment form. A pass may rely on an op's inputs and outputs, and on its tags.
+"""
+
+from tracefit.compat.bound import proxies_in
+from tracefit.ir.proxies import Size, Tensor, Value, contiguous_strides, normal
+from tracefit.ir.region import Region, unfused
+from tracefit.ir.tags import (
+    Call,
+    Cargo,
+    Origin,
+    Random,
+    Reach,
+    Scratch,
+    Tag,
+    is_view,
+    must_run,
+    origin_of,
+    placed_like,
+    tag_of,
+)
+from tracefit.ir.traces import (
+    Names,
+    in_order,
+    make_trace,
+    map_proxies,
+    needed_for,
+    ops_of,
+    producers,
+    results_of,
+    rewritten,
+    storages_of,
+    substitute,
+    with_inputs,
+)
+
+__all__ = [
+    "Call",
+    "Cargo",
+    "Names",
+    "Origin",
+    "Random",
+    "Reach",
+    "Region",
+    "Scratch",
+    "Size",
+    "Tag",
+    "Tensor",
+    "Value",
+    "contiguous_strides",
+    "in_order",
+    "is_view",
+    "make_trace",
+    "map_proxies",
+    "must_run",
+    "needed_for",
+    "normal",
+    "ops_of",
+    "origin_of",
+    "placed_like",
+    "producers",
+    "proxies_in",
+    "results_of",
+    "rewritten",
+    "storages_of",
+    "substitute",
+    "tag_of",
+    "unfused",
+    "with_inputs",
+]

@@ -1,0 +1,43 @@
+"""An op that holds a sub-trace."""
+
+import functools
+from collections.abc import Hashable, Iterable, Sequence
+from dataclasses import dataclass
+
+from thunder.core.symbol import BoundSymbol
+
+from tracefit.ir.proxies import Tensor, Value
+from tracefit.ir.tags import tag_of
+from tracefit.ir.traces import map_proxies
+
+
+@dataclass(frozen=True, eq=False)
+class Region:
+    """The tag of an op that does the work of `ops`. Its arguments are the `symbols`, and then the `inputs`.
+
+    Only the `outputs` leave it, so other regions may define the same names inside. Each pair in `overwrites` has the
+    position of an output, and that of the input whose storage it is written to.
+    """
+
+    symbols: Sequence[Value]
+    inputs: Sequence[Tensor]
+    ops: Sequence[BoundSymbol]
+    outputs: Sequence[Tensor]
+    overwrites: tuple[tuple[int, int], ...] = ()
+
+    @functools.cached_property
+    def signature(self) -> Hashable:
+        """Equal for regions that differ only in their names, as those of a model's repeated blocks do."""
+        tensors = [*self.inputs, *(each for op in self.ops for each in op.flat_proxy_outs)]
+        places = {each.name: {"tensor": at} for at, each in enumerate(tensors)}
+        calls = [(op.sym.name, op.args, op.kwargs) for op in self.ops], list(self.outputs)
+        return (
+            repr(map_proxies(lambda each: places.get(each.name) or {"size": each.expression}, calls)),
+            self.overwrites,
+            *((each.sizes, each.strides, each.torch_dtype, each.torch_device) for each in tensors),
+        )
+
+
+def unfused(ops: Iterable[BoundSymbol]) -> list[BoundSymbol]:
+    """The ops, with those of each region in its place."""
+    return [each for op in ops for each in getattr(tag_of(op, Region), "ops", [op])]

@@ -1,0 +1,108 @@
+"""What a pass may know of an op beside its inputs and outputs: the tags on Thunder's bound symbols."""
+
+from dataclasses import dataclass
+from enum import Enum
+from typing import TypeVar
+
+import torch
+from thunder.core.symbol import BoundSymbol
+
+T = TypeVar("T")
+
+
+class Tag(Enum):
+    BACKWARD = "runs in the backward pass"
+    VIEW = "its results share the storage of its first input"
+    OVERWRITES = "computes its result into its first input, so it is also tagged as a view"
+    EFFECT = "runs exactly once, in its place, even if its results are unused"
+    ASYNC = "its result must be awaited"
+    WAIT = "awaits its input"
+    ACCUMULATE = "adds two gradients of one tensor"
+    TRANSIENT = "its result is never saved: the backward pass makes it again"
+    EXACT = "is not fused: a choice depends on it, and is made again in the backward pass"
+    CHEAP = "its result is never saved: each fused region of the backward pass that needs it computes it"
+    RECOMPUTED = "repeats a forward op in the backward pass"
+
+
+@dataclass(frozen=True)
+class Call:
+    """One call of a module. A module that is used twice has two."""
+
+    module: str
+    index: int
+
+    @property
+    def is_entry(self) -> bool:
+        return self.module.rpartition(".")[2].isdigit()
+
+
+@dataclass(frozen=True)
+class Origin:
+    """The module calls that an op ran in, outermost first. A backward op has the origin of its forward op."""
+
+    calls: tuple[Call, ...] = ()
+
+    @property
+    def module(self) -> str:
+        return self.calls[-1].module if self.calls else ""
+
+    @property
+    def block(self) -> str:
+        """The outermost module that is an entry of a list, or else the innermost of all."""
+        return next((each.module for each in self.calls if each.is_entry), self.module)
+
+
+@dataclass(frozen=True)
+class Random:
+    """The op draws from `generator`, or from the device's default one."""
+
+    device: torch.device
+    generator: torch.Generator | None = None
+
+
+@dataclass(frozen=True)
+class Reach:
+    """The op computes a gradient, and runs only if one of these outputs has one. Bit i stands for output i."""
+
+    outputs: int
+
+
+@dataclass(frozen=True)
+class Cargo:
+    """The op moves these weights, or their gradients, for this block of the model. An activation's names none.
+
+    A collective's is the same on all ranks.
+    """
+
+    weights: tuple[str, ...]
+    block: str
+    bytes: int
+
+
+@dataclass(frozen=True)
+class Scratch:
+    """The bytes that the op needs beside its results, where that is known when it is made."""
+
+    bytes: int
+
+
+def is_view(op: BoundSymbol) -> bool:
+    return Tag.VIEW in op.tags and Tag.OVERWRITES not in op.tags
+
+
+def tag_of(op: BoundSymbol, kind: type[T]) -> T | None:
+    return next((tag for tag in op.tags if isinstance(tag, kind)), None)
+
+
+def origin_of(op: BoundSymbol) -> Origin:
+    return tag_of(op, Origin) or Origin()
+
+
+def placed_like(op: BoundSymbol) -> set[object]:
+    """The tags for a new op that serves `op`: the same pass and the same module."""
+    return {origin_of(op)} | (op.tags & {Tag.BACKWARD})
+
+
+def must_run(op: BoundSymbol) -> bool:
+    """An unused draw still moves the generator."""
+    return Tag.EFFECT in op.tags or tag_of(op, Random) is not None

@@ -1,0 +1,134 @@
+"""Making, reading and rewriting traces."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from thunder.core import prims
+from thunder.core.codeutils import SigInfo
+from thunder.core.proxies import Proxy
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx, TraceProvenance
+
+from tracefit.compat.bound import proxies_in
+from tracefit.ir.proxies import Tensor
+from tracefit.ir.tags import Tag, must_run
+
+
+def map_proxies(function: Callable[[Any], Any], tree: Any) -> Any:
+    if isinstance(tree, Proxy):
+        return function(tree)
+    if isinstance(tree, tuple):
+        return tuple(map_proxies(function, item) for item in tree)
+    if isinstance(tree, list):
+        return [map_proxies(function, item) for item in tree]
+    if isinstance(tree, dict):
+        return {key: map_proxies(function, item) for key, item in tree.items()}
+    return tree
+
+
+def substitute(tree: Any, new: Mapping[str, Any]) -> Any:
+    return map_proxies(lambda proxy: new.get(proxy.name, proxy), tree)
+
+
+def with_inputs(op: BoundSymbol, new: Mapping[str, Proxy]) -> BoundSymbol:
+    if not any(proxy.name in new for proxy in op.flat_proxy_args):
+        return op
+    return op.from_bsym(args=substitute(op.args, new), kwargs=substitute(op.kwargs, new))
+
+
+def producers(ops: Iterable[BoundSymbol]) -> dict[str, BoundSymbol]:
+    return {proxy.name: op for op in ops for proxy in op.flat_proxy_outs}
+
+
+def storages_of(ops: Iterable[BoundSymbol]) -> dict[str, str]:
+    """For each view, the value whose storage it shares."""
+    base: dict[str, str] = {}
+    for op in ops:
+        if Tag.VIEW in op.tags and isinstance(op.args[0], Tensor):
+            source: str = op.args[0].name
+            base.update((each.name, base.get(source, source)) for each in op.flat_proxy_outs)
+    return base
+
+
+def in_order(ops: Sequence[BoundSymbol]) -> list[BoundSymbol]:
+    """Each op that stands after one of its users moves up to just before the first of them."""
+    later = producers(ops)
+    placed: dict[int, BoundSymbol] = {}
+
+    def place(op: BoundSymbol) -> None:
+        for proxy in op.flat_proxy_args:
+            if proxy.name in later and id(later[proxy.name]) not in placed:
+                place(later[proxy.name])
+        placed.setdefault(id(op), op)
+
+    for op in ops:
+        place(op)
+    return list(placed.values())
+
+
+def needed_for(
+    results: Any, ops: Sequence[BoundSymbol], keep: Callable[[BoundSymbol], bool] = must_run
+) -> list[BoundSymbol]:
+    """The ops that `results` depend on, with those that `keep` names, in their order."""
+    live = {proxy.name for proxy in proxies_in(results)}
+    kept = []
+    for op in reversed(ops):
+        if keep(op) or any(proxy.name in live for proxy in op.flat_proxy_outs):
+            live.update(proxy.name for proxy in op.flat_proxy_args)
+            kept.append(op)
+    return kept[::-1]
+
+
+def make_trace(name: str, provenance: str, args: Sequence[Proxy], ops: Iterable[BoundSymbol], results: Any) -> TraceCtx:
+    trace = TraceCtx()
+    trace.args = tuple(args)
+    trace._siginfo = SigInfo.from_name_and_args(name, trace.args)
+    trace.bound_symbols = [*ops, prims.python_return.bind(results, output=None)]
+    trace.set_provenance(TraceProvenance(provenance))
+    return trace
+
+
+def rewritten(
+    trace: TraceCtx,
+    provenance: str,
+    ops: Iterable[BoundSymbol],
+    *,
+    args: Sequence[Proxy] | None = None,
+    results: Any = None,
+) -> TraceCtx:
+    """`trace` with other ops and, where given, other arguments or results."""
+    return make_trace(
+        trace.siginfo().name,
+        provenance,
+        trace.args if args is None else args,
+        ops,
+        results_of(trace) if results is None else results,
+    )
+
+
+def ops_of(trace: TraceCtx) -> list[BoundSymbol]:
+    return trace.bound_symbols[:-1]
+
+
+def results_of(trace: TraceCtx) -> Any:
+    return trace.bound_symbols[-1].args[0]
+
+
+class Names:
+    """Hands out names that no proxy or constant of `trace` has."""
+
+    def __init__(self, trace: TraceCtx | None = None) -> None:
+        self._taken = set() if trace is None else {*(arg.name for arg in trace.args), *producers(ops_of(trace))}
+        self._taken.update(name for op in (ops_of(trace) if trace else ()) for name in op._call_ctx or ())
+        self._counter = itertools.count()
+
+    def like(self, wish: str) -> str:
+        name = wish
+        while name in self._taken:
+            name = f"{wish}_{next(self._counter)}"
+        self._taken.add(name)
+        return name
+
+    def numbered(self, prefix: str) -> str:
+        return self.like(f"{prefix}{next(self._counter)}")

@@ -1,0 +1,54 @@
+"""Carrying out the choices for chunked losses."""
+
+from collections.abc import Mapping
+
+import torch
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from tracefit.executors.aten import operator_for
+from tracefit.executors.loss import Chunking, chunked_loss
+from tracefit.executors.split_loss import split_loss
+from tracefit.ir import Names, Tensor, ops_of, placed_like, rewritten, substitute, with_inputs
+
+
+def is_loss(op: BoundSymbol) -> bool:
+    return op.sym is chunked_loss.symbol or op.sym is split_loss.symbol
+
+
+def loss_name(op: BoundSymbol) -> str:
+    return op.flat_proxy_outs[0].name
+
+
+def chunked(op: BoundSymbol, chunking: Chunking, is_fused: bool) -> BoundSymbol:
+    options = {name: value for name, value in (*chunking._asdict().items(), ("is_fused", is_fused)) if value}
+    if not chunking.by_classes:
+        return op.from_bsym(kwargs=options)
+    wide = op.output[1][1]
+    narrow = Tensor(wide.name, wide.sizes, wide.shape, op.args[2].torch_dtype, wide.torch_device, wide.strides)
+    return op.from_bsym(kwargs=options, output=substitute(op.output, {wide.name: narrow}))
+
+
+def size_chunks(joint: TraceCtx, chunkings: Mapping[str, Chunking], is_fused: bool) -> TraceCtx:
+    """Tell each loss how to run. A gradient that it makes in the weight's dtype is widened where it is scaled.
+
+    (loss, dw) = chunked_cross_entropy(...)          (loss, dw) = chunked_cross_entropy(..., by_classes=True)
+    dw_scaled = mul(dw, g)                     ->    dw_wide = to(dw, float32)
+                                                     dw_scaled = mul(dw_wide, g)
+    """
+    names, ops = Names(joint), []
+    narrowed: dict[str, Tensor] = {}
+    wide: dict[str, Tensor] = {}
+    for op in ops_of(joint):
+        for each in op.flat_proxy_args:
+            if each.name in narrowed:
+                wide[each.name] = each.renamed(names.like(f"{each.name}_wide"))
+                args, options = [narrowed.pop(each.name)], {"dtype": each.torch_dtype}
+                ops.append(
+                    operator_for(torch.ops.aten._to_copy.default).bind(args, wide[each.name], placed_like(op), options)
+                )
+        if is_loss(op):
+            op = chunked(op, chunkings.get(loss_name(op), Chunking()), is_fused)
+            narrowed |= {op.output[1][1].name: op.output[1][1]} if op.kwargs.get("by_classes") else {}
+        ops.append(with_inputs(op, wide))
+    return rewritten(joint, "tracefit's size_chunks", ops)

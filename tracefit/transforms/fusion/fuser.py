@@ -1,0 +1,107 @@
+"""What turns a region into an op: Inductor, or Thunder's executors."""
+
+import abc
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
+
+import torch
+from thunder.core.symbol import BoundSymbol
+
+from tracefit.executors.aten import overload_of
+from tracefit.executors.rules.base import Fusion, Sizes, Time, kernel_time, stored_bytes, tensors_of
+from tracefit.executors.symbols import Operator, rules_of
+from tracefit.ir import Region, Tag, Tensor, Value, is_view, must_run, storages_of, tag_of
+
+_LAUNCHES = 1.5  # For each of a region's kernels.
+_MOST_PARTS = 8  # Of a concatenation. Fused, each element tries them all.
+_EFFICIENCY = 0.9  # Against a plain copy.
+
+
+class Fuser(abc.ABC):
+    """Regions that differ only in their names share a kernel, so a model's repeated blocks are compiled once."""
+
+    least_ops = 2
+    keeps_in_registers = False  # Then a region holds only its inputs and results, and can write one over the other.
+
+    def __init__(self) -> None:
+        self._operators: dict[Hashable, Operator] = {}
+
+    def takes(self, op: BoundSymbol) -> bool:
+        fusion, results = rules_of(op).fusion, op.flat_proxy_outs
+        if fusion is None or (fusion is Fusion.VIEW) != (Tag.VIEW in op.tags) or must_run(op) or Tag.EXACT in op.tags:
+            return False
+        if len(op.flat_proxy_args) > _MOST_PARTS and fusion is Fusion.MOVING:
+            return False
+        if overload_of(op) is torch.ops.aten.view.dtype or _has_constant([*op.args, *op.kwargs.values()]):
+            return False
+        return all(_can_hold(each, results[0].torch_device) for each in (*op.flat_proxy_args, *results))
+
+    def bind(self, region: Region, tags: Iterable[object]) -> BoundSymbol:
+        if region.signature not in self._operators:
+            self._operators[region.signature] = self._define(region, len(self._operators))
+        args = *region.symbols, *region.inputs
+        return self._operators[region.signature].bind(args, tuple(region.outputs), {*tags, region})
+
+    def prepare(self, ops: Sequence[BoundSymbol], sizes: Sizes) -> bool:
+        """Compiles the regions among `ops`. True if one of them turns out to need more bytes than was assumed."""
+        return False
+
+    @abc.abstractmethod
+    def _define(self, region: Region, number: int) -> Operator: ...
+
+
+def _has_constant(tree: object) -> bool:
+    return any(map(_has_constant, tree)) if isinstance(tree, tuple | list) else isinstance(tree, torch.Tensor)
+
+
+def _can_hold(value: Tensor | Value, device: torch.device) -> bool:
+    """Sizes that depend on data have no example to compile for."""
+    if not isinstance(value, Tensor):
+        size = value.expression
+        return size is not None and bool(size.is_integer) and all(x.name.startswith("s") for x in size.free_symbols)
+    dtype = value.torch_dtype
+    is_plain = not dtype.is_complex and (dtype.itemsize > 1 or not dtype.is_floating_point)
+    return is_plain and value.torch_device == device and 0 not in value.shape
+
+
+def region_of(op: BoundSymbol) -> Region:
+    region = tag_of(op, Region)
+    assert region is not None
+    return region
+
+
+def fused_time(op: BoundSymbol, sizes: Sizes) -> Time:
+    """Each input is read once. A sum down the columns is two more kernels, and reads them again."""
+    region, size = region_of(op), stored_bytes(sizes)
+    down_columns = any(rules_of(each).fusion is Fusion.REDUCING and _keeps_last(each) for each in region.ops)
+    read = sorted(map(size, region.inputs))
+    moved = sum(read) + sum(map(size, region.outputs)) + down_columns * sum(read[-2:])
+    kernels = len({sizes.elements(each) for each in region.outputs} if not down_columns else range(3))
+    return kernel_time(sizes.profile, moved / _EFFICIENCY, launches=_LAUNCHES * kernels)
+
+
+def _keeps_last(op: BoundSymbol) -> bool:
+    return op.output.ndim > 0 and op.output.sizes[-1] == tensors_of(op)[0].sizes[-1] != 1
+
+
+def unfused_bytes(region: Region, sizes: Sizes) -> int:
+    """What its ops need beside its new results when they run one by one."""
+    base = storages_of(region.ops)
+    last = {base.get(x.name, x.name): at for at, op in enumerate(region.ops) for x in op.flat_proxy_args}
+    last |= {each.name: len(region.ops) - 1 for each in region.outputs}
+    changes = [0] * (len(region.ops) + 1)
+    for at, op in enumerate(region.ops):
+        made = [(sizes.bytes(each), last.get(each.name, at)) for each in op.flat_proxy_outs if not is_view(op)]
+        for size, until in (*made, (rules_of(op).scratch(op, sizes), at)):
+            changes[at] += size
+            changes[until + 1] -= size
+    return max(itertools.accumulate(changes)) - new_bytes(region, sizes)
+
+
+def new_bytes(region: Region, sizes: Sizes) -> int:
+    return sum(sizes.bytes(each) for at, each in enumerate(region.outputs) if at not in dict(region.overwrites))
+
+
+def memory_order(tensor: Tensor) -> list[int]:
+    """Its dimensions from the outermost. Later ops, and the count of their memory, rely on the aten op's strides."""
+    return sorted(range(tensor.ndim), key=tensor.strides.__getitem__, reverse=True)

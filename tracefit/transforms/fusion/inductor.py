@@ -1,0 +1,125 @@
+"""Regions of aten ops, given straight to Inductor."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from thunder.core.symbol import BoundSymbol
+from thunder.executors.torch_compile import torch_compile_ex
+
+from tracefit.compat.inductor import Layout
+from tracefit.compat.symbolic import evaluated
+from tracefit.executors import sizes as arithmetic
+from tracefit.executors.kernel import Kernel
+from tracefit.executors.rules.base import Fusion, Rules, Sizes, tensors_of
+from tracefit.executors.symbols import Operator, rules_of
+from tracefit.ir import Region, Value, make_trace
+from tracefit.transforms.free import del_last_used
+from tracefit.transforms.fusion.fuser import Fuser, fused_time, memory_order, new_bytes, unfused_bytes
+
+_MANY_RESULTS, _MOST_PARTS = 2**16, 2**22
+
+
+class Inductor(Fuser):
+    keeps_in_registers = True
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._runners: dict[str, _Runner] = {}
+
+    def __str__(self) -> str:
+        return "torchcompile"
+
+    def prepare(self, ops: Sequence[BoundSymbol], sizes: Sizes) -> bool:
+        names = dict.fromkeys(op.sym.name for op in ops if op.sym.name in self._runners)
+        grown = [self._runners[name].prepare(sizes) for name in names]
+        return any(grown)
+
+    def _define(self, region: Region, number: int) -> Operator:
+        name = f"TorchCompile{number}"
+        runner = self._runners[name] = _Runner(name, region)
+        rules = Rules(fused_time, lambda op, sizes: runner.scratch(sizes))
+        return Operator(name, runner, rules=rules, compiled=torch_compile_ex)
+
+
+class _Runner:
+    """Runs any region with the signature of this one."""
+
+    def __init__(self, name: str, region: Region) -> None:
+        self._region, self._count = region, len(region.symbols)
+        symbols = [each.name for each in region.symbols]
+        self._kernel = Kernel(name, self._compute, symbols, [each.sizes for each in region.inputs])
+        self._scratch: tuple[Sizes | None, int] = None, 0
+
+    def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
+        region, values, inputs = self._region, args[: self._count], args[self._count :]
+        results = self._kernel(values, inputs)
+        if not region.overwrites:
+            return results
+        results, known = [*results], {each.name: value for each, value in zip(region.symbols, values, strict=True)}
+        for output, source in region.overwrites:
+            results.insert(output, inputs[source].reshape([evaluated(x, known) for x in region.outputs[output].sizes]))
+        return results
+
+    @functools.cached_property
+    def _body(self) -> Callable[..., Any]:
+        region = self._region
+        symbols = {each.name: each for each in region.symbols}
+        values = {x.name: x for op in region.ops for x in op.flat_proxy_args if isinstance(x, Value)}
+        numbers = [
+            arithmetic.evaluate(x.expression, symbols, name, ()) for name, x in values.items() if name not in symbols
+        ]
+        args = [*region.symbols, *region.inputs]
+        trace = make_trace("region", "tracefit's fuse", args, [*numbers, *region.ops], tuple(region.outputs))
+        return del_last_used(trace).python_callable(include_decorators=False)
+
+    def _compute(self, values: Mapping[str, Any], *inputs: torch.Tensor) -> list[torch.Tensor]:
+        region, targets = self._region, dict(self._region.overwrites)
+        results = self._body(*(values[each.name] for each in region.symbols), *inputs)
+        for output, source in targets.items():
+            inputs[source].copy_(results[output].reshape(inputs[source].shape))
+        return [_laid_out(x, memory_order(region.outputs[at])) for at, x in enumerate(results) if at not in targets]
+
+    def prepare(self, sizes: Sizes) -> bool:
+        assumed = self.scratch(sizes)
+        examples = [Layout(tuple(x.shape), x.strides, x.torch_dtype, x.torch_device) for x in self._region.inputs]
+        self._kernel.prepare(sizes.symbols, examples)
+        self._scratch = None, 0
+        return self.scratch(sizes) > assumed
+
+    def scratch(self, sizes: Sizes) -> int:
+        """What its sums are expected to need, or the buffers in its code if that exists and has more."""
+        if self._scratch[0] is not sizes:
+            region, made = self._region, self._kernel.allocations(sizes.symbols)
+            found = sum(map(sizes.rounded, made or ())) - new_bytes(region, sizes)
+            found = unfused_bytes(region, sizes) if self._kernel.has_failed else found
+            self._scratch = sizes, max(found, sum(_sums_bytes(op, sizes) for op in region.ops))
+        return self._scratch[1]
+
+
+def _laid_out(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
+    """A permuted view as the result would cost a buffer and a copy."""
+    if tensor.permute(order).is_contiguous():
+        return tensor
+    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+
+
+def _sums_bytes(op: BoundSymbol, sizes: Sizes) -> int:
+    """The statistics of a few rows, or the parts of a long sum, in float32."""
+    fusion = rules_of(op).fusion
+    if fusion not in (Fusion.REDUCING, Fusion.ROWWISE):
+        return 0
+    source = tensors_of(op)[0]
+    elements, width = sizes.elements(source), max(4, source.torch_dtype.itemsize)
+    if fusion is Fusion.ROWWISE:
+        counts = [elements // max(1, *sizes.shape(source)[-1:])] * 2
+        counts += (sizes.elements(each) for each in op.flat_proxy_outs[1:] if each.ndim < source.ndim)
+    else:
+        counts = [sizes.elements(op.output)]
+    return sum(sizes.rounded(width * each * _parts(elements // max(1, each), each, sizes)) for each in counts)
+
+
+def _parts(length: int, results: int, sizes: Sizes) -> int:
+    """To fill a GPU, Inductor splits long sums that have few results."""
+    return 1 if sizes.is_cpu or results >= _MANY_RESULTS else 1 + min(length // 64, _MOST_PARTS // results)
