@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import nn
 
-from tracefit.capture.tree import REGISTRIES
+from tracefit.capture.stores import REGISTRIES
 from tracefit.compat.functional import replaced
 
 

@@ -11,7 +11,9 @@ import torch
 
 from tracefit.capture.joint import Capture, capture
 from tracefit.capture.signature import as_captured, gaps, is_traceable, switches
-from tracefit.capture.state import State, join
+from tracefit.capture.snapshot import Snapshot
+from tracefit.capture.state import State
+from tracefit.capture.stores import join
 from tracefit.capture.tracing import Options
 from tracefit.capture.tree import Tree
 from tracefit.compat import transformers
@@ -24,11 +26,11 @@ FIRST_WARNING = 8
 
 
 class Guard:
-    """Holds no tensor of the captured call."""
+    """The conditions for reusing a capture, apart from its snapshot. It holds no tensor of the captured call."""
 
     def __init__(self, captured: Capture) -> None:
         self.attributes = captured.attributes
-        self._switches = switches()
+        self.switches = switches()
         self._key = captured.state.key
         self._symbols = captured.symbols
         self._size_guard = captured.size_guard
@@ -49,8 +51,8 @@ class Guard:
 
     def objection(self, state: State, now: dict[str, Any]) -> str | None:
         """What has changed, or None if the trace is right for this call."""
-        if now != self._switches:
-            return next(name for name in now if now[name] != self._switches[name])
+        if now != self.switches:
+            return next(name for name in now if now[name] != self.switches[name])
         if state.key != self._key:
             return self._first_difference(state)
         for tensor, path, sizes in zip(state.tensors, state.tensor_paths, self._sizes, strict=True):
@@ -84,6 +86,7 @@ def _sizes(tensor: torch.Tensor) -> tuple[int, ...]:
 @dataclass
 class _Entry(Generic[T]):
     guard: Guard
+    snapshot: Snapshot  # Entries that read the same globals share it, and so a walk.
     compiled: T
     last_use: int
 
@@ -97,43 +100,57 @@ class Cache(Generic[T]):
         self._trees: dict[tuple[str, ...], Tree | None] = {}
         self._clock = itertools.count()
         self._compiles = 0
+        self._traced_paths: dict[str, str] = {}
         self._seen: dict[str, tuple[int, ...]] = {}
         self._varying: dict[str, set[int]] = defaultdict(set)
         self._symbolic_works = options.interpreter is None  # Thunder's proxies have fixed sizes.
 
     def find(self, roots: dict[str, Any]) -> tuple[T, State] | None:
-        if (found := self._find(roots)) is None and self._trees:
+        found = self._find(roots, Snapshot.holds) or self._find(roots, Snapshot.renew)
+        if found is None and self._trees:
             self._trees.clear()  # An earlier tree can have a leaf where a new one has a plain value or a module.
-            found = self._find(roots)
+            found = self._find(roots, Snapshot.holds)
         return found
 
-    def _find(self, roots: dict[str, Any]) -> tuple[T, State] | None:
+    def _find(self, roots: dict[str, Any], holds: Callable[[Snapshot], bool]) -> tuple[T, State] | None:
         now = switches()
-        states: dict[tuple[str, ...], State] = {}
+        held: dict[Snapshot, bool] = {}
+        states: dict[tuple[tuple[str, ...], Snapshot], State] = {}
         for entry in self._entries:
-            attributes = entry.guard.attributes
-            if attributes not in states:
-                states[attributes] = State(roots, attributes, tree=self._trees.get(attributes))
-                self._trees[attributes] = states[attributes].tree
-            if entry.guard.objection(states[attributes], now) is None:
+            attributes, snapshot = scope = entry.guard.attributes, entry.snapshot
+            if now != entry.guard.switches:
+                continue
+            if snapshot not in held:
+                held[snapshot] = holds(snapshot)
+            if not held[snapshot]:
+                continue
+            if scope not in states:
+                states[scope] = State(roots, attributes, tree=self._trees.get(attributes), snapshot=snapshot)
+                self._trees[attributes] = states[scope].tree
+            if entry.guard.objection(states[scope], now) is None:
                 entry.last_use = next(self._clock)
-                return entry.compiled, states[attributes]
+                return entry.compiled, states[scope]
         return None
 
     def add(self, roots: dict[str, Any], compile: Callable[[Capture], T]) -> tuple[T, State]:
         if self._entries:
-            latest = max(self._entries, key=lambda entry: entry.last_use).guard
-            state = State(roots, latest.attributes)
+            latest = max(self._entries, key=lambda entry: entry.last_use)
+            snapshot = Snapshot(latest.snapshot.lookups)
+            state = State(roots, latest.guard.attributes, snapshot=snapshot)
             self._note_sizes(state)
-            self._warn_if_frequent(roots["self"], latest.objection(state, switches()))
+            objection = latest.snapshot.first_difference(snapshot) or latest.guard.objection(state, switches())
+            self._warn_if_frequent(roots["self"], objection)
         captured = self._capture(roots)
+        self._traced_paths |= captured.traced_paths
         self._note_sizes(captured.state)
         compiled = compile(captured)
 
         self._compiles += 1
         if len(self._entries) == MOST_ENTRIES:
             del self._entries[min(range(MOST_ENTRIES), key=lambda index: self._entries[index].last_use)]
-        self._entries.append(_Entry(Guard(captured), compiled, next(self._clock)))
+        earlier = (entry.snapshot for entry in self._entries)
+        snapshot = next((each for each in earlier if each.can_replace(captured.snapshot)), captured.snapshot)
+        self._entries.append(_Entry(Guard(captured), snapshot, compiled, next(self._clock)))
         return compiled, captured.state
 
     def _capture(self, roots: dict[str, Any]) -> Capture:
@@ -151,6 +168,7 @@ class Cache(Generic[T]):
     def _note_sizes(self, state: State) -> None:
         cached = set(map(id, transformers.cached_tensors(state.objects)))
         for tensor, path in zip(state.tensors, state.tensor_paths, strict=True):
+            path = self._traced_paths.get(path, path)
             if is_traceable(tensor) and not isinstance(tensor, torch.nn.Parameter):
                 before, self._seen[path] = self._seen.get(path, ()), tensor.shape
                 if len(before) == tensor.dim():

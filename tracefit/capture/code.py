@@ -6,13 +6,15 @@ import os
 import site
 import sys
 import sysconfig
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
 
 import torch
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
+_LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
+_NAMED_OPS = frozenset(op for name, op in dis.opmap.items() if name.endswith("_GLOBAL") or name == "IMPORT_NAME")
 
 
 def _folders(*paths: str) -> tuple[str, ...]:
@@ -50,35 +52,41 @@ class Names:
     globals: tuple[str, ...]
     mentioned: tuple[str, ...]  # Globals, attributes and imports alike.
     imports: tuple[str, ...]
-    environment: tuple[str, ...]  # What could be environment variables that it reads.
+    strings: tuple[str, ...]  # The constants that could be names, of attributes or of environment variables.
+
+    def reads_environment(self) -> bool:
+        return "environ" in self.mentioned or "getenv" in self.mentioned
 
     def modules(self, package: str | None) -> list[str]:
         """What its import statements could mean. Whether one is relative is not worth finding out."""
         outer = (package or "").split(".")
         packages = [".".join(outer[:count]) for count in range(len(outer) + 1)] if self.imports else []
-        full = (f"{package}.{name}".strip(".") for package in packages for name in self.imports)
-        return [name for name in dict.fromkeys(full) if name in sys.modules and is_users_module(name)]
+        return [f"{package}.{name}".strip(".") for package in packages for name in self.imports]
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    yield from dis.get_instructions(code)
+def _with_inner(code: CodeType) -> Iterator[CodeType]:
+    yield code
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _instructions(constant)
+            yield from _with_inner(constant)
 
 
-@functools.lru_cache(maxsize=4096)
+def _named_ops(code: CodeType) -> Iterator[tuple[str, str]]:
+    """Each op on a global or a module, with its name. `dis.get_instructions` takes ten times as long."""
+    high = 0
+    for op, low in zip(code.co_code[::2], code.co_code[1::2], strict=True):
+        if op in _NAMED_OPS:
+            yield dis.opname[op], code.co_names[(high | low) >> (op == _LOAD_GLOBAL)]  # Its lowest bit is a flag.
+        high = (high | low) << 8 if op == dis.EXTENDED_ARG else 0
+
+
+@functools.lru_cache(maxsize=1 << 16)
 def names_in(code: CodeType) -> Names:
-    steps = [step for step in _instructions(code) if isinstance(step.argval, str)]
-
-    def named_by(accepts: Callable[[dis.Instruction], bool]) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(step.argval for step in steps if accepts(step)))
-
-    mentioned = named_by(lambda step: step.opcode in dis.hasname)
-    reads_environment = "environ" in mentioned or "getenv" in mentioned
+    codes = list(_with_inner(code))
+    ops = dict.fromkeys(op for each in codes for op in _named_ops(each))
     return Names(
-        named_by(lambda step: step.opname.endswith("_GLOBAL")),
-        mentioned,
-        named_by(lambda step: step.opname == "IMPORT_NAME"),
-        named_by(lambda step: reads_environment and step.opcode in dis.hasconst and step.argval.isidentifier()),
+        tuple(name for op, name in ops if op != "IMPORT_NAME"),
+        tuple(name for each in codes for name in each.co_names),
+        tuple(name for op, name in ops if op == "IMPORT_NAME"),
+        tuple(x for each in codes for x in each.co_consts if isinstance(x, str) and x.isidentifier()),
     )

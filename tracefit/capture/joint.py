@@ -11,8 +11,10 @@
 
 import functools
 import gc
+import queue
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from types import FunctionType
 from typing import Any
 
 import torch
@@ -21,11 +23,14 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.capture.epilogue import Epilogue
 from tracefit.capture.gradients import INCOMING
+from tracefit.capture.lookups import Lookups, Narrowing
 from tracefit.capture.loss import Chunker
 from tracefit.capture.origins import Origins, last_model_line
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.signature import gaps
-from tracefit.capture.state import State, join
+from tracefit.capture.snapshot import Snapshot
+from tracefit.capture.state import State
+from tracefit.capture.stores import join
 from tracefit.capture.tracing import Input, Options, Traced, trace_call
 from tracefit.capture.values import ValueGuard
 from tracefit.compat import functional, symbolic
@@ -50,6 +55,8 @@ class Capture:
     trace: TraceCtx
     state: State
     attributes: tuple[str, ...]
+    snapshot: Snapshot
+    traced_paths: dict[str, str]  # By a tensor's path in `state`, the one that `varying` must give it.
     inputs: list[Input]
     symbols: dict[str, tuple[int, int]]  # The tensor and dimension that each symbol is read from.
     bounds: dict[str, int]  # Of the symbols that depend on data.
@@ -97,7 +104,8 @@ def capture(
     if written := {each.path for each in traced.inputs if _is_written(each) and gaps(each.real)}.difference(with_gaps):
         return capture(roots, varying, options, {*with_gaps, *written})
 
-    state = State(roots, traced.attributes)
+    snapshot = Snapshot(_lookups(roots, traced))
+    state = State(roots, traced.attributes, snapshot=snapshot)
     _check_no_iterators(roots["self"], state)
     index = {id(tensor): position for position, tensor in enumerate(state.tensors)}
     # A tensor that no code looked at has no guard, and its symbols appear nowhere.
@@ -110,6 +118,8 @@ def capture(
         trace,
         state,
         traced.attributes,
+        snapshot,
+        {state.tensor_paths[index[id(each.real)]]: each.path for each in traced.inputs},
         inputs,
         symbols,
         recorder.symbols.bounds(),
@@ -122,6 +132,25 @@ def capture(
         traced.cached_outputs.difference(each.written_as for each in inputs),
         traced.earlier,
     )
+
+
+def _lookups(roots: dict[str, Any], traced: Traced) -> Lookups:
+    """What the guard must read: the names of the functions that ran, or in doubt of all that could have."""
+    wide = State(roots, traced.attributes)
+    if traced.executed is None:
+        return wide.lookups
+    functions = [each for each in wide.objects if type(each) is FunctionType]
+    narrow = State(roots, traced.attributes, lookups=Lookups(Narrowing(traced.executed, wide.lookups, functions)))
+    narrow.lookups.narrowing = None  # It would keep each function alive, with its closure.
+    if any(type(each) is queue.SimpleQueue for each in narrow.objects):  # It hands work to other threads unseen.
+        return wide.lookups
+    if lost := set(map(id, wide.tensors)).difference(map(id, narrow.tensors)):
+        used = {proxy.name for proxy in proxies_in([traced.outputs, [op.flat_proxy_args for op in traced.ops]])}
+        used.update(name for guard in traced.value_guards for name in guard.inputs)
+        needed = [each.real for each in traced.inputs if each.proxy.name in used or _is_affected(each)]
+        if not lost.isdisjoint(map(id, [*needed, *(value for _, value in traced.epilogue.references)])):
+            return wide.lookups
+    return narrow.lookups
 
 
 def _assemble(traced: Traced, symbols: list[Value], recorder: Recorder) -> tuple[TraceCtx, list[Input]]:

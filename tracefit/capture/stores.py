@@ -7,6 +7,7 @@ from enum import Enum
 from typing import Any
 
 Contents = dict[Any, Any]
+REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 class Absent(Enum):
@@ -82,6 +83,15 @@ class Fields:
 
 
 Store = Items | Elements | Fields
+
+
+def join(parent: str, key: Any) -> str:
+    """The path by which messages call what lies under `key`."""
+    if key in REGISTRIES or key == "cell_contents":
+        return parent
+    if isinstance(key, str):
+        return f"{parent}.{key}" if parent not in ("", "kwargs") else key
+    return f"{parent}[{key if isinstance(key, int) else '...'}]"
 
 
 def changes_between(before: Contents, after: Contents) -> Contents:

@@ -4,6 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from tracefit.capture import precision, randomness
 from tracefit.capture.answers import eager_answers
 from tracefit.capture.attributes import AttributeUse
 from tracefit.capture.epilogue import Epilogue, Packer
+from tracefit.capture.executed import Executed
 from tracefit.capture.gradients import Backward
 from tracefit.capture.inputs import StandIn, stand_in
 from tracefit.capture.interpreted import Interpretation, Interpreter
@@ -22,13 +24,16 @@ from tracefit.capture.loss import Chunker
 from tracefit.capture.origins import Origins
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.signature import as_captured, is_traceable
-from tracefit.capture.state import State, join
-from tracefit.capture.stores import Contents, Items, Store, changes_between
+from tracefit.capture.state import State
+from tracefit.capture.stores import Contents, Items, Store, changes_between, join
 from tracefit.capture.values import ValueGuard, Values
 from tracefit.compat import fake, functional, symbolic, transformers
 from tracefit.errors import TracefitError
 from tracefit.executors.autograd import Output
 from tracefit.ir import Tensor
+
+# Up to this many functions of the user's are all guarded, which is cheaper than finding out which of them run.
+FEW_FUNCTIONS = 100
 
 
 @dataclass(frozen=True)
@@ -70,6 +75,7 @@ class Traced:
     epilogue: Epilogue
     outputs: list[Any]
     attributes: tuple[str, ...] = ()
+    executed: frozenset[CodeType] | None = None  # None if any code may have run.
     ops: list[BoundSymbol] = field(default_factory=list)
     value_guards: list[ValueGuard] = field(default_factory=list)
     differentiable_outputs: tuple[Output, ...] = ()
@@ -92,7 +98,7 @@ def trace_call(
     `varying` gives the symbolic dimensions by a tensor's path.
     """
     state = State(roots)
-    use = AttributeUse()
+    use, executed = AttributeUse(), Executed(interpreted=options.interpreter is not None)
     dtypes = precision.computed_dtypes(roots["self"], options.param_dtype)
     devices = {id(each): options.param_device for each in roots["self"].parameters()}
     with (
@@ -137,9 +143,10 @@ def trace_call(
             ):
                 yield
 
-        traced = _run(roots, state, stand_ins, recorder, origins, use, as_model, chunker, options)
+        with executed.watching() if len(state.lookups.code) > FEW_FUNCTIONS else contextlib.nullcontext():
+            traced = _run(roots, state, stand_ins, recorder, origins, use, as_model, chunker, options)
     randomness.check_generators_are_held(recorder, state.objects)
-    traced.attributes = tuple(sorted(use.read))
+    traced.attributes, traced.executed = tuple(sorted(use.read)), executed.code
     traced.ops, traced.value_guards = recorder.ops, values.guards
     return traced
 

@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from tracefit.capture.code import is_users_module
+from tracefit.capture.stores import REGISTRIES
 
-REGISTRIES = ("_parameters", "_buffers", "_modules")
 _PLAIN = frozenset({type(None), bool, int, float, str})
 Getter = Callable[[dict[str, Any]], Sequence[Any]]
 

@@ -1,0 +1,80 @@
+"""What kind of thing a value is to a guard: a holder of state, a wrapper, a constant, or just an identity."""
+
+import argparse
+import copyreg
+import functools
+import sys
+import threading
+import weakref
+from collections import UserDict, UserList, deque
+from collections.abc import Hashable
+from contextvars import ContextVar
+from enum import Enum
+from types import MethodType, SimpleNamespace
+from typing import Any
+
+import torch
+from torch import nn
+
+_PLAIN_HOLDERS = (nn.Module, SimpleNamespace, argparse.Namespace, UserDict, UserList, threading.local)
+_TORCH_HOLDERS = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.optim.")
+
+
+@functools.lru_cache(maxsize=4096)
+def holds_state(cls: type) -> bool:
+    """Whether to look inside instances. Loggers, locks and process groups count by identity instead."""
+    if issubclass(cls, (*_PLAIN_HOLDERS, dict, list, set, deque)) or cls.__module__.startswith(_TORCH_HOLDERS):
+        return True
+    if issubclass(cls, Enum | type) or not (cls.__dictoffset__ or slots_of(cls)):
+        return False
+    return cls.__module__.partition(".")[0] not in {*sys.stdlib_module_names, "torch", "thunder", "tracefit", "numpy"}
+
+
+def slots_of(cls: type) -> list[str]:
+    return copyreg._slotnames(cls)  # type: ignore[attr-defined]
+
+
+class Identity:
+    """Equal only for the very same object, whatever its own `__eq__` says."""
+
+    __slots__ = ("value",)
+
+    def __init__(self, value: object) -> None:
+        self.value = value
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Identity) and other.value is self.value
+
+
+def is_constant(value: Any) -> bool:
+    """A dtype, a device, a path, a range: immutable, and equal by value."""
+    cls: Any = type(value)
+    return (
+        isinstance(value, Hashable)
+        and cls.__eq__ is not object.__eq__
+        and not (isinstance(value, torch.Tensor) or holds_state(cls))
+    )
+
+
+def parts_of(value: Any) -> tuple[Any, ...] | None:
+    """What an immutable wrapper is made of."""
+    if isinstance(value, MethodType):
+        return value.__func__, value.__self__
+    if isinstance(value, functools.partial):
+        return value.func, value.args, value.keywords
+    if isinstance(value, staticmethod | classmethod):
+        return (value.__func__,)
+    if isinstance(value, property):
+        return (value.fget,)
+    if isinstance(value, slice):
+        return value.start, value.stop, value.step
+    if type(value) is weakref.ref:
+        return (value(),)
+    if isinstance(value, ContextVar):
+        return (value.get(None),)
+    return None
+
+
+def has_attributes(cls: type) -> bool:
+    """Whether instances hold more than their items."""
+    return cls.__module__ not in ("builtins", "collections") or issubclass(cls, _PLAIN_HOLDERS)
