@@ -50,6 +50,8 @@ class Elements:
         return dict(enumerate(self.target))
 
     def write(self, changes: Contents) -> None:
+        if not changes:  # Filling a set anew can change its order.
+            return
         values = [value for value in (self.read() | changes).values() if value is not Absent.KEY]
         self.target.clear()
         (self.target.update if isinstance(self.target, set) else self.target.extend)(values)
