@@ -5,6 +5,7 @@ import warnings
 from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
+from types import CodeType
 from typing import Any, Generic, TypeVar
 
 import torch
@@ -100,6 +101,8 @@ class Cache(Generic[T]):
         self._trees: dict[tuple[str, ...], Tree | None] = {}
         self._clock = itertools.count()
         self._compiles = 0
+        self._last_snapshot: Snapshot | None = None
+        self._executed: frozenset[CodeType] = frozenset()
         self._traced_paths: dict[str, str] = {}
         self._seen: dict[str, tuple[int, ...]] = {}
         self._varying: dict[str, set[int]] = defaultdict(set)
@@ -116,7 +119,8 @@ class Cache(Generic[T]):
         now = switches()
         held: dict[Snapshot, bool] = {}
         states: dict[tuple[tuple[str, ...], Snapshot], State] = {}
-        for entry in self._entries:
+        # Each snapshot costs a walk, and the one that served the last call is the likeliest.
+        for entry in sorted(self._entries, key=lambda entry: entry.snapshot is not self._last_snapshot):
             attributes, snapshot = scope = entry.guard.attributes, entry.snapshot
             if now != entry.guard.switches:
                 continue
@@ -128,7 +132,7 @@ class Cache(Generic[T]):
                 states[scope] = State(roots, attributes, tree=self._trees.get(attributes), snapshot=snapshot)
                 self._trees[attributes] = states[scope].tree
             if entry.guard.objection(states[scope], now) is None:
-                entry.last_use = next(self._clock)
+                entry.last_use, self._last_snapshot = next(self._clock), snapshot
                 return entry.compiled, states[scope]
         return None
 
@@ -141,6 +145,7 @@ class Cache(Generic[T]):
             objection = latest.snapshot.first_difference(snapshot) or latest.guard.objection(state, switches())
             self._warn_if_frequent(roots["self"], objection)
         captured = self._capture(roots)
+        self._executed = captured.executed
         self._traced_paths |= captured.traced_paths
         self._note_sizes(captured.state)
         compiled = compile(captured)
@@ -155,12 +160,13 @@ class Cache(Generic[T]):
 
     def _capture(self, roots: dict[str, Any]) -> Capture:
         if not (self._symbolic_works and any(self._varying.values())):
-            return capture(roots, {}, self._options)
+            return capture(roots, {}, self._options, self._executed)
         try:
-            return capture(roots, self._varying, self._options)
+            return capture(roots, self._varying, self._options, self._executed)
         except TracefitError as error:
             reason = str(error)
-        captured = capture(roots, {}, self._options)  # If this fails too, the sizes were not the cause.
+        # If this fails too, the sizes were not the cause.
+        captured = capture(roots, {}, self._options, self._executed)
         self._symbolic_works = False
         warnings.warn(f"Each new size will be compiled anew, because symbolic sizes fail. {reason}", stacklevel=2)
         return captured

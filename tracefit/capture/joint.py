@@ -14,7 +14,7 @@ import gc
 import queue
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from types import FunctionType
+from types import CodeType, FunctionType
 from typing import Any
 
 import torch
@@ -55,6 +55,7 @@ class Capture:
     trace: TraceCtx
     state: State
     attributes: tuple[str, ...]
+    executed: frozenset[CodeType]
     snapshot: Snapshot
     traced_paths: dict[str, str]  # By a tensor's path in `state`, the one that `varying` must give it.
     inputs: list[Input]
@@ -76,9 +77,16 @@ class Capture:
 
 
 def capture(
-    roots: dict[str, Any], varying: Mapping[str, Collection[int]], options: Options, with_gaps: Collection[str] = ()
+    roots: dict[str, Any],
+    varying: Mapping[str, Collection[int]],
+    options: Options,
+    executed: frozenset[CodeType] = frozenset(),
+    with_gaps: Collection[str] = (),
 ) -> Capture:
-    """Tensors are captured as if they had no gaps, apart from those at the paths `with_gaps`."""
+    """Tensors are captured as if they had no gaps, apart from those at the paths `with_gaps`.
+
+    The code that earlier captures `executed` is guarded too, so that they can share one walk.
+    """
     origins = Origins(roots["self"])
     recorder = Recorder(origins)
     mode = functional.Functionalize(recorder.last_line)
@@ -102,8 +110,10 @@ def capture(
     _check_nothing_escaped(roots["self"], mode)
     # In eager, `contiguous()` or `reshape()` may copy such a tensor, and then a write does not reach it.
     if written := {each.path for each in traced.inputs if _is_written(each) and gaps(each.real)}.difference(with_gaps):
-        return capture(roots, varying, options, {*with_gaps, *written})
+        return capture(roots, varying, options, executed, {*with_gaps, *written})
 
+    if traced.executed is not None:
+        executed = traced.executed = executed | traced.executed
     snapshot = Snapshot(_lookups(roots, traced))
     state = State(roots, traced.attributes, snapshot=snapshot)
     _check_no_iterators(roots["self"], state)
@@ -118,6 +128,7 @@ def capture(
         trace,
         state,
         traced.attributes,
+        executed,
         snapshot,
         {state.tensor_paths[index[id(each.real)]]: each.path for each in traced.inputs},
         inputs,
