@@ -3,17 +3,25 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 TRANSFORMERS ?= transformers
 VENV ?= .venv
-RANKS ?= 2
-BUDGET ?= 1.25GiB
 BIN = $(VENV)/bin
+# The demo has two ranks, unless there is just one GPU. Read when its recipe runs, after the installation.
+RANKS ?= $(shell $(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
+BUDGET ?= $(if $(filter 1,$(RANKS)),3GiB,1.25GiB)
 
-.PHONY: demo test test-oldest test-newest lint bench
+.PHONY: demo test test-oldest test-newest test-fused test-gpu lint bench bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py --budget $(BUDGET) $(ARGS)
 
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 $(ARGS)
+
+# Every architecture through Inductor on the CPU, in float32 and bfloat16.
+test-fused: $(VENV)/installed
+	$(BIN)/pytest -n 2 -m sweep $(ARGS)
+
+test-gpu: $(VENV)/installed
+	$(BIN)/pytest -n 6 -m cuda $(ARGS)
 
 # The two ends of the `tested` range in pyproject.toml. Each installs several GB.
 test-oldest:
@@ -30,10 +38,16 @@ lint: $(VENV)/installed
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.fit
 	for name in planning fusion compile overhead dry_run; do $(BIN)/python -m benchmarks.$$name || exit; done
+	$(BIN)/python -m benchmarks.overhead --pythonpath
 	for n in 1 2 4; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$n -m benchmarks.fsdp || exit; done
 	for name in parallel dry_run; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.offload
+
+bench-gpu: $(VENV)/installed
+	$(BIN)/pip install --quiet liger-kernel
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+	$(BIN)/python -m benchmarks.pinned
 
 $(VENV)/installed: pyproject.toml tracefit/compat/startup.pth
 	$(PYTHON) -m venv $(VENV)

@@ -1,4 +1,4 @@
-"""The models that figures are measured on: float32 Llamas."""
+"""The models that figures are measured on: Llamas."""
 
 import functools
 from dataclasses import dataclass
@@ -16,6 +16,7 @@ class Workload:
     feed_forward: int
     batch_shape: tuple[int, int] = (1, 256)
     vocabulary: int = 8192
+    is_tied: bool = False
 
     def config(self):
         return LlamaConfig(
@@ -25,6 +26,8 @@ class Workload:
             num_attention_heads=self.heads[0],
             num_key_value_heads=self.heads[1],
             intermediate_size=self.feed_forward,
+            tie_word_embeddings=self.is_tied,
+            max_position_embeddings=2**20,
             use_cache=False,
         )
 
@@ -42,6 +45,9 @@ LONG = Workload(layers=8, hidden=256, heads=(4, 2), feed_forward=704, batch_shap
 WIDE = Workload(layers=4, hidden=512, heads=(8, 4), feed_forward=1408)
 TINY = Workload(layers=2, hidden=32, heads=(4, 2), feed_forward=88, batch_shape=(2, 16), vocabulary=128)
 LOAD = Workload(layers=12, hidden=1024, heads=(16, 4), feed_forward=2816, vocabulary=32000)
+LLAMA_135M = Workload(30, 576, (9, 3), 1536, batch_shape=(8, 512), vocabulary=49152, is_tied=True)
+LLAMA_1B = Workload(16, 2048, (32, 8), 8192, batch_shape=(4, 4096), vocabulary=128256, is_tied=True)
+LLAMA_8B = Workload(32, 4096, (32, 8), 14336, batch_shape=(1, 8192), vocabulary=128256)
 
 
 def checkpointed(model, **options):

@@ -47,7 +47,8 @@ def parse_arguments():
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="a Hub name or a folder")
     parser.add_argument("--data", type=Path, help="a UTF-8 text file (default: a short story)")
     parser.add_argument("--steps", type=int, default=10, help="optimizer steps in all (default: %(default)s)")
-    parser.add_argument("--budget", help="the most memory for tensors on a rank, such as 2GiB")
+    parser.add_argument("--budget", help="the most memory for tensors on a rank, such as 2GiB (default: all of a GPU)")
+    parser.add_argument("--fuse", action=argparse.BooleanOptionalAction, help="compile kernels (default: on a GPU)")
     parser.add_argument(
         "--lora", nargs="?", const=8, type=int, metavar="R", help="train adapters of this rank (8) only"
     )
@@ -136,9 +137,10 @@ def main():
         model = with_adapters(model, arguments.lora)
     sequences = sequences_of(text, tokenizer, config)
 
-    fitted = arguments.budget is not None
+    fitted = arguments.budget is not None or torch.cuda.is_available()
     memory = [ChunkedLoss(), Fit(arguments.budget, optimizer=torch.optim.AdamW)] if fitted else [Rematerialize()]
-    model = thunder.jit(model, transforms=[FSDP(), Materialize(arguments.model), *memory])
+    executors = {None: None, True: ["torchcompile"], False: ["torch"]}[arguments.fuse]
+    model = thunder.jit(model, transforms=[FSDP(), Materialize(arguments.model), *memory], executors=executors)
     optimizer = torch.optim.AdamW(model.parameters(), lr=LORA_LEARNING_RATE if arguments.lora else LEARNING_RATE)
 
     shards = [each.to_local() if isinstance(each, DTensor) else each for each in model.parameters()]

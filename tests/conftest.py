@@ -14,5 +14,5 @@ def _seeded():
 
 
 def pytest_runtest_setup(item):
-    if (mark := item.get_closest_marker("cuda")) and torch.cuda.device_count() < (count := (*mark.args, 1)[0]):
-        pytest.skip(f"needs {count} GPU")
+    if item.get_closest_marker("cuda") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")

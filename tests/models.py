@@ -9,6 +9,22 @@ TOKENS = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_t
 LAYERS = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 4}
 DECODER = TOKENS | LAYERS | {"intermediate_size": 48, "num_key_value_heads": 2, "attention_dropout": 0.1}
 DROPOUT = {"hidden_dropout": 0.1, "attention_dropout": 0.1}
+# For comparisons between dtypes, which draw other masks. A config ignores the names that it does not have.
+WITHOUT_DROPOUT = dict.fromkeys(
+    [
+        "dropout",
+        "dropout_rate",
+        "hidden_dropout",
+        "attention_dropout",
+        "hidden_dropout_prob",
+        "attention_probs_dropout_prob",
+        "resid_pdrop",
+        "embd_pdrop",
+        "attn_pdrop",
+        "router_jitter_noise",
+    ],
+    0.0,
+)
 SEQ2SEQ = TOKENS | {"d_model": 32, "dropout": 0.1, "attention_dropout": 0.1, "decoder_start_token_id": 1}
 SEQ2SEQ |= {
     f"{side}_{name}": value

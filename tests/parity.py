@@ -1,12 +1,14 @@
 """What it means to match eager PyTorch: results, gradients, buffers, generator state, and weights after two steps."""
 
 import copy
+import re
 
 import thunder
 import torch
 from torch.distributed.tensor import DTensor
 
 from tracefit import FSDP, Rematerialize, TensorParallel, full_state_dict
+from tracefit.transforms.memory.budget import parse_bytes
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-6}
 
@@ -99,6 +101,23 @@ def on_every_rank(eager, batch_for, step=0):
     ranks = torch.distributed.get_world_size()
     for rank in range(ranks):
         (loss_of(eager, batch_for(step, rank)) / ranks).backward()
+
+
+def assert_as_close_to_float32(model, jit_of, inputs):
+    """The gradients of a jitted `model` in bfloat16 miss those in float32 by about as much as eager's do."""
+    narrow = model.bfloat16()
+    wide, found = copy.deepcopy(narrow).float(), []
+    for each in (wide, copy.deepcopy(narrow), jit_of(narrow)):
+        dtype = next(each.parameters()).dtype
+        torch.manual_seed(0)
+        backward_on({name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()})(each)
+        found.append(torch.cat([x.flatten().float() for x in gradients(each).values() if x is not None]))
+    eager, ours = ((each - found[0]).norm() for each in found[1:])
+    assert ours <= 1.25 * eager
+
+
+def suggested_budget(refusal):
+    return parse_bytes(re.search(r'[Tt]ry Fit\("(.*?)"', str(refusal.value))[1])
 
 
 def op_names(trace):

@@ -1,4 +1,4 @@
-"""Running a test on real gloo processes."""
+"""Running a test on real processes."""
 
 import functools
 import importlib
@@ -21,8 +21,12 @@ _context.set_forkserver_preload(
 )
 
 
-def on_ranks(count, *, start_group=True, timeout=120):
-    """Run the test's body on `count` ranks. Its arguments must be picklable, and `torch.empty` gives NaN."""
+def on_ranks(count, *, start_group=True, timeout=120, on_gpu=False):
+    """Run the test's body on `count` ranks. Its arguments must be picklable, and `torch.empty` gives NaN.
+
+    Ranks `on_gpu` are not forked, since importing Thunder starts CUDA, and they start their own group.
+    """
+    context = multiprocessing.get_context("spawn") if on_gpu else _context
 
     def decorate(test):
         @functools.wraps(test)
@@ -30,11 +34,11 @@ def on_ranks(count, *, start_group=True, timeout=120):
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 port = probe.getsockname()[1]
             environment = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": str(count)}
-            pipes = [_context.Pipe(duplex=False) for _ in range(count)]
+            pipes = [context.Pipe(duplex=False) for _ in range(count)]
             processes = [
-                _context.Process(
+                context.Process(
                     target=_rank_main,
-                    args=(test.__module__, test.__name__, arguments, rank, environment, start_group, sender),
+                    args=(test.__module__, test.__name__, arguments, rank, environment, start_group, on_gpu, sender),
                 )
                 for rank, (_, sender) in enumerate(pipes)
             ]
@@ -72,20 +76,29 @@ def _await_reports(waiting, timeout):
 _report = None
 
 
-def _rank_main(module, name, arguments, rank, environment, start_group, sender):
+def _rank_main(module, name, arguments, rank, environment, start_group, on_gpu, sender):
     global _report
     _report = sender.send
     os.environ.update(environment, RANK=str(rank), LOCAL_RANK=str(rank))
     torch.set_num_threads(1)
     torch.use_deterministic_algorithms(True, warn_only=True)  # This is what fills fresh memory with NaN.
     try:
-        if start_group:
+        if on_gpu:
+            _take_gpu(rank)
+        elif start_group:
             dist.init_process_group("gloo")
         inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)
         _report(None)
     except BaseException:
         _report(traceback.format_exc())
     time.sleep(600)  # Until all have reported, so that no rank loses a connection that it still needs.
+
+
+def _take_gpu(rank):
+    """NCCL lets ranks share a card if they seem to be on different hosts."""
+    if torch.cuda.device_count() < int(os.environ["WORLD_SIZE"]):
+        os.environ.update(LOCAL_RANK="0", NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME="lo", NCCL_IB_DISABLE="1")
+    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
 
 
 def die():

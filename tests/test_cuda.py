@@ -1,13 +1,15 @@
 import copy
-import os
+import functools
+import random
 
 import pytest
 import thunder
 import torch
 import torch.distributed as dist
 
-from tests.models import batch, build, construct
+from tests.models import ARCHITECTURES, WITHOUT_DROPOUT, batch, build, construct
 from tests.parity import (
+    assert_as_close_to_float32,
     assert_ranks_train_alike,
     assert_same,
     assert_same_step,
@@ -16,6 +18,7 @@ from tests.parity import (
     jit,
     op_names,
     pair,
+    suggested_budget,
 )
 from tests.ranks import on_ranks
 from tracefit import (
@@ -31,20 +34,22 @@ from tracefit import (
     full_state_dict,
     meta_init,
 )
+from tracefit.executors.loss import Chunking
+
+pytestmark = pytest.mark.cuda
+ADAMW = functools.partial(torch.optim.AdamW, fused=True)
 
 
 def on_gpu(inputs):
     return {name: tensor.cuda() for name, tensor in inputs.items()}
 
 
-@pytest.mark.cuda
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "resnet"])
 def test_rematerialized_training_matches_eager(name):
     batches = [on_gpu(batch(name, seed, length=10 + seed)) for seed in range(2)]
     assert_trains_alike(*pair(build(name).cuda()), batches)
 
 
-@pytest.mark.cuda
 def test_materialize_defaults_to_the_gpu(tmp_path):
     eager = build("llama")
     eager.save_pretrained(tmp_path)
@@ -55,46 +60,99 @@ def test_materialize_defaults_to_the_gpu(tmp_path):
     assert_same(full_state_dict(jitted), eager.state_dict())
 
 
-def check_sharded_training():
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
+def check_sharded_training(*transforms):
     dist.init_process_group("nccl")
     model = build("llama").cuda()
-    assert_ranks_train_alike(model, lambda step, rank: on_gpu(batch("llama", 2 * step + rank)), FSDP(), Rematerialize())
+    assert_ranks_train_alike(model, lambda step, rank: on_gpu(batch("llama", 2 * step + rank)), FSDP(), *transforms)
 
 
-@pytest.mark.cuda
-@on_ranks(1, start_group=False)
+@on_ranks(1, on_gpu=True)
 def test_nccl_on_one_rank():
-    check_sharded_training()
+    check_sharded_training(Rematerialize())
 
 
-@pytest.mark.cuda(2)
-@on_ranks(2, start_group=False)
-def test_nccl_on_two_ranks():
-    check_sharded_training()
+@pytest.mark.parametrize("is_fused", [False, True])
+@on_ranks(2, on_gpu=True, timeout=250)
+def test_nccl_on_two_ranks(is_fused):
+    check_sharded_training(*[ChunkedLoss(), Fit("1GiB")] if is_fused else [Rematerialize()])
 
 
-@pytest.mark.cuda
-def test_fit_stays_within_its_budget():
+def is_fused(jitted):
+    return any(op.sym.is_fusion for op in thunder.last_traces(jitted)[-1].bound_symbols)
+
+
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_fit_fuses_and_matches_eager(name):
+    eager, jitted = pair(build(name).cuda(), ChunkedLoss(), Fit("1GiB"))
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        assert_same_step(eager, jitted, backward_on(on_gpu(batch(name))), atol=1e-5)
+    assert is_fused(jitted)
+
+
+@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "bert"])
+def test_fused_bfloat16_is_as_close_to_float32_as_eager(name):
+    model, inputs = build(name, **WITHOUT_DROPOUT).cuda(), on_gpu(batch(name, length=48, size=8))
+    assert_as_close_to_float32(model, lambda each: jit(each, ChunkedLoss(), Fit("1GiB")), inputs)
+
+
+def test_torch_as_the_executor_turns_fusion_off():
+    eager = build("llama").cuda()
+    jitted = thunder.jit(copy.deepcopy(eager), transforms=[ChunkedLoss(), Fit("1GiB")], executors=["torch"])
+    assert_trains_alike(eager, jitted, [on_gpu(batch("llama"))])
+    assert not is_fused(jitted) and "fused" not in str(explain(jitted))
+
+
+def wide_llama(dtype, **changes):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 4, "vocab_size": 32000}
+    return build("llama", **sizes | changes, attention_dropout=0, use_cache=False).to("cuda", dtype)
+
+
+@pytest.mark.parametrize("executors", [None, ["torch"]])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@on_ranks(1, on_gpu=True, timeout=250)
+def test_fit_stays_within_its_budget(dtype, executors):
+    """In a process of its own, so that the libraries' workspaces and the first step count."""
+    torch.use_deterministic_algorithms(False)
     with pytest.raises(TracefitError, match="usable"):
         jit(build("llama").cuda(), Fit("100TiB"))
-    inputs, model = (
-        on_gpu(batch("llama", length=512, size=16)),
-        build("llama", num_hidden_layers=8, attention_dropout=0, use_cache=False),
-    )
-    eager, roomy = pair(model.cuda(), ChunkedLoss(), Fit("2GiB"))
-    assert_trains_alike(eager, roomy, [inputs])
-    budget = 0.6 * explain(roomy).peak_bytes
-    jitted = jit(copy.deepcopy(eager), ChunkedLoss(), Fit(budget))
-    jitted.zero_grad()
-    others = torch.cuda.memory_allocated() - sum(each.nbytes for each in jitted.parameters())
+    inputs, model = on_gpu(batch("llama", length=512, size=16)), wide_llama(dtype)
+    with pytest.raises(TracefitError, match="No plan fits") as refusal:
+        thunder.jit(model, transforms=[ChunkedLoss(), Fit(1, optimizer=ADAMW)], executors=executors)(**inputs)
+    budget = suggested_budget(refusal)
+    jitted = thunder.jit(model, transforms=[ChunkedLoss(), Fit(budget, optimizer=ADAMW)], executors=executors)
+    optimizer = ADAMW(jitted.parameters())
     torch.cuda.reset_peak_memory_stats()
-    jitted(**inputs).loss.backward()
-    assert torch.cuda.max_memory_allocated() - others <= budget
+    for _ in range(2):
+        jitted(**inputs).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert 0.9 * budget <= torch.cuda.max_memory_allocated() <= budget
     assert "reserved" in str(explain(jitted))
 
 
-@pytest.mark.cuda
+@on_ranks(1, on_gpu=True, timeout=250)
+def test_the_whole_device_holds_over_changing_lengths():
+    """The optimizer is not named, and another tensor is there too."""
+    torch.use_deterministic_algorithms(False)
+    allowed, lengths = 3 * 2**29, random.Random(0)
+    torch.cuda.set_per_process_memory_fraction(allowed / torch.cuda.mem_get_info()[1])
+    jitted = jit(wide_llama(torch.bfloat16, num_hidden_layers=8), ChunkedLoss(), Fit())
+    optimizer, other = ADAMW(jitted.parameters()), torch.ones(2**25, device="cuda")
+    for _ in range(30):
+        jitted(**on_gpu(batch("llama", length=lengths.randrange(300, 1500), size=16))).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    assert torch.cuda.max_memory_allocated() > 0.9 * allowed > other.nbytes
+    assert thunder.cache_misses(jitted) == 2
+
+
+@pytest.mark.parametrize("by_classes", [False, True])
+def test_each_way_to_sum_the_heads_gradient(by_classes, monkeypatch):
+    monkeypatch.setattr("tracefit.transforms.fit.chunkings_for", lambda *_: [Chunking(128, by_classes)])
+    model, inputs = build("qwen2", vocab_size=1000, **WITHOUT_DROPOUT).cuda(), batch("qwen2", length=60, size=8)
+    assert_as_close_to_float32(model, lambda each: jit(each, ChunkedLoss(), Fit("1GiB")), on_gpu(inputs))
+
+
 @pytest.mark.parametrize("options", [{}, {"pinned_limit": 0}, {"parameters": True}])
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_offload_matches_eager(on_disk, options, tmp_path):
@@ -105,11 +163,9 @@ def test_offload_matches_eager(on_disk, options, tmp_path):
     assert "reload" in op_names(thunder.last_backward_traces(jitted)[-1])
 
 
-@pytest.mark.cuda(2)
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-@on_ranks(2, start_group=False)
+@on_ranks(2, on_gpu=True, timeout=250)
 def test_tensor_parallel_training_and_generate(name):
-    torch.cuda.set_device(int(os.environ["LOCAL_RANK"]))
     eager, jitted = pair(build(name).cuda(), TensorParallel(), ChunkedLoss())
     assert_trains_alike(eager, jitted, [on_gpu(batch(name, seed, length=10 + seed)) for seed in range(2)])
     ids = batch(name)["input_ids"].cuda()

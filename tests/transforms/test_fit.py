@@ -10,7 +10,17 @@ from torch import nn
 
 from benchmarks.meter import Peak, allocator_peak, live_bytes
 from tests.models import Apply, batch, build, mlp
-from tests.parity import assert_ranks_train_alike, assert_same, assert_same_step, backward_on, jit, op_names, pair, rows
+from tests.parity import (
+    assert_ranks_train_alike,
+    assert_same,
+    assert_same_step,
+    backward_on,
+    jit,
+    op_names,
+    pair,
+    rows,
+    suggested_budget,
+)
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TracefitError, explain
 from tracefit.ir import Tag, origin_of
@@ -26,7 +36,7 @@ def inputs_for(name, seed=0, length=48):
 def smallest_budget(model, inputs, *transforms, **options):
     with pytest.raises(TracefitError, match="No plan fits") as refusal:
         backward_on(inputs)(jit(model, *transforms, Fit(1, **options)))
-    return parse_bytes(re.search(r'Try Fit\("(.*?)"', str(refusal.value))[1])
+    return suggested_budget(refusal)
 
 
 def recomputed(jitted):
@@ -233,6 +243,6 @@ def test_budgets_as_people_type_them():
     texts = {"20GiB": 20 * 2**30, " 20 gb ": 20 * 10**9, "1.5G": 15 * 10**8, ".5Mi": 2**19, "1e3": 1000, "7 bytes": 7}
     assert {text: parse_bytes(text) for text in texts} == texts
     assert parse_bytes(2e9) == 2 * 10**9
-    for bad in ("", "GB", "-1GB", "1,5GB", "20 GiB RAM", "80%", 0, 0.9, True, None, float("inf"), float("nan")):
+    for bad in ("", "GB", "-1GB", "1,5GB", "20 GiB RAM", "80%", 0, 0.9, True, float("inf"), float("nan")):
         with pytest.raises(TracefitError, match="A budget is"):
             Fit(bad)

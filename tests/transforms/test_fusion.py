@@ -16,7 +16,7 @@ from tests.models import batch, block, build, mlp
 from tests.parity import assert_ranks_train_alike, assert_same_step, assert_trains_alike, backward_on, op_names, rows
 from tests.ranks import on_ranks
 from tracefit import FSDP, Fit, Rematerialize, TracefitError, explain
-from tracefit.ir import Fused, Tag, tag_of, unfused
+from tracefit.ir import Region, Tag, tag_of, unfused
 
 
 def fused(model, *transforms, executors=("torchcompile",)):
@@ -148,7 +148,7 @@ def test_an_executor_of_the_users_runs_its_op():
     executor = executor_for(ltorch.gelu, lambda x, **options: calls.append(x.shape) or F.gelu(x, **options))
     jitted = fused(mlp(), Fit("1GiB"), executors=[executor])
     assert_same_step(mlp(), jitted, backward_on(rows(width=8)))
-    assert calls == [(3, 16)] * 2 and sum(bool(tag_of(op, Fused)) for op in final_traces(jitted)[0].bound_symbols) == 2
+    assert calls == [(3, 16)] * 2 and sum(bool(tag_of(op, Region)) for op in final_traces(jitted)[0].bound_symbols) == 2
 
 
 def test_an_executor_that_would_do_nothing_is_refused():

@@ -9,7 +9,7 @@ from tests.models import Apply, batch, build, mlp
 from tests.parity import assert_same, jit, rows, split_pair
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, TensorParallel, TracefitError
-from tracefit.executors import loss
+from tracefit.executors import cross_entropy
 
 
 @pytest.mark.parametrize(
@@ -93,7 +93,7 @@ def test_a_rank_that_fails_inside_a_trace_at_symbolic_sizes():
         jitted(**batch("gpt2", length=length))
     inputs = batch("gpt2", length=40)
     expected = jitted(**inputs).loss
-    for owner, name, calls in [(torch, "embedding", 0), (loss.Recipe, "adjusted", 2)]:
+    for owner, name, calls in [(torch, "embedding", 0), (cross_entropy.Recipe, "adjusted", 2)]:
         original, counted = getattr(owner, name), iter(range(calls))
 
         def failing(*args, original=original, counted=counted):
