@@ -21,7 +21,7 @@ test-fused: $(VENV)/installed
 	$(BIN)/pytest -n 2 -m sweep $(ARGS)
 
 test-gpu: $(VENV)/installed
-	$(BIN)/pytest -n 6 -m cuda $(ARGS)
+	$(BIN)/pytest -n 6 tests/test_cuda.py $(ARGS)
 
 # The two ends of the `tested` range in pyproject.toml. Each installs several GB.
 test-oldest:

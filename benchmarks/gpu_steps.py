@@ -28,6 +28,12 @@ class Case:
     executors: tuple[str, ...] | None = None
 
 
+def with_adapters(model):
+    import peft
+
+    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False)
+
+
 def model_for(case):
     if "Liger" in case.way:
         from liger_kernel.transformers import apply_liger_kernel_to_llama
@@ -35,12 +41,8 @@ def model_for(case):
         apply_liger_kernel_to_llama()
     torch.manual_seed(0)
     with torch.device("cuda"):
-        model = llama = transformers.AutoModelForCausalLM.from_config(case.workload.config(), dtype=torch.bfloat16)
-    if case.lora:
-        import peft
-
-        config = peft.LoraConfig(r=16, target_modules="all-linear")
-        model = peft.get_peft_model(llama, config, autocast_adapter_dtype=False)
+        llama = transformers.AutoModelForCausalLM.from_config(case.workload.config(), dtype=torch.bfloat16)
+    model = with_adapters(llama) if case.lora else llama
     model.train()
     if case.way == "tracefit":
         transforms = [tracefit.ChunkedLoss(), tracefit.Fit(case.budget, optimizer=ADAMW)]

@@ -120,7 +120,9 @@ def _budget(fit: Fit | None, device: Device, ranks: int) -> tuple[int | None, li
     if fit is None or (asked is not None and asked <= (safe or asked)):
         return asked, []
     if asked is None and (safe is None or device.type != "cuda"):
-        raise TracefitError(NEEDS_A_BUDGET.format(f"{name}, whose memory is not known" if safe is None else "the CPU"))
+        raise TracefitError(
+            NEEDS_A_BUDGET.format(f"{name}, whose memory is not known" if device.type == "cuda" else "the CPU")
+        )
     if asked is None or safe is None:
         return safe, []
     if device.memory is not None and asked > device.memory:

@@ -39,7 +39,8 @@ def _embedding_backward_scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 def _sorting_time(op: BoundSymbol, sizes: Sizes) -> Time:
-    return kernel_time(sizes.profile, moved_bytes(op, sizes) + 4 * sizes.bytes(op.args[0]), launches=10)
+    largest = max(map(sizes.bytes, tensors_of(op)))
+    return kernel_time(sizes.profile, moved_bytes(op, sizes) + 4 * largest, launches=10)
 
 
 def _sort_scratch(op: BoundSymbol, sizes: Sizes) -> int:
