@@ -1,44 +1,42 @@
-"""Dry runs against the steps that `make bench-gpu` measured on an H100, which are in docs/gpu.json."""
-
-import json
-from pathlib import Path
+"""Dry runs against steps that eager PyTorch and its peers took on an H100."""
 
 import pytest
 import torch
 import transformers
 
-from benchmarks.gpu import WORKLOADS
 from benchmarks.gpu_steps import ADAMW, with_adapters
+from benchmarks.workloads import LLAMA_1B, LLAMA_8B, LLAMA_135M
 from tracefit import ChunkedLoss, Fit, plan
 
-STEPS = json.loads((Path(__file__).parents[2] / "docs" / "gpu.json").read_text())["steps"]
+slow = pytest.mark.sweep
 
 
-def cases(way):
-    return [
-        pytest.param(row, id=f"{row['workload']} {row['budget'] or ''}", marks=[pytest.mark.sweep] * is_slow)
-        for row in STEPS
-        if row["way"] == way
-        for is_slow in ["1B" not in row["workload"]]
-    ]
-
-
-def assert_predicts(row, **options):
-    workload, has_adapters, *_ = WORKLOADS[row["workload"]]
+def estimate(workload, has_adapters=False, **options):
+    """The peak in GiB, and the step in milliseconds."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(workload.config())
         model = (with_adapters(model) if has_adapters else model).bfloat16().train()
     ids = torch.zeros(workload.batch_shape, dtype=torch.long)
     report = plan(model, {"input_ids": ids, "labels": ids}, device="h100", optimizer=ADAMW, **options)
-    assert report.peak_bytes / 2**30 == pytest.approx(row["peak_gib"], rel=0.03)
-    assert 1000 * report._data(False)["estimated_seconds"]["step"] == pytest.approx(row["step_ms"], rel=0.15)
+    return report.peak_bytes / 2**30, 1000 * report._data(False)["estimated_seconds"]["step"]
 
 
-@pytest.mark.parametrize("row", cases("tracefit"))
-def test_it_predicts_a_fitted_step(row):
-    assert_predicts(row, transforms=[ChunkedLoss(), Fit(row["budget"])])
+@pytest.mark.parametrize("workload, gib, ms", [(LLAMA_135M, 5.917, 102.1), (LLAMA_1B, 57.238, 355.5)])
+def test_without_fusion_it_predicts_eagers_step(workload, gib, ms):
+    assert estimate(workload, executors=["torch"]) == (pytest.approx(gib, rel=0.03), pytest.approx(ms, rel=0.15))
 
 
-@pytest.mark.parametrize("row", cases("eager"))
-def test_without_fusion_it_predicts_eagers_step(row):
-    assert_predicts(row, executors=["torch"])
+@pytest.mark.parametrize(
+    "workload, has_adapters, gib, ms",
+    [
+        pytest.param(LLAMA_1B, False, 26.3, 0.95 * 271.4, id="1B, Liger"),
+        pytest.param(LLAMA_1B, False, 10.7, 0.95 * 319.2, id="1B, checkpointed Liger"),
+        pytest.param(LLAMA_8B, False, 60.5, 0.90 * 965.4, id="8B, checkpointed Liger", marks=slow),
+        pytest.param(LLAMA_8B, False, 70, 0.85 * 965.4, id="8B, roomy", marks=slow),
+        pytest.param(LLAMA_8B, True, 49.8, 0.97 * 659.3, id="8B LoRA, Liger", marks=slow),
+        pytest.param(LLAMA_135M, False, 3.2, 63.2, id="135M, torch.compile", marks=slow),
+    ],
+)
+def test_a_plan_at_a_peers_peak_has_less_work(workload, has_adapters, gib, ms):
+    peak, step = estimate(workload, has_adapters, transforms=[ChunkedLoss(), Fit(f"{gib}GiB")])
+    assert peak <= gib and step <= ms

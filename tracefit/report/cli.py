@@ -155,6 +155,11 @@ def _notes(job: Job, options: argparse.Namespace) -> Iterator[str]:
             f"The weights are {_name(job.dtype)}, as in the config{trained}. To keep them in float32, pass "
             f"--dtype float32 --param-dtype {_name(job.dtype)}."
         )
+    if options.lora is not None and job.dtype.itemsize < 4 and options.param_dtype is None:
+        yield (
+            "The adapters are float32, as peft makes them, which is slower and takes more memory. To compute them in "
+            f"{_name(job.dtype)}, pass --param-dtype {_name(job.dtype)}."
+        )
     if None in (options.ranks, options.batch):
         yield "The search leaves no room for a padded batch's mask, or for gradients that accumulate."
     if options.device is None and job.device.type == "cpu":
