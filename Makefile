@@ -14,7 +14,7 @@ demo: $(VENV)/installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py --budget $(BUDGET) $(ARGS)
 
 test: $(VENV)/installed
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 # Every architecture through Inductor on the CPU, in float32 and bfloat16.
 test-fused: $(VENV)/installed

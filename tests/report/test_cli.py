@@ -45,7 +45,8 @@ def test_the_line_to_paste_gives_the_planned_peak(folder):
     exec(lines[-1], scope := {**vars(tracefit), "torch": torch, "functools": functools})
     with tracefit.meta_init():
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).train()
-    (jitted := jit(model, *scope["transforms"]))(**batch("llama", length=256)).loss.backward()
+    (jitted := jit(model, *scope["transforms"]))(**batch("llama", length=256), use_cache=False).loss.backward()
+    assert any("Pass use_cache=False" in line for line in lines)
     assert lines[1:3] == str(tracefit.explain(jitted)).splitlines()[:2]
 
 

@@ -76,9 +76,9 @@ def test_it_says_what_it_cannot_count():
     assert "cannot tell what a GPU's attention saves" in text and "Estimated from the profile of a100-80gb" in text
 
 
-def test_a_profile_file_sets_the_estimate_and_not_the_plan(tmp_path):
+def test_a_profile_file_sets_the_estimate(tmp_path):
     (slow := tmp_path / "slow.toml").write_bytes(b'\xef\xbb\xbfmemory = "1GiB"\r\nflops = 1e6\r\n')
-    reports = [plan(mlp(), (rows(width=8),), device=each) for each in (slow, "cuda")]
+    reports = [plan(mlp(width=64), (rows(width=64),), device=each) for each in (slow, "cuda")]
     seconds = [each._facts.estimated_seconds()["computing"] for each in reports]
     assert seconds[0] > 10 * seconds[1] and reports[0].peak_bytes == reports[1].peak_bytes
 

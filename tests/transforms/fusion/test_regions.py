@@ -16,7 +16,9 @@ from tests.models import batch, block, build, mlp
 from tests.parity import assert_ranks_train_alike, assert_same_step, assert_trains_alike, backward_on, op_names, rows
 from tests.ranks import on_ranks
 from tracefit import FSDP, Fit, Rematerialize, TracefitError, explain
+from tracefit.executors.collectives import is_collective
 from tracefit.ir import Region, Tag, tag_of, unfused
+from tracefit.transforms.fusion.inductor import Inductor
 
 
 def fused(model, *transforms, executors=("torchcompile",)):
@@ -122,18 +124,22 @@ def test_fusion_leaves_the_collectives_in_place():
     def batch_for(step, rank):
         return batch("llama", 2 * step + rank)
 
+    def stays(op):
+        return op.flat_proxy_outs and not Inductor().takes(op)
+
     with uncompiled():
         jitted = assert_ranks_train_alike(build("llama"), batch_for, jitted=fused(build("llama"), FSDP()))
     for traces in (thunder.last_traces(jitted), thunder.last_backward_traces(jitted)):
         before, after = (
             [
-                op.output.name if hasattr(op.output, "name") else ""
-                for op in unfused(each.bound_symbols)
-                if Tag.VIEW not in op.tags
+                each.name
+                for op in trace.bound_symbols
+                if not op.sym.is_fusion and stays(op)
+                for each in op.flat_proxy_outs
             ]
-            for each in traces[-3:-1]
+            for trace in traces[-3:-1]
         )
-        assert regions(traces[-2]) and before == after
+        assert regions(traces[-2]) and any(map(is_collective, traces[-2].bound_symbols)) and before == after
 
 
 def executor_for(symbol, function):
