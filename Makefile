@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 RANKS ?= $(shell $(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 BUDGET ?= $(if $(filter 1,$(RANKS)),3GiB,1.25GiB)
 
-.PHONY: demo test test-oldest test-newest test-fused test-gpu lint bench bench-gpu
+.PHONY: demo test test-oldest test-newest test-sweep test-gpu lint bench bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py --budget $(BUDGET) $(ARGS)
@@ -16,9 +16,9 @@ demo: $(VENV)/installed
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-# Every architecture through Inductor on the CPU, in float32 and bfloat16.
-test-fused: $(VENV)/installed
-	$(BIN)/pytest -n 2 -m sweep $(ARGS)
+# The long tests, such as every architecture through Inductor on the CPU.
+test-sweep: $(VENV)/installed
+	$(BIN)/pytest -n 2 --dist worksteal -m sweep $(ARGS)
 
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest -n 6 tests/test_cuda.py $(ARGS)

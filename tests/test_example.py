@@ -19,12 +19,27 @@ def example():
     return runpy.run_path(str(SCRIPT))
 
 
-def losses_of(*command, **options):
+def losses_of(*command, says="peak memory by rank", **options):
     options["env"] = os.environ | {"CUDA_VISIBLE_DEVICES": "", "OMP_NUM_THREADS": "1"} | options.get("env", {})
     result = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True, **options)
     assert result.returncode == 0, result.stderr
-    assert "peak memory by rank" in result.stdout
+    assert says in result.stdout
     return [float(loss) for loss in re.findall(r"loss (\S+)", result.stdout)]
+
+
+def assert_eagers_losses(example, name, losses, ranks):
+    """Returns the model as trained, and its last batch."""
+    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    sequences = example["sequences_of"](example["TEXT"], AutoTokenizer.from_pretrained(name), model.config)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=example["LEARNING_RATE"])
+    for step, printed in enumerate(losses):
+        ids = torch.stack([sequences[(ranks * step + rank) % len(sequences)] for rank in range(ranks)])
+        loss = model(ids, labels=ids).loss
+        assert printed == pytest.approx(loss.item(), abs=1e-3)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model, ids
 
 
 @pytest.fixture(scope="module")
@@ -45,23 +60,23 @@ def test_two_ranks_give_eagers_losses_across_a_resume(example, small_model, tmp_
     command = [*torchrun, SCRIPT, "--model", small_model, "--output", tmp_path, "--budget", "1GiB"]
     losses = losses_of(*command, "--steps", 2) + losses_of(*command, "--steps", 4, "--resume")
 
-    model = AutoModelForCausalLM.from_pretrained(small_model)
-    sequences = example["sequences_of"](example["TEXT"], AutoTokenizer.from_pretrained(small_model), model.config)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=example["LEARNING_RATE"])
-    for step in range(4):
-        ids = torch.stack([sequences[(2 * step + rank) % len(sequences)] for rank in range(2)])
-        loss = model(ids, labels=ids).loss
-        assert losses[step] == pytest.approx(loss.item(), abs=1e-3)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-    assert losses[-1] < losses[0]
+    model, ids = assert_eagers_losses(example, small_model, losses, ranks=2)
+    assert len(losses) == 4 and losses[-1] < losses[0]
     assert (
         AutoTokenizer.from_pretrained(tmp_path)("ferry").input_ids
         == AutoTokenizer.from_pretrained(MODEL)("ferry").input_ids
     )
     tuned = AutoModelForCausalLM.from_pretrained(tmp_path)
     assert tuned(ids, labels=ids).loss.item() == pytest.approx(model(ids, labels=ids).loss.item(), abs=1e-3)
+
+
+@pytest.mark.sweep
+@pytest.mark.download
+@pytest.mark.timeout(900)
+def test_smollm2_through_fused_kernels_gives_eagers_losses(example):
+    losses = losses_of(SCRIPT, "--fuse", "--budget", "3GiB", "--steps", 4, says="Given to torchcompile")
+    assert len(losses) == 4
+    assert_eagers_losses(example, "HuggingFaceTB/SmolLM2-135M-Instruct", losses, ranks=1)
 
 
 @pytest.mark.download

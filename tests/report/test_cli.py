@@ -62,6 +62,14 @@ def test_each_option_changes_the_plan(run, tmp_path):
     assert re.search(r'\(4, 2\).*\ntransforms=\[FSDP\(mesh\["dp"\], param_dtype=torch.bfloat16\), Tens', both["code"])
 
 
+def test_a_gpus_plan_is_fused_unless_that_is_turned_off(run):
+    common = "--device", "h100", "--dtype", "bf16", "--batch", 256, "--budget", "4GiB"
+    fused, unfused = run(*common), run(*common, "--no-fuse")
+    assert fused["estimated_seconds"]["step"] < unfused["estimated_seconds"]["step"]
+    assert fused["peak_bytes"] < unfused["peak_bytes"]
+    assert 'executors=["torch"]' in unfused["code"] and "executors" not in fused["code"]
+
+
 @pytest.mark.parametrize(("option", "word", "harder"), [("batch", "max", 1), ("ranks", "min", -1)])
 def test_it_finds_the_boundary(run, option, word, harder):
     common = "--optimizer", "adamw", "--budget", "24MiB" if option == "batch" else "8MiB"
@@ -144,3 +152,4 @@ def test_what_a_plan_leaves_out_is_in_every_form_of_it(tmp_path, capsys):
         assert "No optimizer is counted" in text and "--dtype float32 --param-dtype bfloat16" in text
     assert "No report is saved" in texts[0]
     assert re.search(r"dtype=torch.bfloat16, .*LoraConfig\(r=4.*\ntransforms=", texts[2])
+    assert "The adapters are float32" in texts[2]

@@ -122,7 +122,9 @@ def test_a_models_own_generate_cannot_hang(tmp_path):
 
 
 @pytest.mark.download
-@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+@pytest.mark.parametrize(
+    "name", ["distilbert/distilgpt2", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.sweep)]
+)
 @on_ranks(3, timeout=280)
 def test_a_hub_model_on_three_ranks(name):
     config = AutoConfig.from_pretrained(name)

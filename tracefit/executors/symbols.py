@@ -57,7 +57,7 @@ class Operator:
         )
         self._tags = frozenset(tags)
         self._context = {name: function}
-        vars(self.symbol)["rules"] = rules
+        object.__setattr__(self.symbol, "rules", rules)
         if compiled is None:
             executor.opmap[name] = self.symbol
 

@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from tracefit.compat import pretrained
 from tracefit.compat.fake import storage_id
-from tracefit.materialize.formats.stored import Piece, Region, Stored, cut
+from tracefit.materialize.formats.stored import FileRegion, Piece, Stored, cut
 
 aten = torch.ops.aten
 
@@ -86,10 +86,10 @@ class _Places(TorchDispatchMode):
         if (base.shape, base.stride()) == (tensor.shape, tensor.stride()):
             return pieces
         region = pieces[0].locate() if len(pieces) == 1 else None
-        if not isinstance(region, Region) or (region.shape, region.stride) != (base.shape, base.stride()):
+        if not isinstance(region, FileRegion) or (region.shape, region.stride) != (base.shape, base.stride()):
             return None
         start = region.start + int(tensor.storage_offset()) * tensor.itemsize
-        return Stored.of("", Region(region.path, start, region.dtype, tuple(tensor.shape), tensor.stride())).pieces
+        return Stored.of("", FileRegion(region.path, start, region.dtype, tuple(tensor.shape), tensor.stride())).pieces
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

@@ -15,7 +15,7 @@ import torch
 
 from tracefit.errors import TracefitError
 from tracefit.materialize.formats.pickled import contents_of, runs_code
-from tracefit.materialize.formats.stored import Piece, Region, Stored, check_header_size, damaged, inside, opened
+from tracefit.materialize.formats.stored import FileRegion, Piece, Stored, check_header_size, damaged, inside, opened
 
 METADATA = ".metadata"
 MOST_METADATA_BYTES = 10**9  # It has an entry for each tensor on each rank.
@@ -128,7 +128,7 @@ class Folder:
         ]
         return Stored(self._path.parent, key, dtype, shape, pieces)
 
-    def _locate(self, key: str, offsets: tuple[int, ...], shape: tuple[int, ...], dtype: torch.dtype) -> Region:
+    def _locate(self, key: str, offsets: tuple[int, ...], shape: tuple[int, ...], dtype: torch.dtype) -> FileRegion:
         if (place := self._places.get((key, offsets))) is None:
             raise damaged(self._path, "it names no file for one of the chunks")
         path = self._path.parent / place.relative_path

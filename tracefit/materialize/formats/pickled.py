@@ -15,7 +15,7 @@ import torch
 from tracefit.compat.fake import storage_id
 from tracefit.compat.pickles import MetaUnpickler
 from tracefit.errors import TracefitError
-from tracefit.materialize.formats.stored import Region, Stored, check_header_size, damaged, span
+from tracefit.materialize.formats.stored import FileRegion, Stored, check_header_size, damaged, span
 
 _ZIP_MAGIC = b"PK\x03\x04"
 
@@ -27,7 +27,7 @@ class Contents:
     value: Any
     extents: Mapping[int, tuple[int, int]]
 
-    def region(self, tensor: torch.Tensor, path: Path, base: int = 0) -> Region | None:
+    def region(self, tensor: torch.Tensor, path: Path, base: int = 0) -> FileRegion | None:
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
         if not is_plain or tensor.is_conj() or tensor.is_neg() or storage_id(tensor) not in self.extents:
             return None
@@ -35,7 +35,9 @@ class Contents:
         offset = int(tensor.storage_offset())
         if tensor.numel() and (offset + span(tensor.shape, tensor.stride())) * tensor.itemsize > length:
             raise damaged(path, "a tensor is larger than its data")
-        return Region(path, base + start + offset * tensor.itemsize, tensor.dtype, tuple(tensor.shape), tensor.stride())
+        return FileRegion(
+            path, base + start + offset * tensor.itemsize, tensor.dtype, tuple(tensor.shape), tensor.stride()
+        )
 
 
 def tensors_in(path: Path, file: BinaryIO) -> dict[str, Stored]:

@@ -9,7 +9,7 @@ import torch
 
 from tracefit.errors import TracefitError
 from tracefit.ir import contiguous_strides
-from tracefit.materialize.formats.stored import Region, Stored, check_header_size, damaged
+from tracefit.materialize.formats.stored import FileRegion, Stored, check_header_size, damaged
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MOST_FILE_BYTES = 5 * 10**9
@@ -48,7 +48,7 @@ def tensors_in(path: Path, file: BinaryIO) -> dict[str, Stored]:
         if entry["dtype"] not in _DTYPES:
             return Stored(path, key, fault=f"has the dtype {entry['dtype']}, which is not supported")
         start, shape = 8 + length + entry["data_offsets"][0], tuple(entry["shape"])
-        return Stored.of(key, Region(path, start, _DTYPES[entry["dtype"]], shape, contiguous_strides(shape)))
+        return Stored.of(key, FileRegion(path, start, _DTYPES[entry["dtype"]], shape, contiguous_strides(shape)))
 
     return {key: stored(key, entry) for key, entry in header.items() if key != "__metadata__"}
 

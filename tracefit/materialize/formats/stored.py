@@ -64,7 +64,7 @@ class Readable(Protocol):
 
 
 @dataclass(frozen=True)
-class Region:
+class FileRegion:
     """A strided tensor whose first element lies `start` bytes into a file."""
 
     path: Path
@@ -143,7 +143,7 @@ class Stored:
     fault: str | None = None
 
     @classmethod
-    def of(cls, key: str, region: Region) -> "Stored":
+    def of(cls, key: str, region: FileRegion) -> "Stored":
         piece = Piece((0,) * len(region.shape), region.shape, lambda: region)
         return cls(region.path, key, region.dtype, region.shape, [piece])
 
