@@ -8,7 +8,7 @@ import torch
 
 from benchmarks.workloads import LONG
 from tracefit import ChunkedLoss, Fit
-from tracefit.transforms.fit import Fitter
+from tracefit.planner.fit import Fitter
 
 
 def timed(method, spent):

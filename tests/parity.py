@@ -8,7 +8,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tracefit import FSDP, Rematerialize, TensorParallel, full_state_dict
-from tracefit.transforms.memory.budget import parse_bytes
+from tracefit.transforms.budget import parse_bytes
 
 TOLERANCE = {"rtol": 1e-4, "atol": 1e-6}
 

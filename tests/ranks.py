@@ -17,7 +17,7 @@ import torch.distributed as dist
 # Ranks are forked from one process that has done the slow imports.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["peft", "tests.models", "tests.parity", "tests.ranks", "torch._dynamo", "tracefit.transforms.install"]
+    ["peft", "tests.models", "tests.parity", "tests.ranks", "torch._dynamo", "tracefit.runtime.setup"]
 )
 
 

@@ -9,7 +9,7 @@ from tracefit.materialize.save import save
 from tracefit.materialize.state_dict import full_state_dict
 from tracefit.report.dry_run import plan
 from tracefit.report.explain import explain
-from tracefit.transforms.install import hook_into_jit as _hook_into_jit
+from tracefit.runtime.setup import hook_into_jit as _hook_into_jit
 from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, Rematerialize, TensorParallel
 from tracefit.transforms.sharding.custom import Float8Gather, Gather
 

@@ -17,9 +17,10 @@ import torch
 from tests.capture.test_interpreted import Watch
 from tests.parity import assert_same
 from tracefit import Materialize, TracefitError
-from tracefit.capture import snapshot, tracing
+from tracefit.capture import tracing
 from tracefit.capture.cache import Cache
-from tracefit.capture.code import names_in
+from tracefit.state import snapshot
+from tracefit.state.code import names_in
 
 SETTINGS = "FACTOR = COMPUTED = 1.0"
 MODEL = """

@@ -14,10 +14,10 @@ import pytest
 import torch
 
 from tracefit.executors.aten import operator_for
+from tracefit.executors.costs import scratch_bytes, time_of
 from tracefit.executors.rules.base import Sizes
 from tracefit.executors.rules.device import NAMED
 from tracefit.ir import Tensor
-from tracefit.transforms.memory.costs import scratch_bytes, time_of
 
 ROWS = [json.loads(line) for line in (Path(__file__).parent / "h100_kernels.jsonl").read_text().splitlines()]
 H100 = Sizes({}, NAMED["h100"])

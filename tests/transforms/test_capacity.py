@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from tracefit import TracefitError
-from tracefit.transforms.memory import capacity
+from tracefit.planner import capacity
 
 GIB, GPU = 2**30, torch.device("cuda", 0)
 

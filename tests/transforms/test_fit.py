@@ -24,7 +24,7 @@ from tests.parity import (
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TracefitError, explain
 from tracefit.ir import Tag, origin_of
-from tracefit.transforms.memory.budget import parse_bytes
+from tracefit.transforms.budget import parse_bytes
 
 PLENTY = "1GiB"
 

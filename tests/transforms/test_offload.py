@@ -28,7 +28,7 @@ from tests.transforms.test_fit import measured, smallest_budget
 from tests.transforms.traffic import last_traces
 from tracefit import FSDP, ChunkedLoss, Fit, Float8Gather, Materialize, Offload, Rematerialize, TracefitError, explain
 from tracefit.executors.offload.copier import Copier
-from tracefit.transforms import tiers
+from tracefit.runtime import tiers
 
 X = torch.randn(4096, 4, generator=torch.Generator().manual_seed(0))  # 64 KiB
 

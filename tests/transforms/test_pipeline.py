@@ -9,7 +9,7 @@ from tests.ranks import on_ranks
 from tracefit import FSDP, Rematerialize, TracefitError
 from tracefit.executors.symbols import Named, Operator
 from tracefit.ir import Random, Tag, Value, make_trace, origin_of
-from tracefit.transforms.verify import verify, verify_effects
+from tracefit.ir.verify import verify, verify_effects
 
 x, y, z = (Value(name, "number") for name in "xyz")
 op = Operator("some_op", abs).bind

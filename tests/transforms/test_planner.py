@@ -5,8 +5,8 @@ import networkx as nx
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tracefit.transforms.memory.planner import Planner
-from tracefit.transforms.memory.segment import Op
+from tracefit.planner.choose import Planner
+from tracefit.planner.segment import Op
 
 
 def random_step(seed, count, segments=1):

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from tracefit.capture.code import is_model_file, is_users_file
 from tracefit.capture.inputs import StandIn
 from tracefit.compat.functional import replaced
 from tracefit.errors import TracefitError
+from tracefit.state.code import is_model_file, is_users_file
 
 
 def _asked_from(accepts: Callable[[str], bool]) -> bool:

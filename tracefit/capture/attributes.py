@@ -10,8 +10,8 @@ from typing import Any
 
 from torch import nn
 
-from tracefit.capture.stores import REGISTRIES
 from tracefit.compat.functional import replaced
+from tracefit.state.stores import REGISTRIES
 
 
 class AttributeUse:

@@ -11,14 +11,14 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from tracefit.capture.joint import Capture, capture
-from tracefit.capture.signature import as_captured, gaps, is_traceable, switches
-from tracefit.capture.snapshot import Snapshot
-from tracefit.capture.state import State
-from tracefit.capture.stores import join
 from tracefit.capture.tracing import Options
-from tracefit.capture.tree import Tree
 from tracefit.compat import transformers
 from tracefit.errors import TracefitError
+from tracefit.state.signature import as_captured, gaps, is_traceable, switches
+from tracefit.state.snapshot import Snapshot
+from tracefit.state.stores import join
+from tracefit.state.tree import Tree
+from tracefit.state.walk import State
 
 T = TypeVar("T")
 

@@ -16,11 +16,11 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from tracefit.capture.state import State
-from tracefit.capture.stores import Contents, Store
 from tracefit.compat import functional
 from tracefit.compat.symbolic import Symbolic
 from tracefit.errors import TracefitError
+from tracefit.state.stores import Contents, Store
+from tracefit.state.walk import State
 
 _BY_REFERENCE = (type, FunctionType, ModuleType, Enum, torch.Tensor, torch.Generator, torch.dtype, torch.device)
 

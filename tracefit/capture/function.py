@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from tracefit.capture.state import State
+from tracefit.state.walk import State
 
 
 class Function(nn.Module):

@@ -8,6 +8,7 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -17,7 +18,6 @@ from torch.autograd.graph import Node, get_gradient_edge
 from tracefit.capture.recorder import Place, Recorder
 from tracefit.compat import fake, functional
 from tracefit.executors.aten import operator_for
-from tracefit.executors.autograd import Output
 from tracefit.executors.codegen import take
 from tracefit.ir import Origin, Reach, Tag, Tensor, Value
 
@@ -35,6 +35,16 @@ def _reach(outputs: dict[int, torch.Tensor]) -> dict[Node, int]:
                 reach[node] = reach.get(node, 0) | 1 << index
                 pending += (following for following, _ in node.next_functions if following is not None)
     return reach
+
+
+@dataclass(frozen=True)
+class Output:
+    """A differentiable output, by its place among all outputs."""
+
+    index: int
+    is_aliased: bool  # It shares its storage with an input or another output.
+    made_from: Collection[int]  # The nearest outputs that it was computed from.
+    retains_grad: bool
 
 
 class Backward:

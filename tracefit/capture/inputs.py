@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from tracefit.capture.recorder import Recorder
-from tracefit.capture.signature import memory_order
 from tracefit.compat import functional
 from tracefit.errors import TracefitError
 from tracefit.ir import Tensor
+from tracefit.state.signature import memory_order
 
 
 @dataclass

@@ -21,14 +21,14 @@ from torch import nn
 from tracefit.capture import replay
 from tracefit.capture.function import Function
 from tracefit.capture.origins import Line, Origins
-from tracefit.capture.state import State
-from tracefit.capture.stores import Contents, Store, changes_between
 from tracefit.compat import fake, functional
 from tracefit.compat.interpreter import operations
 from tracefit.compat.interpreter import run as interpreter
 from tracefit.errors import TracefitError, listing
 from tracefit.ir import Call, Origin, tag_of
 from tracefit.progress import stage
+from tracefit.state.stores import Contents, Store, changes_between
+from tracefit.state.walk import State
 
 
 @dataclass(frozen=True)

@@ -22,24 +22,23 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.capture.epilogue import Epilogue
-from tracefit.capture.gradients import INCOMING
-from tracefit.capture.lookups import Lookups, Narrowing
+from tracefit.capture.gradients import INCOMING, Output
 from tracefit.capture.loss import Chunker
 from tracefit.capture.origins import Origins, last_model_line
 from tracefit.capture.recorder import Recorder
-from tracefit.capture.signature import gaps
-from tracefit.capture.snapshot import Snapshot
-from tracefit.capture.state import State
-from tracefit.capture.stores import join
 from tracefit.capture.tracing import Input, Options, Traced, trace_call
 from tracefit.capture.values import ValueGuard
 from tracefit.compat import functional, symbolic
 from tracefit.errors import TracefitError
 from tracefit.executors import sizes
 from tracefit.executors.aten import operator_for
-from tracefit.executors.autograd import Output
 from tracefit.ir import Tag, Tensor, Value, make_trace, needed_for, normal, proxies_in, substitute, with_inputs
 from tracefit.progress import stage
+from tracefit.state.lookups import Lookups, Narrowing
+from tracefit.state.signature import gaps
+from tracefit.state.snapshot import Snapshot
+from tracefit.state.stores import join
+from tracefit.state.walk import State
 
 _STACK = "\nException raised from"  # What follows is a C++ stack.
 _BRANCH = (

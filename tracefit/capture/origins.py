@@ -9,8 +9,8 @@ from types import FrameType, TracebackType
 
 from torch import nn
 
-from tracefit.capture.code import is_model_file
 from tracefit.ir import Call, Origin
+from tracefit.state.code import is_model_file
 
 
 @dataclass(frozen=True)

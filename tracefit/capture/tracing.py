@@ -17,20 +17,19 @@ from tracefit.capture.answers import eager_answers
 from tracefit.capture.attributes import AttributeUse
 from tracefit.capture.epilogue import Epilogue, Packer
 from tracefit.capture.executed import Executed
-from tracefit.capture.gradients import Backward
+from tracefit.capture.gradients import Backward, Output
 from tracefit.capture.inputs import StandIn, stand_in
 from tracefit.capture.interpreted import Interpretation, Interpreter
 from tracefit.capture.loss import Chunker
 from tracefit.capture.origins import Origins
 from tracefit.capture.recorder import Recorder
-from tracefit.capture.signature import as_captured, is_traceable
-from tracefit.capture.state import State
-from tracefit.capture.stores import Contents, Items, Store, changes_between, join
 from tracefit.capture.values import ValueGuard, Values
 from tracefit.compat import fake, functional, symbolic, transformers
 from tracefit.errors import TracefitError
-from tracefit.executors.autograd import Output
 from tracefit.ir import Tensor
+from tracefit.state.signature import as_captured, is_traceable
+from tracefit.state.stores import Contents, Items, Store, changes_between, join
+from tracefit.state.walk import State
 
 # Up to this many functions of the user's are all guarded, which is cheaper than finding out which of them run.
 FEW_FUNCTIONS = 100

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
@@ -16,7 +17,6 @@ from torch.utils._pytree import tree_map_only
 
 from tracefit.compat.functional import pose_as_parameter
 from tracefit.errors import TracefitError
-from tracefit.ir import contiguous_strides
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -32,8 +32,8 @@ def like(model: torch.Tensor | None, part: torch.Tensor | None) -> torch.Tensor 
 
 def wrap(part: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> DTensor:
     """What `DTensor.from_local` gives, without an autograd function and a dispatch."""
-    spec = DTensorSpec(mesh, tuple(placements), TensorMeta(torch.Size(shape), contiguous_strides(shape), part.dtype))
-    return DTensor(part.detach().contiguous(), spec, requires_grad=False)
+    meta = TensorMeta(torch.Size(shape), make_contiguous_strides_for(tuple(shape)), part.dtype)
+    return DTensor(part.detach().contiguous(), DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
 
 
 def among_plain_tensors() -> contextlib.AbstractContextManager[None]:

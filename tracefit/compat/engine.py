@@ -1,11 +1,13 @@
 """torch's autograd engine, where it has no public interface."""
 
 import functools
+import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
+from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 _CPU = torch.device("cpu")
 
@@ -71,19 +73,35 @@ def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 
 
-def on_zero_grad(forget: Callable[[torch.Tensor], object]) -> None:
-    """Optimizers and modules have no hook for it."""
+def watch_gradients(watcher: Any) -> None:
+    """While it lives, it gets `forget(parameter)` from `zero_grad`, and `before_step(parameters)` from optimizers."""
+    _watchers().add(watcher)
+
+
+@functools.cache
+def _watchers() -> "weakref.WeakSet[Any]":
+    """Optimizers and modules have no hook for `zero_grad`."""
+    watchers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+    def stepped(optimizer: Any) -> Iterable[torch.Tensor]:
+        return (each for group in optimizer.param_groups for each in group["params"])
 
     def wrap(owner: Any, parameters_of: Callable[[Any], Iterable[torch.Tensor]]) -> None:
         original = owner.zero_grad
 
         @functools.wraps(original)
         def zero_grad(self: Any, *args: Any, **kwargs: Any) -> None:
-            for parameter in parameters_of(self):
-                forget(parameter)
+            for watcher, parameter in ((x, each) for x in filter(None, watchers) for each in parameters_of(self)):
+                watcher.forget(parameter)
             original(self, *args, **kwargs)
 
         owner.zero_grad = zero_grad
 
-    wrap(torch.optim.Optimizer, lambda optimizer: (x for group in optimizer.param_groups for x in group["params"]))
+    def before_step(optimizer: Any, *_: Any) -> None:
+        for watcher in watchers:
+            watcher.before_step(stepped(optimizer))
+
+    wrap(torch.optim.Optimizer, stepped)
     wrap(torch.nn.Module, lambda module: module.parameters())
+    register_optimizer_step_pre_hook(before_step)
+    return watchers

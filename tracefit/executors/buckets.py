@@ -8,8 +8,9 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from tracefit.executors.collectives import as_bytes, rows_by_rank
+from tracefit.executors.collectives import as_bytes
 from tracefit.executors.symbols import Named, Operator
+from tracefit.mesh.placement import rows_by_rank
 
 
 class Bucket(Named):

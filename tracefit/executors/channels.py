@@ -2,12 +2,13 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.symbols import Named, Operator
+from tracefit.executors.rules.base import Rules
+from tracefit.executors.symbols import Operator
 from tracefit.ir import Cargo, Names, Tag, Value
 
 
@@ -16,12 +17,11 @@ class Pending:
         self.channel, self.finish = channel, finish
 
 
-class Channel(Named):
-    """The last argument of an asynchronous op."""
+class Channel:
+    """What the last argument of an asynchronous op stands for."""
 
     def __init__(self, name: str) -> None:
-        super().__init__(name)
-        self.started = 0
+        self.name, self.started = name, 0
         self.in_flight: list[Pending] = []
 
     def drain(self) -> None:
@@ -31,7 +31,7 @@ class Channel(Named):
                 _wait(self.in_flight[0])
 
 
-def asynchronous(name: str, start: Callable[..., Callable[[], Any]]) -> Operator:
+def asynchronous(name: str, start: Callable[..., Callable[[], Any]], rules: Rules) -> Operator:
     """`start` returns the function that waits and gives the result."""
 
     def tracked(*args: Any) -> Pending:
@@ -40,7 +40,7 @@ def asynchronous(name: str, start: Callable[..., Callable[[], Any]]) -> Operator
         channel.started += 1
         return pending
 
-    return Operator(name, tracked, [Tag.ASYNC])
+    return Operator(name, tracked, [Tag.ASYNC], rules=rules)
 
 
 def _wait(pending: Pending) -> Any:
@@ -49,14 +49,6 @@ def _wait(pending: Pending) -> Any:
 
 
 wait = Operator("wait", _wait, [Tag.WAIT])
-
-
-class Footprint(NamedTuple):
-    """The memory of an op from its start until it is awaited."""
-
-    result: int | None  # None if the result is the input itself.
-    beside: int = 0
-    holds_input: bool = False
 
 
 def awaited(

@@ -1,7 +1,7 @@
 """From a finished trace to a Python function."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -32,6 +32,9 @@ def as_written() -> Iterator[None]:
         yield
 
 
-def to_function(trace: TraceCtx) -> Callable[..., Any]:
+def to_function(trace: TraceCtx, bindings: Mapping[str, object] | None = None) -> Callable[..., Any]:
+    """`bindings` has the objects for which the trace's arguments only stand, by their names."""
     # Thunder's own decorator would put back the autocast state of compile time after each call.
-    return as_written()(trace.python_callable(include_decorators=False))
+    function = trace.python_callable(include_decorators=False)
+    function.__globals__.update(bindings or {})
+    return as_written()(function)

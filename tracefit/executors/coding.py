@@ -9,9 +9,10 @@ import torch
 from tracefit.compat import fake, functional
 from tracefit.compat.fake import storage_id
 from tracefit.errors import TracefitError
-from tracefit.executors.collectives import padded, rows_by_rank
+from tracefit.executors.collectives import padded
 from tracefit.executors.meter import Meter
 from tracefit.executors.symbols import Named, Operator
+from tracefit.mesh.placement import rows_by_rank
 
 
 class Weight(NamedTuple):

@@ -1,7 +1,4 @@
-"""The collectives of a sharded trace. Each starts asynchronously, and `wait` gives its result.
-
-Rows are dealt as DTensor's `Shard(0)` deals them: `ceil(rows / ranks)` to each rank, and the rest to the last.
-"""
+"""The collectives of a sharded trace. Each starts asynchronously, and `wait` gives its result."""
 
 import functools
 import math
@@ -14,16 +11,13 @@ import torch.distributed as dist
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.compat.collectives import all_gather_single, await_release, reduce_scatter_single
-from tracefit.executors.channels import Channel, Footprint, asynchronous
-from tracefit.executors.symbols import Operator
-from tracefit.ranks import lost_contact
+from tracefit.executors.channels import Channel, asynchronous
+from tracefit.executors.rules.base import Footprint, Rules, Sizes
+from tracefit.executors.symbols import Named, Operator
+from tracefit.mesh.placement import rows_by_rank
+from tracefit.mesh.ranks import lost_contact
 
 _MESSAGE_TAG = 0x7ACEF17  # Apart from the user's own messages on the same group.
-
-
-def rows_by_rank(rows: int, ranks: int) -> list[int]:
-    most = -(-rows // ranks)
-    return [max(0, min(most, rows - rank * most)) for rank in range(ranks)]
 
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
@@ -138,37 +132,35 @@ def from_first_rank(tensor: torch.Tensor, group: dist.ProcessGroup, device: torc
     return value
 
 
-class Link(Channel):
-    """A process group as a trace names it."""
+class Group(Named):
+    """Some ranks, as a trace knows them. A `Link` of the same name takes its place when the trace runs."""
 
+    def __init__(self, name: str, rank: int, size: int) -> None:
+        super().__init__(name)
+        self.rank, self.size = rank, size
+
+
+class Link(Channel):
     def __init__(self, name: str, group: dist.ProcessGroup) -> None:
         super().__init__(name)
-        self.group = group
+        self.group, self.in_trace = group, Group(name, group.rank(), group.size())
         self.rounds = 0  # Those that have been made, of an op that takes several.
 
 
-def collective(name: str, start: Callable[..., Messages]) -> Operator:
-    """Its arguments in a trace are those of `start`, with a `Link` for the group."""
-    return asynchronous(name, lambda *args: functools.partial(finish, start(*args[:-1], args[-1].group)))
-
-
-all_gather = collective("all_gather", start_all_gather)
-reduce_scatter = collective("reduce_scatter", start_reduce_scatter)
-all_reduce = collective("all_reduce", start_all_reduce)
+def collective(name: str, start: Callable[..., Messages], rules: Rules) -> Operator:
+    """Its arguments in a trace are those of `start`, with a `Group` for the last."""
+    return asynchronous(name, lambda *args: functools.partial(finish, start(*args[:-1], args[-1].group)), rules)
 
 
 def is_collective(op: BoundSymbol) -> bool:
-    return bool(op.args) and isinstance(op.args[-1], Link)
+    return bool(op.args) and isinstance(op.args[-1], Group)
 
 
-def footprint(op: BoundSymbol, input_bytes: int) -> Footprint:
-    tensor, group = op.args[0], op.args[-1].group
-    if op.sym is all_reduce.symbol:
-        return Footprint(input_bytes)
-    is_gather = op.sym is all_gather.symbol
+def _rows_footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprint:
+    tensor, group, is_gather = op.args[0], op.args[-1], op.sym is all_gather.symbol
     rows, row_bytes = op.args[1] if is_gather else tensor.shape[0], input_bytes / tensor.shape[0]
-    counts = rows_by_rank(rows, group.size())
-    own, dealt = counts[group.rank()], counts[0] * len(counts)
+    counts = rows_by_rank(rows, group.size)
+    own, dealt = counts[group.rank], counts[0] * len(counts)
     if has_native_collectives(tensor.torch_device, group):
         result, sent = (dealt, counts[0]) if is_gather else (counts[0], dealt)
         copied = sent * (sent != tensor.shape[0] or not tensor.is_contiguous())
@@ -177,3 +169,8 @@ def footprint(op: BoundSymbol, input_bytes: int) -> Footprint:
     else:
         result, copied = own, own * max(0, len(counts) - 2) + rows * (not tensor.is_contiguous())
     return Footprint(math.ceil(result * row_bytes), math.ceil(copied * row_bytes), holds_input=True)
+
+
+all_gather = collective("all_gather", start_all_gather, Rules(footprint=_rows_footprint))
+reduce_scatter = collective("reduce_scatter", start_reduce_scatter, Rules(footprint=_rows_footprint))
+all_reduce = collective("all_reduce", start_all_reduce, Rules(footprint=lambda op, _, size: Footprint(size), trips=2))

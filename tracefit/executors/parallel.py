@@ -10,10 +10,10 @@ import torch
 import torch.distributed as dist
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.channels import Footprint
 from tracefit.executors.collectives import Messages, as_bytes, collective, exchange, has_native_collectives
+from tracefit.executors.rules.base import Footprint, Rules, Sizes
 from tracefit.executors.symbols import Named, Operator
-from tracefit.ranks import lost_contact
+from tracefit.mesh.ranks import lost_contact
 
 
 class Move(Named):
@@ -96,17 +96,18 @@ def _embed_backward(
     return torch.ops.aten.embedding_dense_backward(gradient, own, rows + 1, rows, by_frequency)[:rows]
 
 
-own_part = Operator("own_part", _own_part)
-redistribute = collective("redistribute", _start_redistribute)
-all_reduce_sum = collective("all_reduce_sum", _start_sum)
-embed = Operator("embedding_of_own_rows", _embed)
-embed_backward = Operator("embedding_backward_of_own_rows", _embed_backward)
+def _sum_footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprint:
+    return Footprint(input_bytes, input_bytes * (not op.args[0].is_contiguous()), holds_input=True)
 
 
-def footprint(op: BoundSymbol, input_bytes: int) -> Footprint:
-    if op.sym is all_reduce_sum.symbol:
-        return Footprint(input_bytes, input_bytes * (not op.args[0].is_contiguous()), holds_input=True)
-    move = op.args[1]
-    held, needed = (sum(length for _, length in runs) for runs in (move.held, move.needed))
+def _move_footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprint:
+    held, needed = (sum(length for _, length in runs) for runs in (op.args[1].held, op.args[1].needed))
     result = math.ceil(input_bytes * needed / max(1, held))
     return Footprint(result, result + input_bytes, holds_input=True)
+
+
+own_part = Operator("own_part", _own_part)
+redistribute = collective("redistribute", _start_redistribute, Rules(footprint=_move_footprint))
+all_reduce_sum = collective("all_reduce_sum", _start_sum, Rules(footprint=_sum_footprint, trips=2))
+embed = Operator("embedding_of_own_rows", _embed)
+embed_backward = Operator("embedding_backward_of_own_rows", _embed_backward)

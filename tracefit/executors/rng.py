@@ -7,7 +7,7 @@ import torch
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.rules.base import Sizes
+from tracefit.executors.rules.base import Rules
 from tracefit.executors.symbols import Operator, rules_of
 from tracefit.ir import Random, Tag, Value, placed_like
 
@@ -41,7 +41,9 @@ def _replaying(draw: Callable[..., Any]) -> Callable[..., Any]:
     return replay
 
 
-_save = Operator("save_generator", _snapshot, [Tag.EFFECT])
+# A state is always a CPU tensor.
+_STATE = Rules(result_bytes=lambda op, result, sizes: _CPU_STATE_BYTES * sizes.is_cpu)
+_save = Operator("save_generator", _snapshot, [Tag.EFFECT], rules=_STATE)
 
 # What a model's own calls of torch.get_rng_state, set_rng_state and manual_seed become.
 get_state = Operator("get_rng_state", lambda device: default_generator(device).get_state(), [Tag.EFFECT])
@@ -61,8 +63,3 @@ def replayed(op: BoundSymbol, snapshot: Proxy) -> BoundSymbol:
         _replayers[name] = Operator(f"replay_{name}", _replaying(op._call_ctx[name]), rules=rules)
     tags = {tag for tag in op.tags if not isinstance(tag, Random)}
     return _replayers[name].bind((snapshot, *op.args), op.output, tags, op.kwargs)
-
-
-def state_bytes(op: BoundSymbol, sizes: Sizes) -> int:
-    """What `op` holds on the device, if it saves a generator's state. That is always a CPU tensor."""
-    return _CPU_STATE_BYTES if op.sym is _save.symbol and sizes.is_cpu else 0

@@ -12,11 +12,12 @@ from tracefit.compat import engine
 from tracefit.errors import TracefitError
 from tracefit.executors.collectives import from_first_rank
 from tracefit.executors.offload.tier import Tier
-from tracefit.materialize.formats.stored import Box, cut
+from tracefit.materialize.formats.stored import cut
 from tracefit.materialize.slots import Slot
 from tracefit.materialize.source import Source
+from tracefit.mesh.layout import Layout
+from tracefit.mesh.placement import Box
 from tracefit.progress import progress
-from tracefit.transforms.sharding.layout import Layout
 
 # Parameters that have been replaced, but that someone still holds.
 _replaced = WeakTensorKeyDictionary()
@@ -40,12 +41,12 @@ def build(
         for slot in made:
             with layout.ranks.together():
                 whole = source.initial_value(slot) if layout.is_first else slot.tensor
-            parts[slot] = _housed(_own_part(whole, layout.box_of(slot), layout, device), tiers.get(slot.name), layout)
+            parts[slot] = _housed(_own_part(whole, slot.box(layout), layout, device), tiers.get(slot.name), layout)
             del whole
             bar.update(slot.tensor.nbytes)
         for slot in slots:
             if slot.name in tiers and slot not in parts:
-                own = _own_part(slot.tensor.detach(), layout.box_of(slot), layout, device)
+                own = _own_part(slot.tensor.detach(), slot.box(layout), layout, device)
                 parts[slot] = _housed(own, tiers[slot.name], layout)
         source.finish()
 
@@ -53,7 +54,7 @@ def build(
             if slot in parts:
                 _install(slot, parts.pop(slot), layout)
             elif not slot.tensor.is_meta and (layout.mesh is not None or slot.tensor.device != device):
-                _install(slot, _own_part(slot.tensor.detach(), layout.box_of(slot), layout, device), layout)
+                _install(slot, _own_part(slot.tensor.detach(), slot.box(layout), layout, device), layout)
     if _replaced:
         _watch_optimizers()
 
@@ -76,7 +77,7 @@ def _housed(part: torch.Tensor, tier: Tier | None, layout: Layout) -> torch.Tens
 def _install(slot: Slot, local: torch.Tensor, layout: Layout) -> None:
     old = slot.tensor
     if slot.is_parameter:
-        new: torch.Tensor = layout.as_parameter(local, slot)
+        new: torch.Tensor = slot.as_parameter(local, layout)
         if old.requires_grad:
             engine.move_hooks(old, new)
             old.register_hook(functools.partial(_refuse_gradient, slot.name))

@@ -22,9 +22,9 @@ from tracefit.materialize.companions import tokenizer_files, tokenizer_files_in
 from tracefit.materialize.formats.safetensor import SINGLE, Writer
 from tracefit.materialize.save import as_folder, sync, writing_to
 from tracefit.materialize.state_dict import original, whole
+from tracefit.mesh.layout import Layout
+from tracefit.mesh.ranks import Claim
 from tracefit.progress import progress
-from tracefit.ranks import Claim
-from tracefit.transforms.sharding.layout import Layout
 
 _MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _DRAFT = re.compile(r"\.export-(\d+)-\w+")

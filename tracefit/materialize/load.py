@@ -12,12 +12,13 @@ from torch.distributed.tensor import Replicate, Shard
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.formats.distributed import METADATA, Folder
-from tracefit.materialize.formats.stored import Box, Stored, damaged
+from tracefit.materialize.formats.stored import Stored, damaged
 from tracefit.materialize.save import FORMAT_VERSION, as_folder, generators, parameter_names
 from tracefit.materialize.source import misfit
 from tracefit.materialize.state_dict import original
-from tracefit.ranks import Claim
-from tracefit.transforms.sharding.layout import Layout
+from tracefit.mesh.layout import Layout
+from tracefit.mesh.placement import Box
+from tracefit.mesh.ranks import Claim
 
 Tree = dict[str, Any]
 

@@ -28,8 +28,8 @@ from tracefit.errors import TracefitError, listing
 from tracefit.executors.rng import default_generator
 from tracefit.materialize.formats.distributed import METADATA, Folder, sealed
 from tracefit.materialize.state_dict import original
-from tracefit.ranks import Claim, lost_contact
-from tracefit.transforms.sharding.layout import Layout
+from tracefit.mesh.layout import Layout
+from tracefit.mesh.ranks import Claim, lost_contact
 
 FORMAT_VERSION = 1
 _DATA_FOLDER = re.compile(r"tracefit-[0-9a-f]{32}")

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from tracefit.capture.state import State
 from tracefit.compat import peft
 from tracefit.errors import TracefitError
 from tracefit.materialize.record import meta_init
 from tracefit.materialize.slots import Slot
+from tracefit.state.walk import State
 
 Scheme = Callable[[nn.Module], object]
 

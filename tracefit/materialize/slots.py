@@ -7,11 +7,14 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from tracefit.capture.signature import is_traceable, overlap
-from tracefit.capture.state import State, map_tensors
-from tracefit.capture.stores import Store
+from tracefit.compat import dtensor
 from tracefit.compat.fake import storage_id
 from tracefit.errors import TracefitError
+from tracefit.mesh.layout import Layout
+from tracefit.mesh.placement import Box
+from tracefit.state.signature import is_traceable, overlap
+from tracefit.state.stores import Store
+from tracefit.state.walk import State, map_tensors
 
 
 @dataclass(eq=False)
@@ -25,6 +28,16 @@ class Slot:
     def describe(self) -> str:
         frozen = ", frozen" if self.is_parameter and not self.tensor.requires_grad else ""
         return f"{' = '.join(self.keys) or self.name} ({self.tensor.dtype}{list(self.tensor.shape)}{frozen})"
+
+    def box(self, layout: Layout) -> Box | None:
+        """This rank's part, or None for all of it."""
+        return layout.box(self.tensor.shape, layout.placements_of(self.name, self.tensor) if self.is_parameter else ())
+
+    def as_parameter(self, local: torch.Tensor, layout: Layout) -> nn.Parameter:
+        if layout.mesh is None:
+            return nn.Parameter(local, self.tensor.requires_grad)
+        whole = dtensor.wrap(local, layout.mesh, layout.placements_of(self.name, self.tensor), self.tensor.shape)
+        return dtensor.as_parameter(whole, self.tensor.requires_grad)
 
     def replace(self, new: torch.Tensor) -> None:
         old, self.tensor = self.tensor, new

@@ -14,12 +14,13 @@ from tracefit.executors.collectives import as_bytes
 from tracefit.materialize import names, streams
 from tracefit.materialize.companions import Companions
 from tracefit.materialize.formats.files import Checkpoint, open_checkpoint
-from tracefit.materialize.formats.stored import Box, Stored
+from tracefit.materialize.formats.stored import Stored
 from tracefit.materialize.log import was_never_recorded
 from tracefit.materialize.replay import Replay
 from tracefit.materialize.scheme import initialised_by_scheme
 from tracefit.materialize.slots import Slot
-from tracefit.transforms.sharding.layout import Layout
+from tracefit.mesh.layout import Layout
+from tracefit.mesh.placement import Box
 
 _COMPARED_BYTES = 2**22
 
@@ -54,7 +55,7 @@ class Source:
 
     def read(self, slot: Slot, device: torch.device) -> torch.Tensor:
         first, *others = self._stored[slot]
-        box = self._layout.box_of(slot)
+        box = slot.box(self._layout)
         part = first.read(box, slot.tensor.dtype, device)
         for other in others:
             if not _holds(other, box, part):
@@ -121,7 +122,7 @@ class Source:
             )
         for slot, tensors in found.items():
             for each in tensors:
-                each.check(self._layout.box_of(slot))
+                each.check(slot.box(self._layout))
         return found
 
     def _plan_initialisation(self, seed: int | None) -> None:

@@ -10,8 +10,8 @@ from torch.distributed.tensor import DTensor, Shard
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import finish, from_first_rank, start_all_gather
-from tracefit.ranks import Claim
-from tracefit.transforms.sharding.layout import Layout
+from tracefit.mesh.layout import Layout
+from tracefit.mesh.ranks import Claim
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:

@@ -7,9 +7,9 @@ import math
 import sys
 from collections.abc import Callable, Sequence
 
+from tracefit.planner.refusal import NoPlan
 from tracefit.report.job import Job
-from tracefit.transforms.fit import NoPlan
-from tracefit.transforms.memory.budget import format_bytes, parse_bytes
+from tracefit.transforms.budget import format_bytes, parse_bytes
 
 MOST_TOKENS, _MOST_RANKS = 2**27, 2**12
 _GUESSES = 6  # After so many, halving is surer.

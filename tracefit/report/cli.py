@@ -11,12 +11,12 @@ import torch
 
 from tracefit.errors import TracefitError, printable
 from tracefit.executors.rules.device import NAMED
+from tracefit.planner.refusal import NoPlan
 from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, ranks_for
 from tracefit.report.devices import device_for, typed_bytes, usable_bytes
 from tracefit.report.explain import Report, checked_path
 from tracefit.report.job import OPTIMIZERS, Job, meta_model
-from tracefit.transforms.fit import NoPlan
-from tracefit.transforms.memory.budget import enough_for
+from tracefit.transforms.budget import enough_for
 
 NOTHING_FITS, BAD_INPUT = 1, 2
 _DTYPES = {

@@ -13,7 +13,7 @@ import torch
 
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.rules.device import NAMED, Device
-from tracefit.transforms.memory.budget import parse_bytes
+from tracefit.transforms.budget import parse_bytes
 
 _RATES = ("flops", "half_flops", "memory_bandwidth", "network_bandwidth", "host_bandwidth")
 _LEAST_BARE = 10**6  # A smaller number of bytes or operations was meant to have a unit.

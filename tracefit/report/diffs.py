@@ -8,9 +8,9 @@ from typing import NamedTuple
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, tracectx
 
+from tracefit.executors.costs import computes
 from tracefit.ir import Origin, Tag, ops_of, origin_of, tag_of
 from tracefit.report.names import alike, folded
-from tracefit.transforms.memory.costs import computes
 
 Signed = list[tuple[str, BoundSymbol]]
 

@@ -15,26 +15,25 @@ from tracefit.capture.joint import capture
 from tracefit.compat.dtensor import SimulatedMesh
 from tracefit.errors import TracefitError, printable
 from tracefit.executors.rules.device import Device
-from tracefit.executors.unsynced import Sync
+from tracefit.executors.unsynced import Sync, Unsynced
 from tracefit.materialize.formats.stored import cut
 from tracefit.materialize.slots import slots_of
+from tracefit.mesh.layout import TENSOR_AXIS, Layout
+from tracefit.mesh.ranks import Ranks
+from tracefit.planner.capacity import NEEDS_A_BUDGET, safe_bytes_of
+from tracefit.planner.optimizer import MakeOptimizer
+from tracefit.planner.refusal import NoPlan
 from tracefit.progress import compiling
-from tracefit.ranks import Ranks
 from tracefit.report.devices import device_for
 from tracefit.report.explain import Report
 from tracefit.report.facts import Facts
 from tracefit.report.simulated import CPU, GpuKernels, SimulatedTiers, move_to
-from tracefit.transforms.compiler import Compiler, Run
-from tracefit.transforms.extensions import Extensions, fusion_for
-from tracefit.transforms.fit import Fitter, NoPlan
-from tracefit.transforms.install import budget_of, check_model, check_transforms
-from tracefit.transforms.memory.budget import format_bytes
-from tracefit.transforms.memory.capacity import NEEDS_A_BUDGET, safe_bytes_of
-from tracefit.transforms.memory.optimizer import MakeOptimizer
-from tracefit.transforms.parallel.axis import Axis, plan_for
-from tracefit.transforms.requests import FSDP, Fit, Materialize, Request, TensorParallel, first_of
-from tracefit.transforms.sharding.layout import TENSOR_AXIS, Layout
-from tracefit.transforms.sharding.policy import Policy
+from tracefit.runtime.compiler import Compiler, Entry
+from tracefit.runtime.extensions import Extensions, fusion_for
+from tracefit.runtime.setup import check_model
+from tracefit.runtime.weights import Policy
+from tracefit.transforms.budget import format_bytes
+from tracefit.transforms.requests import FSDP, Fit, Materialize, Request, TensorParallel, budget_of, first_of
 
 Inputs = Mapping[str, Any] | tuple[Any, ...]
 
@@ -89,7 +88,7 @@ def dry_run(
             None, *fusion_for(transforms, [torch_compile_ex] * ("torchcompile" in named), "torch" in named, target)
         )
         budget, notes = _budget(first_of(transforms, Fit), device, ranks)
-        compiler = Compiler(*_laid_out(model, inputs, transforms, axes, target), transforms, extensions, budget, device)
+        compiler = Compiler(_laid_out(model, inputs, transforms, axes, target), transforms, extensions, budget, device)
         if optimizer is not None and compiler.optimizer not in (None, optimizer):
             raise TracefitError("Both Fit and `optimizer` name an optimizer. Keep one.")
         compiler.optimizer = compiler.optimizer or optimizer
@@ -98,15 +97,11 @@ def dry_run(
         with kernels if target != CPU else contextlib.nullcontext():
             captured = capture(roots, {}, dataclasses.replace(compiler.options, dry_run_on=CPU))
         move_to(captured, target)
-        entry = compiler.compile(model, name, captured)
+        entry = Entry(compiler, model, name, Unsynced(), captured)
         situation = entry.census.situation(captured.state.tensors, entry.step.symbols(captured.state), Sync.REDUCE)
-        if not isinstance(entry.plans, Fitter):
-            run = Run(compiler, entry.plans(situation), situation, None)
-        elif isinstance(level := entry.plans.highest_level(situation), NoPlan):
+        if isinstance(level := entry.highest_level(situation), NoPlan):
             return level._replace(notes=(*notes, *kernels.notes))
-        else:
-            run = Run(compiler, entry.plans.program(situation, level), situation, entry.plans)
-        facts = Facts(run, device)
+        facts = Facts(entry.run(situation, level), device)
         return Report(facts, [*notes, *kernels.notes, *_overflow(facts.timeline.peak, device, ranks)])
 
 
@@ -148,7 +143,6 @@ def _check(model: nn.Module, inputs: Inputs, transforms: Sequence[Request]) -> N
         raise TracefitError(f"A dry run takes a list of tracefit's own transforms, not {transforms!r}.")
     if any(getattr(each, "mesh", None) is not None for each in transforms):
         raise TracefitError("A dry run has no meshes. Leave them out, and pass `ranks` and `tensor_ranks`.")
-    check_transforms(transforms)
     check_model(model, Materialize())
 
 
@@ -183,17 +177,18 @@ def _without_weights(model: nn.Module) -> nn.Module:
 
 def _laid_out(
     model: nn.Module, inputs: Inputs, transforms: Sequence[Request], axes: Mapping[str, int], device: torch.device
-) -> tuple[Policy, Axis]:
+) -> Policy:
     """Lays out the weights of `model`."""
-    tiers, placed = SimulatedTiers(model, transforms, device), {}
-    if (parallel := first_of(transforms, TensorParallel)) is not None:
-        if parallel.example_inputs is None and not hasattr(model, "dummy_inputs"):
-            parallel = dataclasses.replace(parallel, example_inputs=inputs)
-        placed = plan_for(parallel, model, axes.get(TENSOR_AXIS, 1), CPU)
-    splits = {name: each.dim for name, each in placed.items() if each.dim is not None}
-    layout = Layout(Ranks(), SimulatedMesh(device.type, axes) if axes else None, splits)
-    policy = Policy(first_of(transforms, FSDP) or FSDP(), model, layout, tiers)
+    has_example = hasattr(model, "dummy_inputs")
+    transforms = [
+        dataclasses.replace(each, example_inputs=inputs)
+        if isinstance(each, TensorParallel) and each.example_inputs is None and not has_example
+        else each
+        for each in transforms
+    ]
+    layout = Layout(Ranks(), SimulatedMesh(device.type, axes) if axes else None)
+    policy = Policy(model, transforms, layout, SimulatedTiers(model, transforms, device), CPU)
     for slot in slots_of(model) if axes else ():
         if slot.is_parameter:
-            slot.replace(layout.as_parameter(cut(slot.tensor.detach(), layout.box_of(slot)), slot))
-    return policy, Axis(placed, layout)
+            slot.replace(slot.as_parameter(cut(slot.tensor.detach(), slot.box(policy.layout)), policy.layout))
+    return policy

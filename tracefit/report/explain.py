@@ -9,7 +9,7 @@ from typing import Any
 from tracefit.errors import TracefitError
 from tracefit.report import text
 from tracefit.report.facts import Facts
-from tracefit.transforms.runner import Runner
+from tracefit.runtime.runner import Runner
 
 _FORMAT = 1
 

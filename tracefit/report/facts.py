@@ -9,11 +9,12 @@ from typing import NamedTuple
 from tracefit.capture.origins import Line
 from tracefit.executors.collectives import is_collective
 from tracefit.executors.rules.device import Device
+from tracefit.executors.symbols import rules_of
 from tracefit.ir import Cargo, origin_of, tag_of, unfused
+from tracefit.planner.simulate import Storage, Timeline
 from tracefit.report.diffs import Change, changes_in
 from tracefit.report.modules import ModuleRow, module_rows
-from tracefit.transforms.compiler import Run
-from tracefit.transforms.memory.simulate import Storage
+from tracefit.runtime.compiler import Run
 
 _MOST_TENSORS = 10
 
@@ -44,9 +45,10 @@ class Facts:
         run = dataclasses.replace(
             run, situation=dataclasses.replace(run.situation, sync=run.sync or run.situation.sync)
         )
-        self.run, self.device, self.budget = run, device, run.compiler.budget
-        self.name = run.program.pipeline.name.partition(" number ")[0]
-        self.timeline = run.program.timeline(run.situation, run.present)
+        self.run, self.device, self.budget = run, device, run.entry.compiler.budget
+        self.name = run.program.name.partition(" number ")[0]
+        self.timeline = Timeline(run.program.lowered, run.situation, run.present)
+        self.plan = run.program.lowered.plan
         self._ops = [*self.timeline.forward_ops, *self.timeline.backward_ops]
 
     @functools.cached_property
@@ -88,13 +90,13 @@ class Facts:
         for time, size in self.timeline.moved.items():
             if is_collective(op := self._ops[time]):
                 phase = "forward" if time < len(self.timeline.forward_ops) else "backward"
-                found[op.sym.name, phase, op.args[-1].group.size()].append(size)
+                found[op.sym.name, phase, op.args[-1].size].append(size)
         return [CollectiveRow(*key, len(sizes), sum(sizes)) for key, sizes in found.items()]
 
     @functools.cached_property
     def changes(self) -> list[Change]:
         run = self.run
-        backward = run.program.backward(run.situation, run.present).traces if self.timeline.backward_ops else []
+        backward = run.program.backward(run.situation.sync, run.present).traces if self.timeline.backward_ops else []
         return changes_in(run.program.forward.traces, backward)
 
     def estimated_seconds(self) -> dict[str, float]:
@@ -105,10 +107,10 @@ class Facts:
         timeline, beside, awaited = self.timeline, 0.0, 0.0
         for time, size in timeline.moved.items():
             if is_collective(op := self._ops[time]):
-                sent = size * (1 - 1 / op.args[-1].group.size()) * (1 + ("all_reduce" in op.sym.name))
+                sent = size * (1 - 1 / op.args[-1].size) * rules_of(op).trips
                 seconds = sent / timeline.sizes.profile.network_bandwidth
                 beside, awaited = (beside + seconds, awaited) if tag_of(op, Cargo) else (beside, awaited + seconds)
         computing, end = timeline.seconds()
         parts = computing + awaited, beside, timeline.copy_seconds()
-        passes = max(parts) if self.run.program.choices.overlap else sum(parts)
+        passes = max(parts) if self.plan.collective_window or self.plan.copy_window else sum(parts)
         return {"computing": computing, "sending": beside + awaited, "step": passes + end - computing}

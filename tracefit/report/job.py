@@ -13,10 +13,10 @@ from torch import nn
 
 from tracefit.errors import TracefitError, listing, printable
 from tracefit.executors.rules.device import Device
+from tracefit.planner.refusal import NoPlan
 from tracefit.report.dry_run import dry_run
 from tracefit.report.explain import Report
 from tracefit.transforms import requests
-from tracefit.transforms.fit import NoPlan
 
 # As they are written in Python.
 OPTIMIZERS: dict[str, tuple[Any, str]] = {

@@ -4,12 +4,12 @@ from collections import Counter, defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from tracefit.executors.costs import computes
 from tracefit.executors.offload import ops as copies
 from tracefit.ir import Tag, origin_of, unfused
+from tracefit.planner.simulate import Kind, Timeline
 from tracefit.report.names import alike, folded
-from tracefit.transforms.compiler import Run
-from tracefit.transforms.memory.costs import computes
-from tracefit.transforms.memory.simulate import Kind, Timeline
+from tracefit.runtime.compiler import Run
 from tracefit.transforms.parallel.plan import Placed
 from tracefit.transforms.sharding.bucket import weight_gathers
 
@@ -29,7 +29,7 @@ class ModuleRow(NamedTuple):
 def module_rows(run: Run, timeline: Timeline) -> list[ModuleRow]:
     saved, recomputed, offloaded = Counter[str](), Counter[str](), Counter[str]()
     why: dict[str, set[str]] = defaultdict(set)
-    pipeline, ops = run.program.pipeline, timeline.forward_ops
+    joint, ops = run.program.lowered.joint, timeline.forward_ops
     for storage in timeline.saved:
         if storage.kind is Kind.ACTIVATIONS and storage.bytes:
             saved[module := origin_of(ops[storage.first]).module] += storage.bytes
@@ -40,19 +40,20 @@ def module_rows(run: Run, timeline: Timeline) -> list[ModuleRow]:
     }
     for op in filter(computes, unfused(ops)):
         for each in op.flat_proxy_outs:
-            if f"{each.name}_again" in again and each.name not in pipeline.transient:
+            if f"{each.name}_again" in again and each.name not in joint.transient:
                 recomputed[module := origin_of(op).module] += timeline.sizes.bytes(each)
-                is_asked = pipeline.fixed.get(each.name, False)
-                is_cheap = each.name in run.program.choices.cheap
+                is_asked = joint.fixed.get(each.name, False)
+                is_cheap = each.name in run.program.lowered.plan.cheap
                 reason = "a fused kernel makes it cheaply" if is_cheap else "Fit needs the room"
                 why[module].add(f"recomputed: {'Rematerialize selects it' if is_asked else reason}")
 
     for op in ops:
         if op.sym is copies.offload.symbol:
             offloaded[module := origin_of(op).module] += timeline.sizes.bytes(op.args[0])
-            is_asked = op.args[0].name in pipeline.routed(run.situation).offloaded
+            is_asked = op.args[0].name in joint.movable.fixed(timeline.sizes)
             why[module].add(
-                f"offloaded to {op.args[-1]}: " + ("Offload selects it" if is_asked else "Fit needs the room")
+                f"offloaded to {op.args[-1].description}: "
+                + ("Offload selects it" if is_asked else "Fit needs the room")
             )
 
     weights: dict[str, list[str]] = defaultdict(list)
@@ -67,9 +68,9 @@ def module_rows(run: Run, timeline: Timeline) -> list[ModuleRow]:
 
 
 def _why_saved(run: Run) -> str:
-    if run.fitter is not None:
+    if run.entry.fitter is not None:
         return "saved: backward reads it, and it fits"
-    return "saved: backward reads it" + ", or recomputes from it" * run.program.pipeline.has_regions
+    return "saved: backward reads it" + ", or recomputes from it" * run.program.lowered.joint.is_rematerialized
 
 
 def gathered(timeline: Timeline) -> tuple[set[str], set[str]]:
@@ -82,17 +83,17 @@ def gathered(timeline: Timeline) -> tuple[set[str], set[str]]:
 
 
 def _weights(run: Run, timeline: Timeline) -> Iterator[tuple[str, str]]:
-    sharding, (_, again) = run.program.pipeline.sharding, gathered(timeline)
+    sharding, (_, again) = run.program.lowered.joint.context.sharding, gathered(timeline)
     held = {each.name: each for each in sharding.held.values()} if sharding else {}
-    for name in dict.fromkeys([*held, *run.compiler.axis.plan]):
-        notes = [describe_placement(placed)] if (placed := run.compiler.axis.plan.get(name)) else []
-        if name in held and sharding and sharding.links:
+    for name in dict.fromkeys([*held, *run.entry.compiler.axis.plan]):
+        notes = [describe_placement(placed)] if (placed := run.entry.compiler.axis.plan.get(name)) else []
+        if name in held and sharding and sharding.groups:
             if held[name].rows is None:
                 notes.append("not sharded, because a rank would get no row")
             else:
                 notes.append(f"sharded by FSDP, gathered {'again in backward' if name in again else 'once'}")
-        if name in held and held[name].tier:
-            notes.append(f"kept in {held[name].tier} by Offload")
+        if name in held and (tier := held[name].tier):
+            notes.append(f"kept in {tier.description} by Offload")
         if notes:
             yield name, "; ".join(notes)
 

@@ -13,7 +13,7 @@ from pygments.lexers import PythonLexer
 from tracefit.errors import printable
 from tracefit.report.facts import Facts
 from tracefit.report.plot import in_text_colour, memory_svg
-from tracefit.transforms.memory.budget import format_bytes
+from tracefit.transforms.budget import format_bytes
 
 _PLAIN = re.compile(r'<span class="[npow]">([^<]*)</span>')
 _LEXER, _FORMATTER = PythonLexer(ensurenl=False), HtmlFormatter(nowrap=True)

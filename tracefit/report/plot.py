@@ -7,9 +7,9 @@ import matplotlib
 import numpy
 from matplotlib.figure import Figure
 
+from tracefit.planner.simulate import Kind
 from tracefit.report.facts import Facts
-from tracefit.transforms.memory.budget import format_bytes, unit_for
-from tracefit.transforms.memory.simulate import Kind
+from tracefit.transforms.budget import format_bytes, unit_for
 
 _COLOURS = {
     Kind.WORKSPACE: "#999999",

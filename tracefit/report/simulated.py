@@ -16,7 +16,7 @@ from tracefit.executors.offload.copier import Copier
 from tracefit.executors.offload.pinned import PinnedPool
 from tracefit.executors.offload.tier import HostTier, Tier
 from tracefit.ir import Tensor, proxies_in
-from tracefit.transforms.tiers import Tiers, check_tier
+from tracefit.runtime.tiers import Tiers, check_tier
 
 CPU = torch.device("cpu")
 # Only flash attention takes grouped heads on every GPU, and only it pads a head to a multiple of so many bytes.

@@ -8,25 +8,25 @@ import torch
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.errors import printable
+from tracefit.executors.costs import computes
 from tracefit.executors.loss import shape_of
 from tracefit.executors.offload.ops import fetch
 from tracefit.executors.offload.tier import Tier
 from tracefit.executors.rules.base import Sizes
 from tracefit.ir import Region, Tag, tag_of, unfused
+from tracefit.planner.simulate import Timeline
 from tracefit.report.facts import Facts
 from tracefit.report.modules import describe_placement, gathered
 from tracefit.report.names import alike, folded
+from tracefit.transforms.budget import format_bytes
 from tracefit.transforms.chunks import is_loss
-from tracefit.transforms.memory.budget import format_bytes
-from tracefit.transforms.memory.costs import computes
-from tracefit.transforms.memory.simulate import Timeline
 
 _MOST_LISTED, _MOST_TENSORS, _MOST_MODULES, _WIDTH = 4, 5, 12, 72
 _BARS = "▁▂▃▄▅▆▇█"
 
 
 def summary(facts: Facts) -> Iterator[str]:
-    timeline, compiler = facts.timeline, facts.run.compiler
+    timeline, compiler = facts.timeline, facts.run.entry.compiler
     budget = "" if facts.budget is None else f", of a budget of {format_bytes(facts.budget)}"
     yield f"Peak: {format_bytes(timeline.peak)}{budget}."
     yield timeline.describe_peak()
@@ -72,9 +72,11 @@ def _describe_time(facts: Facts) -> Iterator[str]:
 
 
 def _describe_tier(tier: Tier, timeline: Timeline) -> Iterator[str]:
-    sizes = [size for each, size in timeline.offloaded if each is tier]
+    sizes = [size for each, size in timeline.offloaded if each is tier.in_trace]
     fetched = sum(
-        op.args[0].example_bytes for op in timeline.forward_ops if op.sym is fetch.symbol and op.args[-1] is tier
+        op.args[0].example_bytes
+        for op in timeline.forward_ops
+        if op.sym is fetch.symbol and op.args[-1] is tier.in_trace
     )
     weights = f", and {format_bytes(fetched)} of weights" * bool(fetched)
     yield f"Offloaded to {printable(str(tier))}: {len(sizes)} saved tensors of {format_bytes(sum(sizes))}{weights}."
@@ -109,7 +111,7 @@ def details(facts: Facts) -> Iterator[str]:
             for x in facts.collectives
         ),
     )
-    groups = alike((name, describe_placement(placed)) for name, placed in facts.run.compiler.axis.plan.items())
+    groups = alike((name, describe_placement(placed)) for name, placed in facts.run.entry.compiler.axis.plan.items())
     names = ((name, note) for x, note in groups for name in ([folded(x)] if len(x) > _MOST_LISTED else x))
     yield from _table("Tensor-parallel weights:", ((f"{name}: {note}",) for name, note in names))
 

@@ -1,4 +1,4 @@
-"""The public transforms. Each is a frozen request; `install` reads them all at once, so their order does not matter."""
+"""The public transforms. Each is a frozen request, and all are read at once, so their order does not matter."""
 
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -7,27 +7,22 @@ from numbers import Integral
 from typing import Any, NoReturn, TypeVar
 
 import torch
-from thunder.core.module import ThunderModule
 from thunder.core.transform_common import Transform
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.distributed.device_mesh import DeviceMesh
 
 from tracefit.compat.functional import can_be_recorded
 from tracefit.errors import TracefitError
-from tracefit.transforms.memory.budget import parse_bytes
+from tracefit.transforms.budget import parse_bytes
 from tracefit.transforms.selection import Selection, selectors_of
 from tracefit.transforms.sharding.custom import Gather
 
 
 class Request(Transform):
-    def transform_module(self, model: ThunderModule) -> None:
-        # Imported here because installing needs the classes below.
-        from tracefit.transforms.install import install
-
-        install(model)
+    """The base of tracefit's transforms. `runtime.setup` gives it the `transform_module` that takes over a model."""
 
     def transform_traces_pre_prologue(self, *traces: Any, **options: Any) -> NoReturn:
-        # Thunder calls this only if `install` has not taken the call over.
+        # Thunder calls this only if the set-up has not taken the call over.
         raise TracefitError(f"{type(self).__name__} must be in the `transforms` of thunder.jit from the start.")
 
 
@@ -232,6 +227,10 @@ class Fit(Request):
                 f"Fit's optimizer is a class such as torch.optim.AdamW, not a {type(self.optimizer).__name__}. "
                 "For its options, use functools.partial."
             )
+
+
+def budget_of(fit: Fit) -> int | None:
+    return None if fit.budget is None else parse_bytes(fit.budget)
 
 
 R = TypeVar("R", bound=Request)

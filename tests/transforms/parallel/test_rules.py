@@ -12,8 +12,8 @@ from torch import nn
 from tests.models import Apply
 from tests.parity import assert_same_step, backward_on, split_pair
 from tests.ranks import on_ranks
+from tracefit.mesh.placement import Pattern, Split, reshaped
 from tracefit.transforms.parallel import plan
-from tracefit.transforms.parallel.placement import Pattern, Split, reshaped
 
 
 class Choices:

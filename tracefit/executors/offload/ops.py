@@ -5,10 +5,12 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from thunder.core.symbol import BoundSymbol
 
 from tracefit.errors import TracefitError
 from tracefit.executors.channels import asynchronous
 from tracefit.executors.offload.tier import Tier, dense, memory_of
+from tracefit.executors.rules.base import Footprint, Rules, Sizes
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,10 @@ def _fetch(shard: torch.Tensor, tier: Tier) -> Callable[[], torch.Tensor]:
     return result
 
 
-offload = asynchronous("offload", _offload)
-reload = asynchronous("reload", _reload)
-fetch = asynchronous("fetch", _fetch)
+def _fetch_footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprint:
+    return Footprint(sizes.rounded(op.args[0].example_bytes))
+
+
+offload = asynchronous("offload", _offload, Rules(footprint=lambda *_: Footprint(0, holds_input=True)))
+reload = asynchronous("reload", _reload, Rules(footprint=lambda op, sizes, away: Footprint(away)))
+fetch = asynchronous("fetch", _fetch, Rules(footprint=_fetch_footprint))

@@ -1,5 +1,6 @@
 """What a place for offloaded tensors must do, and the one in the host's memory."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
@@ -9,6 +10,7 @@ import torch
 from tracefit.executors.channels import Channel
 from tracefit.executors.offload.copier import Copier
 from tracefit.executors.offload.pinned import PinnedPool
+from tracefit.executors.symbols import Named
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -23,6 +25,14 @@ def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
+class Place(Named):
+    """A tier, as a trace knows it. The `Tier` of the same name takes its place when the trace runs."""
+
+    def __init__(self, name: str, is_disk: bool, description: str) -> None:
+        super().__init__(name)
+        self.is_disk, self.description = is_disk, description
+
+
 class Tier(Channel, ABC):
     """Each `start_` method takes flat bytes, and returns the function that waits. The caller holds them until then."""
 
@@ -31,6 +41,10 @@ class Tier(Channel, ABC):
     def __init__(self, name: str, copier: Copier, pool: PinnedPool) -> None:
         super().__init__(name)
         self.copier, self.pool = copier, pool
+
+    @functools.cached_property
+    def in_trace(self) -> Place:
+        return Place(self.name, self.is_disk, str(self))
 
     @abstractmethod
     def start_out(self, source: torch.Tensor) -> Callable[[], Any]:

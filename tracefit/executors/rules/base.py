@@ -105,6 +105,14 @@ def declared_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
     return sizes.bytes(result)
 
 
+class Footprint(NamedTuple):
+    """The memory of an op from its start until it is awaited."""
+
+    result: int | None  # None if the result is the input itself.
+    beside: int = 0
+    holds_input: bool = False
+
+
 class Fusion(Enum):
     VIEW = "gives other indices to the same elements"
     ELEMENTWISE = "computes each element from those at the same place"
@@ -122,6 +130,8 @@ class Rules:
     result_bytes: Callable[[BoundSymbol, Tensor, Sizes], int] = declared_bytes
     fusion: Fusion | None = None
     has_workspace: bool = False  # It calls the library of products.
+    footprint: Callable[[BoundSymbol, Sizes, int], Footprint] | None = None  # If asynchronous, by its input's bytes.
+    trips: int = 1  # Of a collective's tensor around a ring.
 
     def through(self, original: Callable[[BoundSymbol], BoundSymbol]) -> "Rules":
         """For an op that runs the kernel of `original(op)`."""

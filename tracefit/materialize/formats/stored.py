@@ -15,12 +15,11 @@ import torch
 
 from tracefit.errors import TracefitError
 from tracefit.ir import contiguous_strides
+from tracefit.mesh.placement import Box
 
 MOST_HEADER_BYTES = 100_000_000  # For an index or a header. It is also the limit of the safetensors library.
 _CHUNK_BYTES = 2**18  # Small enough to stay in the processor's cache until it is cast.
 _RUN_BYTES = 128  # A part of a row is worth a read of its own from this size.
-
-Box = tuple[range, ...]  # The indices in each dimension.
 
 
 def damaged(path: Path, fault: object) -> TracefitError:

@@ -15,7 +15,7 @@ from tracefit.executors.kernel import Kernel
 from tracefit.executors.rules.base import Fusion, Rules, Sizes, tensors_of
 from tracefit.executors.symbols import Operator, rules_of
 from tracefit.ir import Region, Value, make_trace
-from tracefit.transforms.free import del_last_used
+from tracefit.ir.free import del_last_used
 from tracefit.transforms.fusion.fuser import Fuser, fused_time, memory_order, new_bytes, unfused_bytes
 
 _MANY_RESULTS, _MOST_PARTS = 2**16, 2**22

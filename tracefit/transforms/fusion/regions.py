@@ -12,11 +12,11 @@ from typing import Any
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from tracefit.executors.costs import computes
 from tracefit.executors.rules.elementwise import VIEW
 from tracefit.executors.symbols import rules_of
 from tracefit.ir import Region, Tag, Tensor, Value, is_view, ops_of, placed_like, rewritten
 from tracefit.transforms.fusion.fuser import Fuser
-from tracefit.transforms.memory.costs import computes
 
 _LONGEST_WAIT = 4  # In kernels. To wait for longer would hold the inputs.
 _MOST_OPS = 64

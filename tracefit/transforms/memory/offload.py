@@ -11,7 +11,7 @@ from thunder.core.trace import TraceCtx
 from tracefit.errors import TracefitError
 from tracefit.executors.channels import awaited
 from tracefit.executors.offload import ops as copies
-from tracefit.executors.offload.tier import Tier
+from tracefit.executors.offload.tier import Place
 from tracefit.executors.rules.base import Sizes
 from tracefit.executors.symbols import Operator
 from tracefit.ir import (
@@ -27,6 +27,7 @@ from tracefit.ir import (
     storages_of,
     with_inputs,
 )
+from tracefit.transforms.plan import Plan
 
 SMALLEST = 2**16
 
@@ -36,18 +37,18 @@ class Route:
     """Move what these modules save to `tier`."""
 
     modules: Collection[str]
-    tier: Tier
+    tier: Place
 
 
 class Movable:
     """The storages that a captured forward pass makes. `routes` fix the tier of some, and `Fit` may use `spare`."""
 
-    def __init__(self, captured: TraceCtx, routes: Sequence[Route], spare: Tier | None) -> None:
+    def __init__(self, captured: TraceCtx, routes: Sequence[Route], spare: Place | None) -> None:
         forward = [op for op in ops_of(captured) if Tag.BACKWARD not in op.tags] if routes or spare else []
         made = (each for op in forward if Tag.VIEW not in op.tags for each in op.flat_proxy_outs)
         self._tensors = {each.name: each for each in made if isinstance(each, Tensor)}
-        self.spare, self.has_routes = spare, bool(routes)
-        self._routed: dict[str, Tier] = {}
+        self.spare = spare
+        self._routed: dict[str, Place] = {}
         base = storages_of(forward)
         for op in forward:
             modules = [call.module for call in origin_of(op).calls]
@@ -63,8 +64,8 @@ class Movable:
         names = self._tensors.keys() - self._routed.keys() if self.spare else ()
         return frozenset(name for name in names if self._is_large(name, sizes))
 
-    def tiers(self, names: Collection[str]) -> dict[str, Tier]:
-        return {name: tier for name in names if (tier := self._routed.get(name, self.spare))}
+    def with_tiers(self, names: Collection[str]) -> frozenset[tuple[str, str]]:
+        return frozenset((name, tier.name) for name in names if (tier := self._routed.get(name, self.spare)))
 
     def growth(self, names: Collection[str], sizes: Sizes) -> float:
         """Their bytes against those in the captured call, as a power of two so that similar sizes share a program."""
@@ -79,8 +80,8 @@ class Movable:
             return self._tensors[name].torch_device.type == sizes.profile.type
 
 
-def offload_saved(joint: TraceCtx, tiers: Mapping[str, Tier], growth: float) -> TraceCtx:
-    """Copy out each of these storages that the backward pass reads, and bring it back before its first use there.
+def offload_saved(joint: TraceCtx, plan: Plan, places: Mapping[str, Place]) -> TraceCtx:
+    """Copy out each offloaded storage that the backward pass reads, and bring it back before its first use there.
 
     h = silu(x)                  h = silu(x)
     ...                          ticket = wait(offload(h, disk))
@@ -90,7 +91,7 @@ def offload_saved(joint: TraceCtx, tiers: Mapping[str, Tier], growth: float) -> 
 
     `rematerialize` has already made the backward pass take its views anew.
     """
-    names = Names(joint)
+    names, tiers = Names(joint), {name: places[tier] for name, tier in plan.offloaded}
     backward = [op for op in ops_of(joint) if Tag.BACKWARD in op.tags]
     read = {each.name for op in backward for each in op.flat_proxy_args}
     tickets: dict[str, Value] = {}
@@ -99,7 +100,7 @@ def offload_saved(joint: TraceCtx, tiers: Mapping[str, Tier], growth: float) -> 
     def move(
         operator: Operator, source: Proxy, result: Proxy, tensor: Tensor, op: BoundSymbol
     ) -> Iterator[BoundSymbol]:
-        cargo = Cargo((), origin_of(op).block, int(tensor.example_bytes * growth))
+        cargo = Cargo((), origin_of(op).block, int(tensor.example_bytes * plan.growth))
         return awaited(operator, (source, tiers[tensor.name]), result, names, placed_like(op), cargo)
 
     ops: list[BoundSymbol] = []

@@ -1,14 +1,18 @@
 """The rematerialization pass: describe the trace's values as plain data, then carry out the choice."""
 
+import functools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import networkx as nx
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
+from torch import nn
 from torch._ops import OpOverload
 
+from tracefit.errors import TracefitError, listing
 from tracefit.executors import rng
 from tracefit.executors.aten import overload_of
 from tracefit.ir import (
@@ -27,7 +31,9 @@ from tracefit.ir import (
     tag_of,
     with_inputs,
 )
-from tracefit.transforms.memory.regions import Node, choose_recomputed
+from tracefit.transforms.memory.recomputed import Node, choose_recomputed
+from tracefit.transforms.requests import Rematerialize
+from tracefit.transforms.selection import select
 
 
 @dataclass(frozen=True)
@@ -38,16 +44,27 @@ class Rematerialized:
     keep: Collection[OpOverload]
 
 
-class Values:
+def rematerialized_in(model: nn.Module, requests: Sequence[Any]) -> list[Rematerialized]:
+    regions = [
+        Rematerialized(select(model, request.modules), frozenset(request.keep))  # type: ignore[arg-type]
+        for request in requests
+        if isinstance(request, Rematerialize)
+    ]
+    for index, region in enumerate(regions):
+        for other in regions[:index]:
+            if region.keep != other.keep and (both := sorted(set(region.modules) & set(other.modules))):
+                raise TracefitError(
+                    f"Two Rematerialize transforms with different `keep` select {listing(both, 3)}. Let one of them go."
+                )
+    return regions
+
+
+class ForwardValues:
     """The forward values of a joint trace, and what `Rematerialize` and `FSDP` ask of them."""
 
     def __init__(self, joint: TraceCtx, regions: Collection[Rematerialized]) -> None:
-        self._graph = _describe(joint, regions)
-
-    def recomputed(
-        self, chosen: Collection[str] = (), kept: Collection[str] = (), offloaded: Collection[str] = ()
-    ) -> set[str]:
-        return choose_recomputed(self._graph, chosen, kept, offloaded)
+        self._graph = graph = _describe(joint, regions)
+        self.recomputed = functools.lru_cache(16)(lambda *choices: frozenset(choose_recomputed(graph, *choices)))
 
     def transient(self) -> set[str]:
         """Gathered weights, with their views and casts."""

@@ -15,9 +15,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors.aten import arguments_of, kind_of
-from tracefit.ir import Tag, Tensor, ops_of
-from tracefit.transforms.parallel.features import Features, Labels, compact, reshaped_labels, varying, widened
-from tracefit.transforms.parallel.rules import (
+from tracefit.executors.rules.dimensions import (
     ATTENTION,
     Factors,
     Rule,
@@ -27,6 +25,8 @@ from tracefit.transforms.parallel.rules import (
     operands_of,
     rule_for,
 )
+from tracefit.ir import Tag, Tensor, ops_of
+from tracefit.transforms.parallel.features import Features, Labels, compact, reshaped_labels, varying, widened
 
 aten = torch.ops.aten
 

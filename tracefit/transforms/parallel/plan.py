@@ -12,12 +12,11 @@ from torch import nn
 
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.aten import kind_of
-from tracefit.executors.collectives import rows_by_rank
+from tracefit.executors.rules.dimensions import ATTENTION, operands_of
 from tracefit.ir import origin_of
+from tracefit.mesh.placement import Pattern, chunks, rows_by_rank
 from tracefit.transforms.parallel.dataflow import Dataflow, Role, Stop, Use
 from tracefit.transforms.parallel.features import Labels
-from tracefit.transforms.parallel.placement import Pattern, chunks
-from tracefit.transforms.parallel.rules import ATTENTION, operands_of
 
 # A weight that needs a collective of its own is split if it has this share of the model, or this many elements.
 _SHARE, _ELEMENTS = 0.01, 2**20

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from thunder.core.symbol import BoundSymbol
@@ -9,21 +10,28 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors.aten import kind_of
 from tracefit.executors.codegen import take
-from tracefit.executors.collectives import Link
+from tracefit.executors.collectives import Group
+from tracefit.executors.rules.dimensions import has_constant_tensor, is_reshape, operands_of, rule_for
 from tracefit.ir import Tag, Tensor, needed_for, ops_of, placed_like, results_of, rewritten
-from tracefit.transforms.parallel.placement import PARTIAL, WHOLE, Pattern, Placement, Split, chunks
-from tracefit.transforms.parallel.rules import has_constant_tensor, is_reshape, operands_of, rule_for
-from tracefit.transforms.parallel.special import Special
+from tracefit.mesh.placement import PARTIAL, WHOLE, Pattern, Placement, Split, chunks
+from tracefit.transforms.parallel.irregular import Special
 from tracefit.transforms.parallel.versions import Versions, is_cheap_to_repeat
 from tracefit.transforms.parallel.ways import Way, uniform, way_for, way_to
 
 aten = torch.ops.aten
 
 
-def parallelize(
-    joint: TraceCtx, link: Link, splits: Mapping[str, Split], features: Mapping[str, Pattern], may_stay: Collection[int]
-) -> tuple[TraceCtx, dict[int, int]]:
-    """`splits` says how arguments are stored, and `features` where the features of a split weight are needed.
+class Splits(NamedTuple):
+    """How arguments are `stored` on the tensor axis, and where the `features` of a split weight are needed."""
+
+    group: Group
+    stored: Mapping[str, Split]
+    features: Mapping[str, Pattern]
+    may_stay: Collection[int]  # The outputs that need not be made whole.
+
+
+def parallelize(joint: TraceCtx, given: Splits) -> TraceCtx:
+    """Run each op on this rank's part, and add the sums and exchanges between them.
 
     h = mm(x, up)            h = mm(x, up_columns)
     y = mm(h, down)    ->    part = mm(h, down_rows)
@@ -31,9 +39,10 @@ def parallelize(
                              z = add(x, y)
 
     Gradients come out as their arguments are stored. Outputs are whole, apart from those in `may_stay` that a DTensor
-    can hold as they are. The second result has the dimension along which each of these is split.
+    can hold as they are.
     """
-    results, versions = results_of(joint), Versions(joint, link)
+    group, splits, features, may_stay = given
+    results, versions = results_of(joint), Versions(joint, group)
     args = [versions.declare(each, splits[each.name]) if each.name in splits else each for each in joint.args]
     stored = [splits.get(each.name, WHOLE) for each in joint.args]
     needs: dict[str, list[Placement]] = defaultdict(list)
@@ -65,8 +74,7 @@ def parallelize(
         "gradients": _finished(versions, results["gradients"], stored, {Tag.BACKWARD}),
         "written": _finished(versions, results["written"], [WHOLE] * len(stored), {Tag.BACKWARD}),
     }
-    trace = rewritten(joint, "tracefit's parallelize", needed_for(results, versions.ops), args=args, results=results)
-    return trace, {index: each.dim for index, each in enumerate(placements) if isinstance(each, Split)}
+    return rewritten(joint, "tracefit's parallelize", needed_for(results, versions.ops), args=args, results=results)
 
 
 def _finished(

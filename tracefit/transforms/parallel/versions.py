@@ -11,11 +11,11 @@ from thunder.core.trace import TraceCtx
 from tracefit.executors import parallel, sizes
 from tracefit.executors.aten import kind_of, operator_for
 from tracefit.executors.channels import awaited
-from tracefit.executors.collectives import Link
+from tracefit.executors.collectives import Group
+from tracefit.executors.rules.dimensions import SIZED, ignores_values, is_reshape, operands_of
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Names, Size, Tag, Tensor, Value, map_proxies, must_run, normal, placed_like
-from tracefit.transforms.parallel.placement import PARTIAL, WHOLE, Pattern, Placement, Split, overlaid
-from tracefit.transforms.parallel.rules import SIZED, ignores_values, is_reshape, operands_of
+from tracefit.mesh.placement import PARTIAL, WHOLE, Pattern, Placement, Split, overlaid
 from tracefit.transforms.parallel.ways import Way, way_to
 from tracefit.transforms.split import is_symbol
 
@@ -42,8 +42,8 @@ def is_cheap_to_repeat(op: BoundSymbol) -> bool:
 class Versions:
     """A value's first version keeps its name. Versions that nothing uses are dropped with the dead code."""
 
-    def __init__(self, joint: TraceCtx, link: Link) -> None:
-        self.link, self.rank, self.ranks = link, link.group.rank(), link.group.size()
+    def __init__(self, joint: TraceCtx, group: Group) -> None:
+        self.group, self.rank, self.ranks = group, group.rank, group.size
         self.ops: list[BoundSymbol] = []
         self.placed: dict[str, Placement] = {}  # Where its users should look for it.
         self._names = Names(joint)
@@ -179,7 +179,7 @@ class Versions:
         dense = [[each[dim] for dim in order] for each in (result.sizes, result.shape)]
         made = self.new(result, *dense) if is_permuted else result
         if source is PARTIAL:
-            self.ops += awaited(parallel.all_reduce_sum, (ordered, self.link), made, self._names, tags, None)
+            self.ops += awaited(parallel.all_reduce_sum, (ordered, self.group), made, self._names, tags, None)
         else:
             self._move(ordered, made, source, target, order, tags)
         if is_permuted:
@@ -211,7 +211,7 @@ class Versions:
         if source is WHOLE:
             self.emit(parallel.own_part, (held, move), needed, tags)
         else:
-            self.ops += awaited(parallel.redistribute, (held, move, self.link), needed, self._names, tags, None)
+            self.ops += awaited(parallel.redistribute, (held, move, self.group), needed, self._names, tags, None)
         self.ops.append(self._view(needed, result, tags))
 
     def _view(self, tensor: Tensor, result: Tensor, tags: Tags) -> BoundSymbol:

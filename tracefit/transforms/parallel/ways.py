@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.transforms.parallel.placement import PARTIAL, WHOLE, Placement, Split, reshaped
-from tracefit.transforms.parallel.rules import is_reshape, operands_of, rule_for
+from tracefit.executors.rules.dimensions import is_reshape, operands_of, rule_for
+from tracefit.mesh.placement import PARTIAL, WHOLE, Placement, Split, reshaped
 
 
 class Way(NamedTuple):

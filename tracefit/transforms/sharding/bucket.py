@@ -55,18 +55,18 @@ def bucket_gathers(trace: TraceCtx, most_bytes: int) -> TraceCtx:
     for members, cargo in into_buckets(((*each, None) for each in weight_gathers(ops)), most_bytes):
         if len(members) == 1:
             continue
-        first, link = members[0], members[0].args[-1]
+        first, group = members[0], members[0].args[-1]
         tags = placed_like(first) | (first.tags & {Tag.RECOMPUTED})
         weights = tuple(waits[op.output.name].output for op in members)
         shapes, dtypes = [each.shape for each in weights], [each.torch_dtype for each in weights]
-        bucket = buckets.Bucket(names.numbered("bucket"), shapes, dtypes, link.group.rank(), link.group.size())
+        bucket = buckets.Bucket(names.numbered("bucket"), shapes, dtypes, group.rank, group.size)
         shape = 1, sum(bucket.bytes)
         own = Tensor(names.like(f"t_{bucket.name}_shard"), shape, shape, torch.uint8, weights[0].torch_device)
         packed = own.changed(names.like(f"t_{bucket.name}"), rows=bucket.ranks)
         instead |= {id(each): [] for op in members for each in (op, waits[op.output.name])}
         instead[id(first)] = [
             buckets.pack_shards.bind(([op.args[0] for op in members], bucket), own, tags),
-            *awaited(collectives.all_gather, (own, bucket.ranks, link), packed, names, tags, cargo),
+            *awaited(collectives.all_gather, (own, bucket.ranks, group), packed, names, tags, cargo),
             buckets.unpack_weights.bind((packed, bucket), weights, tags),
         ]
     ops = [each for op in ops for each in instead.get(id(op), [op])]

@@ -65,14 +65,14 @@ def _gathered(
     shard: Tensor, weight: Tensor, sharding: Sharding, names: Names, origin: Origin, tags: set[object]
 ) -> Iterator[BoundSymbol]:
     held = sharding.held[weight.name]
-    link = sharding.links.shards if sharding.links and held.rows else None
+    group = sharding.groups.shards if sharding.groups and held.rows else None
 
     def all_gather(own: Tensor, whole: Tensor) -> Iterator[BoundSymbol]:
         cargo = Cargo((held.name,), origin.block, whole.example_bytes)
-        return awaited(collectives.all_gather, (own, whole.shape[0], link), whole, names, tags, cargo)
+        return awaited(collectives.all_gather, (own, whole.shape[0], group), whole, names, tags, cargo)
 
     if held.tier is not None:
-        is_ready = not (link or held.coding) and held.dtype == weight.torch_dtype
+        is_ready = not (group or held.coding) and held.dtype == weight.torch_dtype
         fetched = weight if is_ready else shard.changed(names.like(f"{shard.name}_fetched"), device=weight.torch_device)
         cargo = Cargo((held.name,), origin.block, shard.example_bytes)
         yield from awaited(fetch, (shard, held.tier), fetched, names, tags, cargo)
@@ -87,12 +87,12 @@ def _gathered(
         yield coding.encode.bind((shard, held.coding), pieces, tags | {Scratch(held.coding.encode_scratch)})
         joined = list(pieces)
         for index, piece in enumerate(pieces):
-            if link is not None:
-                rows = piece.shape[0] * link.group.size()
+            if group is not None:
+                rows = piece.shape[0] * group.size
                 joined[index] = piece.changed(names.like(f"{weight.name}_pieces"), rows=rows)
                 yield from all_gather(piece, joined[index])
         yield coding.decode.bind((joined, held.coding), weight, tags | {Scratch(held.coding.decode_scratch)})
-    elif link is None:
+    elif group is None:
         yield cast(shard, weight, tags)
     elif shard.torch_dtype == weight.torch_dtype:
         yield from all_gather(shard, weight)

@@ -14,6 +14,7 @@ from tracefit.executors.channels import awaited
 from tracefit.executors.unsynced import Sync
 from tracefit.ir import Cargo, Names, Scratch, Tensor, ops_of, origin_of, placed_like, results_of, rewritten
 from tracefit.transforms.deliver import finished_gradients
+from tracefit.transforms.plan import Plan
 from tracefit.transforms.sharding.bucket import into_buckets
 from tracefit.transforms.sharding.sharding import Held, Sharding
 from tracefit.transforms.split import INPUTS
@@ -31,7 +32,7 @@ class _Gradient:
 
 
 def reduce_gradients(
-    backward: TraceCtx, sharding: Sharding, arguments: Sequence[str], sync: Sync, bucket_bytes: int
+    backward: TraceCtx, sharding: Sharding, arguments: Sequence[str], sync: Sync, plan: Plan
 ) -> TraceCtx:
     """Reduce each gradient, or each bucket of small ones, as soon as it is complete.
 
@@ -48,10 +49,10 @@ def reduce_gradients(
         if (held := sharding.held.get(arguments[index]))
     ]
     items = [(each, _cargo(each), (each.travels_as, each.held.rows is None)) for each in found]
-    is_alone = sharding.links is None or sync is Sync.KEEP
+    is_alone = sharding.groups is None or sync is Sync.KEEP
     reducer = _Reducer(sharding, arguments, Names(backward), sync, list(results_of(backward)["gradients"]))
     after: Mapping[int, list[BoundSymbol]] = defaultdict(list)
-    for members, cargo in into_buckets(items, 0 if is_alone else bucket_bytes):
+    for members, cargo in into_buckets(items, 0 if is_alone else plan.bucket_bytes):
         after[id(members[-1].made_by)].extend([*reducer.ops_for(members, cargo), *reducer.to_their_devices(members)])
 
     ops = [each for op in ops_of(backward) for each in (op, *after.get(id(op), ()))]
@@ -72,19 +73,27 @@ class _Reducer:
     def __init__(
         self, sharding: Sharding, arguments: Sequence[str], names: Names, sync: Sync, gradients: list[Tensor | None]
     ) -> None:
-        self._links, self._arguments, self._names, self._sync = sharding.links, arguments, names, sync
+        self._groups, self._arguments, self._names, self._sync = sharding.groups, arguments, names, sync
         self.gradients = gradients
 
     def ops_for(self, members: Sequence[_Gradient], cargo: Cargo) -> Iterator[BoundSymbol]:
         first, tags = members[0], placed_like(members[-1].made_by)
         wholes = [each.tensor for each in members]
-        if self._links is not None and self._sync is not Sync.REDUCE:
+        if self._groups is not None and self._sync is not Sync.REDUCE:
             operator = unsynced.keep if self._sync is Sync.KEEP else unsynced.merge
             for position, each in enumerate(members):
                 whole = wholes[position] = self._like(each, each.tensor, "whole", each.travels_as)
                 is_promoted = each.tensor.torch_dtype != each.travels_as and each.tensor.torch_device.type == "cpu"
-                args = each.tensor, INPUTS, each.index, each.travels_as, *[self._links.dims] * (self._sync is Sync.KEEP)
-                yield operator.bind(args, whole, tags | {cargo, Scratch(whole.example_bytes * is_promoted)})
+                args = (
+                    each.tensor,
+                    INPUTS,
+                    each.index,
+                    each.travels_as,
+                    *[self._groups.dims] * (self._sync is Sync.KEEP),
+                )
+                yield operator.bind(
+                    (*args, unsynced.STORE), whole, tags | {cargo, Scratch(whole.example_bytes * is_promoted)}
+                )
         if self._sync is Sync.KEEP:
             self.gradients[first.index] = wholes[0]
             return
@@ -92,7 +101,7 @@ class _Reducer:
             yield from self._in_bucket(members, wholes, cargo, tags)
             return
         result = wholes[0]
-        if self._links is not None:
+        if self._groups is not None:
             result = yield from self._as(first.travels_as, first, result, tags)
             result = yield from self._mean(result, first.held.rows, self._name(first, "grad"), cargo, tags)
         self.gradients[first.index] = yield from self._as(first.held.dtype, first, result, tags)
@@ -108,9 +117,9 @@ class _Reducer:
     def _in_bucket(
         self, members: Sequence[_Gradient], wholes: Sequence[Tensor], cargo: Cargo, tags: set[object]
     ) -> Iterator[BoundSymbol]:
-        assert self._links is not None
-        first, group = members[0], self._links.shards.group
-        rank, ranks = (0, 1) if first.held.rows is None else (group.rank(), group.size())
+        assert self._groups is not None
+        first, group = members[0], self._groups.shards
+        rank, ranks = (0, 1) if first.held.rows is None else (group.rank, group.size)
         shapes, dtypes = [each.shape for each in wholes], [each.held.dtype for each in members]
         bucket = buckets.Bucket(self._names.numbered("bucket"), shapes, dtypes, rank, ranks)
         shape = ranks, sum(bucket.elements)
@@ -125,17 +134,17 @@ class _Reducer:
         yield buckets.unpack_gradients.bind((mean, bucket), tuple(self.gradients[x.index] for x in members), tags)
 
     def _mean(self, whole: Tensor, rows: int | None, name: str, cargo: Cargo, tags: set[object]) -> Ops:
-        links, names = self._links, self._names
-        assert links is not None
+        groups, names = self._groups, self._names
+        assert groups is not None
         mean = whole.changed(name, rows=rows)
         if rows is None:
-            yield from awaited(collectives.all_reduce, (whole, links.everyone), mean, names, tags, cargo)
-        elif links.replicas is None:
-            yield from awaited(collectives.reduce_scatter, (whole, links.shards), mean, names, tags, cargo)
+            yield from awaited(collectives.all_reduce, (whole, groups.everyone), mean, names, tags, cargo)
+        elif groups.replicas is None:
+            yield from awaited(collectives.reduce_scatter, (whole, groups.shards), mean, names, tags, cargo)
         else:
             own = mean.renamed(names.like(f"{name}_of_replica"))
-            yield from awaited(collectives.reduce_scatter, (whole, links.shards), own, names, tags, cargo)
-            yield from awaited(collectives.all_reduce, (own, links.replicas), mean, names, tags, cargo)
+            yield from awaited(collectives.reduce_scatter, (whole, groups.shards), own, names, tags, cargo)
+            yield from awaited(collectives.all_reduce, (own, groups.replicas), mean, names, tags, cargo)
         return mean
 
     def _as(self, dtype: torch.dtype, gradient: _Gradient, tensor: Tensor, tags: set[object]) -> Ops:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from tracefit.executors.coding import Coding
-from tracefit.executors.collectives import Link
-from tracefit.executors.offload.tier import Tier
+from tracefit.executors.collectives import Group
+from tracefit.executors.offload.tier import Place
 
 
 @dataclass(frozen=True)
@@ -19,24 +19,24 @@ class Held:
     dtype: torch.dtype
     device: torch.device
     coding: Coding | None
-    tier: Tier | None
+    tier: Place | None
 
 
 @dataclass(frozen=True)
-class Links:
+class Groups:
     """The ranks that share a weight's rows, those that hold the same rows, and all of both."""
 
-    shards: Link
-    replicas: Link | None
-    everyone: Link
+    shards: Group
+    replicas: Group | None
+    everyone: Group
     dims: tuple[int, ...]  # Of the mesh.
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """`held` is keyed by trace argument. Without `links` there is one rank, which casts, encodes or fetches."""
+    """`held` is keyed by trace argument. Without `groups` there is one rank, which casts, encodes or fetches."""
 
     held: Mapping[str, Held]
-    links: Links | None
+    groups: Groups | None
     reshard_after_forward: bool
     reduce_dtype: torch.dtype | None

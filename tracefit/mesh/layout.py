@@ -1,0 +1,137 @@
+"""Which ranks there are, and which box of a parameter each of them holds."""
+
+import itertools
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
+
+from tracefit.errors import TracefitError
+from tracefit.mesh.placement import Box, rows_by_rank
+from tracefit.mesh.ranks import Ranks, lost_contact
+
+TENSOR_AXIS = "tracefit_tensor"  # The name by which a mesh shows that its first dimension is tensor-parallel.
+Placements = Sequence[Placement]
+
+_groups: "weakref.WeakKeyDictionary[dist.ProcessGroup, dict[Any, Any]]" = weakref.WeakKeyDictionary()
+
+
+def _group_of(mesh: DeviceMesh, first_dim: int = 0) -> Any:
+    """Of the ranks that are where this one is in the dimensions before `first_dim`."""
+    if first_dim == mesh.ndim - 1:
+        return mesh.get_group(first_dim)
+    members = tuple(sorted(mesh.mesh[tuple(mesh.get_coordinate() or ())[:first_dim]].flatten().tolist()))
+    if len(members) == dist.get_world_size():
+        return dist.group.WORLD
+    known = _groups.setdefault(mesh.get_group(0), {})
+    if members not in known:
+        with lost_contact():
+            known[members] = dist.new_group(list(members), use_local_synchronization=True)
+    return known[members]
+
+
+def joined_mesh(tensor: DeviceMesh, data: DeviceMesh | None) -> DeviceMesh:
+    """With the tensor axis first, a weight that both axes split by rows has two plain `Shard(0)` placements."""
+    if data is None:
+        return DeviceMesh.from_group(tensor.get_group(), tensor.device_type, mesh_dim_names=(TENSOR_AXIS,))
+    grid = tensor.mesh.view(-1, *[1] * data.ndim) + data.mesh - dist.get_rank()
+    names = TENSOR_AXIS, *("replicate", "shard")[-data.ndim :]
+    return DeviceMesh.from_group(
+        [tensor.get_group(), *data.get_all_groups()], tensor.device_type, grid, mesh_dim_names=names
+    )
+
+
+@dataclass(frozen=True)
+class Layout:
+    """FSDP deals rows along the mesh's last dimension. Without a mesh, the model is whole on this one rank.
+
+    `splits` has the dimension along which the tensor axis splits a parameter, by its name.
+    """
+
+    ranks: Ranks
+    mesh: DeviceMesh | None = None
+    splits: Mapping[str, int] = field(default_factory=dict)
+
+    @classmethod
+    def on(cls, mesh: DeviceMesh | None) -> "Layout":
+        if mesh is None:
+            return cls(Ranks())
+        group, rows = _group_of(mesh), mesh.mesh.reshape(mesh.size(0) if _has_tensor_axis(mesh) else 1, -1).tolist()
+        grid = [[dist.get_group_rank(group, rank) for rank in row] for row in rows]
+        return cls(Ranks(group, mesh.get_all_groups(), grid), mesh)
+
+    @classmethod
+    def of(cls, model: nn.Module) -> "Layout":
+        """As the model's parameters show it."""
+        sharded = [each for each in model.parameters() if isinstance(each, DTensor)]
+        layout = cls.on(sharded[0].device_mesh if sharded else None)
+        if not all(map(layout.has_placed, sharded)):
+            raise TracefitError("The model is sharded by something other than tracefit. Use that library's tools.")
+        return layout
+
+    @property
+    def is_first(self) -> bool:
+        return self.ranks.rank == 0
+
+    @property
+    def data_dims(self) -> range:
+        """The mesh's dimensions that are FSDP's."""
+        return range(0) if self.mesh is None else range(_has_tensor_axis(self.mesh), self.mesh.ndim)
+
+    @property
+    def tensor_group(self) -> Any:
+        return self.mesh.get_group(0) if self.mesh is not None and _has_tensor_axis(self.mesh) else None
+
+    @property
+    def data_group(self) -> Any:
+        return _group_of(self.mesh, self.data_dims[0]) if self.mesh is not None and self.data_dims else None
+
+    @property
+    def shard_group(self) -> Any:
+        return self.mesh.get_group(self.data_dims[-1]) if self.mesh is not None and self.data_dims else None
+
+    def split_of(self, tensor: torch.Tensor) -> int | None:
+        is_split = isinstance(tensor, DTensor) and _has_tensor_axis(tensor.device_mesh)
+        return getattr(tensor.placements[0], "dim", None) if is_split else None  # type: ignore[attr-defined]
+
+    def has_placed(self, tensor: DTensor) -> bool:
+        is_on_mesh = tensor.device_mesh == self.mesh
+        return is_on_mesh and tensor.placements == self.placements(tensor.shape, self.split_of(tensor))
+
+    def placements(self, shape: torch.Size, split: int | None) -> tuple[Placement, ...]:
+        """FSDP replicates a parameter when some rank would get no row: `clip_grad_norm_` fails on an empty shard."""
+        if self.mesh is None:
+            return ()
+        placements: list[Placement] = [Replicate()] * self.mesh.ndim
+        if split is not None:
+            placements[0] = Shard(split)
+        if self.data_dims and shape and shape.numel():
+            rows = rows_by_rank(shape[0], self.mesh.size(0)) if split == 0 else [shape[0]]
+            if all(itertools.chain(*(rows_by_rank(each, self.mesh.size(self.data_dims[-1])) for each in rows))):
+                placements[-1] = Shard(0)
+        return tuple(placements)
+
+    def box(self, shape: Sequence[int], placements: Placements) -> Box | None:
+        """None if this rank holds all of it. `placements` may be those of the mesh's first dimensions alone."""
+        if self.mesh is None or not any(isinstance(each, Shard) for each in placements):
+            return None
+        box = [*map(range, shape)]
+        for axis, placement in enumerate(placements):
+            if isinstance(placement, Shard):
+                rank = self.mesh.get_group(axis).rank()  # Collectives go by this, also where a mesh's ranks descend.
+                most = rows_by_rank(len(box[placement.dim]), self.mesh.size(axis))[0]
+                box[placement.dim] = box[placement.dim][rank * most : (rank + 1) * most]
+        return tuple(box)
+
+    def placements_of(self, name: str, parameter: torch.Tensor) -> Placements:
+        return self.placements(parameter.shape, self.splits.get(name))
+
+
+def _has_tensor_axis(mesh: DeviceMesh) -> bool:
+    return (mesh.mesh_dim_names or ("",))[0] == TENSOR_AXIS

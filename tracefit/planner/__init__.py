@@ -1,0 +1,1 @@
+"""From a joint trace, a budget and a device to a `Plan`."""

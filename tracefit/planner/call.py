@@ -1,0 +1,37 @@
+"""What the memory of a call depends on, beside its trace."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import torch
+
+from tracefit.executors.rules.base import Sizes
+from tracefit.executors.rules.device import Device
+from tracefit.executors.unsynced import Sync
+from tracefit.planner.optimizer import OptimizerCost
+
+
+@dataclass(frozen=True)
+class Resident:
+    """The bytes that are there before the call. `accumulating` has the inputs whose new gradient is added in place."""
+
+    weights: int
+    inputs: int
+    gradients: int = 0
+    accumulating: frozenset[int] = frozenset()
+    optimizer_state: int = 0
+    optimizer_step: OptimizerCost | None = None
+    others: int = 0  # Tensors that are not the step's, where the budget is the whole device.
+    unsynced: tuple[tuple[int, int], ...] = ()  # The inputs whose gradients are whole, each with its bytes.
+
+
+@dataclass(frozen=True)
+class Situation:
+    symbols: tuple[tuple[str, int], ...]
+    device: torch.device
+    resident: Resident
+    sync: Sync
+    profile: Device = dataclasses.field(compare=False)
+
+    def sizes(self) -> Sizes:
+        return Sizes(dict(self.symbols), self.profile)

@@ -1,0 +1,150 @@
+"""Choosing the cheapest recomputation and offload within a budget. This sees plain data, and imports no Thunder.
+
+Each segment has a few good ways to run, searched once for all segments that are alike. While a segment runs, forward
+or backward, the earlier ones hold what they have saved, so one pass over the segments finds the best combination. What
+else is live at that time is read off the caller's exact simulation, which also has the last word on every plan.
+"""
+
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import networkx as nx
+import numpy
+
+from tracefit.planner.search import good_choices, undominated, with_offloads
+from tracefit.planner.segment import Outcome, Segment, bits, segments_of
+
+# For the ops that run again and the storages that move: the exact peak of each segment's forward and backward, and of
+# everything else.
+Peaks = tuple[Sequence[int], Sequence[int], int]
+Simulate = Callable[[frozenset[Hashable]], Peaks]
+
+_MOST_STATES = 2000
+_MOST_ATTEMPTS = 8
+
+
+@dataclass(frozen=True)
+class OtherWay:
+    """The op runs in the way of this index, and not in its first."""
+
+    op: Any
+    index: int
+
+
+@dataclass(frozen=True)
+class Solution:
+    repeated: frozenset[Hashable]  # Ops, the storages that are offloaded, and each `OtherWay`.
+    cost: float
+    peak: int
+
+
+class Planner:
+    """One serves all sizes of a trace: the choices that were good for the first are weighed again for the others."""
+
+    def __init__(self) -> None:
+        self._choices: list[list[int]] = []
+
+    def plan(self, graph: nx.DiGraph, budget: int, simulate: Simulate) -> Solution:
+        """The cheapest plan found within `budget`, or else the smallest, which does not depend on the budget."""
+        segments = segments_of(graph)
+        is_for_other_sizes = bool(self._choices)
+        # The search is not exhaustive, so more options do not by themselves promise a plan that is as good.
+        can_offload = any(cost for _, cost in graph.nodes(data="offload"))
+        plans = [self._plan(segments, budget, simulate, offloads) for offloads in (False, True)[: 1 + can_offload]]
+        best = min(plans, key=lambda each: (max(each.peak, budget), each.cost))
+        # A refusal must not depend on earlier calls.
+        return Planner().plan(graph, budget, simulate) if best.peak > budget and is_for_other_sizes else best
+
+    def _plan(self, segments: Sequence[Segment], budget: int, simulate: Simulate, offloads: bool) -> Solution:
+        def attempt(picks: Sequence[Outcome]) -> tuple[Solution, numpy.ndarray]:
+            """Also, for each segment, the bytes beside its forward and backward that the picks do not account for."""
+            repeated = frozenset(
+                node
+                for segment, pick in zip(segments, picks, strict=True)
+                for node in (
+                    *(segment.forward[op] for op in bits(pick.repeated)),
+                    *(segment.storages[x] for x in pick.moved),
+                    *(OtherWay(op, way) for op, way in segment.in_each_way[pick.way].ways.items() if way),
+                )
+            )
+            forward, backward, rest = simulate(repeated)
+            earlier = numpy.cumsum([0, *(pick.saved for pick in picks[:-1])])
+            own = numpy.array([(pick.forward_peak, pick.backward_peak) for pick in picks])
+            others = numpy.array([forward, backward]).T - own - earlier[:, None]
+            return Solution(repeated, sum(pick.cost for pick in picks), max(rest, *forward, *backward)), others
+
+        plan, at_first = attempt([segment.evaluate(segment.free) for segment in segments])
+        if plan.peak <= budget:
+            return plan
+        options = self._options(segments, offloads)
+        others, tried, margin = at_first, [], 0
+        for count in range(_MOST_ATTEMPTS):
+            within = _cheapest(options, others, budget - margin)
+            if (picks := within or _smallest(options, others)) not in tried:
+                tried.append(picks)
+                candidate, observed = attempt(picks)
+                if candidate.peak <= budget and (plan.peak > budget or candidate.cost < plan.cost):
+                    plan = candidate
+                others = numpy.maximum(others, observed) if count else observed
+            elif within is None:
+                break
+            if plan.peak <= budget and (count or candidate.peak > 0.98 * budget):
+                break
+            if count:  # In a deep model, each new choice can miss by a little in a new way.
+                margin = 2 * (margin + candidate.peak - budget)
+        if plan.peak <= budget:
+            return plan
+        smallest, observed = attempt(_smallest(options, at_first))
+        return min(plan, smallest, attempt(_smallest(options, observed))[0], key=lambda each: (each.peak, each.cost))
+
+    def _options(self, segments: Sequence[Segment], offloads: bool) -> list[list[Outcome]]:
+        if not self._choices:
+            alike = {segment.forward_key: segment for segment in segments}
+            searched = {key: good_choices(segment, len(alike)) for key, segment in alike.items()}
+            self._choices = [searched[segment.forward_key] for segment in segments]
+        weighed: dict[Hashable, list[Outcome]] = {}
+        for segment, choices in zip(segments, self._choices, strict=True):
+            if segment.key not in weighed:
+                own = [each.evaluate(keep) for each in segment.in_each_way for keep in (segment.free, *choices)]
+                own = undominated(own) if segment.ways else own
+                weighed[segment.key] = with_offloads(segment, own) if offloads else own
+        return [weighed[segment.key] for segment in segments]
+
+
+def _needs(options: Sequence[Outcome], others: numpy.ndarray) -> numpy.ndarray:
+    """Of each option, apart from what earlier segments have saved."""
+    return (numpy.array([(each.forward_peak, each.backward_peak) for each in options]) + others).max(1)
+
+
+def _cheapest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray, budget: int) -> list[Outcome] | None:
+    """Dynamic programming over the bytes saved so far, keeping only the states that no other beats in both ways."""
+    saved, cost = numpy.zeros(1, dtype=numpy.int64), numpy.zeros(1)
+    trail = []
+    for own, beside in zip(options, others, strict=True):
+        state, option = numpy.nonzero(saved[:, None] + _needs(own, beside) <= budget)
+        if not len(state):
+            return None
+        saved = saved[state] + numpy.array([each.saved for each in own])[option]
+        cost = cost[state] + numpy.array([each.cost for each in own])[option]
+        order = numpy.lexsort((cost, saved))
+        best_so_far = numpy.minimum.accumulate(cost[order])
+        order = order[numpy.concatenate([[True], best_so_far[1:] < best_so_far[:-1] * (1 - 1e-9)])]
+        order = order[numpy.linspace(0, len(order) - 1, min(len(order), _MOST_STATES)).round().astype(int)]
+        saved, cost = saved[order], cost[order]
+        trail.append((state[order], option[order]))
+
+    picks, index = [], len(cost) - 1
+    for own, (state, option) in zip(reversed(options), reversed(trail), strict=True):
+        picks.append(own[option[index]])
+        index = state[index]
+    return picks[::-1]
+
+
+def _smallest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray) -> list[Outcome]:
+    least = -(2**60)  # That the later segments need, beside what is saved before them.
+    for own, beside in zip(reversed(options), others[::-1], strict=True):
+        least = numpy.maximum(_needs(own, beside), least + numpy.array([each.saved for each in own])).min()
+    picks = _cheapest(options, others, least)
+    assert picks is not None
+    return picks

@@ -1,0 +1,87 @@
+"""A step's traces as the planner's graph of ops and storages."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+
+import networkx as nx
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from tracefit.executors.codegen import take
+from tracefit.executors.costs import scratch_bytes, time_of
+from tracefit.executors.rules.base import Fusion, Sizes, kernel_time
+from tracefit.executors.symbols import rules_of
+from tracefit.ir import Tag, Tensor, ops_of, storages_of
+from tracefit.planner.blocks import Blocks
+from tracefit.planner.segment import Op, Way
+from tracefit.transforms.memory.reuse import overwritable
+
+
+def describe(
+    traces: tuple[TraceCtx, TraceCtx],
+    blocks: Blocks,
+    sizes: Sizes,
+    fixed: Mapping[str, bool],
+    weights: Collection[str],
+    fused: Mapping[str, bool],
+    forms: Mapping[str, Sequence[BoundSymbol]],
+) -> nx.DiGraph:
+    """An op's node is the tuple of its results' names. `fixed` has the choices that are made already, by result.
+
+    Views are folded into their storages. `weights`, gathered or not, are left out: no choice changes them. `fused` says
+    of each result that a region computes whether it is stored. One that is not is left out too, and its users read its
+    inputs. `forms` has the ops that can stand for one, by its first result.
+    """
+    graph = nx.DiGraph()
+    graph.add_node((), op=Op(blocks.count - 1, is_backward=True))  # So that even an empty last segment is there.
+    base = storages_of(op for trace in traces for op in ops_of(trace))
+    sources: dict[str, list[str]] = {}
+    for is_backward, trace in enumerate(traces):
+        fresh: dict[str, Tensor] = {}
+        for op, segment in zip(ops_of(trace), blocks.of(ops_of(trace), bool(is_backward)), strict=True):
+            results = [each for each in op.flat_proxy_outs if isinstance(each, Tensor) and each.name not in weights]
+            if Tag.VIEW in op.tags or op.sym is take.symbol or not (results or (is_backward and Tag.ASYNC in op.tags)):
+                continue
+            node = tuple(each.name for each in op.flat_proxy_outs)
+            storages = (base.get(each.name, each.name) for each in op.flat_proxy_args)
+            read = [*dict.fromkeys(x for name in storages for x in sources.get(name, [name]) if x in graph)]
+            if not any(fused.get(name, True) for name in node):
+                sources |= dict.fromkeys(node, read)
+                continue
+            made = {each.name: rules_of(op).result_bytes(op, each, sizes) for each in results}
+            if node[0] in fused:
+                inputs = {name: graph.nodes[name]["bytes"] for name in read}
+                cost, scratch = kernel_time(sizes.profile, sum([*inputs.values(), *made.values()])).seconds, 0
+                is_elementwise = rules_of(op).fusion is Fusion.ELEMENTWISE
+                overwrites = [x for x in read if is_elementwise and x in fresh and inputs[x] == made.get(node[0])]
+                fresh |= {each.name: each for each in results}
+            else:
+                cost, scratch = 0.0 if is_backward else time_of(op, sizes).seconds, scratch_bytes(op, sizes)
+                overwrites = [
+                    x for each in overwritable(op, base, fresh) if (x := base.get(each.name, each.name)) in read
+                ]
+            choice = max((fixed[name] for name in node if name in fixed), default=None)
+            ways = _ways(forms.get(node[0], ()), sizes)
+            graph.add_node(node, op=Op(segment, bool(is_backward), cost, scratch, tuple(overwrites), choice, ways))
+            graph.add_edges_from((name, node) for name in read)
+            for name, size in made.items():
+                graph.add_node(name, bytes=size)
+                graph.add_edge(node, name)
+    return graph
+
+
+def _ways(forms: Sequence[BoundSymbol], sizes: Sizes) -> tuple[Way, ...]:
+    seconds = [time_of(op, sizes).seconds for op in forms]
+    return tuple(
+        Way(own - seconds[0], scratch_bytes(op, sizes), {each.name: sizes.bytes(each) for each in op.flat_proxy_outs})
+        for op, own in zip(forms, seconds, strict=True)
+    )
+
+
+def price_offloads(
+    graph: nx.DiGraph, fixed: Collection[str], free: Collection[str], price: Callable[[int], float]
+) -> None:
+    """A storage that many segments read, such as a mask, would come back early and stay: it is left alone."""
+    ops = graph.nodes(data="op")
+    for name, size in graph.nodes(data="bytes"):
+        if size is not None and len({ops[user].segment for user in graph.succ[name]}) <= 2:
+            graph.nodes[name]["offload"] = 0 if name in fixed else price(size) if name in free else None

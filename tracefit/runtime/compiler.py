@@ -1,0 +1,100 @@
+"""From a model's requests and one capture to its programs. Nothing here runs a trace or talks to another rank."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from torch import nn
+
+from tracefit.capture.joint import Capture
+from tracefit.capture.tracing import Options
+from tracefit.executors.rules.device import Device
+from tracefit.executors.unsynced import STORE, Sync, Unsynced
+from tracefit.planner.call import Situation
+from tracefit.planner.fit import Fitter
+from tracefit.planner.optimizer import MakeOptimizer
+from tracefit.planner.refusal import NoPlan
+from tracefit.runtime.extensions import Extensions
+from tracefit.runtime.program import Program
+from tracefit.runtime.resident import Census
+from tracefit.runtime.step import Step
+from tracefit.runtime.tensor_axis import Axis
+from tracefit.runtime.weights import Policy
+from tracefit.transforms.lower import Joint, lower
+from tracefit.transforms.passes import Context
+from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Request, first_of
+
+_MOST_PROGRAMS, _MOST_SIZES = 16, 256
+_STEPS = 128  # Of a whole device, in which other tensors count.
+
+
+class Compiler:
+    """What all captures of a model, and of its copies, are compiled with. `profile` is given for a dry run."""
+
+    def __init__(
+        self,
+        policy: Policy,
+        requests: Sequence[Request],
+        extensions: Extensions,
+        budget: int | None,
+        profile: Device | None = None,
+    ) -> None:
+        self.policy, self.axis, self.extensions = policy, Axis(policy.placed, policy.layout), extensions
+        fit, tiers = first_of(requests, Fit), policy.tiers
+        self.budget, self.profile = budget, profile
+        self.unit = -(-budget // _STEPS) if budget and fit and fit.budget is None and profile is None else None
+        self.optimizer: MakeOptimizer | None = None if fit is None else fit.optimizer
+        self.channels = {each.name: each for each in (*policy.links.values(), self.axis.link, *tiers.all()) if each}
+        self.options = Options(
+            first_of(requests, ChunkedLoss) is not None,
+            (first_of(requests, FSDP) or FSDP()).param_dtype,
+            tiers.device if tiers.of_parameter else None,
+            interpreter=extensions.interpreter,
+        )
+
+
+@dataclass
+class Run:
+    """The program for one call. `present` and `sync` are those of its backward pass, once that has started."""
+
+    entry: "Entry"
+    program: Program
+    situation: Situation
+    present: int | None = None
+    sync: Sync | None = None
+
+
+class Entry:
+    """What is kept of one capture: how to call it, and its programs. It holds no tensor of the call."""
+
+    def __init__(self, compiler: Compiler, model: nn.Module, name: str, unsynced: Unsynced, captured: Capture) -> None:
+        policy, axis, extensions, tiers = compiler.policy, compiler.axis, compiler.extensions, compiler.policy.tiers
+        self.compiler, self.constants = compiler, axis.constants(captured)  # Tensor-parallel ranks compare these.
+        known = {*map(id, model.parameters()), *map(id, model.buffers())}
+        pairs = zip(captured.inputs, captured.positions(), strict=True)
+        # The paths and positions of tensors that no rank has sent to the rest.
+        self.unregistered = [(x.path, at) for x, at in pairs if x.path.startswith("self.") and id(x.real) not in known]
+        self.census = Census(model, captured, compiler.optimizer, tiers, unsynced, compiler.profile, compiler.unit)
+        context = Context(
+            axis.splits_of(captured, model),
+            policy.sharding_of(captured, model),
+            {each.name: each.in_trace for each in tiers.all()},
+            extensions.fuser,
+            [each.name for each in captured.trace.args],
+        )
+        joint = Joint(captured, context, extensions.fuses_loss, policy.rematerialized, tiers.routes, tiers.spare)
+        self.step = Step(captured, axis.wrappers(captured.trace, joint.trace))
+        self.fitter = None if compiler.budget is None else Fitter(joint, compiler.budget, compiler.profile is None)
+        self._asked_for = functools.lru_cache(_MOST_SIZES)(lambda situation: joint.plan(situation.sizes()))
+        bindings, ranks = {**compiler.channels, STORE.name: unsynced}, policy.layout.ranks
+        self._program = functools.lru_cache(_MOST_PROGRAMS)(
+            lambda plan: Program(name, lower(joint, plan), ranks, extensions, bindings)
+        )
+
+    def highest_level(self, situation: Situation) -> int | NoPlan:
+        """That of `Fitter`, on which the ranks must agree."""
+        return 0 if self.fitter is None else self.fitter.highest_level(situation)
+
+    def run(self, situation: Situation, level: int) -> Run:
+        plan = self._asked_for(situation) if self.fitter is None else self.fitter.plan(situation, level)
+        return Run(self, self._program(plan), situation)

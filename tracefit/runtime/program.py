@@ -1,0 +1,81 @@
+"""The last steps, for traces that are to run: frees, the checks, other people's transforms, and code."""
+
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from thunder.core.trace import TraceCtx
+
+from tracefit.executors import unsynced
+from tracefit.executors.collectives import is_collective
+from tracefit.ir import Cargo, Random, ops_of, origin_of, results_of, tag_of
+from tracefit.ir.free import del_last_used
+from tracefit.ir.verify import verify, verify_all, verify_effects
+from tracefit.mesh.ranks import Claim, Ranks
+from tracefit.progress import stage
+from tracefit.runtime.extensions import Extensions
+from tracefit.runtime.lockstep import in_lockstep
+from tracefit.transforms.lower import Lowered
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A trace as a `function`. `traces` has each pass's result, and ends in that one."""
+
+    traces: list[TraceCtx]
+    function: Callable[..., Any]
+    claim: Claim
+    draws: tuple[Random, ...]
+    differentiated: frozenset[int]  # The inputs that it computes a gradient for.
+
+
+class Program:
+    """The functions for one plan. `bindings` has the groups, tiers and stores that its traces name."""
+
+    def __init__(
+        self, name: str, lowered: Lowered, ranks: Ranks, extensions: Extensions, bindings: Mapping[str, object]
+    ) -> None:
+        self.name, self.lowered = name, lowered
+        self._ranks, self._extensions, self._bindings = ranks, extensions, bindings
+        self._backward: dict[tuple[int, unsynced.Sync], Compiled] = {}
+
+    @functools.cached_property
+    def forward(self) -> Compiled:
+        lowered, joints = self.lowered, self.lowered.joints
+        verify_all(joints[1:])
+        verify_effects(joints[0], joints[-1])
+        verify_effects(joints[-1], lowered.forward[0], verify(lowered.unpruned))
+        return self._compiled(f"a forward pass of {self.name}", [*lowered.joint.traces, *joints[1:]], lowered.forward)
+
+    def backward(self, sync: unsynced.Sync, present: int | None = None) -> Compiled:
+        """By default, that from the loss."""
+        key = self.lowered.joint.likely if present is None else present, sync
+        if key not in self._backward:
+            what = f"a backward pass of {self.name}" + " under no_sync()" * (sync is unsynced.Sync.KEEP)
+            unpruned, *own = self.lowered.backward(*key)
+            self._backward[key] = self._compiled(what, [unpruned], own)
+        return self._backward[key]
+
+    @stage(lambda: "writing code")
+    def _compiled(self, what: str, verified: Sequence[TraceCtx], own: Sequence[TraceCtx]) -> Compiled:
+        traces = [*own, del_last_used(own[-1])]
+        verify_all(traces)
+        last, ops = traces[-1], ops_of(traces[-1])
+        self._extensions.finish(traces)
+        collectives = (
+            f"{op.sym.name} for {', '.join(cargo.weights)}"
+            for op in ops
+            if (cargo := tag_of(op, Cargo)) and (is_collective(op) or op.sym is unsynced.keep.symbol)
+        )
+        others = (
+            f"{op.sym.name} in {origin_of(op).module or 'the model'}"
+            for op in ops
+            if is_collective(op) and not tag_of(op, Cargo)
+        )
+        draws = tuple(dict.fromkeys(filter(None, (tag_of(op, Random) for op in ops))))
+        claim = Claim([what], data=collectives, tensor=[*others, f"draws from {len(draws)} generators"])
+        gradients = results["gradients"] if isinstance(results := results_of(last), dict) else ()
+        differentiated = frozenset(index for index, each in enumerate(gradients) if each is not None)
+        function = in_lockstep(traces[-1], self._ranks, self._bindings)
+        return Compiled([*verified, *traces], function, claim, draws, differentiated)

@@ -1,0 +1,138 @@
+"""What a call of the jitted model does: find or compile a trace, agree with the other ranks, and run it."""
+
+import contextlib
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from thunder.common import CompileStats
+from torch import nn
+
+from tracefit.capture.cache import Cache
+from tracefit.compat import engine
+from tracefit.errors import TracefitError
+from tracefit.executors.unsynced import Sync, Unsynced
+from tracefit.mesh.ranks import Claim
+from tracefit.planner.refusal import NoPlan
+from tracefit.progress import compiling
+from tracefit.runtime.compiler import Compiler, Entry, Run
+from tracefit.runtime.generate import generate
+from tracefit.state.walk import State
+
+_ADVICE = "Every rank must call the model as often, in the same mode, and use the same parameters in the same order."
+_serial_numbers = itertools.count(1)
+
+
+class Runner:
+    def __init__(self, model: nn.Module, compiler: Compiler, stats: CompileStats) -> None:
+        self._model, self._compiler, self._stats = model, compiler, stats
+        self.before_compile: Callable[[], None] = lambda: None
+        self.layout, self.axis, self._ranks = compiler.policy.layout, compiler.axis, compiler.policy.layout.ranks
+        self._syncs, self._unsynced = True, Unsynced()
+        self.device = compiler.options.param_device
+        self.holds_weights = self.layout.mesh is not None or self.device is not None  # Eager code cannot use them.
+        self._cache: Cache[Entry] = Cache(compiler.options)
+        self.last: Run | None = None
+        # Two models of one structure issue the same collectives, and ranks that mixed them up would mix their weights.
+        self._name = self._ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
+
+    def for_copy(self, model: nn.Module, stats: CompileStats) -> "Runner":
+        return Runner(model, self._compiler, stats)
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self.call("", args, kwargs)
+
+    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        return generate(self._model, self.call, self.axis, self.device, args, kwargs)
+
+    def call(self, submodule: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        with contextlib.ExitStack() as waiting:
+            state, run = self._prepare(submodule, args, kwargs, waiting)
+            self.last, step, forward, stats = run, run.entry.step, run.program.forward, self._stats
+            stats.last_traces, stats.last_computation = forward.traces, forward.function
+            stats.last_backward_traces = (
+                run.program.backward(run.situation.sync).traces if step.is_differentiable else []
+            )
+        self.axis.share_generators(forward.draws)
+        return step(state, forward.function, functools.partial(self._backward, run))
+
+    def _prepare(
+        self, submodule: str, args: tuple[Any, ...], kwargs: dict[str, Any], waiting: contextlib.ExitStack
+    ) -> tuple[State, Run]:
+        stats, ranks = self._stats, self._ranks
+        stats.calls += 1
+        roots = {"self": self._model, "entry": submodule, "args": args, "kwargs": kwargs}
+        with ranks.together(_ADVICE) as vote:
+            if engine.in_forward_mode():
+                raise TracefitError("Forward-mode AD and torch.func are not supported. Use an eager copy of the model.")
+            if (found := self._cache.find(roots)) is None:
+                stats.cache_misses += 1
+                self.before_compile()
+                waiting.enter_context(compiling(type(self._model).__name__, self.layout.is_first))
+                make = functools.partial(Entry, self._compiler, self._model, self._name, self._unsynced)
+                found = self._cache.add(roots, make)
+            else:
+                stats.cache_hits += 1
+            entry, state = found
+            step = entry.step
+            step.check(state)
+            situation = entry.census.situation(state.tensors, step.symbols(state), self._sync(step.tensors(state)))
+            tensors = [*step.arguments(state), *((path, state.tensors[at]) for path, at in entry.unregistered)]
+            batch = [*self.axis.describe(tensors, (args, kwargs)), *entry.constants]
+            if entry.fitter is None:
+                run = entry.run(situation, 0)
+                vote.claim = run.program.forward.claim.extended(tensor=batch)
+                return state, run
+            vote.claim, level = Claim(tensor=batch), entry.highest_level(situation)
+        agreed = ranks.least(-1 if isinstance(level, NoPlan) else level)
+        if agreed < 0:  # The budget to suggest is that of the rank that needs most.
+            raise TracefitError(max(each for each in ranks.from_all(level) if isinstance(each, NoPlan)).message)
+        with ranks.together(_ADVICE) as vote:
+            run = entry.run(situation, agreed)
+            vote.claim = run.program.forward.claim
+        return state, run
+
+    def _sync(self, tensors: Sequence[torch.Tensor | None]) -> Sync:
+        if not self._syncs and self.layout.data_dims and self.layout.data_group.size() > 1:
+            return Sync.KEEP
+        return Sync.MERGE if self._unsynced.has_any(tensors) else Sync.REDUCE
+
+    def _backward(self, run: Run, present: int, check: Callable[[], None], *args: Any) -> dict[str, Any]:
+        """`args` are the backward trace's."""
+        inputs, fitter = args[-1], run.entry.fitter
+        sync = self._sync(inputs) if engine.accumulates_everywhere() else Sync.REDUCE
+        with self._ranks.together(_ADVICE) as vote:
+            check()
+            backward = run.program.backward(sync, present)
+            if fitter is not None and backward is not run.program.backward(run.situation.sync):
+                fitter.check(run.program.lowered, run.situation, present, sync)
+            merged = (inputs[index] for index in backward.differentiated if sync is Sync.MERGE)
+            left = {} if sync is Sync.KEEP else self._unsynced_apart_from(merged)
+            incoming = ((at, x) for at, x in enumerate(args[1]) if x is not None and at not in run.entry.step.wrappers)
+            vote.claim = backward.claim.extended(
+                data=(f"a gradient of {name} from under no_sync()" for name in left),
+                tensor=self.axis.describe((f"a gradient for output {at}", x) for at, x in incoming),
+            )
+        self.axis.share_generators(backward.draws)
+        run.present, run.sync, self._stats.last_backward_traces = present, sync, backward.traces
+        results = backward.function(*args)
+        self._unsynced.reduce_now(left.values())
+        return results
+
+    def _unsynced_apart_from(self, merged: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+        if not self._unsynced:
+            return {}
+        skipped = set(map(id, merged))
+        named = self._model.named_parameters()
+        return {name: each for name, each in named if self._unsynced.has_any([each]) and id(each) not in skipped}
+
+    @contextlib.contextmanager
+    def no_sync(self) -> Iterator[None]:
+        engine.watch_gradients(self._unsynced)
+        before, self._syncs = self._syncs, False
+        try:
+            yield
+        finally:
+            self._syncs = before

@@ -1,0 +1,181 @@
+"""What happens once, inside `thunder.jit`: check the requests, lay out the weights, and take over the call."""
+
+import functools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import thunder
+import torch
+import torch.distributed as dist
+from thunder.core.module import ThunderModule
+from torch import nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.tensor import DTensor
+
+from tracefit.capture.function import as_module
+from tracefit.compat import dtensor
+from tracefit.compat import module as thunder_module
+from tracefit.errors import TracefitError, listing
+from tracefit.materialize.build import build
+from tracefit.materialize.slots import slots_of
+from tracefit.materialize.source import Source
+from tracefit.mesh.layout import Layout, joined_mesh
+from tracefit.mesh.ranks import Claim, is_launched, local_device, start_process_group
+from tracefit.planner.capacity import check_budget, safe_budget
+from tracefit.runtime.compiler import Compiler
+from tracefit.runtime.extensions import extensions_of, refuse_missing_executor
+from tracefit.runtime.resident import optimizer_for
+from tracefit.runtime.runner import Runner
+from tracefit.runtime.tiers import Tiers
+from tracefit.runtime.weights import Policy
+from tracefit.transforms.requests import FSDP, Fit, Materialize, Offload, Request, TensorParallel, budget_of, first_of
+
+
+def install(jitted: ThunderModule) -> None:
+    if not isinstance(jitted, thunder_module.JittedModule):  # Thunder calls each transform in turn.
+        runner = _runner(jitted._model, thunder.compile_data(jitted), thunder.compile_stats(jitted), jitted)
+        thunder_module.take_over(jitted, runner)
+        runner.before_compile = functools.partial(_check_overrides, weakref.proxy(jitted))
+
+
+def install_function(data: Any, stats: Any) -> Callable[..., Any] | None:
+    """What `thunder.jit` returns for a function, if one of its transforms is ours."""
+    if first_of(data.transforms, Request) is None:
+        return None
+    if not callable(data.fn):
+        raise TracefitError(f"thunder.jit takes a module or a function, not a {type(data.fn).__name__}.")
+    model = as_module(data.fn)
+    runner = _runner(model, data, stats, None)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        model.adopt(args, kwargs)
+        return runner(*args, **kwargs)
+
+    vars(call).update(_forward_fn=runner, no_sync=runner.no_sync)
+    return call
+
+
+def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | None) -> Runner:
+    transforms = list(data.transforms)
+    fsdp, materialize = first_of(transforms, FSDP), first_of(transforms, Materialize)
+    parallel = first_of(transforms, TensorParallel)
+
+    device = _device(model, [each for each in (fsdp, parallel) if each is not None], materialize)
+    layout = _layout(fsdp, parallel, device, any(isinstance(each, Offload) and each.parameters for each in transforms))
+    with layout.ranks.together("Every rank must build the same model and pass the same transforms.") as vote:
+        extensions = extensions_of(data, jitted is None, device)
+        if jitted is None:
+            _check_function(model, transforms)
+        else:
+            _check_overrides(jitted)
+        check_model(model, materialize)
+        if (fit := first_of(transforms, Fit)) is not None:
+            check_budget(budget_of(fit), device)
+            if fit.optimizer is not None:
+                optimizer_for(fit.optimizer, [each for each in model.parameters() if each.requires_grad][:1], device)
+        tiers = Tiers(model, transforms, device)
+        slots = slots_of(model) if materialize or layout.mesh or tiers.of_parameter else []
+        policy = Policy(model, transforms, layout, tiers, device)
+        source = Source(model, slots, layout := policy.layout)
+        if materialize is not None:
+            source.plan(materialize.checkpoint, tuple(materialize.allow_missing), materialize.seed)
+        settings, pieces = policy.describe()
+        names = f"the transforms {sorted(type(each).__name__ for each in transforms)}"  # A path need not be the same.
+        splits = (f"{name} {each.note} in {each.features}" for name, each in policy.placed.items())
+        vote.claim = Claim([names, *settings, *map(source.describe, slots), *splits], data=pieces)
+
+    thunder_module.release_weights(jitted)
+    build(slots, layout, source, device, tiers.of_parameter)
+    budget = None if fit is None else safe_budget(budget_of(fit), device, layout.ranks.count > 1)
+    if budget is not None and device.type == "cuda":
+        least = layout.ranks.least(budget)
+        budget = least if fit and fit.budget is None else budget
+    runner = Runner(model, Compiler(policy, transforms, extensions, budget), stats)
+    if fit is not None and fit.optimizer is not None:  # Now, so that trying it out adds nothing to the first step.
+        optimizer_for(fit.optimizer, list(model.parameters()), device)
+    return runner
+
+
+def _check_overrides(jitted: ThunderModule) -> None:
+    if names := thunder_module.overridden_weights(jitted):
+        raise TracefitError(
+            f"Another transform replaces {listing(names, 3)} in Thunder's wrapper, and tracefit works on the module "
+            "itself. Change the module before thunder.jit instead."
+        )
+
+
+def _check_function(model: nn.Module, transforms: Sequence[object]) -> None:
+    """Weights are laid out once, and a call's arguments come too late for that."""
+    kinds = FSDP, TensorParallel, Materialize
+    moving = [x for x in transforms if isinstance(x, kinds) or (isinstance(x, Offload) and x.parameters)]
+    if moving and next(model.parameters(), None) is None:
+        raise TracefitError(
+            f"{type(moving[0]).__name__} works on a module's weights, and {type(model).__name__} refers to none yet. "
+            "Build the module first and use it inside the function, not as an argument, or jit the module itself."
+        )
+
+
+def check_model(model: nn.Module, materialize: Materialize | None) -> None:
+    if any(isinstance(module, ThunderModule) for module in model.modules()):
+        raise TracefitError("The model is, or contains, a jitted module. Call thunder.jit once, on the original.")
+    tensors: dict[str, torch.Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
+    if lazy := [name for name, tensor in tensors.items() if nn.parameter.is_lazy(tensor)]:
+        raise TracefitError(f"{listing(lazy)} have no shape yet. Call the model once, eagerly, before thunder.jit.")
+    if sharded := [name for name, tensor in tensors.items() if isinstance(tensor, DTensor)]:
+        raise TracefitError(f"The model is already sharded ({listing(sharded, 3)}). Start from an unsharded module.")
+    meta = [name for name, tensor in tensors.items() if tensor.is_meta]
+    if meta and materialize is None:
+        raise TracefitError(
+            f"The model is on the meta device, without values for {listing(meta, 3)}. "
+            "Add Materialize() or Materialize(checkpoint) to the transforms."
+        )
+
+
+def _device(model: nn.Module, axes: Sequence[FSDP | TensorParallel], materialize: Materialize | None) -> torch.device:
+    """Where this rank's weights will be."""
+    asked: Any = materialize and materialize.device
+    asker = "Materialize's device"
+    for request in axes:
+        if (mesh := request.mesh) is not None:
+            own = f"{type(request).__name__}'s mesh"
+            if asked is not None and asked.type != mesh.device_type:
+                raise TracefitError(f"{own} is on {mesh.device_type} and {asker} is {asked}. Drop one.")
+            asked, asker = (asked, asker) if asked else (torch.device(mesh.device_type), own)
+    if asked is None and materialize is None:
+        asked = next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
+    if asked is not None and (asked.type == "meta" or (asked.type == "cuda" and not torch.cuda.is_available())):
+        raise TracefitError(f"Weights cannot be put on {asked} here. Use the CPU, or a GPU that this machine has.")
+    return local_device() if asked is None or asked == torch.device("cuda") else asked
+
+
+def _layout(fsdp: FSDP | None, parallel: TensorParallel | None, device: torch.device, has_host_weights: bool) -> Layout:
+    if not (fsdp or parallel) or not is_launched():
+        return Layout.on(None)
+    start_process_group(device, has_host_weights)
+    dtensor.support_optimizers()
+    data, tensor = (None if each is None else _mesh_of(each, device) for each in (fsdp, parallel))
+    if tensor is None:
+        return Layout.on(data)
+    if data is not None and len(both := sorted({*data.mesh.flatten().tolist()} & {*tensor.mesh.tolist()})) > 1:
+        raise TracefitError(
+            f"The meshes of FSDP and TensorParallel overlap in the ranks {listing(both)}. Give each its own dimension "
+            'of one mesh: FSDP(mesh["dp"]), TensorParallel(mesh["tp"]).'
+        )
+    return Layout.on(joined_mesh(tensor, data))
+
+
+def _mesh_of(request: FSDP | TensorParallel, device: torch.device) -> DeviceMesh:
+    mesh = request.mesh or init_device_mesh(device.type, (dist.get_world_size(),))
+    if mesh.get_coordinate() is None:
+        raise TracefitError(
+            f"Rank {dist.get_rank()} is not in {type(request).__name__}'s mesh. Give each rank one that it is part of."
+        )
+    return mesh
+
+
+def hook_into_jit() -> None:
+    """For what `thunder.jit` does before it tells a transform. Calls without ours stay as they are."""
+    Request.transform_module = staticmethod(install)
+    thunder_module.on_jit_of_function(install_function)
+    thunder_module.on_missing_executor(refuse_missing_executor)

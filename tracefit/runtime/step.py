@@ -1,0 +1,172 @@
+"""One compiled call: real tensors in, through the forward trace, and on to autograd and the caller."""
+
+import weakref
+from collections.abc import Callable, Container, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from tracefit.capture.joint import Capture
+from tracefit.compat import dtensor
+from tracefit.errors import TracefitError
+from tracefit.ir import ops_of
+from tracefit.runtime import autograd
+from tracefit.state.signature import as_captured, gaps, overlap
+from tracefit.state.walk import State
+
+Gradients = list[torch.Tensor | None]
+
+# Takes the bit mask of the outputs that have a gradient, a check that may refuse the call, and the backward trace's
+# arguments. Returns the inputs' gradients, and what the trace writes to the inputs.
+Backward = Callable[[int, Callable[[], None], list[Any], Gradients, Any], dict[str, Gradients]]
+
+
+@dataclass(frozen=True)
+class _Input:
+    position: int
+    path: str
+    differentiable: bool
+    written_as: int | None
+    written_in_backward: bool
+    requires_grad: bool | None
+
+
+class Step:
+    """Holds no tensor of the captured call. `wrappers` make DTensors of the outputs that are only this rank's part."""
+
+    def __init__(self, captured: Capture, wrappers: Mapping[int, Callable[[torch.Tensor], torch.Tensor]]) -> None:
+        self.wrappers = wrappers
+        self.is_differentiable = bool(captured.differentiable_outputs)
+        self._reads_offsets = any("as_strided" in op.sym.name for op in ops_of(captured.trace))
+        self._keeps_strides = {at for at in captured.strided if gaps(captured.state.tensors[at])}
+        self._inputs = [
+            _Input(
+                position,
+                each.path,
+                each.gradient is not None,
+                each.written_as,
+                each.written_in_backward is not None,
+                each.requires_grad,
+            )
+            for each, position in zip(captured.inputs, captured.positions(), strict=True)
+        ]
+        self._written = [
+            index for index, each in enumerate(self._inputs) if each.written_as is not None or each.written_in_backward
+        ]
+        self._symbols, self._bounds = captured.symbols, captured.bounds
+        self._epilogue = captured.epilogue
+        self._differentiable = captured.differentiable_outputs
+        self._output_count = captured.output_count
+
+    def check(self, state: State) -> None:
+        """A trace treats its inputs as separate, so a write to one must not change another."""
+        for index in self._written:
+            written = self._inputs[index]
+            for other in self._inputs:
+                if other is not written and overlap(state.tensors[written.position], state.tensors[other.position]):
+                    raise TracefitError(
+                        f"The model writes to {written.path}, which shares memory with {other.path}. "
+                        "Pass a clone of one of them."
+                    )
+
+    def tensors(self, state: State) -> list[torch.Tensor]:
+        return [state.tensors[each.position] for each in self._inputs]
+
+    def arguments(self, state: State) -> list[tuple[str, torch.Tensor]]:
+        """The inputs that are not the model's own, with their paths."""
+        return [(each.path, state.tensors[each.position]) for each in self._inputs if not each.path.startswith("self.")]
+
+    def symbols(self, state: State) -> dict[str, int]:
+        """The sizes in this call, and the bounds of those that depend on data."""
+        return self._bounds | {
+            name: state.tensors[position].size(dim) for name, (position, dim) in self._symbols.items()
+        }
+
+    def __call__(self, state: State, forward: Callable[..., Any], backward: Backward) -> Any:
+        tensors = self.tensors(state)
+        with torch.set_grad_enabled(self.is_differentiable):
+            given = [self._prepared(state.tensors[each.position], each) for each in self._inputs]
+        sizes = [state.tensors[position].size(dim) for position, dim in self._symbols.values()]
+        outputs, saved = map(list, forward(*(dtensor.local(tensor).detach() for tensor in given), *sizes))
+
+        call = _Call(self, tensors, backward)
+        if self.is_differentiable:
+            inputs = [tensor for tensor, each in zip(given, self._inputs, strict=True) if each.differentiable]
+            autograd.connect(inputs, outputs, self._differentiable, saved, call.backward)
+
+        for each, tensor in zip(self._inputs, tensors, strict=True):
+            if each.written_as is not None:
+                with torch.set_grad_enabled(outputs[each.written_as].requires_grad):
+                    tensor.copy_(outputs[each.written_as])
+            if each.requires_grad is not None:
+                tensor.requires_grad_(each.requires_grad)
+        if self.is_differentiable:
+            call.note_versions()
+        for index, wrap in self.wrappers.items():
+            outputs[index] = wrap(outputs[index])
+        return self._epilogue(outputs, state)
+
+    def _prepared(self, tensor: torch.Tensor, place: _Input) -> torch.Tensor:
+        if isinstance(tensor, DTensor):
+            return tensor
+        if self._reads_offsets and place.position in self._keeps_strides:
+            raise TracefitError(f"The model writes to {place.path} and reads by strides. Pass a contiguous tensor.")
+        tensor = as_captured(tensor)
+        return tensor.clone() if self._reads_offsets and tensor.storage_offset() else tensor
+
+
+class _Call:
+    """What the backward pass of one call must know, beyond the saved values."""
+
+    def __init__(self, step: Step, tensors: Sequence[torch.Tensor], backward: Backward) -> None:
+        self._step, self._backward = step, backward
+        self._parameters = [each if isinstance(each, torch.nn.Parameter) else None for each in tensors]
+        # Saved tensors notice a change by themselves. A shard's local tensor does not, and an overwritten buffer is
+        # not saved.
+        self._tensors = {
+            index: tensor
+            for index, (tensor, each) in enumerate(zip(tensors, step._inputs, strict=True))
+            if isinstance(tensor, DTensor) or each.written_in_backward
+        }
+
+    def note_versions(self) -> None:
+        self._versions = {index: tensor._version for index, tensor in self._tensors.items()}
+
+    def backward(self, saved: list[Any], gradients: dict[int, torch.Tensor]) -> Gradients:
+        step = self._step
+        incoming = [_contiguous(gradients.pop(index, None)) for index in range(step._output_count)]
+        present = sum(1 << index for index, gradient in enumerate(incoming) if gradient is not None)
+        callers = weakref.WeakSet(gradient.untyped_storage() for gradient in incoming if gradient is not None)
+        results = self._backward(present, self._check, saved, incoming, self._parameters)
+
+        for index, value in enumerate(results["written"]):
+            if value is not None:
+                self._tensors[index].copy_(value)
+                self._versions[index] = self._tensors[index]._version
+        return [
+            dtensor.like(self._tensors.get(index), _own(gradient, callers))
+            for index, (gradient, each) in enumerate(zip(results["gradients"], step._inputs, strict=True))
+            if each.differentiable
+        ]
+
+    def _check(self) -> None:
+        for index, tensor in self._tensors.items():
+            if tensor._version != self._versions[index]:
+                raise TracefitError(
+                    f"{self._step._inputs[index].path} was modified between the forward pass and its backward pass. "
+                    "Call backward() before the optimizer's step, and before the next call if the model changes it."
+                )
+
+
+def _own(gradient: torch.Tensor | None, callers: Container[torch.UntypedStorage]) -> torch.Tensor | None:
+    """Autograd may make it a `.grad` and later add to it, so it must not be the caller's memory."""
+    return gradient.clone() if gradient is not None and gradient.untyped_storage() in callers else gradient
+
+
+def _contiguous(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    if gradient is None:
+        return None
+    gradient = gradient.detach().to_dense().contiguous()
+    return gradient.clone() if gradient.storage_offset() else gradient

@@ -1,0 +1,104 @@
+"""The tiers that `Offload` and `Fit(offload_to=...)` ask for, and what goes to each."""
+
+import os
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracefit.errors import TracefitError, listing
+from tracefit.executors.offload.copier import copier_for
+from tracefit.executors.offload.disk import DiskTier
+from tracefit.executors.offload.pinned import PinnedPool, default_limit
+from tracefit.executors.offload.tier import HostTier, Tier
+from tracefit.transforms.budget import parse_bytes
+from tracefit.transforms.memory.offload import Route
+from tracefit.transforms.requests import Fit, Offload, first_of
+from tracefit.transforms.selection import blocks_of, select
+
+
+def check_tier(folder: Path | None, device: torch.device) -> None:
+    if device.type not in ("cpu", "cuda"):
+        raise TracefitError(
+            f"Offloading works on the CPU and on CUDA, not on {device}. Use Rematerialize or Fit alone."
+        )
+    if folder is None and device.type == "cpu":
+        raise TracefitError(
+            "The model is on the CPU, so offloading to host memory would save nothing. "
+            'Name a folder, as in Offload(to="scratch") or Fit(budget, offload_to="scratch").'
+        )
+
+
+def open_tier(name: str, folder: Path | None, device: torch.device, pool: PinnedPool) -> Tier:
+    check_tier(folder, device)
+    copier = copier_for(device)
+    return HostTier(name, copier, pool) if folder is None else DiskTier(name, copier, pool, folder)
+
+
+class Tiers:
+    """`of_parameter` is keyed by name, and `spare` is the tier that `Fit` may use."""
+
+    def __init__(self, model: nn.Module, requests: Sequence[Any], device: torch.device) -> None:
+        offloads = [each for each in requests if isinstance(each, Offload)]
+        limits = {parse_bytes(each.pinned_limit, least=0) for each in offloads if each.pinned_limit is not None}
+        if len(limits) > 1:
+            raise TracefitError(
+                "Two Offload transforms have different pinned limits, and they share one pool. Give one."
+            )
+        self.device, self._limit = device, min(limits, default=None)
+        self._open: dict[Path | None, Tier] = {}
+        self.routes: list[Route] = []
+        self.of_parameter: dict[str, Tier] = {}
+        for request in offloads:
+            self._add(model, request)
+        fit = first_of(requests, Fit)
+        self.spare = None if fit is None or fit.offload_to is None else self._tier(fit.offload_to).in_trace
+
+    def all(self) -> list[Tier]:
+        return list(self._open.values())
+
+    def maps(self, tensor: torch.Tensor) -> bool:
+        return bool(self.of_parameter) and any(tier.maps(tensor) for tier in self._open.values())
+
+    def device_of(self, tensor: torch.Tensor) -> torch.device:
+        return tensor.device
+
+    def _open_tier(self, name: str, folder: Path | None, pool: PinnedPool) -> Tier:
+        return open_tier(name, folder, self.device, pool)
+
+    def _add(self, model: nn.Module, request: Offload) -> None:
+        is_for_weights = request.parameters and request.modules is None and not any(True for _ in blocks_of(model))
+        modules: Any = [""] if is_for_weights else request.modules
+        tier = self._tier(request.to)
+        route = Route(select(model, modules), tier.in_trace)
+        for other in self.routes:
+            if other.tier is not route.tier and (both := sorted(set(route.modules) & set(other.modules))):
+                raise _in_two_places(both)
+        self.routes.append(route)
+        if request.parameters:
+            owners = (module for name, module in model.named_modules() if not request.modules or name in route.modules)
+            chosen = {id(parameter) for module in owners for parameter in module.parameters(recurse=False)}
+            for name, parameter in model.named_parameters():
+                is_chosen = id(parameter) in chosen and parameter.numel()
+                if is_chosen and self.of_parameter.setdefault(name, tier) is not tier:
+                    raise _in_two_places([name])
+
+    def _tier(self, place: str | os.PathLike[str] | None) -> Tier:
+        if isinstance(place, str) and place != "cpu" and re.fullmatch(r"(cpu|cuda)(:\d+)?", place, re.IGNORECASE):
+            raise TracefitError(
+                f'Tensors cannot be offloaded to {place!r}. Pass "cpu" for host memory, or "./{place}" for a folder.'
+            )
+        folder = None if place is None or place == "cpu" else Path(place).expanduser().resolve()
+        if folder not in self._open:
+            limit = default_limit() if self._limit is None else self._limit
+            pool = self.all()[0].pool if self._open else PinnedPool(limit)
+            name = "host" if folder is None else f"disk{len(self._open) or ''}"
+            self._open[folder] = self._open_tier(name, folder, pool)
+        return self._open[folder]
+
+
+def _in_two_places(names: Sequence[str]) -> TracefitError:
+    return TracefitError(f"Two Offload transforms send {listing(names, 3)} to different places. Let one of them go.")

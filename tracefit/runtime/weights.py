@@ -1,0 +1,167 @@
+"""How each parameter of a model is held, and what that means for each argument of its traces."""
+
+import dataclasses
+from collections.abc import Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor, Replicate, Shard
+
+from tracefit.capture.joint import Capture
+from tracefit.capture.precision import computed_dtypes
+from tracefit.capture.tracing import Input
+from tracefit.compat import dtensor
+from tracefit.errors import TracefitError, listing
+from tracefit.executors.coding import Coding, Weight
+from tracefit.executors.collectives import Group, Link
+from tracefit.mesh.layout import Layout
+from tracefit.runtime.tiers import Tiers
+from tracefit.transforms.memory.recompute import rematerialized_in
+from tracefit.transforms.parallel.survey import plan_for
+from tracefit.transforms.requests import FSDP, Fit, Materialize, TensorParallel, first_of
+from tracefit.transforms.sharding.custom import Float8Gather
+from tracefit.transforms.sharding.sharding import Groups, Held, Sharding
+
+
+class Policy:
+    """The set-up of a model, real or simulated, before any weight is touched. It holds no tensor.
+
+    Making one checks the requests against the model, and tries out the custom gather on all that it chooses.
+    `placed` is how the tensor axis splits each weight, as a capture on the device `survey_on` shows.
+    """
+
+    def __init__(
+        self, model: nn.Module, requests: Sequence[Any], layout: Layout, tiers: Tiers, survey_on: torch.device
+    ) -> None:
+        self._data_group = layout.data_group
+        for kind in (FSDP, TensorParallel, Materialize, Fit):
+            if sum(isinstance(each, kind) for each in requests) > 1:
+                raise TracefitError(f"`transforms` has more than one {kind.__name__}. Keep one.")
+        self.rematerialized, self.placed = rematerialized_in(model, requests), {}
+        if (parallel := first_of(requests, TensorParallel)) is not None:
+            self.placed = plan_for(parallel, model, layout.tensor_group.size() if layout.mesh else 1, survey_on)
+        splits = {name: each.dim for name, each in self.placed.items() if each.dim is not None}
+        self._request = request = first_of(requests, FSDP) or FSDP()
+        self.layout, self.tiers = dataclasses.replace(layout, splits=splits), tiers
+        self.links: dict[str, Link] = {}
+        self._groups = self._linked()
+        self._codings: dict[Weight, Coding] = {}
+        self._encoded = self._chosen(model)
+        dtypes = computed_dtypes(model, request.param_dtype)
+        for name, parameter in model.named_parameters():
+            if name in self._encoded:
+                self._coding(name, parameter, dtypes.get(id(parameter), parameter.dtype), tiers.device)
+
+    def describe(self) -> tuple[list[str], list[str]]:
+        """What must be the same on all ranks, and on those of FSDP's axes."""
+        request, mesh = self._request, self.layout.mesh
+        lines = [
+            f"{name}={getattr(request, name)}" for name in ("reshard_after_forward", "param_dtype", "reduce_dtype")
+        ]
+        lines += [f"a mesh of the shape {mesh and mesh.shape}", f"gather={type(request.gather).__name__}"]
+        lines += (f"a custom gather for {name}" for name in sorted(self._encoded))
+        lines += sorted(
+            f"Rematerialize of {name or 'the model'} with keep={sorted(map(str, each.keep))}"
+            for each in self.rematerialized
+            for name in each.modules
+        )
+        return lines, [f"a custom gather of the pieces {each.pieces}" for each in self._codings.values()]
+
+    def sharding_of(self, captured: Capture, model: nn.Module) -> Sharding | None:
+        names = {id(parameter): name for name, parameter in model.named_parameters()}
+        held = {}
+        for each in captured.inputs:
+            real, name = each.real, names.get(id(each.real), each.path)
+            coding = (
+                self._coding(name, real, each.proxy.torch_dtype, each.proxy.torch_device)
+                if name in self._encoded
+                else None
+            )
+            place = tier.in_trace if (tier := self.tiers.of_parameter.get(name)) else None
+            if isinstance(real, DTensor) and not each.is_parameter():
+                self._check_argument(each)
+            elif isinstance(real, DTensor) or coding or tier or real.dtype != each.proxy.torch_dtype:
+                self._check(each)
+                is_split = isinstance(real, DTensor) and self.layout.data_dims and real.placements[-1].is_shard()
+                rows = len(dtensor.local(real)) if is_split else None
+                held[each.proxy.name] = Held(
+                    name, rows, real.dtype, self.tiers.device_of(real), coding, tier and tier.in_trace
+                )
+            is_trained = each.gradient is not None and each.is_models_own()
+            if self.layout.mesh is not None and is_trained and not isinstance(real, DTensor):
+                raise TracefitError(
+                    f"{each.path} needs a gradient but is not sharded, so the ranks would drift apart. "
+                    "Register it as a parameter of the model before thunder.jit."
+                )
+        groups, request = self._groups, self._request
+        return Sharding(held, groups, request.reshard_after_forward, request.reduce_dtype) if held or groups else None
+
+    def _check(self, each: Input) -> None:
+        if isinstance(each.real, DTensor) and not self.layout.has_placed(each.real):
+            raise TracefitError(
+                f"{each.path} is sharded, but not by this jitted model's FSDP or TensorParallel. Call the model "
+                "that thunder.jit returned with those, or start again from an unsharded module."
+            )
+        if each.written_as is not None or each.written_in_backward is not None:
+            raise TracefitError(
+                f"The model writes to its parameter {each.path}, of which it sees only a copy or a part. "
+                "Make it a buffer, or change it outside forward."
+            )
+
+    def _check_argument(self, each: Input) -> None:
+        """Only a tensor-parallel model returns DTensors, in its cache."""
+        real: Any = each.real
+        first, *others = real.placements
+        is_own = self.layout.tensor_group is not None and real.device_mesh == self.layout.mesh
+        if not (is_own and type(first) in (Shard, Replicate) and all(x.is_replicate() for x in others)):
+            raise TracefitError(f"{each.path} is a DTensor that this model has not returned. Pass its full_tensor().")
+        if each.written_as is not None or each.written_in_backward is not None:
+            raise TracefitError(f"The model writes to the DTensor {each.path}. Pass its full_tensor().")
+
+    def _linked(self) -> Groups | None:
+        layout, mesh, dims = self.layout, self.layout.mesh, tuple(self.layout.data_dims)
+        if mesh is None or not dims:
+            return None
+
+        def link(name: str, group: Any) -> Group:
+            return self.links.setdefault(name, Link(name, group)).in_trace
+
+        shards = link("ranks", layout.shard_group)
+        if len(dims) == 1 or mesh.size(dims[0]) == 1:
+            return Groups(shards, None, shards, dims)
+        return Groups(shards, link("replicas", mesh.get_group(dims[0])), link("all_ranks", self._data_group), dims)
+
+    def _chosen(self, model: nn.Module) -> set[str]:
+        if (gather := self._request.gather) is None:
+            return set()
+        first_names, chosen = {id(each): name for name, each in model.named_parameters()}, set()
+        for name, each in model.named_parameters(remove_duplicate=False):
+            if each.is_floating_point() and each.dim() and each.numel():
+                blank = torch.empty(each.shape, dtype=each.dtype, device="meta", requires_grad=each.requires_grad)
+                if gather.applies_to(name, blank):
+                    chosen.add(first_names[id(each)])
+        if not chosen:
+            raise TracefitError(
+                f"{type(gather).__name__} applies to none of the model's parameters, "
+                f"which are {listing(first_names.values(), 4)}. Choose some, or leave `gather` out."
+            )
+        names = [name for name, _ in model.named_parameters(remove_duplicate=False)]
+        for glob in gather.names if isinstance(gather, Float8Gather) else ():
+            if not any(fnmatchcase(name, glob) for name in names):
+                raise TracefitError(
+                    f"No parameter matches {glob!r}. A glob must match a whole name: {listing(names, 3)}."
+                )
+        return chosen
+
+    def _coding(self, name: str, parameter: torch.Tensor, dtype: torch.dtype, device: torch.device) -> Coding:
+        layout = self.layout
+        placements = layout.placements_of(name, parameter)
+        group = layout.shard_group if layout.data_dims and placements[-1].is_shard() else None
+        rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+        box = layout.box(parameter.shape, placements[: layout.data_dims.start])
+        weight = Weight(tuple(map(len, box) if box else parameter.shape), parameter.dtype, dtype, device, rank, ranks)
+        if weight not in self._codings:
+            self._codings[weight] = Coding(f"coding{len(self._codings)}", self._request.gather, weight)
+        return self._codings[weight]

@@ -1,0 +1,191 @@
+"""Which globals, class attributes, modules and environment variables the user's code may look up by name."""
+
+import functools
+import inspect
+import sys
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from types import CodeType, FunctionType, ModuleType
+from typing import Any
+
+from torch import nn
+
+from tracefit.state.code import is_users_file, is_users_module, names_in
+from tracefit.state.stores import Fields, Items, Store
+
+_CALLED_BY_PYTHON = ("__call__", "__getattr__", "__getitem__")
+_OPENS_GLOBALS = frozenset({"globals", "eval", "exec"})
+Found = list[tuple[Store, str]]
+
+
+@dataclass
+class Namespace:
+    """A class or a module's globals, and the names that count in it, whether or not it has them now."""
+
+    owner: type | dict[str, Any] = field(compare=False)
+    path: str = field(compare=False)
+    names: dict[str, str] = field(default_factory=dict)  # Each with the path of what it was looked up in.
+    is_open: bool = False  # Code can hold it in a variable, and so read it by any name that it mentions.
+    is_whole: bool = False  # All of its attributes count.
+
+    @property
+    def contents(self) -> Mapping[str, Any]:
+        return vars(self.owner) if isinstance(self.owner, type) else self.owner
+
+    def may_be_globals_of(self, code: CodeType) -> bool:
+        if isinstance(self.owner, type):
+            return False
+        return self.owner.get("__file__") in (None, code.co_filename) or code.co_filename.startswith("<")
+
+
+@dataclass(frozen=True)
+class Narrowing:
+    """The code that ran, and what a walk through all code found: its lookups and its functions."""
+
+    executed: frozenset[CodeType]
+    wide: "Lookups"
+    functions: Sequence[FunctionType]
+
+    @functools.cached_property
+    def tried_an_import(self) -> bool:
+        """If not, the import of a module that is missing lies in a branch that was not taken."""
+        return any(each.co_filename.startswith("<frozen importlib") for each in self.executed)
+
+    @functools.cached_property
+    def users_code(self) -> list[CodeType]:
+        """The user's functions that ran, without the bodies of modules and classes."""
+        functions = (each for each in self.executed if each.co_flags & inspect.CO_NEWLOCALS)
+        users = (each for each in functions if is_users_file(each.co_filename))
+        return sorted(users, key=lambda each: (each.co_filename, each.co_firstlineno, each.co_name))
+
+    def is_idle(self, value: object) -> bool:
+        """Whether this is code that did not run."""
+        if isinstance(value, type):
+            return all(self.is_idle(each) for each in vars(value).values() if type(each) is FunctionType)
+        return isinstance(value, ModuleType) or (type(value) is FunctionType and value.__code__ not in self.executed)
+
+
+class Lookups:
+    """A walk tells it of each function, class and module that it meets, and gets the stores to go on with.
+
+    With a `narrowing`, only the functions that ran count. Without `follows_names`, only classes do.
+    """
+
+    def __init__(self, narrowing: Narrowing | None = None, *, follows_names: bool = True) -> None:
+        self.narrowing, self._follows_names = narrowing, follows_names
+        self.namespaces: dict[int, Namespace] = {}
+        self.classes: dict[int, type] = {}
+        self.code: set[CodeType] = set()
+        self.mentioned: set[str] = set()
+        self.environment: set[str] = set()
+        self.imports: dict[str, None] = {}
+        self.strays: list[FunctionType] = []  # They ran, though no function that ran names them.
+        self._met: set[tuple[int, bool]] = set()
+
+    def reads_the_same(self, other: "Lookups") -> bool:
+        parts = ("namespaces", "classes", "mentioned", "environment", "imports", "strays")
+        return all(getattr(self, part) == getattr(other, part) for part in parts)
+
+    def of_function(self, function: FunctionType) -> Found:
+        code, narrowing = function.__code__, self.narrowing
+        if narrowing is not None and code not in narrowing.executed:
+            return []
+        names, namespace = names_in(code), self._namespace(function.__globals__, "")
+        self.code.add(code)
+        self.mentioned.update(names.mentioned)
+        if names.reads_environment():
+            # It may be a helper that is told which variable to read.
+            self.environment.update(names.strings if narrowing is None else narrowing.wide.environment)
+        if narrowing is not None:
+            self.mentioned.update(narrowing.wide.mentioned.intersection(names.strings))
+        found = self._follow(namespace, names.globals, "")
+        if narrowing is not None and not _OPENS_GLOBALS.isdisjoint(names.globals):
+            wide = narrowing.wide.namespaces.get(id(function.__globals__), namespace)
+            found += self._follow(namespace, wide.names, "")
+        for name in names.modules(function.__globals__.get("__package__")):
+            if name not in sys.modules:
+                if narrowing is None or narrowing.tried_an_import:
+                    self.imports[name] = None
+            elif is_users_module(name):
+                self.imports[name] = None
+                self.note_module(sys.modules[name])
+                if not isinstance(sys.modules[name], ModuleType):  # Any object can stand in for a module.
+                    found.append((Items({name: sys.modules[name]}), ""))
+        return found
+
+    def of_class(self, cls: type, names: tuple[str, ...] | None) -> Found:
+        """`names` are the attributes that code has read from its instances, or None if that is not known."""
+        if (id(cls), names is None) in self._met:
+            return []
+        self._met.add((id(cls), names is None))
+        found: Found = []
+        for base in cls.__mro__:
+            if is_users_module(base.__module__):
+                self.classes[id(cls)] = cls
+                namespace = self._namespace(base, base.__name__)
+                namespace.is_open = self._follows_names
+                found += self._follow(namespace, (*(names or ()), *_CALLED_BY_PYTHON), base.__name__)
+                if names is None and not namespace.is_whole:
+                    namespace.is_whole = True
+                    found.append((Fields(base, public_names(base)), base.__name__))
+            elif issubclass(base, nn.Module):  # Replacing a library module's forward is common enough to watch for.
+                found += self._follow(self._namespace(base, base.__name__), ("forward",), base.__name__)
+        return found
+
+    def note_module(self, module: object) -> None:
+        if self._follows_names and isinstance(module, ModuleType) and is_users_module(module.__name__):
+            namespace = self._namespace(vars(module), module.__name__)
+            namespace.is_open, namespace.path = True, module.__name__
+
+    def late(self) -> Found:
+        """What depends on all the code so far. The walk asks whenever it has run out of stores."""
+        found: Found = []
+        for namespace in self.namespaces.values():
+            if namespace.is_open:
+                contents = namespace.contents
+                names = (name for name, value in contents.items() if self._may_read(name, value))
+                found += self._follow(namespace, names, namespace.path)
+        if not found and self.narrowing is not None:
+            return self._of_unreached_code(self.narrowing) or self._strays(self.narrowing)
+        return found
+
+    def _of_unreached_code(self, narrowing: Narrowing) -> Found:
+        """Code such as `__enter__` runs without being named. What it reads counts if other code names that too."""
+        wide, found, count = narrowing.wide, list[tuple[Store, str]](), len(self.mentioned)
+        for code in (each for each in narrowing.users_code if each not in self.code):
+            names = names_in(code)
+            self.mentioned.update(wide.mentioned.intersection((*names.mentioned, *names.strings)))
+            self.environment.update(wide.environment if names.reads_environment() else ())
+            for each in wide.namespaces.values() if names.globals else ():
+                if each.may_be_globals_of(code) and (shared := [x for x in names.globals if x in each.names]):
+                    found += self._follow(self._namespace(each.owner, ""), shared, "")
+        return found or (self.late() if len(self.mentioned) > count else [])
+
+    def _strays(self, narrowing: Narrowing) -> Found:
+        missed = (narrowing.wide.code & narrowing.executed) - self.code
+        strays = [each for each in narrowing.functions if each.__code__ in missed and each not in self.strays]
+        self.strays += strays
+        return [(Items({each.__name__: each}), "") for each in strays]
+
+    def _may_read(self, name: str, value: object) -> bool:
+        if name in self.mentioned:
+            return not name.startswith("__")
+        # Code that ran may have computed a name that only the other code spells out.
+        if self.narrowing is None or name not in self.narrowing.wide.mentioned:
+            return False
+        return not (name.startswith("__") or self.narrowing.is_idle(value))
+
+    def _namespace(self, owner: type | dict[str, Any], path: str) -> Namespace:
+        if id(owner) not in self.namespaces:
+            self.namespaces[id(owner)] = Namespace(owner, path)
+        return self.namespaces[id(owner)]
+
+    def _follow(self, namespace: Namespace, names: Iterable[str], path: str) -> Found:
+        new = {name: path for name in names if name not in namespace.names}
+        namespace.names.update(new)
+        store = Fields if isinstance(namespace.owner, type) else Items
+        return [(store(namespace.owner, [*new]), path)] if new else []
+
+
+def public_names(cls: type) -> list[str]:
+    return [name for name in vars(cls) if not name.startswith(("__", "_abc_"))]

@@ -1,0 +1,101 @@
+"""The passes, in their order."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Flag, auto
+from typing import NamedTuple
+
+from thunder.core.trace import TraceCtx
+
+from tracefit.executors.offload.tier import Place
+from tracefit.executors.unsynced import Sync
+from tracefit.transforms.chunks import size_chunks
+from tracefit.transforms.deliver import deliver_gradients
+from tracefit.transforms.fusion.fuser import Fuser
+from tracefit.transforms.fusion.marks import mark_cheap, mark_exact
+from tracefit.transforms.fusion.order import input_gradients_first
+from tracefit.transforms.fusion.regions import fuse
+from tracefit.transforms.fusion.sums import fold_sums
+from tracefit.transforms.memory.offload import offload_saved
+from tracefit.transforms.memory.recompute import rematerialize
+from tracefit.transforms.memory.reuse import reuse_buffers
+from tracefit.transforms.overlap import overlap_collectives, overlap_copies
+from tracefit.transforms.parallel.propagate import Splits, parallelize
+from tracefit.transforms.plan import Plan
+from tracefit.transforms.prune import prune_gradients
+from tracefit.transforms.sharding.bucket import bucket_gathers
+from tracefit.transforms.sharding.gather import gather_weights
+from tracefit.transforms.sharding.reduce import reduce_gradients
+from tracefit.transforms.sharding.sharding import Sharding
+
+
+class Stage(Flag):
+    """The traces that a pass works on. `split` comes between the joint trace and the last three."""
+
+    CAPTURED = auto()  # The joint trace, before there is a plan.
+    JOINT = auto()
+    GRADIENTS = auto()  # The backward trace, once it is known which outputs have a gradient.
+    FORWARD = auto()
+    BACKWARD = auto()
+    BOTH = FORWARD | BACKWARD
+
+
+@dataclass(frozen=True)
+class Context:
+    """What the passes read beside their trace."""
+
+    splits: Splits | None = None
+    sharding: Sharding | None = None
+    places: Mapping[str, Place] = field(default_factory=dict)
+    fuser: Fuser | None = None
+    arguments: Sequence[str] = ()  # Those of the captured trace.
+    plan: Plan = field(default_factory=Plan)
+    present: int = 0  # Bit i says that output i has a gradient.
+    sync: Sync = Sync.REDUCE
+
+    @property
+    def recomputes(self) -> bool:
+        return bool(self.sharding or self.plan.recomputed or self.plan.offloaded)
+
+    @property
+    def fuses_in_registers(self) -> bool:
+        return self.fuser is not None and self.fuser.keeps_in_registers
+
+
+class Pass(NamedTuple):
+    """If it `applies`, `function` is called with the trace and the `arguments`."""
+
+    stage: Stage
+    function: Callable[..., TraceCtx]
+    applies: Callable[[Context], object]
+    arguments: Callable[[Context], Sequence[object]] = lambda x: ()
+
+
+PASSES = (
+    Pass(Stage.CAPTURED, parallelize, lambda x: x.splits, lambda x: [x.splits]),
+    Pass(Stage.CAPTURED, gather_weights, lambda x: x.sharding, lambda x: [x.sharding]),
+    Pass(Stage.JOINT, size_chunks, lambda x: x.plan.chunkings, lambda x: [dict(x.plan.chunkings), x.plan.fuses_loss]),
+    Pass(Stage.JOINT, mark_cheap, lambda x: x.plan.cheap, lambda x: [x.plan.cheap]),
+    Pass(Stage.JOINT, mark_exact, lambda x: x.fuser and x.recomputes, lambda x: [x.plan.recomputed]),
+    Pass(Stage.JOINT, rematerialize, lambda x: x.recomputes, lambda x: [x.plan.recomputed, x.plan.gathered_before]),
+    Pass(Stage.JOINT, offload_saved, lambda x: x.plan.offloaded, lambda x: [x.plan, x.places]),
+    Pass(Stage.GRADIENTS, prune_gradients, lambda x: True, lambda x: [x.present]),
+    Pass(Stage.GRADIENTS, input_gradients_first, lambda x: x.fuses_in_registers),
+    Pass(Stage.GRADIENTS, fold_sums, lambda x: x.fuses_in_registers),
+    Pass(Stage.GRADIENTS, reduce_gradients, lambda x: x.sharding, lambda x: [x.sharding, x.arguments, x.sync, x.plan]),
+    Pass(Stage.BACKWARD, deliver_gradients, lambda x: x.sharding or x.plan.reuses_buffers),
+    Pass(Stage.BOTH, bucket_gathers, lambda x: x.plan.bucket_bytes, lambda x: [x.plan.bucket_bytes]),
+    Pass(Stage.BOTH, overlap_collectives, lambda x: x.plan.collective_window, lambda x: [x.plan.collective_window]),
+    Pass(Stage.BOTH, overlap_copies, lambda x: x.plan.copy_window, lambda x: [x.plan.copy_window]),
+    Pass(Stage.BOTH, fuse, lambda x: x.plan.fused_by, lambda x: [x.fuser]),
+    Pass(Stage.BOTH, reuse_buffers, lambda x: x.plan.reuses_buffers, lambda x: [x.fuser]),
+)
+
+
+def run_passes(stages: Stage, trace: TraceCtx, context: Context) -> list[TraceCtx]:
+    """`trace`, and then the result of each pass of these stages."""
+    traces = [trace]
+    for each in PASSES:
+        if each.stage & stages and each.applies(context):
+            traces.append(each.function(traces[-1], *each.arguments(context)))
+    return traces

@@ -1,0 +1,33 @@
+"""The choices about a step's memory, as plain data."""
+
+from dataclasses import dataclass
+from enum import Enum
+
+from tracefit.executors.loss import Chunking
+
+
+class InFlight(Enum):
+    """How many collectives and copies may run beside the computation."""
+
+    NONE = "none, and no buckets"
+    ONE = "one at a time"
+    WINDOW = "as many as the device's window holds"
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What `lower` carries out. Values go by their names in the joint trace."""
+
+    recomputed: frozenset[str] = frozenset()  # Made again if the backward pass needs them. So are gathered weights.
+    cheap: frozenset[str] = frozenset()  # Those of them that each fused region computes for itself.
+    offloaded: frozenset[tuple[str, str]] = frozenset()  # Each storage with the name of its tier.
+    growth: float = 1  # Of what is offloaded, since the call that was captured.
+    chunkings: tuple[tuple[str, Chunking], ...] = ()  # By the first result of each chunked loss.
+    kept_gathered: frozenset[str] = frozenset()
+    gathered_before: tuple[tuple[str, str], ...] = ()  # A weight, and a result of the backward op that it precedes.
+    bucket_bytes: int = 0
+    collective_window: int = 0  # The bytes in flight. Any window has room for one collective.
+    copy_window: int = 0
+    fused_by: str | None = None
+    fuses_loss: bool = False
+    reuses_buffers: bool = False
