@@ -20,7 +20,6 @@ aten = torch.ops.aten
 # the caller overwrites is noticed.
 _RUN_AS = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
 
-_overloads: dict[str, OpOverload] = {}
 _written: dict[str, OpOverload] = {}
 
 
@@ -72,24 +71,8 @@ def operator_for(overload: OpOverload) -> Operator:
     function = _COMPACT.get(runs) or _BINDINGS.get(runs) or runs._op
     if overload.overloadpacket in IN_PLACE_DRAWS:
         function = functools.partial(_on_new_tensor, function)
-    operator = Operator(str(overload).removesuffix(".default").replace(".", "_"), function, rules=rules_for(overload))
-    _overloads[operator.symbol.id] = overload
-    return operator
-
-
-def overload_of(op: BoundSymbol) -> OpOverload | None:
-    return _overloads.get(op.sym.id)
-
-
-def kind_of(op: BoundSymbol) -> Any:
-    """`aten.add` for any of its overloads."""
-    return getattr(overload_of(op), "overloadpacket", None)
-
-
-def arguments_of(op: BoundSymbol) -> dict[str, Any]:
-    """Those of an aten op by their names, defaults included."""
-    defaults = {each.name: each.default_value for each in _overloads[op.sym.id]._schema.arguments}
-    return defaults | dict(zip(defaults, op.args, strict=False)) | op.kwargs
+    name = str(overload).removesuffix(".default").replace(".", "_")
+    return Operator(name, function, rules=rules_for(overload), overload=overload)
 
 
 def cast(tensor: Tensor, result: Tensor, tags: Iterable[object]) -> BoundSymbol:

@@ -4,10 +4,9 @@ from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors import buckets
 from tracefit.executors.offload.tier import Place
-from tracefit.executors.rules.base import Sizes, Time
+from tracefit.executors.rules.base import Sizes, Time, rules_of
 from tracefit.executors.rules.device import Device
 from tracefit.executors.rules.elementwise import VIEW
-from tracefit.executors.symbols import rules_of
 from tracefit.ir import Scratch, Tag, is_view, tag_of
 
 _MOVE_LAUNCHES = 5  # To start a collective or a copy, and as many to await it.

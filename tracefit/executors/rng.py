@@ -7,8 +7,8 @@ import torch
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.rules.base import Rules
-from tracefit.executors.symbols import Operator, rules_of
+from tracefit.executors.rules.base import Rules, rules_of
+from tracefit.executors.symbols import Operator
 from tracefit.ir import Random, Tag, Value, placed_like
 
 _CPU_STATE_BYTES = torch.Generator().get_state().nbytes
@@ -57,9 +57,9 @@ def save_before(op: BoundSymbol, random: Random, name: str) -> BoundSymbol:
 
 def replayed(op: BoundSymbol, snapshot: Proxy) -> BoundSymbol:
     """`op` as a pure function of a saved state: it repeats that draw and leaves the generator where it is."""
-    name = op.sym.name
+    name, symbol = op.sym.name, op.sym
     if name not in _replayers:
-        rules = rules_of(op).through(lambda replay: replay.from_bsym(args=replay.args[1:]))
+        rules = rules_of(op).through(lambda replay: replay.from_bsym(sym=symbol, args=replay.args[1:]))
         _replayers[name] = Operator(f"replay_{name}", _replaying(op._call_ctx[name]), rules=rules)
     tags = {tag for tag in op.tags if not isinstance(tag, Random)}
     return _replayers[name].bind((snapshot, *op.args), op.output, tags, op.kwargs)

@@ -16,7 +16,6 @@ from tracefit.ir import Region, Tag, is_view, origin_of, tag_of
 
 executor = OperatorExecutor("tracefit")
 register_executor(executor)
-_PLAIN = Rules()
 
 
 class Named:
@@ -42,11 +41,12 @@ class Operator:
         function: Callable[..., Any],
         tags: Iterable[object] = (),
         *,
-        rules: Rules = _PLAIN,
+        rules: Rules | None = None,
+        overload: object = None,
         printer: Callable[..., str] | None = None,
         compiled: Executor | None = None,
     ) -> None:
-        self.function, self.rules = function, rules
+        self.function, self.rules = function, rules or Rules()
         self.symbol = _Symbol(
             name,
             id=f"tracefit.{name}",
@@ -57,7 +57,8 @@ class Operator:
         )
         self._tags = frozenset(tags)
         self._context = {name: function}
-        object.__setattr__(self.symbol, "rules", rules)
+        object.__setattr__(self.symbol, "rules", self.rules)
+        object.__setattr__(self.symbol, "overload", overload)
         if compiled is None:
             executor.opmap[name] = self.symbol
 
@@ -66,10 +67,6 @@ class Operator:
     ) -> BoundSymbol:
         context = self._context | {arg.name: arg for arg in args if isinstance(arg, Named)}
         return Bound(self.symbol, tuple(args), dict(kwargs or {}), output, tags={*self._tags, *tags}, _call_ctx=context)
-
-
-def rules_of(op: BoundSymbol) -> Rules:
-    return getattr(op.sym, "rules", _PLAIN)
 
 
 def comment(op: BoundSymbol) -> str:

@@ -8,8 +8,7 @@ import networkx as nx
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors.rules.base import Fusion, tensors_of
-from tracefit.executors.symbols import rules_of
+from tracefit.executors.rules.base import Fusion, rules_of, tensors_of
 from tracefit.ir import Tensor, ops_of, proxies_in, results_of, storages_of
 from tracefit.planner.blocks import Blocks
 from tracefit.transforms.fusion.fuser import Fuser

@@ -8,8 +8,7 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors.codegen import take
 from tracefit.executors.costs import scratch_bytes, time_of
-from tracefit.executors.rules.base import Fusion, Sizes, kernel_time
-from tracefit.executors.symbols import rules_of
+from tracefit.executors.rules.base import Fusion, Sizes, kernel_time, rules_of
 from tracefit.ir import Tag, Tensor, ops_of, storages_of
 from tracefit.planner.blocks import Blocks
 from tracefit.planner.segment import Op, Way

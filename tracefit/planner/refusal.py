@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from tracefit.executors.aten import kind_of
+from tracefit.executors.rules.base import kind_of
 from tracefit.executors.unsynced import Sync
 from tracefit.planner.call import Situation
 from tracefit.planner.simulate import Timeline

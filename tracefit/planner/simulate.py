@@ -16,8 +16,7 @@ from tracefit.executors.codegen import take
 from tracefit.executors.costs import computes, copy_seconds, scratch_bytes, time_of
 from tracefit.executors.offload import ops as copies
 from tracefit.executors.offload.tier import Place
-from tracefit.executors.rules.base import kernel_time
-from tracefit.executors.symbols import rules_of
+from tracefit.executors.rules.base import kernel_time, rules_of
 from tracefit.ir import Region, Tag, Tensor, ops_of, origin_of, proxies_in, results_of, tag_of
 from tracefit.planner.call import Situation
 from tracefit.transforms.budget import unit_for

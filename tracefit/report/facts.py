@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from tracefit.capture.origins import Line
 from tracefit.executors.collectives import is_collective
+from tracefit.executors.rules.base import rules_of
 from tracefit.executors.rules.device import Device
-from tracefit.executors.symbols import rules_of
 from tracefit.ir import Cargo, origin_of, tag_of, unfused
 from tracefit.planner.simulate import Storage, Timeline
 from tracefit.report.diffs import Change, changes_in

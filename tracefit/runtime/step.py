@@ -11,6 +11,7 @@ from torch.distributed.tensor import DTensor
 from tracefit.capture.joint import Capture
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
+from tracefit.executors.rules.base import Trait, has
 from tracefit.ir import ops_of
 from tracefit.runtime import autograd
 from tracefit.state.signature import as_captured, gaps, overlap
@@ -39,7 +40,7 @@ class Step:
     def __init__(self, captured: Capture, wrappers: Mapping[int, Callable[[torch.Tensor], torch.Tensor]]) -> None:
         self.wrappers = wrappers
         self.is_differentiable = bool(captured.differentiable_outputs)
-        self._reads_offsets = any("as_strided" in op.sym.name for op in ops_of(captured.trace))
+        self._reads_offsets = any(has(op, Trait.STRIDED) for op in ops_of(captured.trace))
         self._keeps_strides = {at for at in captured.strided if gaps(captured.state.tensors[at])}
         self._inputs = [
             _Input(

@@ -14,9 +14,9 @@ from torch.utils._pytree import tree_leaves
 from tracefit.capture.joint import Capture
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
-from tracefit.executors.aten import overload_of
 from tracefit.executors.collectives import Link, as_bytes
 from tracefit.executors.rng import default_generator
+from tracefit.executors.rules.base import overload_of
 from tracefit.ir import Random, contiguous_strides, ops_of, origin_of, results_of
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.placement import Split, chunks

@@ -8,7 +8,8 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors import sizes
-from tracefit.executors.aten import kind_of, operator_for
+from tracefit.executors.aten import operator_for
+from tracefit.executors.rules.base import Trait, has
 from tracefit.ir import (
     Names,
     Reach,
@@ -26,11 +27,6 @@ from tracefit.ir import (
     with_inputs,
 )
 from tracefit.transforms.split import is_symbol
-
-aten = torch.ops.aten
-_PRODUCTS = (aten.mul, aten.mm, aten.bmm)
-_SUMS = (aten.add, aten.sub)
-_LINEAR_IN_FIRST = (aten.div, aten.neg, aten.clone, aten.sum, aten.tril, aten.triu, aten._to_copy, aten._unsafe_view)
 
 
 def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
@@ -87,11 +83,10 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
 
 def _keeps_zeros(op: BoundSymbol, zeros: Collection[str]) -> bool:
     """Computing such a result could give NaN, as 0/0 does for the unused eigenvectors of equal eigenvalues."""
-    kind = kind_of(op)
     is_zero = [getattr(arg, "name", None) in zeros for arg in op.args]
-    if kind in _PRODUCTS or kind in _SUMS:
-        return any(is_zero) if kind in _PRODUCTS else all(is_zero)
-    return (Tag.VIEW in op.tags or kind in _LINEAR_IN_FIRST) and is_zero[0]
+    if has(op, Trait.PRODUCT | Trait.SUM):
+        return any(is_zero) if has(op, Trait.PRODUCT) else all(is_zero)
+    return (Tag.VIEW in op.tags or has(op, Trait.LINEAR)) and is_zero[0]
 
 
 def _zeros_like(tensor: Tensor, symbols: dict[str, Value], names: Names, tags: set[object]) -> Iterator[BoundSymbol]:

@@ -8,7 +8,7 @@ import torch
 from tests.models import batch, construct
 from tests.parity import suggested_budget
 from tracefit import ChunkedLoss, Fit, TracefitError, meta_init, plan
-from tracefit.executors.aten import kind_of
+from tracefit.executors.rules.base import kind_of
 from tracefit.ir import Region, is_view, origin_of, tag_of
 
 ROWS, HIDDEN, INNER, CLASSES = 8192, 512, 2048, 32768

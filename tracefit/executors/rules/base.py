@@ -2,9 +2,9 @@
 
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
-from enum import Enum
+from enum import Enum, Flag, auto
 from typing import Any, NamedTuple
 
 import torch
@@ -101,6 +101,12 @@ def no_bytes(op: BoundSymbol, sizes: Sizes) -> int:
     return 0
 
 
+def two_temporaries(op: BoundSymbol, sizes: Sizes) -> int:
+    """The guess for a kernel that nobody has measured."""
+    tensors = tensors_of(op)
+    return 2 * max(map(sizes.bytes, (*tensors, *op.flat_proxy_outs))) if tensors else 0
+
+
 def declared_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
     return sizes.bytes(result)
 
@@ -121,23 +127,86 @@ class Fusion(Enum):
     REDUCING = "sums over dimensions"
 
 
+class Trait(Flag):
+    """What passes need to know of an op beside its costs."""
+
+    RESHAPE = auto()  # It gives its input's elements, in their order.
+    SIZED = auto()  # Its second argument has the result's sizes.
+    BLIND = auto()  # It reads only the sizes, strides and dtype of its first argument.
+    STRIDED = auto()  # It reads memory by strides and offsets.
+    ATTENTION = auto()
+    STEPPED = auto()  # A tiny change of its input can change its result by much.
+    NO_CHOICE = auto()  # Its integer results do not depend on its inputs.
+    FRESH = auto()  # Its result has a storage of its own in any case.
+    LINEAR = auto()  # Its result is zero if its first argument is.
+    PRODUCT = auto()  # If either is.
+    SUM = auto()  # If both are.
+
+
+Factors = tuple[Hashable, ...]
+
+
+class Dimensions(NamedTuple):
+    """Which dimensions of an op's tensors go together: each has a factor, as the letters of an einsum are.
+
+    The op can run on any part of a factor, taken from each operand that has it. A result that lacks the factor is then
+    a partial sum. A dimension whose factor is None cannot be split.
+    """
+
+    operands: Sequence[Factors]
+    results: Sequence[Factors | None]  # None for one that does not depend on the split.
+    is_product: bool = False
+
+
 @dataclass(frozen=True)
 class Rules:
-    """`scratch` is what a kernel allocates and frees again before it returns. Without a `fusion`, it is never fused."""
+    """`scratch` is what a kernel allocates and frees again before it returns.
+
+    Without a `fusion` an op is never fused, and without `dimensions` it runs on whole tensors.
+    """
 
     time: Callable[[BoundSymbol, Sizes], Time] = plain_time
     scratch: Callable[[BoundSymbol, Sizes], int] = no_bytes
     result_bytes: Callable[[BoundSymbol, Tensor, Sizes], int] = declared_bytes
     fusion: Fusion | None = None
+    dimensions: Callable[[BoundSymbol], Dimensions | None] | None = None
+    traits: Trait = Trait(0)  # noqa: RUF009
     has_workspace: bool = False  # It calls the library of products.
     footprint: Callable[[BoundSymbol, Sizes, int], Footprint] | None = None  # If asynchronous, by its input's bytes.
     trips: int = 1  # Of a collective's tensor around a ring.
 
+    def but(self, trait: Trait | None = None, **changes: Any) -> "Rules":
+        return dataclasses.replace(self, traits=self.traits | (trait or self.traits), **changes)
+
     def through(self, original: Callable[[BoundSymbol], BoundSymbol]) -> "Rules":
         """For an op that runs the kernel of `original(op)`."""
-        return dataclasses.replace(
-            self,
-            time=lambda op, sizes: self.time(original(op), sizes),
-            scratch=lambda op, sizes: self.scratch(original(op), sizes),
-            fusion=None,
-        )
+        time, scratch = (lambda op, sizes: self.time(original(op), sizes)), lambda op, x: self.scratch(original(op), x)
+        return Rules(time, scratch, self.result_bytes, has_workspace=self.has_workspace)
+
+
+_PLAIN = Rules()
+
+
+def rules_of(op: BoundSymbol) -> Rules:
+    return getattr(op.sym, "rules", _PLAIN)
+
+
+def has(op: BoundSymbol, traits: Trait) -> bool:
+    """Any of them."""
+    return bool(rules_of(op).traits & traits)
+
+
+def overload_of(op: BoundSymbol) -> Any:
+    """None unless it is one of torch's operators."""
+    return getattr(op.sym, "overload", None)
+
+
+def kind_of(op: BoundSymbol) -> Any:
+    """`aten.add` for any of its overloads."""
+    return getattr(overload_of(op), "overloadpacket", None)
+
+
+def arguments_of(op: BoundSymbol) -> dict[str, Any]:
+    """Those of an aten op by their names, defaults included."""
+    defaults = {each.name: each.default_value for each in overload_of(op)._schema.arguments}
+    return defaults | dict(zip(defaults, op.args, strict=False)) | op.kwargs

@@ -1,10 +1,19 @@
 """The rules of views, and of the ops that compute or copy one element at a time."""
 
-import dataclasses
-
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.rules.base import Fusion, Rules, Sizes, Time, kernel_time, moved_bytes, tensors_of
+from tracefit.executors.rules import dimensions
+from tracefit.executors.rules.base import (
+    Fusion,
+    Rules,
+    Sizes,
+    Time,
+    Trait,
+    kernel_time,
+    moved_bytes,
+    tensors_of,
+    two_temporaries,
+)
 from tracefit.ir import Tensor
 
 _VIEW_LAUNCHES = 0.15
@@ -59,26 +68,52 @@ def contiguous_copies(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 VIEW = Rules(_view_time)
-ELEMENTWISE = Rules(_time)
+ELEMENTWISE = Rules(_time, dimensions=dimensions.elementwise)
 FILL = Rules(_fill_time)
 DRAW = Rules(_draw_time)
-_FUSED_VIEW = dataclasses.replace(VIEW, fusion=Fusion.VIEW)
-_FUSED = dataclasses.replace(ELEMENTWISE, fusion=Fusion.ELEMENTWISE)
+_VIEW = VIEW.but(fusion=Fusion.VIEW)
+_FUSED = ELEMENTWISE.but(fusion=Fusion.ELEMENTWISE)
+_ARITHMETIC = _FUSED.but(scratch=promoted_copies)
+_PIECES = Rules(_piecewise_time, dimensions=dimensions.along)
+_FUSED_PIECES = _PIECES.but(fusion=Fusion.MOVING)
 
 RULES = {
-    "alias view _unsafe_view t transpose permute expand unsqueeze squeeze": _FUSED_VIEW,
-    "slice select split split_with_sizes unbind": _FUSED_VIEW,
-    "add sub mul div": dataclasses.replace(_FUSED, scratch=promoted_copies),
-    "gelu gelu_backward": dataclasses.replace(_FUSED, scratch=contiguous_copies),
-    "clone _to_copy masked_fill where rsub neg abs sgn pow reciprocal sqrt rsqrt exp expm1 log log1p sin cos erf "
+    "alias view squeeze unsqueeze": _VIEW.but(Trait.RESHAPE),
+    "_unsafe_view": _VIEW.but(Trait.RESHAPE | Trait.LINEAR),
+    "view.dtype": VIEW,
+    "as_strided as_strided_": VIEW.but(Trait.STRIDED),
+    "as_strided_copy as_strided_scatter": Rules(scratch=two_temporaries, traits=Trait.STRIDED),
+    "t transpose permute": _VIEW.but(dimensions=dimensions.permuting),
+    "expand": _VIEW.but(Trait.SIZED, dimensions=dimensions.elementwise),
+    "slice split split_with_sizes": _VIEW.but(dimensions=dimensions.along),
+    "select unbind": _VIEW.but(dimensions=dimensions.dropping),
+    "add sub": _ARITHMETIC.but(Trait.SUM),
+    "mul": _ARITHMETIC.but(Trait.PRODUCT),
+    "div": _ARITHMETIC.but(Trait.LINEAR),
+    "clone neg": _FUSED.but(Trait.LINEAR),
+    "_to_copy": _FUSED.but(Trait.LINEAR | Trait.FRESH),
+    "gelu gelu_backward": _FUSED.but(scratch=contiguous_copies),
+    "masked_fill where rsub abs sgn pow reciprocal sqrt rsqrt exp expm1 log log1p sin cos erf "
     "maximum minimum clamp clamp_min clamp_max eq ne lt le gt ge logical_not logical_and logical_or bitwise_not "
     "bitwise_and bitwise_or addcmul native_dropout_backward tanh tanh_backward sigmoid sigmoid_backward silu "
     "silu_backward relu threshold_backward leaky_relu leaky_relu_backward softplus softplus_backward elu elu_backward "
     "mish mish_backward hardtanh hardtanh_backward hardswish hardswish_backward hardsigmoid": _FUSED,
-    "scalar_tensor zeros ones full": dataclasses.replace(FILL, fusion=Fusion.ELEMENTWISE),
-    "cat slice_backward select_backward constant_pad_nd": Rules(_piecewise_time, fusion=Fusion.MOVING),
-    "stack repeat slice_scatter select_scatter": Rules(_piecewise_time),
-    "copy tril triu": ELEMENTWISE,
-    "fill arange nll_loss_backward": FILL,
-    "bernoulli native_dropout": DRAW,
+    "round floor ceil trunc sign remainder fmod": ELEMENTWISE.but(Trait.STEPPED),
+    "floor_divide": Rules(scratch=two_temporaries, traits=Trait.STEPPED),
+    "copy": ELEMENTWISE,
+    "tril triu": Rules(_time, traits=Trait.LINEAR),
+    "cat constant_pad_nd": _FUSED_PIECES,
+    "slice_backward": _FUSED_PIECES.but(Trait.SIZED),
+    "select_backward": _FUSED_PIECES.but(Trait.SIZED, dimensions=dimensions.dropping),
+    "slice_scatter": _PIECES,
+    "stack select_scatter": _PIECES.but(dimensions=dimensions.dropping),
+    "repeat": Rules(_piecewise_time),
+    "scalar_tensor zeros ones full": FILL.but(fusion=Fusion.ELEMENTWISE),
+    "empty_like zeros_like ones_like full_like": FILL.but(Trait.BLIND, dimensions=dimensions.elementwise),
+    "new_empty new_empty_strided new_zeros new_ones new_full": FILL.but(Trait.BLIND),
+    "fill": FILL.but(dimensions=dimensions.elementwise),
+    "arange nll_loss_backward": FILL,
+    "bernoulli": DRAW,
+    "bernoulli.p rand_like randn_like randint_like": DRAW.but(Trait.BLIND),
+    "native_dropout": DRAW.but(Trait.NO_CHOICE),
 }

@@ -2,7 +2,16 @@
 
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time, moved_bytes, tensors_of
+from tracefit.executors.rules import dimensions
+from tracefit.executors.rules.base import (
+    Rules,
+    Sizes,
+    Time,
+    kernel_time,
+    moved_bytes,
+    tensors_of,
+    two_temporaries,
+)
 from tracefit.executors.rules.elementwise import contiguous_copies
 from tracefit.ir import Tensor
 
@@ -54,11 +63,16 @@ def _index_put_scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 RULES = {
-    "embedding index": Rules(_lookup_time, _index_copies),
-    "index_select gather nll_loss_forward": Rules(_lookup_time),
-    "scatter scatter_add index_add max_pool2d_with_indices": Rules(),
+    "embedding index": Rules(_lookup_time, _index_copies, dimensions=dimensions.lookup),
+    "index_select": Rules(_lookup_time, dimensions=dimensions.along),
+    "gather nll_loss_forward": Rules(_lookup_time),
+    "index_add": Rules(dimensions=dimensions.along),
+    "index_copy flip": Rules(scratch=two_temporaries, dimensions=dimensions.along),
+    "scatter scatter_add max_pool2d_with_indices": Rules(),
     "max_pool2d_with_indices_backward": Rules(scratch=contiguous_copies),
-    "embedding_dense_backward": Rules(_sorting_time, _embedding_backward_scratch),
+    "embedding_dense_backward": Rules(
+        _sorting_time, _embedding_backward_scratch, dimensions=dimensions.lookup_backward
+    ),
     "index_put": Rules(_sorting_time, _index_put_scratch),
     "sort": Rules(_sorting_time, _sort_scratch),
 }

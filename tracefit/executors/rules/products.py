@@ -4,9 +4,20 @@ import functools
 
 import torch
 from thunder.core.symbol import BoundSymbol
-from torch._ops import OpOverload
 
-from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time, moved_bytes, rate_for, tensors_of
+from tracefit.executors.rules import dimensions
+from tracefit.executors.rules.base import (
+    Rules,
+    Sizes,
+    Time,
+    Trait,
+    arguments_of,
+    kernel_time,
+    moved_bytes,
+    rate_for,
+    tensors_of,
+    two_temporaries,
+)
 from tracefit.executors.rules.device import Device
 from tracefit.ir import Tensor
 
@@ -40,15 +51,13 @@ def _grouped_scratch(op: BoundSymbol, sizes: Sizes) -> int:
     return _scratch(op, sizes) + (not sizes.is_cpu) * (2**10 * groups + 2**16)
 
 
-def attention_rules(overload: OpOverload, is_backward: bool) -> Rules:
-    names = [each.name for each in overload._schema.arguments]
-
+def _attention(is_backward: bool) -> Rules:
     def time(op: BoundSymbol, sizes: Sizes) -> Time:
         query, key = op.args[is_backward : is_backward + 2]
         flops = (10.0 if is_backward else 4) * sizes.elements(query) * sizes.shape(key)[-2]
         if sizes.is_cpu:
             return kernel_time(sizes.profile, moved_bytes(op, sizes), flops / sizes.profile.flops)
-        flops /= 1 + bool((dict(zip(names, op.args, strict=False)) | op.kwargs).get("is_causal"))
+        flops /= 1 + bool(arguments_of(op)["is_causal"])
         # The share of the products' rate. Narrow heads leave the exponentials more of the time.
         is_wide = sizes.shape(query)[-1] >= 128 and query.torch_dtype.itemsize < 4
         share = (0.64 if is_backward else 0.76) if is_wide else (0.48 if is_backward else 0.55)
@@ -61,7 +70,7 @@ def attention_rules(overload: OpOverload, is_backward: bool) -> Rules:
             return _cpu_attention_scratch(op, sizes, is_backward)
         return _gpu_attention_scratch(op, sizes) if is_backward else 2**10
 
-    return Rules(time, scratch)
+    return Rules(time, scratch, dimensions=dimensions.attention, traits=Trait.ATTENTION | Trait.NO_CHOICE)
 
 
 def _gpu_attention_scratch(op: BoundSymbol, sizes: Sizes) -> int:
@@ -108,11 +117,23 @@ def _lstm_result_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
     return 18 * 4 * (steps + 1) * batch * (max(width, sizes.shape(op.output[0])[2]) + 16) + 2**15
 
 
+def _product(left: int, formula: str) -> Rules:
+    """`left` is the position of the first factor."""
+    time = functools.partial(_time, left=left)
+    return Rules(time, _scratch, dimensions=dimensions.product(formula), has_workspace=True)
+
+
+_ATTENTIONS = "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"
+UNKNOWN = Rules(unknown_time, two_temporaries)
 RULES = {
-    "mm bmm": Rules(functools.partial(_time, left=0), _scratch, has_workspace=True),
-    "addmm baddbmm": Rules(functools.partial(_time, left=1), _scratch, has_workspace=True),
-    "_grouped_mm": Rules(functools.partial(_time, left=0), _grouped_scratch, has_workspace=True),
+    "mm": _product(0, "mk,kn->mn").but(Trait.PRODUCT | Trait.FRESH),
+    "bmm": _product(0, "bmk,bkn->bmn").but(Trait.PRODUCT | Trait.FRESH),
+    "addmm": _product(1, "mk,kn->mn"),
+    "baddbmm": _product(1, "bmk,bkn->bmn"),
+    "_grouped_mm": _product(0, "mk,kn->mn").but(scratch=_grouped_scratch, dimensions=dimensions.grouped),
+    **{f"_scaled_dot_product_{kernel}": _attention(False) for kernel in _ATTENTIONS},
+    **{f"_scaled_dot_product_{kernel}_backward": _attention(True) for kernel in _ATTENTIONS},
     "mkldnn_rnn_layer": Rules(unknown_time, _lstm_scratch, _lstm_result_bytes),
     "mkldnn_rnn_layer_backward": Rules(unknown_time, _lstm_scratch),
+    "_cudnn_rnn _cudnn_rnn_backward": UNKNOWN,
 }
-ATTENTION = ("flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention")

@@ -1,11 +1,23 @@
 """The rules of sums, and of the ops that normalise rows or channels."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.rules.base import Fusion, Rules, Sizes, Time, kernel_time, moved_bytes, tensors_of
+from tracefit.executors.rules import dimensions
+from tracefit.executors.rules.base import (
+    Fusion,
+    Rules,
+    Sizes,
+    Time,
+    Trait,
+    kernel_time,
+    moved_bytes,
+    tensors_of,
+    two_temporaries,
+)
 from tracefit.executors.rules.elementwise import contiguous_copies, promoted_copies
 
 _PARTIAL_BYTES = 512  # For each result of a GPU's sum, and each block that adds to it.
@@ -51,8 +63,8 @@ def _softmax_time(op: BoundSymbol, sizes: Sizes) -> Time:
     return kernel_time(sizes.profile, moved_bytes(op, sizes) + is_long * rereads * sizes.bytes(op.args[0]))
 
 
-def _in_passes(count: float, launches: float = 1) -> Rules:
-    return Rules(lambda op, sizes: kernel_time(sizes.profile, count * moved_bytes(op, sizes), launches=launches))
+def _in_passes(count: float, launches: float) -> Callable[[BoundSymbol, Sizes], Time]:
+    return lambda op, sizes: kernel_time(sizes.profile, count * moved_bytes(op, sizes), launches=launches)
 
 
 def _softmax_backward_scratch(op: BoundSymbol, sizes: Sizes) -> int:
@@ -66,7 +78,7 @@ def _safe_softmax_scratch(op: BoundSymbol, sizes: Sizes) -> int:
     return elements if sizes.is_cpu else elements + elements // max(1, sizes.shape(op.args[0])[op.args[1]]) + 2**11
 
 
-def _norm_backward_scratch(op: BoundSymbol, sizes: Sizes) -> int:
+def _norm_sums_scratch(op: BoundSymbol, sizes: Sizes) -> int:
     """Each thread of a CPU, or each block of a GPU with very many rows, sums the gradients of weight and bias."""
     width = math.prod(op.args[2]) if all(isinstance(each, int) for each in op.args[2]) else 0
     rows = sizes.elements(op.args[0]) // max(1, width)
@@ -74,20 +86,22 @@ def _norm_backward_scratch(op: BoundSymbol, sizes: Sizes) -> int:
     return contiguous_copies(op, sizes) + 8 * width * parts
 
 
+_OVER = Rules(dimensions=dimensions.dropping)
+_ROWS = Rules(scratch=contiguous_copies, fusion=Fusion.ROWWISE, dimensions=dimensions.along)
+
 RULES = {
-    "sum": Rules(scratch=_sum_scratch, fusion=Fusion.REDUCING),
-    "mean": Rules(scratch=_mean_scratch, fusion=Fusion.REDUCING),
-    "amax amin any all": Rules(scratch=_partial_sums),
-    "cumsum": Rules(scratch=_scan_scratch),
-    "_softmax _log_softmax _log_softmax_backward_data": Rules(_softmax_time, contiguous_copies, fusion=Fusion.ROWWISE),
-    "_softmax_backward_data": Rules(_in_passes(2, 2).time, _softmax_backward_scratch, fusion=Fusion.ROWWISE),
-    "_safe_softmax": Rules(_in_passes(3.3, 5).time, _safe_softmax_scratch, fusion=Fusion.ROWWISE),
-    "native_layer_norm _fused_rms_norm": Rules(scratch=contiguous_copies, fusion=Fusion.ROWWISE),
-    "native_layer_norm_backward _fused_rms_norm_backward": Rules(
-        _in_passes(2, 2).time, _norm_backward_scratch, fusion=Fusion.ROWWISE
-    ),
-    "native_group_norm native_group_norm_backward": Rules(_in_passes(2, 3).time, contiguous_copies),
-    "_native_batch_norm_legit_functional _native_batch_norm_legit_no_training": _in_passes(2, 3),
-    "cudnn_batch_norm cudnn_batch_norm_backward": _in_passes(2.3, 3),
-    "native_batch_norm_backward": Rules(_in_passes(2, 3).time, lambda op, sizes: sizes.bytes(op.args[0])),
+    "sum": _OVER.but(Trait.LINEAR, scratch=_sum_scratch, fusion=Fusion.REDUCING),
+    "mean": _OVER.but(scratch=_mean_scratch, fusion=Fusion.REDUCING),
+    "amax amin any all": _OVER.but(scratch=_partial_sums),
+    "var logsumexp linalg_vector_norm": _OVER.but(scratch=two_temporaries),
+    "cumsum": Rules(scratch=_scan_scratch, dimensions=dimensions.along),
+    "_softmax _log_softmax _log_softmax_backward_data": _ROWS.but(time=_softmax_time),
+    "_softmax_backward_data": _ROWS.but(time=_in_passes(2, 2), scratch=_softmax_backward_scratch),
+    "_safe_softmax": _ROWS.but(time=_in_passes(3.3, 5), scratch=_safe_softmax_scratch),
+    "native_layer_norm _fused_rms_norm": _ROWS,
+    "native_layer_norm_backward _fused_rms_norm_backward": _ROWS.but(time=_in_passes(2, 2), scratch=_norm_sums_scratch),
+    "native_group_norm native_group_norm_backward": Rules(_in_passes(2, 3), contiguous_copies),
+    "_native_batch_norm_legit_functional _native_batch_norm_legit_no_training": Rules(_in_passes(2, 3)),
+    "cudnn_batch_norm cudnn_batch_norm_backward": Rules(_in_passes(2.3, 3), traits=Trait.NO_CHOICE),
+    "native_batch_norm_backward": Rules(_in_passes(2, 3), lambda op, sizes: sizes.bytes(op.args[0])),
 }

@@ -19,8 +19,7 @@ from thunder.executors.torch_compile import TorchCompileExecutor
 from thunder.extend import Executor, FusionExecutor
 
 from tracefit.errors import TracefitError, listing
-from tracefit.executors.aten import overload_of
-from tracefit.executors.rules.base import Rules, tensors_of
+from tracefit.executors.rules.base import Rules, overload_of, tensors_of
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Region, substitute
 from tracefit.progress import compiling, stage

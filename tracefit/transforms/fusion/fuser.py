@@ -7,9 +7,16 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.aten import overload_of
-from tracefit.executors.rules.base import Fusion, Sizes, Time, kernel_time, stored_bytes, tensors_of
-from tracefit.executors.symbols import Operator, rules_of
+from tracefit.executors.rules.base import (
+    Fusion,
+    Sizes,
+    Time,
+    kernel_time,
+    rules_of,
+    stored_bytes,
+    tensors_of,
+)
+from tracefit.executors.symbols import Operator
 from tracefit.ir import Region, Tag, Tensor, Value, is_view, must_run, storages_of, tag_of
 
 _LAUNCHES = 1.5  # For each of a region's kernels.
@@ -32,7 +39,7 @@ class Fuser(abc.ABC):
             return False
         if len(op.flat_proxy_args) > _MOST_PARTS and fusion is Fusion.MOVING:
             return False
-        if overload_of(op) is torch.ops.aten.view.dtype or _has_constant([*op.args, *op.kwargs.values()]):
+        if _has_constant([*op.args, *op.kwargs.values()]):
             return False
         return all(_can_hold(each, results[0].torch_device) for each in (*op.flat_proxy_args, *results))
 

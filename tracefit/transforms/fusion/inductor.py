@@ -12,8 +12,8 @@ from tracefit.compat.inductor import Layout
 from tracefit.compat.symbolic import evaluated
 from tracefit.executors import sizes as arithmetic
 from tracefit.executors.kernel import Kernel
-from tracefit.executors.rules.base import Fusion, Rules, Sizes, tensors_of
-from tracefit.executors.symbols import Operator, rules_of
+from tracefit.executors.rules.base import Fusion, Rules, Sizes, rules_of, tensors_of
+from tracefit.executors.symbols import Operator
 from tracefit.ir import Region, Value, make_trace
 from tracefit.ir.free import del_last_used
 from tracefit.transforms.fusion.fuser import Fuser, fused_time, memory_order, new_bytes, unfused_bytes

@@ -2,17 +2,11 @@
 
 from collections.abc import Collection
 
-import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors.aten import kind_of
-from tracefit.executors.rules.dimensions import ATTENTION
+from tracefit.executors.rules.base import Trait, has
 from tracefit.ir import Tag, Tensor, needed_for, ops_of, rewritten
-
-aten = torch.ops.aten
-_STEPS = {aten.round, aten.floor, aten.ceil, aten.trunc, aten.sign, aten.floor_divide, aten.remainder, aten.fmod}
-_NO_CHOICES = {aten.native_dropout, aten.cudnn_batch_norm, *ATTENTION}  # Their integers do not depend on their inputs.
 
 
 def mark_exact(joint: TraceCtx, recomputed: Collection[str]) -> TraceCtx:
@@ -33,7 +27,7 @@ def chooses(op: BoundSymbol) -> bool:
         [each.torch_dtype.is_floating_point for each in proxies if isinstance(each, Tensor) and each.ndim]
         for proxies in (op.flat_proxy_args, op.flat_proxy_outs)
     )
-    return any(inputs) and (not all(outputs) or kind_of(op) in _STEPS) and kind_of(op) not in _NO_CHOICES
+    return any(inputs) and (not all(outputs) or has(op, Trait.STEPPED)) and not has(op, Trait.NO_CHOICE)
 
 
 def mark_cheap(joint: TraceCtx, cheap: Collection[str]) -> TraceCtx:

@@ -5,7 +5,7 @@ import itertools
 import torch
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors.aten import kind_of
+from tracefit.executors.rules.base import kind_of
 from tracefit.ir import Tag, is_view, needed_for, ops_of, rewritten, storages_of
 
 

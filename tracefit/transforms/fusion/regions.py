@@ -13,8 +13,8 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors.costs import computes
+from tracefit.executors.rules.base import rules_of
 from tracefit.executors.rules.elementwise import VIEW
-from tracefit.executors.symbols import rules_of
 from tracefit.ir import Region, Tag, Tensor, Value, is_view, ops_of, placed_like, rewritten
 from tracefit.transforms.fusion.fuser import Fuser
 

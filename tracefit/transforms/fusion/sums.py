@@ -7,13 +7,13 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors.aten import kind_of, operator_for, overload_of
+from tracefit.executors.aten import operator_for
 from tracefit.executors.codegen import take
 from tracefit.executors.embedding import add_embedding_gradient
+from tracefit.executors.rules.base import Trait, has, kind_of, overload_of
 from tracefit.ir import Tag, Tensor, is_view, ops_of, placed_like, rewritten
 
 aten = torch.ops.aten
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.alias.default)
 
 
 def fold_sums(backward: TraceCtx) -> TraceCtx:
@@ -38,7 +38,7 @@ def fold_sums(backward: TraceCtx) -> TraceCtx:
         """The product that it is a reshape of."""
         *views, op = [*chain(tensor)] or [None]
         is_product = op is not None and (overload_of(op) is aten.mm.default or _is_folded(op))
-        return op if is_product and all(overload_of(each) in _RESHAPES for each in views) else None
+        return op if is_product and all(has(each, Trait.RESHAPE) for each in views) else None
 
     for at, (op, *_) in enumerate(ops):
         if Tag.ACCUMULATE not in op.tags or not all(_is_like(each, op.output) for each in op.args):

@@ -14,7 +14,7 @@ from torch._ops import OpOverload
 
 from tracefit.errors import TracefitError, listing
 from tracefit.executors import rng
-from tracefit.executors.aten import overload_of
+from tracefit.executors.rules.base import overload_of
 from tracefit.ir import (
     Call,
     Names,

@@ -8,15 +8,12 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors.aten import WRITES_TO, kind_of, overload_of, writing_operator
-from tracefit.executors.rules.base import Fusion
-from tracefit.executors.symbols import rules_of
+from tracefit.executors.aten import WRITES_TO, writing_operator
+from tracefit.executors.rules.base import Fusion, Trait, has, overload_of, rules_of
 from tracefit.ir import Region, Tag, Tensor, normal, ops_of, proxies_in, results_of, rewritten, storages_of, tag_of
 from tracefit.transforms.fusion.fuser import Fuser
 
 aten = torch.ops.aten
-_RESHAPES = (aten.view, aten._unsafe_view, aten.alias, aten.unsqueeze, aten.squeeze)
-_FRESH = {aten.mm.default, aten.bmm.default, aten._to_copy.default, *WRITES_TO}  # Their results are surely their own.
 
 
 def overwritable(op: BoundSymbol, base: dict[str, str], fresh: dict[str, Tensor]) -> list[Tensor]:
@@ -33,7 +30,7 @@ def overwritable(op: BoundSymbol, base: dict[str, str], fresh: dict[str, Tensor]
             is_factor = overload is aten.addmm.default and each is not op.args[0]
             if is_whole and storages.count(storage) == 1 and each.ndim and not is_factor:
                 found.append(each)
-    if overload in _FRESH:
+    if overload in WRITES_TO or has(op, Trait.FRESH):
         fresh[result.name] = result
     return found
 
@@ -41,7 +38,7 @@ def overwritable(op: BoundSymbol, base: dict[str, str], fresh: dict[str, Tensor]
 def _in_place(region: Region, dying: list[int]) -> tuple[tuple[int, int], ...]:
     """Pairs of an output and one of these inputs. Each element must be read only where it is written."""
     for op in region.ops:
-        if rules_of(op).fusion is not Fusion.ELEMENTWISE and kind_of(op) not in _RESHAPES:
+        if rules_of(op).fusion is not Fusion.ELEMENTWISE and not has(op, Trait.RESHAPE):
             return ()
     count = max(math.prod(each.shape) for each in region.outputs)
 

@@ -14,17 +14,8 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors.aten import arguments_of, kind_of
-from tracefit.executors.rules.dimensions import (
-    ATTENTION,
-    Factors,
-    Rule,
-    dims_of,
-    ignores_values,
-    is_reshape,
-    operands_of,
-    rule_for,
-)
+from tracefit.executors.rules.base import Dimensions, Factors, Trait, arguments_of, has, kind_of, tensors_of
+from tracefit.executors.rules.dimensions import dimensions_of, dims_of
 from tracefit.ir import Tag, Tensor, ops_of
 from tracefit.transforms.parallel.features import Features, Labels, compact, reshaped_labels, varying, widened
 
@@ -88,8 +79,8 @@ class Dataflow:
                 self._visit(op)
 
     def _visit(self, op: BoundSymbol) -> None:
-        operands, rule, kind = operands_of(op), rule_for(op), kind_of(op)
-        if ignores_values(op) or not all(
+        operands, rule, kind = tensors_of(op), dimensions_of(op), kind_of(op)
+        if has(op, Trait.BLIND) or not all(
             math.prod(each.shape) for each in op.flat_proxy_outs if hasattr(each, "shape")
         ):
             return
@@ -108,12 +99,12 @@ class Dataflow:
         # Classes need no more than a sum over the ranks, and a few features picked out can be sent to all.
         if kind is aten._log_softmax or (kind is aten.index and op.output.example_bytes < operands[0].example_bytes):
             return
-        if kind in ATTENTION and rule is None:  # With dropout.
+        if has(op, Trait.ATTENTION) and rule is None:  # With dropout.
             heads = [tuple("head" if dim == 1 else None for dim in range(each.ndim)) for each in operands]
-            rule = Rule(heads, heads[:1])
+            rule = Dimensions(heads, heads[:1])
         elif kind is aten.native_dropout:
-            rule = Rule([tuple(range(operands[0].ndim))], [tuple(range(operands[0].ndim))])
-        self._combine(op, rule or Rule([(None,) * each.ndim for each in operands], []), labels)
+            rule = Dimensions([tuple(range(operands[0].ndim))], [tuple(range(operands[0].ndim))])
+        self._combine(op, rule or Dimensions([(None,) * each.ndim for each in operands], []), labels)
 
     def _current(self, tensor: Tensor, op: BoundSymbol) -> Labels | None:
         labels = self._labels.get(tensor.name)
@@ -125,12 +116,12 @@ class Dataflow:
         self.stops.append(Stop(int(labels.flat[0]), groups, op))
         return None
 
-    def _follow_weight(self, op: BoundSymbol, rule: Rule | None) -> None:
+    def _follow_weight(self, op: BoundSymbol, rule: Dimensions | None) -> None:
         source = op.args[0]
         view = self._views[source.name]
         for index, result in enumerate(op.flat_proxy_outs):
             places: Sequence[Factors | None]
-            if is_reshape(op):
+            if has(op, Trait.RESHAPE):
                 places = [tuple(math.prod(each.shape[:dim]) for dim in range(each.ndim)) for each in (source, result)]
             else:
                 places = [rule.operands[0], rule.results[index]] if rule else [(), None]
@@ -158,9 +149,9 @@ class Dataflow:
         elif (labels := self._use(view, Role.COLUMN, 1, None, op.args[0].shape[1])) is not None:
             self._labels[op.output.name] = labels.reshape(*[1] * (op.output.ndim - 1), -1)
 
-    def _project(self, op: BoundSymbol, rule: Rule, labels: Sequence[Labels | None]) -> bool:
+    def _project(self, op: BoundSymbol, rule: Dimensions, labels: Sequence[Labels | None]) -> bool:
         """Whether it is the product of a tensor and a weight, as a column or a row."""
-        operands, result = operands_of(op), rule.results[0] or ()
+        operands, result = tensors_of(op), rule.results[0] or ()
         pair = [index for index, factors in enumerate(rule.operands) if set(factors) - {None, *result}]
         if len(pair) != 2 or sum(operands[index].name in self._views for index in pair) != 1:
             return False
@@ -191,12 +182,12 @@ class Dataflow:
     def _bind_others(
         self,
         op: BoundSymbol,
-        rule: Rule,
+        rule: Dimensions,
         along: Mapping[Hashable, Labels],
         role: Role,
         apart_from: Collection[int] = (),
     ) -> None:
-        for index, (tensor, factors) in enumerate(zip(operands_of(op), rule.operands, strict=True)):
+        for index, (tensor, factors) in enumerate(zip(tensors_of(op), rule.operands, strict=True)):
             for dim, factor in enumerate(factors):
                 is_weight = index not in apart_from and tensor.name in self._views
                 if is_weight and factor in along and along[factor].size == tensor.shape[dim]:
@@ -204,8 +195,8 @@ class Dataflow:
 
     def _rearrange(self, op: BoundSymbol, labels: Sequence[Labels | None]) -> bool:
         """Ops that only move features about keep them apart."""
-        kind, first, source = kind_of(op), labels[0], operands_of(op)[0]
-        if is_reshape(op) and first is not None:
+        kind, first, source = kind_of(op), labels[0], tensors_of(op)[0]
+        if has(op, Trait.RESHAPE) and first is not None:
             self._labels[op.output.name] = reshaped_labels(first, source.shape, op.output.shape)
             return True
         if kind not in (aten.slice, aten.split, aten.split_with_sizes, aten.select, aten.unbind, aten.cat):
@@ -214,7 +205,7 @@ class Dataflow:
         present = [each for each in labels if each is not None]
         if len(present) < len(labels) or all(each.shape[dim] == 1 for each in present):
             return False
-        parts = [widened(each, dim, x.shape[dim]) for each, x in zip(present, operands_of(op), strict=True)]
+        parts = [widened(each, dim, x.shape[dim]) for each, x in zip(present, tensors_of(op), strict=True)]
         if kind is aten.cat:
             others = numpy.broadcast_shapes(*(each.take([0], dim).shape for each in parts))
             parts = [numpy.broadcast_to(x, (*others[:dim], x.shape[dim], *others[dim + 1 :])) for x in parts]
@@ -228,7 +219,7 @@ class Dataflow:
         self._labels.update((x.name, compact(each)) for x, each in zip(op.flat_proxy_outs, results, strict=True))
         return True
 
-    def _combine(self, op: BoundSymbol, rule: Rule, labels: Sequence[Labels | None]) -> None:
+    def _combine(self, op: BoundSymbol, rule: Dimensions, labels: Sequence[Labels | None]) -> None:
         """Features stay apart only along the factors that the result and all labelled operands have."""
         result = (rule.results[0] if rule.results else None) or ()
         live = {index: each for index, each in enumerate(labels) if each is not None}

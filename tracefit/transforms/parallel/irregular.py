@@ -9,9 +9,9 @@ import torch
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors import parallel
-from tracefit.executors.aten import arguments_of, kind_of
 from tracefit.executors.loss import chunked_loss
-from tracefit.executors.rules.dimensions import ATTENTION, dims_of, has_constant_tensor, operands_of, rule_for
+from tracefit.executors.rules.base import Trait, arguments_of, has, kind_of, tensors_of
+from tracefit.executors.rules.dimensions import dimensions_of, dims_of, has_constant_tensor
 from tracefit.executors.split_loss import split_loss
 from tracefit.ir import Random, Scratch, Tag, Tensor, map_proxies, placed_like, substitute
 from tracefit.mesh.placement import PARTIAL, WHOLE, Pattern, Placement, Split, joined, sliced
@@ -29,7 +29,6 @@ class Special:
         self._sliced: dict[tuple[Any, ...], Pattern] = {}
         self._handlers: dict[Any, Callable[[BoundSymbol], bool]] = {
             **dict.fromkeys((aten.slice, aten.split, aten.split_with_sizes), self._slices),
-            **dict.fromkeys(ATTENTION, self._shared_heads),
             aten.slice_backward: self._slice_backward,
             aten.cat: self._cat,
             aten.embedding: self._embedding,
@@ -39,6 +38,7 @@ class Special:
 
     def place(self, op: BoundSymbol) -> bool:
         handler = self._loss if op.sym is chunked_loss.symbol else self._handlers.get(kind_of(op))
+        handler = self._shared_heads if has(op, Trait.ATTENTION) else handler
         return handler is not None and not has_constant_tensor(op.args) and handler(op)
 
     def _split_along(self, tensor: Tensor, dim: int) -> Split | None:
@@ -140,7 +140,7 @@ class Special:
 
     def _shared_heads(self, op: BoundSymbol) -> bool:
         """With fewer key heads than ranks, each rank picks the key head of each of its query heads."""
-        versions, arguments, rule, tags = self._versions, arguments_of(op), rule_for(op), placed_like(op)
+        versions, arguments, rule, tags = self._versions, arguments_of(op), dimensions_of(op), placed_like(op)
         query, key = arguments["query"], arguments["key"]
         if rule is None or not (split := self._split_along(query, 1)) or key.sizes[1] == 1:
             return False
@@ -162,7 +162,7 @@ class Special:
             versions.emit(aten.index_select.default, (versions.get(x, WHOLE, tags), 1, index), by_query(x), tags)
             if is_shared(x, factors)
             else versions.get(x, placement(factors, WHOLE), tags)
-            for x, factors in zip(operands_of(op), rule.operands, strict=True)
+            for x, factors in zip(tensors_of(op), rule.operands, strict=True)
         ])  # fmt: skip
         results = {
             x.name: by_query(x) if is_shared(x, f) else versions.declare(x, placement(f, PARTIAL if f else WHOLE))

@@ -11,8 +11,7 @@ from thunder.core.trace import TraceCtx
 from torch import nn
 
 from tracefit.errors import TracefitError, listing
-from tracefit.executors.aten import kind_of
-from tracefit.executors.rules.dimensions import ATTENTION, operands_of
+from tracefit.executors.rules.base import Trait, has, kind_of, tensors_of
 from tracefit.ir import origin_of
 from tracefit.mesh.placement import Pattern, chunks, rows_by_rank
 from tracefit.transforms.parallel.dataflow import Dataflow, Role, Stop, Use
@@ -180,5 +179,6 @@ class _Dealer:
 
 def _is_about_heads(stop: Stop) -> bool:
     """In attention, or in a norm of each head on the way there."""
-    shape = operands_of(stop.op)[0].shape
-    return kind_of(stop.op) in (*ATTENTION, torch.ops.aten.bmm) or (len(shape) > 3 and stop.groups in shape[1:-1])
+    shape = tensors_of(stop.op)[0].shape
+    is_attention = has(stop.op, Trait.ATTENTION) or kind_of(stop.op) is torch.ops.aten.bmm
+    return is_attention or (len(shape) > 3 and stop.groups in shape[1:-1])

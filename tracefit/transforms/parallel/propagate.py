@@ -8,10 +8,10 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors.aten import kind_of
 from tracefit.executors.codegen import take
 from tracefit.executors.collectives import Group
-from tracefit.executors.rules.dimensions import has_constant_tensor, is_reshape, operands_of, rule_for
+from tracefit.executors.rules.base import Trait, has, kind_of, tensors_of
+from tracefit.executors.rules.dimensions import dimensions_of, has_constant_tensor
 from tracefit.ir import Tag, Tensor, needed_for, ops_of, placed_like, results_of, rewritten
 from tracefit.mesh.placement import PARTIAL, WHOLE, Pattern, Placement, Split, chunks
 from tracefit.transforms.parallel.irregular import Special
@@ -99,7 +99,7 @@ def _wanted(backward: Sequence[BoundSymbol], needs: Mapping[str, Sequence[Placem
     for op in reversed(backward):
         name = next((each.name for each in op.flat_proxy_outs if each.name in wanted), None)
         if name and (is_cheap_to_repeat(op) or kind_of(op) is aten.add) and (way := way_to(op, name, wanted[name])):
-            for each, placement in zip(operands_of(op), way.operands, strict=True):
+            for each, placement in zip(tensors_of(op), way.operands, strict=True):
                 if isinstance(placement, Split):
                     wanted.setdefault(each.name, placement)
     return wanted
@@ -111,7 +111,7 @@ class _Placer:
         self._special = Special(versions, wanted)
 
     def place(self, op: BoundSymbol) -> None:
-        versions, operands = self._versions, operands_of(op)
+        versions, operands = self._versions, tensors_of(op)
         versions.note(op)
         is_plain = all(versions.placed.get(each.name, WHOLE) is WHOLE for each in operands)
         if is_plain and not any(each.name in self._wanted for each in op.flat_proxy_outs):
@@ -123,7 +123,7 @@ class _Placer:
 
     def _ways(self, op: BoundSymbol) -> Iterator[Way | None]:
         """The best first."""
-        operands, rule = operands_of(op), rule_for(op)
+        operands, rule = tensors_of(op), dimensions_of(op)
         placements = [*map(self._versions.placement_of, operands)]
         for each in op.flat_proxy_outs:
             if each.name in self._wanted:
@@ -138,7 +138,7 @@ class _Placer:
 
     def _follow_features(self, op: BoundSymbol, way: Way) -> None:
         """What a product makes of a split weight goes on to the ranks that need those features."""
-        weights = [(x, p) for x, p in zip(operands_of(op), way.operands, strict=True) if x.name in self._features]
+        weights = [(x, p) for x, p in zip(tensors_of(op), way.operands, strict=True) if x.name in self._features]
         for weight, stored in weights:
             for result, placement in zip(op.flat_proxy_outs, way.results, strict=True):
                 if not (isinstance(placement, Split) and isinstance(stored, Split)):
@@ -147,7 +147,7 @@ class _Placer:
                     continue
                 if is_cheap_to_repeat(op):
                     self._features[result.name] = self._features[weight.name]
-                elif (rule := rule_for(op)) and rule.is_product and result.name not in self._wanted:
+                elif (rule := dimensions_of(op)) and rule.is_product and result.name not in self._wanted:
                     self._versions.placed[result.name] = Split(placement.dim, self._features[weight.name])
 
 
@@ -160,4 +160,4 @@ def _keeps_partial(op: BoundSymbol, placements: Sequence[Placement]) -> bool:
         source = op.args[0]
         is_wider = result.torch_dtype.is_floating_point and result.torch_dtype.itemsize > source.torch_dtype.itemsize
         return is_wider and result.torch_device == source.torch_device
-    return is_reshape(op) or (Tag.VIEW in op.tags and rule_for(op) is not None)
+    return has(op, Trait.RESHAPE) or (Tag.VIEW in op.tags and dimensions_of(op) is not None)

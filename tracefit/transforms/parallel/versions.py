@@ -9,10 +9,10 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors import parallel, sizes
-from tracefit.executors.aten import kind_of, operator_for
+from tracefit.executors.aten import operator_for
 from tracefit.executors.channels import awaited
 from tracefit.executors.collectives import Group
-from tracefit.executors.rules.dimensions import SIZED, ignores_values, is_reshape, operands_of
+from tracefit.executors.rules.base import Trait, has, kind_of, tensors_of
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Names, Size, Tag, Tensor, Value, map_proxies, must_run, normal, placed_like
 from tracefit.mesh.placement import PARTIAL, WHOLE, Pattern, Placement, Split, overlaid
@@ -35,8 +35,8 @@ def part_of(tensor: Tensor, placement: Placement, rank: int, name: str) -> Tenso
 
 
 def is_cheap_to_repeat(op: BoundSymbol) -> bool:
-    is_cheap = Tag.VIEW in op.tags or kind_of(op) is aten._to_copy or ignores_values(op)
-    return is_cheap and len(operands_of(op)) == 1 and not must_run(op)
+    is_cheap = Tag.VIEW in op.tags or kind_of(op) is aten._to_copy or has(op, Trait.BLIND)
+    return is_cheap and len(tensors_of(op)) == 1 and not must_run(op)
 
 
 class Versions:
@@ -73,8 +73,8 @@ class Versions:
 
     def run(self, op: BoundSymbol, way: Way) -> None:
         """`op` on this rank's parts."""
-        tags, pairs = placed_like(op), list(zip(operands_of(op), way.operands, strict=True))
-        is_blind = ignores_values(op) and pairs[0][1] is WHOLE
+        tags, pairs = placed_like(op), list(zip(tensors_of(op), way.operands, strict=True))
+        is_blind = has(op, Trait.BLIND) and pairs and pairs[0][1] is WHOLE
         given = iter(
             [self.blank(x, tags) if is_blind and not at else self.get(x, p, tags) for at, (x, p) in enumerate(pairs)]
         )
@@ -84,10 +84,12 @@ class Versions:
             lambda x: self.declare(x, p) if (p := next(placements)) and isinstance(x, Tensor) else x, op.output
         )
         first = way.results[0] if way.results else WHOLE
-        if isinstance(first, Split) and is_reshape(op):  # A squeeze could take the rank's only head for a blank.
+        if isinstance(first, Split) and has(
+            op, Trait.RESHAPE
+        ):  # A squeeze could take the rank's only head for a blank.
             self.ops.append(self._view(args[0], output, op.tags))
             return
-        if isinstance(first, Split) and kind_of(op) in SIZED:
+        if isinstance(first, Split) and has(op, Trait.SIZED):
             shape = list(args[1])
             shape[first.dim] = self.number(output.sizes[first.dim], tags)
             args = args[0], shape, *args[2:]

@@ -5,7 +5,8 @@ from typing import NamedTuple
 
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.rules.dimensions import is_reshape, operands_of, rule_for
+from tracefit.executors.rules.base import Trait, has, tensors_of
+from tracefit.executors.rules.dimensions import dimensions_of
 from tracefit.mesh.placement import PARTIAL, WHOLE, Placement, Split, reshaped
 
 
@@ -15,17 +16,17 @@ class Way(NamedTuple):
 
 
 def uniform(op: BoundSymbol, placement: Placement) -> Way:
-    return Way([placement] * len(operands_of(op)), [placement] * len(op.flat_proxy_outs))
+    return Way([placement] * len(tensors_of(op)), [placement] * len(op.flat_proxy_outs))
 
 
 def way_for(op: BoundSymbol, position: int, split: Split) -> Way | None:
     """`position` counts through the operands and then the results. None if the op cannot run on such a part."""
-    count = len(operands_of(op))
-    tensors = [*operands_of(op), *op.flat_proxy_outs]
-    if is_reshape(op):
+    count = len(tensors_of(op))
+    tensors = [*tensors_of(op), *op.flat_proxy_outs]
+    if has(op, Trait.RESHAPE) and count:
         other = reshaped(split, tensors[position].sizes, tensors[1 - position].sizes)
         return None if other is None else Way([other], [split]) if position else Way([split], [other])
-    if (rule := rule_for(op)) is None:
+    if (rule := dimensions_of(op)) is None:
         return None
     factors = [*rule.operands, *rule.results]
     if (own := factors[position]) is None or own[split.dim] is None:
@@ -46,4 +47,4 @@ def way_to(op: BoundSymbol, name: str, placement: Placement) -> Way | None:
     """The one in which the result `name` comes out so."""
     if not isinstance(placement, Split):
         return uniform(op, WHOLE) if placement is WHOLE else None
-    return way_for(op, len(operands_of(op)) + [each.name for each in op.flat_proxy_outs].index(name), placement)
+    return way_for(op, len(tensors_of(op)) + [each.name for each in op.flat_proxy_outs].index(name), placement)
