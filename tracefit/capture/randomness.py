@@ -10,16 +10,13 @@ import numpy
 import torch
 
 from tracefit.capture.recorder import Recorder
-from tracefit.compat import functional
+from tracefit.compat import draws, functional
 from tracefit.errors import TracefitError
 from tracefit.executors import rng
 from tracefit.ir import Random, tag_of
 
-_CPU = torch.device("cpu")
 
-
-@contextlib.contextmanager
-def traced_generator_calls(recorder: Recorder) -> Iterator[None]:
+def traced_generator_calls(recorder: Recorder) -> contextlib.AbstractContextManager[None]:
     """Record `torch.get_rng_state` and its kin as ops. `torch.utils.checkpoint` repeats its draws with them."""
 
     def get_state(device: torch.device) -> torch.Tensor:
@@ -36,23 +33,7 @@ def traced_generator_calls(recorder: Recorder) -> Iterator[None]:
         recorder.emit(rng.seed.bind((int(seed),), None))
         return torch.default_generator
 
-    def on_cuda(device: int | str | torch.device) -> torch.device:
-        return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-
-    cpu: dict[str, Callable[..., Any]] = {
-        "get_rng_state": lambda: get_state(_CPU),
-        "set_rng_state": lambda new_state: set_state(new_state, _CPU),
-        "manual_seed": manual_seed,
-    }
-    cuda: dict[str, Callable[..., Any]] = {
-        "get_rng_state": lambda device="cuda": get_state(on_cuda(device)),
-        "set_rng_state": lambda new_state, device="cuda": set_state(new_state, on_cuda(device)),
-    }
-    with contextlib.ExitStack() as stack:
-        for owner, functions in ((torch, cpu), (torch.random, cpu), (torch.cuda, cuda)):
-            for name, function in functions.items():
-                stack.enter_context(functional.replaced(owner, name, function))
-        yield
+    return draws.generator_calls(get_state, set_state, manual_seed)
 
 
 def _host_generator(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:

@@ -13,8 +13,6 @@ from thunder.core.trace import TraceCtx
 from torch.distributed.tensor import DTensor
 
 from tracefit.capture import precision, randomness
-from tracefit.capture.answers import eager_answers
-from tracefit.capture.attributes import AttributeUse
 from tracefit.capture.epilogue import Epilogue, Packer
 from tracefit.capture.executed import Executed
 from tracefit.capture.gradients import Backward, Output
@@ -25,10 +23,13 @@ from tracefit.capture.origins import Origins
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.values import ValueGuard, Values
 from tracefit.compat import fake, functional, symbolic, transformers
+from tracefit.compat.answers import eager_answers
+from tracefit.compat.attributes import AttributeUse
 from tracefit.errors import TracefitError
 from tracefit.ir import Tensor
+from tracefit.state.code import is_model_file, is_users_file
 from tracefit.state.signature import as_captured, is_traceable
-from tracefit.state.stores import Contents, Items, Store, changes_between, join
+from tracefit.state.stores import REGISTRIES, Contents, Items, Store, changes_between, join
 from tracefit.state.walk import State
 
 # Up to this many functions of the user's are all guarded, which is cheaper than finding out which of them run.
@@ -97,7 +98,7 @@ def trace_call(
     `varying` gives the symbolic dimensions by a tensor's path.
     """
     state = State(roots)
-    use, executed = AttributeUse(), Executed(interpreted=options.interpreter is not None)
+    use, executed = AttributeUse(REGISTRIES), Executed(interpreted=options.interpreter is not None)
     dtypes = precision.computed_dtypes(roots["self"], options.param_dtype)
     devices = {id(each): options.param_device for each in roots["self"].parameters()}
     with (
@@ -135,7 +136,7 @@ def trace_call(
                 randomness.traced_generator_calls(recorder),
                 transformers.eager_attention_masks(values.assume),
                 transformers.without_reading_addresses(),
-                eager_answers(stand_ins),
+                eager_answers(stand_ins, is_model_file, is_users_file),
                 use.watching(),
                 chunker.active(mode) if chunker else contextlib.nullcontext(),
                 precision.matching_weights(options.param_dtype),

@@ -172,6 +172,14 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def all_replaced(*changes: tuple[Any, str, Any]) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for change in changes:
+            stack.enter_context(replaced(*change))
+        yield
+
+
+@contextlib.contextmanager
 def functional_tensor_fixes() -> Iterator[None]:
     """On a functional tensor, `x.data = y` is silently lost, and `tolist()` misses writes through an alias."""
     data = property(vars(torch._C.TensorBase)["data"].__get__, _refuse_data)

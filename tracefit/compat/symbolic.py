@@ -16,7 +16,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDepende
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
 
-from tracefit.compat.functional import replaced
+from tracefit.compat.functional import all_replaced
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 DataDependent = GuardOnDataDependentSymNode
@@ -65,9 +65,7 @@ def remembered_arithmetic() -> Iterator[None]:
 
         return look_up
 
-    with contextlib.ExitStack() as stack:
-        for name in _ARITHMETIC:
-            stack.enter_context(replaced(SymNode, name, remembering(getattr(SymNode, name))))
+    with all_replaced(*((SymNode, name, remembering(getattr(SymNode, name))) for name in _ARITHMETIC)):
         yield
 
 

@@ -1,7 +1,6 @@
 """`meta_init`: constructors make meta tensors, and what they would have written is recorded."""
 
 import contextlib
-import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -15,7 +14,8 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only
 
-from tracefit.compat.functional import replaced, without_callers_hooks
+from tracefit.compat import draws
+from tracefit.compat.functional import without_callers_hooks
 from tracefit.errors import TracefitError
 from tracefit.materialize.log import Step, seal, up_to_date, view_of
 from tracefit.materialize.replay import Replay
@@ -44,14 +44,9 @@ def meta_init() -> Iterator[None]:
         yield
         return
     recording = _Recording()
-    truncated_normal = functools.partial(recording.draw_into, torch.nn.init._no_grad_trunc_normal_)
     registration = register_module_parameter_registration_hook(recording.note_parameter)
     try:
-        with (
-            _PythonLevel(recording.real),
-            recording,
-            replaced(torch.nn.init, "_no_grad_trunc_normal_", truncated_normal),
-        ):
+        with _PythonLevel(recording.real), recording, draws.truncated_normal_through(recording.draw_into):
             yield
     finally:
         registration.remove()

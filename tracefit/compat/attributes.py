@@ -1,22 +1,21 @@
-"""Which module attributes a forward reads and writes.
+"""Which module attributes a forward reads and writes. Modules have no hook for that, so it patches their class.
 
 Only what it reads needs a guard, so a step counter or a trainer that hangs on the model costs no compile.
 """
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from torch import nn
 
 from tracefit.compat.functional import replaced
-from tracefit.state.stores import REGISTRIES
 
 
 class AttributeUse:
-    def __init__(self) -> None:
-        self.read: set[str] = set(REGISTRIES)
+    def __init__(self, always_read: Iterable[str]) -> None:
+        self.read = set(always_read)
         self.written: dict[tuple[int, str], nn.Module] = {}
 
     @contextlib.contextmanager
