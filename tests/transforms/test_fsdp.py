@@ -29,7 +29,7 @@ from tests.ranks import on_ranks
 from tests.transforms.traffic import collectives_in, input_bytes, last_traces, most_gathered_bytes, moved_weights
 from tracefit import FSDP, Rematerialize, TracefitError, full_state_dict
 from tracefit.executors import collectives
-from tracefit.ir import Cargo, tag_of
+from tracefit.ir import Payload, tag_of
 
 
 def check_odd_shapes():
@@ -152,7 +152,7 @@ def test_lora_reduces_only_the_adapters():
         trainable = sum(each.nbytes for each in jitted.parameters() if each.requires_grad)
         assert input_bytes(backward, "reduce_scatter") == trainable
         assert "all_reduce" not in op_names(backward)
-        first_bucket = tag_of(collectives_in(forward, "all_gather")[1], Cargo).weights
+        first_bucket = tag_of(collectives_in(forward, "all_gather")[1], Payload).weights
         assert {"lora" in name for name in first_bucket} == {True, False}
         most_gathered.append(max(most_gathered_bytes(forward), most_gathered_bytes(backward)))
     assert most_gathered[0] == most_gathered[1] > 0

@@ -4,7 +4,7 @@ import math
 
 import thunder
 
-from tracefit.ir import Cargo, Tag, tag_of
+from tracefit.ir import Payload, Tag, tag_of
 
 
 def last_traces(jitted):
@@ -16,7 +16,7 @@ def collectives_in(trace, name):
 
 
 def moved_weights(trace, name):
-    return [weight for op in collectives_in(trace, name) for weight in tag_of(op, Cargo).weights]
+    return [weight for op in collectives_in(trace, name) for weight in tag_of(op, Payload).weights]
 
 
 def input_bytes(trace, name):
@@ -28,7 +28,7 @@ def most_gathered_bytes(trace):
     held, most = {}, 0
     for op in trace.bound_symbols:
         if op.sym.name == "all_gather":
-            held[op.output.name] = op.output.name, tag_of(op, Cargo).bytes
+            held[op.output.name] = op.output.name, tag_of(op, Payload).bytes
         elif op.sym.name == "unpack_weights":
             held |= {each.name: (each.name, each.example_bytes) for each in op.output}
         elif op.tags & {Tag.WAIT, Tag.VIEW} and op.args[0].name in held:

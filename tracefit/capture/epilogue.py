@@ -25,7 +25,7 @@ from tracefit.state.walk import State
 _BY_REFERENCE = (type, FunctionType, ModuleType, Enum, torch.Tensor, torch.Generator, torch.dtype, torch.device)
 
 
-class Source(Enum):
+class FoundIn(Enum):
     OUTPUT = "a result of the trace"
     STATE = "an object that the call could reach"
     CONSTANT = "the same object in every call"
@@ -38,7 +38,7 @@ class Packer(pickle.Pickler):
         self._file = io.BytesIO()
         super().__init__(self._file)
         self.outputs: list[Any] = []
-        self._references: list[tuple[Source, Any]] = []
+        self._references: list[tuple[FoundIn, Any]] = []
         self._output_index: dict[int, int] = {}
         self._state = state
         self._real = real
@@ -67,17 +67,17 @@ class Packer(pickle.Pickler):
     def persistent_id(self, value: Any) -> int | None:
         real = self._real.get(id(value))
         if real is not None and not (self._in_result and isinstance(real, DTensor)):
-            reference: tuple[Source, Any] = Source.STATE, real
+            reference: tuple[FoundIn, Any] = FoundIn.STATE, real
         elif self._in_result and self._is_dropped and self._is_dropped(value):
-            reference = Source.CONSTANT, None
+            reference = FoundIn.CONSTANT, None
         elif functional.is_wrapped(value) or isinstance(value, Symbolic):
             if real is None and isinstance(value, torch.nn.Parameter):
                 raise TracefitError("It creates a parameter. Call the model once, eagerly, before thunder.jit.")
-            reference = Source.OUTPUT, self.output(value)
+            reference = FoundIn.OUTPUT, self.output(value)
         elif id(value) in self._state.position:
-            reference = Source.STATE, value
+            reference = FoundIn.STATE, value
         elif isinstance(value, _BY_REFERENCE):
-            reference = Source.CONSTANT, value
+            reference = FoundIn.CONSTANT, value
         else:
             return None
         self._references.append(reference)
@@ -97,21 +97,21 @@ class Packer(pickle.Pickler):
 @dataclass(frozen=True)
 class Epilogue:
     data: bytes
-    references: tuple[tuple[Source, Any], ...]
+    references: tuple[tuple[FoundIn, Any], ...]
 
     def located_in(self, state: State) -> "Epilogue":
         """Refer to the objects of `state` by position, so that a later call supplies its own."""
 
-        def locate(source: Source, value: Any) -> tuple[Source, Any]:
-            if source is not Source.STATE:
+        def locate(source: FoundIn, value: Any) -> tuple[FoundIn, Any]:
+            if source is not FoundIn.STATE:
                 return source, value
-            return (source, state.position[id(value)]) if id(value) in state.position else (Source.CONSTANT, value)
+            return (source, state.position[id(value)]) if id(value) in state.position else (FoundIn.CONSTANT, value)
 
         return Epilogue(self.data, tuple(locate(*reference) for reference in self.references))
 
     def __call__(self, outputs: Sequence[Any], state: State) -> Any:
-        tables = {Source.OUTPUT: outputs, Source.STATE: state.objects}
-        values = [value if source is Source.CONSTANT else tables[source][value] for source, value in self.references]
+        tables = {FoundIn.OUTPUT: outputs, FoundIn.STATE: state.objects}
+        values = [value if source is FoundIn.CONSTANT else tables[source][value] for source, value in self.references]
         unpacker = _Unpacker(io.BytesIO(self.data), values)
         for store, changes in unpacker.load():
             store.write(changes)

@@ -19,7 +19,7 @@ from tracefit.capture.recorder import Place, Recorder
 from tracefit.compat import fake, functional
 from tracefit.executors.aten import operator_for
 from tracefit.executors.codegen import take
-from tracefit.ir import Origin, Reach, Tag, Tensor, Value
+from tracefit.ir import GradientOf, Origin, Tag, Tensor, Value
 
 INCOMING = "gradients"
 _ADD = operator_for(torch.ops.aten.add.Tensor).symbol
@@ -147,7 +147,7 @@ class Backward:
         if self._force or any(arg.name in self._gradients for arg in op.flat_proxy_args):
             self._gradients.update(proxy.name for proxy in op.flat_proxy_outs)
             if node is not None and node is not self._finished and Tag.ACCUMULATE not in op.tags:
-                tags.append(Reach(self._reach[node]))
+                tags.append(GradientOf(self._reach[node]))
             elif op.sym is _ADD:  # Between two nodes, the engine sums what it has for the next ones.
                 tags.append(Tag.ACCUMULATE)
         return place or (Origin(), None), tags

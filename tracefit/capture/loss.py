@@ -59,7 +59,7 @@ class Chunker:
         if not self._chunked and last and last[0].output.name in producers(needed_for(scalars, ops, lambda op: False)):
             raise _cannot_chunk("it is not torch's cross_entropy, nor its nll_loss of a log_softmax")
 
-    def _loss(self, call: losses.Call) -> torch.Tensor:
+    def _loss(self, call: losses.LossCall) -> torch.Tensor:
         logits, target = self._usable(call), call.target.long()
         hidden = functools.reduce(lambda tensor, move: move(tensor), logits.moves, logits.product.hidden)
         hidden = hidden.movedim(logits.class_dim, -1).reshape(-1, logits.product.hidden.size(1))
@@ -89,7 +89,7 @@ class Chunker:
             total = total / torch.where(count == 0, 1, count) + torch.where(count == 0, torch.nan, 0)
         return total.to(dtype)
 
-    def _usable(self, call: losses.Call) -> Logits:
+    def _usable(self, call: losses.LossCall) -> Logits:
         logits = self._follower.logits_of(call.input)
         if logits is None:
             raise _cannot_chunk("its logits do not come from a linear projection")

@@ -21,7 +21,7 @@ from tracefit.capture.interpreted import Interpretation, Interpreter
 from tracefit.capture.loss import Chunker
 from tracefit.capture.origins import Origins
 from tracefit.capture.recorder import Recorder
-from tracefit.capture.values import ValueGuard, Values
+from tracefit.capture.values import ValueGuard, ValueReader
 from tracefit.compat import fake, functional, symbolic, transformers
 from tracefit.compat.answers import eager_answers
 from tracefit.compat.attributes import AttributeUse
@@ -125,7 +125,7 @@ def trace_call(
         ]
         _share_cache_sizes(state, stand_ins)
         _install(state, stand_ins)
-        values = Values(recorder, origins, _knowable(stand_ins))
+        values = ValueReader(recorder, origins, _knowable(stand_ins))
         recorder.read = values.read
         recorder.start()
         origins.start()

@@ -31,7 +31,7 @@ class ValueGuard:
         return repr(self.function(*(values[name] for name in self.inputs))) == self.expected
 
 
-class Values:
+class ValueReader:
     """`known` gives the real value of each trace input that a guard may read."""
 
     def __init__(self, recorder: Recorder, origins: Origins, known: Mapping[str, Callable[[], Any]]) -> None:

@@ -31,7 +31,6 @@ def generator_calls(get: Function, put: Function, manual_seed: Function) -> Abst
 
 
 def truncated_normal_through(call: Function) -> AbstractContextManager[None]:
-    """`call` gets torch's function and its arguments. By itself, that would skip a meta tensor or read its values."""
-    return replaced(
-        torch.nn.init, "_no_grad_trunc_normal_", functools.partial(call, torch.nn.init._no_grad_trunc_normal_)
-    )
+    """`call` gets torch's function and its arguments. That loops on the values that it draws, so its ops vary."""
+    name = "_no_grad_trunc_normal_"
+    return replaced(torch.nn.init, name, functools.partial(call, getattr(torch.nn.init, name)))

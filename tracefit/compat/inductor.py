@@ -41,7 +41,7 @@ _OPTIONS = {
 _ALLOCATION = re.compile(r"= empty_strided_\w+\((\(.*\)), torch\.(\w+)\)")
 
 
-class Layout(NamedTuple):
+class TensorLayout(NamedTuple):
     """Sizes and strides are numbers, or expressions of symbols."""
 
     sizes: tuple[Any, ...]
@@ -64,7 +64,7 @@ class Compiled(NamedTuple):
 
 def compile_function(
     function: Callable[..., Sequence[torch.Tensor]],
-    layouts: Sequence[Layout],
+    layouts: Sequence[TensorLayout],
     examples: Mapping[str, int],
     options: Mapping[str, Any],
 ) -> Compiled:
@@ -121,7 +121,7 @@ def _new_size(shapes: ShapeEnv, name: str, example: int) -> Any:
     )
 
 
-def _blank(layout: Layout, values: Mapping[str, Any]) -> torch.Tensor:
+def _blank(layout: TensorLayout, values: Mapping[str, Any]) -> torch.Tensor:
     sizes, strides = ([evaluated(each, values) for each in part] for part in layout[:2])
     return torch.empty_strided(sizes, strides, dtype=layout.dtype, device=layout.device)
 
@@ -151,7 +151,7 @@ def obstacle(device: torch.device) -> str | None:
     if torch._dynamo.config.disable:
         return "TORCH_COMPILE_DISABLE is set"
     try:
-        layout = Layout((8,), (1,), torch.float32, device)
+        layout = TensorLayout((8,), (1,), torch.float32, device)
         compiled = compile_function(lambda _, x: [x + 1], [layout], {}, {})
         with without_callers_hooks():
             compiled.run([torch.zeros(8, dtype=torch.float32, device=device)])

@@ -13,7 +13,7 @@ _REDUCTIONS = ("none", "mean", "sum")
 
 
 @dataclass(frozen=True)
-class Call:
+class LossCall:
     is_nll: bool
     input: torch.Tensor
     target: torch.Tensor
@@ -24,10 +24,10 @@ class Call:
 
 
 @contextlib.contextmanager
-def intercepted(compute: Callable[[Call], torch.Tensor]) -> Iterator[None]:
+def intercepted(compute: Callable[[LossCall], torch.Tensor]) -> Iterator[None]:
     def instead(is_nll: bool) -> Callable[..., torch.Tensor]:
         def loss(input: Any, target: Any, weight: Any, reduction: int, *rest: Any) -> torch.Tensor:
-            return compute(Call(is_nll, input, target, weight, _REDUCTIONS[reduction], *rest))
+            return compute(LossCall(is_nll, input, target, weight, _REDUCTIONS[reduction], *rest))
 
         return loss
 

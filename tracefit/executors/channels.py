@@ -9,7 +9,7 @@ from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors.rules.base import Rules
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Cargo, Names, Tag, Value
+from tracefit.ir import Names, Payload, Tag, Value
 
 
 class Pending:
@@ -52,8 +52,8 @@ wait = Operator("wait", _wait, [Tag.WAIT])
 
 
 def awaited(
-    operator: Operator, args: Sequence[Any], result: Proxy, names: Names, tags: set[object], cargo: Cargo | None
+    operator: Operator, args: Sequence[Any], result: Proxy, names: Names, tags: set[object], payload: Payload | None
 ) -> Iterator[BoundSymbol]:
     pending = Value(names.like(f"{result.name}_pending"), "pending")
-    yield operator.bind(args, pending, tags if cargo is None else tags | {cargo})
+    yield operator.bind(args, pending, tags if payload is None else tags | {payload})
     yield wait.bind([pending], result, tags)

@@ -3,7 +3,7 @@
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors import buckets
-from tracefit.executors.offload.tier import Place
+from tracefit.executors.offload.tier import TierName
 from tracefit.executors.rules.base import Sizes, Time, rules_of
 from tracefit.executors.rules.device import Device
 from tracefit.executors.rules.elementwise import VIEW
@@ -25,7 +25,7 @@ def scratch_bytes(op: BoundSymbol, sizes: Sizes) -> int:
     return 0 if is_view(op) else rules_of(op).scratch(op, sizes)
 
 
-def copy_seconds(size: int, tier: Place | None, profile: Device) -> float:
+def copy_seconds(size: int, tier: TierName | None, profile: Device) -> float:
     """There and back, as if none of it were hidden behind computation."""
     rate = profile.disk_bandwidth if tier is None or tier.is_disk else profile.host_bandwidth
     return 2 * (2 * _MOVE_LAUNCHES / profile.launches + size / rate)

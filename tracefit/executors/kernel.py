@@ -9,7 +9,7 @@ import sympy
 import torch
 
 from tracefit.compat import inductor
-from tracefit.compat.inductor import Compiled, Layout
+from tracefit.compat.inductor import Compiled, TensorLayout
 from tracefit.compat.symbolic import evaluated
 from tracefit.ir import Size
 from tracefit.progress import compiling, stage
@@ -21,7 +21,7 @@ Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 class _Variant:
     """The code for tensors that lie like the `examples`. A stride that follows from no size is a symbol of its own."""
 
-    def __init__(self, sizes: Sequence[Sequence[Size]], examples: Sequence[Layout]) -> None:
+    def __init__(self, sizes: Sequence[Sequence[Size]], examples: Sequence[TensorLayout]) -> None:
         self.free: dict[str, tuple[int, int]] = {}
         is_symbolic = any(not isinstance(size, int) for each in sizes for size in each)
         self.layouts = [
@@ -31,7 +31,7 @@ class _Variant:
         self.example_strides = self.strides_in(examples)
         self.compiled: Compiled
 
-    def _strides(self, index: int, sizes: Sequence[Size], example: Layout) -> tuple[Size, ...]:
+    def _strides(self, index: int, sizes: Sequence[Size], example: TensorLayout) -> tuple[Size, ...]:
         known: dict[int, Size] = {0: 0, 1: 1}
         strides: list[Size] = [0] * len(sizes)
         for dim in sorted(range(len(sizes)), key=lambda dim: (example.strides[dim], example.sizes[dim])):
@@ -47,10 +47,10 @@ class _Variant:
             known.setdefault(stride * example.sizes[dim], strides[dim] * sizes[dim])
         return tuple(strides)
 
-    def strides_in(self, actual: Sequence[Layout]) -> dict[str, int]:
+    def strides_in(self, actual: Sequence[TensorLayout]) -> dict[str, int]:
         return {name: actual[index].strides[dim] for name, (index, dim) in self.free.items()}
 
-    def suits(self, values: Mapping[str, int], actual: Sequence[Layout]) -> bool:
+    def suits(self, values: Mapping[str, int], actual: Sequence[TensorLayout]) -> bool:
         for expected, real in zip(self.layouts, actual, strict=True):
             if expected[2:] != real[2:] or tuple(evaluated(each, values) for each in expected.sizes) != real.sizes:
                 return False
@@ -91,7 +91,7 @@ class Kernel:
             run = self._runs[key] = self._run_for(dict(zip(self._symbols, values, strict=True)), tensors)
         return run(tensors)
 
-    def prepare(self, values: Mapping[str, int], examples: Sequence[Layout]) -> None:
+    def prepare(self, values: Mapping[str, int], examples: Sequence[TensorLayout]) -> None:
         """Compiles ahead of a call with these `values`. The `examples` may have the sizes of another call."""
         if self.allocations(values) is None and not (self.has_failed or inductor.is_suspended()):
             self._compile({name: values[name] for name in self._symbols}, _Variant(self._sizes, examples))
@@ -104,7 +104,7 @@ class Kernel:
         return None
 
     def _run_for(self, values: dict[str, int], tensors: Sequence[torch.Tensor]) -> Run:
-        actual = [Layout(tuple(each.shape), each.stride(), each.dtype, each.device) for each in tensors]
+        actual = [TensorLayout(tuple(each.shape), each.stride(), each.dtype, each.device) for each in tensors]
         variant = next((x for x in self._variants if x.suits(values | x.strides_in(actual), actual)), None)
         if variant is None and not self.has_failed and all(each.numel() for each in tensors):
             # A kernel's real result may have another shape than its fake had.

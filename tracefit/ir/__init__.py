@@ -8,10 +8,10 @@ from tracefit.ir.proxies import Size, Tensor, Value, contiguous_strides, normal
 from tracefit.ir.region import Region, unfused
 from tracefit.ir.tags import (
     Call,
-    Cargo,
+    GradientOf,
     Origin,
+    Payload,
     Random,
-    Reach,
     Scratch,
     Tag,
     is_view,

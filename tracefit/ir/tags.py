@@ -61,14 +61,14 @@ class Random:
 
 
 @dataclass(frozen=True)
-class Reach:
+class GradientOf:
     """The op computes a gradient, and runs only if one of these outputs has one. Bit i stands for output i."""
 
     outputs: int
 
 
 @dataclass(frozen=True)
-class Cargo:
+class Payload:
     """The op moves these weights, or their gradients, for this block of the model. An activation's names none.
 
     A collective's is the same on all ranks.

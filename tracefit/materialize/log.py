@@ -18,7 +18,7 @@ _clock = itertools.count()
 @dataclass(eq=False)
 class Memory:
     nbytes: int = 0
-    writes: list["Step"] = field(default_factory=list)
+    writes: list["LoggedCall"] = field(default_factory=list)
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,13 @@ class Draw:
     """Where in a generator's stream a random step stands. The stream's `first` step starts from `state`."""
 
     state: torch.Tensor
-    first: "Step"
-    after: "Step | None"
+    first: "LoggedCall"
+    after: "LoggedCall | None"
     is_default: bool  # Of torch's default generator.
 
 
 @dataclass(eq=False)
-class Step:
+class LoggedCall:
     """`function(*args, **kwargs)`, with `View`s for the meta tensors."""
 
     function: Callable[..., Any]

@@ -17,7 +17,7 @@ from torch.utils._pytree import tree_map_only
 from tracefit.compat import draws
 from tracefit.compat.functional import without_callers_hooks
 from tracefit.errors import TracefitError
-from tracefit.materialize.log import Step, seal, up_to_date, view_of
+from tracefit.materialize.log import LoggedCall, seal, up_to_date, view_of
 from tracefit.materialize.replay import Replay
 from tracefit.materialize.streams import Streams
 
@@ -197,7 +197,7 @@ class _Recording(TorchDispatchMode):
         reads = [view_of(tensor).memory for tensor in read if tensor.is_meta]
         targets = [*(view.memory for view in new if view), *(view_of(tensor).memory for tensor in written)]
         replaces = [memory for memory in targets if memory not in reads]
-        step = Step(function, _mapped(describe, args), _mapped(describe, _on_cpu(kwargs)), new, reads, replaces)
+        step = LoggedCall(function, _mapped(describe, args), _mapped(describe, _on_cpu(kwargs)), new, reads, replaces)
         if is_random:
             self._streams.enter(step, _generator_in((args, kwargs)))
         step.is_blank = getattr(function, "is_blank", False)

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tracefit.compat.functional import without_callers_hooks
 from tracefit.errors import TracefitError
-from tracefit.materialize.log import Memory, Step, View, is_stale, view_of
+from tracefit.materialize.log import LoggedCall, Memory, View, is_stale, view_of
 
 Storages = dict[Memory, torch.UntypedStorage]
 
@@ -16,9 +16,9 @@ class Replay:
     """Remembers where each draw left its generator, so that the draws before a tensor's own are made only once."""
 
     def __init__(self) -> None:
-        self._starts: dict[Step, torch.Tensor] = {}
-        self._ends: dict[Step, torch.Tensor] = {}
-        self._overrides: dict[Memory, Step] = {}
+        self._starts: dict[LoggedCall, torch.Tensor] = {}
+        self._ends: dict[LoggedCall, torch.Tensor] = {}
+        self._overrides: dict[Memory, LoggedCall] = {}
 
     def reseed(self, tensors: Iterable[torch.Tensor], seed: int) -> None:
         """As if `torch.manual_seed(seed)` had come before the first draw that leads to these tensors."""
@@ -30,9 +30,9 @@ class Replay:
         """What was computed from the finished `tensor` is computed from `load()` instead."""
         view = view_of(tensor)
         time = view.memory.writes[-1].time + 0.5 if view.memory.writes else -1
-        self._overrides[view.memory] = Step(load, (), {}, [view], [], [view.memory], time=time)
+        self._overrides[view.memory] = LoggedCall(load, (), {}, [view], [], [view.memory], time=time)
 
-    def steps_for(self, tensor: torch.Tensor) -> list[Step] | None:
+    def steps_for(self, tensor: torch.Tensor) -> list[LoggedCall] | None:
         """None if not all of them were recorded."""
         return None if is_stale(tensor) else self._history([view_of(tensor).memory], None)
 
@@ -47,10 +47,10 @@ class Replay:
         with without_callers_hooks(), torch._C.DisableTorchFunction(), torch.no_grad(), torch.random.fork_rng([]):
             return _real(view, self._run(steps, view.memory))
 
-    def state_after(self, step: Step) -> torch.Tensor:
+    def state_after(self, step: LoggedCall) -> torch.Tensor:
         """Of the generator that `step` draws from."""
-        waiting: list[Step] = []
-        earlier: Step | None = step
+        waiting: list[LoggedCall] = []
+        earlier: LoggedCall | None = step
         while earlier is not None and earlier not in self._ends:
             waiting.append(earlier)
             earlier = earlier.draw.after if earlier.draw else None
@@ -59,9 +59,9 @@ class Replay:
                 self._run([*(self._history(each.reads, each) or ()), each], None)
         return self._ends[step]
 
-    def _history(self, memories: Iterable[Memory], before: Step | None) -> list[Step] | None:
+    def _history(self, memories: Iterable[Memory], before: LoggedCall | None) -> list[LoggedCall] | None:
         """The steps, in order, that give `memories` the contents they had at `before`."""
-        steps: set[Step] = set()
+        steps: set[LoggedCall] = set()
         pending = [(memory, before) for memory in memories]
         while pending:
             memory, reader = pending.pop()
@@ -78,7 +78,7 @@ class Replay:
                 return None
         return sorted(steps, key=lambda step: step.time)
 
-    def _run(self, steps: list[Step], wanted: Memory | None) -> Storages:
+    def _run(self, steps: list[LoggedCall], wanted: Memory | None) -> Storages:
         for step in steps:  # First, so that the draws in between are made while nothing else is allocated.
             if step.draw and step not in self._starts:
                 self._starts[step] = self.state_after(step.draw.after) if step.draw.after else step.draw.state
@@ -96,11 +96,11 @@ class Replay:
         return storages
 
 
-def _views(step: Step) -> list[View]:
+def _views(step: LoggedCall) -> list[View]:
     return [leaf for leaf in tree_leaves((step.args, step.kwargs, step.results)) if isinstance(leaf, View)]
 
 
-def _execute(step: Step, storages: Storages) -> None:
+def _execute(step: LoggedCall, storages: Storages) -> None:
     args, kwargs = tree_map_only(View, lambda view: _real(view, storages), (step.args, step.kwargs))
     results = tree_leaves(step.function(*args, **kwargs))
     for view, result in zip(step.results, results, strict=False):

@@ -6,12 +6,12 @@ known to follow it, unless someone has seeded the generator in between.
 
 import torch
 
-from tracefit.materialize.log import Draw, Step
+from tracefit.materialize.log import Draw, LoggedCall
 
 _STRIDE = 211  # Any number that ordinary code is unlikely to draw.
 
 # Where the last recording left the default generator, so that the next one goes on from there.
-_latest: dict[tuple[int, bytes], Step] = {}
+_latest: dict[tuple[int, bytes], LoggedCall] = {}
 
 
 def state_of(generator: torch.Generator) -> bytes:
@@ -22,7 +22,7 @@ def _name_of(generator: torch.Generator) -> tuple[int, bytes]:
     return generator._cdata, state_of(generator)  # type: ignore[attr-defined]
 
 
-def last_draw() -> Step | None:
+def last_draw() -> LoggedCall | None:
     """The recorded draw that the default generator stands just behind."""
     return _latest.get(_name_of(torch.default_generator))
 
@@ -31,10 +31,10 @@ class Streams:
     def __init__(self) -> None:
         self._draws = dict(_latest)
 
-    def before(self, generator: torch.Generator) -> Step | None:
+    def before(self, generator: torch.Generator) -> LoggedCall | None:
         return self._draws.get(_name_of(generator))
 
-    def enter(self, step: Step, generator: torch.Generator) -> None:
+    def enter(self, step: LoggedCall, generator: torch.Generator) -> None:
         is_default = generator._cdata == torch.default_generator._cdata  # type: ignore[attr-defined]
         after = self.before(generator)
         if after is not None and after.draw is not None:

@@ -12,7 +12,7 @@ from tracefit.planner.optimizer import OptimizerCost
 
 
 @dataclass(frozen=True)
-class Resident:
+class ResidentBytes:
     """The bytes that are there before the call. `accumulating` has the inputs whose new gradient is added in place."""
 
     weights: int
@@ -26,10 +26,10 @@ class Resident:
 
 
 @dataclass(frozen=True)
-class Situation:
+class CallSizes:
     symbols: tuple[tuple[str, int], ...]
     device: torch.device
-    resident: Resident
+    resident: ResidentBytes
     sync: Sync
     profile: Device = dataclasses.field(compare=False)
 

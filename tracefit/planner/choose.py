@@ -25,7 +25,7 @@ _MOST_ATTEMPTS = 8
 
 
 @dataclass(frozen=True)
-class OtherWay:
+class OtherVariant:
     """The op runs in the way of this index, and not in its first."""
 
     op: Any
@@ -34,7 +34,7 @@ class OtherWay:
 
 @dataclass(frozen=True)
 class Solution:
-    repeated: frozenset[Hashable]  # Ops, the storages that are offloaded, and each `OtherWay`.
+    repeated: frozenset[Hashable]  # Ops, the storages that are offloaded, and each `OtherVariant`.
     cost: float
     peak: int
 
@@ -65,7 +65,7 @@ class Planner:
                 for node in (
                     *(segment.forward[op] for op in bits(pick.repeated)),
                     *(segment.storages[x] for x in pick.moved),
-                    *(OtherWay(op, way) for op, way in segment.in_each_way[pick.way].ways.items() if way),
+                    *(OtherVariant(op, way) for op, way in segment.in_each_way[pick.way].ways.items() if way),
                 )
             )
             forward, backward, rest = simulate(repeated)

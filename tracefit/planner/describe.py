@@ -11,7 +11,7 @@ from tracefit.executors.costs import scratch_bytes, time_of
 from tracefit.executors.rules.base import Fusion, Sizes, kernel_time, rules_of
 from tracefit.ir import Tag, Tensor, ops_of, storages_of
 from tracefit.planner.blocks import Blocks
-from tracefit.planner.segment import Op, Way
+from tracefit.planner.segment import Op, Variant
 from tracefit.transforms.memory.reuse import overwritable
 
 
@@ -68,10 +68,12 @@ def describe(
     return graph
 
 
-def _ways(forms: Sequence[BoundSymbol], sizes: Sizes) -> tuple[Way, ...]:
+def _ways(forms: Sequence[BoundSymbol], sizes: Sizes) -> tuple[Variant, ...]:
     seconds = [time_of(op, sizes).seconds for op in forms]
     return tuple(
-        Way(own - seconds[0], scratch_bytes(op, sizes), {each.name: sizes.bytes(each) for each in op.flat_proxy_outs})
+        Variant(
+            own - seconds[0], scratch_bytes(op, sizes), {each.name: sizes.bytes(each) for each in op.flat_proxy_outs}
+        )
         for op, own in zip(forms, seconds, strict=True)
     )
 

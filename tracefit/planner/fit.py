@@ -16,9 +16,9 @@ from tracefit.executors.rules.base import Sizes
 from tracefit.executors.unsynced import Sync
 from tracefit.ir import Region, Tag, is_view, ops_of, tag_of
 from tracefit.planner.blocks import Blocks
-from tracefit.planner.call import Situation
+from tracefit.planner.call import CallSizes
 from tracefit.planner.cheap import cheap_values
-from tracefit.planner.choose import OtherWay, Peaks, Planner
+from tracefit.planner.choose import OtherVariant, Peaks, Planner
 from tracefit.planner.describe import describe, price_offloads
 from tracefit.planner.gathers import GatherSchedule
 from tracefit.planner.refusal import NoPlan, refusal
@@ -28,7 +28,7 @@ from tracefit.transforms.chunks import chunked, loss_name
 from tracefit.transforms.lower import Joint, Lowered, lower
 from tracefit.transforms.plan import InFlight, Plan
 
-_MOST_PROGRAMS, _MOST_SITUATIONS = 16, 4096
+_MOST_PROGRAMS, _MOST_CALLS = 16, 4096
 _WASTEFUL = 0.85  # A plan that recomputes is made anew for a call that would use less of the budget than this.
 _OTHER_OUTPUTS = (
     "Fit has planned for a backward pass from the model's loss, and one from these outputs would exceed the budget. "
@@ -66,8 +66,8 @@ class Fitter:
     def __init__(self, joint: Joint, budget: int, compiles: bool) -> None:
         self._joint, self._budget, self._compiles, self._fuser = joint, budget, compiles, joint.context.fuser
         self._planner = Planner()
-        self._chosen: dict[Situation, tuple[_Saving, int]] = {}
-        self._checked: dict[tuple[Situation, int], Plan] = {}
+        self._chosen: dict[CallSizes, tuple[_Saving, int]] = {}
+        self._checked: dict[tuple[CallSizes, int], Plan] = {}
         self._recent: deque[Lowered] = deque(maxlen=_MOST_PROGRAMS)  # Held, so that they are not lowered again.
         self._blocks = Blocks(ops_of(joint.trace), joint.weights)
         self._plain = joint.unplanned()
@@ -83,36 +83,34 @@ class Fitter:
         self._fixed |= dict.fromkeys(self._cheap, True)
         self._fused: dict[str, bool] | None = None
 
-    def highest_level(self, situation: Situation) -> int | NoPlan:
-        if situation not in self._chosen:
-            if len(self._chosen) >= _MOST_SITUATIONS:
+    def highest_level(self, call: CallSizes) -> int | NoPlan:
+        if call not in self._chosen:
+            if len(self._chosen) >= _MOST_CALLS:
                 self._chosen.clear()
                 self._checked.clear()
-            saving, level, timeline = self._choose(situation)
+            saving, level, timeline = self._choose(call)
             while self._has_grown(timeline):
-                saving, level, timeline = self._choose(situation)
+                saving, level, timeline = self._choose(call)
             if timeline.need > self._budget:
-                return refusal(timeline, situation, self._budget)
+                return refusal(timeline, call, self._budget)
             self._hold(timeline.lowered)
-            self._chosen[situation] = saving, level
-        return self._chosen[situation][1]
+            self._chosen[call] = saving, level
+        return self._chosen[call][1]
 
-    def plan(self, situation: Situation, level: int) -> Plan:
-        if (situation, level) not in self._checked:
-            lowered = self._hold(self._lowered(situation, self._chosen[situation][0], level))
-            self.check(lowered, situation)
-            self._checked[situation, level] = lowered.plan
-        return self._checked[situation, level]
+    def plan(self, call: CallSizes, level: int) -> Plan:
+        if (call, level) not in self._checked:
+            lowered = self._hold(self._lowered(call, self._chosen[call][0], level))
+            self.check(lowered, call)
+            self._checked[call, level] = lowered.plan
+        return self._checked[call, level]
 
-    def check(
-        self, lowered: Lowered, situation: Situation, present: int | None = None, sync: Sync | None = None
-    ) -> None:
-        planned, situation = situation.sync, dataclasses.replace(situation, sync=sync or situation.sync)
-        timeline = Timeline(lowered, situation, present)
-        if (Timeline(lowered, situation, present) if self._has_grown(timeline) else timeline).need > self._budget:
+    def check(self, lowered: Lowered, call: CallSizes, present: int | None = None, sync: Sync | None = None) -> None:
+        planned, call = call.sync, dataclasses.replace(call, sync=sync or call.sync)
+        timeline = Timeline(lowered, call, present)
+        if (Timeline(lowered, call, present) if self._has_grown(timeline) else timeline).need > self._budget:
             # A larger budget buys a plan that saves more, so only what the largest plan needs is sure to be enough.
-            largest = Timeline(self._lowered(situation, _NONE, -1), situation, present)
-            reason = _OTHER_OUTPUTS if situation.sync is planned else _OTHER_SYNC
+            largest = Timeline(self._lowered(call, _NONE, -1), call, present)
+            reason = _OTHER_OUTPUTS if call.sync is planned else _OTHER_SYNC
             raise TracefitError(f'{reason}, or try Fit("{enough_for(largest.need)}").')
 
     def _has_grown(self, timeline: Timeline) -> bool:
@@ -124,9 +122,9 @@ class Fitter:
             self._recent.append(lowered)
         return lowered
 
-    def _lowered(self, situation: Situation, saving: _Saving, level: int) -> Lowered:
+    def _lowered(self, call: CallSizes, saving: _Saving, level: int) -> Lowered:
         (in_flight, kept), by_segment = self._levels[level], list(self._gathers.by_segment.values())
-        sizes, gathered = situation.sizes(), self._gathers.vectors.union(*by_segment[:kept])
+        sizes, gathered = call.sizes(), self._gathers.vectors.union(*by_segment[:kept])
         fastest = {name: next(iter(forms)) for name, forms in self._loss_forms(sizes).items()}
         plan = dataclasses.replace(
             self._joint.plan(sizes, saving.recomputed | self._cheap, saving.offloaded, gathered, in_flight),
@@ -145,33 +143,33 @@ class Fitter:
             found[loss_name(op)] = dict(sorted(forms, key=lambda each: time_of(each[1], sizes).seconds))
         return found
 
-    def _choose(self, situation: Situation) -> tuple[_Saving, int, Timeline]:
+    def _choose(self, call: CallSizes) -> tuple[_Saving, int, Timeline]:
         """The fastest that fits, with its level, or else the smallest."""
 
         @functools.cache
         def timeline(saving: _Saving, level: int) -> Timeline:
-            lowered = self._lowered(situation, saving, level)
-            return Timeline(self._hold(lowered) if saving == _NONE else lowered, situation)
+            lowered = self._lowered(call, saving, level)
+            return Timeline(self._hold(lowered) if saving == _NONE else lowered, call)
 
         lowest = int(self._joint.is_sharded or bool(self._joint.context.places))
         earlier = dict.fromkeys([_NONE, *(saving for saving, _ in list(self._chosen.values())[-_MOST_PROGRAMS:])])
         for saving in sorted(earlier, key=lambda each: sum(map(len, each))):
             if (0 if saving == _NONE else _WASTEFUL * self._budget) <= timeline(saving, lowest).need <= self._budget:
-                return saving, (level := self._raised(situation, saving, lowest, timeline)), timeline(saving, level)
+                return saving, (level := self._raised(call, saving, lowest, timeline)), timeline(saving, level)
         fitting = []
         for level in range(lowest, -1, -1):
-            saving = self._plan(situation, level, timeline)
+            saving = self._plan(call, level, timeline)
             if timeline(saving, level).need <= self._budget:
                 fitting.append((saving, level))
                 if self._joint.must_move:  # Otherwise the room for copies in flight may be better spent.
                     break
         if fitting:
             saving, level = min(fitting, key=lambda each: timeline(*each).extra_seconds())
-            level = self._raised(situation, saving, level, timeline)
+            level = self._raised(call, saving, level, timeline)
         return saving, level, timeline(saving, level)
 
-    def _plan(self, situation: Situation, level: int, timeline: Timelines) -> _Saving:
-        (forward, backward), joint, sizes = self._plain, self._joint, situation.sizes()
+    def _plan(self, call: CallSizes, level: int, timeline: Timelines) -> _Saving:
+        (forward, backward), joint, sizes = self._plain, self._joint, call.sizes()
         if backward is None:
             return _NONE
         if self._fused is None:
@@ -185,8 +183,8 @@ class Fitter:
 
         def saving(chosen: frozenset[Any]) -> _Saving:
             """Ops stand for their results, unless another segment reads those or they are recomputed anyway."""
-            ways = {(x.op[0], [*forms[x.op[0]]][x.index]) for x in chosen if isinstance(x, OtherWay)}
-            nodes = [each for each in chosen if not isinstance(each, OtherWay)]
+            ways = {(x.op[0], [*forms[x.op[0]]][x.index]) for x in chosen if isinstance(x, OtherVariant)}
+            nodes = [each for each in chosen if not isinstance(each, OtherVariant)]
             recomputed = frozenset(
                 name
                 for node in filter(ops.__getitem__, nodes)
@@ -208,10 +206,10 @@ class Fitter:
 
         return saving(self._planner.plan(graph, self._budget, simulate).repeated)
 
-    def _raised(self, situation: Situation, saving: _Saving, level: int, timeline: Timelines) -> int:
+    def _raised(self, call: CallSizes, saving: _Saving, level: int, timeline: Timelines) -> int:
         if level == 0:
             return 0
-        sizes, weights = situation.sizes(), self._joint.weights
+        sizes, weights = call.sizes(), self._joint.weights
         extras = [max(map(sizes.bytes, weights.values()), default=0)]
         extras += (sum(sizes.bytes(weights[name]) for name in names) for names in self._gathers.by_segment.values())
         spare = self._budget - timeline(saving, level).need

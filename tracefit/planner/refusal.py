@@ -6,7 +6,7 @@ import torch
 
 from tracefit.executors.rules.base import kind_of
 from tracefit.executors.unsynced import Sync
-from tracefit.planner.call import Situation
+from tracefit.planner.call import CallSizes
 from tracefit.planner.simulate import Timeline
 from tracefit.transforms.budget import enough_for, format_bytes
 
@@ -18,12 +18,12 @@ class NoPlan(NamedTuple):
     notes: tuple[str, ...] = ()
 
 
-def refusal(smallest: Timeline, situation: Situation, budget: int) -> NoPlan:
+def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
     need, held = smallest.need, smallest.held_output_bytes
     outputs = f" Outputs other than the loss add {format_bytes(held)}." if 100 * held > need else ""
     if has_cache := 100 * (cache := smallest.held_bytes(smallest.lowered.joint.cached_outputs)) > need:
         outputs += f" The cache of keys and values that it returns takes {format_bytes(cache)}."
-    if others := situation.resident.others:
+    if others := call.resident.others:
         outputs += f" Other tensors on the device take about {format_bytes(others)}."
     has_logits = any(kind_of(op) is torch.ops.aten.nll_loss_forward for op in smallest.forward_ops)
     is_new = smallest.lowered.joint.movable.spare is None and bool(smallest.backward_ops)
@@ -34,9 +34,9 @@ def refusal(smallest: Timeline, situation: Situation, budget: int) -> NoPlan:
         *["offload_to="] * is_new,
         "or a smaller batch",
     ]
-    if situation.sync is not Sync.REDUCE:
+    if call.sync is not Sync.REDUCE:
         note = "Under no_sync(), each rank keeps whole gradients. Without it, they accumulate in their shards."
-    elif present := situation.resident.gradients:
+    elif present := call.resident.gradients:
         note = f"That counts {format_bytes(present)} of earlier gradients. If they are not meant to accumulate, "
         note += "call zero_grad() before the forward pass."
     else:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import networkx as nx
 
 
-class Way(NamedTuple):
+class Variant(NamedTuple):
     """One way to run an op: what it costs more than the first, its scratch, and the bytes of its results."""
 
     cost: float
@@ -28,7 +28,7 @@ class Op:
     scratch: int = 0  # Bytes that it needs only while it runs.
     overwrites: tuple[Hashable, ...] = ()  # Inputs that can hold its result, if nothing reads them later.
     recomputed: bool | None = None  # None leaves the choice to the planner.
-    ways: tuple[Way, ...] = ()  # If it has several. The ops of one segment all take the way of the same index.
+    ways: tuple[Variant, ...] = ()  # If it has several. The ops of one segment all take the way of the same index.
 
 
 class Outcome(NamedTuple):
@@ -43,7 +43,7 @@ class Outcome(NamedTuple):
     way: int = 0
 
 
-class _Step(NamedTuple):
+class _Access(NamedTuple):
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     scratch: int
@@ -74,9 +74,9 @@ class Segment:
         def numbered(storages: Iterable[Hashable]) -> tuple[int, ...]:
             return tuple(number.setdefault(storage, len(number)) for storage in storages)
 
-        def step(node: Hashable) -> _Step:
+        def step(node: Hashable) -> _Access:
             scratch, overwrites = ways.get(node, ops[node]).scratch, ops[node].overwrites
-            return _Step(numbered(graph.pred[node]), numbered(graph.succ[node]), scratch, numbered(overwrites))
+            return _Access(numbered(graph.pred[node]), numbered(graph.succ[node]), scratch, numbered(overwrites))
 
         self._forward = tuple(map(step, self.forward))
         forward_count = len(number)
@@ -121,7 +121,7 @@ class Segment:
     def evaluate(self, keep: int, moved: tuple[int, ...] = ()) -> Outcome:
         """If the ops in the mask `keep` are saved, and any other runs again just before backward first needs it."""
         keep &= self.free
-        steps: list[_Step] = []
+        steps: list[_Access] = []
         repeated = kept = 0
         for op, needs in zip(self._backward, self._backward_needs, strict=True):
             batch = 0
@@ -149,7 +149,7 @@ class Segment:
             cost + self._way_cost, saved, forward_peak, backward_peak, repeated, kept, moved, movable, self._way
         )
 
-    def _peak(self, steps: Sequence[_Step], live: set[int]) -> int:
+    def _peak(self, steps: Sequence[_Access], live: set[int]) -> int:
         """Walks back from what is `live` after the steps, and leaves in it what is live before them."""
         sizes = self._bytes
         peak = total = sum(sizes[each] for each in live)
@@ -172,10 +172,10 @@ class Segment:
         return peak
 
 
-def _with_reloads(steps: Iterable[_Step], away: set[int]) -> Iterator[_Step]:
+def _with_reloads(steps: Iterable[_Access], away: set[int]) -> Iterator[_Access]:
     for step in steps:
         if back := away.intersection(step.inputs):
-            yield _Step((), tuple(back), 0, ())
+            yield _Access((), tuple(back), 0, ())
         away.difference_update(step.inputs, step.outputs)
         yield step
 

@@ -15,10 +15,10 @@ from tracefit.executors import gradients, unsynced
 from tracefit.executors.codegen import take
 from tracefit.executors.costs import computes, copy_seconds, scratch_bytes, time_of
 from tracefit.executors.offload import ops as copies
-from tracefit.executors.offload.tier import Place
+from tracefit.executors.offload.tier import TierName
 from tracefit.executors.rules.base import kernel_time, rules_of
 from tracefit.ir import Region, Tag, Tensor, ops_of, origin_of, proxies_in, results_of, tag_of
-from tracefit.planner.call import Situation
+from tracefit.planner.call import CallSizes
 from tracefit.transforms.budget import unit_for
 from tracefit.transforms.lower import Lowered
 
@@ -51,22 +51,22 @@ class Storage:
 class Timeline:
     """`live` has the bytes at each op of forward and then of backward, and last at the optimizer's step."""
 
-    def __init__(self, lowered: Lowered, situation: Situation, present: int | None = None) -> None:
+    def __init__(self, lowered: Lowered, call: CallSizes, present: int | None = None) -> None:
         present, forward = lowered.joint.likely if present is None else present, lowered.forward[-1]
-        backward = lowered.backward(present, situation.sync)[-1] if present else None
+        backward = lowered.backward(present, call.sync)[-1] if present else None
         self.lowered, self.forward_ops, self.backward_ops = (
             lowered,
             ops_of(forward),
             ops_of(backward) if backward else [],
         )
-        self.sizes = sizes = situation.sizes()
-        self._resident = resident = situation.resident
+        self.sizes = sizes = call.sizes()
+        self._resident = resident = call.resident
         self.storages: list[Storage] = []
         self._of: dict[str, Storage | None] = {}
         self._lent: dict[str, list[Storage | None]] = {}
         self._away: dict[str, int] = {}  # The bytes that each ticket stands for.
         self.moved: dict[int, int] = {}  # By the time of an asynchronous op: the larger of its input and its result.
-        self.offloaded: list[tuple[Place, int]] = []
+        self.offloaded: list[tuple[TierName, int]] = []
         count = len(self.forward_ops)
         end = count + len(self.backward_ops)
         self._unsynced = {index: self._add(size, Kind.GRADIENTS, 0, end) for index, size in resident.unsynced}

@@ -31,7 +31,7 @@ from tracefit.report.simulated import CPU, GpuKernels, SimulatedTiers, move_to
 from tracefit.runtime.compiler import Compiler, Entry
 from tracefit.runtime.extensions import Extensions, fusion_for
 from tracefit.runtime.setup import check_model
-from tracefit.runtime.weights import Policy
+from tracefit.runtime.weights import WeightPolicy
 from tracefit.transforms.budget import format_bytes
 from tracefit.transforms.requests import FSDP, Fit, Materialize, Request, TensorParallel, budget_of, first_of
 
@@ -98,10 +98,10 @@ def dry_run(
             captured = capture(roots, {}, dataclasses.replace(compiler.options, dry_run_on=CPU))
         move_to(captured, target)
         entry = Entry(compiler, model, name, Unsynced(), captured)
-        situation = entry.census.situation(captured.state.tensors, entry.step.symbols(captured.state), Sync.REDUCE)
-        if isinstance(level := entry.highest_level(situation), NoPlan):
+        call = entry.counter.count(captured.state.tensors, entry.step.symbols(captured.state), Sync.REDUCE)
+        if isinstance(level := entry.highest_level(call), NoPlan):
             return level._replace(notes=(*notes, *kernels.notes))
-        facts = Facts(entry.run(situation, level), device)
+        facts = Facts(entry.run(call, level), device)
         return Report(facts, [*notes, *kernels.notes, *_overflow(facts.timeline.peak, device, ranks)])
 
 
@@ -177,7 +177,7 @@ def _without_weights(model: nn.Module) -> nn.Module:
 
 def _laid_out(
     model: nn.Module, inputs: Inputs, transforms: Sequence[Request], axes: Mapping[str, int], device: torch.device
-) -> Policy:
+) -> WeightPolicy:
     """Lays out the weights of `model`."""
     has_example = hasattr(model, "dummy_inputs")
     transforms = [
@@ -187,7 +187,7 @@ def _laid_out(
         for each in transforms
     ]
     layout = Layout(Ranks(), SimulatedMesh(device.type, axes) if axes else None)
-    policy = Policy(model, transforms, layout, SimulatedTiers(model, transforms, device), CPU)
+    policy = WeightPolicy(model, transforms, layout, SimulatedTiers(model, transforms, device), CPU)
     for slot in slots_of(model) if axes else ():
         if slot.is_parameter:
             slot.replace(slot.as_parameter(cut(slot.tensor.detach(), slot.box(policy.layout)), policy.layout))

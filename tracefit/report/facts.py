@@ -10,7 +10,7 @@ from tracefit.capture.origins import Line
 from tracefit.executors.collectives import is_collective
 from tracefit.executors.rules.base import rules_of
 from tracefit.executors.rules.device import Device
-from tracefit.ir import Cargo, origin_of, tag_of, unfused
+from tracefit.ir import Payload, origin_of, tag_of, unfused
 from tracefit.planner.simulate import Storage, Timeline
 from tracefit.report.diffs import Change, changes_in
 from tracefit.report.modules import ModuleRow, module_rows
@@ -42,12 +42,10 @@ class Facts:
     """`device` is given for a dry run."""
 
     def __init__(self, run: Run, device: Device | None = None) -> None:
-        run = dataclasses.replace(
-            run, situation=dataclasses.replace(run.situation, sync=run.sync or run.situation.sync)
-        )
+        run = dataclasses.replace(run, call=dataclasses.replace(run.call, sync=run.sync or run.call.sync))
         self.run, self.device, self.budget = run, device, run.entry.compiler.budget
         self.name = run.program.name.partition(" number ")[0]
-        self.timeline = Timeline(run.program.lowered, run.situation, run.present)
+        self.timeline = Timeline(run.program.lowered, run.call, run.present)
         self.plan = run.program.lowered.plan
         self._ops = [*self.timeline.forward_ops, *self.timeline.backward_ops]
 
@@ -96,7 +94,7 @@ class Facts:
     @functools.cached_property
     def changes(self) -> list[Change]:
         run = self.run
-        backward = run.program.backward(run.situation.sync, run.present).traces if self.timeline.backward_ops else []
+        backward = run.program.backward(run.call.sync, run.present).traces if self.timeline.backward_ops else []
         return changes_in(run.program.forward.traces, backward)
 
     def estimated_seconds(self) -> dict[str, float]:
@@ -109,7 +107,7 @@ class Facts:
             if is_collective(op := self._ops[time]):
                 sent = size * (1 - 1 / op.args[-1].size) * rules_of(op).trips
                 seconds = sent / timeline.sizes.profile.network_bandwidth
-                beside, awaited = (beside + seconds, awaited) if tag_of(op, Cargo) else (beside, awaited + seconds)
+                beside, awaited = (beside + seconds, awaited) if tag_of(op, Payload) else (beside, awaited + seconds)
         computing, end = timeline.seconds()
         parts = computing + awaited, beside, timeline.copy_seconds()
         passes = max(parts) if self.plan.collective_window or self.plan.copy_window else sum(parts)

@@ -76,7 +76,7 @@ def _why_saved(run: Run) -> str:
 def gathered(timeline: Timeline) -> tuple[set[str], set[str]]:
     """The weights that are gathered in the forward pass, and in the backward pass."""
     forward, backward = (
-        {name for _, cargo in weight_gathers(ops) for name in cargo.weights}
+        {name for _, payload in weight_gathers(ops) for name in payload.weights}
         for ops in (timeline.forward_ops, timeline.backward_ops)
     )
     return forward, backward

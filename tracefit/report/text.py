@@ -59,7 +59,7 @@ def _describe_loss(op: BoundSymbol, sizes: Sizes) -> str:
 
 
 def _describe_time(facts: Facts) -> Iterator[str]:
-    device = facts.run.situation.device
+    device = facts.run.call.device
     if facts.device is not None:
         times, name = facts.estimated_seconds(), printable(facts.device.name)
         parts = " and ".join(f"{times[what]:.3g} s of {what}" for what in ("computing", "sending") if times[what])

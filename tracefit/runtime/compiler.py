@@ -10,16 +10,16 @@ from tracefit.capture.joint import Capture
 from tracefit.capture.tracing import Options
 from tracefit.executors.rules.device import Device
 from tracefit.executors.unsynced import STORE, Sync, Unsynced
-from tracefit.planner.call import Situation
+from tracefit.planner.call import CallSizes
 from tracefit.planner.fit import Fitter
 from tracefit.planner.optimizer import MakeOptimizer
 from tracefit.planner.refusal import NoPlan
 from tracefit.runtime.extensions import Extensions
 from tracefit.runtime.program import Program
-from tracefit.runtime.resident import Census
+from tracefit.runtime.resident import ResidentCounter
 from tracefit.runtime.step import Step
-from tracefit.runtime.tensor_axis import Axis
-from tracefit.runtime.weights import Policy
+from tracefit.runtime.tensor_axis import TensorAxis
+from tracefit.runtime.weights import WeightPolicy
 from tracefit.transforms.lower import Joint, lower
 from tracefit.transforms.passes import Context
 from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Request, first_of
@@ -33,13 +33,13 @@ class Compiler:
 
     def __init__(
         self,
-        policy: Policy,
+        policy: WeightPolicy,
         requests: Sequence[Request],
         extensions: Extensions,
         budget: int | None,
         profile: Device | None = None,
     ) -> None:
-        self.policy, self.axis, self.extensions = policy, Axis(policy.placed, policy.layout), extensions
+        self.policy, self.axis, self.extensions = policy, TensorAxis(policy.placed, policy.layout), extensions
         fit, tiers = first_of(requests, Fit), policy.tiers
         self.budget, self.profile = budget, profile
         self.unit = -(-budget // _STEPS) if budget and fit and fit.budget is None and profile is None else None
@@ -59,7 +59,7 @@ class Run:
 
     entry: "Entry"
     program: Program
-    situation: Situation
+    call: CallSizes
     present: int | None = None
     sync: Sync | None = None
 
@@ -74,7 +74,9 @@ class Entry:
         pairs = zip(captured.inputs, captured.positions(), strict=True)
         # The paths and positions of tensors that no rank has sent to the rest.
         self.unregistered = [(x.path, at) for x, at in pairs if x.path.startswith("self.") and id(x.real) not in known]
-        self.census = Census(model, captured, compiler.optimizer, tiers, unsynced, compiler.profile, compiler.unit)
+        self.counter = ResidentCounter(
+            model, captured, compiler.optimizer, tiers, unsynced, compiler.profile, compiler.unit
+        )
         context = Context(
             axis.splits_of(captured, model),
             policy.sharding_of(captured, model),
@@ -85,16 +87,16 @@ class Entry:
         joint = Joint(captured, context, extensions.fuses_loss, policy.rematerialized, tiers.routes, tiers.spare)
         self.step = Step(captured, axis.wrappers(captured.trace, joint.trace))
         self.fitter = None if compiler.budget is None else Fitter(joint, compiler.budget, compiler.profile is None)
-        self._asked_for = functools.lru_cache(_MOST_SIZES)(lambda situation: joint.plan(situation.sizes()))
+        self._asked_for = functools.lru_cache(_MOST_SIZES)(lambda call: joint.plan(call.sizes()))
         bindings, ranks = {**compiler.channels, STORE.name: unsynced}, policy.layout.ranks
         self._program = functools.lru_cache(_MOST_PROGRAMS)(
             lambda plan: Program(name, lower(joint, plan), ranks, extensions, bindings)
         )
 
-    def highest_level(self, situation: Situation) -> int | NoPlan:
+    def highest_level(self, call: CallSizes) -> int | NoPlan:
         """That of `Fitter`, on which the ranks must agree."""
-        return 0 if self.fitter is None else self.fitter.highest_level(situation)
+        return 0 if self.fitter is None else self.fitter.highest_level(call)
 
-    def run(self, situation: Situation, level: int) -> Run:
-        plan = self._asked_for(situation) if self.fitter is None else self.fitter.plan(situation, level)
-        return Run(self, self._program(plan), situation)
+    def run(self, call: CallSizes, level: int) -> Run:
+        plan = self._asked_for(call) if self.fitter is None else self.fitter.plan(call, level)
+        return Run(self, self._program(plan), call)

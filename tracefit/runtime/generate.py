@@ -14,13 +14,13 @@ from torch import nn
 from tracefit.compat import dtensor, generation
 from tracefit.ir import Random
 from tracefit.mesh.ranks import Claim, Ranks
-from tracefit.runtime.tensor_axis import Axis
+from tracefit.runtime.tensor_axis import TensorAxis
 
 _ADVICE = "Every rank must call generate, with the same options."
 Call = Callable[[str, tuple[Any, ...], dict[str, Any]], Any]  # Of the submodule with that name, through a trace.
 
 
-def generate(model: Any, call: Call, axis: Axis, device: torch.device | None, args: Any, kwargs: Any) -> Any:
+def generate(model: Any, call: Call, axis: TensorAxis, device: torch.device | None, args: Any, kwargs: Any) -> Any:
     """`device` is where offloaded weights are used."""
     ranks, group = axis.layout.ranks, axis.layout.data_group
     with ranks.together(_ADVICE) as vote:

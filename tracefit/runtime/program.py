@@ -9,7 +9,7 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors import unsynced
 from tracefit.executors.collectives import is_collective
-from tracefit.ir import Cargo, Random, ops_of, origin_of, results_of, tag_of
+from tracefit.ir import Payload, Random, ops_of, origin_of, results_of, tag_of
 from tracefit.ir.free import del_last_used
 from tracefit.ir.verify import verify, verify_all, verify_effects
 from tracefit.mesh.ranks import Claim, Ranks
@@ -64,14 +64,14 @@ class Program:
         last, ops = traces[-1], ops_of(traces[-1])
         self._extensions.finish(traces)
         collectives = (
-            f"{op.sym.name} for {', '.join(cargo.weights)}"
+            f"{op.sym.name} for {', '.join(payload.weights)}"
             for op in ops
-            if (cargo := tag_of(op, Cargo)) and (is_collective(op) or op.sym is unsynced.keep.symbol)
+            if (payload := tag_of(op, Payload)) and (is_collective(op) or op.sym is unsynced.keep.symbol)
         )
         others = (
             f"{op.sym.name} in {origin_of(op).module or 'the model'}"
             for op in ops
-            if is_collective(op) and not tag_of(op, Cargo)
+            if is_collective(op) and not tag_of(op, Payload)
         )
         draws = tuple(dict.fromkeys(filter(None, (tag_of(op, Random) for op in ops))))
         claim = Claim([what], data=collectives, tensor=[*others, f"draws from {len(draws)} generators"])

@@ -12,7 +12,7 @@ from tracefit.compat import dtensor
 from tracefit.executors.gradients import can_add_in_place
 from tracefit.executors.rules.device import Device, profile_of
 from tracefit.executors.unsynced import Sync, Unsynced
-from tracefit.planner.call import Resident, Situation
+from tracefit.planner.call import CallSizes, ResidentBytes
 from tracefit.planner.optimizer import MakeOptimizer, OptimizerCost, optimizer_cost
 from tracefit.runtime.tiers import Tiers
 from tracefit.state.signature import gaps
@@ -24,7 +24,7 @@ def optimizer_for(make: MakeOptimizer, parameters: Sequence[torch.Tensor], devic
     return optimizer_cost(make, tuple((each.numel(), each.dim(), each.dtype) for each in shards), device.type)
 
 
-class Census:
+class ResidentCounter:
     """Counts what is there before a call. Calls that share a trace have the same weights at the same positions.
 
     With a `unit`, it also counts all other tensors on the GPU, in such steps that calls can share a plan.
@@ -59,12 +59,12 @@ class Census:
         stepped = [each for each in stepped if tiers.device_of(each).type == self._device.type]
         self._step = None if optimizer is None else optimizer_for(optimizer, stepped, self._device)
 
-    def situation(self, tensors: Sequence[torch.Tensor], symbols: Mapping[str, int], sync: Sync) -> Situation:
+    def count(self, tensors: Sequence[torch.Tensor], symbols: Mapping[str, int], sync: Sync) -> CallSizes:
         """`tensors` are all that the call can reach."""
         size, inputs = self._size, [tensors[at] for at in self._inputs]
         gradients = [each for at in self._trained if (each := tensors[at].grad) is not None]
         weights = sum(size(tensors[at]) for at in self._parameters) if self._tiers.of_parameter else self._weights
-        resident = Resident(
+        resident = ResidentBytes(
             weights=weights + sum(size(tensors[at]) for at in self._buffers),
             inputs=sum(size(tensors[at]) * (2 if gaps(tensors[at]) else 1) for at in self._given),
             gradients=sum(map(size, gradients)),
@@ -83,7 +83,7 @@ class Census:
             rest = torch.cuda.memory_allocated(self._device) - resident.weights - resident.gradients - resident.inputs
             rest -= resident.optimizer_state * (rest >= 0.99 * resident.optimizer_state)  # If it has been made yet.
             resident = dataclasses.replace(resident, others=max(1, -(-rest // self._unit)) * self._unit)
-        return Situation(tuple(symbols.items()), self._device, resident, sync, self.profile)
+        return CallSizes(tuple(symbols.items()), self._device, resident, sync, self.profile)
 
     def _size(self, tensor: torch.Tensor | None) -> int:
         if tensor is None or self._tiers.device_of(tensor).type != self._device.type:

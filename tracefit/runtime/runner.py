@@ -52,9 +52,7 @@ class Runner:
             state, run = self._prepare(submodule, args, kwargs, waiting)
             self.last, step, forward, stats = run, run.entry.step, run.program.forward, self._stats
             stats.last_traces, stats.last_computation = forward.traces, forward.function
-            stats.last_backward_traces = (
-                run.program.backward(run.situation.sync).traces if step.is_differentiable else []
-            )
+            stats.last_backward_traces = run.program.backward(run.call.sync).traces if step.is_differentiable else []
         self.axis.share_generators(forward.draws)
         return step(state, forward.function, functools.partial(self._backward, run))
 
@@ -78,19 +76,19 @@ class Runner:
             entry, state = found
             step = entry.step
             step.check(state)
-            situation = entry.census.situation(state.tensors, step.symbols(state), self._sync(step.tensors(state)))
+            call = entry.counter.count(state.tensors, step.symbols(state), self._sync(step.tensors(state)))
             tensors = [*step.arguments(state), *((path, state.tensors[at]) for path, at in entry.unregistered)]
             batch = [*self.axis.describe(tensors, (args, kwargs)), *entry.constants]
             if entry.fitter is None:
-                run = entry.run(situation, 0)
+                run = entry.run(call, 0)
                 vote.claim = run.program.forward.claim.extended(tensor=batch)
                 return state, run
-            vote.claim, level = Claim(tensor=batch), entry.highest_level(situation)
+            vote.claim, level = Claim(tensor=batch), entry.highest_level(call)
         agreed = ranks.least(-1 if isinstance(level, NoPlan) else level)
         if agreed < 0:  # The budget to suggest is that of the rank that needs most.
             raise TracefitError(max(each for each in ranks.from_all(level) if isinstance(each, NoPlan)).message)
         with ranks.together(_ADVICE) as vote:
-            run = entry.run(situation, agreed)
+            run = entry.run(call, agreed)
             vote.claim = run.program.forward.claim
         return state, run
 
@@ -106,8 +104,8 @@ class Runner:
         with self._ranks.together(_ADVICE) as vote:
             check()
             backward = run.program.backward(sync, present)
-            if fitter is not None and backward is not run.program.backward(run.situation.sync):
-                fitter.check(run.program.lowered, run.situation, present, sync)
+            if fitter is not None and backward is not run.program.backward(run.call.sync):
+                fitter.check(run.program.lowered, run.call, present, sync)
             merged = (inputs[index] for index in backward.differentiated if sync is Sync.MERGE)
             left = {} if sync is Sync.KEEP else self._unsynced_apart_from(merged)
             incoming = ((at, x) for at, x in enumerate(args[1]) if x is not None and at not in run.entry.step.wrappers)

@@ -28,7 +28,7 @@ from tracefit.runtime.extensions import extensions_of, refuse_missing_executor
 from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.tiers import Tiers
-from tracefit.runtime.weights import Policy
+from tracefit.runtime.weights import WeightPolicy
 from tracefit.transforms.requests import FSDP, Fit, Materialize, Offload, Request, TensorParallel, budget_of, first_of
 
 
@@ -76,7 +76,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
                 optimizer_for(fit.optimizer, [each for each in model.parameters() if each.requires_grad][:1], device)
         tiers = Tiers(model, transforms, device)
         slots = slots_of(model) if materialize or layout.mesh or tiers.of_parameter else []
-        policy = Policy(model, transforms, layout, tiers, device)
+        policy = WeightPolicy(model, transforms, layout, tiers, device)
         source = Source(model, slots, layout := policy.layout)
         if materialize is not None:
             source.plan(materialize.checkpoint, tuple(materialize.allow_missing), materialize.seed)

@@ -28,7 +28,7 @@ _EXACT_BYTES, _ROW = 2**20, 2**10
 Wrappers = dict[int, Callable[[torch.Tensor], torch.Tensor]]
 
 
-class Axis:
+class TensorAxis:
     """The ranks that split each layer, and how each weight is cut among them."""
 
     def __init__(self, plan: Mapping[str, Placed], layout: Layout) -> None:

@@ -25,7 +25,7 @@ from tracefit.transforms.sharding.custom import Float8Gather
 from tracefit.transforms.sharding.sharding import Groups, Held, Sharding
 
 
-class Policy:
+class WeightPolicy:
     """The set-up of a model, real or simulated, before any weight is touched. It holds no tensor.
 
     Making one checks the requests against the model, and tries out the custom gather on all that it chooses.

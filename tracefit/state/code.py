@@ -46,7 +46,7 @@ def is_users_module(name: str) -> bool:
 
 
 @dataclass(frozen=True)
-class Names:
+class Mentions:
     """What a piece of code, with the functions inside it, refers to by name."""
 
     globals: tuple[str, ...]
@@ -81,10 +81,10 @@ def _named_ops(code: CodeType) -> Iterator[tuple[str, str]]:
 
 
 @functools.lru_cache(maxsize=1 << 16)
-def names_in(code: CodeType) -> Names:
+def names_in(code: CodeType) -> Mentions:
     codes = list(_with_inner(code))
     ops = dict.fromkeys(op for each in codes for op in _named_ops(each))
-    return Names(
+    return Mentions(
         tuple(name for op, name in ops if op != "IMPORT_NAME"),
         tuple(name for each in codes for name in each.co_names),
         tuple(name for op, name in ops if op == "IMPORT_NAME"),

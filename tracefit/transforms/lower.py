@@ -8,10 +8,10 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.capture.joint import Capture
 from tracefit.executors.loss import Chunking
-from tracefit.executors.offload.tier import Place
+from tracefit.executors.offload.tier import TierName
 from tracefit.executors.rules.base import Sizes
 from tracefit.executors.unsynced import Sync
-from tracefit.ir import Reach, ops_of, results_of, tag_of
+from tracefit.ir import GradientOf, ops_of, results_of, tag_of
 from tracefit.ir.verify import verify_all
 from tracefit.transforms.chunks import is_loss, loss_name
 from tracefit.transforms.memory.offload import Movable, Route
@@ -31,7 +31,7 @@ class Joint:
         fuses_loss: bool,
         rematerialized: Sequence[Rematerialized],
         routes: Sequence[Route],
-        spare: Place | None,
+        spare: TierName | None,
     ) -> None:
         self.context, self.fuses_loss, self.cached_outputs = context, fuses_loss, captured.cached_outputs
         verify_all(own := run_passes(Stage.CAPTURED, captured.trace, context))
@@ -51,7 +51,7 @@ class Joint:
         differentiable = sorted(output.index for output in captured.differentiable_outputs)
         self.scalars = [index for index, each in enumerate(outputs) if getattr(each, "sizes", None) == ()]
         losses = [index for index in self.scalars if index in differentiable]
-        reaches = [reach.outputs for op in ops_of(self.trace) if (reach := tag_of(op, Reach))]
+        reaches = [reach.outputs for op in ops_of(self.trace) if (reach := tag_of(op, GradientOf))]
         losses.sort(key=lambda index: -sum(mask >> index & 1 for mask in reaches))
         self.likely = sum(1 << index for index in losses[:1] or differentiable)
 

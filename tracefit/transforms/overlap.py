@@ -14,7 +14,7 @@ from thunder.core.trace import TraceCtx
 from tracefit.executors import collectives
 from tracefit.executors.offload import ops as copies
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Cargo, Tag, in_order, ops_of, rewritten, tag_of
+from tracefit.ir import Payload, Tag, in_order, ops_of, rewritten, tag_of
 
 
 def overlap_collectives(trace: TraceCtx, window: int) -> TraceCtx:
@@ -42,19 +42,19 @@ def _overlapped(
     return _Outward(outward, window).put_off(in_order(list(_started_early(ops, inward, window))))
 
 
-def _cargo(op: BoundSymbol, operators: Sequence[Operator]) -> Cargo | None:
-    return tag_of(op, Cargo) if any(op.sym is each.symbol for each in operators) else None
+def _payload(op: BoundSymbol, operators: Sequence[Operator]) -> Payload | None:
+    return tag_of(op, Payload) if any(op.sym is each.symbol for each in operators) else None
 
 
-def _block_numbers(cargoes: Iterable[Cargo]) -> list[int]:
-    runs = itertools.groupby(cargoes, lambda cargo: cargo.block)
+def _block_numbers(payloads: Iterable[Payload]) -> list[int]:
+    runs = itertools.groupby(payloads, lambda payload: payload.block)
     return [number for number, (_, run) in enumerate(runs) for _ in run]
 
 
 def _started_early(ops: Sequence[BoundSymbol], operators: Sequence[Operator], window: int) -> Iterator[BoundSymbol]:
-    moves = [(op, cargo) for op in ops if (cargo := _cargo(op, operators))]
-    blocks = _block_numbers(cargo for _, cargo in moves)
-    before = [0, *itertools.accumulate(cargo.bytes for _, cargo in moves)]
+    moves = [(op, payload) for op in ops if (payload := _payload(op, operators))]
+    blocks = _block_numbers(payload for _, payload in moves)
+    before = [0, *itertools.accumulate(payload.bytes for _, payload in moves)]
     position = {op.output.name: index for index, (op, _) in enumerate(moves)}
     started = 0
     for op in ops:
@@ -69,7 +69,7 @@ def _started_early(ops: Sequence[BoundSymbol], operators: Sequence[Operator], wi
 
 
 @dataclass
-class _InFlight:
+class _Transfer:
     bytes: int
     block: int
     ops: list[BoundSymbol]  # Its wait, and all that depends on that.
@@ -79,17 +79,17 @@ class _Outward:
     def __init__(self, operators: Sequence[Operator], window: int) -> None:
         self._operators, self._window = operators, window
         self._placed: list[BoundSymbol] = []
-        self._queue: deque[_InFlight] = deque()
-        self._awaiting: dict[str, _InFlight] = {}
+        self._queue: deque[_Transfer] = deque()
+        self._awaiting: dict[str, _Transfer] = {}
         self._block, self._blocks = "", 0
 
     def put_off(self, ops: Iterable[BoundSymbol]) -> list[BoundSymbol]:
         for op in ops:
-            if (cargo := _cargo(op, self._operators)) and op.args[0].name not in self._awaiting:
-                self._block, self._blocks = cargo.block, self._blocks + (cargo.block != self._block)
+            if (payload := _payload(op, self._operators)) and op.args[0].name not in self._awaiting:
+                self._block, self._blocks = payload.block, self._blocks + (payload.block != self._block)
                 for _ in range(len(self._queue)):
                     is_recent = self._queue[0].block >= self._blocks - 1
-                    if is_recent and sum(each.bytes for each in self._queue) + cargo.bytes <= self._window:
+                    if is_recent and sum(each.bytes for each in self._queue) + payload.bytes <= self._window:
                         break
                     self._finish_oldest()
             self._add(op)
@@ -103,8 +103,8 @@ class _Outward:
             entry.ops.append(op)
         else:
             self._placed.append(op)
-            if cargo := _cargo(op, self._operators):
-                self._queue.append(entry := _InFlight(cargo.bytes, self._blocks, []))
+            if payload := _payload(op, self._operators):
+                self._queue.append(entry := _Transfer(payload.bytes, self._blocks, []))
         if entry is not None:
             self._awaiting.update((each.name, entry) for each in op.flat_proxy_outs)
 

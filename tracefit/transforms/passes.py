@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors.offload.tier import Place
+from tracefit.executors.offload.tier import TierName
 from tracefit.executors.unsynced import Sync
 from tracefit.transforms.chunks import size_chunks
 from tracefit.transforms.deliver import deliver_gradients
@@ -46,7 +46,7 @@ class Context:
 
     splits: Splits | None = None
     sharding: Sharding | None = None
-    places: Mapping[str, Place] = field(default_factory=dict)
+    places: Mapping[str, TierName] = field(default_factory=dict)
     fuser: Fuser | None = None
     arguments: Sequence[str] = ()  # Those of the captured trace.
     plan: Plan = field(default_factory=Plan)

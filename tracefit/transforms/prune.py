@@ -11,8 +11,8 @@ from tracefit.executors import sizes
 from tracefit.executors.aten import operator_for
 from tracefit.executors.rules.base import Trait, has
 from tracefit.ir import (
+    GradientOf,
     Names,
-    Reach,
     Tag,
     Tensor,
     Value,
@@ -48,7 +48,7 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
         op = with_inputs(op, same_as)
         symbols |= {proxy.name: proxy for proxy in op.flat_proxy_outs if is_symbol(proxy)}
         missing = {proxy.name: proxy for proxy in op.flat_proxy_args if proxy.name in absent}
-        reach = tag_of(op, Reach)
+        reach = tag_of(op, GradientOf)
         if any(proxy.name == backward.args[1].name for proxy in op.flat_proxy_args):
             kept = tuple(proxy if present >> index & 1 else None for index, proxy in enumerate(op.output))
             absent.update(

@@ -25,7 +25,7 @@ def memory_of(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.as_strided([tensor.numel()], [1]).view(torch.uint8)
 
 
-class Place(Named):
+class TierName(Named):
     """A tier, as a trace knows it. The `Tier` of the same name takes its place when the trace runs."""
 
     def __init__(self, name: str, is_disk: bool, description: str) -> None:
@@ -43,8 +43,8 @@ class Tier(Channel, ABC):
         self.copier, self.pool = copier, pool
 
     @functools.cached_property
-    def in_trace(self) -> Place:
-        return Place(self.name, self.is_disk, str(self))
+    def in_trace(self) -> TierName:
+        return TierName(self.name, self.is_disk, str(self))
 
     @abstractmethod
     def start_out(self, source: torch.Tensor) -> Callable[[], Any]:

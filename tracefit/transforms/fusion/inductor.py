@@ -8,7 +8,7 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.executors.torch_compile import torch_compile_ex
 
-from tracefit.compat.inductor import Layout
+from tracefit.compat.inductor import TensorLayout
 from tracefit.compat.symbolic import evaluated
 from tracefit.executors import sizes as arithmetic
 from tracefit.executors.kernel import Kernel
@@ -83,7 +83,7 @@ class _Runner:
 
     def prepare(self, sizes: Sizes) -> bool:
         assumed = self.scratch(sizes)
-        examples = [Layout(tuple(x.shape), x.strides, x.torch_dtype, x.torch_device) for x in self._region.inputs]
+        examples = [TensorLayout(tuple(x.shape), x.strides, x.torch_dtype, x.torch_device) for x in self._region.inputs]
         self._kernel.prepare(sizes.symbols, examples)
         self._scratch = None, 0
         return self.scratch(sizes) > assumed

@@ -11,12 +11,12 @@ from thunder.core.trace import TraceCtx
 from tracefit.errors import TracefitError
 from tracefit.executors.channels import awaited
 from tracefit.executors.offload import ops as copies
-from tracefit.executors.offload.tier import Place
+from tracefit.executors.offload.tier import TierName
 from tracefit.executors.rules.base import Sizes
 from tracefit.executors.symbols import Operator
 from tracefit.ir import (
-    Cargo,
     Names,
+    Payload,
     Tag,
     Tensor,
     Value,
@@ -37,18 +37,18 @@ class Route:
     """Move what these modules save to `tier`."""
 
     modules: Collection[str]
-    tier: Place
+    tier: TierName
 
 
 class Movable:
     """The storages that a captured forward pass makes. `routes` fix the tier of some, and `Fit` may use `spare`."""
 
-    def __init__(self, captured: TraceCtx, routes: Sequence[Route], spare: Place | None) -> None:
+    def __init__(self, captured: TraceCtx, routes: Sequence[Route], spare: TierName | None) -> None:
         forward = [op for op in ops_of(captured) if Tag.BACKWARD not in op.tags] if routes or spare else []
         made = (each for op in forward if Tag.VIEW not in op.tags for each in op.flat_proxy_outs)
         self._tensors = {each.name: each for each in made if isinstance(each, Tensor)}
         self.spare = spare
-        self._routed: dict[str, Place] = {}
+        self._routed: dict[str, TierName] = {}
         base = storages_of(forward)
         for op in forward:
             modules = [call.module for call in origin_of(op).calls]
@@ -80,7 +80,7 @@ class Movable:
             return self._tensors[name].torch_device.type == sizes.profile.type
 
 
-def offload_saved(joint: TraceCtx, plan: Plan, places: Mapping[str, Place]) -> TraceCtx:
+def offload_saved(joint: TraceCtx, plan: Plan, places: Mapping[str, TierName]) -> TraceCtx:
     """Copy out each offloaded storage that the backward pass reads, and bring it back before its first use there.
 
     h = silu(x)                  h = silu(x)
@@ -100,8 +100,8 @@ def offload_saved(joint: TraceCtx, plan: Plan, places: Mapping[str, Place]) -> T
     def move(
         operator: Operator, source: Proxy, result: Proxy, tensor: Tensor, op: BoundSymbol
     ) -> Iterator[BoundSymbol]:
-        cargo = Cargo((), origin_of(op).block, int(tensor.example_bytes * plan.growth))
-        return awaited(operator, (source, tiers[tensor.name]), result, names, placed_like(op), cargo)
+        payload = Payload((), origin_of(op).block, int(tensor.example_bytes * plan.growth))
+        return awaited(operator, (source, tiers[tensor.name]), result, names, placed_like(op), payload)
 
     ops: list[BoundSymbol] = []
     for op in ops_of(joint):

@@ -21,7 +21,7 @@ from tracefit.transforms.parallel.ways import Way
 aten = torch.ops.aten
 
 
-class Special:
+class IrregularOps:
     """`wanted` has the placements in which the parameters' gradients, and what leads to them, should be made."""
 
     def __init__(self, versions: Versions, wanted: Mapping[str, Placement]) -> None:

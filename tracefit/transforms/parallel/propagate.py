@@ -14,7 +14,7 @@ from tracefit.executors.rules.base import Trait, has, kind_of, tensors_of
 from tracefit.executors.rules.dimensions import dimensions_of, has_constant_tensor
 from tracefit.ir import Tag, Tensor, needed_for, ops_of, placed_like, results_of, rewritten
 from tracefit.mesh.placement import PARTIAL, WHOLE, Pattern, Placement, Split, chunks
-from tracefit.transforms.parallel.irregular import Special
+from tracefit.transforms.parallel.irregular import IrregularOps
 from tracefit.transforms.parallel.versions import Versions, is_cheap_to_repeat
 from tracefit.transforms.parallel.ways import Way, uniform, way_for, way_to
 
@@ -108,7 +108,7 @@ def _wanted(backward: Sequence[BoundSymbol], needs: Mapping[str, Sequence[Placem
 class _Placer:
     def __init__(self, versions: Versions, wanted: Mapping[str, Placement], features: dict[str, Pattern]) -> None:
         self._versions, self._wanted, self._features = versions, wanted, features
-        self._special = Special(versions, wanted)
+        self._irregular = IrregularOps(versions, wanted)
 
     def place(self, op: BoundSymbol) -> None:
         versions, operands = self._versions, tensors_of(op)
@@ -116,7 +116,7 @@ class _Placer:
         is_plain = all(versions.placed.get(each.name, WHOLE) is WHOLE for each in operands)
         if is_plain and not any(each.name in self._wanted for each in op.flat_proxy_outs):
             versions.ops.append(op)
-        elif not self._special.place(op):
+        elif not self._irregular.place(op):
             way = next(filter(None, self._ways(op)), None) or uniform(op, WHOLE)
             versions.run(op, way)
             self._follow_features(op, way)

@@ -9,37 +9,37 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors import buckets, collectives
 from tracefit.executors.channels import awaited
-from tracefit.ir import Cargo, Names, Tag, Tensor, in_order, ops_of, placed_like, rewritten, tag_of
+from tracefit.ir import Names, Payload, Tag, Tensor, in_order, ops_of, placed_like, rewritten, tag_of
 
 T = TypeVar("T")
 
 
-def into_buckets(items: Iterable[tuple[T, Cargo, Hashable]], most_bytes: int) -> list[tuple[list[T], Cargo]]:
+def into_buckets(items: Iterable[tuple[T, Payload, Hashable]], most_bytes: int) -> list[tuple[list[T], Payload]]:
     """Items of one kind share a bucket until it is full or the block ends. Copying a large one would not pay.
 
     This reads only what is the same on all ranks, and since no bucket spans two blocks, none grows with depth.
     """
-    found: list[list[tuple[T, Cargo]]] = []
-    filling: dict[Hashable, list[tuple[T, Cargo]]] = {}
-    for item, cargo, kind in items:
-        members = filling.get(kind, []) if 2 * cargo.bytes <= most_bytes and most_bytes else []
-        size = sum(each.bytes for _, each in members) + cargo.bytes
-        if not members or members[0][1].block != cargo.block or size > most_bytes:
+    found: list[list[tuple[T, Payload]]] = []
+    filling: dict[Hashable, list[tuple[T, Payload]]] = {}
+    for item, payload, kind in items:
+        members = filling.get(kind, []) if 2 * payload.bytes <= most_bytes and most_bytes else []
+        size = sum(each.bytes for _, each in members) + payload.bytes
+        if not members or members[0][1].block != payload.block or size > most_bytes:
             found.append(members := [])
-        members.append((item, cargo))
-        if 2 * cargo.bytes <= most_bytes:
+        members.append((item, payload))
+        if 2 * payload.bytes <= most_bytes:
             filling[kind] = members
-        filling = {key: each for key, each in filling.items() if each[0][1].block == cargo.block}
-    return [([item for item, _ in members], _joined([cargo for _, cargo in members])) for members in found]
+        filling = {key: each for key, each in filling.items() if each[0][1].block == payload.block}
+    return [([item for item, _ in members], _joined([payload for _, payload in members])) for members in found]
 
 
-def _joined(cargoes: Sequence[Cargo]) -> Cargo:
-    weights = tuple(dict.fromkeys(name for each in cargoes for name in each.weights))
-    return Cargo(weights, cargoes[0].block, sum(each.bytes for each in cargoes))
+def _joined(payloads: Sequence[Payload]) -> Payload:
+    weights = tuple(dict.fromkeys(name for each in payloads for name in each.weights))
+    return Payload(weights, payloads[0].block, sum(each.bytes for each in payloads))
 
 
-def weight_gathers(ops: Iterable[BoundSymbol]) -> Iterator[tuple[BoundSymbol, Cargo]]:
-    return ((op, cargo) for op in ops if op.sym is collectives.all_gather.symbol and (cargo := tag_of(op, Cargo)))
+def weight_gathers(ops: Iterable[BoundSymbol]) -> Iterator[tuple[BoundSymbol, Payload]]:
+    return ((op, payload) for op in ops if op.sym is collectives.all_gather.symbol and (payload := tag_of(op, Payload)))
 
 
 def bucket_gathers(trace: TraceCtx, most_bytes: int) -> TraceCtx:
@@ -52,7 +52,7 @@ def bucket_gathers(trace: TraceCtx, most_bytes: int) -> TraceCtx:
     names, ops = Names(trace), ops_of(trace)
     waits = {op.args[0].name: op for op in ops if Tag.WAIT in op.tags}
     instead: dict[int, list[BoundSymbol]] = {}
-    for members, cargo in into_buckets(((*each, None) for each in weight_gathers(ops)), most_bytes):
+    for members, payload in into_buckets(((*each, None) for each in weight_gathers(ops)), most_bytes):
         if len(members) == 1:
             continue
         first, group = members[0], members[0].args[-1]
@@ -66,7 +66,7 @@ def bucket_gathers(trace: TraceCtx, most_bytes: int) -> TraceCtx:
         instead |= {id(each): [] for op in members for each in (op, waits[op.output.name])}
         instead[id(first)] = [
             buckets.pack_shards.bind(([op.args[0] for op in members], bucket), own, tags),
-            *awaited(collectives.all_gather, (own, bucket.ranks, group), packed, names, tags, cargo),
+            *awaited(collectives.all_gather, (own, bucket.ranks, group), packed, names, tags, payload),
             buckets.unpack_weights.bind((packed, bucket), weights, tags),
         ]
     ops = [each for op in ops for each in instead.get(id(op), [op])]

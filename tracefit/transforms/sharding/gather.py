@@ -10,9 +10,9 @@ from tracefit.executors.aten import cast
 from tracefit.executors.channels import awaited
 from tracefit.executors.offload.ops import fetch
 from tracefit.ir import (
-    Cargo,
     Names,
     Origin,
+    Payload,
     Scratch,
     Tag,
     Tensor,
@@ -68,14 +68,14 @@ def _gathered(
     group = sharding.groups.shards if sharding.groups and held.rows else None
 
     def all_gather(own: Tensor, whole: Tensor) -> Iterator[BoundSymbol]:
-        cargo = Cargo((held.name,), origin.block, whole.example_bytes)
-        return awaited(collectives.all_gather, (own, whole.shape[0], group), whole, names, tags, cargo)
+        payload = Payload((held.name,), origin.block, whole.example_bytes)
+        return awaited(collectives.all_gather, (own, whole.shape[0], group), whole, names, tags, payload)
 
     if held.tier is not None:
         is_ready = not (group or held.coding) and held.dtype == weight.torch_dtype
         fetched = weight if is_ready else shard.changed(names.like(f"{shard.name}_fetched"), device=weight.torch_device)
-        cargo = Cargo((held.name,), origin.block, shard.example_bytes)
-        yield from awaited(fetch, (shard, held.tier), fetched, names, tags, cargo)
+        payload = Payload((held.name,), origin.block, shard.example_bytes)
+        yield from awaited(fetch, (shard, held.tier), fetched, names, tags, payload)
         if is_ready:
             return
         shard = fetched

@@ -12,7 +12,7 @@ from tracefit.executors import buckets, collectives, unsynced
 from tracefit.executors.aten import cast
 from tracefit.executors.channels import awaited
 from tracefit.executors.unsynced import Sync
-from tracefit.ir import Cargo, Names, Scratch, Tensor, ops_of, origin_of, placed_like, results_of, rewritten
+from tracefit.ir import Names, Payload, Scratch, Tensor, ops_of, origin_of, placed_like, results_of, rewritten
 from tracefit.transforms.deliver import finished_gradients
 from tracefit.transforms.plan import Plan
 from tracefit.transforms.sharding.bucket import into_buckets
@@ -48,12 +48,12 @@ def reduce_gradients(
         for op, tensor, index in finished_gradients(backward)
         if (held := sharding.held.get(arguments[index]))
     ]
-    items = [(each, _cargo(each), (each.travels_as, each.held.rows is None)) for each in found]
+    items = [(each, _payload(each), (each.travels_as, each.held.rows is None)) for each in found]
     is_alone = sharding.groups is None or sync is Sync.KEEP
     reducer = _Reducer(sharding, arguments, Names(backward), sync, list(results_of(backward)["gradients"]))
     after: Mapping[int, list[BoundSymbol]] = defaultdict(list)
-    for members, cargo in into_buckets(items, 0 if is_alone else plan.bucket_bytes):
-        after[id(members[-1].made_by)].extend([*reducer.ops_for(members, cargo), *reducer.to_their_devices(members)])
+    for members, payload in into_buckets(items, 0 if is_alone else plan.bucket_bytes):
+        after[id(members[-1].made_by)].extend([*reducer.ops_for(members, payload), *reducer.to_their_devices(members)])
 
     ops = [each for op in ops_of(backward) for each in (op, *after.get(id(op), ()))]
     results = results_of(backward) | {"gradients": tuple(reducer.gradients)}
@@ -64,9 +64,9 @@ def _travels_as(gradient: Tensor, sharding: Sharding) -> torch.dtype:
     return (gradient.torch_dtype.is_floating_point and sharding.reduce_dtype) or gradient.torch_dtype
 
 
-def _cargo(gradient: _Gradient) -> Cargo:
+def _payload(gradient: _Gradient) -> Payload:
     size = gradient.tensor.changed("whole", dtype=gradient.travels_as).example_bytes
-    return Cargo((gradient.held.name,), origin_of(gradient.made_by).block, size)
+    return Payload((gradient.held.name,), origin_of(gradient.made_by).block, size)
 
 
 class _Reducer:
@@ -76,7 +76,7 @@ class _Reducer:
         self._groups, self._arguments, self._names, self._sync = sharding.groups, arguments, names, sync
         self.gradients = gradients
 
-    def ops_for(self, members: Sequence[_Gradient], cargo: Cargo) -> Iterator[BoundSymbol]:
+    def ops_for(self, members: Sequence[_Gradient], payload: Payload) -> Iterator[BoundSymbol]:
         first, tags = members[0], placed_like(members[-1].made_by)
         wholes = [each.tensor for each in members]
         if self._groups is not None and self._sync is not Sync.REDUCE:
@@ -92,18 +92,18 @@ class _Reducer:
                     *[self._groups.dims] * (self._sync is Sync.KEEP),
                 )
                 yield operator.bind(
-                    (*args, unsynced.STORE), whole, tags | {cargo, Scratch(whole.example_bytes * is_promoted)}
+                    (*args, unsynced.STORE), whole, tags | {payload, Scratch(whole.example_bytes * is_promoted)}
                 )
         if self._sync is Sync.KEEP:
             self.gradients[first.index] = wholes[0]
             return
         if len(members) > 1:
-            yield from self._in_bucket(members, wholes, cargo, tags)
+            yield from self._in_bucket(members, wholes, payload, tags)
             return
         result = wholes[0]
         if self._groups is not None:
             result = yield from self._as(first.travels_as, first, result, tags)
-            result = yield from self._mean(result, first.held.rows, self._name(first, "grad"), cargo, tags)
+            result = yield from self._mean(result, first.held.rows, self._name(first, "grad"), payload, tags)
         self.gradients[first.index] = yield from self._as(first.held.dtype, first, result, tags)
 
     def to_their_devices(self, members: Sequence[_Gradient]) -> Iterator[BoundSymbol]:
@@ -115,7 +115,7 @@ class _Reducer:
                 yield cast(gradient, moved, placed_like(each.made_by))
 
     def _in_bucket(
-        self, members: Sequence[_Gradient], wholes: Sequence[Tensor], cargo: Cargo, tags: set[object]
+        self, members: Sequence[_Gradient], wholes: Sequence[Tensor], payload: Payload, tags: set[object]
     ) -> Iterator[BoundSymbol]:
         assert self._groups is not None
         first, group = members[0], self._groups.shards
@@ -126,25 +126,25 @@ class _Reducer:
         packed = Tensor(self._names.like(f"t_{bucket.name}"), shape, shape, first.travels_as, wholes[0].torch_device)
         yield buckets.pack_gradients.bind((list(wholes), first.travels_as, bucket), packed, tags)
         name = self._names.like(f"{packed.name}_grad")
-        mean = yield from self._mean(packed, first.held.rows and 1, name, cargo, tags)
+        mean = yield from self._mean(packed, first.held.rows and 1, name, payload, tags)
         for each in members:
             self.gradients[each.index] = each.tensor.changed(
                 self._name(each, "grad"), rows=each.held.rows, dtype=each.held.dtype
             )
         yield buckets.unpack_gradients.bind((mean, bucket), tuple(self.gradients[x.index] for x in members), tags)
 
-    def _mean(self, whole: Tensor, rows: int | None, name: str, cargo: Cargo, tags: set[object]) -> Ops:
+    def _mean(self, whole: Tensor, rows: int | None, name: str, payload: Payload, tags: set[object]) -> Ops:
         groups, names = self._groups, self._names
         assert groups is not None
         mean = whole.changed(name, rows=rows)
         if rows is None:
-            yield from awaited(collectives.all_reduce, (whole, groups.everyone), mean, names, tags, cargo)
+            yield from awaited(collectives.all_reduce, (whole, groups.everyone), mean, names, tags, payload)
         elif groups.replicas is None:
-            yield from awaited(collectives.reduce_scatter, (whole, groups.shards), mean, names, tags, cargo)
+            yield from awaited(collectives.reduce_scatter, (whole, groups.shards), mean, names, tags, payload)
         else:
             own = mean.renamed(names.like(f"{name}_of_replica"))
-            yield from awaited(collectives.reduce_scatter, (whole, groups.shards), own, names, tags, cargo)
-            yield from awaited(collectives.all_reduce, (own, groups.replicas), mean, names, tags, cargo)
+            yield from awaited(collectives.reduce_scatter, (whole, groups.shards), own, names, tags, payload)
+            yield from awaited(collectives.all_reduce, (own, groups.replicas), mean, names, tags, payload)
         return mean
 
     def _as(self, dtype: torch.dtype, gradient: _Gradient, tensor: Tensor, tags: set[object]) -> Ops:

@@ -7,7 +7,7 @@ import torch
 
 from tracefit.executors.coding import Coding
 from tracefit.executors.collectives import Group
-from tracefit.executors.offload.tier import Place
+from tracefit.executors.offload.tier import TierName
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Held:
     dtype: torch.dtype
     device: torch.device
     coding: Coding | None
-    tier: Place | None
+    tier: TierName | None
 
 
 @dataclass(frozen=True)
