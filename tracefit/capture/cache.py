@@ -43,12 +43,7 @@ class Guard:
             for index, tensor in enumerate(captured.state.tensors)
         ]
         guarded = {name for guard in captured.value_guards for name in guard.inputs}
-        positions = captured.positions()
-        self._read = {
-            each.proxy.name: at
-            for each, at in zip(captured.inputs, positions, strict=True)
-            if each.proxy.name in guarded
-        }
+        self._read = {each.proxy.name: each.position for each in captured.inputs if each.proxy.name in guarded}
 
     def objection(self, state: State, now: dict[str, Any]) -> str | None:
         """What has changed, or None if the trace is right for this call."""

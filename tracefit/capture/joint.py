@@ -9,6 +9,7 @@
 "gradients" has one entry for each tensor argument, and so has "written", for what the backward pass writes to it.
 """
 
+import dataclasses
 import functools
 import gc
 import queue
@@ -32,7 +33,18 @@ from tracefit.compat import functional, symbolic
 from tracefit.errors import TracefitError
 from tracefit.executors import sizes
 from tracefit.executors.aten import operator_for
-from tracefit.ir import Tag, Tensor, Value, make_trace, needed_for, normal, proxies_in, substitute, with_inputs
+from tracefit.ir import (
+    Tag,
+    Tensor,
+    Value,
+    make_trace,
+    needed_for,
+    normal,
+    proxies_in,
+    substitute,
+    values_of,
+    with_inputs,
+)
 from tracefit.progress import stage
 from tracefit.state.lookups import Lookups, Narrowing
 from tracefit.state.signature import gaps
@@ -69,11 +81,6 @@ class Capture:
     cached_outputs: frozenset[int]  # The keys and values of a cache.
     earlier: Sequence[TraceCtx]  # The traces that this one was made from.
 
-    def positions(self) -> list[int]:
-        """Where each input is among the state's tensors."""
-        index = {id(tensor): position for position, tensor in enumerate(self.state.tensors)}
-        return [index[id(each.real)] for each in self.inputs]
-
 
 def capture(
     roots: dict[str, Any],
@@ -108,7 +115,7 @@ def capture(
             chunker.clear()
     _check_nothing_escaped(roots["self"], mode)
     # In eager, `contiguous()` or `reshape()` may copy such a tensor, and then a write does not reach it.
-    if written := {each.path for each in traced.inputs if _is_written(each) and gaps(each.real)}.difference(with_gaps):
+    if written := {each.path for each in traced.inputs if each.is_written() and gaps(each.real)}.difference(with_gaps):
         return capture(roots, varying, options, executed, {*with_gaps, *written})
 
     if traced.executed is not None:
@@ -118,8 +125,8 @@ def capture(
     _check_no_iterators(roots["self"], state)
     index = {id(tensor): position for position, tensor in enumerate(state.tensors)}
     # A tensor that no code looked at has no guard, and its symbols appear nowhere.
-    traced.inputs = [each for each in traced.inputs if id(each.real) in index]
-    symbols = {name: (index[id(each.real)], dim) for each in traced.inputs for dim, name in each.symbols.items()}
+    traced.inputs = [dataclasses.replace(x, position=index[id(x.real)]) for x in traced.inputs if id(x.real) in index]
+    symbols = {name: (each.position, dim) for each in traced.inputs for dim, name in each.symbols.items()}
     guards = (guard for guard in recorder.symbols.guards() if {str(s) for s in guard.free_symbols} <= symbols.keys())
     trace, inputs = _assemble(traced, [recorder.bound[name] for name in symbols], recorder)
     _settle_sizes(trace, recorder.symbols.equalities(symbols))
@@ -129,7 +136,7 @@ def capture(
         traced.attributes,
         executed,
         snapshot,
-        {state.tensor_paths[index[id(each.real)]]: each.path for each in traced.inputs},
+        {state.tensor_paths[each.position]: each.path for each in traced.inputs},
         inputs,
         symbols,
         recorder.symbols.bounds(),
@@ -138,7 +145,7 @@ def capture(
         traced.epilogue.located_in(state),
         len(traced.outputs),
         traced.differentiable_outputs if any(each.gradient is not None for each in inputs) else (),
-        [index[id(each.real)] for each in traced.inputs if _is_written(each) or each.path in with_gaps],
+        [each.position for each in traced.inputs if each.is_written() or each.path in with_gaps],
         traced.cached_outputs.difference(each.written_as for each in inputs),
         traced.earlier,
     )
@@ -186,22 +193,18 @@ def _assemble(traced: Traced, symbols: list[Value], recorder: Recorder) -> tuple
 def _settle_sizes(trace: TraceCtx, equal: Mapping[Any, Any]) -> None:
     """Sizes that turned out to be equal get the same expression, also in the tensors from before that was known."""
     settled = functools.cache(lambda size: size if isinstance(size, int) else normal(size.xreplace(equal)))
-    for each in proxies_in([trace.args, [op.output for op in trace.bound_symbols]]):
+    for each in values_of(trace):
         if isinstance(each, Tensor):
             each.sizes = tuple(map(settled, each.sizes))
 
 
-def _is_written(each: Input) -> bool:
-    return each.written_as is not None or each.written_in_backward is not None
-
-
 def _is_affected(each: Input) -> bool:
-    return _is_written(each) or each.gradient is not None or each.requires_grad is not None
+    return each.is_written() or each.gradient is not None or each.requires_grad is not None
 
 
 def _copies_of_written(inputs: list[Input], recorder: Recorder) -> Iterator[BoundSymbol]:
     """The new value of an input is copied into it after the trace, and backward may still need the old one."""
-    for each in filter(_is_written, inputs):
+    for each in filter(Input.is_written, inputs):
         copy = each.proxy.renamed(recorder.names.like(f"{each.proxy.name}_before"))
         yield operator_for(torch.ops.aten.clone.default).bind([each.proxy], copy, [Tag.EFFECT])
 

@@ -56,6 +56,7 @@ class Input:
     path: str
     proxy: Tensor
     symbols: dict[int, str]
+    position: int = -1  # Among the tensors of the capture's `state`.
     gradient: Tensor | None = None
     written_as: int | None = None  # The output that holds its new value.
     written_in_backward: Tensor | None = None
@@ -63,6 +64,9 @@ class Input:
 
     def is_parameter(self) -> bool:
         return isinstance(self.real, torch.nn.Parameter)
+
+    def is_written(self) -> bool:
+        return self.written_as is not None or self.written_in_backward is not None
 
     def is_models_own(self) -> bool:
         """A trainable tensor that hangs on the model, unlike an argument or an earlier call's result."""

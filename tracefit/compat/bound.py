@@ -1,10 +1,9 @@
 """Thunder's bound symbols flatten their arguments with general pytrees, eight times for each printed line.
 
-That was a third of a compile. These walk the few containers that tracefit's traces have.
+That was a third of a compile.
 """
 
 import functools
-from collections.abc import Iterator
 from typing import Any
 
 from thunder.core import codeutils
@@ -12,15 +11,10 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
 
+from tracefit.compat.trees import leaves_in, map_leaves
+
 _FIELDS = ("sym", "args", "kwargs", "output", "source_filename", "source_positions", "_call_ctx")
-
-
-def proxies_in(tree: Any) -> Iterator[Proxy]:
-    if isinstance(tree, Proxy):
-        yield tree
-    elif isinstance(tree, tuple | list | dict):
-        for item in tree.values() if isinstance(tree, dict) else tree:
-            yield from proxies_in(item)
+proxies_in, map_proxies = functools.partial(leaves_in, Proxy), functools.partial(map_leaves, Proxy)
 
 
 def _is_plain(tree: Any) -> bool:

@@ -66,9 +66,8 @@ _REWRITES: dict[OpOverload, Callable[..., Any]] = {
 class Functionalize(FunctionalTensorMode):
     """Notes `label()` beside each tensor that it makes, to tell later which of them something still holds."""
 
-    observer: Callable[[OpOverload, Any, Any], Callable[[Any], None]] | None = (
-        None  # Gives what to call with the result.
-    )
+    # Gives what to call with the result.
+    observer: Callable[[OpOverload, Any, Any], Callable[[Any], None]] | None = None
 
     def __init__(self, label: Callable[[], object]) -> None:
         super().__init__()

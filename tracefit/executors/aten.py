@@ -11,7 +11,7 @@ from torch._ops import OpOverload
 from tracefit.compat.functional import IN_PLACE_DRAWS
 from tracefit.executors.rules.table import rules_for
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Tag, Tensor
+from tracefit.ir import Tensor
 
 aten = torch.ops.aten
 
@@ -19,8 +19,6 @@ aten = torch.ops.aten
 # those that its fake promised. Unlike `_unsafe_view` it shares the version counter, which is how a saved tensor that
 # the caller overwrites is noticed.
 _RUN_AS = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
-
-_written: dict[str, OpOverload] = {}
 
 
 def blank_like(tensor: torch.Tensor) -> torch.Tensor:
@@ -101,15 +99,5 @@ def writing_operator(overload: OpOverload) -> Operator:
         return function(*args, **kwargs, **{name: target})
 
     pure = operator_for(overload)
-    operator = Operator(f"{pure.symbol.name}_into", write, rules=pure.rules.through(pure_op))
-    _written[operator.symbol.id] = overload
-    return operator
-
-
-def pure_op(op: BoundSymbol) -> BoundSymbol:
-    """The op that gives the same result without writing over an input."""
-    if op.sym.id not in _written:
-        return op
-    return operator_for(_written[op.sym.id]).bind(
-        op.args[1:], op.output, op.tags - {Tag.VIEW, Tag.OVERWRITES}, op.kwargs
-    )
+    rules = pure.rules.through(lambda op: pure.bind(op.args[1:], op.output, kwargs=op.kwargs))
+    return Operator(f"{pure.symbol.name}_into", write, rules=rules)

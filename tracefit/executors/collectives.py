@@ -100,7 +100,10 @@ def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Me
 
 def start_all_reduce(gradient: torch.Tensor, group: dist.ProcessGroup) -> Messages:
     """The mean over ranks."""
-    total = torch.div(gradient, group.size(), out=gradient.new_empty(gradient.shape))
+    return start_sum_in_place(torch.div(gradient, group.size(), out=gradient.new_empty(gradient.shape)), group)
+
+
+def start_sum_in_place(total: torch.Tensor, group: dist.ProcessGroup) -> Messages:
     lent = total.detach()
     with lost_contact():
         return Messages([dist.all_reduce(lent, group=group, async_op=True)], lambda: total, [lent])

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
+
+from tracefit.compat.trees import leaves_in
 
 
 class Meter(TorchDispatchMode):
@@ -20,15 +21,16 @@ class Meter(TorchDispatchMode):
         self._storages: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._storages.update(each.untyped_storage() for each in _tensors((args, kwargs)))
+        given = leaves_in(torch.Tensor, (args, kwargs))
+        self._storages.update(each.untyped_storage() for each in given)
         self.overloads.add(func)
         result = func(*args, **kwargs or {})
         if not func.is_view:
             pairs = zip(args, func._schema.arguments, strict=False)
-            written = _tensors([arg for arg, each in pairs if each.is_write] or result)
-            self.moved += sum(map(self._size, (*_tensors((args, kwargs)), *written)))
-            self.ops, self.operands = self.ops + 1, self.operands + len(_tensors((args, kwargs)))
-        for tensor in _tensors(result):
+            written = leaves_in(torch.Tensor, [arg for arg, each in pairs if each.is_write] or result)
+            self.moved += sum(map(self._size, (*given, *written)))
+            self.ops, self.operands = self.ops + 1, self.operands + len(given)
+        for tensor in leaves_in(torch.Tensor, result):
             if tensor.untyped_storage() not in self._storages:
                 self._storages.add(tensor.untyped_storage())
                 self._change(self._size(tensor))
@@ -38,7 +40,3 @@ class Meter(TorchDispatchMode):
     def _change(self, size: int) -> None:
         self.now += size
         self.peak = max(self.peak, self.now)
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [each for each in tree_leaves(tree) if isinstance(each, torch.Tensor)]

@@ -10,7 +10,14 @@ import torch
 import torch.distributed as dist
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.collectives import Messages, as_bytes, collective, exchange, has_native_collectives
+from tracefit.executors.collectives import (
+    Messages,
+    as_bytes,
+    collective,
+    exchange,
+    has_native_collectives,
+    start_sum_in_place,
+)
 from tracefit.executors.rules.base import Footprint, Rules, Sizes
 from tracefit.executors.symbols import Named, Operator
 from tracefit.mesh.ranks import lost_contact
@@ -68,10 +75,7 @@ def _start_sum(part: torch.Tensor, group: dist.ProcessGroup) -> Messages:
     if group.size() == 2 and not has_native_collectives(part.device, group):
         own, other = part.contiguous(), part.new_empty(part.shape)
         return exchange([own] * 2, [other] * 2, group, lambda: other.add_(own))
-    total = part.clone(memory_format=torch.contiguous_format)
-    lent = total.detach()
-    with lost_contact():
-        return Messages([dist.all_reduce(lent, group=group, async_op=True)], lambda: total, [lent])
+    return start_sum_in_place(part.clone(memory_format=torch.contiguous_format), group)
 
 
 def own_indices(indices: torch.Tensor, first: int, count: int, total: int) -> tuple[torch.Tensor, torch.Tensor]:

@@ -3,8 +3,8 @@
 Traces are functional and in single-assignment form. A pass may rely on an op's inputs and outputs, and on its tags.
 """
 
-from tracefit.compat.bound import proxies_in
-from tracefit.ir.proxies import Size, Tensor, Value, contiguous_strides, normal
+from tracefit.compat.bound import map_proxies, proxies_in
+from tracefit.ir.proxies import Size, Tensor, Value, contiguous_strides, is_symbol, normal
 from tracefit.ir.region import Region, unfused
 from tracefit.ir.tags import (
     Call,
@@ -22,9 +22,9 @@ from tracefit.ir.tags import (
 )
 from tracefit.ir.traces import (
     Names,
+    halves,
     in_order,
     make_trace,
-    map_proxies,
     needed_for,
     ops_of,
     producers,
@@ -32,5 +32,6 @@ from tracefit.ir.traces import (
     rewritten,
     storages_of,
     substitute,
+    values_of,
     with_inputs,
 )

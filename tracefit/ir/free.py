@@ -20,4 +20,4 @@ def del_last_used(trace: TraceCtx) -> TraceCtx:
             needed.update(last)
             ops.append(Bound(prims.python_del, tuple(last.values()), {}, None))
         ops.append(op)
-    return rewritten(trace, "tracefit's del_last_used", ops[::-1])
+    return rewritten(trace, ops[::-1], "tracefit's del_last_used")

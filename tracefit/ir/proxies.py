@@ -64,6 +64,10 @@ class Tensor(TensorProxy):
         dims = zip(self.shape, self.strides, contiguous_strides(self.shape), strict=True)
         return all(size == 1 or stride == usual for size, stride, usual in dims)
 
+    def memory_order(self) -> list[int]:
+        """Its dimensions from the outermost."""
+        return sorted(range(self.ndim), key=self.strides.__getitem__, reverse=True)
+
     def is_matrix(self) -> bool:
         """Whether BLAS can read it as it lies."""
         return 1 in self.strides[-2:] and 0 not in self.strides[-2:]
@@ -88,3 +92,7 @@ class Value(Proxy):
 
     def type_string(self) -> str:
         return self.kind
+
+
+def is_symbol(proxy: object) -> bool:
+    return isinstance(proxy, Value) and proxy.kind == "symbol"

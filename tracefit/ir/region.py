@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from thunder.core.symbol import BoundSymbol
 
+from tracefit.compat.bound import map_proxies
 from tracefit.ir.proxies import Tensor, Value
 from tracefit.ir.tags import tag_of
-from tracefit.ir.traces import map_proxies
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,21 +10,9 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance
 
-from tracefit.compat.bound import proxies_in
+from tracefit.compat.bound import map_proxies, proxies_in
 from tracefit.ir.proxies import Tensor
 from tracefit.ir.tags import Tag, must_run
-
-
-def map_proxies(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, Proxy):
-        return function(tree)
-    if isinstance(tree, tuple):
-        return tuple(map_proxies(function, item) for item in tree)
-    if isinstance(tree, list):
-        return [map_proxies(function, item) for item in tree]
-    if isinstance(tree, dict):
-        return {key: map_proxies(function, item) for key, item in tree.items()}
-    return tree
 
 
 def substitute(tree: Any, new: Mapping[str, Any]) -> Any:
@@ -41,14 +29,14 @@ def producers(ops: Iterable[BoundSymbol]) -> dict[str, BoundSymbol]:
     return {proxy.name: op for op in ops for proxy in op.flat_proxy_outs}
 
 
-def storages_of(ops: Iterable[BoundSymbol]) -> dict[str, str]:
-    """For each view, the value whose storage it shares."""
+def storages_of(ops: Iterable[BoundSymbol]) -> Callable[[Proxy], str]:
+    """A function that names the value whose storage a value shares: itself, unless it is a view."""
     base: dict[str, str] = {}
     for op in ops:
         if Tag.VIEW in op.tags and isinstance(op.args[0], Tensor):
             source: str = op.args[0].name
             base.update((each.name, base.get(source, source)) for each in op.flat_proxy_outs)
-    return base
+    return lambda value: base.get(value.name, value.name)
 
 
 def in_order(ops: Sequence[BoundSymbol]) -> list[BoundSymbol]:
@@ -90,25 +78,24 @@ def make_trace(name: str, provenance: str, args: Sequence[Proxy], ops: Iterable[
 
 
 def rewritten(
-    trace: TraceCtx,
-    provenance: str,
-    ops: Iterable[BoundSymbol],
-    *,
-    args: Sequence[Proxy] | None = None,
-    results: Any = None,
+    trace: TraceCtx, ops: Iterable[BoundSymbol], provenance: str = "", *, args: Any = None, results: Any = None
 ) -> TraceCtx:
     """`trace` with other ops and, where given, other arguments or results."""
-    return make_trace(
-        trace.siginfo().name,
-        provenance,
-        trace.args if args is None else args,
-        ops,
-        results_of(trace) if results is None else results,
-    )
+    return make_trace(trace.siginfo().name, provenance, args or trace.args, ops, results or results_of(trace))
 
 
 def ops_of(trace: TraceCtx) -> list[BoundSymbol]:
     return trace.bound_symbols[:-1]
+
+
+def halves(joint: TraceCtx) -> tuple[list[BoundSymbol], list[BoundSymbol]]:
+    """The ops of the forward pass, and those of the backward pass."""
+    ops = ops_of(joint)
+    return [op for op in ops if Tag.BACKWARD not in op.tags], [op for op in ops if Tag.BACKWARD in op.tags]
+
+
+def values_of(trace: TraceCtx) -> list[Any]:
+    return [*trace.args, *(each for op in trace.bound_symbols for each in op.flat_proxy_outs)]
 
 
 def results_of(trace: TraceCtx) -> Any:
@@ -119,7 +106,7 @@ class Names:
     """Hands out names that no proxy or constant of `trace` has."""
 
     def __init__(self, trace: TraceCtx | None = None) -> None:
-        self._taken = set() if trace is None else {*(arg.name for arg in trace.args), *producers(ops_of(trace))}
+        self._taken = {each.name for each in values_of(trace)} if trace else set()
         self._taken.update(name for op in (ops_of(trace) if trace else ()) for name in op._call_ctx or ())
         self._counter = itertools.count()
 

@@ -1,6 +1,7 @@
 """`meta_init`: constructors make meta tensors, and what they would have written is recorded."""
 
 import contextlib
+import functools
 import sys
 import weakref
 from collections.abc import Callable, Iterator
@@ -16,12 +17,14 @@ from torch.utils._pytree import tree_map_only
 
 from tracefit.compat import draws
 from tracefit.compat.functional import without_callers_hooks
+from tracefit.compat.trees import leaves_in, map_leaves
 from tracefit.errors import TracefitError
 from tracefit.materialize.log import LoggedCall, seal, up_to_date, view_of
 from tracefit.materialize.replay import Replay
 from tracefit.materialize.streams import Streams
 
 aten = torch.ops.aten
+_tensors = functools.partial(leaves_in, torch.Tensor)
 _META, _CPU = torch.device("meta"), torch.device("cpu")
 
 # These write every element of their first argument without reading it.
@@ -160,7 +163,7 @@ class _Recording(TorchDispatchMode):
         return tensor
 
     def _on_meta(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> Any:
-        args, kwargs = _mapped(lambda x: x.to(_META) if isinstance(x, torch.Tensor) and x.dim() else x, (args, kwargs))
+        args, kwargs = map_leaves(torch.Tensor, lambda x: x.to(_META) if x.dim() else x, (args, kwargs))
         if any(each.name == "device" and each.kwarg_only for each in func._schema.arguments):
             kwargs = {**kwargs, "device": _META, **({"pin_memory": False} if "pin_memory" in kwargs else {})}
         return func(*args, **kwargs)
@@ -192,12 +195,13 @@ class _Recording(TorchDispatchMode):
             return None if isinstance(value, torch.Generator) else value  # The step draws from a state of its own.
 
         given = [view_of(tensor).memory for tensor in _tensors((args, kwargs)) if tensor.is_meta]
-        views = [view_of(leaf) if isinstance(leaf, torch.Tensor) and leaf.is_meta else None for leaf in _leaves(result)]
+        views = [view_of(x) if isinstance(x, torch.Tensor) and x.is_meta else None for x in leaves_in(object, result)]
         new = [None if view is None or view.memory in given else view for view in views]
         reads = [view_of(tensor).memory for tensor in read if tensor.is_meta]
         targets = [*(view.memory for view in new if view), *(view_of(tensor).memory for tensor in written)]
         replaces = [memory for memory in targets if memory not in reads]
-        step = LoggedCall(function, _mapped(describe, args), _mapped(describe, _on_cpu(kwargs)), new, reads, replaces)
+        described, named = map_leaves(object, describe, (args, _on_cpu(kwargs)))
+        step = LoggedCall(function, described, named, new, reads, replaces)
         if is_random:
             self._streams.enter(step, _generator_in((args, kwargs)))
         step.is_blank = getattr(function, "is_blank", False)
@@ -224,24 +228,7 @@ class _Replayed:
 
 
 def _generator_in(tree: Any) -> torch.Generator:
-    return next((each for each in _leaves(tree) if isinstance(each, torch.Generator)), torch.default_generator)
-
-
-def _leaves(tree: Any) -> list[Any]:
-    """An op's arguments nest only in lists and dicts, and pytree would take longer than all the rest of recording."""
-    if isinstance(tree, tuple | list | dict):
-        return [leaf for item in (tree.values() if isinstance(tree, dict) else tree) for leaf in _leaves(item)]
-    return [tree]
-
-
-def _mapped(function: Callable[[Any], Any], tree: Any) -> Any:
-    if isinstance(tree, dict):
-        return {key: _mapped(function, item) for key, item in tree.items()}
-    return [_mapped(function, item) for item in tree] if type(tree) in (tuple, list) else function(tree)
-
-
-def _tensors(tree: Any) -> list[torch.Tensor]:
-    return [leaf for leaf in _leaves(tree) if isinstance(leaf, torch.Tensor)]
+    return next(iter(leaves_in(torch.Generator, tree)), torch.default_generator)
 
 
 def _on_cpu(kwargs: dict[str, Any]) -> dict[str, Any]:

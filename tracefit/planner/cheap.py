@@ -9,7 +9,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors.rules.base import Fusion, rules_of, tensors_of
-from tracefit.ir import Tensor, ops_of, proxies_in, results_of, storages_of
+from tracefit.ir import Tensor, ops_of, proxies_in, results_of, storages_of, values_of
 from tracefit.planner.blocks import Blocks
 from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.fusion.marks import chooses
@@ -27,7 +27,7 @@ def cheap_values(
     ops, base = ops_of(forward), storages_of(ops_of(forward))
 
     def storages(values: object) -> list[Any]:
-        return [base.get(each.name, each.name) for each in proxies_in(values) if isinstance(each, Tensor)]
+        return [base(each) for each in proxies_in(values) if isinstance(each, Tensor)]
 
     segments = blocks.of(ops, is_backward=False)
     made_in = {each.name: segment for op, segment in zip(ops, segments, strict=True) for each in op.flat_proxy_outs}
@@ -39,7 +39,7 @@ def cheap_values(
         if rules_of(op).fusion not in (Fusion.VIEW, Fusion.REDUCING) and fuser.takes(op) and not chooses(op):
             by_segment[segment].append(op)
 
-    tensors = {each.name: each for each in proxies_in([forward.args, [op.output for op in ops]])}
+    tensors = {each.name: each for each in values_of(forward)}
     read = set(storages([op.flat_proxy_args for op in ops_of(backward)]))
     found: set[str] = set()
     for own in by_segment.values():

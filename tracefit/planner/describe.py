@@ -41,7 +41,7 @@ def describe(
             if Tag.VIEW in op.tags or op.sym is take.symbol or not (results or (is_backward and Tag.ASYNC in op.tags)):
                 continue
             node = tuple(each.name for each in op.flat_proxy_outs)
-            storages = (base.get(each.name, each.name) for each in op.flat_proxy_args)
+            storages = map(base, op.flat_proxy_args)
             read = [*dict.fromkeys(x for name in storages for x in sources.get(name, [name]) if x in graph)]
             if not any(fused.get(name, True) for name in node):
                 sources |= dict.fromkeys(node, read)
@@ -55,9 +55,7 @@ def describe(
                 fresh |= {each.name: each for each in results}
             else:
                 cost, scratch = 0.0 if is_backward else time_of(op, sizes).seconds, scratch_bytes(op, sizes)
-                overwrites = [
-                    x for each in overwritable(op, base, fresh) if (x := base.get(each.name, each.name)) in read
-                ]
+                overwrites = [x for each in overwritable(op, base, fresh) if (x := base(each)) in read]
             choice = max((fixed[name] for name in node if name in fixed), default=None)
             ways = _ways(forms.get(node[0], ()), sizes)
             graph.add_node(node, op=Op(segment, bool(is_backward), cost, scratch, tuple(overwrites), choice, ways))
@@ -70,12 +68,8 @@ def describe(
 
 def _ways(forms: Sequence[BoundSymbol], sizes: Sizes) -> tuple[Variant, ...]:
     seconds = [time_of(op, sizes).seconds for op in forms]
-    return tuple(
-        Variant(
-            own - seconds[0], scratch_bytes(op, sizes), {each.name: sizes.bytes(each) for each in op.flat_proxy_outs}
-        )
-        for op, own in zip(forms, seconds, strict=True)
-    )
+    results = [{each.name: sizes.bytes(each) for each in op.flat_proxy_outs} for op in forms]
+    return tuple(Variant(seconds[i] - seconds[0], scratch_bytes(op, sizes), results[i]) for i, op in enumerate(forms))
 
 
 def price_offloads(

@@ -49,16 +49,16 @@ class Storage:
 
 
 class Timeline:
-    """`live` has the bytes at each op of forward and then of backward, and last at the optimizer's step."""
+    """`live` has the bytes at each op of forward and then of backward, and last at the optimizer's step.
+
+    `need` is the least budget that holds it.
+    """
 
     def __init__(self, lowered: Lowered, call: CallSizes, present: int | None = None) -> None:
         present, forward = lowered.joint.likely if present is None else present, lowered.forward[-1]
         backward = lowered.backward(present, call.sync)[-1] if present else None
-        self.lowered, self.forward_ops, self.backward_ops = (
-            lowered,
-            ops_of(forward),
-            ops_of(backward) if backward else [],
-        )
+        self.lowered, self.forward_ops = lowered, ops_of(forward)
+        self.backward_ops = ops_of(backward) if backward else []
         self.sizes = sizes = call.sizes()
         self._resident = resident = call.resident
         self.storages: list[Storage] = []
@@ -93,9 +93,7 @@ class Timeline:
         self._workspace = sizes.profile.workspace * any(rules_of(op).has_workspace for op in ops)
         self.live = self._over_time(self.storages, sum(self._at_rest().values()))
         self.peak = max(self.live)
-        self.need = (
-            math.ceil(self.peak * _MARGIN) + _MARGIN_BYTES + self.held_output_bytes + resident.others
-        )  # Its budget.
+        self.need = math.ceil(self.peak * _MARGIN) + _MARGIN_BYTES + self.held_output_bytes + resident.others
 
     def _over_time(self, storages: Iterable[Storage], at_rest: int) -> list[int]:
         changes = [at_rest, *[0] * (len(self.forward_ops) + len(self.backward_ops) + 1)]

@@ -9,7 +9,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, tracectx
 
 from tracefit.executors.costs import computes
-from tracefit.ir import Origin, Tag, ops_of, origin_of, tag_of
+from tracefit.ir import Origin, Tag, halves, ops_of, origin_of, tag_of
 from tracefit.report.names import alike, folded
 
 Signed = list[tuple[str, BoundSymbol]]
@@ -47,8 +47,7 @@ def changes_in(forward: Sequence[TraceCtx], backward: Sequence[TraceCtx]) -> lis
     for before, after in (*itertools.pairwise([None, *forward]), *itertools.pairwise(backward)):
         kinds = tuple(each.siginfo().name for each in (before, after) if each is not None)
         if before is not None and (kinds[0] == kinds[1] or kinds == ("joint", "forward")):
-            ops = [op for op in ops_of(before) if kinds[1] != "forward" or Tag.BACKWARD not in op.tags]
-            changes.append(_change(ops, after))
+            changes.append(_change(halves(before)[0] if kinds[1] == "forward" else ops_of(before), after))
         else:
             changes.append(_change([], after))
     return changes

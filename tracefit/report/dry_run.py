@@ -107,11 +107,7 @@ def dry_run(
 
 def _budget(fit: Fit | None, device: Device, ranks: int) -> tuple[int | None, list[str]]:
     """With a remark if it is less than was asked for."""
-    asked, safe, name = (
-        None if fit is None else budget_of(fit),
-        safe_bytes_of(device, ranks > 1),
-        printable(device.name),
-    )
+    asked, safe, name = budget_of(fit), safe_bytes_of(device, ranks > 1), printable(device.name)
     if fit is None or (asked is not None and asked <= (safe or asked)):
         return asked, []
     if asked is None and (safe is None or device.type != "cuda"):

@@ -15,25 +15,12 @@ from tracefit.compat import dtensor
 from tracefit.executors.offload.copier import Copier
 from tracefit.executors.offload.pinned import PinnedPool
 from tracefit.executors.offload.tier import HostTier, Tier
-from tracefit.ir import Tensor, proxies_in
+from tracefit.ir import Tensor, values_of
 from tracefit.runtime.tiers import Tiers, check_tier
 
 CPU = torch.device("cpu")
 # Only flash attention takes grouped heads on every GPU, and only it pads a head to a multiple of so many bytes.
 _WIDEST_FLASH, _ALIGNMENT = 256, 16
-
-
-class _Folder(HostTier):
-    """It is never made, and nothing is copied to it."""
-
-    is_disk = True
-
-    def __init__(self, name: str, folder: Path, pool: PinnedPool) -> None:
-        super().__init__(name, Copier(CPU), pool)
-        self._folder = folder
-
-    def __str__(self) -> str:
-        return str(self._folder)
 
 
 class SimulatedTiers(Tiers):
@@ -56,7 +43,7 @@ class SimulatedTiers(Tiers):
 
     def _open_tier(self, name: str, folder: Path | None, pool: PinnedPool) -> Tier:
         check_tier(folder, self.device)
-        return HostTier(name, Copier(CPU), pool) if folder is None else _Folder(name, folder, pool)
+        return HostTier(name, Copier(CPU), pool, folder)  # The folder is never made.
 
 
 class GpuKernels(TorchFunctionMode):
@@ -103,6 +90,6 @@ def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace
 
 def move_to(captured: Capture, device: torch.device) -> None:
     """The passes choose their collectives and count their buffers by a tensor's device."""
-    for each in proxies_in([captured.trace.args, [op.output for op in captured.trace.bound_symbols]]):
+    for each in values_of(captured.trace):
         if isinstance(each, Tensor):
             each.torch_device = device

@@ -72,14 +72,11 @@ def _describe_time(facts: Facts) -> Iterator[str]:
 
 
 def _describe_tier(tier: Tier, timeline: Timeline) -> Iterator[str]:
-    sizes = [size for each, size in timeline.offloaded if each is tier.in_trace]
-    fetched = sum(
-        op.args[0].example_bytes
-        for op in timeline.forward_ops
-        if op.sym is fetch.symbol and op.args[-1] is tier.in_trace
-    )
-    weights = f", and {format_bytes(fetched)} of weights" * bool(fetched)
-    yield f"Offloaded to {printable(str(tier))}: {len(sizes)} saved tensors of {format_bytes(sum(sizes))}{weights}."
+    name = tier.in_trace
+    sizes = [size for each, size in timeline.offloaded if each is name]
+    fetched = sum(x.args[0].example_bytes for x in timeline.forward_ops if x.sym is fetch.symbol and x.args[-1] is name)
+    moved = format_bytes(sum(sizes)) + f", and {format_bytes(fetched)} of weights" * bool(fetched)
+    yield f"Offloaded to {printable(name.description)}: {len(sizes)} saved tensors of {moved}."
     if (pool := tier.pool).reserved or pool.pageable:
         rest = f" Past that limit, up to {format_bytes(pool.pageable)} went to pageable memory." * bool(pool.pageable)
         yield f"Pinned: {format_bytes(pool.reserved)} of at most {format_bytes(pool.limit)}.{rest}"

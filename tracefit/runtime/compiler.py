@@ -71,9 +71,9 @@ class Entry:
         policy, axis, extensions, tiers = compiler.policy, compiler.axis, compiler.extensions, compiler.policy.tiers
         self.compiler, self.constants = compiler, axis.constants(captured)  # Tensor-parallel ranks compare these.
         known = {*map(id, model.parameters()), *map(id, model.buffers())}
-        pairs = zip(captured.inputs, captured.positions(), strict=True)
-        # The paths and positions of tensors that no rank has sent to the rest.
-        self.unregistered = [(x.path, at) for x, at in pairs if x.path.startswith("self.") and id(x.real) not in known]
+        # Tensors that hang on the model, and that no rank has sent to the rest.
+        held = (each for each in captured.inputs if each.path.startswith("self.") and id(each.real) not in known)
+        self.unregistered = [(each.path, each.position) for each in held]
         self.counter = ResidentCounter(
             model, captured, compiler.optimizer, tiers, unsynced, compiler.profile, compiler.unit
         )

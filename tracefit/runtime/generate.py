@@ -29,8 +29,9 @@ def generate(model: Any, call: Call, axis: TensorAxis, device: torch.device | No
     axis.share_generators(map(Random, sorted(devices, key=str)))
 
     # Under FSDP a rank that has finished goes on calling the model, since the others need its shards.
-    any_unfinished = functools.partial(_any_unfinished, ranks) if group is not None and group.size() > 1 else None
-    any_late = None if axis.layout.tensor_group is None else functools.partial(_any_late, ranks)
+    is_sharded, is_split = group is not None and group.size() > 1, axis.layout.tensor_group is not None
+    any_unfinished = (lambda x: not _on_all(ranks, "the end of a step of generate", x)) if is_sharded else None
+    any_late = (lambda x: not _on_all(ranks, "a time limit in generate", not x)) if is_split else None
     with ranks.together(_ADVICE) as vote:
         with (
             _Routes(call, model).open(),
@@ -42,16 +43,10 @@ def generate(model: Any, call: Call, axis: TensorAxis, device: torch.device | No
     return result
 
 
-def _any_unfinished(ranks: Ranks, is_finished: bool) -> bool:
+def _on_all(ranks: Ranks, when: str, holds: bool) -> bool:
     with ranks.together(_ADVICE) as vote:
-        vote.claim = Claim(["the end of a step of generate"])
-    return not ranks.least(int(is_finished))
-
-
-def _any_late(ranks: Ranks, is_late: bool) -> bool:
-    with ranks.together(_ADVICE) as vote:
-        vote.claim = Claim(["a time limit in generate"])
-    return not ranks.least(int(not is_late))
+        vote.claim = Claim([when])
+    return bool(ranks.least(int(holds)))
 
 
 class _Routes:

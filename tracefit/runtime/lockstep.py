@@ -13,7 +13,7 @@ from tracefit.executors import split_loss
 from tracefit.executors.channels import wait
 from tracefit.executors.codegen import take, to_function
 from tracefit.executors.collectives import is_collective
-from tracefit.ir import Tag, ops_of
+from tracefit.ir import Tag, is_symbol, ops_of
 from tracefit.mesh.ranks import Ranks, lost_contact
 
 
@@ -27,7 +27,7 @@ def in_lockstep(trace: TraceCtx, ranks: Ranks, bindings: Mapping[str, Any]) -> C
         return function
     # The sizes are among a forward trace's arguments, and among what a backward trace takes from its first one.
     unpacked = next((op.output for op in ops_of(trace) if op.sym is take.symbol and op.args[0].name == "saved"), None)
-    symbols = {each.name: at for at, each in enumerate(unpacked or trace.args) if getattr(each, "kind", "") == "symbol"}
+    symbols = {each.name: at for at, each in enumerate(unpacked or trace.args) if is_symbol(each)}
 
     def run(*args: Any) -> Any:
         first = sum(link.started for link in links)

@@ -42,7 +42,7 @@ class ResidentCounter:
     ) -> None:
         tensors, self._tiers, self._unsynced, self._unit = captured.state.tensors, tiers, unsynced, unit
         position = {id(tensor): at for at, tensor in enumerate(tensors)}
-        self._inputs = captured.positions()
+        self._inputs = [each.position for each in captured.inputs]
         self._parameters = [position[id(each)] for each in model.parameters() if id(each) in position]
         self._buffers = [position[id(each)] for each in model.buffers() if id(each) in position]
         own = {*self._parameters, *self._buffers}
@@ -90,5 +90,4 @@ class ResidentCounter:
             return 0
         if tensor.is_sparse:
             return tensor._values().nbytes + tensor._indices().nbytes
-        size = 0 if self._tiers.maps(local := dtensor.local(tensor)) else local.nbytes
-        return size if self.profile.type == "cpu" else -(-size // 512) * 512
+        return 0 if self._tiers.maps(local := dtensor.local(tensor)) else self.profile.rounded(local.nbytes)

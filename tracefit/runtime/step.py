@@ -1,14 +1,15 @@
 """One compiled call: real tensors in, through the forward trace, and on to autograd and the caller."""
 
+import dataclasses
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from tracefit.capture.joint import Capture
+from tracefit.capture.tracing import Input
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
 from tracefit.executors.rules.base import Trait, has
@@ -24,14 +25,7 @@ Gradients = list[torch.Tensor | None]
 Backward = Callable[[int, Callable[[], None], list[Any], Gradients, Any], dict[str, Gradients]]
 
 
-@dataclass(frozen=True)
-class _Input:
-    position: int
-    path: str
-    differentiable: bool
-    written_as: int | None
-    written_in_backward: bool
-    requires_grad: bool | None
+_BLANK = torch.empty(0, device="meta")
 
 
 class Step:
@@ -42,20 +36,8 @@ class Step:
         self.is_differentiable = bool(captured.differentiable_outputs)
         self._reads_offsets = any(has(op, Trait.STRIDED) for op in ops_of(captured.trace))
         self._keeps_strides = {at for at in captured.strided if gaps(captured.state.tensors[at])}
-        self._inputs = [
-            _Input(
-                position,
-                each.path,
-                each.gradient is not None,
-                each.written_as,
-                each.written_in_backward is not None,
-                each.requires_grad,
-            )
-            for each, position in zip(captured.inputs, captured.positions(), strict=True)
-        ]
-        self._written = [
-            index for index, each in enumerate(self._inputs) if each.written_as is not None or each.written_in_backward
-        ]
+        self._inputs = [dataclasses.replace(each, real=_BLANK) for each in captured.inputs]
+        self._written = [each for each in self._inputs if each.is_written()]
         self._symbols, self._bounds = captured.symbols, captured.bounds
         self._epilogue = captured.epilogue
         self._differentiable = captured.differentiable_outputs
@@ -63,8 +45,7 @@ class Step:
 
     def check(self, state: State) -> None:
         """A trace treats its inputs as separate, so a write to one must not change another."""
-        for index in self._written:
-            written = self._inputs[index]
+        for written in self._written:
             for other in self._inputs:
                 if other is not written and overlap(state.tensors[written.position], state.tensors[other.position]):
                     raise TracefitError(
@@ -94,7 +75,7 @@ class Step:
 
         call = _Call(self, tensors, backward)
         if self.is_differentiable:
-            inputs = [tensor for tensor, each in zip(given, self._inputs, strict=True) if each.differentiable]
+            inputs = [tensor for tensor, each in zip(given, self._inputs, strict=True) if each.gradient is not None]
             autograd.connect(inputs, outputs, self._differentiable, saved, call.backward)
 
         for each, tensor in zip(self._inputs, tensors, strict=True):
@@ -109,7 +90,7 @@ class Step:
             outputs[index] = wrap(outputs[index])
         return self._epilogue(outputs, state)
 
-    def _prepared(self, tensor: torch.Tensor, place: _Input) -> torch.Tensor:
+    def _prepared(self, tensor: torch.Tensor, place: Input) -> torch.Tensor:
         if isinstance(tensor, DTensor):
             return tensor
         if self._reads_offsets and place.position in self._keeps_strides:
@@ -129,7 +110,7 @@ class _Call:
         self._tensors = {
             index: tensor
             for index, (tensor, each) in enumerate(zip(tensors, step._inputs, strict=True))
-            if isinstance(tensor, DTensor) or each.written_in_backward
+            if isinstance(tensor, DTensor) or each.written_in_backward is not None
         }
 
     def note_versions(self) -> None:
@@ -149,7 +130,7 @@ class _Call:
         return [
             dtensor.like(self._tensors.get(index), _own(gradient, callers))
             for index, (gradient, each) in enumerate(zip(results["gradients"], step._inputs, strict=True))
-            if each.differentiable
+            if each.gradient is not None
         ]
 
     def _check(self) -> None:

@@ -53,21 +53,18 @@ class TensorAxis:
 
     def wrappers(self, captured: TraceCtx, own: TraceCtx) -> Wrappers:
         """What makes DTensors of the outputs that are smaller in this rank's `own` trace."""
+        pairs = enumerate(zip(results_of(captured)["outputs"], results_of(own)["outputs"], strict=True))
         return {
             index: functools.partial(self._wrap, dim, whole.sizes[dim])
-            for index, (whole, part) in enumerate(
-                zip(*(results_of(x)["outputs"] for x in (captured, own)), strict=True)
-            )
+            for index, (whole, part) in pairs
             for dim in range(getattr(whole, "ndim", 0))
             if whole.sizes[dim] != part.sizes[dim]
         }
 
     def _wrap(self, dim: int, size: int, part: torch.Tensor) -> DTensor:
         mesh: Any = self.layout.mesh
-        placements, shape = (
-            (Shard(dim), *[Replicate()] * (mesh.ndim - 1)),
-            (*part.shape[:dim], size, *part.shape[dim + 1 :]),
-        )
+        placements = Shard(dim), *[Replicate()] * (mesh.ndim - 1)
+        shape = *part.shape[:dim], size, *part.shape[dim + 1 :]
         if part.requires_grad:
             return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=contiguous_strides(shape))
         return dtensor.wrap(part, mesh, placements, shape)

@@ -102,7 +102,7 @@ class WeightPolicy:
                 f"{each.path} is sharded, but not by this jitted model's FSDP or TensorParallel. Call the model "
                 "that thunder.jit returned with those, or start again from an unsharded module."
             )
-        if each.written_as is not None or each.written_in_backward is not None:
+        if each.is_written():
             raise TracefitError(
                 f"The model writes to its parameter {each.path}, of which it sees only a copy or a part. "
                 "Make it a buffer, or change it outside forward."
@@ -115,7 +115,7 @@ class WeightPolicy:
         is_own = self.layout.tensor_group is not None and real.device_mesh == self.layout.mesh
         if not (is_own and type(first) in (Shard, Replicate) and all(x.is_replicate() for x in others)):
             raise TracefitError(f"{each.path} is a DTensor that this model has not returned. Pass its full_tensor().")
-        if each.written_as is not None or each.written_in_backward is not None:
+        if each.is_written():
             raise TracefitError(f"The model writes to the DTensor {each.path}. Pass its full_tensor().")
 
     def _linked(self) -> Groups | None:

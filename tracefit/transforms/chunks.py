@@ -51,4 +51,4 @@ def size_chunks(joint: TraceCtx, chunkings: Mapping[str, Chunking], is_fused: bo
             op = chunked(op, chunkings.get(loss_name(op), Chunking()), is_fused)
             narrowed |= {op.output[1][1].name: op.output[1][1]} if op.kwargs.get("by_classes") else {}
         ops.append(with_inputs(op, wide))
-    return rewritten(joint, "tracefit's size_chunks", ops)
+    return rewritten(joint, ops)

@@ -1,7 +1,8 @@
 """Handing over each gradient as soon as it is complete."""
 
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
@@ -35,6 +36,10 @@ def deliver_gradients(backward: TraceCtx) -> TraceCtx:
         if op.sym is not unsynced.keep.symbol:
             gradients[index] = gradient.renamed(names.like(f"{gradient.name}_left"))
             after[id(op)].append(deliver.bind((gradient, INPUTS, index), gradients[index], placed_like(op)))
-    ops = [each for op in ops_of(backward) for each in (op, *after.get(id(op), ()))]
-    results = results_of(backward) | {"gradients": tuple(gradients)}
-    return rewritten(backward, "tracefit's deliver_gradients", ops, results=results)
+    return with_gradients(backward, after, gradients)
+
+
+def with_gradients(backward: TraceCtx, after: Mapping[int, Any], gradients: Iterable[Tensor | None]) -> TraceCtx:
+    """It returns these instead. They are made by new ops, each list of them `after` the op of that id."""
+    ops = (each for op in ops_of(backward) for each in (op, *after.get(id(op), ())))
+    return rewritten(backward, ops, results=results_of(backward) | {"gradients": tuple(gradients)})

@@ -27,13 +27,13 @@ def overlap_collectives(trace: TraceCtx, window: int) -> TraceCtx:
     Likewise, a reduction is awaited only when a later one needs its room.
     """
     inward, outward = [collectives.all_gather], [collectives.reduce_scatter, collectives.all_reduce]
-    return rewritten(trace, "tracefit's overlap_collectives", _overlapped(ops_of(trace), inward, outward, window))
+    return rewritten(trace, _overlapped(ops_of(trace), inward, outward, window))
 
 
 def overlap_copies(trace: TraceCtx, window: int) -> TraceCtx:
     """The same for the copies from and to a tier."""
     inward, outward = [copies.reload, copies.fetch], [copies.offload]
-    return rewritten(trace, "tracefit's overlap_copies", _overlapped(ops_of(trace), inward, outward, window))
+    return rewritten(trace, _overlapped(ops_of(trace), inward, outward, window))
 
 
 def _overlapped(

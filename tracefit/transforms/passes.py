@@ -98,4 +98,6 @@ def run_passes(stages: Stage, trace: TraceCtx, context: Context) -> list[TraceCt
     for each in PASSES:
         if each.stage & stages and each.applies(context):
             traces.append(each.function(traces[-1], *each.arguments(context)))
+            made_by = traces[-1].get_provenance()
+            made_by.pss = made_by.pss or f"tracefit's {each.function.__name__}"
     return traces

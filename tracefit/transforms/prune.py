@@ -16,6 +16,7 @@ from tracefit.ir import (
     Tag,
     Tensor,
     Value,
+    is_symbol,
     needed_for,
     ops_of,
     placed_like,
@@ -26,7 +27,6 @@ from tracefit.ir import (
     tag_of,
     with_inputs,
 )
-from tracefit.transforms.split import is_symbol
 
 
 def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
@@ -78,7 +78,7 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
             ops += _zeros_like(proxy, symbols, names, zero[proxy.name])
             final[proxy.name] = ops[-1].output
     results = substitute(results, final)
-    return rewritten(backward, "tracefit's prune_gradients", needed_for(results, ops), results=results)
+    return rewritten(backward, needed_for(results, ops), results=results)
 
 
 def _keeps_zeros(op: BoundSymbol, zeros: Collection[str]) -> bool:

@@ -45,20 +45,9 @@ class FSDP(Request):
     gather: Gather | None = None
 
     def __post_init__(self) -> None:
-        if not isinstance(self.mesh, DeviceMesh | None):
-            raise TracefitError(f"FSDP's mesh must be a DeviceMesh or None, not {type(self.mesh).__name__}.")
-        if self.mesh is not None and self.mesh.ndim > 2:
-            raise TracefitError(
-                f"FSDP's mesh has {self.mesh.ndim} dimensions. Pass one, or two for (replicate, shard): `mesh[a, b]`."
-            )
+        _check_mesh(self, 2, "Pass one, or two for (replicate, shard): `mesh[a, b]`.")
         for name in ("param_dtype", "reduce_dtype"):
-            if (dtype := getattr(self, name)) not in (
-                None,
-                torch.bfloat16,
-                torch.float16,
-                torch.float32,
-                torch.float64,
-            ):
+            if (dtype := getattr(self, name)) not in (None, torch.bfloat16, torch.half, torch.float, torch.double):
                 raise TracefitError(
                     f"{name} must be torch.bfloat16, float16, float32 or float64, not {dtype!r}. "
                     "To send weights as float8, pass gather=Float8Gather()."
@@ -85,12 +74,7 @@ class TensorParallel(Request):
     plan: Mapping[str, str] | None = field(default=None, hash=False)
 
     def __post_init__(self) -> None:
-        if not isinstance(self.mesh, DeviceMesh | None):
-            raise TracefitError(f"TensorParallel's mesh must be a DeviceMesh or None, not {type(self.mesh).__name__}.")
-        if self.mesh is not None and self.mesh.ndim > 1:
-            raise TracefitError(
-                f'TensorParallel\'s mesh has {self.mesh.ndim} dimensions. Pass one of them: `mesh["tp"]`.'
-            )
+        _check_mesh(self, 1, 'Pass one of them: `mesh["tp"]`.')
         if not isinstance(self.example_inputs, Mapping | tuple | list | None):
             raise TracefitError(
                 "example_inputs is a dict of keyword arguments or a tuple of positional ones, "
@@ -100,6 +84,14 @@ class TensorParallel(Request):
         pairs = self.plan.items() if isinstance(self.plan, Mapping) else [] if self.plan is None else [(None, None)]
         if not all(isinstance(glob, str) and isinstance(way, str) and way in ways for glob, way in pairs):
             raise TracefitError(f'`plan` maps globs on names to "column", "row" or "replicate", but is {self.plan!r}.')
+
+
+def _check_mesh(request: FSDP | TensorParallel, most_dims: int, advice: str) -> None:
+    mesh, name = request.mesh, type(request).__name__
+    if not isinstance(mesh, DeviceMesh | None):
+        raise TracefitError(f"{name}'s mesh must be a DeviceMesh or None, not {type(mesh).__name__}.")
+    if mesh is not None and mesh.ndim > most_dims:
+        raise TracefitError(f"{name}'s mesh has {mesh.ndim} dimensions. {advice}")
 
 
 @dataclass(frozen=True)
@@ -229,8 +221,8 @@ class Fit(Request):
             )
 
 
-def budget_of(fit: Fit) -> int | None:
-    return None if fit.budget is None else parse_bytes(fit.budget)
+def budget_of(fit: Fit | None) -> int | None:
+    return None if fit is None or fit.budget is None else parse_bytes(fit.budget)
 
 
 R = TypeVar("R", bound=Request)

@@ -3,7 +3,7 @@
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors.codegen import take
-from tracefit.ir import Tag, Value, make_trace, ops_of, proxies_in, results_of
+from tracefit.ir import Tag, Value, halves, is_symbol, make_trace, proxies_in, results_of
 
 INPUTS = Value("inputs", "list")  # The call's parameters, each at its place among the forward trace's arguments.
 
@@ -17,8 +17,7 @@ def split(joint: TraceCtx) -> tuple[TraceCtx, TraceCtx]:
         dx = mul(g, y)                                               dx = mul(g, y)
     """
     *inputs, gradients = joint.args
-    forward = [op for op in ops_of(joint) if Tag.BACKWARD not in op.tags]
-    backward = [op for op in ops_of(joint) if Tag.BACKWARD in op.tags]
+    forward, backward = halves(joint)
     results = dict(results_of(joint))
     outputs = results.pop("outputs")
 
@@ -33,7 +32,3 @@ def split(joint: TraceCtx) -> tuple[TraceCtx, TraceCtx]:
         make_trace("forward", "tracefit's split", inputs, forward, (outputs, saved)),
         make_trace("backward", "tracefit's split", [box, gradients, INPUTS], [unpack, *backward], results),
     )
-
-
-def is_symbol(proxy: object) -> bool:
-    return isinstance(proxy, Value) and proxy.kind == "symbol"

@@ -9,29 +9,14 @@ from typing import Any
 
 import torch
 from thunder.core import jit_ext
-from thunder.core.interpreter import (
-    _interpret_call,
-    get_interpreterruntimectx,
-    unwrap,
-)
+from thunder.core.interpreter import _interpret_call, get_interpreterruntimectx, unwrap
 from thunder.core.proxies import TensorProxy
 from torch import nn
 
 from tracefit.compat import fake
 from tracefit.compat.functional import replaced
-from tracefit.compat.interpreter.observer import (
-    UNKNOWN,
-    Observer,
-    Unsupported,
-    answer,
-    as_lookaside,
-    refuse,
-    run_op,
-)
-from tracefit.compat.interpreter.operations import (
-    as_in_torch,
-    seems_to_require_grad,
-)
+from tracefit.compat.interpreter.observer import UNKNOWN, Observer, Unsupported, answer, as_lookaside, refuse, run_op
+from tracefit.compat.interpreter.operations import as_in_torch, seems_to_require_grad
 
 # Thunder does not follow these through a trace, so it knows them only for the tensors that it starts from.
 _OF_INPUTS = frozenset({"requires_grad", "is_leaf", "grad_fn"})

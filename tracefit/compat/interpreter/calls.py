@@ -11,12 +11,7 @@ import thunder
 import torch
 from thunder.core import interpreter, jit_ext
 from thunder.core.compile_data import get_compile_data
-from thunder.core.interpreter import (
-    WrappedValue,
-    _interpret_call,
-    is_opaque,
-    unwrap,
-)
+from thunder.core.interpreter import WrappedValue, _interpret_call, is_opaque, unwrap
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import Symbol
 from thunder.torch import _torch_to_thunder_function_map
@@ -35,17 +30,8 @@ from tracefit.compat.interpreter.attributes import (
     type_of,
 )
 from tracefit.compat.interpreter.containers import bind_copies, look_up_global, note_copy, results, starred
-from tracefit.compat.interpreter.observer import (
-    Observer,
-    answer,
-    as_lookaside,
-    refuse,
-    run_op,
-)
-from tracefit.compat.interpreter.operations import (
-    as_in_torch,
-    is_builtin_op,
-)
+from tracefit.compat.interpreter.observer import Observer, answer, as_lookaside, refuse, run_op
+from tracefit.compat.interpreter.operations import as_in_torch, is_builtin_op
 
 _QUESTION = re.compile(
     r"_*(is|are|has|get|log)_|.*_(enabled|available)$|__(?!enter|exit)|(promote|result)type_of|numel$"

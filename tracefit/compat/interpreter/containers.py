@@ -4,17 +4,10 @@ from collections.abc import Callable, Iterable, Sized
 from types import ModuleType
 from typing import Any
 
-from thunder.core.interpreter import (
-    INTERPRETER_SIGNALS,
-    _interpret_call,
-    get_interpreterruntimectx,
-    unwrap,
-)
+from thunder.core.interpreter import INTERPRETER_SIGNALS, _interpret_call, get_interpreterruntimectx, unwrap
 from thunder.core.symbol import Symbol
 
-from tracefit.compat.interpreter.observer import (
-    Observer,
-)
+from tracefit.compat.interpreter.observer import Observer
 
 
 def starred(usual: Callable[..., Any], values: Any) -> Any:

@@ -6,16 +6,10 @@ from collections.abc import Callable
 from typing import Any, NoReturn, Protocol
 
 from thunder.core import jit_ext
-from thunder.core.interpreter import (
-    get_interpreterruntimectx,
-    interpreter_needs_wrap,
-)
+from thunder.core.interpreter import get_interpreterruntimectx, interpreter_needs_wrap
 from torch import nn
 
-from tracefit.compat.interpreter.operations import (
-    Untraceable,
-    trace_op,
-)
+from tracefit.compat.interpreter.operations import Untraceable, trace_op
 from tracefit.errors import TracefitError
 
 UNKNOWN = frozenset(

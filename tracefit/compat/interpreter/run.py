@@ -11,10 +11,7 @@ from thunder.core.trace import TraceCtx, get_tracectx
 from thunder.core.transforms import _grad_fn_map, augmented_forward_impls
 
 from tracefit.compat.interpreter.calls import mended
-from tracefit.compat.interpreter.observer import (
-    Observer,
-    Refusal,
-)
+from tracefit.compat.interpreter.observer import Observer, Refusal
 
 
 def interpret(jitted: Any, args: Any, kwargs: Any, observer: Observer) -> tuple[TraceCtx, TraceCtx, TraceCtx]:

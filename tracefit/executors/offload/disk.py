@@ -26,18 +26,13 @@ _LARGEST_SHARED_FILE = 2**32
 class DiskTier(Tier):
     """A GPU's tensors pass through pinned memory."""
 
-    is_disk = True
-
     def __init__(self, name: str, copier: Copier, pool: PinnedPool, parent: Path) -> None:
-        super().__init__(name, copier, pool)
+        super().__init__(name, copier, pool, parent)
         self._parent, self._folder = parent, PrivateFolder(parent)
         # By process, because a fork copies an executor without its threads.
         self._threads = defaultdict[int, ThreadPoolExecutor](lambda: ThreadPoolExecutor(_THREADS, "tracefit-offload"))
         self._numbers = itertools.count()
         self._mapped: list[MappedFile] = []
-
-    def __str__(self) -> str:
-        return str(self._parent)
 
     def drain(self) -> None:
         super().drain()

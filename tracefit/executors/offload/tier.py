@@ -1,8 +1,8 @@
 """What a place for offloaded tensors must do, and the one in the host's memory."""
 
-import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -28,23 +28,17 @@ def memory_of(tensor: torch.Tensor) -> torch.Tensor:
 class TierName(Named):
     """A tier, as a trace knows it. The `Tier` of the same name takes its place when the trace runs."""
 
-    def __init__(self, name: str, is_disk: bool, description: str) -> None:
+    def __init__(self, name: str, folder: Path | None) -> None:
         super().__init__(name)
-        self.is_disk, self.description = is_disk, description
+        self.is_disk, self.description = folder is not None, str(folder or "host memory")
 
 
 class Tier(Channel, ABC):
     """Each `start_` method takes flat bytes, and returns the function that waits. The caller holds them until then."""
 
-    is_disk = False
-
-    def __init__(self, name: str, copier: Copier, pool: PinnedPool) -> None:
+    def __init__(self, name: str, copier: Copier, pool: PinnedPool, folder: Path | None = None) -> None:
         super().__init__(name)
-        self.copier, self.pool = copier, pool
-
-    @functools.cached_property
-    def in_trace(self) -> TierName:
-        return TierName(self.name, self.is_disk, str(self))
+        self.copier, self.pool, self.in_trace = copier, pool, TierName(name, folder)
 
     @abstractmethod
     def start_out(self, source: torch.Tensor) -> Callable[[], Any]:
@@ -72,9 +66,6 @@ class Tier(Channel, ABC):
 
 class HostTier(Tier):
     """All copies run in order on one stream, so a block of the pool can be reused as soon as it is let go."""
-
-    def __str__(self) -> str:
-        return "host memory"
 
     def start_out(self, source: torch.Tensor) -> Callable[[], Any]:
         host = self.pool.take(len(source))

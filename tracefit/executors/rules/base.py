@@ -20,6 +20,7 @@ class Sizes:
 
     def __init__(self, symbols: Mapping[str, int], profile: Device) -> None:
         self.symbols, self.profile, self.is_cpu = symbols, profile, profile.type == "cpu"
+        self.rounded = profile.rounded
         self._values: dict[Size, int] = {}
 
     def shape(self, tensor: Tensor) -> list[int]:
@@ -32,10 +33,6 @@ class Sizes:
         if not isinstance(value, Tensor) or value.torch_device.type != self.profile.type:
             return 0
         return self.rounded(self.elements(value) * value.torch_dtype.itemsize)
-
-    def rounded(self, size: int) -> int:
-        """As the device's allocator rounds."""
-        return size if self.is_cpu else -(-size // 512) * 512
 
     def _value(self, size: Any) -> int:
         if size not in self._values:

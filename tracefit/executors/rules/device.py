@@ -28,6 +28,10 @@ class Device:
     window: int  # The bytes of gathers, and of reductions, to keep in flight.
     copy_window: int  # The same for copies to and from a tier.
 
+    def rounded(self, size: int) -> int:
+        """Bytes, as the device's allocator rounds them."""
+        return size if self.type == "cpu" else -(-size // 512) * 512
+
 
 _ONE_CORE = Device(
     "cpu",

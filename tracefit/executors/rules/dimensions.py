@@ -1,13 +1,21 @@
 """The usual ways in which an op's dimensions go together."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.compat.transformers import PRODUCT_FORMULAS
-from tracefit.executors.rules.base import Dimensions, Factors, arguments_of, kind_of, overload_of, rules_of, tensors_of
+from tracefit.compat.trees import leaves_in
+from tracefit.executors.rules.base import (
+    Dimensions,
+    Factors,
+    arguments_of,
+    kind_of,
+    overload_of,
+    rules_of,
+    tensors_of,
+)
 from tracefit.ir import Random, Tensor, tag_of
 
 aten = torch.ops.aten
@@ -112,10 +120,8 @@ def lookup_backward(op: BoundSymbol) -> Dimensions:
     return Dimensions([(*places, "feature"), places], [(None, "feature")])
 
 
-def has_constant_tensor(tree: Any) -> bool:
-    if isinstance(tree, tuple | list):
-        return any(map(has_constant_tensor, tree))
-    return isinstance(tree, torch.Tensor) and tree.dim() > 0
+def has_constant_tensor(op: BoundSymbol) -> bool:
+    return any(each.dim() for each in leaves_in(torch.Tensor, (op.args, op.kwargs)))
 
 
 def dimensions_of(op: BoundSymbol) -> Dimensions | None:
@@ -124,4 +130,4 @@ def dimensions_of(op: BoundSymbol) -> Dimensions | None:
         return None
     # An op that draws does so for the whole tensor, as eager does. transformers' products only might draw.
     is_drawing = tag_of(op, Random) and overload_of(op).name() not in PRODUCT_FORMULAS
-    return None if is_drawing or has_constant_tensor([*op.args, *op.kwargs.values()]) else rule(op)
+    return None if is_drawing or has_constant_tensor(op) else rule(op)

@@ -3,15 +3,7 @@
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors.rules import dimensions
-from tracefit.executors.rules.base import (
-    Rules,
-    Sizes,
-    Time,
-    kernel_time,
-    moved_bytes,
-    tensors_of,
-    two_temporaries,
-)
+from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time, moved_bytes, tensors_of, two_temporaries
 from tracefit.executors.rules.elementwise import contiguous_copies
 from tracefit.ir import Tensor
 

@@ -23,7 +23,7 @@ from tracefit.executors.rules.base import Rules, overload_of, tensors_of
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Region, substitute
 from tracefit.progress import compiling, stage
-from tracefit.transforms.fusion.fuser import Fuser, fused_time, memory_order, region_of, unfused_bytes
+from tracefit.transforms.fusion.fuser import Fuser, fused_time, region_of, unfused_bytes
 from tracefit.transforms.fusion.lower import RULES, SYMBOLS
 
 # An executor does not say what it stores.
@@ -114,7 +114,7 @@ def _lowered(region: Region) -> Any:
                 return None
             if result is None or (tuple(result.shape), result.dtype) != (tuple(op.output.shape), op.output.dtype):
                 return None
-        prims.python_return(tuple(_laid_out(values[each.name], memory_order(each)) for each in outputs))
+        prims.python_return(tuple(_laid_out(values[each.name], each.memory_order()) for each in outputs))
     return trace
 
 

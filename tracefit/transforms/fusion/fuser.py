@@ -7,6 +7,7 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 from thunder.core.symbol import BoundSymbol
 
+from tracefit.compat.trees import leaves_in
 from tracefit.executors.rules.base import (
     Fusion,
     Sizes,
@@ -39,7 +40,7 @@ class Fuser(abc.ABC):
             return False
         if len(op.flat_proxy_args) > _MOST_PARTS and fusion is Fusion.MOVING:
             return False
-        if _has_constant([*op.args, *op.kwargs.values()]):
+        if leaves_in(torch.Tensor, (op.args, op.kwargs)):
             return False
         return all(_can_hold(each, results[0].torch_device) for each in (*op.flat_proxy_args, *results))
 
@@ -55,10 +56,6 @@ class Fuser(abc.ABC):
 
     @abc.abstractmethod
     def _define(self, region: Region, number: int) -> Operator: ...
-
-
-def _has_constant(tree: object) -> bool:
-    return any(map(_has_constant, tree)) if isinstance(tree, tuple | list) else isinstance(tree, torch.Tensor)
 
 
 def _can_hold(value: Tensor | Value, device: torch.device) -> bool:
@@ -94,7 +91,7 @@ def _keeps_last(op: BoundSymbol) -> bool:
 def unfused_bytes(region: Region, sizes: Sizes) -> int:
     """What its ops need beside its new results when they run one by one."""
     base = storages_of(region.ops)
-    last = {base.get(x.name, x.name): at for at, op in enumerate(region.ops) for x in op.flat_proxy_args}
+    last = {base(x): at for at, op in enumerate(region.ops) for x in op.flat_proxy_args}
     last |= {each.name: len(region.ops) - 1 for each in region.outputs}
     changes = [0] * (len(region.ops) + 1)
     for at, op in enumerate(region.ops):
@@ -107,8 +104,3 @@ def unfused_bytes(region: Region, sizes: Sizes) -> int:
 
 def new_bytes(region: Region, sizes: Sizes) -> int:
     return sum(sizes.bytes(each) for at, each in enumerate(region.outputs) if at not in dict(region.overwrites))
-
-
-def memory_order(tensor: Tensor) -> list[int]:
-    """Its dimensions from the outermost. Later ops, and the count of their memory, rely on the aten op's strides."""
-    return sorted(range(tensor.ndim), key=tensor.strides.__getitem__, reverse=True)

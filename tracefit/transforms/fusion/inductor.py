@@ -16,7 +16,7 @@ from tracefit.executors.rules.base import Fusion, Rules, Sizes, rules_of, tensor
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Region, Value, make_trace
 from tracefit.ir.free import del_last_used
-from tracefit.transforms.fusion.fuser import Fuser, fused_time, memory_order, new_bytes, unfused_bytes
+from tracefit.transforms.fusion.fuser import Fuser, fused_time, new_bytes, unfused_bytes
 
 _MANY_RESULTS, _MOST_PARTS = 2**16, 2**22
 
@@ -79,7 +79,7 @@ class _Runner:
         results = self._body(*(values[each.name] for each in region.symbols), *inputs)
         for output, source in targets.items():
             inputs[source].copy_(results[output].reshape(inputs[source].shape))
-        return [_laid_out(x, memory_order(region.outputs[at])) for at, x in enumerate(results) if at not in targets]
+        return [_laid_out(x, region.outputs[at].memory_order()) for at, x in enumerate(results) if at not in targets]
 
     def prepare(self, sizes: Sizes) -> bool:
         assumed = self.scratch(sizes)
@@ -99,7 +99,7 @@ class _Runner:
 
 
 def _laid_out(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    """A permuted view as the result would cost a buffer and a copy."""
+    """Later ops rely on the aten op's strides. A permuted view as the result would cost a buffer and a copy."""
     if tensor.permute(order).is_contiguous():
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)

@@ -1,12 +1,12 @@
 """Tagging the ops that regions repeat, and those that they must leave alone."""
 
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors.rules.base import Trait, has
-from tracefit.ir import Tag, Tensor, needed_for, ops_of, rewritten
+from tracefit.ir import Tag, Tensor, halves, needed_for, ops_of, rewritten
 
 
 def mark_exact(joint: TraceCtx, recomputed: Collection[str]) -> TraceCtx:
@@ -15,10 +15,13 @@ def mark_exact(joint: TraceCtx, recomputed: Collection[str]) -> TraceCtx:
     Two kernels for one value may differ in the last bit, and a choice may depend on that.
     """
     again = [op for op in ops_of(joint) if any(each.name in recomputed for each in op.flat_proxy_outs)]
-    read = [op.flat_proxy_args for op in ops_of(joint) if Tag.BACKWARD in op.tags and chooses(op)]
+    read = [op.flat_proxy_args for op in halves(joint)[1] if chooses(op)]
     exact = set(map(id, needed_for(read, again, keep=chooses)))
-    marked = (op.from_bsym(tags=op.tags | {Tag.EXACT}) if id(op) in exact else op for op in ops_of(joint))
-    return rewritten(joint, "tracefit's mark_exact", marked)
+    return _marked(joint, Tag.EXACT, lambda op: id(op) in exact)
+
+
+def _marked(joint: TraceCtx, tag: Tag, chosen: Callable[[BoundSymbol], bool]) -> TraceCtx:
+    return rewritten(joint, (op.from_bsym(tags=op.tags | {tag}) if chosen(op) else op for op in ops_of(joint)))
 
 
 def chooses(op: BoundSymbol) -> bool:
@@ -32,9 +35,4 @@ def chooses(op: BoundSymbol) -> bool:
 
 def mark_cheap(joint: TraceCtx, cheap: Collection[str]) -> TraceCtx:
     """Tag the ops that each region of the backward pass repeats for itself."""
-
-    def marked(op: BoundSymbol) -> BoundSymbol:
-        is_cheap = any(each.name in cheap for each in op.flat_proxy_outs)
-        return op.from_bsym(tags=op.tags | {Tag.CHEAP}) if is_cheap else op
-
-    return rewritten(joint, "tracefit's mark_cheap", map(marked, ops_of(joint)))
+    return _marked(joint, Tag.CHEAP, lambda op: any(each.name in cheap for each in op.flat_proxy_outs))

@@ -26,8 +26,8 @@ def input_gradients_first(backward: TraceCtx) -> TraceCtx:
         one, other = ops[first], ops[second]
         if not all(kind_of(each) is torch.ops.aten.mm for each in (one, other)):
             continue
-        reads_cheap = [any(base.get(x.name, x.name) in cheap for x in each.flat_proxy_args) for each in (one, other)]
+        reads_cheap = [any(base(x) in cheap for x in each.flat_proxy_args) for each in (one, other)]
         early = needed_for(other.output, ops[first : second + 1])
         if reads_cheap == [True, False] and early[0] is not one:
             ops[first : second + 1] = [*early, *(op for op in ops[first:second] if all(op is not x for x in early))]
-    return rewritten(backward, "tracefit's input_gradients_first", ops)
+    return rewritten(backward, ops)

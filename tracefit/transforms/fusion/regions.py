@@ -15,7 +15,7 @@ from thunder.core.trace import TraceCtx
 from tracefit.executors.costs import computes
 from tracefit.executors.rules.base import rules_of
 from tracefit.executors.rules.elementwise import VIEW
-from tracefit.ir import Region, Tag, Tensor, Value, is_view, ops_of, placed_like, rewritten
+from tracefit.ir import Region, Tag, Tensor, Value, is_symbol, is_view, ops_of, placed_like, rewritten, values_of
 from tracefit.transforms.fusion.fuser import Fuser
 
 _LONGEST_WAIT = 4  # In kernels. To wait for longer would hold the inputs.
@@ -33,7 +33,7 @@ def fuse(trace: TraceCtx, fuser: Fuser) -> TraceCtx:
 
     Views, and ops that are tagged as cheap, are repeated in every region that needs them.
     """
-    return rewritten(trace, f"tracefit's fuse, for {fuser}", _Grouping(trace, fuser).ops())
+    return rewritten(trace, _Grouping(trace, fuser).ops(), f"tracefit's fuse, for {fuser}")
 
 
 def _elements(value: object) -> int:
@@ -53,8 +53,7 @@ class _Grouping:
         self._views = {at for at in self._fusible if is_view(self._ops[at])}
         self._repeated = self._views | {at for at in self._fusible if {Tag.CHEAP, Tag.RECOMPUTED} <= self._ops[at].tags}
         self._maker = {each.name: at for at, op in enumerate(self._ops) for each in op.flat_proxy_outs}
-        values = (*trace.args, *(each for op in self._ops for each in op.flat_proxy_outs))
-        self._symbols = {each.name: each for each in values if getattr(each, "kind", None) == "symbol"}
+        self._symbols = {each.name: each for each in values_of(trace) if is_symbol(each)}
         self._base: dict[str, Tensor] = {}
         self._users: dict[str, list[int]] = defaultdict(list)  # Of a storage, through any of its views.
         for at, op in enumerate(self._ops):

@@ -58,7 +58,7 @@ def fold_sums(backward: TraceCtx) -> TraceCtx:
             if source is not None and not source.tags & {Tag.VIEW, Tag.WAIT} and source.sym is not take.symbol:
                 ops[place[later.name]] = []
                 ops[at] = [add_embedding_gradient.bind((earlier, *lookup.args), op.output, op.tags - {Tag.ACCUMULATE})]
-    return rewritten(backward, "tracefit's fold_sums", (op for each in ops for op in each))
+    return rewritten(backward, (op for each in ops for op in each))
 
 
 def _is_folded(op: BoundSymbol) -> bool:

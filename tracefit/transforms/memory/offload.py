@@ -20,6 +20,7 @@ from tracefit.ir import (
     Tag,
     Tensor,
     Value,
+    halves,
     ops_of,
     origin_of,
     placed_like,
@@ -44,7 +45,7 @@ class Movable:
     """The storages that a captured forward pass makes. `routes` fix the tier of some, and `Fit` may use `spare`."""
 
     def __init__(self, captured: TraceCtx, routes: Sequence[Route], spare: TierName | None) -> None:
-        forward = [op for op in ops_of(captured) if Tag.BACKWARD not in op.tags] if routes or spare else []
+        forward = halves(captured)[0] if routes or spare else []
         made = (each for op in forward if Tag.VIEW not in op.tags for each in op.flat_proxy_outs)
         self._tensors = {each.name: each for each in made if isinstance(each, Tensor)}
         self.spare = spare
@@ -54,7 +55,7 @@ class Movable:
             modules = [call.module for call in origin_of(op).calls]
             if route := next((each for each in routes if any(module in each.modules for module in modules)), None):
                 for each in (*op.flat_proxy_args, *op.flat_proxy_outs):
-                    if (storage := base.get(each.name, each.name)) in self._tensors:
+                    if (storage := base(each)) in self._tensors:
                         self._routed.setdefault(storage, route.tier)
 
     def fixed(self, sizes: Sizes) -> frozenset[str]:
@@ -92,8 +93,7 @@ def offload_saved(joint: TraceCtx, plan: Plan, places: Mapping[str, TierName]) -
     `rematerialize` has already made the backward pass take its views anew.
     """
     names, tiers = Names(joint), {name: places[tier] for name, tier in plan.offloaded}
-    backward = [op for op in ops_of(joint) if Tag.BACKWARD in op.tags]
-    read = {each.name for op in backward for each in op.flat_proxy_args}
+    read = {each.name for op in halves(joint)[1] for each in op.flat_proxy_args}
     tickets: dict[str, Value] = {}
     back: dict[str, Proxy] = {}
 
@@ -114,4 +114,4 @@ def offload_saved(joint: TraceCtx, plan: Plan, places: Mapping[str, TierName]) -
             if each.name in tiers and each.name in read:
                 tickets[each.name] = Value(names.like(f"{each.name}_ticket"), "ticket")
                 ops += move(copies.offload, each, tickets[each.name], each, op)
-    return rewritten(joint, "tracefit's offload_saved", ops)
+    return rewritten(joint, ops)

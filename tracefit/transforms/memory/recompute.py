@@ -1,11 +1,11 @@
-"""The rematerialization pass: describe the trace's values as plain data, then carry out the choice."""
+"""The rematerialization pass: which forward values the backward pass makes again, and the ops that do so."""
 
 import functools
+import itertools
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
-import networkx as nx
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
@@ -21,17 +21,17 @@ from tracefit.ir import (
     Random,
     Tag,
     Tensor,
+    halves,
     map_proxies,
     needed_for,
-    ops_of,
     origin_of,
     producers,
     results_of,
     rewritten,
+    storages_of,
     tag_of,
     with_inputs,
 )
-from tracefit.transforms.memory.recomputed import Node, choose_recomputed
 from tracefit.transforms.requests import Rematerialize
 from tracefit.transforms.selection import select
 
@@ -45,73 +45,78 @@ class Rematerialized:
 
 
 def rematerialized_in(model: nn.Module, requests: Sequence[Any]) -> list[Rematerialized]:
-    regions = [
-        Rematerialized(select(model, request.modules), frozenset(request.keep))  # type: ignore[arg-type]
-        for request in requests
-        if isinstance(request, Rematerialize)
-    ]
-    for index, region in enumerate(regions):
-        for other in regions[:index]:
-            if region.keep != other.keep and (both := sorted(set(region.modules) & set(other.modules))):
-                raise TracefitError(
-                    f"Two Rematerialize transforms with different `keep` select {listing(both, 3)}. Let one of them go."
-                )
-    return regions
+    asked: list[Any] = [each for each in requests if isinstance(each, Rematerialize)]
+    found = [Rematerialized(select(model, each.modules), frozenset(each.keep)) for each in asked]
+    for one, other in itertools.combinations(found, 2):
+        if one.keep != other.keep and (both := sorted(set(one.modules) & set(other.modules))):
+            raise TracefitError(
+                f"Two Rematerialize transforms with different `keep` select {listing(both, 3)}. Let one of them go."
+            )
+    return found
+
+
+class _Value(NamedTuple):
+    call: Call | None = None  # That of a selected module, which made it.
+    view_of: str | None = None
+    is_pinned: bool = True  # It cannot be made again, or the user asked to keep it.
+    is_transient: bool = False  # It must not be saved.
+    copy_of: str | None = None  # Its only input, if that has the same sizes: a cast, for one.
 
 
 class ForwardValues:
-    """The forward values of a joint trace, and what `Rematerialize` and `FSDP` ask of them."""
+    """The forward values of a joint trace, and what `Rematerialize` and `FSDP` ask of them.
 
-    def __init__(self, joint: TraceCtx, regions: Collection[Rematerialized]) -> None:
-        self._graph = graph = _describe(joint, regions)
-        self.recomputed = functools.lru_cache(16)(lambda *choices: frozenset(choose_recomputed(graph, *choices)))
+    Inside a selected module everything is made again, except what leaves it: that is some other code's input, and
+    saving it is what ends the chain of recomputation.
+    """
 
-    def transient(self) -> set[str]:
-        """Gathered weights, with their views and casts."""
+    def __init__(self, joint: TraceCtx, requests: Collection[Rematerialized]) -> None:
+        self._values = values = {arg.name: _Value() for arg in joint.args}
+        self._leaving: set[str] = set()
+        base = storages_of(forward := halves(joint)[0])
+        for op in forward:
+            (call, keep), inputs = _outermost_selected(op, requests), op.flat_proxy_args
+            view_of = inputs[0].name if Tag.VIEW in op.tags and isinstance(op.args[0], Proxy) else None
+            for result in op.flat_proxy_outs:
+                is_tensor = isinstance(result, Tensor)
+                is_copy = is_tensor and len(inputs) == 1 and getattr(inputs[0], "sizes", None) == result.sizes
+                is_pinned = not is_tensor or Tag.EFFECT in op.tags or overload_of(op) in keep
+                own = _Value(call, view_of, is_pinned, Tag.TRANSIENT in op.tags, inputs[0].name if is_copy else None)
+                # A gathered weight that is to stay must not be gathered again by the module around it.
+                own = values[result.name] = _Value() if Tag.WAIT in op.tags and not own.is_transient else own
+                if is_tensor and own.view_of is None:
+                    self._leaving.update(name for name in map(base, inputs) if values[name].call != own.call)
+        self.recomputed = functools.lru_cache(16)(self._recomputed)
+
+    def transient(self, kept: Collection[str] = ()) -> set[str]:
+        """The gathered weights that are not `kept`, with their views and casts."""
         found: set[str] = set()
-        for name, node in self._graph.nodes(data="value"):
-            if node.transient or node.view_of in found or (node.copy_of in found and not node.pinned):
+        for name, each in self._values.items():
+            is_derived = each.view_of in found or (each.copy_of in found and not each.is_pinned)
+            if is_derived or (each.is_transient and name not in kept):
                 found.add(name)
         return found
 
+    def _recomputed(
+        self, chosen: Collection[str] = (), kept: Collection[str] = (), offloaded: Collection[str] = ()
+    ) -> frozenset[str]:
+        """The values to make again if the backward pass needs them, with the `chosen` and views of the `offloaded`."""
+        found = self.transient(kept)
+        for name, each in self._values.items():
+            is_inside = each.call and not (each.is_pinned or each.is_transient or name in self._leaving)
+            if (each.view_of in found or each.view_of in offloaded) if each.view_of else (is_inside or name in chosen):
+                found.add(name)
+        return frozenset(found)
+
     def fixed(self) -> dict[str, bool]:
         """Whether a value is recomputed, where that is not for `Fit` to choose."""
-        pinned = {name: False for name, node in self._graph.nodes(data="value") if node.pinned}
+        pinned = {name: False for name, each in self._values.items() if each.is_pinned}
         return pinned | dict.fromkeys(self.recomputed(), True)
 
 
-def _describe(joint: TraceCtx, regions: Collection[Rematerialized]) -> nx.DiGraph:
-    graph = nx.DiGraph()
-    graph.add_nodes_from((arg.name for arg in joint.args), value=Node(pinned=True))
-    for op in ops_of(joint):
-        if Tag.BACKWARD in op.tags:
-            continue
-        call, keep = _outermost_selected(op, regions)
-        inputs = op.flat_proxy_args
-        for result in op.flat_proxy_outs:
-            is_tensor = isinstance(result, Tensor)
-            is_copy = is_tensor and len(inputs) == 1 and getattr(inputs[0], "sizes", None) == result.sizes
-            node = Node(
-                region=call,
-                view_of=inputs[0].name if Tag.VIEW in op.tags and isinstance(op.args[0], Proxy) else None,
-                pinned=not is_tensor or Tag.EFFECT in op.tags or overload_of(op) in keep,
-                transient=Tag.TRANSIENT in op.tags,
-                copy_of=inputs[0].name if is_copy else None,
-            )
-            # A gathered weight that is to stay must not be gathered again by the region around it.
-            graph.add_node(result.name, value=Node(pinned=True) if Tag.WAIT in op.tags and not node.transient else node)
-            graph.add_edges_from((proxy.name, result.name) for proxy in inputs if is_tensor)
-    return graph
-
-
-def _outermost_selected(
-    op: BoundSymbol, regions: Collection[Rematerialized]
-) -> tuple[Call | None, Collection[OpOverload]]:
-    for call in origin_of(op).calls:
-        for region in regions:
-            if call.module in region.modules:
-                return call, region.keep
-    return None, ()
+def _outermost_selected(op: BoundSymbol, requests: Collection[Rematerialized]) -> tuple[Call | None, Collection[Any]]:
+    selected = ((call, each.keep) for call in origin_of(op).calls for each in requests if call.module in each.modules)
+    return next(selected, (None, ()))
 
 
 def rematerialize(joint: TraceCtx, recomputed: Collection[str], early: Sequence[tuple[str, str]] = ()) -> TraceCtx:
@@ -126,10 +131,9 @@ def rematerialize(joint: TraceCtx, recomputed: Collection[str], early: Sequence[
     earlier: dict[str, list[str]] = {}
     for value, result in early:
         earlier.setdefault(result, []).append(value)
-    forward = [op for op in ops_of(joint) if Tag.BACKWARD not in op.tags]
+    (forward, captured), names = halves(joint), Names(joint)
     made_by = producers(forward)
     order = {id(op): index for index, op in enumerate(forward)}
-    names = Names(joint)
     again: dict[str, Proxy] = {}
     saves: dict[int, BoundSymbol] = {}
 
@@ -154,11 +158,10 @@ def rematerialize(joint: TraceCtx, recomputed: Collection[str], early: Sequence[
         return rng.replayed(copy, saves[id(op)].output)
 
     backward: list[BoundSymbol] = []
-    for op in ops_of(joint):
-        if Tag.BACKWARD in op.tags:
-            for result in op.flat_proxy_outs[:1]:
-                backward += map(repeat, missing_for(earlier.get(result.name, ())))
-            backward += map(repeat, missing_for(proxy.name for proxy in op.flat_proxy_args))
-            backward.append(with_inputs(op, again))
+    for op in captured:
+        for result in op.flat_proxy_outs[:1]:
+            backward += map(repeat, missing_for(earlier.get(result.name, ())))
+        backward += map(repeat, missing_for(proxy.name for proxy in op.flat_proxy_args))
+        backward.append(with_inputs(op, again))
     forward = [each for op in forward for each in (saves.get(id(op)), op) if each is not None]
-    return rewritten(joint, "tracefit's rematerialize", needed_for(results_of(joint), [*forward, *backward]))
+    return rewritten(joint, needed_for(results_of(joint), [*forward, *backward]))

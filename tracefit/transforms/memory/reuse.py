@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from thunder.core.symbol import BoundSymbol
@@ -16,12 +16,12 @@ from tracefit.transforms.fusion.fuser import Fuser
 aten = torch.ops.aten
 
 
-def overwritable(op: BoundSymbol, base: dict[str, str], fresh: dict[str, Tensor]) -> list[Tensor]:
+def overwritable(op: BoundSymbol, base: Callable[[Tensor], str], fresh: dict[str, Tensor]) -> list[Tensor]:
     """The inputs that could hold the result. `fresh` notes, from op to op, the storages that may be written to."""
     overload, result = overload_of(op), op.output
     found = []
     if overload in WRITES_TO:
-        storages = [base.get(each.name, each.name) for each in op.flat_proxy_args]
+        storages = [*map(base, op.flat_proxy_args)]
         for each, storage in zip(op.flat_proxy_args, storages, strict=True):
             is_alike = storage in fresh and each.torch_dtype == result.torch_dtype and each.sizes == result.sizes
             is_whole = (
@@ -48,11 +48,9 @@ def _in_place(region: Region, dying: list[int]) -> tuple[tuple[int, int], ...]:
 
     pairs = []
     for at, output in enumerate(region.outputs):
-        if (
-            source := next((x for x in dying if kind(output) and kind(region.inputs[x]) == kind(output)), None)
-        ) is not None:
-            dying.remove(source)
-            pairs.append((at, source))
+        if kind(output) and (alike := [x for x in dying if kind(region.inputs[x]) == kind(output)]):
+            dying.remove(alike[0])
+            pairs.append((at, alike[0]))
     return tuple(pairs)
 
 
@@ -64,19 +62,19 @@ def reuse_buffers(trace: TraceCtx, fuser: Fuser | None = None) -> TraceCtx:
     """
     ops: Sequence[BoundSymbol] = ops_of(trace)
     base = storages_of(ops)
-    last = {base.get(each.name, each.name): index for index, op in enumerate(ops) for each in op.flat_proxy_args}
+    last = {base(each): index for index, op in enumerate(ops) for each in op.flat_proxy_args}
     lent = (each for op in ops if Tag.ASYNC in op.tags for each in op.flat_proxy_args)
-    last.update((base.get(each.name, each.name), len(ops)) for each in (*proxies_in(results_of(trace)), *lent))
+    last.update((base(each), len(ops)) for each in (*proxies_in(results_of(trace)), *lent))
 
     fresh: dict[str, Tensor] = {}
     new = []
     for index, op in enumerate(ops):
-        dying = [each for each in overwritable(op, base, fresh) if last[base.get(each.name, each.name)] == index]
+        dying = [each for each in overwritable(op, base, fresh) if last[base(each)] == index]
         if dying:
             operator = writing_operator(overload_of(op))
             op = operator.bind((dying[0], *op.args), op.output, op.tags | {Tag.VIEW, Tag.OVERWRITES}, op.kwargs)
         elif fuser is not None and fuser.keeps_in_registers and (region := tag_of(op, Region)):
-            read = [base.get(each.name, each.name) for each in region.inputs]
+            read = [*map(base, region.inputs)]
             free = [
                 at
                 for at, (each, storage) in enumerate(zip(region.inputs, read, strict=True))
@@ -87,4 +85,4 @@ def reuse_buffers(trace: TraceCtx, fuser: Fuser | None = None) -> TraceCtx:
                 op = fuser.bind(dataclasses.replace(region, overwrites=overwrites), op.tags - {region})
             fresh |= {each.name: each for each in region.outputs}
         new.append(op)
-    return rewritten(trace, "tracefit's reuse_buffers", new)
+    return rewritten(trace, new)

@@ -8,12 +8,13 @@ import numpy
 import torch
 from thunder.core.symbol import BoundSymbol
 
+from tracefit.compat.trees import map_leaves
 from tracefit.executors import parallel
 from tracefit.executors.loss import chunked_loss
 from tracefit.executors.rules.base import Trait, arguments_of, has, kind_of, tensors_of
 from tracefit.executors.rules.dimensions import dimensions_of, dims_of, has_constant_tensor
 from tracefit.executors.split_loss import split_loss
-from tracefit.ir import Random, Scratch, Tag, Tensor, map_proxies, placed_like, substitute
+from tracefit.ir import Random, Scratch, Tag, Tensor, placed_like, substitute
 from tracefit.mesh.placement import PARTIAL, WHOLE, Pattern, Placement, Split, joined, sliced
 from tracefit.transforms.parallel.versions import Versions
 from tracefit.transforms.parallel.ways import Way
@@ -39,7 +40,7 @@ class IrregularOps:
     def place(self, op: BoundSymbol) -> bool:
         handler = self._loss if op.sym is chunked_loss.symbol else self._handlers.get(kind_of(op))
         handler = self._shared_heads if has(op, Trait.ATTENTION) else handler
-        return handler is not None and not has_constant_tensor(op.args) and handler(op)
+        return handler is not None and not has_constant_tensor(op) and handler(op)
 
     def _split_along(self, tensor: Tensor, dim: int) -> Split | None:
         split = self._versions.placement_of(tensor)
@@ -123,12 +124,8 @@ class IrregularOps:
 
     def _dropout(self, op: BoundSymbol) -> bool:
         """The mask is drawn for the whole tensor, as eager draws it."""
-        versions, (source, chance, is_training), (result, mask), tags = (
-            self._versions,
-            op.args,
-            op.output,
-            placed_like(op),
-        )
+        versions, tags = self._versions, placed_like(op)
+        (source, chance, is_training), (result, mask) = op.args, op.output
         if not isinstance(split := versions.placement_of(source), Split) or is_training is False or chance == 1:
             return False
         drawn = versions.new(result), versions.declare(mask, WHOLE)
@@ -168,7 +165,7 @@ class IrregularOps:
             x.name: by_query(x) if is_shared(x, f) else versions.declare(x, placement(f, PARTIAL if f else WHOLE))
             for x, f in zip(op.flat_proxy_outs, rule.results, strict=True)
         }
-        args, kwargs = map_proxies(lambda each: next(given) if isinstance(each, Tensor) else each, (op.args, op.kwargs))
+        args, kwargs = map_leaves(Tensor, lambda _: next(given), (op.args, op.kwargs))
         versions.ops.append(op.from_bsym(args=args, kwargs=kwargs, output=substitute(op.output, results)))
         for each, factors in zip(op.flat_proxy_outs, rule.results, strict=True):
             if is_shared(each, factors):

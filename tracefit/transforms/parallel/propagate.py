@@ -12,7 +12,7 @@ from tracefit.executors.codegen import take
 from tracefit.executors.collectives import Group
 from tracefit.executors.rules.base import Trait, has, kind_of, tensors_of
 from tracefit.executors.rules.dimensions import dimensions_of, has_constant_tensor
-from tracefit.ir import Tag, Tensor, needed_for, ops_of, placed_like, results_of, rewritten
+from tracefit.ir import Tag, Tensor, halves, needed_for, placed_like, results_of, rewritten
 from tracefit.mesh.placement import PARTIAL, WHOLE, Pattern, Placement, Split, chunks
 from tracefit.transforms.parallel.irregular import IrregularOps
 from tracefit.transforms.parallel.versions import Versions, is_cheap_to_repeat
@@ -49,8 +49,7 @@ def parallelize(joint: TraceCtx, given: Splits) -> TraceCtx:
     for gradient, placement in zip(results["gradients"], stored, strict=False):
         if gradient is not None:
             needs[gradient.name].append(placement)
-    forward = [op for op in ops_of(joint) if Tag.BACKWARD not in op.tags]
-    backward = [op for op in ops_of(joint) if Tag.BACKWARD in op.tags]
+    forward, backward = halves(joint)
     placer = _Placer(versions, _wanted(backward, needs), dict(features))
 
     for op in forward:
@@ -74,7 +73,7 @@ def parallelize(joint: TraceCtx, given: Splits) -> TraceCtx:
         "gradients": _finished(versions, results["gradients"], stored, {Tag.BACKWARD}),
         "written": _finished(versions, results["written"], [WHOLE] * len(stored), {Tag.BACKWARD}),
     }
-    return rewritten(joint, "tracefit's parallelize", needed_for(results, versions.ops), args=args, results=results)
+    return rewritten(joint, needed_for(results, versions.ops), args=args, results=results)
 
 
 def _finished(
@@ -154,7 +153,7 @@ class _Placer:
 def _keeps_partial(op: BoundSymbol, placements: Sequence[Placement]) -> bool:
     """A sum over ranks is put off through views and additions, so that several can share one all-reduce."""
     kind, result = kind_of(op), op.flat_proxy_outs[0] if op.flat_proxy_outs else None
-    if kind in (aten.add, aten.sub) and len(placements) == 2 and not has_constant_tensor(op.args):
+    if kind in (aten.add, aten.sub) and len(placements) == 2 and not has_constant_tensor(op):
         return set(placements) == {PARTIAL} or (Tag.ACCUMULATE in op.tags and set(placements) == {PARTIAL, WHOLE})
     if kind is aten._to_copy and result is not None:
         source = op.args[0]

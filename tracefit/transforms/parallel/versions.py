@@ -8,16 +8,16 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from tracefit.compat.trees import map_leaves
 from tracefit.executors import parallel, sizes
 from tracefit.executors.aten import operator_for
 from tracefit.executors.channels import awaited
 from tracefit.executors.collectives import Group
 from tracefit.executors.rules.base import Trait, has, kind_of, tensors_of
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Names, Size, Tag, Tensor, Value, map_proxies, must_run, normal, placed_like
+from tracefit.ir import Names, Size, Tag, Tensor, Value, is_symbol, map_proxies, must_run, normal, placed_like
 from tracefit.mesh.placement import PARTIAL, WHOLE, Pattern, Placement, Split, overlaid
 from tracefit.transforms.parallel.ways import Way, way_to
-from tracefit.transforms.split import is_symbol
 
 aten = torch.ops.aten
 Tags = set[object]
@@ -78,15 +78,13 @@ class Versions:
         given = iter(
             [self.blank(x, tags) if is_blind and not at else self.get(x, p, tags) for at, (x, p) in enumerate(pairs)]
         )
-        args, kwargs = map_proxies(lambda each: next(given) if isinstance(each, Tensor) else each, (op.args, op.kwargs))
+        args, kwargs = map_leaves(Tensor, lambda _: next(given), (op.args, op.kwargs))
         placements = iter(way.results)
         output = map_proxies(
             lambda x: self.declare(x, p) if (p := next(placements)) and isinstance(x, Tensor) else x, op.output
         )
         first = way.results[0] if way.results else WHOLE
-        if isinstance(first, Split) and has(
-            op, Trait.RESHAPE
-        ):  # A squeeze could take the rank's only head for a blank.
+        if isinstance(first, Split) and has(op, Trait.RESHAPE):  # A squeeze could take a rank's only head for a blank.
             self.ops.append(self._view(args[0], output, op.tags))
             return
         if isinstance(first, Split) and has(op, Trait.SIZED):
@@ -231,8 +229,7 @@ def _padding(tensor: Tensor, dim: int, extra: int) -> list[int]:
 
 
 def _memory_order(tensor: Tensor) -> list[int]:
-    dims = list(range(tensor.ndim))
-    return dims if tensor.is_contiguous() or 0 in tensor.strides else sorted(dims, key=lambda dim: -tensor.strides[dim])
+    return [*range(tensor.ndim)] if tensor.is_contiguous() or 0 in tensor.strides else tensor.memory_order()
 
 
 def _are_comparable(source: Placement, target: Placement) -> bool:

@@ -70,4 +70,4 @@ def bucket_gathers(trace: TraceCtx, most_bytes: int) -> TraceCtx:
             buckets.unpack_weights.bind((packed, bucket), weights, tags),
         ]
     ops = [each for op in ops for each in instead.get(id(op), [op])]
-    return rewritten(trace, "tracefit's bucket_gathers", in_order(ops))
+    return rewritten(trace, in_order(ops))

@@ -16,7 +16,7 @@ from tracefit.ir import (
     Scratch,
     Tag,
     Tensor,
-    ops_of,
+    halves,
     origin_of,
     proxies_in,
     results_of,
@@ -50,15 +50,11 @@ def gather_weights(joint: TraceCtx, sharding: Sharding) -> TraceCtx:
             if (shard := shards.pop(weight.name, None)) is not None:
                 yield from _gathered(shard, weight, sharding, names, origin, {origin, *tags, *lifetime})
 
-    ops: list[BoundSymbol] = []
-    for op in ops_of(joint):
-        if Tag.BACKWARD not in op.tags:
-            ops += [*gather(op.flat_proxy_args, origin_of(op), set()), op]
+    forward, backward = halves(joint)
+    ops = [x for op in forward for x in (*gather(op.flat_proxy_args, origin_of(op), set()), op)]
     ops += gather(results_of(joint)["outputs"], Origin(), set())
-    for op in ops_of(joint):
-        if Tag.BACKWARD in op.tags:
-            ops += [*gather(op.flat_proxy_args, origin_of(op), {Tag.BACKWARD}), op]
-    return rewritten(joint, "tracefit's gather_weights", ops, args=args)
+    ops += (x for op in backward for x in (*gather(op.flat_proxy_args, origin_of(op), {Tag.BACKWARD}), op))
+    return rewritten(joint, ops, args=args)
 
 
 def _gathered(

@@ -12,8 +12,8 @@ from tracefit.executors import buckets, collectives, unsynced
 from tracefit.executors.aten import cast
 from tracefit.executors.channels import awaited
 from tracefit.executors.unsynced import Sync
-from tracefit.ir import Names, Payload, Scratch, Tensor, ops_of, origin_of, placed_like, results_of, rewritten
-from tracefit.transforms.deliver import finished_gradients
+from tracefit.ir import Names, Payload, Scratch, Tensor, origin_of, placed_like, results_of
+from tracefit.transforms.deliver import finished_gradients, with_gradients
 from tracefit.transforms.plan import Plan
 from tracefit.transforms.sharding.bucket import into_buckets
 from tracefit.transforms.sharding.sharding import Held, Sharding
@@ -55,9 +55,7 @@ def reduce_gradients(
     for members, payload in into_buckets(items, 0 if is_alone else plan.bucket_bytes):
         after[id(members[-1].made_by)].extend([*reducer.ops_for(members, payload), *reducer.to_their_devices(members)])
 
-    ops = [each for op in ops_of(backward) for each in (op, *after.get(id(op), ()))]
-    results = results_of(backward) | {"gradients": tuple(reducer.gradients)}
-    return rewritten(backward, "tracefit's reduce_gradients", ops, results=results)
+    return with_gradients(backward, after, reducer.gradients)
 
 
 def _travels_as(gradient: Tensor, sharding: Sharding) -> torch.dtype:
@@ -84,16 +82,9 @@ class _Reducer:
             for position, each in enumerate(members):
                 whole = wholes[position] = self._like(each, each.tensor, "whole", each.travels_as)
                 is_promoted = each.tensor.torch_dtype != each.travels_as and each.tensor.torch_device.type == "cpu"
-                args = (
-                    each.tensor,
-                    INPUTS,
-                    each.index,
-                    each.travels_as,
-                    *[self._groups.dims] * (self._sync is Sync.KEEP),
-                )
-                yield operator.bind(
-                    (*args, unsynced.STORE), whole, tags | {payload, Scratch(whole.example_bytes * is_promoted)}
-                )
+                dims = [self._groups.dims] * (self._sync is Sync.KEEP)
+                args = each.tensor, INPUTS, each.index, each.travels_as, *dims, unsynced.STORE
+                yield operator.bind(args, whole, tags | {payload, Scratch(whole.example_bytes * is_promoted)})
         if self._sync is Sync.KEEP:
             self.gradients[first.index] = wholes[0]
             return

@@ -1,0 +1,20 @@
+"""Walking an op's arguments, which nest only in tuples, lists and dicts. pytree takes many times as long."""
+
+from collections.abc import Callable
+from typing import Any
+
+_CONTAINERS = tuple, list, dict
+
+
+def leaves_in(kind: Any, tree: Any) -> list[Any]:
+    if not isinstance(tree, _CONTAINERS):
+        return [tree] if isinstance(tree, kind) else []
+    return [each for item in (tree.values() if isinstance(tree, dict) else tree) for each in leaves_in(kind, item)]
+
+
+def map_leaves(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    if not isinstance(tree, _CONTAINERS):
+        return function(tree) if isinstance(tree, kind) else tree
+    if isinstance(tree, dict):
+        return {key: map_leaves(kind, function, item) for key, item in tree.items()}
+    return (list if isinstance(tree, list) else tuple)([map_leaves(kind, function, item) for item in tree])
