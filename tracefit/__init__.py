@@ -1,17 +1,19 @@
 """Trace transforms for Lightning Thunder that fit a PyTorch model to your hardware."""
 
-from tracefit import compat as _compat  # noqa: F401  # First, because it is what lets Thunder import.
-from tracefit.errors import TracefitError
-from tracefit.materialize.export import export
-from tracefit.materialize.load import load
-from tracefit.materialize.record import meta_init
-from tracefit.materialize.save import save
-from tracefit.materialize.state_dict import full_state_dict
-from tracefit.report.dry_run import plan
-from tracefit.report.explain import explain
-from tracefit.runtime.setup import hook_into_jit as _hook_into_jit
-from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, Rematerialize, TensorParallel
-from tracefit.transforms.sharding.custom import Float8Gather, Gather
+from tracefit.compat import collector as _collector  # First, because `compat` is what lets Thunder import.
+
+with _collector.rare_collections():
+    from tracefit.errors import TracefitError
+    from tracefit.materialize.export import export
+    from tracefit.materialize.load import load
+    from tracefit.materialize.record import meta_init
+    from tracefit.materialize.save import save
+    from tracefit.materialize.state_dict import full_state_dict
+    from tracefit.report.dry_run import plan
+    from tracefit.report.explain import explain
+    from tracefit.runtime.setup import hook_into_jit as _hook_into_jit
+    from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, Rematerialize, TensorParallel
+    from tracefit.transforms.sharding.custom import Float8Gather, Gather
 
 _hook_into_jit()
 

@@ -24,16 +24,16 @@ def _is_plain(tree: Any) -> bool:
 
 
 class Bound(BoundSymbol):
+    flat_proxy_args: Any = None  # These hide Thunder's properties.
+    flat_proxy_outs: Any = None
+
+    def __post_init__(self) -> None:
+        self.args = tuple(self.args)
+        self.flat_proxy_args = *proxies_in(self.args), *proxies_in(self.kwargs)
+        self.flat_proxy_outs = tuple(proxies_in(self.output))
+
     def from_bsym(self, **changes: Any) -> "Bound":
         return Bound(**{name: getattr(self, name) for name in _FIELDS} | {"tags": self.tags.copy()} | changes)
-
-    @functools.cached_property
-    def flat_proxy_args(self) -> tuple[Proxy, ...]:
-        return *proxies_in(self.args), *proxies_in(self.kwargs)
-
-    @functools.cached_property
-    def flat_proxy_outs(self) -> tuple[Proxy, ...]:
-        return tuple(proxies_in(self.output))
 
     @property
     def _out_printables(self) -> Any:

@@ -16,6 +16,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
 from tracefit.compat.functional import replaced
+from tracefit.compat.repeats import RepeatedResults
 
 Listener = Callable[[OpOverload, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
 
@@ -26,6 +27,7 @@ class ListenedFakeMode(FakeTensorMode):
     def __init__(self, shape_env: ShapeEnv) -> None:
         super().__init__(shape_env=shape_env, allow_non_fake_inputs=True)
         self.listener: Listener | None = None
+        self._results = RepeatedResults(self)
 
     def dispatch(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         listener, dispatch = self.listener, super().dispatch
@@ -38,7 +40,7 @@ class ListenedFakeMode(FakeTensorMode):
                 return dispatch(func, types, args, kwargs or {})
 
         try:
-            return listener(func, args, kwargs or {}, run)
+            return listener(func, args, kwargs or {}, lambda: self._results.of(func, args, kwargs or {}, run))
         finally:
             self.listener = listener
 

@@ -1,19 +1,24 @@
 """torch's functionalization, which turns in-place ops into pure ones, and the ops that it gets wrong."""
 
 import contextlib
+import functools
 import weakref
 from collections.abc import Callable, Iterator
+from types import SimpleNamespace
 from typing import Any
 
 import torch
-from torch._higher_order_ops.effects import has_effects
+from torch._higher_order_ops import effects
 from torch._ops import OpOverload
 from torch._prims_common import is_contiguous_or_false
+from torch._subclasses import functional_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
+from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
+from tracefit.compat.trees import leaves_in, map_leaves
 from tracefit.errors import TracefitError
 
 aten = torch.ops.aten
@@ -91,7 +96,7 @@ class Functionalize(FunctionalTensorMode):
         if func in _REWRITES:
             with self:
                 return _REWRITES[func](*args, **(kwargs or {}))
-        if has_effects(func):
+        if effects.has_effects(func):
             # torch would thread tokens through a higher-order op. A trace keeps its effects in order without them.
             args, kwargs = tree_map_only(FunctionalTensor, unwrap, (args, kwargs or {}))
             result = func(*args, **kwargs)
@@ -178,12 +183,18 @@ def all_replaced(*changes: tuple[Any, str, Any]) -> Iterator[None]:
         yield
 
 
-@contextlib.contextmanager
-def functional_tensor_fixes() -> Iterator[None]:
-    """On a functional tensor, `x.data = y` is silently lost, and `tolist()` misses writes through an alias."""
-    data = property(vars(torch._C.TensorBase)["data"].__get__, _refuse_data)
-    with replaced(FunctionalTensor, "data", data), replaced(FunctionalTensor, "tolist", _tolist):
-        yield
+def functional_tensor_fixes() -> contextlib.AbstractContextManager[None]:
+    """On a functional tensor, `x.data = y` is silently lost, and `tolist()` misses writes through an alias.
+
+    The mode spends a third of its time in pytree and in reading schemas, so it gets quicker ways to do both.
+    """
+    quick = {"tree_map_only": map_leaves, "tree_leaves": functools.partial(leaves_in, object)}
+    return all_replaced(
+        (FunctionalTensor, "data", property(vars(torch._C.TensorBase)["data"].__get__, _refuse_data)),
+        (FunctionalTensor, "tolist", _tolist),
+        (functional_tensor, "pytree", SimpleNamespace(**vars(_pytree) | quick)),
+        (effects, "has_effects", functools.cache(effects.has_effects)),
+    )
 
 
 @contextlib.contextmanager

@@ -1,12 +1,40 @@
 """Thunder's proxies, for what torch has and Thunder 0.2.6 lacks."""
 
-from contextlib import AbstractContextManager
+import functools
+from typing import Any
 
 import torch
 from thunder.core import devices, dtypes
+from thunder.core.proxies import Proxy, TensorProxy
 from thunder.core.trace import TraceCtx, tracectx
 
 _BY_ITEMSIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+class QuickProxy(Proxy):
+    """Thunder's proxies check their arguments, enter their names in the current trace, and look up a context for each
+    read of a shape. That was a third of the passes' time. These have plain attributes, and names from one counter.
+    """
+
+    name: Any = None  # It hides Thunder's property.
+
+    def __init__(self, name: str, *layout: Any) -> None:
+        """A tensor's `layout` is its shape, dtype and device."""
+        vars(self).update(_attributes(*layout), name=name, _name=name, _tags=set())
+
+
+class QuickTensorProxy(QuickProxy, TensorProxy):
+    shape: Any = None
+    ndim: Any = None
+
+
+@functools.lru_cache(maxsize=4096)
+def _attributes(shape: Any = None, dtype: Any = None, device: Any = None) -> dict[str, Any]:
+    with tracectx(TraceCtx()):
+        if shape is None:
+            return vars(Proxy())
+        proxy = TensorProxy(shape=shape, dtype=thunder_dtype(dtype), device=thunder_device(device))
+    return vars(proxy) | {"shape": shape, "ndim": len(shape)}
 
 
 def thunder_dtype(dtype: torch.dtype) -> dtypes.dtype:
@@ -17,8 +45,3 @@ def thunder_dtype(dtype: torch.dtype) -> dtypes.dtype:
 
 def thunder_device(device: torch.device) -> devices.Device:
     return devices.Device(device.type, device.index)
-
-
-def unregistered_name() -> AbstractContextManager[None]:
-    """A proxy insists on entering its name in the current trace. Ours come from one counter, so any trace will do."""
-    return tracectx(TraceCtx())

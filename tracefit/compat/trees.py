@@ -9,7 +9,13 @@ _CONTAINERS = tuple, list, dict
 def leaves_in(kind: Any, tree: Any) -> list[Any]:
     if not isinstance(tree, _CONTAINERS):
         return [tree] if isinstance(tree, kind) else []
-    return [each for item in (tree.values() if isinstance(tree, dict) else tree) for each in leaves_in(kind, item)]
+    found = []
+    for item in tree.values() if isinstance(tree, dict) else tree:
+        if isinstance(item, _CONTAINERS):
+            found += leaves_in(kind, item)
+        elif isinstance(item, kind):
+            found.append(item)
+    return found
 
 
 def map_leaves(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:

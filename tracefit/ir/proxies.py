@@ -6,9 +6,8 @@ from typing import Any, TypeAlias
 
 import sympy
 import torch
-from thunder.core.proxies import Proxy, TensorProxy
 
-from tracefit.compat.proxies import thunder_device, thunder_dtype, unregistered_name
+from tracefit.compat.proxies import QuickProxy, QuickTensorProxy
 
 Size: TypeAlias = int | sympy.Expr
 
@@ -22,7 +21,7 @@ def contiguous_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
 
 
-class Tensor(TensorProxy):
+class Tensor(QuickTensorProxy):
     """`sizes` may be expressions. Thunder's own `shape`, and `strides`, are those of the captured call."""
 
     def __init__(
@@ -34,8 +33,7 @@ class Tensor(TensorProxy):
         device: torch.device,
         strides: Sequence[int] | None = None,
     ) -> None:
-        with unregistered_name():
-            super().__init__(name, shape=tuple(example), dtype=thunder_dtype(dtype), device=thunder_device(device))
+        super().__init__(name, tuple(example), dtype, device)
         self.sizes = tuple(sizes)
         self.torch_dtype = dtype
         self.torch_device = device
@@ -76,15 +74,14 @@ class Tensor(TensorProxy):
         return f"{self.torch_device} {str(self.torch_dtype).removeprefix('torch.')}{list(self.sizes)}"
 
 
-class Value(Proxy):
+class Value(QuickProxy):
     """Anything else that flows through a trace: a size, a generator's state, a collective in flight.
 
     One that is computed from sizes has its `expression`.
     """
 
     def __init__(self, name: str, kind: str, expression: sympy.Basic | None = None) -> None:
-        with unregistered_name():
-            super().__init__(name)
+        super().__init__(name)
         self.kind, self.expression = kind, expression
 
     def renamed(self, name: str) -> "Value":

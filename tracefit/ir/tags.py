@@ -23,6 +23,8 @@ class Tag(Enum):
     CHEAP = "its result is never saved: each fused region of the backward pass that needs it computes it"
     RECOMPUTED = "repeats a forward op in the backward pass"
 
+    __hash__ = object.__hash__  # An enum's own is written in Python.
+
 
 @dataclass(frozen=True)
 class Call:
@@ -91,7 +93,10 @@ def is_view(op: BoundSymbol) -> bool:
 
 
 def tag_of(op: BoundSymbol, kind: type[T]) -> T | None:
-    return next((tag for tag in op.tags if isinstance(tag, kind)), None)
+    for tag in op.tags:
+        if type(tag) is kind:
+            return tag
+    return None
 
 
 def origin_of(op: BoundSymbol) -> Origin:

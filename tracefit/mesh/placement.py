@@ -19,7 +19,8 @@ Box = tuple[range, ...]  # The indices in each dimension.
 def rows_by_rank(rows: int, ranks: int) -> list[int]:
     """As DTensor's `Shard(0)` deals them: `ceil(rows / ranks)` to each rank, and the rest to the last."""
     most = -(-rows // ranks)
-    return [max(0, min(most, rows - rank * most)) for rank in range(ranks)]
+    full, rest = divmod(rows, most or 1)
+    return ([most] * full + [rest] + [0] * ranks)[:ranks]
 
 
 @functools.lru_cache(maxsize=4096)

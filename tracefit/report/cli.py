@@ -1,6 +1,8 @@
 """`tracefit plan`: whether a training job will fit, without its weights or its machines."""
 
 import argparse
+import atexit
+import gc
 import json
 import os
 import sys
@@ -9,6 +11,7 @@ from typing import NoReturn
 
 import torch
 
+from tracefit.compat.collector import rare_collections
 from tracefit.errors import TracefitError, printable
 from tracefit.executors.rules.device import NAMED
 from tracefit.planner.refusal import NoPlan
@@ -200,7 +203,9 @@ def _plan(options: argparse.Namespace) -> int:
     return 0 if fits else NOTHING_FITS
 
 
+@rare_collections()
 def main(arguments: Sequence[str] | None = None) -> int:
+    atexit.register(gc.freeze)  # Or the process would spend seconds on collecting the traces as it ends.
     try:
         return _plan(_parser().parse_args(arguments))
     except TracefitError as error:

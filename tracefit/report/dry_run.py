@@ -12,6 +12,7 @@ from thunder.executors.torch_compile import torch_compile_ex
 from torch import nn
 
 from tracefit.capture.joint import capture
+from tracefit.compat.collector import rare_collections
 from tracefit.compat.dtensor import SimulatedMesh
 from tracefit.errors import TracefitError, printable
 from tracefit.executors.rules.device import Device
@@ -81,7 +82,7 @@ def dry_run(
         )
     args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
     target, name, kernels = torch.device(device.type), type(model).__name__, GpuKernels()
-    with compiling(name, is_first=True), torch.enable_grad():
+    with compiling(name, is_first=True), rare_collections(), torch.enable_grad():
         model = _without_weights(model)
         axes, named = _axes(transforms, ranks, tensor_ranks), executors or ()
         extensions = Extensions(

@@ -12,6 +12,7 @@ from torch import nn
 
 from tracefit.capture.cache import Cache
 from tracefit.compat import engine
+from tracefit.compat.collector import rare_collections
 from tracefit.errors import TracefitError
 from tracefit.executors.unsynced import Sync, Unsynced
 from tracefit.mesh.ranks import Claim
@@ -69,6 +70,7 @@ class Runner:
                 stats.cache_misses += 1
                 self.before_compile()
                 waiting.enter_context(compiling(type(self._model).__name__, self.layout.is_first))
+                waiting.enter_context(rare_collections())
                 make = functools.partial(Entry, self._compiler, self._model, self._name, self._unsynced)
                 found = self._cache.add(roots, make)
             else:

@@ -40,10 +40,6 @@ def _elements(value: object) -> int:
     return math.prod(value.shape) if isinstance(value, Tensor) else 0
 
 
-def _largest(op: BoundSymbol) -> int:
-    return max(map(_elements, (*op.flat_proxy_args, *op.flat_proxy_outs)))
-
-
 class _Grouping:
     """Ops are known by their positions in the trace. Its return counts as the last of them."""
 
@@ -52,6 +48,7 @@ class _Grouping:
         self._fusible = {at for at, op in enumerate(ops_of(trace)) if fuser.takes(op)}
         self._views = {at for at in self._fusible if is_view(self._ops[at])}
         self._repeated = self._views | {at for at in self._fusible if {Tag.CHEAP, Tag.RECOMPUTED} <= self._ops[at].tags}
+        self._largest = [max(map(_elements, (*x.flat_proxy_args, *x.flat_proxy_outs)), default=0) for x in self._ops]
         self._maker = {each.name: at for at, op in enumerate(self._ops) for each in op.flat_proxy_outs}
         self._symbols = {each.name: each for each in values_of(trace) if is_symbol(each)}
         self._base: dict[str, Tensor] = {}
@@ -115,7 +112,7 @@ class _Grouping:
         size = _elements(op.flat_proxy_outs[0])
         for maker in self._missing(x for x in map(self._storage, op.flat_proxy_args) if 1 < 2 * _elements(x) <= size):
             table = (self._with_ancestors([maker]) or set()) - self._views if maker in self._waiting else set()
-            if len(table) >= _LEAST_TABLE_OPS and all(2 * _largest(self._ops[each]) <= size for each in table):
+            if len(table) >= _LEAST_TABLE_OPS and all(2 * self._largest[each] <= size for each in table):
                 self._finish([maker], at)
 
     def _finish(self, roots: Sequence[int], now: int) -> None:
@@ -135,13 +132,13 @@ class _Grouping:
     def _neighbours(self, at: int, members: Collection[int]) -> Iterator[list[int]]:
         """Those that wait already, and later ones if they are the last to read a tensor, which is then not stored."""
         op = self._ops[at]
-        inputs = (each for each in map(self._storage, op.flat_proxy_args) if 2 * _elements(each) >= _largest(op))
+        inputs = (each for each in map(self._storage, op.flat_proxy_args) if 2 * _elements(each) >= self._largest[at])
         for tensor in (*op.flat_proxy_outs, *inputs):
             users = [
                 x for x in self._users[tensor.name] if not (x in members or x in self._done or x in self._repeated)
             ]
             is_stored = tensor.name in self._since
-            users = [x for x in users if not is_stored or 2 * _elements(tensor) >= _largest(self._ops[x])]
+            users = [x for x in users if not is_stored or 2 * _elements(tensor) >= self._largest[x]]
             yield from ([each] for each in users if each in self._waiting)
             if len(later := [each for each in users if each not in self._waiting]) <= _MOST_EARLY_USERS:
                 yield later
