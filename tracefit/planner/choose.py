@@ -2,9 +2,10 @@
 
 Each segment has a few good ways to run, searched once for all segments that are alike. While a segment runs, forward
 or backward, the earlier ones hold what they have saved, so one pass over the segments finds the best combination. What
-else is live at that time is read off the caller's exact simulation, which also has the last word on every plan.
+else is live at that time is read off the caller's simulation, which also has the last word on every plan.
 """
 
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -138,7 +139,17 @@ def _cheapest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray, budge
     for own, (state, option) in zip(reversed(options), reversed(trail), strict=True):
         picks.append(own[option[index]])
         index = state[index]
-    return picks[::-1]
+    return _in_runs(picks[::-1], options, others, budget)
+
+
+def _in_runs(
+    picks: list[Outcome], options: Sequence[Sequence[Outcome]], others: numpy.ndarray, budget: int
+) -> list[Outcome]:
+    """Equal segments with equal picks stand together, if that fits too. Such a plan is quicker to simulate."""
+    runs = itertools.groupby(range(len(picks)), lambda at: id(options[at]))
+    ordered = [pick for _, run in runs for pick in sorted((picks[at] for at in run), key=lambda x: (x.saved, x))]
+    earlier = numpy.cumsum([0, *(pick.saved for pick in ordered[:-1])])
+    return ordered if (earlier + _needs(ordered, others)).max() <= budget else picks
 
 
 def _smallest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray) -> list[Outcome]:

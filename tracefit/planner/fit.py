@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Hashable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from thunder.core.symbol import BoundSymbol
@@ -18,8 +18,9 @@ from tracefit.ir import Region, Tag, is_view, ops_of, tag_of
 from tracefit.planner.blocks import Blocks
 from tracefit.planner.call import CallSizes
 from tracefit.planner.cheap import cheap_values
-from tracefit.planner.choose import OtherVariant, Peaks, Planner
+from tracefit.planner.choose import OtherVariant, Planner
 from tracefit.planner.describe import describe, price_offloads
+from tracefit.planner.fold import Estimate, Folder
 from tracefit.planner.gathers import GatherSchedule
 from tracefit.planner.refusal import NoPlan, refusal
 from tracefit.planner.simulate import Timeline
@@ -52,7 +53,7 @@ class _Level(NamedTuple):
 
 
 _NONE = _Saving()
-Timelines = Callable[[_Saving, int], Timeline]
+Estimates = Callable[[_Saving, int], Estimate]
 
 
 class Fitter:
@@ -70,7 +71,7 @@ class Fitter:
         self._checked: dict[tuple[CallSizes, int], Plan] = {}
         self._recent: deque[Lowered] = deque(maxlen=_MOST_PROGRAMS)  # Held, so that they are not lowered again.
         self._blocks = Blocks(ops_of(joint.trace), joint.weights)
-        self._plain = joint.unplanned()
+        self._plain, self._folder = joint.unplanned(), Folder(joint, self._blocks)
         forward, backward = (ops_of(trace) if trace else [] for trace in self._plain)
         self._gathers = GatherSchedule(forward, backward, self._blocks, joint.weights, joint.transient)
         self._levels = [_Level(each, 0) for each in InFlight]
@@ -99,7 +100,7 @@ class Fitter:
 
     def plan(self, call: CallSizes, level: int) -> Plan:
         if (call, level) not in self._checked:
-            lowered = self._hold(self._lowered(call, self._chosen[call][0], level))
+            lowered = self._hold(lower(self._joint, self._plan_for(call, self._chosen[call][0], level)))
             self.check(lowered, call)
             self._checked[call, level] = lowered.plan
         return self._checked[call, level]
@@ -109,7 +110,7 @@ class Fitter:
         timeline = Timeline(lowered, call, present)
         if (Timeline(lowered, call, present) if self._has_grown(timeline) else timeline).need > self._budget:
             # A larger budget buys a plan that saves more, so only what the largest plan needs is sure to be enough.
-            largest = Timeline(self._lowered(call, _NONE, -1), call, present)
+            largest = Timeline(lower(self._joint, self._plan_for(call, _NONE, -1)), call, present)
             reason = _OTHER_OUTPUTS if call.sync is planned else _OTHER_SYNC
             raise TracefitError(f'{reason}, or try Fit("{enough_for(largest.need)}").')
 
@@ -122,18 +123,17 @@ class Fitter:
             self._recent.append(lowered)
         return lowered
 
-    def _lowered(self, call: CallSizes, saving: _Saving, level: int) -> Lowered:
+    def _plan_for(self, call: CallSizes, saving: _Saving, level: int) -> Plan:
         (in_flight, kept), by_segment = self._levels[level], list(self._gathers.by_segment.values())
         sizes, gathered = call.sizes(), self._gathers.vectors.union(*by_segment[:kept])
         fastest = {name: next(iter(forms)) for name, forms in self._loss_forms(sizes).items()}
-        plan = dataclasses.replace(
+        return dataclasses.replace(
             self._joint.plan(sizes, saving.recomputed | self._cheap, saving.offloaded, gathered, in_flight),
             cheap=self._cheap,
             chunkings=tuple((fastest | dict(saving.chunkings)).items()),
             gathered_before=tuple(item for names in by_segment[kept:] for item in names.items()),
             reuses_buffers=True,
         )
-        return lower(self._joint, plan)
 
     def _loss_forms(self, sizes: Sizes) -> dict[str, dict[Chunking, BoundSymbol]]:
         """The ways to run each chunked loss, fastest first."""
@@ -145,35 +145,46 @@ class Fitter:
 
     def _choose(self, call: CallSizes) -> tuple[_Saving, int, Timeline]:
         """The fastest that fits, with its level, or else the smallest."""
+        plan_for = functools.cache(functools.partial(self._plan_for, call))
 
         @functools.cache
         def timeline(saving: _Saving, level: int) -> Timeline:
-            lowered = self._lowered(call, saving, level)
+            lowered = lower(self._joint, plan_for(saving, level))
             return Timeline(self._hold(lowered) if saving == _NONE else lowered, call)
 
+        @functools.cache
+        def estimate(may_fold: bool, saving: _Saving, level: int) -> Estimate:
+            return self._folder.estimate(plan_for(saving, level), call, lambda: timeline(saving, level), may_fold)
+
+        choice = self._search(call, functools.partial(estimate, True), timeline)
+        if self._budget < timeline(*choice).need != estimate(True, *choice).need:
+            choice = self._search(call, functools.partial(estimate, False), timeline)
+        return *choice, timeline(*choice)
+
+    def _search(self, call: CallSizes, estimate: Estimates, timeline: Callable[..., Timeline]) -> tuple[_Saving, int]:
         lowest = int(self._joint.is_sharded or bool(self._joint.context.places))
         earlier = dict.fromkeys([_NONE, *(saving for saving, _ in list(self._chosen.values())[-_MOST_PROGRAMS:])])
         for saving in sorted(earlier, key=lambda each: sum(map(len, each))):
-            if (0 if saving == _NONE else _WASTEFUL * self._budget) <= timeline(saving, lowest).need <= self._budget:
-                return saving, (level := self._raised(call, saving, lowest, timeline)), timeline(saving, level)
+            if (0 if saving == _NONE else _WASTEFUL * self._budget) <= estimate(saving, lowest).need <= self._budget:
+                return saving, self._raised(call, saving, lowest, estimate)
         fitting = []
         for level in range(lowest, -1, -1):
-            saving = self._plan(call, level, timeline)
-            if timeline(saving, level).need <= self._budget:
+            saving = self._saving(call, level, estimate)
+            if estimate(saving, level).need <= self._budget:
                 fitting.append((saving, level))
                 if self._joint.must_move:  # Otherwise the room for copies in flight may be better spent.
                     break
-        if fitting:
-            saving, level = min(fitting, key=lambda each: timeline(*each).extra_seconds())
-            level = self._raised(call, saving, level, timeline)
-        return saving, level, timeline(saving, level)
+        if not fitting:
+            return saving, level
+        saving, level = min(fitting, key=lambda each: len(fitting) > 1 and timeline(*each).extra_seconds())
+        return saving, self._raised(call, saving, level, estimate)
 
-    def _plan(self, call: CallSizes, level: int, timeline: Timelines) -> _Saving:
+    def _saving(self, call: CallSizes, level: int, estimate: Estimates) -> _Saving:
         (forward, backward), joint, sizes = self._plain, self._joint, call.sizes()
         if backward is None:
             return _NONE
         if self._fused is None:
-            self._fused = _fused_results(timeline(_NONE, level), self._fixed)
+            self._fused = _fused_results(estimate(_NONE, level), self._fixed)
         fixed, fused, forms = self._fixed, self._fused, self._loss_forms(sizes)
         weights, ways = joint.transient | joint.weights.keys(), {x: [*forms[x].values()] for x in forms}
         graph = describe((forward, backward), self._blocks, sizes, fixed, weights, fused, ways)
@@ -194,35 +205,26 @@ class Fitter:
             unstored = (name for name in fused if recomputed and not fused[name])
             return _Saving(recomputed.union(unstored), frozenset(x for x in nodes if ops[x] is None), frozenset(ways))
 
-        def simulate(chosen: frozenset[Hashable]) -> Peaks:
-            result = timeline(saving(chosen), level)
-            segments = [*self._blocks.of(result.forward_ops, False)]
-            segments += (self._blocks.count + each for each in self._blocks.of(result.backward_ops, True))
-            beside = result.need - result.peak
-            peaks = [0] * (2 * self._blocks.count)
-            for segment, size in zip(segments, result.live, strict=False):
-                peaks[segment] = max(peaks[segment], size + beside)
-            return peaks[: self._blocks.count], peaks[self._blocks.count :], result.need
+        return saving(self._planner.plan(graph, self._budget, lambda x: estimate(saving(x), level)[:3]).repeated)
 
-        return saving(self._planner.plan(graph, self._budget, simulate).repeated)
-
-    def _raised(self, call: CallSizes, saving: _Saving, level: int, timeline: Timelines) -> int:
+    def _raised(self, call: CallSizes, saving: _Saving, level: int, estimate: Estimates) -> int:
         if level == 0:
             return 0
         sizes, weights = call.sizes(), self._joint.weights
         extras = [max(map(sizes.bytes, weights.values()), default=0)]
         extras += (sum(sizes.bytes(weights[name]) for name in names) for names in self._gathers.by_segment.values())
-        spare = self._budget - timeline(saving, level).need
+        spare = self._budget - estimate(saving, level).need
         level += sum(total <= spare for total in itertools.accumulate(extras))
-        while timeline(saving, level).need > self._budget:
+        while estimate(saving, level).need > self._budget:
             level -= 1
         return level
 
 
-def _fused_results(timeline: Timeline, fixed: Mapping[str, bool]) -> dict[str, bool]:
+def _fused_results(estimate: Estimate, fixed: Mapping[str, bool]) -> dict[str, bool]:
     """For each result that a region computes, whether either pass stores it. What must not be recomputed is stored."""
-    ops = [*timeline.forward_ops, *timeline.backward_ops]
+    ops = [*estimate.timeline.forward_ops, *estimate.timeline.backward_ops]
     stored = {each.name.removesuffix("_again") for op in ops for each in op.flat_proxy_outs}
     inner = (op for each in ops if (region := tag_of(each, Region)) for op in region.ops if not is_view(op))
     names = (each.name for op in inner if Tag.RECOMPUTED not in op.tags for each in op.flat_proxy_outs)
-    return {name: name in stored or fixed.get(name) is False for name in names}
+    found = {name: name in stored or fixed.get(name) is False for name in names}
+    return found | {name: found[like] for name, like in estimate.stands_for.items() if like in found}

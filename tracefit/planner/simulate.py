@@ -93,7 +93,10 @@ class Timeline:
         self._workspace = sizes.profile.workspace * any(rules_of(op).has_workspace for op in ops)
         self.live = self._over_time(self.storages, sum(self._at_rest().values()))
         self.peak = max(self.live)
-        self.need = math.ceil(self.peak * _MARGIN) + _MARGIN_BYTES + self.held_output_bytes + resident.others
+        self.need = self.need_for(self.peak, self.held_output_bytes)
+
+    def need_for(self, peak: int, held_output_bytes: int) -> int:
+        return math.ceil(peak * _MARGIN) + _MARGIN_BYTES + held_output_bytes + self._resident.others
 
     def _over_time(self, storages: Iterable[Storage], at_rest: int) -> list[int]:
         changes = [at_rest, *[0] * (len(self.forward_ops) + len(self.backward_ops) + 1)]
