@@ -42,6 +42,8 @@ def run(case, with_kernels):
         return training.measure() | ({"kernels": training.kernels()} if with_kernels else {})
     except torch.OutOfMemoryError:
         return {"error": "out of memory"}
+    except Exception as error:  # The other rows are still worth having.
+        return {"error": f"{type(error).__name__}: {error}"}
 
 
 def in_new_process(function, *args):

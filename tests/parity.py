@@ -39,13 +39,17 @@ def assert_same(actual, expected, **tolerance):
     torch.testing.assert_close(actual, expected, **TOLERANCE | tolerance)
 
 
+def generator_states():
+    return torch.get_rng_state(), torch.cuda.is_initialized() and torch.cuda.get_rng_state()
+
+
 def assert_same_step(eager, jitted, run, seed=0, **tolerance):
     """`run(model)` calls backward, and may return something more to compare."""
     seen = []
     for model in (eager, jitted):
         model.zero_grad()
         torch.manual_seed(seed)
-        seen.append((run(model), gradients(model), dict(model.named_buffers()), torch.get_rng_state()))
+        seen.append((run(model), gradients(model), dict(model.named_buffers()), generator_states()))
     assert any(gradient is not None for gradient in seen[0][1].values())
     assert_same(seen[1], seen[0], **tolerance)
 

@@ -142,7 +142,7 @@ def test_the_whole_device_holds_over_changing_lengths():
         jitted(**on_gpu(batch("llama", length=lengths.randrange(300, 1500), size=16))).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-    assert torch.cuda.max_memory_allocated() > 0.9 * allowed > other.nbytes
+    assert torch.cuda.max_memory_allocated() > 0.7 * allowed > other.nbytes
     assert thunder.cache_misses(jitted) == 2
 
 

@@ -5,8 +5,8 @@ import torch
 import transformers
 
 from benchmarks.gpu_steps import ADAMW, with_adapters
-from benchmarks.workloads import LLAMA_1B, LLAMA_8B, LLAMA_135M
-from tracefit import ChunkedLoss, Fit, plan
+from benchmarks.workloads import LLAMA_1B, LLAMA_8B, LLAMA_135M, TINY
+from tracefit import FSDP, ChunkedLoss, Fit, Float8Gather, plan
 
 slow = pytest.mark.sweep
 
@@ -40,3 +40,8 @@ def test_without_fusion_it_predicts_eagers_step(workload, gib, ms):
 def test_a_plan_at_a_peers_peak_has_less_work(workload, has_adapters, gib, ms):
     peak, step = estimate(workload, has_adapters, transforms=[ChunkedLoss(), Fit(f"{gib}GiB")])
     assert peak <= gib and step <= ms
+
+
+def test_a_custom_gather_is_tried_out_without_a_gpu():
+    plain, narrow = (estimate(TINY, ranks=2, transforms=[FSDP(gather=x)]) for x in (None, Float8Gather()))
+    assert narrow[0] == pytest.approx(plain[0], rel=0.05)

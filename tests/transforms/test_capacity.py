@@ -59,3 +59,10 @@ def test_a_budget_that_other_processes_have_taken_is_refused(card):
     capacity.check_budget(50 * GIB, GPU)
     with pytest.raises(TracefitError, match=r"50\.0 GiB that are usable"):
         capacity.check_budget(51 * GIB, GPU)
+
+
+def test_a_named_budget_leaves_room_for_the_tensors_that_are_not_the_models(card):
+    card()
+    assert capacity.safe_budget(70 * GIB, GPU, has_ranks=False, own_bytes=10 * GIB) == 70 * GIB
+    with pytest.warns(UserWarning, match="not 70.0 GiB.*other tensors"):
+        assert capacity.safe_budget(70 * GIB, GPU, has_ranks=False, own_bytes=GIB) < 69 * GIB

@@ -34,6 +34,7 @@ _OPTIONS = {
     "size_asserts": False,
     "alignment_asserts": False,
     "pattern_matcher": False,  # Its patterns are for products and attention, and take seconds to set up.
+    "joint_graph_constant_folding": False,  # It would return an input itself for `x + zeros`.
     "compile_threads": 1,  # A pool of workers takes longer to start than these kernels to compile.
     "triton.cudagraphs": False,
     "cpp.dynamic_threads": True,

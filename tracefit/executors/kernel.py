@@ -9,6 +9,7 @@ import sympy
 import torch
 
 from tracefit.compat import inductor
+from tracefit.compat.fake import storage_id
 from tracefit.compat.inductor import Compiled, TensorLayout
 from tracefit.compat.symbolic import evaluated
 from tracefit.ir import Size
@@ -30,6 +31,7 @@ class _Variant:
         ]
         self.example_strides = self.strides_in(examples)
         self.compiled: Compiled
+        self.shared: list[int] | None = None  # The results that lie in an input or in an earlier result.
 
     def _strides(self, index: int, sizes: Sequence[Size], example: TensorLayout) -> tuple[Size, ...]:
         known: dict[int, Size] = {0: 0, 1: 1}
@@ -115,7 +117,18 @@ class Kernel:
             return lambda tensors: self._plain(values, *tensors)
         known, run = values | variant.strides_in(actual), variant.compiled.run
         numbers = [known[name] for name in variant.compiled.symbols]
-        return lambda tensors: run([*numbers, *tensors])
+
+        def apart(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+            """Inductor may drop a copy and give two results one buffer, which a later op would write over."""
+            results = [*run([*numbers, *tensors])]
+            if variant.shared is None:
+                ids = [*map(storage_id, (*tensors, *results))]
+                variant.shared = [at for at, x in enumerate(ids[len(tensors) :]) if x in ids[: len(tensors) + at]]
+            for at in variant.shared:
+                results[at] = results[at].clone()
+            return results
+
+        return apart
 
     def _compile(self, values: Mapping[str, int], variant: _Variant) -> _Variant | None:
         examples = {**values, **variant.example_strides}

@@ -13,6 +13,7 @@ from tracefit.transforms.budget import format_bytes
 _CONTEXT, _KERNELS, _NCCL = 2**29, 3 * 2**28, 2**30
 # What the allocator reserves for each live byte. Expandable segments waste only parts of pages.
 _EXPANDABLE, _PLAIN = 1.02, 1.17
+_PAGES = 12 * 20 * 2**20  # Those that are partly used, however few tensors there are.
 NEEDS_A_BUDGET = 'Fit() takes what a GPU can give. On {}, name a budget, as in Fit("20GiB").'
 
 
@@ -34,12 +35,15 @@ def _limits(device: torch.device) -> tuple[int, int]:
 
 
 def _safe(usable: int, allowed: int, has_ranks: bool, is_expandable: bool) -> int:
-    reservable = min(usable - _KERNELS - has_ranks * _NCCL, allowed)
+    reservable = min(usable - _KERNELS - has_ranks * _NCCL, allowed) - _PAGES
     return max(1, int(reservable / (_EXPANDABLE if is_expandable else _PLAIN)))
 
 
-def safe_budget(budget: int | None, device: torch.device, has_ranks: bool) -> int:
-    """`budget`, or less if the allocator's reserve would not fit beside it. The weights must be in place."""
+def safe_budget(budget: int | None, device: torch.device, has_ranks: bool, own_bytes: int | None = None) -> int:
+    """`budget`, or less if the allocator's reserve and other tensors would not fit beside it.
+
+    The model must be in place, where it takes `own_bytes`. Without a budget, each call counts the other tensors.
+    """
     if device.type != "cuda":
         assert budget is not None
         return budget
@@ -49,11 +53,13 @@ def safe_budget(budget: int | None, device: torch.device, has_ranks: bool) -> in
     # Only tensors that happen to fit can use the gaps in the segments that there are.
     gaps = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
     safe = _safe(usable - gaps, allowed - gaps, has_ranks, is_expandable)
+    if budget is not None and own_bytes is not None:
+        safe = max(1, safe - max(0, torch.cuda.memory_allocated(device) - own_bytes))
     if budget is not None and budget > safe:
         advice = "" if is_expandable else " PYTORCH_ALLOC_CONF=expandable_segments:True would leave more."
         warnings.warn(
             f"Fit plans for {format_bytes(safe)}, not {format_bytes(budget)}: the rest of {device} is needed for "
-            f"kernels and for the allocator's reserve.{advice}",
+            f"kernels, other tensors and the allocator's reserve.{advice}",
             stacklevel=2,
         )
     return safe if budget is None else min(budget, safe)

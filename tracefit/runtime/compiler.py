@@ -1,6 +1,7 @@
 """From a model's requests and one capture to its programs. Nothing here runs a trace or talks to another rank."""
 
 import functools
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -77,6 +78,12 @@ class Entry:
         self.counter = ResidentCounter(
             model, captured, compiler.optimizer, tiers, unsynced, compiler.profile, compiler.unit
         )
+        if compiler.budget is not None and self.counter.device.type != tiers.device.type and [*model.parameters()]:
+            warnings.warn(
+                f"The model was on {tiers.device} at thunder.jit, and Fit chose its fusion and checked its budget for "
+                f"that device. Move the model to {self.counter.device} before thunder.jit.",
+                stacklevel=2,
+            )
         context = Context(
             axis.splits_of(captured, model),
             policy.sharding_of(captured, model),

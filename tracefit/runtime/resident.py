@@ -52,12 +52,12 @@ class ResidentCounter:
         self._trained = [*self._parameters, *leaves]
 
         devices = (tiers.device_of(tensors[at]) for at in (*self._parameters, *self._buffers, *self._inputs))
-        self._device = tiers.device if tiers.of_parameter else next(devices, torch.device("cpu"))
-        self.profile = profile or profile_of(self._device)
+        self.device = tiers.device if tiers.of_parameter else next(devices, torch.device("cpu"))
+        self.profile = profile or profile_of(self.device)
         self._weights = sum(self._size(tensors[at]) for at in self._parameters)
         stepped = [tensors[at] for at in (self._trained if isinstance(model, Function) else self._parameters)]
-        stepped = [each for each in stepped if tiers.device_of(each).type == self._device.type]
-        self._step = None if optimizer is None else optimizer_for(optimizer, stepped, self._device)
+        stepped = [each for each in stepped if tiers.device_of(each).type == self.device.type]
+        self._step = None if optimizer is None else optimizer_for(optimizer, stepped, self.device)
 
     def count(self, tensors: Sequence[torch.Tensor], symbols: Mapping[str, int], sync: Sync) -> CallSizes:
         """`tensors` are all that the call can reach."""
@@ -80,13 +80,13 @@ class ResidentCounter:
                 unsynced=tuple((at, size(kept_for(x))) for at, x in enumerate(inputs) if kept_for(x) is not None),
             )
         if self._unit is not None:
-            rest = torch.cuda.memory_allocated(self._device) - resident.weights - resident.gradients - resident.inputs
+            rest = torch.cuda.memory_allocated(self.device) - resident.weights - resident.gradients - resident.inputs
             rest -= resident.optimizer_state * (rest >= 0.99 * resident.optimizer_state)  # If it has been made yet.
             resident = dataclasses.replace(resident, others=max(1, -(-rest // self._unit)) * self._unit)
-        return CallSizes(tuple(symbols.items()), self._device, resident, sync, self.profile)
+        return CallSizes(tuple(symbols.items()), self.device, resident, sync, self.profile)
 
     def _size(self, tensor: torch.Tensor | None) -> int:
-        if tensor is None or self._tiers.device_of(tensor).type != self._device.type:
+        if tensor is None or self._tiers.device_of(tensor).type != self.device.type:
             return 0
         if tensor.is_sparse:
             return tensor._values().nbytes + tensor._indices().nbytes

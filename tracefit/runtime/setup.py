@@ -87,7 +87,8 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
 
     thunder_module.release_weights(jitted)
     build(slots, layout, source, device, tiers.of_parameter)
-    budget = None if fit is None else safe_budget(budget_of(fit), device, layout.ranks.count > 1)
+    own = sum(x.nbytes for x in map(dtensor.local, (*model.parameters(), *model.buffers())) if x.is_cuda)
+    budget = None if fit is None else safe_budget(budget_of(fit), device, layout.ranks.count > 1, own)
     if budget is not None and device.type == "cuda":
         least = layout.ranks.least(budget)
         budget = least if fit and fit.budget is None else budget

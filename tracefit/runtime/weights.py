@@ -29,13 +29,14 @@ class WeightPolicy:
     """The set-up of a model, real or simulated, before any weight is touched. It holds no tensor.
 
     Making one checks the requests against the model, and tries out the custom gather on all that it chooses.
-    `placed` is how the tensor axis splits each weight, as a capture on the device `survey_on` shows.
+    `placed` is how the tensor axis splits each weight, as a capture on the device `survey_on` shows. A dry run's is not
+    the device of its tiers.
     """
 
     def __init__(
         self, model: nn.Module, requests: Sequence[Any], layout: Layout, tiers: Tiers, survey_on: torch.device
     ) -> None:
-        self._data_group = layout.data_group
+        self._data_group, self._tried_on = layout.data_group, None if survey_on == tiers.device else survey_on
         for kind in (FSDP, TensorParallel, Materialize, Fit):
             if sum(isinstance(each, kind) for each in requests) > 1:
                 raise TracefitError(f"`transforms` has more than one {kind.__name__}. Keep one.")
@@ -52,7 +53,7 @@ class WeightPolicy:
         dtypes = computed_dtypes(model, request.param_dtype)
         for name, parameter in model.named_parameters():
             if name in self._encoded:
-                self._coding(name, parameter, dtypes.get(id(parameter), parameter.dtype), tiers.device)
+                self._coding(name, parameter, dtypes.get(id(parameter), parameter.dtype), survey_on)
 
     def describe(self) -> tuple[list[str], list[str]]:
         """What must be the same on all ranks, and on those of FSDP's axes."""
@@ -158,6 +159,7 @@ class WeightPolicy:
         placements = layout.placements_of(name, parameter)
         group = layout.shard_group if layout.data_dims and placements[-1].is_shard() else None
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
+        device = self._tried_on or device
         box = layout.box(parameter.shape, placements[: layout.data_dims.start])
         weight = Weight(tuple(map(len, box) if box else parameter.shape), parameter.dtype, dtype, device, rank, ranks)
         if weight not in self._codings:

@@ -15,6 +15,7 @@ from benchmarks.meter import allocator_peak, live_bytes
 from tests.models import ARCHITECTURES, WITHOUT_DROPOUT, Apply, batch, build
 from tests.parity import (
     assert_as_close_to_float32,
+    assert_same,
     assert_same_step,
     assert_trains_alike,
     backward_on,
@@ -77,6 +78,33 @@ def test_changing_lengths(name):
     jitted = fused(copy.deepcopy(eager), Fit("1GiB"))
     assert_trains_alike(eager, jitted, [batch(name, length=length) for length in (10, 7, 12, 33)])
     assert thunder.cache_misses(jitted) == 2
+
+
+def added_to_zeros(self, x):
+    total = torch.zeros(2, 4, 8) + self.table
+    return self.c((total + self.b(total)).tanh()) * self.a(x)
+
+
+def copied_before_a_write(self, x):
+    a, b = self.a(x), self.b(x)
+    new, old = (a + b).tanh(), a.clone()
+    return self.c(new) + self.d(old)
+
+
+def copied_twice(self, x):
+    hidden = (self.a(x) * 2).sin()
+    one, other = hidden.clone(), hidden.clone()
+    return self.d((one + self.b(one)).tanh().detach()) * self.c(other.detach()) + hidden.mean().detach()
+
+
+@pytest.mark.parametrize("forward", [added_to_zeros, copied_before_a_write, copied_twice])
+def test_a_result_that_inductor_finds_to_be_a_copy_has_its_own_memory(forward):
+    layers = {name: nn.Linear(8, 8) for name in "abcd"}
+    eager, x = Apply(forward, table=nn.Parameter(torch.randn(2, 4, 8)), **layers), torch.randn(2, 4, 8)
+    jitted = thunder.jit(copy.deepcopy(eager), transforms=[Fit("1GiB")], executors=["torchcompile"])
+    with torch.no_grad():
+        assert_same(jitted(x), eager(x))
+    assert_trains_alike(eager, jitted, [x, x])
 
 
 @pytest.mark.parametrize("name", mostly_in_the_sweep(LOSSES, "smoothing and weights", "a learned scale and bias"))

@@ -1,6 +1,7 @@
 """Regions of aten ops, given straight to Inductor."""
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from tracefit.executors import sizes as arithmetic
 from tracefit.executors.kernel import Kernel
 from tracefit.executors.rules.base import Fusion, Rules, Sizes, rules_of, tensors_of
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Region, Value, make_trace
+from tracefit.ir import Region, Tensor, Value, make_trace, normal
 from tracefit.ir.free import del_last_used
 from tracefit.transforms.fusion.fuser import Fuser, fused_time, new_bytes, unfused_bytes
 
@@ -48,18 +49,22 @@ class _Runner:
 
     def __init__(self, name: str, region: Region) -> None:
         self._region, self._count = region, len(region.symbols)
+        # A GPU's kernel is split where it writes to a tensor of another shape than it computes in.
+        like = region.outputs[region.overwrites[0][0]] if region.overwrites else None
+        self._shown = [_in_shape(each, like) for each in region.inputs]
         symbols = [each.name for each in region.symbols]
-        self._kernel = Kernel(name, self._compute, symbols, [each.sizes for each in region.inputs])
+        self._kernel = Kernel(name, self._compute, symbols, [each.sizes for each in self._shown])
         self._scratch: tuple[Sizes | None, int] = None, 0
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
         region, values, inputs = self._region, args[: self._count], args[self._count :]
-        results = self._kernel(values, inputs)
         if not region.overwrites:
-            return results
-        results, known = [*results], {each.name: value for each, value in zip(region.symbols, values, strict=True)}
+            return self._kernel(values, inputs)
+        known = {each.name: value for each, value in zip(region.symbols, values, strict=True)}
+        shown = [*map(functools.partial(_reshaped, known), inputs, region.inputs, self._shown)]
+        results = [*self._kernel(values, shown)]
         for output, source in region.overwrites:
-            results.insert(output, inputs[source].reshape([evaluated(x, known) for x in region.outputs[output].sizes]))
+            results.insert(output, _reshaped(known, shown[source], self._shown[source], region.outputs[output]))
         return results
 
     @functools.cached_property
@@ -76,14 +81,15 @@ class _Runner:
 
     def _compute(self, values: Mapping[str, Any], *inputs: torch.Tensor) -> list[torch.Tensor]:
         region, targets = self._region, dict(self._region.overwrites)
-        results = self._body(*(values[each.name] for each in region.symbols), *inputs)
+        given = map(functools.partial(_reshaped, values), inputs, self._shown, region.inputs)
+        results = self._body(*(values[each.name] for each in region.symbols), *given)
         for output, source in targets.items():
             inputs[source].copy_(results[output].reshape(inputs[source].shape))
         return [_laid_out(x, region.outputs[at].memory_order()) for at, x in enumerate(results) if at not in targets]
 
     def prepare(self, sizes: Sizes) -> bool:
         assumed = self.scratch(sizes)
-        examples = [TensorLayout(tuple(x.shape), x.strides, x.torch_dtype, x.torch_device) for x in self._region.inputs]
+        examples = [TensorLayout(x.shape, x.strides, x.torch_dtype, x.torch_device) for x in self._shown]
         self._kernel.prepare(sizes.symbols, examples)
         self._scratch = None, 0
         return self.scratch(sizes) > assumed
@@ -96,6 +102,16 @@ class _Runner:
             found = unfused_bytes(region, sizes) if self._kernel.has_failed else found
             self._scratch = sizes, max(found, sum(_sums_bytes(op, sizes) for op in region.ops))
         return self._scratch[1]
+
+
+def _in_shape(tensor: Tensor, like: Tensor | None) -> Tensor:
+    if like is None or not tensor.is_contiguous() or normal(math.prod(tensor.sizes) - math.prod(like.sizes)) != 0:
+        return tensor
+    return Tensor(tensor.name, like.sizes, like.shape, tensor.torch_dtype, tensor.torch_device)
+
+
+def _reshaped(values: Mapping[str, Any], tensor: torch.Tensor, old: Tensor, new: Tensor) -> torch.Tensor:
+    return tensor if old.sizes == new.sizes else tensor.reshape([evaluated(each, values) for each in new.sizes])
 
 
 def _laid_out(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:

@@ -37,9 +37,12 @@ def overwritable(op: BoundSymbol, base: Callable[[Tensor], str], fresh: dict[str
 
 def _in_place(region: Region, dying: list[int]) -> tuple[tuple[int, int], ...]:
     """Pairs of an output and one of these inputs. Each element must be read only where it is written."""
+    sources = {each.name: {at} for at, each in enumerate(region.inputs)}
     for op in region.ops:
         if rules_of(op).fusion is not Fusion.ELEMENTWISE and not has(op, Trait.RESHAPE):
             return ()
+        read = set[int]().union(*(sources.get(each.name, ()) for each in op.flat_proxy_args))
+        sources |= {each.name: read for each in op.flat_proxy_outs}
     count = max(math.prod(each.shape) for each in region.outputs)
 
     def kind(tensor: Tensor) -> object:
@@ -48,7 +51,10 @@ def _in_place(region: Region, dying: list[int]) -> tuple[tuple[int, int], ...]:
 
     pairs = []
     for at, output in enumerate(region.outputs):
-        if kind(output) and (alike := [x for x in dying if kind(region.inputs[x]) == kind(output)]):
+        # Another output that follows from one input alone may be a copy, for which Inductor would read that input last.
+        copied = [sources[each.name] for each in region.outputs if each is not output]
+        alike = [x for x in dying if kind(region.inputs[x]) == kind(output) and {x} not in copied]
+        if kind(output) and alike:
             dying.remove(alike[0])
             pairs.append((at, alike[0]))
     return tuple(pairs)
