@@ -9,7 +9,7 @@ SHOWN = {
     "passes": ("def joint", "all_gather", "reduce_scatter", "recomputed"),
     "budget": ("No plan fits", "Fit needs the room"),
     "shards": ("on the meta device", "reduce_scatter", "split along dimension"),
-    "own_pass": ("aten_clamp", "ClampLinears", "Thunder&#39;s interpreter"),
+    "own_pass": ("aten_clamp", "ClipActivationGradients", "direct capture"),
 }
 
 

@@ -1,10 +1,17 @@
-"""The one exception type, and the wording that refusals share."""
+"""The exception types, and the wording that refusals share."""
 
 from collections.abc import Iterable
 
 
 class TracefitError(RuntimeError):
     """A request that tracefit refuses. The message names the cause and the way out."""
+
+
+class InternalError(TracefitError):
+    """A fault in tracefit itself, which no other request would have avoided."""
+
+    def __init__(self, fault: str) -> None:
+        super().__init__(f"{fault} This is a fault in tracefit; please report it with the model.")
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

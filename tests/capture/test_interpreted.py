@@ -1,13 +1,11 @@
-"""Thunder's front end: plain functions, and other people's transforms."""
+"""Thunder's front end, for the transforms that need its traces."""
 
 import copy
-import dataclasses
 
 import pytest
 import thunder
 import thunder.torch as ltorch
 import torch
-import torch.distributed as dist
 import torch.nn.functional as F
 from thunder.core.proxies import variableify
 from thunder.core.trace import from_trace, tracectx
@@ -18,7 +16,6 @@ from thunder.transforms import ConstantFolding
 from thunder.transforms.prune_prologue_checks import PrunePrologueChecks
 from torch import nn
 
-from benchmarks.meter import allocator_peak, live_bytes
 from tests.models import batch, block, build, mlp
 from tests.parity import (
     assert_ranks_train_alike,
@@ -26,9 +23,7 @@ from tests.parity import (
     assert_same_step,
     assert_trains_alike,
     backward_on,
-    gradients,
     jit,
-    on_every_rank,
     op_names,
     pair,
     rows,
@@ -228,54 +223,3 @@ class Replace(Transform):
 def test_weights_that_only_thunder_knows_are_refused(order):
     with pytest.raises(TracefitError, match=r"replaces 0\.0\.bias"):
         jit(mlp(), *[Replace(), Rematerialize()][::order])(rows(width=8))
-
-
-def chain(x, weights):
-    for weight in weights:
-        x = x + torch.tanh(F.gelu(x @ weight)) * 0.1
-    return x.square().mean()
-
-
-def test_a_function_keeps_to_its_budget():
-    others = live_bytes()
-    x, weights = torch.randn(2048, 64), [(torch.randn(64, 64) / 8).requires_grad_() for _ in range(12)]
-    budget = (live_bytes() - others + allocator_peak(lambda: chain(x, weights).backward())) // 2
-    expected = [each.grad.clone() * 3 for each in weights]
-    jitted = thunder.jit(chain, transforms=[Fit(budget)])
-    jitted(x, weights).backward()
-    peak = live_bytes() - others + allocator_peak(lambda: jitted(x, weights).backward())
-    assert peak - sum(each.nbytes for each in expected) <= explain(jitted).peak_bytes <= budget
-    assert_same([each.grad for each in weights], expected)
-    assert jitted.__name__ == "chain" and "interpreter, for a plain function" in str(explain(jitted))
-
-
-@dataclasses.dataclass
-class Result:
-    loss: torch.Tensor
-    notes: dict
-
-
-def test_a_function_follows_what_it_refers_to():
-    model, settings = mlp(), {"scale": 2.0}
-
-    def step(x, *, extra=None):
-        y = model(x) if extra is None else extra(model(x))
-        return Result(y.sum() * settings["scale"], {"input": x, "dtype": y.dtype, "rows": len(y)})
-
-    jitted, x = jit(step, Rematerialize("model.0")), rows(width=8)
-    for change in ({}, {"extra": nn.Linear(8, 2)}, {"extra": nn.Linear(8, 2)}, {}):
-        settings["scale"] += not change
-        result, expected = jitted(x, **change), step(x, **change)
-        assert result.notes.pop("input") is expected.notes.pop("input") and result.notes == expected.notes
-        assert_same(*(torch.autograd.grad(each.loss, list(model.parameters())) for each in (result, expected)))
-    assert thunder.cache_misses(jitted) == 3
-
-
-@on_ranks(2)
-def test_fsdp_shards_the_module_in_a_function():
-    eager, model = mlp(), mlp()
-    jitted = jit(lambda x: model(x).square().mean(), FSDP())
-    jitted(rows(0, dist.get_rank(), 8)).backward()
-    on_every_rank(eager, lambda step, rank: rows(step, rank, 8))
-    assert_same(gradients(model), gradients(eager))
-    assert model[0][0].weight.to_local().shape == (8, 8)

@@ -9,6 +9,7 @@ from thunder.core.transform_common import Transform
 from thunder.transforms import ConstantFolding
 from transformers.modeling_outputs import BaseModelOutput
 
+from tests.capture.test_interpreted import Watch
 from tests.models import block
 from tests.parity import assert_same, assert_same_step, backward_on, jit, pair, rows
 from tracefit import Fit, Rematerialize, TracefitError
@@ -90,7 +91,7 @@ CODE = {
 @pytest.mark.parametrize("name", CODE)
 def test_an_op_matches_eager(name):
     seen = []
-    for function in (CODE[name], jit(CODE[name], Fit("1GiB"))):
+    for function in (CODE[name], jit(CODE[name], Watch(), Fit("1GiB"))):
         torch.manual_seed(0)
         x, state = rows().requires_grad_(), rows(1)
         result = function(x, state)
@@ -107,12 +108,12 @@ def test_a_wrong_answer_about_requires_grad_is_refused():
         return x * view.requires_grad
 
     with pytest.raises(TracefitError, match="requires_grad"):
-        jit(function, Fit("1GiB"))(rows().requires_grad_())
+        jit(function, Watch(), Fit("1GiB"))(rows().requires_grad_())
 
 
 def test_an_op_that_fails_late_is_shown_on_its_line():
     with pytest.raises(TracefitError, match=r"test_interpreted_ops.py.*x\.t\(\)\.view"):
-        jit(lambda x: x.t().view(-1), Fit("1GiB"))(rows())
+        jit(lambda x: x.t().view(-1), Watch(), Fit("1GiB"))(rows())
 
 
 def test_an_op_without_a_symbol_is_not_folded():

@@ -47,6 +47,16 @@ def test_modules_say_what_is_done_to_them_and_why(report, tmp_path):
     assert weights <= sum(x["bytes"] for x in data["collectives"] if x["op"] == "reduce_scatter") < 1.02 * weights
 
 
+def test_the_plan_is_shown_by_the_names_in_the_trace(report, tmp_path):
+    data = saved(report, tmp_path / "report.json")
+    plan, passes = data["plan"], json.dumps(data["passes"])
+    assert plan["reuses_buffers"] and not plan["offloaded"] and "t_lm_head_weight" in plan["kept_gathered"]
+    assert any(f"{name}_again" in passes for name in plan["recomputed"])
+    assert re.search(r"recomputed +t\w+, .* more", str(report)) and "kept_gathered" in saved(
+        report, tmp_path / "a.html"
+    )
+
+
 def test_a_pass_shows_one_of_the_blocks_that_it_changed_alike(report, tmp_path):
     change = next(x for x in saved(report, tmp_path / "report.json")["passes"] if x["name"] == "rematerialize")
     (hunk,) = (

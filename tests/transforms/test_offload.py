@@ -23,8 +23,8 @@ from tests.parity import (
     pair,
     rows,
 )
+from tests.planner.test_fit import measured, smallest_budget
 from tests.ranks import on_ranks
-from tests.transforms.test_fit import measured, smallest_budget
 from tests.transforms.traffic import last_traces
 from tracefit import FSDP, ChunkedLoss, Fit, Float8Gather, Materialize, Offload, Rematerialize, TracefitError, explain
 from tracefit.executors.offload.copier import Copier

@@ -39,13 +39,13 @@ class Interpreter:
     executors: tuple[Executor, ...] = ()
 
     def __str__(self) -> str:
-        names = listing([type(each).__name__ for each in self.transforms])
-        return f"Thunder's interpreter, for {names if self.transforms else 'a plain function'}"
+        return f"Thunder's interpreter, for {self._names() or 'code that calls its symbols'}"
 
     def way_out(self) -> str:
-        if self.transforms:
-            return f"Without {listing([type(each).__name__ for each in self.transforms])}, a module does not need it."
-        return "Put the function's code in an nn.Module, which does not need it."
+        return f"Without {self._names() or 'those symbols'}, the call does not need it."
+
+    def _names(self) -> str:
+        return listing([*(type(each).__name__ for each in self.transforms), *(each.name for each in self.executors)])
 
 
 class Interpretation:

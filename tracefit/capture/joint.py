@@ -13,6 +13,7 @@ import dataclasses
 import functools
 import gc
 import queue
+import traceback
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -22,8 +23,10 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from tracefit.capture import joint_passes
 from tracefit.capture.epilogue import Epilogue
 from tracefit.capture.gradients import INCOMING, Output
+from tracefit.capture.interpreted import Interpreter
 from tracefit.capture.loss import Chunker
 from tracefit.capture.origins import Origins, last_model_line
 from tracefit.capture.recorder import Recorder
@@ -80,6 +83,7 @@ class Capture:
     strided: Collection[int]  # The positions of the tensors for which it matters whether they have gaps.
     cached_outputs: frozenset[int]  # The keys and values of a cache.
     earlier: Sequence[TraceCtx]  # The traces that this one was made from.
+    interpreter: Interpreter | None
 
 
 def capture(
@@ -107,12 +111,16 @@ def capture(
         ):
             traced = trace_call(roots, varying, with_gaps, recorder, origins, mode, chunker, options)
     except Exception as error:
-        raise _refusal(roots["self"], error, options) from error
+        if options.interpreter is not None or not _has_called_a_symbol(error):
+            raise _refusal(roots["self"], error, options) from error
+        traced = None
     finally:
         recorder.stop()
         origins.stop()
         if chunker is not None:
             chunker.clear()
+    if traced is None:
+        return capture(roots, {}, dataclasses.replace(options, interpreter=Interpreter()), executed)
     _check_nothing_escaped(roots["self"], mode)
     # In eager, `contiguous()` or `reshape()` may copy such a tensor, and then a write does not reach it.
     if written := {each.path for each in traced.inputs if each.is_written() and gaps(each.real)}.difference(with_gaps):
@@ -130,8 +138,11 @@ def capture(
     guards = (guard for guard in recorder.symbols.guards() if {str(s) for s in guard.free_symbols} <= symbols.keys())
     trace, inputs = _assemble(traced, [recorder.bound[name] for name in symbols], recorder)
     _settle_sizes(trace, recorder.symbols.equalities(symbols))
+    traces = [*traced.earlier, trace]
+    for transform in options.passes:
+        traces.append(joint_passes.apply(transform, traces[-1], recorder))
     return Capture(
-        trace,
+        traces[-1],
         state,
         traced.attributes,
         executed,
@@ -147,8 +158,15 @@ def capture(
         traced.differentiable_outputs if any(each.gradient is not None for each in inputs) else (),
         [each.position for each in traced.inputs if each.is_written() or each.path in with_gaps],
         traced.cached_outputs.difference(each.written_as for each in inputs),
-        traced.earlier,
+        traces[:-1],
+        options.interpreter,
     )
+
+
+def _has_called_a_symbol(error: Exception) -> bool:
+    """Thunder's own symbols work only in its interpreter."""
+    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(each.startswith("thunder.") for each in modules)
 
 
 def _lookups(roots: dict[str, Any], traced: Traced) -> Lookups:

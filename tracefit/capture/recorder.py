@@ -1,7 +1,8 @@
 """Turns the ops that run on fake tensors into Thunder bound symbols."""
 
+import contextlib
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import sympy
@@ -13,7 +14,7 @@ from torch._ops import OpOverload
 
 from tracefit.capture.effects import tags_for
 from tracefit.capture.origins import Line, Origins
-from tracefit.compat import fake, symbolic
+from tracefit.compat import fake, functional, symbolic
 from tracefit.compat.functional import IN_PLACE_DRAWS
 from tracefit.compat.symbolic import Symbolic
 from tracefit.errors import TracefitError, printable
@@ -56,6 +57,35 @@ class Recorder:
         self.mode.listener = None
         self._proxies.clear()
         self.locate, self.read = self._in_forward, lambda op: None
+
+    @contextlib.contextmanager
+    def resumed(self, locate: Callable[[BoundSymbol], tuple[Place, Iterable[object]]]) -> Iterator[list[BoundSymbol]]:
+        """The list gets the ops that run in the block. They may stand anywhere, so they compute their own sizes."""
+        self.ops, self.locate = [], locate
+        self._numbers = {each.expression: each for each in self.bound.values()}
+        try:
+            with (
+                functional.without_callers_hooks(),
+                torch.inference_mode(False),
+                torch.no_grad(),
+                torch._C._DisableAutocast(),
+                fake.without_log(),
+                self.mode,
+            ):
+                self.start()
+                yield self.ops
+        finally:
+            self.stop()
+
+    def stand_in_for(self, proxy: Any) -> Any:
+        """The opposite of `proxy`."""
+        if not isinstance(proxy, Tensor):
+            return self.symbols.value_of(proxy.expression)
+        with functional.replaced(self.mode, "listener", None):
+            sizes, order = [*map(self.symbols.value_of, proxy.sizes)], proxy.memory_order()
+            blank = torch.empty_permuted(sizes, order, dtype=proxy.torch_dtype, device=proxy.torch_device)
+        self.alias(functional.unwrap(blank), proxy)
+        return blank
 
     def progress(self) -> str:
         if not self.ops:

@@ -5,15 +5,12 @@ from typing import Any
 
 import torch
 from thunder.core import prims
-from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, from_trace
 from thunder.core.transform_common import Transform
 from thunder.extend import OperatorExecutor, TemporaryExecutor, get_always_executors
-from torch.utils._pytree import tree_map_only
 
 from tracefit.capture.origins import Line, Origins, last_model_line
-from tracefit.compat import fake
 from tracefit.compat.interpreter import operations
 from tracefit.compat.interpreter import run as interpreter
 from tracefit.errors import TracefitError
@@ -117,13 +114,11 @@ def _check_gradient(op: BoundSymbol, executors: Sequence[Any]) -> None:
 def opaque(executor: TemporaryExecutor, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
     """A symbol that calls `function` itself."""
 
-    def meta(_: Any, /, *args: Any, **kwargs: Any) -> Any:
-        with fake.plain_mode(), torch.no_grad():
-            args, kwargs = tree_map_only(TensorProxy, operations.blank_for, (args, kwargs))
-            return tree_map_only(torch.Tensor, operations.proxy_for, function(*args, **kwargs))
-
     name = name.strip("_") if name.isidentifier() else "function"
     symbol = executor.register_operator(
-        name, meta=meta, fn=lambda _, /, *args, **kwargs: function(*args, **kwargs), tags=(prims.OpTags.DONT_DCE,)
+        name,
+        meta=lambda _, /, *args, **kwargs: operations.on_proxies(function, *args, **kwargs),
+        fn=lambda _, /, *args, **kwargs: function(*args, **kwargs),
+        tags=(prims.OpTags.DONT_DCE,),
     )
     return lambda *args, **kwargs: symbol(_unknown(), *args, **kwargs)

@@ -46,6 +46,7 @@ class Options:
     survey_on: torch.device | None = None  # Forward alone, as if all tensors were there, for a trace that never runs.
     dry_run_on: torch.device | None = None  # The same with the backward pass.
     interpreter: Interpreter | None = None
+    passes: Sequence[Any] = ()  # The transforms that have `transform_joint_trace`.
 
 
 @dataclass

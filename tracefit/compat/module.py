@@ -127,6 +127,11 @@ def on_jit_of_function(replace: Callable[[Any, Any], Callable[..., Any] | None])
     thunder.wraps = wraps
 
 
+def on_jit_of_module(notify: Callable[[Any, ThunderModule], None]) -> None:
+    """`notify(transform, jitted)` takes the place of the `transform_module` that does nothing."""
+    thunder.Transform.transform_module = notify
+
+
 def on_missing_executor(explain: Callable[[Any, list[Any]], None]) -> None:
     """`explain(transforms, executors)` may raise a better error than the one that `thunder.jit` is about to."""
     code, usual = thunder.jit.__code__, thunder.resolve_executors

@@ -87,6 +87,7 @@ class Symbols:
     def __init__(self) -> None:
         self.env = ShapeEnv(duck_shape=False)
         self.inputs: list[sympy.Symbol] = []
+        self._sizes: dict[str, Any] = {}
 
     def new_size(self, example: int) -> torch.SymInt:
         source = ConstantSource(f"size{len(self.inputs)}")
@@ -94,7 +95,14 @@ class Symbols:
         self.inputs.append(symbol)
         size = self.env.create_symintnode(symbol, hint=example, source=source)
         assert isinstance(size, torch.SymInt)
+        self._sizes[symbol.name] = size
         return size
+
+    def value_of(self, expression: Any) -> Any:
+        for symbol in getattr(expression, "free_symbols", ()):
+            if symbol.name not in self._sizes:  # It depends on data.
+                self._sizes[symbol.name] = self.env.create_symintnode(symbol, hint=None)
+        return evaluated(expression, self._sizes)
 
     def take_new_unknowns(self) -> list[sympy.Symbol]:
         """The symbols that the last op made for values that depend on data."""

@@ -18,7 +18,7 @@ aten = torch.ops.aten
 # In a functional trace a view and a copy mean the same, and `reshape` also works where a kernel's real strides are not
 # those that its fake promised. Unlike `_unsafe_view` it shares the version counter, which is how a saved tensor that
 # the caller overwrites is noticed.
-_RUN_AS = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
+RUN_AS = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: aten.reshape.default}
 
 
 def blank_like(tensor: torch.Tensor) -> torch.Tensor:
@@ -65,7 +65,7 @@ _BINDINGS: dict[OpOverload, Callable[..., Any]] = {
 @functools.cache
 def operator_for(overload: OpOverload) -> Operator:
     """`aten.add.Tensor` is called `aten_add_Tensor` in a trace."""
-    runs = _RUN_AS.get(overload, overload)
+    runs = RUN_AS.get(overload, overload)
     function = _COMPACT.get(runs) or _BINDINGS.get(runs) or runs._op
     if overload.overloadpacket in IN_PLACE_DRAWS:
         function = functools.partial(_on_new_tensor, function)

@@ -1,5 +1,6 @@
 """The Thunder executor that owns tracefit's symbols, and how their lines are printed."""
 
+import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.extend import Executor, FusionExecutor, OperatorExecutor, register_executor
 
 from tracefit.compat.bound import Bound
+from tracefit.compat.interpreter import operations
 from tracefit.errors import printable
 from tracefit.executors.rules.base import Rules
 from tracefit.ir import Region, Tag, is_view, origin_of, tag_of
@@ -42,13 +44,14 @@ class Operator:
         tags: Iterable[object] = (),
         *,
         rules: Rules | None = None,
-        overload: object = None,
+        overload: Any = None,
         printer: Callable[..., str] | None = None,
         compiled: Executor | None = None,
     ) -> None:
         self.function, self.rules = function, rules or Rules()
         self.symbol = _Symbol(
             name,
+            meta=overload and functools.partial(operations.on_proxies, overload),
             id=f"tracefit.{name}",
             is_prim=True,
             is_fusion=isinstance(compiled, FusionExecutor),

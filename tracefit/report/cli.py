@@ -12,7 +12,7 @@ from typing import NoReturn
 import torch
 
 from tracefit.compat.collector import rare_collections
-from tracefit.errors import TracefitError, printable
+from tracefit.errors import InternalError, TracefitError, printable
 from tracefit.executors.rules.device import NAMED
 from tracefit.planner.refusal import NoPlan
 from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, ranks_for
@@ -21,7 +21,7 @@ from tracefit.report.explain import Report, checked_path
 from tracefit.report.job import OPTIMIZERS, Job, meta_model
 from tracefit.transforms.budget import enough_for
 
-NOTHING_FITS, BAD_INPUT = 1, 2
+NOTHING_FITS, BAD_INPUT, INTERNAL_FAULT = 1, 2, 3
 _DTYPES = {
     **dict.fromkeys(("float32", "fp32"), torch.float32),
     **dict.fromkeys(("bfloat16", "bf16"), torch.bfloat16),
@@ -210,6 +210,6 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _plan(_parser().parse_args(arguments))
     except TracefitError as error:
         print(f"tracefit: {' '.join(str(error).splitlines())}", file=sys.stderr)
-        return BAD_INPUT
+        return INTERNAL_FAULT if isinstance(error, InternalError) else BAD_INPUT
     except KeyboardInterrupt:
         return 130

@@ -12,6 +12,7 @@ from thunder.executors.torch_compile import torch_compile_ex
 from torch import nn
 
 from tracefit.capture.joint import capture
+from tracefit.capture.joint_passes import is_joint_pass
 from tracefit.compat.collector import rare_collections
 from tracefit.compat.dtensor import SimulatedMesh
 from tracefit.errors import TracefitError, printable
@@ -30,7 +31,7 @@ from tracefit.report.explain import Report
 from tracefit.report.facts import Facts
 from tracefit.report.simulated import CPU, GpuKernels, SimulatedTiers, move_to
 from tracefit.runtime.compiler import Compiler, Entry
-from tracefit.runtime.extensions import Extensions, fusion_for
+from tracefit.runtime.extensions import Extensions, fusion_for, rewrites_early
 from tracefit.runtime.setup import check_model
 from tracefit.runtime.weights import WeightPolicy
 from tracefit.transforms.budget import format_bytes
@@ -136,11 +137,17 @@ def _check(model: nn.Module, inputs: Inputs, transforms: Sequence[Request]) -> N
         raise TracefitError(f"plan takes an nn.Module, not a {type(model).__name__}. For a name, run `tracefit plan`.")
     if not isinstance(inputs, Mapping | tuple | list):
         raise TracefitError("`inputs` is a dict of keyword arguments or a tuple. For one argument, write `(x,)`.")
-    if not isinstance(transforms, list | tuple) or not all(isinstance(each, Request) for each in transforms):
-        raise TracefitError(f"A dry run takes a list of tracefit's own transforms, not {transforms!r}.")
-    if any(getattr(each, "mesh", None) is not None for each in transforms):
+    if not isinstance(transforms, list | tuple) or not all(map(_can_be_planned, transforms)):
+        raise TracefitError(
+            f"A dry run takes a list of tracefit's own transforms, and passes on the joint trace, not {transforms!r}."
+        )
+    if any(isinstance(each, FSDP | TensorParallel) and each.mesh is not None for each in transforms):
         raise TracefitError("A dry run has no meshes. Leave them out, and pass `ranks` and `tensor_ranks`.")
     check_model(model, Materialize())
+
+
+def _can_be_planned(transform: Any) -> bool:
+    return isinstance(transform, Request) or (is_joint_pass(transform) and not rewrites_early(transform))
 
 
 def _axes(transforms: Sequence[Request], ranks: int, tensor_ranks: int | None) -> dict[str, int]:

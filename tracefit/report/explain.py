@@ -72,6 +72,7 @@ class Report:
             "largest_tensors": facts.largest,
             "modules": facts.modules,
             "collectives": facts.collectives,
+            "plan": facts.plan.as_json(),
         }
         if with_steps:
             memory = {kind.value: sizes for kind, sizes in timeline.by_kind().items()}

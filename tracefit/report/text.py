@@ -42,7 +42,7 @@ def summary(facts: Facts) -> Iterator[str]:
     if plan := compiler.axis.plan:
         yield f"Tensor parallel: {sum(x.dim is not None for x in plan.values())} of {len(plan)} weights are split."
     yield from (line for tier in compiler.policy.tiers.all() for line in _describe_tier(tier, timeline))
-    yield f"Front end: {compiler.extensions.interpreter or 'direct capture of aten ops'}."
+    yield f"Front end: {facts.run.entry.interpreter or 'direct capture of aten ops'}."
     if compiler.extensions.fuser is not None:
         fused = [each.ops for op in (*timeline.forward_ops, *timeline.backward_ops) if (each := tag_of(op, Region))]
         count = sum(computes(op) for ops in fused for op in ops)
@@ -108,6 +108,7 @@ def details(facts: Facts) -> Iterator[str]:
             for x in facts.collectives
         ),
     )
+    yield from _table("The plan, by the names in the joint trace:", facts.plan.rows())
     groups = alike((name, describe_placement(placed)) for name, placed in facts.run.entry.compiler.axis.plan.items())
     names = ((name, note) for x, note in groups for name in ([folded(x)] if len(x) > _MOST_LISTED else x))
     yield from _table("Tensor-parallel weights:", ((f"{name}: {note}",) for name, note in names))

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch import nn
 
 from tracefit.capture.joint import Capture
+from tracefit.capture.joint_passes import is_joint_pass
 from tracefit.capture.tracing import Options
 from tracefit.executors.rules.device import Device
 from tracefit.executors.unsynced import STORE, Sync, Unsynced
@@ -51,6 +52,7 @@ class Compiler:
             (first_of(requests, FSDP) or FSDP()).param_dtype,
             tiers.device if tiers.of_parameter else None,
             interpreter=extensions.interpreter,
+            passes=[*filter(is_joint_pass, requests)],
         )
 
 
@@ -71,6 +73,7 @@ class Entry:
     def __init__(self, compiler: Compiler, model: nn.Module, name: str, unsynced: Unsynced, captured: Capture) -> None:
         policy, axis, extensions, tiers = compiler.policy, compiler.axis, compiler.extensions, compiler.policy.tiers
         self.compiler, self.constants = compiler, axis.constants(captured)  # Tensor-parallel ranks compare these.
+        self.interpreter = captured.interpreter
         known = {*map(id, model.parameters()), *map(id, model.buffers())}
         # Tensors that hang on the model, and that no rank has sent to the rest.
         held = (each for each in captured.inputs if each.path.startswith("self.") and id(each.real) not in known)

@@ -50,16 +50,15 @@ def extensions_of(data: Any, is_function: bool, device: torch.device) -> Extensi
             raise TracefitError(f"`transforms` takes instances of thunder.Transform, not {each!r}. {hint}")
         if isinstance(each, CUDAGraphTransform):
             raise TracefitError("CUDAGraphTransform keeps the tensors that tracefit's traces must free. Remove it.")
-    rewriters = tuple(each for each in foreign if _has(each, "transform_traces_pre_prologue"))
+    rewriters = tuple(filter(rewrites_early, foreign))
     chosen = thunder_module.chosen_executors(data)
-    interprets = is_function or bool(rewriters)
-    replacing = tuple(each for each in chosen if interprets and each._lookasides)
+    replacing = tuple(each for each in chosen if (is_function or rewriters) and each._lookasides)
     others = [each for each in chosen if each not in replacing]
     fuser, fuses_loss = fusion_for(data.transforms, others, thunder_module.names_only_torch(data), device)
     if (isinstance(fuser, Inductor) or fuses_loss) and not _can_compile(device):
         fuser, fuses_loss = None if isinstance(fuser, Inductor) else fuser, False
     return Extensions(
-        Interpreter(rewriters, replacing) if interprets else None,
+        Interpreter(rewriters, replacing) if rewriters or replacing else None,
         fuser,
         fuses_loss,
         [each for each in foreign if _has(each, "transform_trace_post_optimization")],
@@ -107,5 +106,9 @@ def refuse_missing_executor(transforms: Sequence[Any], executors: Sequence[Any])
             raise TracefitError(f"`executors` is a list, and no executor is called {each!r}. These fuse: {fusers}.")
 
 
+def rewrites_early(transform: Transform) -> bool:
+    return _has(transform, "transform_traces_pre_prologue")
+
+
 def _has(transform: Transform, hook: str) -> bool:
-    return getattr(getattr(transform, hook), "__func__", None) is not getattr(Transform, hook)
+    return getattr(getattr(transform, hook, None), "__func__", None) is not getattr(Transform, hook)

@@ -11,11 +11,12 @@ from tracefit.executors import unsynced
 from tracefit.executors.collectives import is_collective
 from tracefit.ir import Payload, Random, ops_of, origin_of, results_of, tag_of
 from tracefit.ir.free import del_last_used
-from tracefit.ir.verify import verify, verify_all, verify_effects
+from tracefit.ir.verify import verify, verify_effects
 from tracefit.mesh.ranks import Claim, Ranks
 from tracefit.progress import stage
 from tracefit.runtime.extensions import Extensions
 from tracefit.runtime.lockstep import in_lockstep
+from tracefit.transforms.check import verify_all
 from tracefit.transforms.lower import Lowered
 
 
@@ -43,8 +44,7 @@ class Program:
     @functools.cached_property
     def forward(self) -> Compiled:
         lowered, joints = self.lowered, self.lowered.joints
-        verify_all(joints[1:])
-        verify_effects(joints[0], joints[-1])
+        verify_all(joints)
         verify_effects(joints[-1], lowered.forward[0], verify(lowered.unpruned))
         return self._compiled(f"a forward pass of {self.name}", [*lowered.joint.traces, *joints[1:]], lowered.forward)
 

@@ -14,6 +14,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from tracefit.capture.function import as_module
+from tracefit.capture.joint_passes import is_joint_pass
 from tracefit.compat import dtensor
 from tracefit.compat import module as thunder_module
 from tracefit.errors import TracefitError, listing
@@ -32,8 +33,13 @@ from tracefit.runtime.weights import WeightPolicy
 from tracefit.transforms.requests import FSDP, Fit, Materialize, Offload, Request, TensorParallel, budget_of, first_of
 
 
-def install(jitted: ThunderModule) -> None:
-    if not isinstance(jitted, thunder_module.JittedModule):  # Thunder calls each transform in turn.
+def _is_ours(transform: object) -> bool:
+    return isinstance(transform, Request) or is_joint_pass(transform)
+
+
+def install(transform: object, jitted: ThunderModule) -> None:
+    """Thunder calls this for each transform in turn."""
+    if _is_ours(transform) and not isinstance(jitted, thunder_module.JittedModule):
         runner = _runner(jitted._model, thunder.compile_data(jitted), thunder.compile_stats(jitted), jitted)
         thunder_module.take_over(jitted, runner)
         runner.before_compile = functools.partial(_check_overrides, weakref.proxy(jitted))
@@ -41,7 +47,7 @@ def install(jitted: ThunderModule) -> None:
 
 def install_function(data: Any, stats: Any) -> Callable[..., Any] | None:
     """What `thunder.jit` returns for a function, if one of its transforms is ours."""
-    if first_of(data.transforms, Request) is None:
+    if not any(map(_is_ours, data.transforms)):
         return None
     if not callable(data.fn):
         raise TracefitError(f"thunder.jit takes a module or a function, not a {type(data.fn).__name__}.")
@@ -177,6 +183,6 @@ def _mesh_of(request: FSDP | TensorParallel, device: torch.device) -> DeviceMesh
 
 def hook_into_jit() -> None:
     """For what `thunder.jit` does before it tells a transform. Calls without ours stay as they are."""
-    Request.transform_module = staticmethod(install)
+    thunder_module.on_jit_of_module(install)
     thunder_module.on_jit_of_function(install_function)
     thunder_module.on_missing_executor(refuse_missing_executor)

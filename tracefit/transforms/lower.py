@@ -12,7 +12,7 @@ from tracefit.executors.offload.tier import TierName
 from tracefit.executors.rules.base import Sizes
 from tracefit.executors.unsynced import Sync
 from tracefit.ir import GradientOf, ops_of, results_of, tag_of
-from tracefit.ir.verify import verify_all
+from tracefit.transforms.check import verify_all
 from tracefit.transforms.chunks import is_loss, loss_name
 from tracefit.transforms.memory.offload import Movable, Route
 from tracefit.transforms.memory.recompute import ForwardValues, Rematerialized

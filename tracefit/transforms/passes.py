@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from thunder.core.trace import TraceCtx
 
+from tracefit.errors import InternalError
 from tracefit.executors.offload.tier import TierName
 from tracefit.executors.unsynced import Sync
 from tracefit.transforms.chunks import size_chunks
@@ -97,7 +98,10 @@ def run_passes(stages: Stage, trace: TraceCtx, context: Context) -> list[TraceCt
     traces = [trace]
     for each in PASSES:
         if each.stage & stages and each.applies(context):
-            traces.append(each.function(traces[-1], *each.arguments(context)))
-            made_by = traces[-1].get_provenance()
-            made_by.pss = made_by.pss or f"tracefit's {each.function.__name__}"
+            name = f"tracefit's {each.function.__name__}"
+            try:
+                traces.append(each.function(traces[-1], *each.arguments(context)))
+            except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
+                raise InternalError(f"{name} raised {type(error).__name__}: {error}.") from error
+            traces[-1].get_provenance().pss = traces[-1].get_provenance().pss or name
     return traces

@@ -1,9 +1,13 @@
 """The choices about a step's memory, as plain data."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
+from typing import Any
 
+from tracefit.errors import listing
 from tracefit.executors.loss import Chunking
+from tracefit.transforms.budget import format_bytes
 
 
 class InFlight(Enum):
@@ -31,3 +35,21 @@ class Plan:
     fused_by: str | None = None
     fuses_loss: bool = False
     reuses_buffers: bool = False
+
+    def as_json(self) -> dict[str, Any]:
+        data = {name: sorted(value) if isinstance(value, frozenset) else value for name, value in vars(self).items()}
+        chunkings = {name: each._asdict() for name, each in self.chunkings}
+        pairs = {name: dict(data[name]) for name in ("offloaded", "gathered_before")}
+        return data | pairs | {"chunkings": chunkings}
+
+    def rows(self) -> Iterator[tuple[str, str]]:
+        """Each choice that is made, in short."""
+        for name, value in self.as_json().items():
+            if value and (name != "growth" or self.offloaded):
+                if isinstance(value, list | dict):
+                    shown = (f"{x}: {value[x]}" if isinstance(value, dict) else x for x in value)
+                    value = listing(shown, 3 if isinstance(value, list) else 1)
+                yield name, format_bytes(value) if name.endswith(("_bytes", "_window")) and value > 1 else str(value)
+
+    def __str__(self) -> str:
+        return "\n".join(map(": ".join, self.rows()))

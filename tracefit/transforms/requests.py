@@ -19,7 +19,7 @@ from tracefit.transforms.sharding.custom import Gather
 
 
 class Request(Transform):
-    """The base of tracefit's transforms. `runtime.setup` gives it the `transform_module` that takes over a model."""
+    """The base of tracefit's transforms. `runtime.setup` takes over a model that is jitted with one."""
 
     def transform_traces_pre_prologue(self, *traces: Any, **options: Any) -> NoReturn:
         # Thunder calls this only if the set-up has not taken the call over.

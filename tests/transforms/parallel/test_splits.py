@@ -21,8 +21,8 @@ from tests.parity import (
     rows,
     split_pair,
 )
+from tests.planner.test_fit import measured, smallest_budget
 from tests.ranks import on_ranks
-from tests.transforms.test_fit import measured, smallest_budget
 from tests.transforms.traffic import exchanges, last_traces
 from tracefit import ChunkedLoss, Fit, Offload, Rematerialize, TensorParallel, explain
 

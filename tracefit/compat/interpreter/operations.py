@@ -17,8 +17,9 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
 from torch._ops import OpOverload, OpOverloadPacket
 from torch._subclasses.fake_tensor import DataDependentOutputException, DynamicOutputShapeException
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
+from tracefit.compat import fake
 from tracefit.compat.proxies import thunder_device, thunder_dtype
 
 Function = Callable[..., Any]
@@ -38,6 +39,13 @@ def as_in_torch(value: Any) -> Any:
 
 def blank_for(proxy: TensorProxy) -> torch.Tensor:
     return torch.empty(proxy.shape, dtype=as_in_torch(proxy.dtype), device=as_in_torch(proxy.device))
+
+
+def on_proxies(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Torch's `function` as the meta function of a symbol."""
+    with fake.plain_mode(), torch.no_grad():
+        args, kwargs = tree_map_only(TensorProxy, blank_for, (args, kwargs))
+        return tree_map_only(torch.Tensor, proxy_for, function(*args, **kwargs))
 
 
 def proxy_for(tensor: torch.Tensor) -> TensorProxy:

@@ -1,0 +1,174 @@
+"""Users' passes on the joint trace: `transform_joint_trace`.
+
+Each op that a pass adds or changes is run on fake tensors and recorded anew. So it becomes aten ops with their tags and
+symbolic sizes, whichever symbol it was written in, and its shapes and dtypes are checked by torch's own kernels.
+"""
+
+import functools
+import operator
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+from thunder.core.prims import PrimIDs
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from tracefit.capture.origins import Line
+from tracefit.capture.recorder import Recorder
+from tracefit.compat import functional, symbols
+from tracefit.compat.trees import leaves_in, map_leaves
+from tracefit.errors import TracefitError
+from tracefit.executors.aten import RUN_AS
+from tracefit.executors.codegen import take
+from tracefit.executors.rules.base import kind_of, overload_of
+from tracefit.executors.symbols import executor
+from tracefit.ir import (
+    GradientOf,
+    Origin,
+    Tag,
+    Tensor,
+    make_trace,
+    map_proxies,
+    needed_for,
+    ops_of,
+    proxies_in,
+    results_of,
+    rewritten,
+    substitute,
+    tag_of,
+    values_of,
+)
+from tracefit.ir.verify import InvalidTrace, type_of, verify, verify_effects
+
+aten = torch.ops.aten
+
+
+class PassError(TracefitError):
+    """A fault in a user's pass, for which the model is not to blame."""
+
+
+def is_joint_pass(transform: object) -> bool:
+    return hasattr(transform, "transform_joint_trace") and not isinstance(transform, type)
+
+
+def apply(transform: Any, joint: TraceCtx, recorder: Recorder) -> TraceCtx:
+    name = type(transform).__name__
+    copies = [op.from_bsym(args=substitute(op.args, {}), kwargs=substitute(op.kwargs, {})) for op in ops_of(joint)]
+    given = rewritten(joint, copies, joint.get_provenance().pss, results=dict(results_of(joint)))
+    given.names.update(each.name for each in values_of(joint))
+    try:
+        with symbols.reading_sizes() as read:
+            result = transform.transform_joint_trace(given)
+    except Exception as error:  # It is the user's code.
+        raise PassError(f"{name}.transform_joint_trace raised {type(error).__name__}: {error}") from error
+    if not isinstance(result, TraceCtx) or [op.sym.id for op in result.bound_symbols[-1:]] != [PrimIDs.RETURN]:
+        raise PassError(f"{name}.transform_joint_trace must return a trace that ends in its `return`.")
+    if [*map(id, result.args)] != [*map(id, joint.args)]:
+        raise PassError(f"{name}.transform_joint_trace must keep the trace's arguments. Start from from_trace(trace).")
+    written = rewritten(joint, (op.from_bsym() for op in ops_of(result)), name, results=results_of(result))
+    try:
+        verify_effects(joint, written)
+        adoption = _Adoption(joint, written, recorder)
+        adopted = verify(adoption.trace())
+    except InvalidTrace as error:
+        raise PassError(f"{error.fault} Correct {name}.transform_joint_trace.") from error.__cause__
+    sizes = (size for each in (*read, *adoption.sized) for size in getattr(adoption.of(each), "sizes", ()))
+    if not all(isinstance(size, int) for size in sizes):
+        raise PassError(f"{name} uses a tensor's shape as numbers, and that varies. Its `sizes` are expressions.")
+    return adopted
+
+
+def _identity(op: BoundSymbol) -> Hashable:
+    return op.sym.id, *op.kwargs, *map(id, leaves_in(object, (op.args, op.kwargs, op.output)))
+
+
+class _Adoption:
+    """`sized` has the inputs of the ops that are right only for the sizes of this call."""
+
+    def __init__(self, before: TraceCtx, written: TraceCtx, recorder: Recorder) -> None:
+        self._before, self._written, self._recorder = before, written, recorder
+        self._originals = {_identity(op): op for op in ops_of(before)}
+        self._made_by = {each.name: op for op in ops_of(before) for each in op.flat_proxy_outs}
+        self._values = {each.name: each for each in before.args}
+        self._reach: dict[str, int] = {}  # For each gradient, the outputs that it comes from.
+        self._place: tuple[Origin, Line | None] = Origin(), None
+        self._is_backward = False
+        self.sized: list[Any] = []
+
+    def of(self, proxy: Any) -> Any:
+        return self._values.get(proxy.name, proxy)
+
+    def trace(self) -> TraceCtx:
+        ops: list[BoundSymbol] = []
+        for op in self._written.bound_symbols:
+            if missing := [each.name for each in op.flat_proxy_args if each.name not in self._values]:
+                raise InvalidTrace(self._written, op, f"{missing[0]} is not defined there")
+            ops += self._adopted(op) if op.sym.id is not PrimIDs.RETURN else ()
+        results = substitute(results_of(self._written), self._values)
+        old, new = (map_proxies(type_of, each) for each in (results_of(self._before), results))
+        if old != new:
+            raise InvalidTrace(self._written, None, "its results must keep their order, shapes and dtypes")
+        return rewritten(self._written, needed_for(results, ops), self._written.get_provenance().pss, results=results)
+
+    def _adopted(self, op: BoundSymbol) -> list[BoundSymbol]:
+        """A new op stands in the module of the one before it, and in the same pass."""
+        if again := [each.name for each in op.flat_proxy_outs if each.name in self._values]:
+            raise InvalidTrace(self._written, op, f"{again[0]} is defined twice")
+        original = self._originals.get(_identity(op))
+        like = original or next(filter(None, (self._made_by.get(each.name) for each in op.flat_proxy_outs)), None)
+        if like is not None:
+            line = like.source_filename and Line(like.source_filename, like.source_positions.lineno)
+            self._place, self._is_backward = (tag_of(like, Origin) or Origin(), line), Tag.BACKWARD in like.tags
+        args, kwargs = substitute((op.args, op.kwargs), self._values)
+        own = getattr(like and tag_of(like, GradientOf), "outputs", 0)
+        reach = functools.reduce(operator.or_, (self._reach.get(x.name, 0) for x in proxies_in((args, kwargs))), own)
+        old, new = ([*map(type_of, proxies_in(each))] for each in (like and (like.args, like.kwargs), (args, kwargs)))
+        if original is not None and old == new:
+            ops, results = [original.from_bsym(args=args, kwargs=kwargs)], op.output
+        elif overload_of(op) is None and op.sym.executor is executor:
+            if like is None or old != new or _identity(like.from_bsym(args=op.args, kwargs=op.kwargs)) != _identity(op):
+                raise InvalidTrace(self._written, op, "it is no op of torch's, so its tensors must keep their types")
+            ops, results = [like.from_bsym(args=args, kwargs=kwargs)], op.output
+        else:
+            is_sum = Tag.ACCUMULATE in op.tags and kind_of(op) is aten.add and len(op.flat_proxy_args) == len(op.args)
+            tags = [Tag.ACCUMULATE] if is_sum and not op.kwargs else [GradientOf(reach)] * bool(reach)
+            ops, results = self._recorded(op, [*tags, *[Tag.BACKWARD] * self._is_backward])
+        for declared, made in zip(op.flat_proxy_outs, proxies_in(results), strict=True):
+            if isinstance(declared, Tensor) and type_of(declared) != type_of(made):
+                raise InvalidTrace(
+                    self._written, op, f"it gives a {made.type_string()}, not a {declared.type_string()}"
+                )
+            self._values[declared.name], self._reach[made.name] = made, reach
+        if op.sym is take.symbol:
+            self._reach |= {each.name: 1 << at for at, each in enumerate(op.output) if each is not None}
+        return ops
+
+    def _recorded(self, op: BoundSymbol, tags: list[object]) -> tuple[list[BoundSymbol], Any]:
+        recorder, inputs = self._recorder, [*{each.name: each for each in op.flat_proxy_args}.values()]
+        self.sized += () if symbols.is_one_call(op) else inputs
+        try:
+            with recorder.resumed(lambda _: (self._place, tags)) as ops, functional.Functionalize(recorder.last_line):
+                given = [recorder.stand_in_for(self.of(each)) for each in inputs]
+                before = [*map(functional.unwrap, given)]
+                result = _function_for(op, inputs)(*given)
+                if any(functional.unwrap(now) is not old for now, old in zip(given, before, strict=True)):
+                    raise TracefitError("A trace's ops do not write to their inputs.")
+                results = recorder.proxy(map_leaves(torch.Tensor, functional.unwrap, result))
+        except Exception as error:  # torch's kernels raise many kinds.
+            raise InvalidTrace(self._written, op, f"{type(error).__name__}: {error}".rstrip(".")) from error
+        if len(proxies_in(results)) != len(op.flat_proxy_outs):
+            raise InvalidTrace(self._written, op, f"it has {len(proxies_in(results))} results")
+        return ops, results
+
+
+def _function_for(op: BoundSymbol, inputs: list[Any]) -> Any:
+    if (overload := overload_of(op)) is None:
+        names = [each.name for each in (*inputs, *op.flat_proxy_outs)]
+        return symbols.as_function(make_trace("op", "", inputs, [op], op.output), names)
+
+    def call(*given: Any) -> Any:
+        args, kwargs = substitute((op.args, op.kwargs), {x.name: value for x, value in zip(inputs, given, strict=True)})
+        return RUN_AS.get(overload, overload)(*args, **kwargs)
+
+    return call
