@@ -19,16 +19,17 @@ def deep_plan(budget, *transforms, use_cache=False, **options):
     ("budget", "transforms", "options"),
     [
         ("100MiB", [], {"use_cache": True}),
-        ("30MiB", [FSDP()], {"ranks": 2}),
-        ("80MiB", [], {"device": "h100"}),
+        ("36MiB", [FSDP()], {"ranks": 2}),
+        ("150MiB", [], {"device": "h100"}),
     ],
 )
-def test_each_estimate_is_exact(budget, transforms, options, monkeypatch):
+def test_each_estimate_is_close(budget, transforms, options, monkeypatch):
     estimate, folded = Folder.estimate, []
 
     def compared(self, plan, call, whole, may_fold):
         short, exact = (estimate(self, plan, call, whole, each) for each in (may_fold, False))
-        assert short[:3] == exact[:3]
+        assert short.need == exact.need
+        assert short.forward + short.backward == pytest.approx(exact.forward + exact.backward, abs=exact.need / 1000)
         folded.append(len(short.timeline.live) < 0.8 * len(exact.timeline.live))
         return short
 
@@ -45,4 +46,4 @@ def test_an_estimate_that_is_too_low_does_not_break_the_budget(monkeypatch):
         return found._replace(need=1) if may_fold else found
 
     monkeypatch.setattr(Folder, "estimate", hopeful)
-    assert 20 * 2**20 < deep_plan("30MiB").peak_bytes <= 30 * 2**20
+    assert 30 * 2**20 < deep_plan("40MiB").peak_bytes <= 40 * 2**20

@@ -42,6 +42,7 @@ from tracefit.ir import (
 from tracefit.ir.verify import InvalidTrace, type_of, verify, verify_effects
 
 aten = torch.ops.aten
+_WRITES = "a trace's ops do not write to their inputs"
 
 
 class PassError(TracefitError):
@@ -147,13 +148,15 @@ class _Adoption:
     def _recorded(self, op: BoundSymbol, tags: list[object]) -> tuple[list[BoundSymbol], Any]:
         recorder, inputs = self._recorder, [*{each.name: each for each in op.flat_proxy_args}.values()]
         self.sized += () if symbols.is_one_call(op) else inputs
+        if symbols.writes(op):
+            raise InvalidTrace(self._written, op, _WRITES)
         try:
             with recorder.resumed(lambda _: (self._place, tags)) as ops, functional.Functionalize(recorder.last_line):
                 given = [recorder.stand_in_for(self.of(each)) for each in inputs]
                 before = [*map(functional.unwrap, given)]
                 result = _function_for(op, inputs)(*given)
                 if any(functional.unwrap(now) is not old for now, old in zip(given, before, strict=True)):
-                    raise TracefitError("A trace's ops do not write to their inputs.")
+                    raise TracefitError(_WRITES)
                 results = recorder.proxy(map_leaves(torch.Tensor, functional.unwrap, result))
         except Exception as error:  # torch's kernels raise many kinds.
             raise InvalidTrace(self._written, op, f"{type(error).__name__}: {error}".rstrip(".")) from error
@@ -165,7 +168,8 @@ class _Adoption:
 def _function_for(op: BoundSymbol, inputs: list[Any]) -> Any:
     if (overload := overload_of(op)) is None:
         names = [each.name for each in (*inputs, *op.flat_proxy_outs)]
-        return symbols.as_function(make_trace("op", "", inputs, [op], op.output), names)
+        op = op.from_bsym(**symbols.plain({"args": op.args, "kwargs": op.kwargs, "output": op.output}))
+        return symbols.as_function(make_trace("op", "", symbols.plain(inputs), [op], op.output), names)
 
     def call(*given: Any) -> Any:
         args, kwargs = substitute((op.args, op.kwargs), {x.name: value for x, value in zip(inputs, given, strict=True)})

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from thunder.core.langctxs import Languages, langctx
+from thunder.core.prims import PrimIDs
 from thunder.core.proxies import TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
 from thunder.core.trace import TraceCtx
@@ -12,9 +13,20 @@ from thunder.executors.passes import transform_for_execution
 from thunder.extend import get_always_executors
 
 from tracefit.compat.functional import all_replaced
-from tracefit.compat.trees import leaves_in
+from tracefit.compat.proxies import QuickTensorProxy
+from tracefit.compat.trees import leaves_in, map_leaves
 
 _SIZES = frozenset(("shape", "_shape", "_numel", "strides"))
+
+
+def plain(tree: Any) -> Any:
+    """Thunder's symbols refuse a subclass of its proxy."""
+
+    def twin(proxy: TensorProxy) -> TensorProxy:
+        vars(new := object.__new__(TensorProxy)).update(vars(proxy))
+        return new
+
+    return map_leaves(QuickTensorProxy, twin, tree) if leaves_in(QuickTensorProxy, tree) else tree
 
 
 @contextlib.contextmanager
@@ -32,7 +44,7 @@ def reading_sizes() -> Iterator[list[Any]]:
         nonlocal depth
         depth += 1
         try:
-            result = call(symbol, *args, **kwargs)
+            result = call(symbol, *plain(args), **plain(kwargs))
         finally:
             depth -= 1
         if not (depth or leaves_in(TensorProxy, result)):
@@ -46,6 +58,10 @@ def reading_sizes() -> Iterator[list[Any]]:
 def is_one_call(op: BoundSymbol) -> bool:
     """Otherwise it runs as its parts, whose arguments may hold the sizes of the call that was captured."""
     return op.sym.executor is not None or any(op.sym.id in each.implmap for each in get_always_executors())
+
+
+def writes(op: BoundSymbol) -> bool:
+    return op.sym.id is PrimIDs.COPY_ or any(map(writes, op.subsymbols))
 
 
 def as_function(trace: TraceCtx, taken: Sequence[str]) -> Callable[..., Any]:

@@ -1,7 +1,7 @@
 """Trying out a plan on a shorter trace, in which a run of equal segments with equal choices has lost its middle.
 
 What the missing segments would have saved, and the gradients that they would have left, are added to the peaks of the
-others. That is exact where a segment's ops reach only its neighbours. `Fitter` checks its choice on the whole trace.
+others. That is close where a segment's ops reach only its neighbours. `Fitter` checks its choice on the whole trace.
 """
 
 import copy
@@ -66,6 +66,8 @@ class Folder:
         count, turn = self._blocks.count, len(timeline.forward_ops)
         segments = self._blocks.of(timeline.forward_ops, False)
         segments += [count + each for each in self._blocks.of(timeline.backward_ops, True)] + [2 * count]
+        if timeline.backward_ops:  # Its first op only takes what is saved, while the outputs are still there.
+            segments[turn] = count - 1
         peaks = numpy.zeros(2 * count + 1, numpy.int64)
         numpy.maximum.at(peaks, segments, timeline.live)
         forward, backward, end = peaks[:count], peaks[count:-1], peaks[-1:]
