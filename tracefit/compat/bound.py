@@ -28,7 +28,7 @@ class Bound(BoundSymbol):
     flat_proxy_outs: Any = None
 
     def __post_init__(self) -> None:
-        self.args = tuple(self.args)
+        self.args: tuple[Any, ...] = tuple(self.args)
         self.flat_proxy_args = *proxies_in(self.args), *proxies_in(self.kwargs)
         self.flat_proxy_outs = tuple(proxies_in(self.output))
 

@@ -20,7 +20,7 @@ class QuickProxy(Proxy):
 
     def __init__(self, name: str, *layout: Any) -> None:
         """A tensor's `layout` is its shape, dtype and device."""
-        vars(self).update(_attributes(*layout), name=name, _name=name, _tags=set())
+        self.__dict__.update(_attributes(*layout), name=name, _name=name, _tags=set())
 
 
 class QuickTensorProxy(QuickProxy, TensorProxy):

@@ -107,7 +107,7 @@ class Folder:
 
     def _without(self, gaps: list[range]) -> TraceCtx:
         """The segments on both sides of a gap read each other's values in the place of those from inside it."""
-        dropped, new = {each for gap in gaps for each in gap}, {}
+        dropped, new = {each for gap in gaps for each in gap}, dict[str, Any]()
         for gap in gaps:
             for inside, outside, in_backward in (gap[-1], gap.start - 1, False), (gap.start, gap.stop, True):
                 pairs = zip(self._values[inside], self._values[outside], strict=True)
