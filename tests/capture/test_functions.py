@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import pytest
 import thunder
 import thunder.torch as ltorch
 import torch
@@ -13,7 +14,7 @@ from benchmarks.meter import allocator_peak, live_bytes
 from tests.models import batch, build, mlp
 from tests.parity import assert_same, assert_same_step, gradients, jit, on_every_rank, rows
 from tests.ranks import on_ranks
-from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, explain
+from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TracefitError, explain
 
 
 def chain(x, weights):
@@ -93,4 +94,22 @@ def test_a_function_that_calls_thunders_symbols_is_interpreted():
     for width in (4, 5):
         x = rows(width=width).requires_grad_()
         assert_same(torch.autograd.grad(jitted(x), x)[0], 2 * x)
-    assert "interpreter, for code that calls its symbols" in str(explain(jitted))
+    assert "interpreter, for code that uses its symbols" in str(explain(jitted))
+
+
+def forgiving(x):
+    try:
+        return ltorch.sin(x)
+    except Exception:
+        return x
+
+
+def test_thunders_dtypes_and_a_symbol_under_try_are_interpreted():
+    assert_same(jit(forgiving, Fit("1GiB"))(rows()), rows().sin())
+    assert_same(jit(lambda x: x.to(thunder.float64), Fit("1GiB"))(rows()), rows().double())
+
+
+def test_a_keyword_may_be_called_self_and_an_iterator_is_refused():
+    assert_same(jit(lambda self: self * 2, Fit("1GiB"))(self=rows()), rows() * 2)
+    with pytest.raises(TracefitError, match="reads an iterator"):
+        jit(lambda items: next(items) * 2, Fit("1GiB"))(iter([rows()]))

@@ -7,6 +7,7 @@ import thunder
 import thunder.torch as ltorch
 import torch
 import torch.nn.functional as F
+from thunder.core import prims
 from thunder.core.proxies import variableify
 from thunder.core.trace import from_trace, tracectx
 from torch import nn
@@ -157,6 +158,86 @@ def test_a_new_op_on_two_gradients_runs_if_either_is_there():
     jitted = jit(Apply(lambda self, x: (x.tanh(), x * 0)), Mix())
     x = rows().requires_grad_()
     assert_same(torch.autograd.grad(jitted(x)[0].sum(), x)[0], 2 - x.tanh() ** 2)
+
+
+def test_a_gradient_from_another_output_reaches_the_ops_that_stay():
+    class Mix(thunder.Transform):
+        def transform_joint_trace(self, trace):
+            other = next(op.output for op in trace.bound_symbols if op.sym.name == "take")[1]
+            return After("aten_tanh_backward", lambda op: op.output + other).transform_joint_trace(trace)
+
+    jitted = jit(Apply(lambda self, x: (self.linear(x).tanh(), x * 1), linear=nn.Linear(4, 4)), Mix())
+    jitted(rows().requires_grad_())[1].sum().backward()
+    assert_same(jitted.linear.bias.grad, torch.full([4], 3.0))
+
+
+@torch.library.custom_op("tracefit_tests::tripled", mutates_args=())
+def tripled(x: torch.Tensor) -> torch.Tensor:
+    return 3 * x
+
+
+tripled.register_fake(torch.empty_like)
+SCALES = torch.arange(16.0)
+CHANGES = {
+    "a function": (lambda x: F.normalize(x, dim=0),) * 2,
+    "an aten op": (lambda x: torch.ops.aten.roll(x, [1], [1]),) * 2,
+    "a constant": (lambda x: torch.mul(x, SCALES),) * 2,
+    "a custom op": (lambda x: torch.ops.tracefit_tests.tripled(x),) * 2,
+    "a symbol with parts": (lambda x: ltorch.nan_to_num(x) * 2, lambda x: x * 2),
+}
+
+
+@pytest.mark.filterwarnings("ignore:Each new size")
+@pytest.mark.parametrize("name", CHANGES)
+def test_kinds_of_new_op(name):
+    model, (in_trace, in_eager) = mlp(), CHANGES[name]
+    eager, jitted = (
+        with_hook(model, "GELU", in_eager),
+        jit(model, After("aten_gelu_backward", lambda op: in_trace(op.output))),
+    )
+    assert_trains_alike(eager, jitted, [torch.randn(count, 8) for count in (3, 5, 7)])
+    assert thunder.cache_misses(jitted) == 2 or name == "a symbol with parts"
+
+
+class Scale(thunder.Transform):
+    """Multiplies the output at the end of the trace, and gives the weight itself as its gradient."""
+
+    def __init__(self):
+        self.factor, self.runs = 2, 0
+
+    def transform_module(self, model):
+        self.has_seen_the_model = True
+
+    def transform_joint_trace(self, trace):
+        new, results = from_trace(trace), trace.bound_symbols[-1].args[0]
+        new.bound_symbols, self.runs = trace.bound_symbols[:-1], self.runs + 1
+        with tracectx(new):
+            gradients = tuple(
+                None if x is None else arg for x, arg in zip(results["gradients"], trace.args, strict=False)
+            )
+            prims.python_return(results | {"outputs": (results["outputs"][0] * self.factor,), "gradients": gradients})
+        return new
+
+
+@pytest.mark.filterwarnings("error:Each new size")
+def test_a_pass_on_the_results_with_a_setting_that_changes():
+    eager, scale = nn.Linear(4, 4), Scale()
+    jitted = jit(copy.deepcopy(eager), scale)
+    for scale.factor, count in (2, 3), (2, 3), (3, 3), (4, 5), (4, 6):
+        x = torch.randn(count, 4)
+        assert_same(result := jitted(x), scale.factor * eager(x))
+        result.sum().backward()
+    assert scale.runs == 3
+    assert_same((jitted.weight, jitted.weight.grad), (eager.weight, 5 * eager.weight))
+
+
+def test_another_layout_for_an_op_that_reads_by_strides_is_refused():
+    model = block(lambda self, x: F.gelu(self.linear(x)).as_strided((2, 2), (4, 1)))
+    with pytest.raises(TracefitError, match="reads by strides"):
+        jit(
+            model,
+            After("aten_gelu", lambda op: torch.t(torch.clone(op.output.t(), memory_format=torch.contiguous_format))),
+        )(rows())
 
 
 def without(name):

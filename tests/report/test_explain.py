@@ -52,7 +52,7 @@ def test_the_plan_is_shown_by_the_names_in_the_trace(report, tmp_path):
     plan, passes = data["plan"], json.dumps(data["passes"])
     assert plan["reuses_buffers"] and not plan["offloaded"] and "t_lm_head_weight" in plan["kept_gathered"]
     assert any(f"{name}_again" in passes for name in plan["recomputed"])
-    assert re.search(r"recomputed +t\w+, .* more", str(report)) and "kept_gathered" in saved(
+    assert re.search(r"made again .* t\w+, .* more", str(report)) and "kept gathered" in saved(
         report, tmp_path / "a.html"
     )
 

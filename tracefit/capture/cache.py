@@ -11,6 +11,7 @@ from typing import Any, Generic, TypeVar
 import torch
 
 from tracefit.capture.joint import Capture, capture
+from tracefit.capture.joint_passes import settings_of
 from tracefit.capture.tracing import Options
 from tracefit.compat import transformers
 from tracefit.errors import TracefitError
@@ -95,7 +96,7 @@ class Cache(Generic[T]):
         self._entries: list[_Entry[T]] = []
         self._trees: dict[tuple[str, ...], Tree | None] = {}
         self._clock = itertools.count()
-        self._compiles = 0
+        self._compiles, self._settings = 0, settings_of(options.passes)
         self._last_snapshot: Snapshot | None = None
         self._executed: frozenset[CodeType] = frozenset()
         self._traced_paths: dict[str, str] = {}
@@ -104,6 +105,8 @@ class Cache(Generic[T]):
         self._symbolic_works = options.interpreter is None  # Thunder's proxies have fixed sizes.
 
     def find(self, roots: dict[str, Any]) -> tuple[T, State] | None:
+        if self._options.passes and self._settings != settings_of(self._options.passes):
+            self._entries.clear()
         found = self._find(roots, Snapshot.holds) or self._find(roots, Snapshot.renew)
         if found is None and self._trees:
             self._trees.clear()  # An earlier tree can have a leaf where a new one has a plain value or a module.
@@ -140,7 +143,7 @@ class Cache(Generic[T]):
             objection = latest.snapshot.first_difference(snapshot) or latest.guard.objection(state, switches())
             self._warn_if_frequent(roots["self"], objection)
         captured = self._capture(roots)
-        self._executed = captured.executed
+        self._executed, self._settings = captured.executed, settings_of(self._options.passes)
         self._traced_paths |= captured.traced_paths
         self._note_sizes(captured.state)
         compiled = compile(captured)

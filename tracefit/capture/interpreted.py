@@ -39,7 +39,7 @@ class Interpreter:
     executors: tuple[Executor, ...] = ()
 
     def __str__(self) -> str:
-        return f"Thunder's interpreter, for {self._names() or 'code that calls its symbols'}"
+        return f"Thunder's interpreter, for {self._names() or 'code that uses its symbols'}"
 
     def way_out(self) -> str:
         return f"Without {self._names() or 'those symbols'}, the call does not need it."

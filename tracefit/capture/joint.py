@@ -9,12 +9,12 @@
 "gradients" has one entry for each tensor argument, and so has "written", for what the backward pass writes to it.
 """
 
+import contextlib
 import dataclasses
 import functools
 import gc
 import queue
-import traceback
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
 from typing import Any
@@ -25,6 +25,7 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.capture import joint_passes
 from tracefit.capture.epilogue import Epilogue
+from tracefit.capture.function import Function
 from tracefit.capture.gradients import INCOMING, Output
 from tracefit.capture.interpreted import Interpreter
 from tracefit.capture.loss import Chunker
@@ -33,6 +34,8 @@ from tracefit.capture.recorder import Recorder
 from tracefit.capture.tracing import Input, Options, Traced, trace_call
 from tracefit.capture.values import ValueGuard
 from tracefit.compat import functional, symbolic
+from tracefit.compat.symbols import noting_calls
+from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError
 from tracefit.executors import sizes
 from tracefit.executors.aten import operator_for
@@ -97,13 +100,15 @@ def capture(
 
     The code that earlier captures `executed` is guarded too, so that they can share one walk.
     """
+    _check_no_iterators(roots["self"], (("args", each) for each in leaves_in(Iterator, roots["args"])))
     origins = Origins(roots["self"])
     recorder = Recorder(origins)
     mode = functional.Functionalize(recorder.last_line)
     chunker = Chunker(recorder) if options.chunks_loss else None
-    grad_enabled = torch.is_grad_enabled()
+    grad_enabled, called, failure = torch.is_grad_enabled(), list[Any](), None
     try:
         with (
+            noting_calls(called),
             stage(recorder.progress),
             functional.without_callers_hooks(),
             torch.inference_mode(False),
@@ -111,16 +116,19 @@ def capture(
         ):
             traced = trace_call(roots, varying, with_gaps, recorder, origins, mode, chunker, options)
     except Exception as error:
-        if options.interpreter is not None or not _has_called_a_symbol(error):
-            raise _refusal(roots["self"], error, options) from error
-        traced = None
+        failure = error
     finally:
         recorder.stop()
         origins.stop()
         if chunker is not None:
             chunker.clear()
-    if traced is None:
-        return capture(roots, {}, dataclasses.replace(options, interpreter=Interpreter()), executed)
+    # Thunder's symbols work only in its interpreter, and so do its dtypes, on which torch's calls fail.
+    has_thunders_value = isinstance(failure, TypeError) and isinstance(roots["self"], Function) and not varying
+    if options.interpreter is None and (called or has_thunders_value):
+        with contextlib.suppress(*[] if called else [TracefitError]):
+            return capture(roots, {}, dataclasses.replace(options, interpreter=Interpreter()), executed)
+    if failure is not None:
+        raise _refusal(roots["self"], failure, options) from failure
     _check_nothing_escaped(roots["self"], mode)
     # In eager, `contiguous()` or `reshape()` may copy such a tensor, and then a write does not reach it.
     if written := {each.path for each in traced.inputs if each.is_written() and gaps(each.real)}.difference(with_gaps):
@@ -130,7 +138,10 @@ def capture(
         executed = traced.executed = executed | traced.executed
     snapshot = Snapshot(_lookups(roots, traced))
     state = State(roots, traced.attributes, snapshot=snapshot)
-    _check_no_iterators(roots["self"], state)
+    held = zip(state.store_paths, state.contents, strict=True)
+    _check_no_iterators(
+        roots["self"], ((join(path, key), x) for path, own in held for key, x in own.items() if isinstance(x, Iterator))
+    )
     index = {id(tensor): position for position, tensor in enumerate(state.tensors)}
     # A tensor that no code looked at has no guard, and its symbols appear nowhere.
     traced.inputs = [dataclasses.replace(x, position=index[id(x.real)]) for x in traced.inputs if id(x.real) in index]
@@ -161,12 +172,6 @@ def capture(
         traces[:-1],
         options.interpreter,
     )
-
-
-def _has_called_a_symbol(error: Exception) -> bool:
-    """Thunder's own symbols work only in its interpreter."""
-    modules = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(each.startswith("thunder.") for each in modules)
 
 
 def _lookups(roots: dict[str, Any], traced: Traced) -> Lookups:
@@ -263,12 +268,8 @@ def _check_nothing_escaped(model: torch.nn.Module, mode: functional.Functionaliz
         )
 
 
-def _check_no_iterators(model: torch.nn.Module, state: State) -> None:
-    for path, contents in zip(state.store_paths, state.contents, strict=True):
-        for key, value in contents.items():
-            if isinstance(value, Iterator) and not hasattr(value, "write"):
-                raise _cannot_capture(
-                    model,
-                    join(path, key),
-                    "It reads an iterator, and a trace would repeat one item. Pass the item as an argument.",
-                )
+def _check_no_iterators(model: torch.nn.Module, iterators: Iterable[tuple[str, Any]]) -> None:
+    for path, each in iterators:
+        if not hasattr(each, "write"):
+            reason = "It reads an iterator, and a trace would repeat one item. Pass the item as an argument."
+            raise _cannot_capture(model, path, reason)

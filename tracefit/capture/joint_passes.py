@@ -6,7 +6,7 @@ symbolic sizes, whichever symbol it was written in, and its shapes and dtypes ar
 
 import functools
 import operator
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -19,15 +19,16 @@ from tracefit.capture.recorder import Recorder
 from tracefit.compat import functional, symbols
 from tracefit.compat.trees import leaves_in, map_leaves
 from tracefit.errors import TracefitError
-from tracefit.executors.aten import RUN_AS
+from tracefit.executors.aten import RUN_AS, operator_for
 from tracefit.executors.codegen import take
-from tracefit.executors.rules.base import kind_of, overload_of
+from tracefit.executors.rules.base import Trait, has, kind_of, overload_of
 from tracefit.executors.symbols import executor
 from tracefit.ir import (
     GradientOf,
     Origin,
     Tag,
     Tensor,
+    halves,
     make_trace,
     map_proxies,
     needed_for,
@@ -35,6 +36,7 @@ from tracefit.ir import (
     proxies_in,
     results_of,
     rewritten,
+    storages_of,
     substitute,
     tag_of,
     values_of,
@@ -53,13 +55,18 @@ def is_joint_pass(transform: object) -> bool:
     return hasattr(transform, "transform_joint_trace") and not isinstance(transform, type)
 
 
+def settings_of(passes: Iterable[object]) -> list[str]:
+    """Their attributes that are numbers, flags or text. When one changes, what they made is out of date."""
+    return [f"{name}={x!r}" for each in passes for name, x in vars(each).items() if isinstance(x, int | float | str)]
+
+
 def apply(transform: Any, joint: TraceCtx, recorder: Recorder) -> TraceCtx:
     name = type(transform).__name__
     copies = [op.from_bsym(args=substitute(op.args, {}), kwargs=substitute(op.kwargs, {})) for op in ops_of(joint)]
     given = rewritten(joint, copies, joint.get_provenance().pss, results=dict(results_of(joint)))
     given.names.update(each.name for each in values_of(joint))
     try:
-        with symbols.reading_sizes() as read:
+        with symbols.in_users_pass() as read:
             result = transform.transform_joint_trace(given)
     except Exception as error:  # It is the user's code.
         raise PassError(f"{name}.transform_joint_trace raised {type(error).__name__}: {error}") from error
@@ -67,21 +74,35 @@ def apply(transform: Any, joint: TraceCtx, recorder: Recorder) -> TraceCtx:
         raise PassError(f"{name}.transform_joint_trace must return a trace that ends in its `return`.")
     if [*map(id, result.args)] != [*map(id, joint.args)]:
         raise PassError(f"{name}.transform_joint_trace must keep the trace's arguments. Start from from_trace(trace).")
+    if not isinstance(results_of(result), dict) or results_of(result).keys() != results_of(joint).keys():
+        raise PassError(f"{name}.transform_joint_trace must keep the keys of what the trace returns.")
     written = rewritten(joint, (op.from_bsym() for op in ops_of(result)), name, results=results_of(result))
     try:
         verify_effects(joint, written)
         adoption = _Adoption(joint, written, recorder)
-        adopted = verify(adoption.trace())
+        adopted = adoption.trace()
     except InvalidTrace as error:
         raise PassError(f"{error.fault} Correct {name}.transform_joint_trace.") from error.__cause__
     sizes = (size for each in (*read, *adoption.sized) for size in getattr(adoption.of(each), "sizes", ()))
     if not all(isinstance(size, int) for size in sizes):
-        raise PassError(f"{name} uses a tensor's shape as numbers, and that varies. Its `sizes` are expressions.")
+        raise PassError(f"{name} uses a tensor's shape, and that varies.")
     return adopted
 
 
 def _identity(op: BoundSymbol) -> Hashable:
     return op.sym.id, *op.kwargs, *map(id, leaves_in(object, (op.args, op.kwargs, op.output)))
+
+
+def _note_reach(op: BoundSymbol, reach: dict[str, int], inputs: Any, like: BoundSymbol | None) -> int:
+    """The outputs whose gradients lead to the op, as a bit mask."""
+    own = getattr(like and tag_of(like, GradientOf), "outputs", 0)
+    if op.sym is take.symbol:
+        reach |= {each.name: 1 << at for at, each in enumerate(op.output) if each is not None}
+    return functools.reduce(operator.or_, (reach.get(each.name, 0) for each in proxies_in(inputs)), own)
+
+
+def _strides(tree: Any) -> list[Any]:
+    return [getattr(each, "strides", None) for each in proxies_in(tree)]
 
 
 class _Adoption:
@@ -92,7 +113,12 @@ class _Adoption:
         self._originals = {_identity(op): op for op in ops_of(before)}
         self._made_by = {each.name: op for op in ops_of(before) for each in op.flat_proxy_outs}
         self._values = {each.name: each for each in before.args}
-        self._reach: dict[str, int] = {}  # For each gradient, the outputs that it comes from.
+        self._reach: dict[str, int] = {}
+        self._old_reach: dict[str, int] = {}
+        for op in ops_of(before):
+            reach = _note_reach(op, self._old_reach, op.flat_proxy_args, op)
+            self._old_reach |= {each.name: reach for each in op.flat_proxy_outs if reach}
+        self._for_outputs = set(map(id, needed_for(results_of(written)["outputs"], ops_of(written), lambda op: False)))
         self._place: tuple[Origin, Line | None] = Origin(), None
         self._is_backward = False
         self.sized: list[Any] = []
@@ -106,14 +132,36 @@ class _Adoption:
             if missing := [each.name for each in op.flat_proxy_args if each.name not in self._values]:
                 raise InvalidTrace(self._written, op, f"{missing[0]} is not defined there")
             ops += self._adopted(op) if op.sym.id is not PrimIDs.RETURN else ()
-        results = substitute(results_of(self._written), self._values)
-        old, new = (map_proxies(type_of, each) for each in (results_of(self._before), results))
-        if old != new:
+        name, results = self._written.get_provenance().pss, substitute(results_of(self._written), self._values)
+        if map_proxies(type_of, results_of(self._before)) != map_proxies(type_of, results):
             raise InvalidTrace(self._written, None, "its results must keep their order, shapes and dtypes")
-        return rewritten(self._written, needed_for(results, ops), self._written.get_provenance().pss, results=results)
+        results = self._apart(results, ops)
+        forward, backward = halves(verify(rewritten(self._written, needed_for(results, ops), name, results=results)))
+        if late := {x.name for op in backward for x in op.flat_proxy_outs} & {
+            x.name for x in proxies_in(results["outputs"])
+        }:
+            raise InvalidTrace(self._written, None, f"the output {min(late)} is a result of the backward pass")
+        return rewritten(self._written, forward + backward, name, results=results)
+
+    def _apart(self, results: dict[str, Any], ops: list[BoundSymbol]) -> dict[str, Any]:
+        """A result that now lies in another tensor of the capture, such as a weight, is copied: it may be written to."""
+        old_base, new_base = storages_of(ops_of(self._before)), storages_of(ops)
+        captured = {each.name for each in values_of(self._before)}
+
+        def own(old: Any, new: Any, tags: list[object]) -> Any:
+            if not isinstance(new, Tensor) or new_base(new) == old_base(old) or new_base(new) not in captured:
+                return new
+            copy = new.renamed(self._recorder.names.numbered("t"))
+            ops.append(operator_for(aten.clone.default).bind([new], copy, tags))
+            return copy
+
+        return {
+            key: tuple(own(*pair, [Tag.BACKWARD] * (key != "outputs")) for pair in zip(old, results[key], strict=True))
+            for key, old in results_of(self._before).items()
+        }
 
     def _adopted(self, op: BoundSymbol) -> list[BoundSymbol]:
-        """A new op stands in the module of the one before it, and in the same pass."""
+        """A new op stands in the module of the one before it, and in the same pass unless an output needs it."""
         if again := [each.name for each in op.flat_proxy_outs if each.name in self._values]:
             raise InvalidTrace(self._written, op, f"{again[0]} is defined twice")
         original = self._originals.get(_identity(op))
@@ -121,28 +169,32 @@ class _Adoption:
         if like is not None:
             line = like.source_filename and Line(like.source_filename, like.source_positions.lineno)
             self._place, self._is_backward = (tag_of(like, Origin) or Origin(), line), Tag.BACKWARD in like.tags
-        args, kwargs = substitute((op.args, op.kwargs), self._values)
-        own = getattr(like and tag_of(like, GradientOf), "outputs", 0)
-        reach = functools.reduce(operator.or_, (self._reach.get(x.name, 0) for x in proxies_in((args, kwargs))), own)
-        old, new = ([*map(type_of, proxies_in(each))] for each in (like and (like.args, like.kwargs), (args, kwargs)))
-        if original is not None and old == new:
-            ops, results = [original.from_bsym(args=args, kwargs=kwargs)], op.output
-        elif overload_of(op) is None and op.sym.executor is executor:
-            if like is None or old != new or _identity(like.from_bsym(args=op.args, kwargs=op.kwargs)) != _identity(op):
-                raise InvalidTrace(self._written, op, "it is no op of torch's, so its tensors must keep their types")
-            ops, results = [like.from_bsym(args=args, kwargs=kwargs)], op.output
+        given, before = substitute((op.args, op.kwargs), self._values), like and (like.args, like.kwargs)
+        reach = _note_reach(op, self._reach, given, like)
+        has_types = [*map(type_of, proxies_in(before))] == [*map(type_of, proxies_in(given))]
+        has_strides = _strides(before) == _strides(given)
+        if like is not None and has(op, Trait.STRIDED) and not has_strides:
+            raise InvalidTrace(self._written, op, "it reads by strides, and its input now has others")
+        is_own = overload_of(op) is None and op.sym.executor is executor
+        if is_own and not (
+            like and has_types and _identity(like.from_bsym(args=op.args, kwargs=op.kwargs)) == _identity(op)
+        ):
+            raise InvalidTrace(self._written, op, "it is no op of torch's, so its tensors must keep their types")
+        if like is not None and (is_own or (original is not None and has_types and has_strides)):
+            ops, results = [kept := like.from_bsym(args=given[0], kwargs=given[1])], op.output
+            if Tag.ACCUMULATE not in kept.tags and reach != _note_reach(like, self._old_reach, before, like):
+                kept.tags = {tag for tag in kept.tags if type(tag) is not GradientOf} | {GradientOf(reach)}
         else:
             is_sum = Tag.ACCUMULATE in op.tags and kind_of(op) is aten.add and len(op.flat_proxy_args) == len(op.args)
             tags = [Tag.ACCUMULATE] if is_sum and not op.kwargs else [GradientOf(reach)] * bool(reach)
-            ops, results = self._recorded(op, [*tags, *[Tag.BACKWARD] * self._is_backward])
+            is_backward = self._is_backward and (like is not None or id(op) not in self._for_outputs)
+            ops, results = self._recorded(op, [*tags, *[Tag.BACKWARD] * is_backward])
         for declared, made in zip(op.flat_proxy_outs, proxies_in(results), strict=True):
             if isinstance(declared, Tensor) and type_of(declared) != type_of(made):
-                raise InvalidTrace(
-                    self._written, op, f"it gives a {made.type_string()}, not a {declared.type_string()}"
-                )
-            self._values[declared.name], self._reach[made.name] = made, reach
-        if op.sym is take.symbol:
-            self._reach |= {each.name: 1 << at for at, each in enumerate(op.output) if each is not None}
+                fault = f"it gives a {made.type_string()}, not a {declared.type_string()}"
+                raise InvalidTrace(self._written, op, fault)
+            self._values[declared.name] = made
+            self._reach |= {made.name: reach} if reach else {}
         return ops
 
     def _recorded(self, op: BoundSymbol, tags: list[object]) -> tuple[list[BoundSymbol], Any]:
@@ -166,13 +218,12 @@ class _Adoption:
 
 
 def _function_for(op: BoundSymbol, inputs: list[Any]) -> Any:
-    if (overload := overload_of(op)) is None:
-        names = [each.name for each in (*inputs, *op.flat_proxy_outs)]
+    if (function := overload_of(op) or getattr(op.sym, "function", None)) is None:
         op = op.from_bsym(**symbols.plain({"args": op.args, "kwargs": op.kwargs, "output": op.output}))
-        return symbols.as_function(make_trace("op", "", symbols.plain(inputs), [op], op.output), names)
+        return symbols.as_function(make_trace("op", "", symbols.plain(inputs), [op], op.output))
 
     def call(*given: Any) -> Any:
         args, kwargs = substitute((op.args, op.kwargs), {x.name: value for x, value in zip(inputs, given, strict=True)})
-        return RUN_AS.get(overload, overload)(*args, **kwargs)
+        return RUN_AS.get(function, function)(*args, **kwargs)
 
     return call

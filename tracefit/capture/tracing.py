@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from tracefit.capture import precision, randomness
 from tracefit.capture.epilogue import Epilogue, Packer
 from tracefit.capture.executed import Executed
+from tracefit.capture.function import Function
 from tracefit.capture.gradients import Backward, Output
 from tracefit.capture.inputs import StandIn, stand_in
 from tracefit.capture.interpreted import Interpretation, Interpreter
@@ -175,7 +176,8 @@ def _run(
             seen = Interpretation(options.interpreter, entry, args, kwargs, origins)
             use.read.update(seen.attributes)
         with as_model():
-            result = entry(*args, **kwargs) if seen is None else seen.run()
+            call = entry.forward if isinstance(entry, Function) else entry  # A function has no module's hooks.
+            result = call(*args, **kwargs) if seen is None else seen.run()
     after = [store.read() for store in state.stores]
 
     packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker.is_dropped if chunker else None)

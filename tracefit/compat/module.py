@@ -127,9 +127,14 @@ def on_jit_of_function(replace: Callable[[Any, Any], Callable[..., Any] | None])
     thunder.wraps = wraps
 
 
-def on_jit_of_module(notify: Callable[[Any, ThunderModule], None]) -> None:
-    """`notify(transform, jitted)` takes the place of the `transform_module` that does nothing."""
-    thunder.Transform.transform_module = notify
+def on_jit_of_module(notify: Callable[[ThunderModule], None]) -> None:
+    """`notify` comes just before the transforms' own `transform_module`. All that `jit` does there is to set this."""
+
+    def put(jitted: ThunderModule, transforms: list[Any]) -> None:
+        vars(jitted)["_lc_transforms"] = transforms
+        notify(jitted)
+
+    ThunderModule._lc_transforms = property(lambda jitted: vars(jitted)["_lc_transforms"], put)
 
 
 def on_missing_executor(explain: Callable[[Any, list[Any]], None]) -> None:

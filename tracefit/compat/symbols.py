@@ -1,18 +1,23 @@
 """Thunder's symbols in a user's pass: running one as torch's code, and seeing whether the pass reads a size."""
 
 import contextlib
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import re
+import sys
+from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 from thunder.core.langctxs import Languages, langctx
 from thunder.core.prims import PrimIDs
-from thunder.core.proxies import TensorProxy
+from thunder.core.proxies import NumberProxy, TensorProxy
 from thunder.core.symbol import BoundSymbol, Symbol
-from thunder.core.trace import TraceCtx
+from thunder.core.trace import TraceCtx, get_tracectx
 from thunder.executors.passes import transform_for_execution
 from thunder.extend import get_always_executors
 
 from tracefit.compat.functional import all_replaced
+from tracefit.compat.interpreter import operations
 from tracefit.compat.proxies import QuickTensorProxy
 from tracefit.compat.trees import leaves_in, map_leaves
 
@@ -29,14 +34,25 @@ def plain(tree: Any) -> Any:
     return map_leaves(QuickTensorProxy, twin, tree) if leaves_in(QuickTensorProxy, tree) else tree
 
 
+class _TorchCall(Symbol):
+    """It has its `function`, for which Thunder's own has no room."""
+
+
+def _as_symbol(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    name = re.sub(r"\W", "_", getattr(function, "__name__", "function"))
+    symbol = _TorchCall(name, functools.partial(operations.on_proxies, function), id=f"torch.{name}", is_prim=True)
+    object.__setattr__(symbol, "function", function)
+    return symbol(*args, **kwargs or {})
+
+
 @contextlib.contextmanager
-def reading_sizes() -> Iterator[list[Any]]:
-    """The list gets each proxy whose sizes are read as numbers, other than by a symbol that only makes tensors."""
+def in_users_pass() -> Iterator[list[Any]]:
+    """torch's functions take proxies. The list gets each proxy whose sizes the pass reads, or gets from a symbol."""
     read: list[Any] = []
     call, depth = Symbol.__call__, 0
 
     def get(proxy: Any, name: str) -> Any:
-        if name in _SIZES and not depth:
+        if not depth and (name in _SIZES or (name == "sizes" and not _is_ours(sys._getframe(1)))):
             read.append(proxy)
         return object.__getattribute__(proxy, name)
 
@@ -47,24 +63,45 @@ def reading_sizes() -> Iterator[list[Any]]:
             result = call(symbol, *plain(args), **plain(kwargs))
         finally:
             depth -= 1
-        if not (depth or leaves_in(TensorProxy, result)):
+        if not depth and leaves_in((int, NumberProxy), result):
             read.extend(leaves_in(TensorProxy, (args, kwargs)))
         return result
 
-    with all_replaced((TensorProxy, "__getattribute__", get), (Symbol, "__call__", inside)), langctx(Languages.TORCH):
+    changes = (TensorProxy, "__getattribute__", get), (TensorProxy, "__torch_function__", classmethod(_as_symbol))
+    with all_replaced(*changes, (Symbol, "__call__", inside)), langctx(Languages.TORCH):
         yield read
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return frame.f_globals.get("__name__", "").startswith("tracefit.")
+
+
+@contextlib.contextmanager
+def noting_calls(called: list[Symbol]) -> Iterator[None]:
+    """Outside a trace a symbol raises, but the code around it may catch that."""
+    call = Symbol.__call__
+
+    def noted(symbol: Symbol, /, *args: Any, **kwargs: Any) -> Any:
+        called.extend([symbol] * (get_tracectx() is None))
+        return call(symbol, *args, **kwargs)
+
+    with all_replaced((Symbol, "__call__", noted)):
+        yield
 
 
 def is_one_call(op: BoundSymbol) -> bool:
     """Otherwise it runs as its parts, whose arguments may hold the sizes of the call that was captured."""
-    return op.sym.executor is not None or any(op.sym.id in each.implmap for each in get_always_executors())
+    is_torchs = op.sym.executor is not None or isinstance(op.sym, _TorchCall)
+    return is_torchs or any(op.sym.id in each.implmap for each in get_always_executors())
 
 
 def writes(op: BoundSymbol) -> bool:
     return op.sym.id is PrimIDs.COPY_ or any(map(writes, op.subsymbols))
 
 
-def as_function(trace: TraceCtx, taken: Sequence[str]) -> Callable[..., Any]:
-    """New proxies get none of the `taken` names."""
-    trace.names.update(taken)
+def as_function(trace: TraceCtx) -> Callable[..., Any]:
+    pending = [*trace.bound_symbols]
+    while pending:  # New proxies must not get the names of these.
+        pending += (op := pending.pop()).subsymbols
+        trace.names.update(each.name for each in (*op.flat_proxy_args, *op.flat_proxy_outs))
     return transform_for_execution(trace, get_always_executors()).python_callable(include_decorators=False)

@@ -133,6 +133,7 @@ class Fitter:
             chunkings=tuple((fastest | dict(saving.chunkings)).items()),
             gathered_before=tuple(item for names in by_segment[kept:] for item in names.items()),
             reuses_buffers=True,
+            delivers_early=True,
         )
 
     def _loss_forms(self, sizes: Sizes) -> dict[str, dict[Chunking, BoundSymbol]]:

@@ -33,13 +33,13 @@ from tracefit.runtime.weights import WeightPolicy
 from tracefit.transforms.requests import FSDP, Fit, Materialize, Offload, Request, TensorParallel, budget_of, first_of
 
 
-def _is_ours(transform: object) -> bool:
-    return isinstance(transform, Request) or is_joint_pass(transform)
+def _has_only_passes(transforms: Sequence[object]) -> bool:
+    """Then no request of ours is told of the model."""
+    return first_of(transforms, Request) is None and any(map(is_joint_pass, transforms))
 
 
-def install(transform: object, jitted: ThunderModule) -> None:
-    """Thunder calls this for each transform in turn."""
-    if _is_ours(transform) and not isinstance(jitted, thunder_module.JittedModule):
+def install(jitted: ThunderModule) -> None:
+    if not isinstance(jitted, thunder_module.JittedModule):  # Thunder calls each transform in turn.
         runner = _runner(jitted._model, thunder.compile_data(jitted), thunder.compile_stats(jitted), jitted)
         thunder_module.take_over(jitted, runner)
         runner.before_compile = functools.partial(_check_overrides, weakref.proxy(jitted))
@@ -47,7 +47,7 @@ def install(transform: object, jitted: ThunderModule) -> None:
 
 def install_function(data: Any, stats: Any) -> Callable[..., Any] | None:
     """What `thunder.jit` returns for a function, if one of its transforms is ours."""
-    if not any(map(_is_ours, data.transforms)):
+    if first_of(data.transforms, Request) is None and not _has_only_passes(data.transforms):
         return None
     if not callable(data.fn):
         raise TracefitError(f"thunder.jit takes a module or a function, not a {type(data.fn).__name__}.")
@@ -183,6 +183,9 @@ def _mesh_of(request: FSDP | TensorParallel, device: torch.device) -> DeviceMesh
 
 def hook_into_jit() -> None:
     """For what `thunder.jit` does before it tells a transform. Calls without ours stay as they are."""
-    thunder_module.on_jit_of_module(install)
+    Request.transform_module = staticmethod(install)
+    thunder_module.on_jit_of_module(
+        lambda x: install(x) if _has_only_passes(thunder.compile_data(x).transforms) else None
+    )
     thunder_module.on_jit_of_function(install_function)
     thunder_module.on_missing_executor(refuse_missing_executor)

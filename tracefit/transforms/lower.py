@@ -80,6 +80,7 @@ class Joint:
             copy_window=window(profile.copy_window) if self.context.places else 0,
             fused_by=None if fuser is None else str(fuser),
             fuses_loss=self.fuses_loss,
+            delivers_early=self.context.sharding is not None,
         )
 
     def unplanned(self) -> tuple[TraceCtx, TraceCtx | None]:

@@ -84,7 +84,7 @@ PASSES = (
     Pass(Stage.GRADIENTS, input_gradients_first, lambda x: x.fuses_in_registers),
     Pass(Stage.GRADIENTS, fold_sums, lambda x: x.fuses_in_registers),
     Pass(Stage.GRADIENTS, reduce_gradients, lambda x: x.sharding, lambda x: [x.sharding, x.arguments, x.sync, x.plan]),
-    Pass(Stage.BACKWARD, deliver_gradients, lambda x: x.sharding or x.plan.reuses_buffers),
+    Pass(Stage.BACKWARD, deliver_gradients, lambda x: x.plan.delivers_early),
     Pass(Stage.BOTH, bucket_gathers, lambda x: x.plan.bucket_bytes, lambda x: [x.plan.bucket_bytes]),
     Pass(Stage.BOTH, overlap_collectives, lambda x: x.plan.collective_window, lambda x: [x.plan.collective_window]),
     Pass(Stage.BOTH, overlap_copies, lambda x: x.plan.copy_window, lambda x: [x.plan.copy_window]),

@@ -9,6 +9,17 @@ from tracefit.errors import listing
 from tracefit.executors.loss import Chunking
 from tracefit.transforms.budget import format_bytes
 
+_LABELS = {
+    "recomputed": "made again if backward reads them",
+    "cheap": "of those, inside fused kernels",
+    "chunkings": "losses in chunks",
+    "gathered_before": "gathered again in backward",
+    "bucket_bytes": "collectives shared up to",
+    "collective_window": "collectives in flight",
+    "copy_window": "copies in flight",
+    "delivers_early": "adds each gradient to .grad at once",
+}
+
 
 class InFlight(Enum):
     """How many collectives and copies may run beside the computation."""
@@ -35,6 +46,7 @@ class Plan:
     fused_by: str | None = None
     fuses_loss: bool = False
     reuses_buffers: bool = False
+    delivers_early: bool = False  # Each gradient is added to an existing `.grad` as soon as it is complete.
 
     def as_json(self) -> dict[str, Any]:
         data = {name: sorted(value) if isinstance(value, frozenset) else value for name, value in vars(self).items()}
@@ -45,11 +57,12 @@ class Plan:
     def rows(self) -> Iterator[tuple[str, str]]:
         """Each choice that is made, in short."""
         for name, value in self.as_json().items():
-            if value and (name != "growth" or self.offloaded):
-                if isinstance(value, list | dict):
-                    shown = (f"{x}: {value[x]}" if isinstance(value, dict) else x for x in value)
-                    value = listing(shown, 3 if isinstance(value, list) else 1)
-                yield name, format_bytes(value) if name.endswith(("_bytes", "_window")) and value > 1 else str(value)
+            if isinstance(value, list | dict):
+                value = listing(value, 3)
+            elif name.endswith(("_bytes", "_window")):
+                value = value and (format_bytes(value) if value > 1 else "one at a time")
+            if value and name != "growth":
+                yield _LABELS.get(name, name.replace("_", " ")), "yes" if value is True else str(value)
 
     def __str__(self) -> str:
         return "\n".join(map(": ".join, self.rows()))
