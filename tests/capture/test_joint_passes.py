@@ -227,7 +227,7 @@ def test_a_pass_on_the_results_with_a_setting_that_changes():
         x = torch.randn(count, 4)
         assert_same(result := jitted(x), scale.factor * eager(x))
         result.sum().backward()
-    assert scale.runs == 3
+    assert scale.runs == 4
     assert_same((jitted.weight, jitted.weight.grad), (eager.weight, 5 * eager.weight))
 
 

@@ -144,7 +144,7 @@ class _Adoption:
         return rewritten(self._written, forward + backward, name, results=results)
 
     def _apart(self, results: dict[str, Any], ops: list[BoundSymbol]) -> dict[str, Any]:
-        """A result that now lies in another tensor of the capture, such as a weight, is copied: it may be written to."""
+        """Copy a result that now lies in another tensor of the capture, such as a weight: it may be written to."""
         old_base, new_base = storages_of(ops_of(self._before)), storages_of(ops)
         captured = {each.name for each in values_of(self._before)}
 

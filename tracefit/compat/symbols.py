@@ -67,8 +67,11 @@ def in_users_pass() -> Iterator[list[Any]]:
             read.extend(leaves_in(TensorProxy, (args, kwargs)))
         return result
 
-    changes = (TensorProxy, "__getattribute__", get), (TensorProxy, "__torch_function__", classmethod(_as_symbol))
-    with all_replaced(*changes, (Symbol, "__call__", inside)), langctx(Languages.TORCH):
+    with (
+        all_replaced((TensorProxy, "__getattribute__", get), (Symbol, "__call__", inside)),
+        all_replaced((TensorProxy, "__torch_function__", classmethod(_as_symbol))),
+        langctx(Languages.TORCH),
+    ):
         yield read
 
 
