@@ -1,7 +1,10 @@
+import os
+
 import pytest
 import torch
 from hypothesis import settings
 
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each run.
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 torch.set_num_threads(1)

@@ -17,7 +17,15 @@ import torch.distributed as dist
 # Ranks are forked from one process that has done the slow imports.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["peft", "tests.models", "tests.parity", "tests.ranks", "torch._dynamo", "tracefit.runtime.setup"]
+    [
+        "peft",
+        "tests.models",
+        "tests.parity",
+        "tests.ranks",
+        "torch._dynamo",
+        "tracefit.runtime.setup",
+        "transformers.trainer",
+    ]
 )
 
 

@@ -7,7 +7,8 @@ import networkx as nx
 
 import tracefit
 
-ORDER = "errors progress compat ir mesh state executors capture,materialize transforms planner runtime report __main__"
+ORDER = """errors progress compat ir mesh state executors capture,materialize transforms planner runtime
+integrations,report __main__"""
 ROOT = Path(tracefit.__file__).parent
 
 

@@ -4,6 +4,7 @@ from tracefit.compat import collector as _collector  # First, because `compat` i
 
 with _collector.rare_collections():
     from tracefit.errors import TracefitError
+    from tracefit.integrations.training import hook_into_trainers as _hook_into_trainers
     from tracefit.materialize.export import export
     from tracefit.materialize.load import load
     from tracefit.materialize.record import meta_init
@@ -16,6 +17,7 @@ with _collector.rare_collections():
     from tracefit.transforms.sharding.custom import Float8Gather, Gather
 
 _hook_into_jit()
+_hook_into_trainers()
 
 __all__ = [
     "FSDP",

@@ -169,11 +169,9 @@ class Reversed(torch.autograd.Function):
 
 REFUSED = [
     ("not torch's cross_entropy", lambda self, z, y: z.square().mean()),
-    ("also uses the logits", lambda self, z, y: flat(z, y) + z.logsumexp(-1).mean()),
+    ("also uses the logits", lambda self, z, y: flat(z, y) + z.square().mean()),
     ("probabilities", lambda self, z, y: flat(z, y) + F.cross_entropy(z[0], torch.ones(7, CLASSES))),
     ("go through aten.cumsum", lambda self, z, y: flat(z.cumsum(1), y)),
-    ("go through aten.mul", lambda self, z, y: flat(z * y[..., None], y)),
-    ("go through aten.detach|do not come from", lambda self, z, y: flat(z.detach(), y)),
     ("custom autograd", lambda self, z, y: flat(Reversed.apply(z), y)),
     ("is overwritten", overwritten),
     ("create_graph", penalised),

@@ -34,7 +34,7 @@ class FoundIn(Enum):
 class Packer(pickle.Pickler):
     """`real` maps the id of each stand-in to the tensor that it stands for. What `is_dropped` is returned as None."""
 
-    def __init__(self, state: State, real: dict[int, torch.Tensor], is_dropped: Callable[[Any], bool] | None) -> None:
+    def __init__(self, state: State, real: dict[int, torch.Tensor], is_dropped: Callable[[Any], bool]) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file)
         self.outputs: list[Any] = []
@@ -68,7 +68,7 @@ class Packer(pickle.Pickler):
         real = self._real.get(id(value))
         if real is not None and not (self._in_result and isinstance(real, DTensor)):
             reference: tuple[FoundIn, Any] = FoundIn.STATE, real
-        elif self._in_result and self._is_dropped and self._is_dropped(value):
+        elif self._in_result and self._is_dropped(value):
             reference = FoundIn.CONSTANT, None
         elif functional.is_wrapped(value) or isinstance(value, Symbolic):
             if real is None and isinstance(value, torch.nn.Parameter):

@@ -28,7 +28,7 @@ from tracefit.capture.epilogue import Epilogue
 from tracefit.capture.function import Function
 from tracefit.capture.gradients import INCOMING, Output
 from tracefit.capture.interpreted import Interpreter
-from tracefit.capture.loss import Chunker
+from tracefit.capture.loss import Chunker, HeadsFound
 from tracefit.capture.origins import Origins, last_model_line
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.tracing import Input, Options, Traced, trace_call
@@ -87,6 +87,7 @@ class Capture:
     cached_outputs: frozenset[int]  # The keys and values of a cache.
     earlier: Sequence[TraceCtx]  # The traces that this one was made from.
     interpreter: Interpreter | None
+    lacks_loss: bool  # ChunkedLoss has found none.
 
 
 def capture(
@@ -104,7 +105,7 @@ def capture(
     origins = Origins(roots["self"])
     recorder = Recorder(origins)
     mode = functional.Functionalize(recorder.last_line)
-    chunker = Chunker(recorder) if options.chunks_loss else None
+    chunker = Chunker(recorder, options.chunks_loss, options.heads)
     grad_enabled, called, failure = torch.is_grad_enabled(), list[Any](), None
     try:
         with (
@@ -120,8 +121,9 @@ def capture(
     finally:
         recorder.stop()
         origins.stop()
-        if chunker is not None:
-            chunker.clear()
+        chunker.clear()
+    if isinstance(failure, HeadsFound):
+        return capture(roots, varying, dataclasses.replace(options, heads=failure.heads), executed, with_gaps)
     # Thunder's symbols work only in its interpreter, and so do its dtypes, on which torch's calls fail.
     has_thunders_value = isinstance(failure, TypeError) and isinstance(roots["self"], Function) and not varying
     if options.interpreter is None and (called or has_thunders_value):
@@ -171,6 +173,7 @@ def capture(
         traced.cached_outputs.difference(each.written_as for each in inputs),
         traces[:-1],
         options.interpreter,
+        traced.lacks_loss,
     )
 
 

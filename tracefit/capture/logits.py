@@ -7,16 +7,14 @@ from typing import Any
 
 import torch
 from torch._ops import OpOverload
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.utils._pytree import tree_leaves
 
+from tracefit.capture.moves import changes_nothing, move_of, same
 from tracefit.compat import functional
 from tracefit.compat.symbolic import Symbolic
 from tracefit.executors.cross_entropy import Adjustment, Operand
 
 aten = torch.ops.aten
-_SAME = (aten.clone.default, aten.alias.default)
-_RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.default, aten.squeeze.dim)
 
 
 @dataclass(frozen=True, eq=False)
@@ -24,7 +22,8 @@ class Product:
     hidden: torch.Tensor
     weight: torch.Tensor
     bias: torch.Tensor | None
-    result: torch.Tensor  # Below autograd.
+    result: torch.Tensor | None = None  # Below autograd.
+    is_cut_off: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,10 @@ class Follower:
         def after(result: Any) -> None:
             if not functional.is_wrapped(result):
                 return
-            logits, followed = _product(func, args, kwargs, result), None
+            product, followed = product_of(func, args, kwargs, result), None
+            logits = (
+                None if product is None else Logits(product, extras=() if product.bias is None else (product.bias,))
+            )
             if logits is None and sources:
                 index, source = (
                     sources[-1] if len(sources) == 1 else max(sources, key=lambda each: not each[1].obstacle)
@@ -97,45 +99,34 @@ class Follower:
 _NO_GRAD = "a custom autograd.Function, or code under no_grad"
 
 
-def _product(func: OpOverload, args: Any, kwargs: Any, result: torch.Tensor) -> Logits | None:
+def product_of(func: OpOverload, args: Any, kwargs: Any, result: Any) -> Product | None:
     if func is aten.mm.default:
-        return Logits(Product(args[0], args[1], None, functional.unwrap(result)))
-    if func is aten.addmm.default and args[0].dim() == 1 and not kwargs and _same(len(args[0]), result.size(1)):
-        return Logits(Product(args[1], args[2], args[0], functional.unwrap(result)), extras=(args[0],))
+        return Product(args[0], args[1], None, functional.unwrap(result))
+    if func is aten.addmm.default and args[0].dim() == 1 and not kwargs and same(len(args[0]), result.size(1)):
+        return Product(args[1], args[2], args[0], functional.unwrap(result))
     return None
 
 
-def _same(one: Any, other: Any) -> bool:
-    return statically_known_true(one == other)
+def pure_pointwise(func: Any, args: Any, kwargs: Any, result: torch.Tensor) -> tuple[Any, Any] | None:
+    """The op that gives the same without writing in place, and its keyword arguments."""
+    if func is aten._to_copy.default and result.device == args[0].device:
+        return func, {"dtype": result.dtype}
+    if torch.Tag.pointwise not in func.tags or torch.Tag.nondeterministic_seeded in func.tags:
+        return None
+    if func._schema.is_mutable:
+        func = getattr(getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None), func._overloadname, None)
+        tensors = (each for each in args if isinstance(each, torch.Tensor) and each.dim())
+        if any(torch.promote_types(each.dtype, result.dtype) != result.dtype for each in tensors):
+            return None
+    return None if func is None or any(isinstance(x, torch.Tensor) for x in kwargs.values()) else (func, kwargs)
 
 
 def _followed(logits: Logits, func: OpOverload, args: Any, kwargs: Any, index: int, result: Any) -> Logits | None:
     source, dim = args[index], logits.class_dim
-    count, is_last = source.size(dim), dim == source.dim() - 1
-
-    def moved(move: Callable[[torch.Tensor], torch.Tensor], class_dim: int) -> Logits:
-        return dataclasses.replace(logits, moves=(*logits.moves, move), class_dim=class_dim)
-
-    if func in _SAME:
+    if index == 0 and changes_nothing(func, args, result):
         return logits
-    if index == 0 and func in _RESHAPES and is_last and result.dim() and _same(result.size(-1), count):
-        rows = result.shape[:-1]
-        return moved(lambda hidden: hidden.reshape(*rows, hidden.size(-1)), result.dim() - 1)
-    if func in (aten.permute.default, aten.transpose.int, aten.t.default):
-        order = [each % source.dim() for each in args[1]] if func is aten.permute.default else [*range(source.dim())]
-        if func is not aten.permute.default:
-            one, other = args[1:] or (0, -1)
-            order[one], order[other] = order[other], order[one]
-        return moved(lambda hidden: hidden.permute(order), order.index(dim))
-    if func in (aten.slice.Tensor, aten.select.int) and (args[1:] or [0])[0] % source.dim() != dim:
-        is_dropped = func is aten.select.int and args[1] % source.dim() < dim
-        return moved(lambda hidden: func(hidden, *args[1:]), dim - is_dropped)
-    if func is aten.index.Tensor and index == 0 and is_last:
-        if sum(max(1, each.dim()) if each is not None and each.dtype is torch.bool else 1 for each in args[1]) <= dim:
-            return moved(lambda hidden: func(hidden, args[1]), result.dim() - 1)
-        return None
-    if func is aten.slice.Tensor and _same(result.size(dim), count):
-        return logits
+    if index == 0 and (move := move_of(func, args, result, dim)) is not None:
+        return dataclasses.replace(logits, moves=(*logits.moves, move.apply), class_dim=move.class_dim)
     if logits.is_log_softmax and func is not aten._to_copy.default:
         return None
     if func is aten.slice.Tensor and logits.classes is None:
@@ -148,14 +139,10 @@ def _followed(logits: Logits, func: OpOverload, args: Any, kwargs: Any, index: i
 
 def _adjusted(logits: Logits, func: Any, args: Any, kwargs: Any, index: int, result: Any) -> Logits | None:
     source = args[index]
-    if func is aten._to_copy.default and result.device == source.device:
-        kwargs = {"dtype": result.dtype}
-    elif torch.Tag.pointwise not in func.tags or torch.Tag.nondeterministic_seeded in func.tags:
+    pure = pure_pointwise(func, args, kwargs, result)
+    if pure is None or result.dim() != source.dim() or not result.is_floating_point():
         return None
-    if func._schema.is_mutable:
-        func = getattr(getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None), func._overloadname, None)
-    if func is None or result.dim() != source.dim() or not result.is_floating_point():
-        return None
+    func, kwargs = pure
 
     extras, operands = list(logits.extras), []
     for position, arg in enumerate(args):
@@ -163,7 +150,7 @@ def _adjusted(logits: Logits, func: Any, args: Any, kwargs: Any, index: int, res
             return None
         if position != index and isinstance(arg, torch.Tensor):
             lengths = zip(range(source.dim() - arg.dim(), source.dim()), arg.shape, strict=True)
-            if logits.classes is not None or not all(dim == logits.class_dim or _same(n, 1) for dim, n in lengths):
+            if logits.classes is not None or not all(dim == logits.class_dim or same(n, 1) for dim, n in lengths):
                 return None
             extras.append(arg)
             arg = Operand(len(extras) - 1)

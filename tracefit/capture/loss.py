@@ -5,15 +5,20 @@ Autograd then derives the backward pass around that op, and the logits are left 
 
 import contextlib
 import functools
-from collections.abc import Iterator, Sequence
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from thunder.core.symbol import BoundSymbol
+from torch.overrides import TorchFunctionMode
 
-from tracefit.capture.logits import Follower, Logits
+from tracefit.capture.logits import Follower, Logits, Product
 from tracefit.capture.recorder import Recorder
-from tracefit.compat import functional, losses
+from tracefit.capture.rows import Heads, Wanted, cannot_chunk, check_first_order
+from tracefit.capture.terms import Applied, Followed, Given, TermFollower
+from tracefit.compat import functional, losses, trl
 from tracefit.errors import TracefitError
 from tracefit.executors.cross_entropy import Adjustment, Operand, Recipe, summed_dtype
 from tracefit.executors.loss import chunked_loss
@@ -21,46 +26,150 @@ from tracefit.ir import needed_for, producers
 
 aten = torch.ops.aten
 _PRODUCTS = ("aten_mm", "aten_addmm", "aten_bmm", "aten_convolution")
+_PICKS = (aten.gather.default, aten.index.Tensor)
 
 
-def _cannot_chunk(reason: str) -> TracefitError:
-    return TracefitError(f"ChunkedLoss cannot chunk its loss: {reason}. Leave ChunkedLoss() out.")
+class HeadsFound(Exception):
+    """The call must be traced again, now that it is known which of its products, by their order, are heads."""
+
+    def __init__(self, heads: frozenset[int]) -> None:
+        self.heads = heads
+
+
+class _Reductions(TorchFunctionMode):
+    def __init__(self, instead: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self._instead = instead
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if type(result).__module__ == "torch.return_types":
+            return type(result)([*map(self._instead, result)])
+        return self._instead(result)
 
 
 class Chunker:
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
-        self._follower = Follower()
-        self._chunked: list[Logits] = []
+    """Unless it `is_asked`, it only stands in for a library's own chunks."""
+
+    def __init__(self, recorder: Recorder, is_asked: bool, heads: Collection[int]) -> None:
+        self._recorder, self._is_asked, self._known_heads = recorder, is_asked, heads
+        self._follower, self._terms, self._heads = Follower(), TermFollower(), Heads(recorder)
+        self._chunked: dict[int, Any] = {}  # The results of the products, by id.
+        self._paths: list[torch.Tensor] = []
+        self._has_loss = False
 
     @contextlib.contextmanager
     def active(self, mode: functional.Functionalize) -> Iterator[None]:
-        with functional.replaced(mode, "observer", self._follower.before), losses.intercepted(self._loss):
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(trl.with_our_chunks(self._of_rows))
+            if self._is_asked:
+                stack.enter_context(functional.replaced(mode, "observer", self._before))
+                stack.enter_context(losses.intercepted(self._loss))
+            if self._known_heads:
+                stack.enter_context(_Reductions(self._reduction))
             yield
 
     def clear(self) -> None:
-        self._follower.clear()
-        self._chunked.clear()
+        for each in (self._follower, self._terms, self._heads, self._chunked, self._paths):
+            each.clear()
+
+    def lacks_loss(self) -> bool:
+        return self._is_asked and not (self._has_loss or self._heads)
 
     def is_dropped(self, value: object) -> bool:
-        logits = self._follower.logits_of(value)
-        return bool(logits and not logits.obstacle and any(logits.product is each.product for each in self._chunked))
+        if (logits := self._follower.logits_of(value)) and not logits.obstacle:
+            return id(logits.product.result) in self._chunked
+        found = self._terms.of(value)
+        return bool(found and found.is_logits() and all(id(each.result) in self._chunked for each in found.products))
 
     def check(self, ops: Sequence[BoundSymbol], outputs: Sequence[Any], values: Sequence[Any]) -> None:
         """Once the forward pass has been traced. `outputs` are the proxies of its `values`."""
-        if any(tensor._backward_hooks or tensor.retains_grad for each in self._chunked for tensor in each.path):
-            raise _cannot_chunk("a hook is set on the logits")
-        needed = producers(needed_for(outputs, ops))
-        if any(self._recorder.proxy(each.product.result).name in needed for each in self._chunked):
-            raise _cannot_chunk("the model also uses the logits for something else")
+        if not self._is_asked:
+            return
         pairs = zip(outputs, values, strict=True)
-        scalars = [each for each, value in pairs if getattr(value, "requires_grad", False) and value.dim() == 0]
+        scalars = [each for each, value in pairs if _is_scalar(value)]
+        if not self._known_heads and (heads := self._find_heads(ops, outputs, values, scalars)):
+            raise HeadsFound(heads)
+        if any(tensor._backward_hooks or tensor.retains_grad for tensor in self._paths):
+            raise cannot_chunk("a hook is set on the logits")
+        trained = [x for x, value in zip(outputs, values, strict=True) if _is_scalar(value) and value.requires_grad]
+        needed = producers(needed_for(outputs, ops))
+        if (self._has_loss or trained) and any(self._recorder.proxy(x).name in needed for x in self._chunked.values()):
+            raise cannot_chunk("the model also uses the logits for something else")
         last = [op for op in ops if op.sym.name in _PRODUCTS][-1:]
-        if not self._chunked and last and last[0].output.name in producers(needed_for(scalars, ops, lambda op: False)):
-            raise _cannot_chunk("it is not torch's cross_entropy, nor its nll_loss of a log_softmax")
+        if self.lacks_loss() and last and last[0].output.name in producers(needed_for(trained, ops, lambda op: False)):
+            raise cannot_chunk("it is not torch's cross_entropy, nor made of log-probabilities")
+
+    def _find_heads(
+        self, ops: Sequence[BoundSymbol], outputs: Sequence[Any], values: Sequence[Any], scalars: Sequence[Any]
+    ) -> frozenset[int]:
+        """The products whose logits only a loss and reductions need, among them a log-probability."""
+        name_of, by_products = lambda x: self._recorder.proxy(x).name, defaultdict(list)
+        for _, value, found in self._terms.reductions.values():
+            for product in found.products:
+                by_products[product].append((value, found))
+        heads = set()
+        for product, reductions in by_products.items():
+            has_loss, name = id(product.result) in self._chunked, name_of(product.result)
+            is_picked = any(found.ops[-1] in _PICKS for _, found in reductions)
+            if not (has_loss or (is_picked and any(found.is_normalised() for _, found in reductions))):
+                continue
+            reduced = {name_of(value) for value, _ in reductions}
+            later = [op.args for op in ops if op.sym.name in _PRODUCTS]
+            rest = [op for op in ops if not any(each.name in reduced for each in op.flat_proxy_outs)]
+            kept = outputs
+            if has_loss or name in producers(needed_for(scalars, ops)):  # Then the logits are not returned.
+                found_in = (self._terms.of(value) for value in values)
+                kept = [x for x, own in zip(outputs, found_in, strict=True) if not (own and own.is_logits())]
+            if all(name not in producers(each) for each in (needed_for(kept, rest), needed_for(later, ops, _nothing))):
+                heads.add(self._terms.products.index(product))
+        return frozenset(heads)
+
+    def _before(self, *op: Any) -> Callable[[Any], None]:
+        one, other = self._follower.before(*op), self._terms.before(*op)
+        return lambda result: one(result) or other(result)
+
+    def _note(self, products: Iterable[Product], path: Sequence[torch.Tensor]) -> None:
+        self._chunked |= {id(each.result): each.result for each in products}
+        self._paths += path
+
+    def _reduction(self, result: Any) -> Any:
+        """A reduction of a head's logits is computed in chunks instead."""
+        if id(result) not in self._terms.reductions or (found := self._terms.of(result)) is None:
+            return result
+        heads = [self._terms.products[at] for at in self._known_heads if at < len(self._terms.products)]
+        if found.products.isdisjoint(heads) or not found.is_current():
+            return result
+        del self._terms.reductions[id(result)]
+        self._note(found.products, found.path)
+        has_classes = result.dim() > len(found.rows)
+        count = result.size(found.class_dim) if has_classes else 1
+        wanted = Wanted(found.term, result.dtype, result.requires_grad, count)
+        (new,) = self._heads.compute([wanted], found.class_dim)
+        new = new.reshape(*found.rows, count).movedim(-1, found.class_dim).reshape(result.shape).contiguous()
+        self._terms.note(new, found)
+        return new
+
+    def _of_rows(self, function: Any, likes: Any, hidden: Any, weight: Any, bias: Any, targets: Any) -> Any:
+        product = Product(hidden, weight, bias, is_cut_off=not torch.is_grad_enabled())
+        is_trained = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
+        term = Applied(function, (product, Given(targets[:, None], (targets.size(0), 1))))
+        wanted = (Wanted(Applied(operator.getitem, (term, at)), x, y and is_trained) for at, (x, y) in enumerate(likes))
+        return self._heads.compute([*wanted], 1)
 
     def _loss(self, call: losses.LossCall) -> torch.Tensor:
-        logits, target = self._usable(call), call.target.long()
+        self._has_loss = True
+        try:
+            logits = self._usable(call)
+        except TracefitError:
+            found = self._terms.of(call.input)
+            has_classes = (
+                found and not found.is_reduced and found.class_dim == 1 and not call.target.is_floating_point()
+            )
+            if not (found and has_classes and found.is_current()):
+                raise
+            return self._loss_of_term(call, found)
+        target = call.target.long()
         hidden = functools.reduce(lambda tensor, move: move(tensor), logits.moves, logits.product.hidden)
         hidden = hidden.movedim(logits.class_dim, -1).reshape(-1, logits.product.hidden.size(1))
         weight, extras = logits.product.weight, [each.reshape(-1) if each.dim() else each for each in logits.extras]
@@ -76,36 +185,43 @@ class Chunker:
         recipe = Recipe(
             self._recorder.names.like("recipe"), logits.product.bias is not None, adjustments, dtype, options
         )
-        self._chunked.append(logits)
+        self._note([logits.product], logits.path)
 
         emit = functools.partial(self._emit, recipe, target.reshape(-1), class_weights)
         if call.reduction == "none":
             return _ByRow.apply(emit, hidden, weight, *extras).reshape(target.shape)
-        total = _Summed.apply(emit, torch.is_grad_enabled(), hidden, weight, *extras)
-        if call.reduction == "mean":
-            counted = target != call.ignore_index
-            count = (counted if call.weight is None else call.weight[target * counted] * counted).sum(dtype=total.dtype)
-            # If every label is ignored, eager's loss is NaN but its gradients are zero.
-            total = total / torch.where(count == 0, 1, count) + torch.where(count == 0, torch.nan, 0)
-        return total.to(dtype)
+        return _reduced(call, _Summed.apply(emit, torch.is_grad_enabled(), hidden, weight, *extras)).to(dtype)
+
+    def _loss_of_term(self, call: losses.LossCall, found: Followed) -> torch.Tensor:
+        """For logits that are more than one adjusted product, as with an adapter on the head."""
+        self._note(found.products, found.path)
+        _check_rows(call)
+        dtype = call.input.dtype
+        dtype = summed_dtype(dtype) if torch.is_autocast_enabled(call.input.device.type) else dtype
+        target = call.target.long().unsqueeze(1)
+        operands = found.term, Given(target, target.shape), None if call.weight is None else Given(call.weight)
+        function = functools.partial(_row_losses, call.is_nll, dtype, call.ignore_index, call.label_smoothing)
+        is_trained = torch.is_grad_enabled() and call.input.requires_grad
+        (by_row,) = self._heads.compute([Wanted(Applied(function, operands), dtype, is_trained)], 1)
+        if call.reduction == "none":
+            return by_row.reshape(call.target.shape)
+        return _reduced(call, by_row.sum(dtype=summed_dtype(dtype))).to(dtype)
 
     def _usable(self, call: losses.LossCall) -> Logits:
         logits = self._follower.logits_of(call.input)
         if logits is None:
-            raise _cannot_chunk("its logits do not come from a linear projection")
+            raise cannot_chunk("its logits do not come from a linear projection")
         if logits.obstacle:
-            raise _cannot_chunk(f"between the projection and the loss, the logits go through {logits.obstacle}")
+            raise cannot_chunk(f"between the projection and the loss, the logits go through {logits.obstacle}")
         if any(functional.unwrap(tensor) is not value for tensor, value in logits.operands):
-            raise _cannot_chunk("a tensor that the logits are computed from is overwritten before the loss")
+            raise cannot_chunk("a tensor that the logits are computed from is overwritten before the loss")
         if call.target.is_floating_point():
-            raise _cannot_chunk("its targets are probabilities, which are as large as the logits")
+            raise cannot_chunk("its targets are probabilities, which are as large as the logits")
         if call.is_nll and not logits.is_log_softmax:
-            raise _cannot_chunk("it is an nll_loss of something other than a log_softmax")
+            raise cannot_chunk("it is an nll_loss of something other than a log_softmax")
         if logits.class_dim != min(1, call.input.dim() - 1):
-            raise _cannot_chunk("its classes are not the outputs of the projection")
-        rows = [size for dim, size in enumerate(call.input.shape) if dim != logits.class_dim]
-        for size, expected in zip(call.target.shape, rows, strict=True):
-            torch._check(size == expected, lambda: "The targets' shape does not fit the logits'.")
+            raise cannot_chunk("its classes are not the outputs of the projection")
+        _check_rows(call)
         return logits
 
     def _emit(
@@ -137,9 +253,38 @@ class Chunker:
         return by_row, gradients
 
 
-def _check_first_order() -> None:
-    if torch.is_grad_enabled():
-        raise _cannot_chunk("the model differentiates it with create_graph=True")
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim() == 0
+
+
+def _nothing(op: BoundSymbol) -> bool:
+    return False
+
+
+def _check_rows(call: losses.LossCall) -> None:
+    rows = [size for dim, size in enumerate(call.input.shape) if dim != min(1, call.input.dim() - 1)]
+    for size, expected in zip(call.target.shape, rows, strict=True):
+        torch._check(size == expected, lambda: "The targets' shape does not fit the logits'.")
+
+
+def _reduced(call: losses.LossCall, total: torch.Tensor) -> torch.Tensor:
+    if call.reduction == "sum":
+        return total
+    target = call.target.long()
+    counted = target != call.ignore_index
+    count = (counted if call.weight is None else call.weight[target * counted] * counted).sum(dtype=total.dtype)
+    # If every label is ignored, eager's loss is NaN but its gradients are zero.
+    return total / torch.where(count == 0, 1, count) + torch.where(count == 0, torch.nan, 0)
+
+
+def _row_losses(
+    is_nll: bool, dtype: torch.dtype, ignored: int, smoothing: float, logits: Any, target: Any, weights: Any
+) -> torch.Tensor:
+    logs = logits.to(dtype) if is_nll else logits.to(dtype).log_softmax(1)
+    logs = logs if weights is None else logs * weights.to(dtype)
+    kept = logs.gather(1, torch.where(target == ignored, 0, target))
+    kept = (1 - smoothing) * kept + smoothing * logs.mean(1, keepdim=True) if smoothing else kept
+    return torch.where(target == ignored, 0, -kept)
 
 
 class _Summed(torch.autograd.Function):
@@ -152,7 +297,7 @@ class _Summed(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> Any:
-        _check_first_order()
+        check_first_order()
         return None, None, *(None if each is None else each.to(scale.dtype) * scale for each in ctx.gradients)
 
 
@@ -167,5 +312,5 @@ class _ByRow(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, rows: torch.Tensor) -> Any:
-        _check_first_order()
+        check_first_order()
         return None, *ctx.emit(ctx.saved_tensors, ctx.needs_input_grad[1:], rows)[1]

@@ -11,6 +11,7 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map
 
+from tracefit.compat import quantized
 from tracefit.errors import TracefitError
 
 # Their kernels want weights in the dtype of the running statistics.
@@ -35,6 +36,7 @@ def computed_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[int, to
         return {}
     norms = (each for each in model.modules() if isinstance(each, _NORMS) and each.running_mean is not None)
     exempt = {id(parameter) for each in norms for parameter in each.parameters()}
+    exempt |= {id(each) for each in model.parameters() if quantized.is_packed(each)}
     return {id(each): dtype for each in model.parameters() if _can_be_cast(each) and id(each) not in exempt}
 
 

@@ -23,7 +23,7 @@ from tracefit.capture.loss import Chunker
 from tracefit.capture.origins import Origins
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.values import ValueGuard, ValueReader
-from tracefit.compat import fake, functional, symbolic, transformers
+from tracefit.compat import fake, functional, routes, symbolic, transformers
 from tracefit.compat.answers import eager_answers
 from tracefit.compat.attributes import AttributeUse
 from tracefit.errors import TracefitError
@@ -47,6 +47,7 @@ class Options:
     survey_on: torch.device | None = None  # Forward alone, as if all tensors were there, for a trace that never runs.
     dry_run_on: torch.device | None = None  # The same with the backward pass.
     interpreter: Interpreter | None = None
+    heads: frozenset[int] = frozenset()  # Among the products in their order, those that give log-probabilities.
     passes: Sequence[Any] = ()  # The transforms that have `transform_joint_trace`.
 
 
@@ -87,6 +88,7 @@ class Traced:
     differentiable_outputs: tuple[Output, ...] = ()
     cached_outputs: frozenset[int] = frozenset()
     earlier: Sequence[TraceCtx] = ()
+    lacks_loss: bool = False
 
 
 def trace_call(
@@ -96,10 +98,10 @@ def trace_call(
     recorder: Recorder,
     origins: Origins,
     mode: functional.Functionalize,
-    chunker: Chunker | None,
+    chunker: Chunker,
     options: Options,
 ) -> Traced:
-    """`roots` holds `self`, `args`, `kwargs`, and as `entry` the name of the submodule that is called.
+    """`roots` holds `self`, `args`, `kwargs`, and an `entry`: what is called, if that is not the model.
 
     `varying` gives the symbolic dimensions by a tensor's path.
     """
@@ -144,7 +146,7 @@ def trace_call(
                 transformers.without_reading_addresses(),
                 eager_answers(stand_ins, is_model_file, is_users_file),
                 use.watching(),
-                chunker.active(mode) if chunker else contextlib.nullcontext(),
+                chunker.active(mode),
                 precision.matching_weights(options.param_dtype),
             ):
                 yield
@@ -152,7 +154,7 @@ def trace_call(
         with executed.watching() if len(state.lookups.code) > FEW_FUNCTIONS else contextlib.nullcontext():
             traced = _run(roots, state, stand_ins, recorder, origins, use, as_model, chunker, options)
     randomness.check_generators_are_held(recorder, state.objects)
-    traced.attributes, traced.executed = tuple(sorted(use.read)), executed.code
+    traced.attributes, traced.executed = tuple(sorted(use.read - {routes.ATTRIBUTE})), executed.code
     traced.ops, traced.value_guards = recorder.ops, values.guards
     return traced
 
@@ -165,13 +167,13 @@ def _run(
     origins: Origins,
     use: AttributeUse,
     as_model: Callable[[], contextlib.AbstractContextManager[None]],
-    chunker: Chunker | None,
+    chunker: Chunker,
     options: Options,
 ) -> Traced:
     """`as_model` is open while the model's code runs."""
     before = [store.read() for store in state.stores]
     with precision.cast_arguments(roots["args"], roots["kwargs"], options.param_dtype) as (args, kwargs):
-        entry, seen = roots["self"].get_submodule(roots["entry"]), None
+        entry, seen = roots["self"] if roots["entry"] is None else roots["entry"], None
         if options.interpreter is not None:
             seen = Interpretation(options.interpreter, entry, args, kwargs, origins)
             use.read.update(seen.attributes)
@@ -180,7 +182,7 @@ def _run(
             result = call(*args, **kwargs) if seen is None else seen.run()
     after = [store.read() for store in state.stores]
 
-    packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker.is_dropped if chunker else None)
+    packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker.is_dropped)
     packer.pack(result, _writes(state, before, after, use))
     inputs = [_after_forward(each, packer) for each in stand_ins]
     values = [functional.unwrap(out) if isinstance(out, torch.Tensor) else out for out in packer.outputs]
@@ -190,8 +192,8 @@ def _run(
     traced.cached_outputs = frozenset(index for index, each in enumerate(packer.outputs) if id(each) in cached)
     if options.survey_on is not None:
         return traced
-    if chunker is not None:
-        chunker.check(recorder.ops, traced.outputs, packer.outputs)
+    chunker.check(recorder.ops, traced.outputs, packer.outputs)
+    traced.lacks_loss = chunker.lacks_loss()
     checked: set[Any] = set()
     recorder.check_assertions(checked)
 

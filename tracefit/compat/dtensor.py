@@ -12,9 +12,10 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.experimental import implicit_replication
-from torch.optim.optimizer import register_optimizer_step_post_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 from torch.utils._pytree import tree_map_only
 
+from tracefit.compat import quantized
 from tracefit.compat.functional import pose_as_parameter
 from tracefit.errors import TracefitError
 
@@ -50,6 +51,7 @@ def as_parameter(tensor: DTensor, requires_grad: bool) -> Any:
 def support_optimizers() -> None:
     # `foreach` and `fused` optimizers leave a DTensor's version as it was, so backward would miss the change.
     register_optimizer_step_post_hook(_increment_versions)
+    register_optimizer_step_pre_hook(quantized.step_on_shards)
     # DTensor has no rule for this one, which works on each element by itself.
     for overload in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr):
         DTensor._op_dispatcher._custom_op_handlers.setdefault(overload, _on_local_tensors)

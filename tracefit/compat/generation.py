@@ -28,11 +28,6 @@ def _attribute_set(name: str, values: Sequence[tuple[nn.Module, Any]]) -> Iterat
                 vars(module)[name] = value
 
 
-def calls_replaced(calls: Sequence[tuple[nn.Module, Callable[..., Any]]]) -> contextlib.AbstractContextManager[None]:
-    """Through the attribute that `Module.compile` sets, which comes before the module's hooks."""
-    return _attribute_set("_compiled_call_impl", calls)
-
-
 class _TimeLimit:
     """Stands in for a criterion that reads this rank's own clock."""
 

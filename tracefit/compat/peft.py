@@ -11,6 +11,8 @@ from torch import nn
 
 from tracefit.errors import TracefitError
 
+ADDING_ADAPTERS = ("add_adapter", "load_adapter")  # The methods, also in transformers, that make parameters.
+
 
 def _is(module: nn.Module, owner: str, name: str) -> bool:
     return owner in sys.modules and isinstance(module, getattr(sys.modules[owner], name))

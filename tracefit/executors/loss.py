@@ -13,6 +13,7 @@ from tracefit.executors.cross_entropy import CrossEntropy, Recipe, Targets, slic
 from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time
 from tracefit.executors.rules.products import product_time
 from tracefit.executors.symbols import Operator
+from tracefit.ir import Tag
 
 Gradients = list[torch.Tensor | None]
 Exchange = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
@@ -45,7 +46,7 @@ def _classes_for(classes: int, parts: int) -> int:
     return min(classes, -(-classes // (parts * 64)) * 64)
 
 
-def _spans(count: int, step: int) -> Iterator[slice]:
+def spans(count: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
@@ -54,7 +55,7 @@ def _sums_in_place(dtype: torch.dtype, is_cpu: bool) -> bool:
     return dtype.itemsize >= 4 or not is_cpu
 
 
-def _add_product(total: torch.Tensor, hidden: torch.Tensor, gradient: torch.Tensor, is_first: bool) -> None:
+def add_product(total: torch.Tensor, hidden: torch.Tensor, gradient: torch.Tensor, is_first: bool) -> None:
     """`total += hidden.T @ gradient`, computed in the order in which `total` lies."""
     left, right = hidden.T, gradient
     if not total.is_contiguous():
@@ -64,7 +65,7 @@ def _add_product(total: torch.Tensor, hidden: torch.Tensor, gradient: torch.Tens
     elif _sums_in_place(gradient.dtype, gradient.is_cpu):
         torch.addmm(total, left, right, out_dtype=total.dtype, beta=0 if is_first else 1, out=total)
     else:
-        for part in _spans(len(total), _classes_for(len(total), 8)):
+        for part in spans(len(total), _classes_for(len(total), 8)):
             (torch.Tensor.copy_ if is_first else torch.Tensor.add_)(total[part], left[part] @ right)
 
 
@@ -116,17 +117,17 @@ def in_chunks(
         if of_hidden is not None:
             torch.mm(chunk, weight.T, out=of_hidden[part])
         if of_weight is not None and not has_second_pass:
-            _add_product(of_weight, inputs, chunk, is_first=part.start == 0)
+            add_product(of_weight, inputs, chunk, is_first=part.start == 0)
         for total, each in zip((each for each in of_extras if each is not None), sums, strict=True):
             total.add_(each)
         return normalisers, linear
 
     normalisers, linear = hidden.new_empty((2, rows), dtype=summed_dtype(recipe.dtype))
-    for part in _spans(rows, step):
+    for part in spans(rows, step):
         normalisers[part], linear[part] = run(part)
     if of_weight is not None and has_second_pass:
         again = CrossEntropy(recipe, [False] * len(extras), is_fused, has_any_classes=True)
-        for part in _spans(own, _classes_for(own, -(-rows // step))):
+        for part in spans(own, _classes_for(own, -(-rows // step))):
             its = [each[part] if each.numel() > 1 else each for each in extras]
             chunk = project(hidden, weight[:, part], its)
             again.gradient(chunk, targets.for_classes(part), its, normalisers)
@@ -149,22 +150,27 @@ def shape_of(op: BoundSymbol, sizes: Sizes) -> Shape:
     return Shape(rows, width, classes, min(step, rows), op.kwargs.get("by_classes", False) and rows > step)
 
 
+def products_scratch(op: BoundSymbol, sizes: Sizes) -> int:
+    (_, width, classes, step, _), dtype = shape_of(op, sizes), op.args[1].torch_dtype
+    beside = 4 * step * width * (sizes.is_cpu and dtype.itemsize < 4)  # Its products are summed in float32.
+    if op.args[6][1] and not _sums_in_place(dtype, sizes.is_cpu):
+        # The part of the product, and its float32 copies in the kernel and in the sum.
+        part = max(_classes_for(classes, 8) * width, _classes_for(width, 8) * classes * op.args[2].is_contiguous())
+        beside = max(beside, (dtype.itemsize + 4) * part)
+    return beside
+
+
 def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
     """A chunk of logits, what the cross entropy needs beside it, and a few numbers for each row and each class."""
     (recipe, hidden), wanted = op.args[:2], op.args[6]
-    rows, width, classes, step, has_second_pass = shape_of(op, sizes)
+    rows, _, classes, step, has_second_pass = shape_of(op, sizes)
     narrow, wide = hidden.torch_dtype.itemsize, summed_dtype(recipe.dtype).itemsize
     chunks = [(step, classes), *[(rows, _classes_for(classes, -(-rows // max(1, step))))] * has_second_pass]
     if op.kwargs.get("is_fused"):
         beside = max(n * k for n, k in chunks) * wide * recipe.stored_when_fused(any(wanted[2:]), sizes.is_cpu)
     else:
         beside = max(slice_rows(n, k) * k for n, k in chunks) * wide * recipe.temporaries(narrow < wide)
-    if wanted[1] and not _sums_in_place(hidden.torch_dtype, sizes.is_cpu):
-        # The part of the product, and its float32 copies in the kernel and in the sum.
-        part = max(_classes_for(classes, 8) * width, _classes_for(width, 8) * classes * op.args[2].is_contiguous())
-        beside = max(beside, (narrow + 4) * part)
-    if sizes.is_cpu and narrow < 4:  # Its products are summed in float32.
-        beside = max(beside, 4 * step * width)
+    beside = max(beside, products_scratch(op, sizes))
     vectors = sum(sizes.rounded(count * wide) for count in (*[rows] * 14, *[classes] * (2 + 2 * len(op.args[3]))))
     return sizes.rounded(max(n * k for n, k in chunks) * narrow) + beside + vectors
 
@@ -190,9 +196,10 @@ def _time(op: BoundSymbol, sizes: Sizes) -> Time:
 
 def chunkings_for(op: BoundSymbol, is_cpu: bool) -> list[Chunking]:
     """Ranks that share the classes exchange numbers for each chunk, so they must all keep the usual rows."""
-    width, is_shared = op.args[1].shape[1], op.sym is not chunked_loss.symbol
+    width, is_shared = op.args[1].shape[1], Tag.EFFECT in op.tags
     rows = [None] if is_shared else [-(-_cpu_rows(width) // n) for n in (1, 2, 4)] if is_cpu else _GPU_CHOICES
-    can_be_narrow = op.args[6][1] and op.args[2].torch_dtype is torch.bfloat16  # float16 could overflow unscaled.
+    is_narrow = op.args[2].torch_dtype is torch.bfloat16  # float16 could overflow unscaled.
+    can_be_narrow = op.args[6][1] and is_narrow and isinstance(op.args[0], Recipe)
     return [Chunking(each, by_classes) for by_classes in (False, True)[: 1 + can_be_narrow] for each in rows]
 
 

@@ -15,6 +15,7 @@ from typing import Any
 import safetensors
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from tracefit.compat import peft, pretrained
 from tracefit.errors import TracefitError, listing
@@ -27,6 +28,7 @@ from tracefit.mesh.ranks import Claim
 from tracefit.progress import progress
 
 _MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_CARD = "README.md"
 _DRAFT = re.compile(r"\.export-(\d+)-\w+")
 
 
@@ -35,7 +37,26 @@ def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = Fa
 
     Of a peft model it writes the adapter alone or, with `merge`, the base model with the adapter merged into it.
     """
-    module = original(model)
+    _export(folder, original(model), merge, has_tokenizer=True)
+
+
+def save_pretrained(model: nn.Module, /, save_directory: Any, **options: Any) -> None:
+    """That of transformers or peft, for shards. Every rank must call it, unless it is given a whole `state_dict`."""
+    given = options.get("state_dict") or {}
+    if given and not any(isinstance(each, DTensor) for each in given.values()):
+        model.save_pretrained(save_directory, **options)  # type: ignore[operator]
+        return
+    usual = {"state_dict": None, "safe_serialization": True, "push_to_hub": False, "variant": None}
+    others = [name for name, x in options.items() if name != "is_main_process" and x != usual.get(name, ...)]
+    if others := [name for name in others if name != "state_dict" or given.keys() != model.state_dict().keys()]:
+        raise TracefitError(
+            f"On shards, save_pretrained does not take {listing(others)}. Leave that out, or also pass "
+            "state_dict=tracefit.full_state_dict(model), which every rank must compute."
+        )
+    _export(save_directory, original(model), False, has_tokenizer=False)
+
+
+def _export(folder: object, module: nn.Module, merge: bool, has_tokenizer: bool) -> None:
     layout = Layout.of(module)
     with contextlib.ExitStack() as stack:
         with layout.ranks.together("Every rank must call export, with the same arguments.") as vote:
@@ -60,7 +81,11 @@ def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = Fa
         with layout.ranks.together(), writing_to(path):
             if layout.is_first:
                 contents.finish()
-                _publish(draft, path, tokenizer_files(module))
+                if (
+                    has_tokenizer or (path / _CARD).exists()
+                ):  # peft's is an empty template, and must not replace the user's.
+                    (draft / _CARD).unlink(missing_ok=True)
+                _publish(draft, path, tokenizer_files(module) if has_tokenizer else {})
 
 
 @dataclass(frozen=True)
@@ -103,7 +128,7 @@ class _Adapter:
             raise OSError(error) from error
 
     def finish(self) -> None:
-        (self._folder / "README.md").unlink(missing_ok=True)  # An empty template, which must not replace the user's.
+        """peft has written all of it."""
 
 
 class _Model:

@@ -8,13 +8,15 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
+from torch.utils._pytree import tree_map
 
-from tracefit.compat import dtensor
+from tracefit.compat import dtensor, quantized
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.formats.distributed import METADATA, Folder
 from tracefit.materialize.formats.stored import Stored, damaged
 from tracefit.materialize.save import FORMAT_VERSION, as_folder, generators, parameter_names
-from tracefit.materialize.source import misfit
+from tracefit.materialize.slots import slots_of
+from tracefit.materialize.source import Source, misfit
 from tracefit.materialize.state_dict import original
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.placement import Box
@@ -39,6 +41,29 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
     with layout.ranks.together(), torch.no_grad():
         for action in actions:
             action()
+
+
+def load_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """What `save_optimizer` saved."""
+    layout = Layout.of(module := original(model))
+    with layout.ranks.together("Every rank must resume from the same checkpoint.") as vote:
+        saved = _Saved(as_folder(folder), layout)
+        action, vote.claim = saved.for_optimizer(module, optimizer), Claim(sorted(saved.files))
+    with layout.ranks.together(), torch.no_grad():
+        action()
+
+
+def load_weights(folder: str, model: nn.Module, layout: Layout) -> None:
+    """From any checkpoint that `Materialize` reads, into the shards that are there."""
+    with layout.ranks.together("Every rank must resume from the same checkpoint.") as vote:
+        slots = slots_of(module := original(model))
+        source = Source(module, slots, layout)
+        source.plan(folder, (), None)
+        vote.claim = Claim(map(source.describe, slots))
+    with layout.ranks.together(), torch.no_grad():
+        for slot in filter(source.is_stored, slots):
+            dtensor.local(slot.tensor).detach().copy_(source.read(slot, torch.device("cpu")))
+            torch.autograd.graph.increment_version(slot.tensor)
 
 
 class _Saved:
@@ -130,14 +155,32 @@ class _Saved:
             name: {key: self._state_reader(parameters[name], key, entry) for key, entry in entries.items()}
             for name, entries in self._tree["optimizer"].get("state", {}).items()
         }
+        own = self._own_state()
 
         def apply() -> None:
             optimizer.state.clear()  # First, or there would be two copies at once.
             state = {name: {key: read() for key, read in entries.items()} for name, entries in readers.items()}
             ordered = [group | {"params": params} for group, params in zip(groups, names, strict=True)]
             optimizer.load_state_dict({"state": state, "param_groups": ordered})
+            for name, entries in own.items():
+                parameter = parameters[name]
+                optimizer.state[parameter] = {
+                    x: quantized.restored(optimizer, parameter, x, entries[x]) for x in entries
+                }
 
         return apply
+
+    def _own_state(self) -> dict[str, dict[str, Any]]:
+        """That of a quantized optimizer, which each rank has saved for itself."""
+        if "optimizer" not in self._tree["ranks"]["0"]:
+            return {}
+        if not self._same_ranks:
+            raise TracefitError(
+                f"The optimizer in {self._path} is quantized in blocks of each rank's shards. Resume on "
+                f"{len(self._tree['ranks'])} ranks, or load without the optimizer."
+            )
+        entries = self._tree["ranks"][str(self._layout.ranks.rank)]["optimizer"]
+        return tree_map(self._value, entries, is_leaf=lambda each: not isinstance(each, dict))
 
     def _state_reader(self, parameter: torch.Tensor, key: str, entry: Stored | str) -> Callable[[], Any]:
         """State with the parameter's dimensions is laid out like it. A step count is a plain tensor on every rank."""

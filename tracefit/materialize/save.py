@@ -24,6 +24,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
+from tracefit.compat import quantized
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.rng import default_generator
 from tracefit.materialize.formats.distributed import METADATA, Folder, sealed
@@ -41,7 +42,15 @@ def save(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
     Each rank writes its own shards, so all must see `folder`. If the save fails or is killed, the checkpoint that was
     there before is still whole.
     """
-    module = original(model)
+    _save(folder, original(model), optimizer, has_weights=True)
+
+
+def save_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
+    """For a trainer, which has its own files for the rest."""
+    _save(folder, original(model), optimizer, has_weights=False)
+
+
+def _save(folder: object, module: nn.Module, optimizer: torch.optim.Optimizer | None, has_weights: bool) -> None:
     layout = Layout.of(module)
     with contextlib.ExitStack() as stack:
         with layout.ranks.together("Every rank must call save, with the same arguments.") as vote:
@@ -50,7 +59,7 @@ def save(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
                 raise TracefitError(
                     "torch would save the shards of this mesh in the wrong order. Let its ranks ascend."
                 )
-            state = _state(module, optimizer, layout)
+            state = _state(module, optimizer, layout, has_weights)
             vote.claim = Claim([f"a call of save with{'out' * (optimizer is None)} an optimizer"])
             name = stack.enter_context(_data_folder(path)) if layout.is_first else None
         name = layout.ranks.from_first(name)
@@ -97,13 +106,15 @@ def generators(module: nn.Module) -> dict[str, torch.Generator]:
     return {device.type: default_generator(device) for device in dict.fromkeys(devices)}
 
 
-def _state(module: nn.Module, optimizer: torch.optim.Optimizer | None, layout: Layout) -> dict[str, Any]:
+def _state(
+    module: nn.Module, optimizer: torch.optim.Optimizer | None, layout: Layout, has_weights: bool
+) -> dict[str, Any]:
     """What has the same key on several ranks is written by any one of them. So what may differ has a key of its own."""
-    entries = module.state_dict()
+    entries = module.state_dict() if has_weights else {}
     shards = {key: value for key, value in entries.items() if isinstance(value, DTensor)}
     others = {key: _entry(key, value) for key, value in entries.items() if key not in shards}
     own: dict[str, Any] = {"generators": {kind: each.get_state() for kind, each in generators(module).items()}}
-    state = {
+    state: dict[str, Any] = {
         "tracefit": {"format_version": FORMAT_VERSION, "ranks": layout.ranks.count},
         "model": shards | others if layout.is_first else shards,
         "ranks": {str(layout.ranks.rank): own if layout.is_first else own | {"model": others}},
@@ -112,6 +123,13 @@ def _state(module: nn.Module, optimizer: torch.optim.Optimizer | None, layout: L
         names = [name for group in parameter_names(module, optimizer) for name in group]
         packed = optimizer.state_dict()
         groups = [group | {"params": [names[index] for index in group["params"]]} for group in packed["param_groups"]]
+        if quantized.has_own_state(optimizer):
+            packed["state"], named = {}, dict(module.named_parameters())
+            state["ranks"][str(layout.ranks.rank)]["optimizer"] = {
+                name: {key: _own_entry(key, value) for key, value in optimizer.state[named[name]].items()}
+                for name in names
+                if optimizer.state.get(named[name])
+            }
         state["optimizer"] = {
             "class": (type(optimizer).__name__,),
             "param_groups": _entry("the optimizer's param_groups", groups),
@@ -121,6 +139,11 @@ def _state(module: nn.Module, optimizer: torch.optim.Optimizer | None, layout: L
             },
         }
     return state
+
+
+def _own_entry(key: str, value: Any) -> Any:
+    parts = quantized.flattened(value)
+    return parts if isinstance(parts, dict) else _entry(f"the optimizer's {key}", parts)
 
 
 def _entry(what: str, value: Any) -> Any:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import torch
 from torch import nn
 
-from tracefit.compat import dtensor
+from tracefit.compat import dtensor, quantized
 from tracefit.compat.fake import storage_id
 from tracefit.errors import TracefitError
 from tracefit.mesh.layout import Layout
@@ -46,7 +46,7 @@ class Slot:
 
 
 def slots_of(model: nn.Module) -> list[Slot]:
-    """Parameters, buffers, and the other tensors on the model that are on the meta device."""
+    """Parameters with their scales, buffers, and the other tensors on the model that are on the meta device."""
     slots = {id(tensor): Slot(tensor, name, is_parameter=True) for name, tensor in model.named_parameters()}
     for name, tensor in model.named_buffers():
         slots.setdefault(id(tensor), Slot(tensor, name))
@@ -64,7 +64,8 @@ def slots_of(model: nn.Module) -> list[Slot]:
     hooks = [(module, hook) for module in model.modules() for hook in module._forward_pre_hooks.values()]
     remade = {id(vars(module).get(getattr(hook, "name", ""))) for module, hook in hooks}
     _check([*slots.values(), *(slot for slot in others if id(slot.tensor) not in remade)])
-    slots |= {id(slot.tensor): slot for slot in others if slot.tensor.is_meta}
+    scales = {id(each) for parameter in model.parameters() for each in quantized.scales_of(parameter)}
+    slots |= {id(slot.tensor): slot for slot in others if slot.tensor.is_meta or id(slot.tensor) in scales}
     for store, contents in zip(state.stores, state.contents, strict=True):
         for key, value in contents.items():
             for tensor in _tensors_in(value):
@@ -90,7 +91,7 @@ def _check(slots: list[Slot]) -> None:
         if not is_traceable(slot.tensor):
             raise TracefitError(
                 f"{slot.name} is not a plain dense tensor ({type(slot.tensor).__name__}, {slot.tensor.layout}), "
-                "so it cannot be sharded or loaded. Use the model without quantized or sparse weights."
+                "so it cannot be sharded or loaded. Of quantized weights, only bitsandbytes' 4-bit ones can."
             )
         if slot.tensor.grad_fn is None:  # A result that an earlier call left on the model is no tie.
             by_storage[storage_id(slot.tensor)].append(slot)

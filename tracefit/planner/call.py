@@ -22,6 +22,7 @@ class ResidentBytes:
     optimizer_state: int = 0
     optimizer_step: OptimizerCost | None = None
     others: int = 0  # Tensors that are not the step's, where the budget is the whole device.
+    shared: int = 0  # What a plan leaves room for if it can, such as an earlier call's saved tensors.
     unsynced: tuple[tuple[int, int], ...] = ()  # The inputs whose gradients are whole, each with its bytes.
 
 

@@ -52,6 +52,12 @@ class _Level(NamedTuple):
     kept_segments: int  # The last ones, whose weights stay gathered.
 
 
+class Fitted(NamedTuple):
+    plan: Plan
+    need: int
+    saved_bytes: int
+
+
 _NONE = _Saving()
 Estimates = Callable[[_Saving, int], Estimate]
 
@@ -68,7 +74,8 @@ class Fitter:
         self._joint, self._budget, self._compiles, self._fuser = joint, budget, compiles, joint.context.fuser
         self._planner = Planner()
         self._chosen: dict[CallSizes, tuple[_Saving, int]] = {}
-        self._checked: dict[tuple[CallSizes, int], Plan] = {}
+        self._checked: dict[tuple[CallSizes, int], Fitted] = {}
+        self._needs: dict[tuple[Plan, CallSizes, int, Sync], int] = {}
         self._recent: deque[Lowered] = deque(maxlen=_MOST_PROGRAMS)  # Held, so that they are not lowered again.
         self._blocks = Blocks(ops_of(joint.trace), joint.weights)
         self._plain, self._folder = joint.unplanned(), Folder(joint, self._blocks)
@@ -89,30 +96,41 @@ class Fitter:
             if len(self._chosen) >= _MOST_CALLS:
                 self._chosen.clear()
                 self._checked.clear()
+                self._needs.clear()
             saving, level, timeline = self._choose(call)
             while self._has_grown(timeline):
                 saving, level, timeline = self._choose(call)
-            if timeline.need > self._budget:
+            if timeline.own_need > self._budget:
                 return refusal(timeline, call, self._budget)
             self._hold(timeline.lowered)
             self._chosen[call] = saving, level
         return self._chosen[call][1]
 
-    def plan(self, call: CallSizes, level: int) -> Plan:
+    def plan(self, call: CallSizes, level: int) -> Fitted:
         if (call, level) not in self._checked:
             lowered = self._hold(lower(self._joint, self._plan_for(call, self._chosen[call][0], level)))
-            self.check(lowered, call)
-            self._checked[call, level] = lowered.plan
+            timeline = self.check(lowered, call)
+            self._checked[call, level] = Fitted(lowered.plan, timeline.own_need, timeline.saved_bytes)
         return self._checked[call, level]
 
-    def check(self, lowered: Lowered, call: CallSizes, present: int | None = None, sync: Sync | None = None) -> None:
+    def check(
+        self, lowered: Lowered, call: CallSizes, present: int | None = None, sync: Sync | None = None
+    ) -> Timeline:
         planned, call = call.sync, dataclasses.replace(call, sync=sync or call.sync)
         timeline = Timeline(lowered, call, present)
-        if (Timeline(lowered, call, present) if self._has_grown(timeline) else timeline).need > self._budget:
+        timeline = Timeline(lowered, call, present) if self._has_grown(timeline) else timeline
+        if timeline.own_need > self._budget:
             # A larger budget buys a plan that saves more, so only what the largest plan needs is sure to be enough.
             largest = Timeline(lower(self._joint, self._plan_for(call, _NONE, -1)), call, present)
             reason = _OTHER_OUTPUTS if call.sync is planned else _OTHER_SYNC
-            raise TracefitError(f'{reason}, or try Fit("{enough_for(largest.need)}").')
+            raise TracefitError(f'{reason}, or try Fit("{enough_for(largest.own_need)}").')
+        return timeline
+
+    def need_of(self, lowered: Lowered, call: CallSizes, present: int, sync: Sync) -> int:
+        """Checks a backward pass other than the planned one."""
+        if (key := (lowered.plan, call, present, sync)) not in self._needs:
+            self._needs[key] = self.check(lowered, call, present, sync).own_need
+        return self._needs[key]
 
     def _has_grown(self, timeline: Timeline) -> bool:
         ops = [*timeline.forward_ops, *timeline.backward_ops]
@@ -182,8 +200,13 @@ class Fitter:
 
     def _saving(self, call: CallSizes, level: int, estimate: Estimates) -> _Saving:
         (forward, backward), joint, sizes = self._plain, self._joint, call.sizes()
-        if backward is None:
-            return _NONE
+        if backward is None:  # Only the losses' chunks can shrink.
+            names = [*(by_name := self._loss_forms(sizes))]
+            smaller = (
+                _Saving(chunkings=frozenset(zip(names, x, strict=True))) for x in zip(*by_name.values(), strict=False)
+            )
+            choices = [_NONE, *itertools.islice(smaller, 1, None)]
+            return next((x for x in choices if estimate(x, level).need <= self._budget), choices[-1])
         if self._fused is None:
             self._fused = _fused_results(estimate(_NONE, level), self._fixed)
         fixed, fused, forms = self._fixed, self._fused, self._loss_forms(sizes)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import torch
 
+from tracefit.compat import quantized
 from tracefit.compat.functional import without_callers_hooks
 from tracefit.errors import TracefitError
 from tracefit.executors.meter import Meter
@@ -14,6 +15,7 @@ MakeOptimizer = Callable[..., torch.optim.Optimizer]
 Shard = tuple[int, int, torch.dtype]  # Its elements, dimensions and dtype.
 _ELEMENTS = 2**16
 _OPERAND_LAUNCHES = 0.1
+_LOW_BIT_LAUNCHES = 5  # For each parameter.
 
 
 class OptimizerCost(NamedTuple):
@@ -43,7 +45,10 @@ def optimizer_cost(make: MakeOptimizer, shards: Sequence[Shard], device_type: st
             for parameter in parameters:
                 parameter.requires_grad_().grad = torch.ones_like(parameter)
             with Meter(full_size) as meter:
-                optimizer = make(parameters)
+                if quantized.is_low_bit(optimizer := make(parameters)):
+                    state, scratch = quantized.cost_of(optimizer, shards, device_type == "cpu")
+                    moved = 2 * state + 3 * sum(count * dtype.itemsize for count, _, dtype in shards)
+                    return OptimizerCost(state, scratch, moved, _LOW_BIT_LAUNCHES * len(shards))
                 for group in optimizer.param_groups:  # On a GPU, torch defaults to foreach.
                     if device_type != "cpu" and group.get("foreach", False) is None and not group.get("fused"):
                         group["foreach"] = True

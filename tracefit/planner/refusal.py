@@ -19,7 +19,7 @@ class NoPlan(NamedTuple):
 
 
 def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
-    need, held = smallest.need, smallest.held_output_bytes
+    need, held = smallest.own_need, smallest.held_output_bytes
     outputs = f" Outputs other than the loss add {format_bytes(held)}." if 100 * held > need else ""
     if has_cache := 100 * (cache := smallest.held_bytes(smallest.lowered.joint.cached_outputs)) > need:
         outputs += f" The cache of keys and values that it returns takes {format_bytes(cache)}."

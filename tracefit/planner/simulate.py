@@ -51,7 +51,7 @@ class Storage:
 class Timeline:
     """`live` has the bytes at each op of forward and then of backward, and last at the optimizer's step.
 
-    `need` is the least budget that holds it.
+    `need` is the least budget that holds it, and `own_need` that without the bytes that are `shared`.
     """
 
     def __init__(self, lowered: Lowered, call: CallSizes, present: int | None = None) -> None:
@@ -94,9 +94,16 @@ class Timeline:
         self.live = self._over_time(self.storages, sum(self._at_rest().values()))
         self.peak = max(self.live)
         self.need = self.need_for(self.peak, self.held_output_bytes)
+        self.own_need = self.need - resident.shared
 
     def need_for(self, peak: int, held_output_bytes: int) -> int:
-        return math.ceil(peak * _MARGIN) + _MARGIN_BYTES + held_output_bytes + self._resident.others
+        return (
+            math.ceil(peak * _MARGIN)
+            + _MARGIN_BYTES
+            + held_output_bytes
+            + self._resident.others
+            + self._resident.shared
+        )
 
     def _over_time(self, storages: Iterable[Storage], at_rest: int) -> list[int]:
         changes = [at_rest, *[0] * (len(self.forward_ops) + len(self.backward_ops) + 1)]

@@ -95,7 +95,7 @@ def dry_run(
             raise TracefitError("Both Fit and `optimizer` name an optimizer. Keep one.")
         compiler.optimizer = compiler.optimizer or optimizer
 
-        roots = {"self": model, "entry": "", "args": args, "kwargs": kwargs}
+        roots = {"self": model, "entry": None, "args": args, "kwargs": kwargs}
         with kernels if target != CPU else contextlib.nullcontext():
             captured = capture(roots, {}, dataclasses.replace(compiler.options, dry_run_on=CPU))
         move_to(captured, target)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
+from tracefit.compat.jitted import runner_of
 from tracefit.errors import TracefitError
 from tracefit.report import text
 from tracefit.report.facts import Facts
@@ -97,7 +98,7 @@ def checked_path(path: str | os.PathLike[str]) -> Path:
 
 def explain(model: Callable[..., Any]) -> Report:
     """The memory of the jitted model's last call on this rank. Print it, save it, or read its attributes."""
-    runner = getattr(model, "__dict__", {}).get("_forward_fn")
+    runner = runner_of(model)
     if not isinstance(runner, Runner):
         raise TracefitError(
             "explain takes a model or a function that thunder.jit returned, with tracefit's transforms."
@@ -105,6 +106,6 @@ def explain(model: Callable[..., Any]) -> Report:
     if runner.last is None:
         raise TracefitError(
             "There is no plan yet, because plans depend on the batch. Call the model once first, or use tracefit.plan. "
-            "generate makes one only if the weights are sharded, split or offloaded."
+            "generate makes one only under Fit, or if the weights are sharded, split or offloaded."
         )
     return Report(Facts(runner.last))

@@ -13,7 +13,7 @@ from tracefit.capture.tracing import Options
 from tracefit.executors.rules.device import Device
 from tracefit.executors.unsynced import STORE, Sync, Unsynced
 from tracefit.planner.call import CallSizes
-from tracefit.planner.fit import Fitter
+from tracefit.planner.fit import Fitted, Fitter
 from tracefit.planner.optimizer import MakeOptimizer
 from tracefit.planner.refusal import NoPlan
 from tracefit.runtime.extensions import Extensions
@@ -43,7 +43,7 @@ class Compiler:
     ) -> None:
         self.policy, self.axis, self.extensions = policy, TensorAxis(policy.placed, policy.layout), extensions
         fit, tiers = first_of(requests, Fit), policy.tiers
-        self.budget, self.profile = budget, profile
+        self.requests, self.budget, self.profile = requests, budget, profile
         self.unit = -(-budget // _STEPS) if budget and fit and fit.budget is None and profile is None else None
         self.optimizer: MakeOptimizer | None = None if fit is None else fit.optimizer
         self.channels = {each.name: each for each in (*policy.links.values(), self.axis.link, *tiers.all()) if each}
@@ -63,6 +63,7 @@ class Run:
     entry: "Entry"
     program: Program
     call: CallSizes
+    fitted: Fitted | None = None
     present: int | None = None
     sync: Sync | None = None
 
@@ -73,7 +74,7 @@ class Entry:
     def __init__(self, compiler: Compiler, model: nn.Module, name: str, unsynced: Unsynced, captured: Capture) -> None:
         policy, axis, extensions, tiers = compiler.policy, compiler.axis, compiler.extensions, compiler.policy.tiers
         self.compiler, self.constants = compiler, axis.constants(captured)  # Tensor-parallel ranks compare these.
-        self.interpreter = captured.interpreter
+        self.interpreter, self.lacks_loss = captured.interpreter, captured.lacks_loss
         known = {*map(id, model.parameters()), *map(id, model.buffers())}
         # Tensors that hang on the model, and that no rank has sent to the rest.
         held = (each for each in captured.inputs if each.path.startswith("self.") and id(each.real) not in known)
@@ -108,5 +109,7 @@ class Entry:
         return 0 if self.fitter is None else self.fitter.highest_level(call)
 
     def run(self, call: CallSizes, level: int) -> Run:
-        plan = self._asked_for(call) if self.fitter is None else self.fitter.plan(call, level)
-        return Run(self, self._program(plan), call)
+        if self.fitter is None:
+            return Run(self, self._program(self._asked_for(call)), call)
+        fitted = self.fitter.plan(call, level)
+        return Run(self, self._program(fitted.plan), call, fitted)

@@ -1,27 +1,31 @@
-"""`generate` on a model whose weights only its traces can use.
+"""`generate` on a model that has a budget, or whose weights only its traces can use.
 
 The model's own method runs as it is. For its length, each call of the model or of a submodule goes to a trace.
 """
 
-import contextlib
-import functools
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
 
 from tracefit.compat import dtensor, generation
+from tracefit.compat.routes import Routes
 from tracefit.ir import Random
 from tracefit.mesh.ranks import Claim, Ranks
 from tracefit.runtime.tensor_axis import TensorAxis
 
 _ADVICE = "Every rank must call generate, with the same options."
-Call = Callable[[str, tuple[Any, ...], dict[str, Any]], Any]  # Of the submodule with that name, through a trace.
 
 
-def generate(model: Any, call: Call, axis: TensorAxis, device: torch.device | None, args: Any, kwargs: Any) -> Any:
+def generate(routes: Routes, axis: TensorAxis, device: torch.device | None, args: Any, kwargs: Any) -> Any:
     """`device` is where offloaded weights are used."""
+    model: Any = routes.model
+    traced = routes.call()
+    assert traced is not None
+
+    def call(entry: Any, args: Any, kwargs: Any) -> Any:
+        with generation.symbolic_counters([*args, *kwargs.values()]):
+            return traced(entry, args, kwargs)
+
     ranks, group = axis.layout.ranks, axis.layout.data_group
     with ranks.together(_ADVICE) as vote:
         vote.claim = Claim(["a call of generate"])
@@ -34,7 +38,7 @@ def generate(model: Any, call: Call, axis: TensorAxis, device: torch.device | No
     any_late = (lambda x: not _on_all(ranks, "a time limit in generate", not x)) if is_split else None
     with ranks.together(_ADVICE) as vote:
         with (
-            _Routes(call, model).open(),
+            routes.changed(takes_root=True, call=lambda: call),
             dtensor.among_plain_tensors(),
             generation.synced(model, any_unfinished, any_late) as options,
         ):
@@ -47,29 +51,3 @@ def _on_all(ranks: Ranks, when: str, holds: bool) -> bool:
     with ranks.together(_ADVICE) as vote:
         vote.claim = Claim([when])
     return bool(ranks.least(int(holds)))
-
-
-class _Routes:
-    def __init__(self, call: Call, model: nn.Module) -> None:
-        self._traced = call
-        self._calls: list[tuple[nn.Module, Callable[..., Any]]] = [
-            (module, functools.partial(self._call, name))
-            for name, module in model.named_modules()
-            if next(module.parameters(), None) is not None
-        ]
-        self._routing = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def open(self) -> Iterator[None]:
-        self._routing.enter_context(generation.calls_replaced(self._calls))
-        with self._routing:
-            yield
-
-    def _call(self, name: str, /, *args: Any, **kwargs: Any) -> Any:
-        """The trace and its guards see the model as it is."""
-        self._routing.close()
-        try:
-            with generation.symbolic_counters([*args, *kwargs.values()]):
-                return self._traced(name, args, kwargs)
-        finally:
-            self._routing.enter_context(generation.calls_replaced(self._calls))

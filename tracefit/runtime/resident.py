@@ -59,8 +59,10 @@ class ResidentCounter:
         stepped = [each for each in stepped if tiers.device_of(each).type == self.device.type]
         self._step = None if optimizer is None else optimizer_for(optimizer, stepped, self.device)
 
-    def count(self, tensors: Sequence[torch.Tensor], symbols: Mapping[str, int], sync: Sync) -> CallSizes:
-        """`tensors` are all that the call can reach."""
+    def count(
+        self, tensors: Sequence[torch.Tensor], symbols: Mapping[str, int], sync: Sync, shared: int = 0
+    ) -> CallSizes:
+        """`tensors` are all that the call can reach. `shared` are the bytes of others that share its budget."""
         size, inputs = self._size, [tensors[at] for at in self._inputs]
         gradients = [each for at in self._trained if (each := tensors[at].grad) is not None]
         weights = sum(size(tensors[at]) for at in self._parameters) if self._tiers.of_parameter else self._weights
@@ -71,6 +73,7 @@ class ResidentCounter:
             accumulating=frozenset(at for at, each in enumerate(inputs if gradients else ()) if can_add_in_place(each)),
             optimizer_state=self._step.state if self._step else 0,
             optimizer_step=None if sync is Sync.KEEP else self._step,
+            shared=shared,
         )
         if self._unsynced.has_any(tensors):
             kept_for = self._unsynced.of
@@ -81,9 +84,18 @@ class ResidentCounter:
             )
         if self._unit is not None:
             rest = torch.cuda.memory_allocated(self.device) - resident.weights - resident.gradients - resident.inputs
+            rest -= shared
             rest -= resident.optimizer_state * (rest >= 0.99 * resident.optimizer_state)  # If it has been made yet.
             resident = dataclasses.replace(resident, others=max(1, -(-rest // self._unit)) * self._unit)
         return CallSizes(tuple(symbols.items()), self.device, resident, sync, self.profile)
+
+    def with_gradients(self, call: CallSizes, parameters: Sequence[torch.Tensor | None]) -> CallSizes:
+        """As they are now. `parameters` has an entry for each of the trace's inputs."""
+        known = [(at, each) for at, each in enumerate(parameters) if each is not None]
+        gradients = max(call.resident.gradients, sum(self._size(each.grad) for _, each in known))
+        accumulating = frozenset(at for at, each in known if can_add_in_place(each))
+        resident = dataclasses.replace(call.resident, gradients=gradients, accumulating=accumulating)
+        return dataclasses.replace(call, resident=resident)
 
     def _size(self, tensor: torch.Tensor | None) -> int:
         if tensor is None or self._tiers.device_of(tensor).type != self.device.type:

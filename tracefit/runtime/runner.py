@@ -1,84 +1,164 @@
 """What a call of the jitted model does: find or compile a trace, agree with the other ranks, and run it."""
 
 import contextlib
+import dataclasses
 import functools
 import itertools
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from thunder.common import CompileStats
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from tracefit.capture.cache import Cache
-from tracefit.compat import engine
+from tracefit.compat import engine, peft
 from tracefit.compat.collector import rare_collections
+from tracefit.compat.routes import Routes
 from tracefit.errors import TracefitError
 from tracefit.executors.unsynced import Sync, Unsynced
+from tracefit.materialize.build import build
+from tracefit.materialize.export import save_pretrained
+from tracefit.materialize.slots import slots_of
+from tracefit.materialize.source import Source
 from tracefit.mesh.ranks import Claim
+from tracefit.planner.optimizer import MakeOptimizer
 from tracefit.planner.refusal import NoPlan
+from tracefit.planner.simulate import Timeline
 from tracefit.progress import compiling
 from tracefit.runtime.compiler import Compiler, Entry, Run
 from tracefit.runtime.generate import generate
+from tracefit.runtime.sharing import Pending, Sharing
 from tracefit.state.walk import State
 
 _ADVICE = "Every rank must call the model as often, in the same mode, and use the same parameters in the same order."
+_NO_LOSS = (
+    "ChunkedLoss found no loss in this training step, so the logits are held whole, and a loss outside the model is "
+    "outside Fit's budget. Bring the loss inside: pass labels, or compute it in the forward of a module that holds the "
+    "model, and jit that."
+)
 _serial_numbers = itertools.count(1)
 
 
 class Runner:
     def __init__(self, model: nn.Module, compiler: Compiler, stats: CompileStats) -> None:
-        self._model, self._compiler, self._stats = model, compiler, stats
+        self._model, self.compiler, self._stats = model, compiler, stats
         self.before_compile: Callable[[], None] = lambda: None
         self.layout, self.axis, self._ranks = compiler.policy.layout, compiler.axis, compiler.policy.layout.ranks
         self._syncs, self._unsynced = True, Unsynced()
         self.device = compiler.options.param_device
         self.holds_weights = self.layout.mesh is not None or self.device is not None  # Eager code cannot use them.
-        self._cache: Cache[Entry] = Cache(compiler.options)
+        self.routes, self.sharing = Routes(model, self.call, self.holds_weights), Sharing()
+        self._caches: dict[bool, Cache[Entry]] = {}  # By whether a loss is chunked.
+        self._chunks_loss, self._has_missed_loss = compiler.options.chunks_loss, False
         self.last: Run | None = None
         # Two models of one structure issue the same collectives, and ranks that mixed them up would mix their weights.
         self._name = self._ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
 
     def for_copy(self, model: nn.Module, stats: CompileStats) -> "Runner":
-        return Runner(model, self._compiler, stats)
+        return Runner(model, self.compiler, stats)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        return self.call("", args, kwargs)
+        return self.call(None, args, kwargs)
 
-    def generate(self, /, *args: Any, **kwargs: Any) -> Any:
-        return generate(self._model, self.call, self.axis, self.device, args, kwargs)
+    def attribute(self, name: str, value: Any) -> Any:
+        """What the jitted model has in the place of the original's `value`."""
+        if name == "device" and isinstance(value, torch.device):  # transformers reads it off a weight.
+            return self.device or value
+        if name == "generate":
+            return functools.wraps(value)(functools.partial(self._generate))
+        if name == "save_pretrained" and self.layout.mesh is not None:
+            return functools.wraps(value)(functools.partial(save_pretrained, self._model))
+        if name in peft.ADDING_ADAPTERS:
+            return functools.wraps(value)(functools.partial(self._adding, value))
+        return value
 
-    def call(self, submodule: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with contextlib.ExitStack() as waiting:
-            state, run = self._prepare(submodule, args, kwargs, waiting)
-            self.last, step, forward, stats = run, run.entry.step, run.program.forward, self._stats
-            stats.last_traces, stats.last_computation = forward.traces, forward.function
-            stats.last_backward_traces = run.program.backward(run.call.sync).traces if step.is_differentiable else []
-        self.axis.share_generators(forward.draws)
-        return step(state, forward.function, functools.partial(self._backward, run))
+    def _generate(self, /, *args: Any, **kwargs: Any) -> Any:
+        if self.holds_weights or self.compiler.budget is not None:
+            return generate(self.routes, self.axis, self.device, args, kwargs)
+        with self.routes.changed(is_plain=True):
+            return self.routes.model.generate(*args, **kwargs)  # type: ignore[operator]
+
+    def _adding(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        result = method(*args, **kwargs)
+        self.adopt_new_modules()
+        return result
+
+    def adopt_new_modules(self) -> None:
+        """Parameters that have been added since `thunder.jit` become shards of the first rank's."""
+        if self.layout.mesh is not None:
+            with self._ranks.together("Every rank must add the same parameters.") as vote:
+                slots = [x for x in slots_of(self._model) if x.is_parameter and not isinstance(x.tensor, DTensor)]
+                vote.claim = Claim(each.describe() for each in slots)
+            build(slots, self.layout, Source(self._model, slots, self.layout), self.compiler.policy.tiers.device, {})
+        self.routes.open()
+
+    def count_optimizer(self, make: MakeOptimizer) -> None:
+        self.compiler.optimizer = make
+        self._caches.clear()
+
+    @contextlib.contextmanager
+    def keeping_logits(self) -> Iterator[None]:
+        before, self._chunks_loss = self._chunks_loss, False
+        try:
+            yield
+        finally:
+            self._chunks_loss = before
+
+    def call(self, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """`entry` is a submodule or an earlier forward, or None for the model."""
+        with self.routes.changed(is_plain=True):
+            with contextlib.ExitStack() as waiting:
+                state, run = self._prepare(entry, args, kwargs, waiting)
+                self.last, step, forward, stats = run, run.entry.step, run.program.forward, self._stats
+                stats.last_traces, stats.last_computation = forward.traces, forward.function
+                stats.last_backward_traces = (
+                    run.program.backward(run.call.sync).traces if step.is_differentiable else []
+                )
+            self.axis.share_generators(forward.draws)
+            pending = None
+            if run.fitted is not None:
+                self._check_sharing(run.fitted.need, len(self.sharing.pending))
+                pending = self.sharing.add(run.fitted.saved_bytes) if step.is_differentiable else None
+            return step(state, forward.function, functools.partial(self._backward, run, pending))
+
+    def _check_sharing(self, need: int, calls: int) -> None:
+        assert self.compiler.budget is not None
+        self.sharing.check(need + self.sharing.bytes(), self.compiler.budget, calls)
 
     def _prepare(
-        self, submodule: str, args: tuple[Any, ...], kwargs: dict[str, Any], waiting: contextlib.ExitStack
+        self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any], waiting: contextlib.ExitStack
     ) -> tuple[State, Run]:
         stats, ranks = self._stats, self._ranks
         stats.calls += 1
-        roots = {"self": self._model, "entry": submodule, "args": args, "kwargs": kwargs}
+        roots = {"self": self._model, "entry": called, "args": args, "kwargs": kwargs}
         with ranks.together(_ADVICE) as vote:
             if engine.in_forward_mode():
                 raise TracefitError("Forward-mode AD and torch.func are not supported. Use an eager copy of the model.")
-            if (found := self._cache.find(roots)) is None:
+            if (cache := self._caches.get(chunks := self._chunks_loss)) is None:
+                cache = self._caches[chunks] = Cache(dataclasses.replace(self.compiler.options, chunks_loss=chunks))
+            if (found := cache.find(roots)) is None:
                 stats.cache_misses += 1
                 self.before_compile()
                 waiting.enter_context(compiling(type(self._model).__name__, self.layout.is_first))
                 waiting.enter_context(rare_collections())
-                make = functools.partial(Entry, self._compiler, self._model, self._name, self._unsynced)
-                found = self._cache.add(roots, make)
+                make = functools.partial(Entry, self.compiler, self._model, self._name, self._unsynced)
+                with self.routes.closed():
+                    found = cache.add(roots, make)
             else:
                 stats.cache_hits += 1
             entry, state = found
             step = entry.step
             step.check(state)
-            call = entry.counter.count(state.tensors, step.symbols(state), self._sync(step.tensors(state)))
+            call = entry.counter.count(
+                state.tensors, step.symbols(state), self._sync(step.tensors(state)), self.sharing.bytes()
+            )
+            if step.is_differentiable and self.sharing.expects_more():  # No room is left, so it gets the smallest plan.
+                call = dataclasses.replace(
+                    call, resident=dataclasses.replace(call.resident, shared=self.compiler.budget or 0)
+                )
             tensors = [*step.arguments(state), *((path, state.tensors[at]) for path, at in entry.unregistered)]
             batch = [*self.axis.describe(tensors, (args, kwargs)), *entry.constants]
             if entry.fitter is None:
@@ -99,7 +179,9 @@ class Runner:
             return Sync.KEEP
         return Sync.MERGE if self._unsynced.has_any(tensors) else Sync.REDUCE
 
-    def _backward(self, run: Run, present: int, check: Callable[[], None], *args: Any) -> dict[str, Any]:
+    def _backward(
+        self, run: Run, pending: Pending | None, present: int, check: Callable[[], None], *args: Any
+    ) -> dict[str, Any]:
         """`args` are the backward trace's."""
         inputs, fitter = args[-1], run.entry.fitter
         sync = self._sync(inputs) if engine.accumulates_everywhere() else Sync.REDUCE
@@ -107,7 +189,17 @@ class Runner:
             check()
             backward = run.program.backward(sync, present)
             if fitter is not None and backward is not run.program.backward(run.call.sync):
-                fitter.check(run.program.lowered, run.call, present, sync)
+                fitter.need_of(run.program.lowered, run.call, present, sync)
+            if pending is not None:
+                self.sharing.pending.discard(pending)
+                if pending.is_followed:
+                    call = run.entry.counter.with_gradients(dataclasses.replace(run.call, sync=sync), inputs)
+                    self._check_sharing(
+                        Timeline(run.program.lowered, call, present).own_need, len(self.sharing.pending) + 1
+                    )
+            if run.entry.lacks_loss and not self._has_missed_loss:
+                self._has_missed_loss = True
+                warnings.warn(_NO_LOSS, stacklevel=2)
             merged = (inputs[index] for index in backward.differentiated if sync is Sync.MERGE)
             left = {} if sync is Sync.KEEP else self._unsynced_apart_from(merged)
             incoming = ((at, x) for at, x in enumerate(args[1]) if x is not None and at not in run.entry.step.wrappers)

@@ -15,8 +15,9 @@ from torch.distributed.tensor import DTensor
 
 from tracefit.capture.function import as_module
 from tracefit.capture.joint_passes import is_joint_pass
-from tracefit.compat import dtensor
+from tracefit.compat import dtensor, quantized, routes
 from tracefit.compat import module as thunder_module
+from tracefit.compat.jitted import JittedModule, release_weights, take_over
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.build import build
 from tracefit.materialize.slots import slots_of
@@ -39,10 +40,15 @@ def _has_only_passes(transforms: Sequence[object]) -> bool:
 
 
 def install(jitted: ThunderModule) -> None:
-    if not isinstance(jitted, thunder_module.JittedModule):  # Thunder calls each transform in turn.
-        runner = _runner(jitted._model, thunder.compile_data(jitted), thunder.compile_stats(jitted), jitted)
-        thunder_module.take_over(jitted, runner)
-        runner.before_compile = functools.partial(_check_overrides, weakref.proxy(jitted))
+    if not isinstance(jitted, JittedModule):  # Thunder calls each transform in turn.
+        set_up(jitted)
+
+
+def set_up(jitted: ThunderModule) -> None:
+    """For the device that the model is on now."""
+    runner = _runner(jitted._model, thunder.compile_data(jitted), thunder.compile_stats(jitted), jitted)
+    take_over(jitted, runner)
+    runner.before_compile = functools.partial(_check_overrides, weakref.proxy(jitted))
 
 
 def install_function(data: Any, stats: Any) -> Callable[..., Any] | None:
@@ -91,7 +97,8 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
         splits = (f"{name} {each.note} in {each.features}" for name, each in policy.placed.items())
         vote.claim = Claim([names, *settings, *map(source.describe, slots), *splits], data=pieces)
 
-    thunder_module.release_weights(jitted)
+    release_weights(jitted)
+    quantized.keep_packing(model)
     build(slots, layout, source, device, tiers.of_parameter)
     own = sum(x.nbytes for x in map(dtensor.local, (*model.parameters(), *model.buffers())) if x.is_cuda)
     budget = None if fit is None else safe_budget(budget_of(fit), device, layout.ranks.count > 1, own)
@@ -181,11 +188,17 @@ def _mesh_of(request: FSDP | TensorParallel, device: torch.device) -> DeviceMesh
     return mesh
 
 
+def _on_jit(jitted: ThunderModule) -> None:
+    transforms = thunder.compile_data(jitted).transforms
+    if _has_only_passes(transforms):
+        install(jitted)
+    elif first_of(transforms, Request) is None:
+        routes.close(jitted._model)
+
+
 def hook_into_jit() -> None:
     """For what `thunder.jit` does before it tells a transform. Calls without ours stay as they are."""
     Request.transform_module = staticmethod(install)
-    thunder_module.on_jit_of_module(
-        lambda x: install(x) if _has_only_passes(thunder.compile_data(x).transforms) else None
-    )
+    thunder_module.on_jit_of_module(_on_jit)
     thunder_module.on_jit_of_function(install_function)
     thunder_module.on_missing_executor(refuse_missing_executor)

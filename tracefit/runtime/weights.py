@@ -12,7 +12,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from tracefit.capture.joint import Capture
 from tracefit.capture.precision import computed_dtypes
 from tracefit.capture.tracing import Input
-from tracefit.compat import dtensor
+from tracefit.compat import dtensor, quantized
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.coding import Coding, Weight
 from tracefit.executors.collectives import Group, Link
@@ -137,7 +137,7 @@ class WeightPolicy:
             return set()
         first_names, chosen = {id(each): name for name, each in model.named_parameters()}, set()
         for name, each in model.named_parameters(remove_duplicate=False):
-            if each.is_floating_point() and each.dim() and each.numel():
+            if each.is_floating_point() and each.dim() and each.numel() and not quantized.is_packed(each):
                 blank = torch.empty(each.shape, dtype=each.dtype, device="meta", requires_grad=each.requires_grad)
                 if gather.applies_to(name, blank):
                     chosen.add(first_names[id(each)])

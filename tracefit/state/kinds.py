@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from tracefit.compat.jitted import JittedModule
+
 _PLAIN_HOLDERS = (nn.Module, SimpleNamespace, argparse.Namespace, UserDict, UserList, threading.local)
 _TORCH_HOLDERS = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.optim.")
 
@@ -58,6 +60,8 @@ def is_constant(value: Any) -> bool:
 
 def parts_of(value: Any) -> tuple[Any, ...] | None:
     """What an immutable wrapper is made of."""
+    if isinstance(value, JittedModule):
+        return (value._model,)
     if isinstance(value, MethodType):
         return value.__func__, value.__self__
     if isinstance(value, functools.partial):

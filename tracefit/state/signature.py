@@ -6,7 +6,7 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as torch_module
 
-from tracefit.compat import engine
+from tracefit.compat import engine, quantized
 from tracefit.compat.fake import storage_id
 
 _GLOBAL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
@@ -20,6 +20,7 @@ def is_traceable(tensor: torch.Tensor) -> bool:
     plain = (
         cls is torch.nn.Parameter
         or cls is torch.Tensor
+        or quantized.is_4bit_class(cls)
         or (
             cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
             and cls.__torch_function__ is torch.nn.Parameter.__torch_function__

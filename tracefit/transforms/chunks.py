@@ -8,12 +8,13 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors.aten import operator_for
 from tracefit.executors.loss import Chunking, chunked_loss
+from tracefit.executors.rows import chunked_rows
 from tracefit.executors.split_loss import split_loss
 from tracefit.ir import Names, Tensor, ops_of, placed_like, rewritten, substitute, with_inputs
 
 
 def is_loss(op: BoundSymbol) -> bool:
-    return op.sym is chunked_loss.symbol or op.sym is split_loss.symbol
+    return any(op.sym is each.symbol for each in (chunked_loss, split_loss, chunked_rows))
 
 
 def loss_name(op: BoundSymbol) -> str:

@@ -9,6 +9,7 @@ from thunder.core.trace import TraceCtx
 from tracefit.capture.joint import Capture
 from tracefit.executors.loss import Chunking
 from tracefit.executors.offload.tier import TierName
+from tracefit.executors.rows import chunked_rows
 from tracefit.executors.rules.base import Sizes
 from tracefit.executors.unsynced import Sync
 from tracefit.ir import GradientOf, ops_of, results_of, tag_of
@@ -53,7 +54,11 @@ class Joint:
         losses = [index for index in self.scalars if index in differentiable]
         reaches = [reach.outputs for op in ops_of(self.trace) if (reach := tag_of(op, GradientOf))]
         losses.sort(key=lambda index: -sum(mask >> index & 1 for mask in reaches))
-        self.likely = sum(1 << index for index in losses[:1] or differentiable)
+        if any(op.sym is chunked_rows.symbol for op in self.losses):  # The loss may be made of these outside.
+            losses[1:] = (index for index in differentiable if len(outputs[index].sizes) < 3)
+        else:
+            del losses[1:]
+        self.likely = sum(1 << index for index in {*losses} or differentiable)
 
     def plan(
         self,

@@ -64,6 +64,8 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
         elif missing and Tag.ACCUMULATE not in op.tags and _keeps_zeros(op, missing):
             absent.update(proxy.name for proxy in op.flat_proxy_outs)
             zero.update((proxy.name, placed_like(op)) for proxy in op.flat_proxy_outs)
+        elif has(op, Trait.TAKES_NONE):
+            ops.append(op.from_bsym(args=substitute(op.args, dict.fromkeys(missing))))
         else:  # A node with some of its gradients gets zeros for the others.
             zeros = {}
             for name, proxy in missing.items():

@@ -138,6 +138,7 @@ class Trait(Flag):
     LINEAR = auto()  # Its result is zero if its first argument is.
     PRODUCT = auto()  # If either is.
     SUM = auto()  # If both are.
+    TAKES_NONE = auto()  # In the place of a gradient that is absent.
 
 
 Factors = tuple[Hashable, ...]

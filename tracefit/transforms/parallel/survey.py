@@ -26,7 +26,7 @@ def plan_for(request: TensorParallel, model: nn.Module, ranks: int, device: torc
     try:
         with torch.enable_grad():
             captured = capture(
-                {"self": model, "entry": "", "args": args, "kwargs": kwargs}, {}, Options(survey_on=device)
+                {"self": model, "entry": None, "args": args, "kwargs": kwargs}, {}, Options(survey_on=device)
             )
     except TracefitError as error:
         which = "the model's dummy_inputs" if request.example_inputs is None else "its example_inputs"

@@ -1,0 +1,122 @@
+"""Lightning's own strategies, for a model that shards itself.
+
+A strategy of ours would have to be named, and Lightning's default would wrap the shards in DDP. So the trainer's
+own strategy gets these methods. A `training` is an `integrations.training.Training`.
+"""
+
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracefit.compat import quantized, versions
+from tracefit.compat.imports import after_import, around
+from tracefit.errors import TracefitError
+
+_PACKAGES = {"lightning.pytorch": "lightning", "pytorch_lightning": "pytorch-lightning"}
+
+
+def hook_into_lightning(training_of: Callable[[Any], Any]) -> None:
+    """`training_of` gives None for a model without a jitted part."""
+
+    def start(package: str, usual: Any, trainer: Any, model: Any = None, *args: Any, **kwargs: Any) -> Any:
+        if model is not None:
+            _adapt(trainer, training_of(model), package)
+        return usual(trainer, model, *args, **kwargs)
+
+    def patch(package: str, module: Any) -> None:
+        for name in ("fit", "validate", "test", "predict"):
+            around(module.Trainer, name, functools.partial(start, package))
+
+    for package in _PACKAGES:
+        after_import(f"{package}.trainer.trainer", functools.partial(patch, package))
+
+
+def _adapt(trainer: Any, training: Any, package: str) -> None:
+    strategy, stock = trainer.strategy, sys.modules[f"{package}.strategies"]
+    if isinstance(strategy, _ForJitted):
+        strategy.__class__ = type(strategy).__bases__[1]
+    if training is None:
+        return
+    versions.require(_PACKAGES[package])
+    if (
+        not isinstance(strategy, stock.SingleDeviceStrategy | stock.DDPStrategy)
+        or "DeepSpeed" in type(strategy).__name__
+    ):
+        raise TracefitError(
+            f"Lightning's {type(strategy).__name__} does not go with a jitted model. Leave `strategy` out, and use "
+            "tracefit's FSDP() or TensorParallel()."
+        )
+    if getattr(strategy, "_start_method", "popen") != "popen":
+        raise TracefitError("A jitted model cannot be sent to a new process. Start the script with torchrun.")
+    count = trainer.num_devices * trainer.num_nodes
+    device = strategy.root_device
+    if count > 1 and not training.is_launched:  # The device is that of the first process until the others start.
+        device = None
+    training.start(device, count, "Give Lightning's Trainer as many `devices` as torchrun starts on each node.")
+    strategy.__class__, strategy.training = _mixed(strategy.__class__), training
+
+
+@functools.cache
+def _mixed(cls: Any) -> type:
+    return type(cls.__name__, (_ForJitted, cls), {})
+
+
+_Strategy: Any = object
+
+
+class _ForJitted(_Strategy):
+    """Its checkpoints hold whole tensors, as Lightning's do, on the first rank alone."""
+
+    training: Any
+
+    @property
+    def distributed_sampler_kwargs(self) -> dict[str, int]:
+        if self.training.tensor_ranks == 1:
+            return super().distributed_sampler_kwargs
+        return {"num_replicas": self.world_size // self.training.tensor_ranks, "rank": self.training.data_rank}
+
+    def model_to_device(self) -> None:
+        if not self.training.holds_weights:
+            super().model_to_device()
+
+    def configure_ddp(self) -> None:
+        if not self.training.is_sharded:
+            super().configure_ddp()
+            self.training.count_buckets()
+
+    def setup_optimizers(self, trainer: Any) -> None:
+        super().setup_optimizers(trainer)
+        if (
+            self.training.is_sharded
+            and trainer.checkpoint_callbacks
+            and any(map(quantized.is_low_bit, self.optimizers))
+        ):
+            raise TracefitError(
+                "A Lightning checkpoint cannot hold the shards of a quantized optimizer. "
+                "Pass enable_checkpointing=False, and call tracefit.save."
+            )
+        self.training.take_optimizers(self.optimizers)
+
+    def lightning_module_state_dict(self) -> dict[str, Any]:
+        state = super().lightning_module_state_dict()
+        return self.training.on_first_rank(state) if self.training.is_sharded else state
+
+    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+        state = super().optimizer_state(optimizer)
+        return self.training.on_first_rank(state) if self.training.is_sharded else state
+
+    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+        if not self.training.is_sharded:
+            return super().load_optimizer_state_dict(checkpoint)
+        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+            self.training.load_whole_state(optimizer, state)
+
+    def teardown(self) -> None:
+        """Lightning's moves the model and the optimizers' state to the CPU."""
+        if not self.training.holds_weights:
+            return super().teardown()
+        for each in (self.precision_plugin, self.accelerator, self.checkpoint_io):
+            each.teardown()

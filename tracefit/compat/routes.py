@@ -1,0 +1,89 @@
+"""Sending a direct call of a jitted model's submodule to a trace.
+
+Modules have no hook that can replace a call. This uses the attribute that `Module.compile` sets, which comes before
+the module's hooks.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracefit.compat import engine
+
+ATTRIBUTE = "_compiled_call_impl"
+Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Of a submodule, or with None of the model.
+
+
+class Routes:
+    """While it `is_plain`, modules run their own code: in a capture, and inside a call of the original model.
+
+    The modules do not keep it alive. If it `takes_root`, the original model's own call goes to a trace too.
+    """
+
+    def __init__(self, model: nn.Module, call: Call, takes_root: bool) -> None:
+        self.model, self.takes_root, self.is_plain = model, takes_root, False
+        self.call: Callable[[], Call | None] = weakref.WeakMethod(call)
+        self.open()
+
+    def open(self) -> None:
+        """On the modules that the model has now."""
+        close(self.model)
+        for module in self.model.modules():
+            if module is self.model or next(module.parameters(), None) is not None:
+                vars(module)[ATTRIBUTE] = _Route(self, module)
+
+    @contextlib.contextmanager
+    def closed(self) -> Iterator[None]:
+        """Thunder's interpreter would lose track of a module in its route."""
+        close(self.model)
+        try:
+            with self.changed(is_plain=True):
+                yield
+        finally:
+            self.open()
+
+    @contextlib.contextmanager
+    def changed(self, **values: Any) -> Iterator[None]:
+        before = {name: getattr(self, name) for name in values}
+        vars(self).update(values)
+        try:
+            yield
+        finally:
+            vars(self).update(before)
+
+
+def close(model: nn.Module) -> None:
+    for module in model.modules():
+        if isinstance(route := vars(module).get(ATTRIBUTE), _Route):
+            del vars(module)[ATTRIBUTE]
+            if route.compiled is not None:
+                vars(module)[ATTRIBUTE] = route.compiled
+
+
+class _Route:
+    def __init__(self, routes: Routes, module: nn.Module) -> None:
+        self._routes, self._module = weakref.ref(routes), weakref.ref(module)
+        self.compiled, self._was_plain = vars(module).get(ATTRIBUTE), True
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of the module gets None."""
+        return type(None), ()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        module: Any = self._module()
+        plain = self.compiled or module._call_impl
+        if torch.compiler.is_compiling() or (routes := self._routes()) is None or (call := routes.call()) is None:
+            return plain(*args, **kwargs)
+        is_root = module is routes.model
+        if engine.current_run() < 0:  # In a backward pass, a checkpoint must repeat what it did.
+            self._was_plain = routes.is_plain or (is_root and not routes.takes_root)
+        if routes.is_plain:
+            return plain(*args, **kwargs)
+        if self._was_plain:
+            with routes.changed(is_plain=True):
+                return plain(*args, **kwargs)
+        return call(None if is_root else module, args, kwargs)

@@ -1,0 +1,207 @@
+"""transformers' `Trainer` has no hook for how a model is wrapped, saved or loaded, so these methods are patched.
+
+For a model without a jitted part they do what they did. A `training` is an `integrations.training.Training`.
+"""
+
+import functools
+import logging
+import os
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from tracefit.compat import accelerate, trl
+from tracefit.compat.imports import after_import, around
+from tracefit.errors import TracefitError, listing
+
+# A trainer without tracefit then fails on the checkpoint. With another name it would silently start a new optimizer.
+_OPTIMIZER_FOLDER = "optimizer"
+_ATTRIBUTE = "_tracefit_training"
+_CONTRADICTING = {
+    "fsdp": "Use tracefit's FSDP() instead.",
+    "deepspeed": "Use tracefit's FSDP() and Offload() instead.",
+    "parallelism_config": "Use tracefit's FSDP(mesh) and TensorParallel(mesh) instead.",
+    "torch_compile": "Under Fit, tracefit compiles the model's kernels itself.",
+    "use_liger_kernel": "ChunkedLoss() and Fit fuse the same layers.",
+    "activation_offloading": "Use tracefit's Offload(), or Fit(offload_to=...), instead.",
+}
+_log = logging.getLogger("tracefit")
+
+
+def hook_into_trainer(training_of: Callable[[Any], Any]) -> None:
+    """`training_of` gives None for a model without a jitted part."""
+    after_import("transformers.trainer", lambda module: _patch(module.Trainer, training_of))
+
+
+def _patch(cls: Any, training_of: Callable[[Any], Any]) -> None:
+    missing = [name for name in (*_ON_JITTED, "create_accelerator_and_postprocess") if not hasattr(cls, name)]
+
+    def adopt(trainer: Any, model: Any) -> Any:
+        vars(trainer)[_ATTRIBUTE] = training = training_of(model)
+        if training is not None:
+            if missing:
+                raise TracefitError(
+                    f"This version's Trainer lacks {listing(missing)}. Run `pip install 'tracefit[tested]'`."
+                )
+            _check_settings(trainer, training)
+        return training
+
+    def init(usual: Any, trainer: Any, model: Any = None, args: Any = None, *rest: Any, **kwargs: Any) -> None:
+        if missing:
+            adopt(trainer, model)
+        usual(trainer, model, args, *rest, **kwargs)
+
+    def create_accelerator(usual: Any, trainer: Any) -> None:
+        training = adopt(trainer, trainer.model)
+        usual(trainer)
+        if training is not None:
+            _join(trainer, training)
+
+    def call_model_init(usual: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if (training := adopt(trainer, model := usual(trainer, *args, **kwargs))) is not None:
+            _join(trainer, training)
+        return model
+
+    def on_jitted(wrapper: Any, usual: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if (training := vars(trainer).get(_ATTRIBUTE)) is None:
+            return usual(trainer, *args, **kwargs)
+        return wrapper(trainer, training, functools.partial(usual, trainer), *args, **kwargs)
+
+    if missing:
+        around(cls, "__init__", init)
+        return
+    around(cls, "create_accelerator_and_postprocess", create_accelerator)
+    around(cls, "call_model_init", call_model_init)
+    for name, wrapper in _ON_JITTED.items():
+        around(cls, name, functools.partial(on_jitted, wrapper))
+
+
+def _check_settings(trainer: Any, training: Any) -> None:
+    args = trainer.args
+    refused = {name: advice for name, advice in _CONTRADICTING.items() if getattr(args, name, None)}
+    if training.is_sharded and args.save_on_each_node:
+        refused["save_on_each_node"] = "Each rank writes its own shards, so save to a folder that all nodes share."
+    if training.tensor_ranks > 1:
+        config, advice = args.accelerator_config, "Tensor-parallel ranks must take the same batch."
+        refused |= {name: advice for name in ("eval_use_gather_object", "num_generations") if getattr(args, name, None)}
+        refused |= {"dispatch_batches": advice} if config.dispatch_batches else {}
+        config.dispatch_batches = False
+    if "lomo" in args.optim:
+        refused["optim"] = "LOMO steps inside eager's backward pass. Choose another optimizer."
+    for name, advice in refused.items():
+        raise TracefitError(f"The trainer's setting `{name}` does not go with this jitted model. {advice}")
+    if args.n_gpu > 1:
+        raise TracefitError(
+            "With several GPUs in one process, Trainer would wrap the jitted model in DataParallel. "
+            "Start the script with torchrun, or show it one GPU with CUDA_VISIBLE_DEVICES=0."
+        )
+    trl.check_version(trainer)
+
+
+def _join(trainer: Any, training: Any) -> None:
+    accelerate.check_plugins(trainer.accelerator)
+    advice = "On a CPU, pass use_cpu=True in the trainer's arguments."
+    training.start(trainer.args.device, trainer.accelerator.state.num_processes, advice)
+
+    def prepared(model: Any) -> Any:
+        is_reference = model is getattr(trainer, "ref_model", None)
+        return training.with_reference(model) if is_reference else model
+
+    accelerate.adapt(trainer.accelerator, training, prepared)
+    trl.hash_shards(training.whole)
+
+
+def _train(trainer: Any, training: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
+    if training.has_budget:  # TRL turns it on by default, and the planner could not take it back.
+        for name in ("activation_checkpointing", "gradient_checkpointing"):
+            if vars(trainer.args).get(name):
+                setattr(trainer.args, name, False)
+                _log.info("Fit chooses what to recompute, in the place of the trainer's %s.", name)
+    return usual(*args, **kwargs)
+
+
+def _move_model(trainer: Any, training: Any, usual: Any, model: Any, device: Any) -> None:
+    if not training.holds_weights:
+        usual(model, device)
+
+
+def _total_batch(trainer: Any, training: Any, usual: Any, args: Any) -> int:
+    return usual(args) // training.tensor_ranks
+
+
+def _evaluate(trainer: Any, training: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
+    is_for_loss = args[2] if args[2:] else kwargs.get("prediction_loss_only")
+    if trainer.args.prediction_loss_only if is_for_loss is None else is_for_loss:
+        return usual(*args, **kwargs)
+    with training.keeping_logits():
+        return usual(*args, **kwargs)
+
+
+def _save_model(trainer: Any, training: Any, usual: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+    """Some versions come to `_save` on the first rank alone."""
+    if training.is_sharded:
+        training.export(trainer.args.output_dir if output_dir is None else output_dir)
+    usual(output_dir, *args, **kwargs)
+
+
+def _save(trainer: Any, training: Any, usual: Any, output_dir: Any = None, *args: Any, **kwargs: Any) -> None:
+    if not training.is_sharded:
+        usual(output_dir, *args, **kwargs)
+    elif trainer.args.should_save:
+        folder = trainer.args.output_dir if output_dir is None else output_dir
+        processor = trainer.processing_class or getattr(trainer.data_collator, "tokenizer", None)
+        if processor is not None:
+            processor.save_pretrained(folder)
+        torch.save(trainer.args, os.path.join(folder, "training_args.bin"))
+
+
+def _save_optimizer(trainer: Any, training: Any, usual: Any, folder: str) -> None:
+    if not training.is_sharded:
+        return usual(folder)
+    training.save_optimizer(os.path.join(folder, _OPTIMIZER_FOLDER), accelerate.unwrapped(trainer.optimizer))
+    if trainer.args.should_save:
+        torch.save(trainer.lr_scheduler.state_dict(), os.path.join(folder, "scheduler.pt"))
+
+
+def _load_optimizer(trainer: Any, training: Any, usual: Any, folder: str | None) -> None:
+    ours, whole = (os.path.join(folder or "", name) for name in (_OPTIMIZER_FOLDER, "optimizer.pt"))
+    if folder is not None and os.path.isdir(ours):
+        training.load_optimizer(ours, accelerate.unwrapped(trainer.optimizer))
+    elif folder is not None and training.is_sharded and os.path.isfile(whole):
+        state = torch.load(whole, map_location="cpu", mmap=True, weights_only=True)
+        training.load_whole_state(accelerate.unwrapped(trainer.optimizer), state)
+    else:
+        return usual(folder)
+    trainer.lr_scheduler.load_state_dict(torch.load(os.path.join(folder, "scheduler.pt"), weights_only=True))
+
+
+def _load_checkpoint(trainer: Any, training: Any, usual: Any, folder: str, *args: Any, **kwargs: Any) -> None:
+    if not training.load_weights(folder):
+        usual(folder, *args, **kwargs)
+
+
+def _load_best(trainer: Any, training: Any, usual: Any) -> None:
+    if not training.load_weights(trainer.state.best_model_checkpoint):
+        usual()
+
+
+def _save_checkpoint(trainer: Any, training: Any, usual: Any, *args: Any, **kwargs: Any) -> None:
+    """No rank goes on, or reads the folder, before all have written to it."""
+    with training.together():
+        usual(*args, **kwargs)
+
+
+_ON_JITTED: dict[str, Callable[..., Any]] = {
+    "train": _train,
+    "_move_model_to_device": _move_model,
+    "get_total_train_batch_size": _total_batch,
+    "evaluation_loop": _evaluate,
+    "save_model": _save_model,
+    "_save": _save,
+    "_save_checkpoint": _save_checkpoint,
+    "_save_optimizer_and_scheduler": _save_optimizer,
+    "_load_optimizer_and_scheduler": _load_optimizer,
+    "_load_from_checkpoint": _load_checkpoint,
+    "_load_best_model": _load_best,
+}

@@ -1,0 +1,1 @@
+"""Training inside the loops of other libraries. What reads their internals is in `compat`."""

@@ -1,0 +1,80 @@
+"""A trainer's optimizer: making another like it, and finding out whether it is right on shards."""
+
+import functools
+import inspect
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from tracefit.compat import dtensor, quantized
+from tracefit.compat.jitted import cut_like
+from tracefit.errors import TracefitError
+from tracefit.materialize.formats.stored import cut
+from tracefit.mesh.layout import Layout
+from tracefit.planner.optimizer import MakeOptimizer
+
+
+def maker_of(optimizer: torch.optim.Optimizer) -> MakeOptimizer:
+    """It has the settings of the largest group, and the first learning rate."""
+    largest = max(optimizer.param_groups, key=lambda group: sum(each.numel() for each in group["params"]))
+    own = {name: value for name, value in largest.items() if name not in ("params", "lr")}
+    options, names = (
+        optimizer.defaults | own | quantized.options_of(optimizer),
+        inspect.signature(type(optimizer)).parameters,
+    )
+    return functools.partial(type(optimizer), **{name: value for name, value in options.items() if name in names})
+
+
+def check_on_shards(optimizer: torch.optim.Optimizer, layout: Layout, device: torch.device) -> None:
+    """Two steps on a small sharded matrix must give what they give on the whole one."""
+    if quantized.is_low_bit(optimizer):
+        return
+    shape = torch.Size([4 * layout.ranks.count, 8])
+    placements = layout.placements(shape, None if layout.tensor_group is None else 0)
+    box, make = layout.box(shape, placements), maker_of(optimizer)
+    start, *gradients = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0), device="cpu").to(device) / 99
+
+    def moved(lay_out: Any) -> torch.Tensor:
+        parameter = lay_out(start.clone()).requires_grad_()
+        stepper = make([parameter])
+        getattr(stepper, "train", bool)()  # Schedule-free optimizers need it.
+        for each in gradients:
+            parameter.grad = lay_out(each.clone())
+            stepper.step()
+        return dtensor.local(parameter).detach() - dtensor.local(lay_out(start))
+
+    refusal = f"{type(optimizer).__name__} does not work on shards{{}}. Choose an elementwise optimizer, such as AdamW."
+    with layout.ranks.together(), torch.random.fork_rng([]):
+        try:
+            whole = moved(lambda tensor: tensor)
+        except Exception:  # It cannot be tried out like this, so its first real step must tell.
+            return
+        try:
+            part = moved(lambda tensor: dtensor.wrap(cut(tensor, box), layout.mesh, placements, shape))
+        except Exception as error:  # It is the user's code.
+            raise TracefitError(refusal.format(f" ({type(error).__name__}: {str(error)[:200]})")) from error
+        if (part - cut(whole, box)).abs().max() > 0.05 * whole.abs().max():
+            raise TracefitError(refusal.format(": it gives other numbers there"))
+
+
+def load_whole_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+    """From the `state_dict` of an optimizer of whole tensors."""
+    if quantized.is_low_bit(optimizer):
+        raise TracefitError(
+            "A quantized optimizer's state from whole tensors cannot be cut into shards. Resume without FSDP(), or "
+            "start a new run from the checkpoint's weights with Materialize."
+        )
+    indices = (index for group in saved["param_groups"] for index in group["params"])
+    parameters = dict(
+        zip(indices, (each for group in optimizer.param_groups for each in group["params"]), strict=False)
+    )
+
+    def part(parameter: Any, key: str, value: Any) -> Any:
+        is_alike = isinstance(parameter, DTensor) and key != "step" and getattr(value, "shape", None) == parameter.shape
+        return cut_like(parameter, value) if is_alike else value
+
+    state = {
+        at: {key: part(parameters.get(at), key, x) for key, x in own.items()} for at, own in saved["state"].items()
+    }
+    optimizer.load_state_dict(saved | {"state": state})

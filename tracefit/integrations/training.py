@@ -1,0 +1,199 @@
+"""What any trainer must do differently for a model that is, or holds, a jitted one."""
+
+import contextlib
+import functools
+import warnings
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import thunder
+import torch
+from torch import nn
+from torch.distributed.tensor import DTensor
+
+from tracefit.compat import dtensor, peft, quantized
+from tracefit.compat.jitted import JittedModule
+from tracefit.compat.lightning import hook_into_lightning
+from tracefit.compat.trainer import hook_into_trainer
+from tracefit.compat.trees import map_leaves
+from tracefit.errors import TracefitError, listing
+from tracefit.integrations import optimizers
+from tracefit.materialize.export import save_pretrained
+from tracefit.materialize.load import load_optimizer, load_weights
+from tracefit.materialize.save import save_optimizer
+from tracefit.materialize.state_dict import whole
+from tracefit.mesh.layout import Layout
+from tracefit.mesh.ranks import is_launched
+from tracefit.runtime.resident import optimizer_for
+from tracefit.runtime.runner import Runner
+from tracefit.runtime.setup import set_up
+from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, TensorParallel, first_of
+
+
+class Training:
+    """The first rank of each tensor-parallel group is among the `leaders`, and `data_rank` is this one's group."""
+
+    load_whole_state = staticmethod(optimizers.load_whole_state)
+
+    def __init__(self, model: nn.Module, jitted: Sequence[JittedModule]) -> None:
+        self._model, self._jitted = model, jitted
+        layouts = (each.layout for each in self._runners if each.layout.mesh is not None)
+        self._layout = layout = next(layouts, Layout.on(None))
+        self.is_sharded, self.is_launched = layout.mesh is not None, is_launched()
+        self.holds_weights = any(each.holds_weights for each in self._runners)
+        self.has_budget = any(each.compiler.budget is not None for each in self._runners)
+        self.tensor_ranks, self.leaders, self.data_rank = 1, [], 0
+        if layout.mesh is not None and layout.tensor_group is not None:
+            grid = layout.mesh.mesh.reshape(layout.mesh.size(0), -1)
+            self.tensor_ranks, self.leaders = len(grid), grid[0].tolist()
+            self.data_rank = int((grid == layout.mesh.get_rank()).nonzero()[0, 1])
+
+    @staticmethod
+    def of(model: object) -> "Training | None":
+        jitted = [x for x in model.modules() if isinstance(x, JittedModule)] if isinstance(model, nn.Module) else []
+        return Training(model, jitted) if jitted else None  # type: ignore[arg-type]
+
+    @property
+    def _runners(self) -> list[Runner]:
+        return [each._forward_fn for each in self._jitted]
+
+    def start(self, device: torch.device | None, ranks: int, advice: str) -> None:
+        """The trainer has so many `ranks`, and computes on `device`. `advice` says how to give it more of them."""
+        for jitted, runner in zip(self._jitted, self._runners, strict=True):
+            requests, own = runner.compiler.requests, runner.compiler.policy.tiers.device
+            if (first_of(requests, FSDP) or first_of(requests, TensorParallel)) and runner.layout.ranks.count != ranks:
+                raise TracefitError(
+                    f"The jitted model is laid out for {runner.layout.ranks.count} of the ranks, and the trainer has "
+                    f"{ranks}. Start the script with torchrun or `accelerate launch`. {advice}"
+                )
+            if device is not None and own.type != device.type:
+                if runner.holds_weights or first_of(requests, Materialize):
+                    raise TracefitError(
+                        f"The jitted model's weights are laid out for {own}, and the trainer computes on {device}. "
+                        f'Give thunder.jit Materialize(device="{device.type}"), or tell the trainer to use {own}.'
+                    )
+                set_up(jitted.to(device))
+            jitted._forward_fn.adopt_new_modules()
+        named = self._model.named_parameters() if self.is_sharded else ()
+        if plain := [name for name, each in named if each.requires_grad and not isinstance(each, DTensor)]:
+            raise TracefitError(
+                f"{listing(plain, 3)} would be trained outside the sharded model, so the ranks would drift apart. "
+                "Give thunder.jit the whole model, after get_peft_model if you use that."
+            )
+
+    def places(self, model: nn.Module) -> bool:
+        """Whether its weights must stay where they are."""
+        return any(isinstance(each, JittedModule) and each._forward_fn.holds_weights for each in model.modules())
+
+    def together(self) -> contextlib.AbstractContextManager[Any]:
+        return self._layout.ranks.together()
+
+    @contextlib.contextmanager
+    def keeping_logits(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for each in self._runners:
+                stack.enter_context(each.keeping_logits())
+            yield
+
+    def take_optimizers(self, given: Sequence[torch.optim.Optimizer]) -> None:
+        """`Fit` counts the one that trains its model, unless it has been told of another."""
+        for optimizer in given if self.is_sharded else ():
+            optimizers.check_on_shards(optimizer, self._layout, next(self._model.parameters()).device)
+        for jitted, runner in zip(self._jitted, self._runners, strict=True):
+            own = set(map(id, jitted.parameters()))
+            found = (x for x in given if any(id(each) in own for group in x.param_groups for each in group["params"]))
+            if (fit := first_of(runner.compiler.requests, Fit)) is None or (optimizer := next(found, None)) is None:  # type: ignore[assignment]
+                continue
+            wide = quantized.overridden_bytes(optimizer)
+            runner.sharing.residents["the embeddings' float32 state"] = functools.partial(int, wide)
+            if fit.optimizer is None:
+                try:
+                    make = optimizers.maker_of(optimizer)
+                    optimizer_for(make, [*jitted.parameters()], runner.compiler.policy.tiers.device)
+                except TracefitError as error:
+                    warnings.warn(f"Fit does not count the trainer's optimizer. Name it there. {error}", stacklevel=2)
+                else:
+                    runner.count_optimizer(make)
+
+    def count_buckets(self) -> None:
+        """DDP keeps a second copy of the gradients."""
+        size = sum(each.nbytes for each in self._model.parameters() if each.requires_grad)
+        for each in self._runners:
+            each.sharing.residents["DDP's buckets"] = functools.partial(int, size)
+
+    def with_reference(self, model: Any) -> nn.Module:
+        """A frozen model that runs in the same step. It is laid out like the trained one, and shares its budget."""
+        trained = self._runners[0]
+        if (own := Training.of(model)) is None:
+            model = thunder.jit(model, transforms=_for_reference(trained), executors=_executors(self._jitted[0]))
+            own = Training(model, [model])
+        reference, device = own._runners[0], trained.compiler.policy.tiers.device
+        reference.sharing.pending = trained.sharing.pending
+        trained.sharing.residents["the reference model"] = functools.partial(_at_rest, weakref.ref(reference), device)
+        reference.sharing.residents["the trained model"] = functools.partial(_at_rest, weakref.ref(trained), device)
+        return model
+
+    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
+        return whole(tensor, Layout.on(tensor.device_mesh) if isinstance(tensor, DTensor) else self._layout)
+
+    def on_first_rank(self, state: Any) -> Any:
+        """With whole tensors in the place of shards. The other ranks get them empty."""
+
+        def gathered(shard: DTensor) -> torch.Tensor:
+            result = self.whole(shard)
+            return result if self._layout.is_first else result.new_empty(0)
+
+        return map_leaves(DTensor, gathered, state)
+
+    def export(self, folder: str) -> None:
+        save_pretrained(self._model, folder)
+
+    def load_weights(self, folder: str) -> bool:
+        """False where the trainer's own way is right: for whole tensors, and for adapters, which are small."""
+        if not self.is_sharded or peft.has_adapters(self._model):
+            return False
+        load_weights(folder, self._model, self._layout)
+        return True
+
+    def save_optimizer(self, folder: str, optimizer: torch.optim.Optimizer) -> None:
+        save_optimizer(folder, self._model, optimizer)
+
+    def load_optimizer(self, folder: str, optimizer: torch.optim.Optimizer) -> None:
+        load_optimizer(folder, self._model, optimizer)
+
+
+def _for_reference(trained: Runner) -> list[Any]:
+    requests, budget = trained.compiler.requests, trained.compiler.budget
+    kept = [
+        x
+        for x in requests
+        if isinstance(x, FSDP | TensorParallel | ChunkedLoss) or getattr(x, "parameters", False) is True
+    ]
+    kept = [Offload(to=x.to, parameters=True) if isinstance(x, Offload) else x for x in kept]
+    fit = first_of(requests, Fit)
+    return [
+        *kept,
+        Materialize(device=trained.compiler.policy.tiers.device),
+        *[Fit(fit and fit.budget and budget)] * bool(fit),
+    ]
+
+
+def _executors(jitted: JittedModule) -> Any:
+    return thunder.compile_data(jitted).executors_list[1:]
+
+
+def _at_rest(reference: "weakref.ref[Runner]", device: torch.device) -> int:
+    """A model's bytes on the device between its calls."""
+    if (runner := reference()) is None:
+        return 0
+    model, tiers, make = runner.routes.model, runner.compiler.policy.tiers, runner.compiler.optimizer
+    parameters = [*model.parameters()]
+    tensors = map(dtensor.local, (*parameters, *model.buffers(), *(x.grad for x in parameters if x.grad is not None)))
+    state = 0 if make is None else optimizer_for(make, parameters, device).state
+    return state + sum(each.nbytes for each in tensors if each.device.type == device.type and not tiers.maps(each))
+
+
+def hook_into_trainers() -> None:
+    hook_into_trainer(Training.of)
+    hook_into_lightning(Training.of)
