@@ -32,54 +32,53 @@ def unwrapped(optimizer: Any) -> torch.optim.Optimizer:
 
 def adapt(accelerator: Any, training: Any, prepared: Callable[[nn.Module], nn.Module]) -> None:
     """`prepared` may replace a model that is given to the accelerator."""
-    if not isinstance(accelerator, _ForJitted):
-        accelerator.__class__ = _mixed(accelerator.__class__)
+    if not hasattr(accelerator, "training"):
+        accelerator.__class__ = _for_jitted(accelerator.__class__)
     accelerator.training, accelerator.prepared = training, prepared
 
 
 @functools.cache
-def _mixed(cls: Any) -> type:
-    return type(cls.__name__, (_ForJitted, cls), {})
+def _for_jitted(cls: Any) -> type:
+    class ForJitted(cls):
+        """Tensor-parallel ranks count as one process: they take the same batch, and their results are gathered once."""
 
+        training: Any
+        prepared: Callable[[nn.Module], nn.Module]
 
-_Accelerator: Any = object
+        @property
+        def num_processes(self) -> int:
+            return super().num_processes // self.training.tensor_ranks
 
+        @property
+        def process_index(self) -> int:
+            return self.training.data_rank if self.training.tensor_ranks > 1 else super().process_index
 
-class _ForJitted(_Accelerator):
-    """Tensor-parallel ranks count as one process: they take the same batch, and their results are gathered once."""
+        def gather(self, tensor: Any) -> Any:
+            gathered, count = super().gather(tensor), self.state.num_processes
+            if self.training.tensor_ranks == 1:
+                return gathered
+            return map_leaves(
+                torch.Tensor, lambda x: x.unflatten(0, (count, -1))[self.training.leaders].flatten(0, 1), gathered
+            )
 
-    training: Any
-    prepared: Callable[[nn.Module], nn.Module]
+        def prepare_model(
+            self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
+        ) -> nn.Module:
+            model = self.prepared(model)
+            if self.training.places(model):
+                device_placement, evaluation_mode = False, evaluation_mode or self.training.is_sharded
+            result = super().prepare_model(model, device_placement, evaluation_mode)
+            if isinstance(result, nn.parallel.DistributedDataParallel):
+                self.training.count_buckets()
+            return result
 
-    @property
-    def num_processes(self) -> int:
-        return super().num_processes // self.training.tensor_ranks
+        def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+            self.training.take_optimizers([unwrapped(optimizer)])
+            return super().prepare_optimizer(optimizer, *args, **kwargs)
 
-    @property
-    def process_index(self) -> int:
-        return self.training.data_rank if self.training.tensor_ranks > 1 else super().process_index
+        def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+            """Gradients accumulate in their shards. Whole ones would not fit."""
+            return contextlib.nullcontext() if self.training.is_sharded else super().no_sync(model)
 
-    def gather(self, tensor: Any) -> Any:
-        gathered, count = super().gather(tensor), self.state.num_processes
-        if self.training.tensor_ranks == 1:
-            return gathered
-        return map_leaves(
-            torch.Tensor, lambda x: x.unflatten(0, (count, -1))[self.training.leaders].flatten(0, 1), gathered
-        )
-
-    def prepare_model(self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False) -> nn.Module:
-        model = self.prepared(model)
-        if self.training.places(model):
-            device_placement, evaluation_mode = False, evaluation_mode or self.training.is_sharded
-        result = super().prepare_model(model, device_placement, evaluation_mode)
-        if isinstance(result, nn.parallel.DistributedDataParallel):
-            self.training.count_buckets()
-        return result
-
-    def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        self.training.take_optimizers([unwrapped(optimizer)])
-        return super().prepare_optimizer(optimizer, *args, **kwargs)
-
-    def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Gradients accumulate in their shards. Whole ones would not fit."""
-        return contextlib.nullcontext() if self.training.is_sharded else super().no_sync(model)
+    ForJitted.__name__ = cls.__name__
+    return ForJitted

@@ -8,7 +8,7 @@ import contextlib
 import copy
 import functools
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, NoReturn
 
@@ -68,7 +68,7 @@ class JittedModule(ThunderModule):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state = own(self)
-        if any(map(state.get, (*_HOOKS, "_compiled_call_impl"))) or state["_forward_fn"].routes.is_plain:
+        if any(map(state.get, (*_HOOKS, "_compiled_call_impl", "forward"))) or state["_forward_fn"].routes.is_plain:
             return nn.Module.__call__(self, *args, **kwargs)
         return state["_forward_fn"](*args, **kwargs)
 
@@ -131,6 +131,16 @@ def _forward_of(jitted: Any, inner: Any) -> Callable[..., Any]:
 
     _routing.add(forward)
     return MethodType(forward, jitted)
+
+
+@contextlib.contextmanager
+def uncompiled_forward(module: nn.Module) -> Iterator[None]:
+    """A forward that is assigned in this block runs around the trace, and is gone afterwards."""
+    with contextlib.ExitStack() as stack:
+        if isinstance(module, JittedModule) and "forward" not in own(module):
+            own(module)["forward"] = module.forward
+            stack.callback(own(module).pop, "forward")
+        yield
 
 
 def _without_routing(function: Any) -> Any:

@@ -4,6 +4,7 @@ A strategy of ours would have to be named, and Lightning's default would wrap th
 own strategy gets these methods. A `training` is an `integrations.training.Training`.
 """
 
+import contextlib
 import functools
 import sys
 from collections.abc import Callable
@@ -13,6 +14,7 @@ import torch
 
 from tracefit.compat import quantized, versions
 from tracefit.compat.imports import after_import, around
+from tracefit.compat.jitted import uncompiled_forward
 from tracefit.errors import TracefitError
 
 _PACKAGES = {"lightning.pytorch": "lightning", "pytorch_lightning": "pytorch-lightning"}
@@ -36,8 +38,9 @@ def hook_into_lightning(training_of: Callable[[Any], Any]) -> None:
 
 def _adapt(trainer: Any, training: Any, package: str) -> None:
     strategy, stock = trainer.strategy, sys.modules[f"{package}.strategies"]
-    if isinstance(strategy, _ForJitted):
-        strategy.__class__ = type(strategy).__bases__[1]
+    if "training" in vars(strategy):
+        strategy.__class__ = type(strategy).__base__
+        del strategy.training
     if training is None:
         return
     versions.require(_PACKAGES[package])
@@ -56,67 +59,75 @@ def _adapt(trainer: Any, training: Any, package: str) -> None:
     if count > 1 and not training.is_launched:  # The device is that of the first process until the others start.
         device = None
     training.start(device, count, "Give Lightning's Trainer as many `devices` as torchrun starts on each node.")
-    strategy.__class__, strategy.training = _mixed(strategy.__class__), training
+    strategy.__class__, strategy.training = _for_jitted(strategy.__class__), training
+
+
+def _redirected(usual: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
+    """To get a step through DDP, Lightning makes it the module's forward for a moment. That is not to be compiled."""
+    with uncompiled_forward(module):
+        return usual(wrapper, module, *args, **kwargs)
 
 
 @functools.cache
-def _mixed(cls: Any) -> type:
-    return type(cls.__name__, (_ForJitted, cls), {})
+def _for_jitted(cls: Any) -> type:
+    class ForJitted(cls):
+        """Its checkpoints hold whole tensors, as Lightning's do, on the first rank alone."""
 
+        training: Any
 
-_Strategy: Any = object
+        @property
+        def distributed_sampler_kwargs(self) -> dict[str, int]:
+            if self.training.tensor_ranks == 1:
+                return super().distributed_sampler_kwargs
+            return {"num_replicas": self.world_size // self.training.tensor_ranks, "rank": self.training.data_rank}
 
+        def model_to_device(self) -> None:
+            if not self.training.holds_weights:
+                super().model_to_device()
 
-class _ForJitted(_Strategy):
-    """Its checkpoints hold whole tensors, as Lightning's do, on the first rank alone."""
+        def configure_ddp(self) -> None:
+            if not self.training.is_sharded:
+                super().configure_ddp()
+                self._forward_redirection: Any = functools.partial(_redirected, self._forward_redirection)
+                self.training.count_buckets()
 
-    training: Any
+        def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:
+            """Gradients accumulate in their shards. Whole ones would not fit."""
+            return contextlib.nullcontext() if self.training.is_sharded else super().block_backward_sync()
 
-    @property
-    def distributed_sampler_kwargs(self) -> dict[str, int]:
-        if self.training.tensor_ranks == 1:
-            return super().distributed_sampler_kwargs
-        return {"num_replicas": self.world_size // self.training.tensor_ranks, "rank": self.training.data_rank}
+        def setup_optimizers(self, trainer: Any) -> None:
+            super().setup_optimizers(trainer)
+            if (
+                self.training.is_sharded
+                and trainer.checkpoint_callbacks
+                and any(map(quantized.is_low_bit, self.optimizers))
+            ):
+                raise TracefitError(
+                    "A Lightning checkpoint cannot hold the shards of a quantized optimizer. "
+                    "Pass enable_checkpointing=False, and call tracefit.save."
+                )
+            self.training.take_optimizers(self.optimizers)
 
-    def model_to_device(self) -> None:
-        if not self.training.holds_weights:
-            super().model_to_device()
+        def lightning_module_state_dict(self) -> dict[str, Any]:
+            state = super().lightning_module_state_dict()
+            return self.training.on_first_rank(state) if self.training.is_sharded else state
 
-    def configure_ddp(self) -> None:
-        if not self.training.is_sharded:
-            super().configure_ddp()
-            self.training.count_buckets()
+        def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+            state = super().optimizer_state(optimizer)
+            return self.training.on_first_rank(state) if self.training.is_sharded else state
 
-    def setup_optimizers(self, trainer: Any) -> None:
-        super().setup_optimizers(trainer)
-        if (
-            self.training.is_sharded
-            and trainer.checkpoint_callbacks
-            and any(map(quantized.is_low_bit, self.optimizers))
-        ):
-            raise TracefitError(
-                "A Lightning checkpoint cannot hold the shards of a quantized optimizer. "
-                "Pass enable_checkpointing=False, and call tracefit.save."
-            )
-        self.training.take_optimizers(self.optimizers)
+        def load_optimizer_state_dict(self, checkpoint: Any) -> None:
+            if not self.training.is_sharded:
+                return super().load_optimizer_state_dict(checkpoint)
+            for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
+                self.training.load_whole_state(optimizer, state)
 
-    def lightning_module_state_dict(self) -> dict[str, Any]:
-        state = super().lightning_module_state_dict()
-        return self.training.on_first_rank(state) if self.training.is_sharded else state
+        def teardown(self) -> None:
+            """Lightning's moves the model and the optimizers' state to the CPU."""
+            if not self.training.holds_weights:
+                return super().teardown()
+            for each in (self.precision_plugin, self.accelerator, self.checkpoint_io):
+                each.teardown()
 
-    def optimizer_state(self, optimizer: torch.optim.Optimizer) -> dict[str, Any]:
-        state = super().optimizer_state(optimizer)
-        return self.training.on_first_rank(state) if self.training.is_sharded else state
-
-    def load_optimizer_state_dict(self, checkpoint: Any) -> None:
-        if not self.training.is_sharded:
-            return super().load_optimizer_state_dict(checkpoint)
-        for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-            self.training.load_whole_state(optimizer, state)
-
-    def teardown(self) -> None:
-        """Lightning's moves the model and the optimizers' state to the CPU."""
-        if not self.training.holds_weights:
-            return super().teardown()
-        for each in (self.precision_plugin, self.accelerator, self.checkpoint_io):
-            each.teardown()
+    ForJitted.__name__ = cls.__name__
+    return ForJitted

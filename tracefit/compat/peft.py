@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import nn
 
+from tracefit.compat import quantized
+from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError
 
 ADDING_ADAPTERS = ("add_adapter", "load_adapter")  # The methods, also in transformers, that make parameters.
@@ -131,6 +133,13 @@ def merged(layer: nn.Module, whole: Callable[[torch.Tensor], torch.Tensor]) -> d
     """The state of the plain layer that computes what the adapted `layer` does."""
     memo: dict[int, Any] = {id(each): nn.Parameter(whole(each), requires_grad=False) for each in layer.parameters()}
     memo |= {id(each): whole(each) for each in layer.buffers()}
+    held = leaves_in(torch.Tensor, [vars(each) for each in layer.modules()])  # A tied adapter keeps views of its twin.
+    memo |= {id(each): each for each in held if not each.is_leaf}
+    if any(map(quantized.is_packed, layer.parameters())):
+        raise TracefitError(
+            "An adapter cannot be merged into quantized weights. Export it without merge=True, and merge it into the "
+            "model that is not quantized."
+        )
     twin: Any = copy.deepcopy(layer, memo)
     try:
         if hasattr(type(twin), "unload_and_optionally_merge_module"):

@@ -113,6 +113,8 @@ def _join(trainer: Any, training: Any) -> None:
 
 
 def _train(trainer: Any, training: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
+    if hasattr(trainer, "ref_model"):  # It is None where the model without its adapters serves.
+        training.expect_reference()
     if training.has_budget:  # TRL turns it on by default, and the planner could not take it back.
         for name in ("activation_checkpointing", "gradient_checkpointing"):
             if vars(trainer.args).get(name):

@@ -116,6 +116,11 @@ class Training:
                 else:
                     runner.count_optimizer(make)
 
+    def expect_reference(self) -> None:
+        """Its forward pass may come between the trained model's two passes."""
+        for each in self._runners:
+            each.sharing.expects_inference = True
+
     def count_buckets(self) -> None:
         """DDP keeps a second copy of the gradients."""
         size = sum(each.nbytes for each in self._model.parameters() if each.requires_grad)

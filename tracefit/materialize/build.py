@@ -8,7 +8,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tracefit.compat import engine
+from tracefit.compat import dtensor, engine
 from tracefit.errors import TracefitError
 from tracefit.executors.collectives import from_first_rank
 from tracefit.executors.offload.tier import Tier
@@ -18,6 +18,7 @@ from tracefit.materialize.source import Source
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.placement import Box
 from tracefit.progress import progress
+from tracefit.state.signature import overlap
 
 # Parameters that have been replaced, but that someone still holds.
 _replaced = WeakTensorKeyDictionary()
@@ -28,6 +29,7 @@ def build(
 ) -> None:
     """What can fail comes first, and nothing is installed until it has worked on every rank."""
     parts: dict[Slot, torch.Tensor] = {}
+    views, slots = ([x for x in slots if bool(x.transposes) is kind] for kind in (True, False))
     stored = [slot for slot in slots if source.is_stored(slot)]
     made = [slot for slot in slots if source.is_initialised(slot)]
     total = sum(slot.tensor.nbytes for slot in (*stored, *made))
@@ -55,6 +57,10 @@ def build(
                 _install(slot, parts.pop(slot), layout)
             elif not slot.tensor.is_meta and (layout.mesh is not None or slot.tensor.device != device):
                 _install(slot, _own_part(slot.tensor.detach(), slot.box(layout), layout, device), layout)
+        for slot in views:
+            assert slot.transposes is not None
+            if not overlap(local := dtensor.local(slot.transposes.tensor).detach(), slot.tensor) or layout.mesh:
+                _install(slot, local.T, layout)
     if _replaced:
         _watch_optimizers()
 

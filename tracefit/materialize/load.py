@@ -110,6 +110,10 @@ class _Saved:
             stored.check(self._box(tensor))
         # Extra state, and what state-dict hooks have made, goes through the modules' own loading code.
         others = {key: self._value(entries[key]) for key, value in state.items() if id(value) not in targets}
+        packed = tuple(f"{name}." for name, each in module.named_parameters() if quantized.is_packed(each))
+        for key in [each for each in others if each.startswith(packed)]:  # No module loads its scales.
+            if not torch.equal(others.pop(key), state.pop(key).cpu()):
+                raise TracefitError(f"{self._path} has another {key}. Quantize the same weights in the same way.")
 
         def apply() -> None:
             for tensor, stored in targets.values():

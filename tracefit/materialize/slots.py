@@ -3,6 +3,7 @@
 import itertools
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import nn
@@ -24,6 +25,7 @@ class Slot:
     keys: list[str] = field(default_factory=list)  # In the state dict. Several if it is tied, none if it is computed.
     is_parameter: bool = False
     places: list[tuple[Store, object]] = field(default_factory=list)
+    transposes: "Slot | None" = None  # It is a parameter of its own on that one's memory.
 
     def describe(self) -> str:
         frozen = ", frozen" if self.is_parameter and not self.tensor.requires_grad else ""
@@ -36,6 +38,8 @@ class Slot:
     def as_parameter(self, local: torch.Tensor, layout: Layout) -> nn.Parameter:
         if layout.mesh is None:
             return nn.Parameter(local, self.tensor.requires_grad)
+        if self.transposes is not None:
+            return dtensor.as_parameter(self.transposes.tensor.detach().T, self.tensor.requires_grad)  # type: ignore[arg-type]
         whole = dtensor.wrap(local, layout.mesh, layout.placements_of(self.name, self.tensor), self.tensor.shape)
         return dtensor.as_parameter(whole, self.tensor.requires_grad)
 
@@ -63,7 +67,15 @@ def slots_of(model: nn.Module) -> list[Slot]:
     # The hook of the old `spectral_norm` keeps an alias of its weight, and makes it anew for each call.
     hooks = [(module, hook) for module in model.modules() for hook in module._forward_pre_hooks.values()]
     remade = {id(vars(module).get(getattr(hook, "name", ""))) for module, hook in hooks}
-    _check([*slots.values(), *(slot for slot in others if id(slot.tensor) not in remade)])
+    by_name = {slot.name: slot for slot in slots.values()}
+    for name, source in transposed_parameters(model).items():
+        by_name[name].transposes = by_name[source]
+    _check(
+        [
+            *(slot for slot in slots.values() if slot.transposes is None),
+            *(slot for slot in others if id(slot.tensor) not in remade),
+        ]
+    )
     scales = {id(each) for parameter in model.parameters() for each in quantized.scales_of(parameter)}
     slots |= {id(slot.tensor): slot for slot in others if slot.tensor.is_meta or id(slot.tensor) in scales}
     for store, contents in zip(state.stores, state.contents, strict=True):
@@ -72,6 +84,25 @@ def slots_of(model: nn.Module) -> list[Slot]:
                 if id(tensor) in slots:
                     slots[id(tensor)].places.append((store, key))
     return list(slots.values())
+
+
+def transposed_parameters(model: nn.Module) -> dict[str, str]:
+    """The names of those that are another one's transpose, as peft ties adapters, each with the other's name."""
+    matrices = [
+        (name, x) for name, x in model.named_parameters() if type(x) is nn.Parameter and x.dim() == 2 and x.numel()
+    ]
+
+    def place(tensor: torch.Tensor) -> tuple[Any, ...]:
+        return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype
+
+    sources: dict[Any, str] = {}
+    found = {}
+    for name, each in sorted(matrices, key=lambda pair: not pair[1].is_contiguous()):
+        if place(each.detach().T) in sources:
+            found[name] = sources[place(each.detach().T)]
+        elif each.is_contiguous():
+            sources[place(each)] = name
+    return found
 
 
 def _tensors_in(value: object) -> list[torch.Tensor]:

@@ -51,12 +51,14 @@ def joined_mesh(tensor: DeviceMesh, data: DeviceMesh | None) -> DeviceMesh:
 class Layout:
     """FSDP deals rows along the mesh's last dimension. Without a mesh, the model is whole on this one rank.
 
-    `splits` has the dimension along which the tensor axis splits a parameter, by its name.
+    `splits` has the dimension along which the tensor axis splits a parameter, by its name. Each rank holds
+    all of those that are `replicated`.
     """
 
     ranks: Ranks
     mesh: DeviceMesh | None = None
     splits: Mapping[str, int] = field(default_factory=dict)
+    replicated: frozenset[str] = frozenset()
 
     @classmethod
     def on(cls, mesh: DeviceMesh | None) -> "Layout":
@@ -102,7 +104,8 @@ class Layout:
 
     def has_placed(self, tensor: DTensor) -> bool:
         is_on_mesh = tensor.device_mesh == self.mesh
-        return is_on_mesh and tensor.placements == self.placements(tensor.shape, self.split_of(tensor))
+        usual = self.placements(tensor.shape, self.split_of(tensor))
+        return is_on_mesh and tensor.placements in (usual, self.placements(torch.Size(), None))
 
     def placements(self, shape: torch.Size, split: int | None) -> tuple[Placement, ...]:
         """FSDP replicates a parameter when some rank would get no row: `clip_grad_norm_` fails on an empty shard."""
@@ -130,7 +133,7 @@ class Layout:
         return tuple(box)
 
     def placements_of(self, name: str, parameter: torch.Tensor) -> Placements:
-        return self.placements(parameter.shape, self.splits.get(name))
+        return self.placements(torch.Size() if name in self.replicated else parameter.shape, self.splits.get(name))
 
 
 def _has_tensor_axis(mesh: DeviceMesh) -> bool:

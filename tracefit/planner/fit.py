@@ -90,6 +90,7 @@ class Fitter:
             self._cheap = cheap_values(self._plain[0], self._plain[1], self._blocks, self._fuser, pinned)
         self._fixed |= dict.fromkeys(self._cheap, True)
         self._fused: dict[str, bool] | None = None
+        self.unsaved_bytes = functools.lru_cache(_MOST_CALLS)(self._unsaved_bytes)
 
     def highest_level(self, call: CallSizes) -> int | NoPlan:
         if call not in self._chosen:
@@ -125,6 +126,10 @@ class Fitter:
             reason = _OTHER_OUTPUTS if call.sync is planned else _OTHER_SYNC
             raise TracefitError(f'{reason}, or try Fit("{enough_for(largest.own_need)}").')
         return timeline
+
+    def _unsaved_bytes(self, call: CallSizes) -> int:
+        """What the same call would need under `no_grad`, beside what is there before it."""
+        return Timeline(self._hold(lower(self._joint, self._plan_for(call, _NONE, 0))), call, 0).unsaved_bytes
 
     def need_of(self, lowered: Lowered, call: CallSizes, present: int, sync: Sync) -> int:
         """Checks a backward pass other than the planned one."""

@@ -73,6 +73,8 @@ class Timeline:
 
         for time, op in enumerate(self.forward_ops):
             self._run(op, time)
+        # What a call under no_grad would add at its peak, since it saves nothing.
+        self.unsaved_bytes = 0 if backward else max(self._over_time(self.storages, 0))
         outputs, saved = results_of(forward)
         self._outputs = outputs
         self._use(proxies_in((outputs, saved)), count if backward else count - 1)

@@ -24,6 +24,7 @@ from tracefit.materialize.export import save_pretrained
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
 from tracefit.mesh.ranks import Claim
+from tracefit.planner.call import CallSizes
 from tracefit.planner.optimizer import MakeOptimizer
 from tracefit.planner.refusal import NoPlan
 from tracefit.planner.simulate import Timeline
@@ -120,13 +121,13 @@ class Runner:
             self.axis.share_generators(forward.draws)
             pending = None
             if run.fitted is not None:
-                self._check_sharing(run.fitted.need, len(self.sharing.pending))
+                self._check_sharing(run.fitted.need, len(self.sharing.pending), not step.is_differentiable)
                 pending = self.sharing.add(run.fitted.saved_bytes) if step.is_differentiable else None
             return step(state, forward.function, functools.partial(self._backward, run, pending))
 
-    def _check_sharing(self, need: int, calls: int) -> None:
+    def _check_sharing(self, need: int, calls: int, is_inference: bool = False) -> None:
         assert self.compiler.budget is not None
-        self.sharing.check(need + self.sharing.bytes(), self.compiler.budget, calls)
+        self.sharing.check(need + self.sharing.bytes(), self.compiler.budget, calls, is_inference)
 
     def _prepare(
         self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any], waiting: contextlib.ExitStack
@@ -155,10 +156,7 @@ class Runner:
             call = entry.counter.count(
                 state.tensors, step.symbols(state), self._sync(step.tensors(state)), self.sharing.bytes()
             )
-            if step.is_differentiable and self.sharing.expects_more():  # No room is left, so it gets the smallest plan.
-                call = dataclasses.replace(
-                    call, resident=dataclasses.replace(call.resident, shared=self.compiler.budget or 0)
-                )
+            call = self._with_room(call, entry)
             tensors = [*step.arguments(state), *((path, state.tensors[at]) for path, at in entry.unregistered)]
             batch = [*self.axis.describe(tensors, (args, kwargs)), *entry.constants]
             if entry.fitter is None:
@@ -173,6 +171,18 @@ class Runner:
             run = entry.run(call, agreed)
             vote.claim = run.program.forward.claim
         return state, run
+
+    def _with_room(self, call: CallSizes, entry: Entry) -> CallSizes:
+        """For the call that is expected before this one's backward pass."""
+        sharing, budget = self.sharing, self.compiler.budget
+        if entry.fitter is None or not entry.step.is_differentiable:
+            return call
+        room = budget if sharing.expects_more() else sharing.expects_inference and entry.fitter.unsaved_bytes(call)
+        if not room:
+            return call
+        return dataclasses.replace(
+            call, resident=dataclasses.replace(call.resident, shared=call.resident.shared + room)
+        )
 
     def _sync(self, tensors: Sequence[torch.Tensor | None]) -> Sync:
         if not self._syncs and self.layout.data_dims and self.layout.data_group.size() > 1:

@@ -19,13 +19,14 @@ class Pending:
 class Sharing:
     """A plan leaves room for these if it can. Otherwise it is the smallest, and there is a warning.
 
-    No call knows that another will follow it. So after a warning, such calls take their smallest plan.
+    No call knows that another will follow it, unless a trainer says so. After a warning, such calls leave room for one
+    under `no_grad`, or else take their smallest plan.
     """
 
     def __init__(self) -> None:
         self.pending: weakref.WeakSet[Pending] = weakref.WeakSet()
         self.residents: dict[str, Callable[[], int]] = {}  # By what a message calls them.
-        self._followed, self._has_given_up = 0, False
+        self.expects_inference, self._followed, self._has_given_up = False, 0, False
 
     def bytes(self) -> int:
         return sum(each.saved_bytes for each in self.pending) + sum(count() for count in self.residents.values())
@@ -39,13 +40,15 @@ class Sharing:
         self.pending.add(pending := Pending(saved_bytes))
         return pending
 
-    def check(self, need: int, budget: int, calls: int) -> None:
+    def check(self, need: int, budget: int, calls: int, is_inference: bool = False) -> None:
         """`need` includes what is shared. So many `calls` have been followed by another before their backward pass."""
         if need <= budget:
             return
         parts = [f"{name} {format_bytes(size)}" for name, count in self.residents.items() if (size := count())]
         parts += ["a second forward pass before the first one's backward pass"] * bool(calls)
-        if is_new := calls > self._followed:
+        if is_new := bool(calls) and is_inference and not self.expects_inference:
+            self.expects_inference, advice = True, "From now on the first leaves room for it."
+        elif is_new := calls > self._followed:
             self._followed = calls
             advice = "From now on the first saves as little as it can. If it needs no gradient, use torch.no_grad()."
         else:

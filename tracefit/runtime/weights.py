@@ -16,6 +16,7 @@ from tracefit.compat import dtensor, quantized
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.coding import Coding, Weight
 from tracefit.executors.collectives import Group, Link
+from tracefit.materialize.slots import transposed_parameters
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.tiers import Tiers
 from tracefit.transforms.memory.recompute import rematerialized_in
@@ -45,7 +46,13 @@ class WeightPolicy:
             self.placed = plan_for(parallel, model, layout.tensor_group.size() if layout.mesh else 1, survey_on)
         splits = {name: each.dim for name, each in self.placed.items() if each.dim is not None}
         self._request = request = first_of(requests, FSDP) or FSDP()
-        self.layout, self.tiers = dataclasses.replace(layout, splits=splits), tiers
+        tied = frozenset(name for pair in transposed_parameters(model).items() for name in pair)
+        if moved := sorted(tied & {*splits, *tiers.of_parameter}):
+            raise TracefitError(
+                f"{listing(moved, 2)} share their memory with another parameter, so they cannot be split or offloaded. "
+                "Use FSDP() alone, or build the model without that tie."
+            )
+        self.layout, self.tiers = dataclasses.replace(layout, splits=splits, replicated=tied), tiers
         self.links: dict[str, Link] = {}
         self._groups = self._linked()
         self._codings: dict[Weight, Coding] = {}
