@@ -8,16 +8,20 @@ BIN = $(VENV)/bin
 RANKS ?= $(shell $(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 BUDGET ?= $(if $(filter 1,$(RANKS)),3GiB,1.25GiB)
 
-.PHONY: demo test test-oldest test-newest test-sweep test-gpu lint bench bench-gpu
+.PHONY: demo demo-sft test test-oldest test-newest test-sweep test-gpu lint bench bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py --budget $(BUDGET) $(ARGS)
 
+demo-sft: $(VENV)/installed
+	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/sft.py $(ARGS)
+
 test: $(VENV)/installed
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
-# The long tests, such as every architecture through Inductor on the CPU.
+# The long tests, such as every architecture through Inductor on the CPU. Only they need torchao, which slows every start.
 test-sweep: $(VENV)/installed
+	$(BIN)/pip install --quiet 'torchao>=0.18'
 	$(BIN)/pytest -n 2 --dist worksteal -m sweep $(ARGS)
 
 test-gpu: $(VENV)/installed

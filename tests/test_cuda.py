@@ -21,6 +21,7 @@ from tests.parity import (
     suggested_budget,
 )
 from tests.ranks import on_ranks
+from tests.transforms.test_log_probabilities import Policy
 from tracefit import (
     FSDP,
     ChunkedLoss,
@@ -170,3 +171,19 @@ def test_tensor_parallel_training_and_generate(name):
     assert_trains_alike(eager, jitted, [on_gpu(batch(name, seed, length=10 + seed)) for seed in range(2)])
     ids = batch(name)["input_ids"].cuda()
     assert torch.equal(*(model.eval().generate(ids, max_new_tokens=5) for model in (eager, jitted)))
+
+
+def test_fused_log_probabilities_match_eager():
+    eager, jitted = pair(Policy(build("llama", vocab_size=4000).cuda()), ChunkedLoss(), Fit("1GiB"))
+    assert_same_step(eager, jitted, backward_on(on_gpu(batch("llama", length=48, size=8))), atol=1e-5)
+    assert "fused." in str(explain(jitted))
+
+
+def test_the_trainer_moves_a_model_to_the_gpu_and_it_is_fused_there(tmp_path):
+    from tests.integrations.runs import assert_runs_alike, causal  # Only this test needs `datasets`.
+    from tests.integrations.test_trainer import trainer_for
+
+    _, ours = assert_runs_alike(
+        causal(), functools.partial(trainer_for, tmp_path, use_cpu=False), ChunkedLoss(), Fit("1GiB")
+    )
+    assert is_fused(ours.model)

@@ -4,6 +4,7 @@ import re
 import shlex
 from pathlib import Path
 
+import datasets
 import peft
 import pytest
 import thunder
@@ -13,6 +14,7 @@ import transformers
 from torch.distributed.device_mesh import init_device_mesh
 
 import tracefit
+from tests.integrations.runs import texts, tokenizer
 from tests.models import batch, build, mlp
 from tests.parity import backward_on, jit, rows
 from tests.ranks import on_ranks
@@ -31,6 +33,7 @@ def blocks(language):
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     build("llama", vocab_size=1000).save_pretrained(path := tmp_path_factory.mktemp("model"))
+    tokenizer().save_pretrained(path)
     return str(path)
 
 
@@ -41,6 +44,7 @@ def run(code, folder):
     scope |= {each.__name__: each for each in (peft, thunder, torch, tracefit, init_device_mesh)}
     scope |= {"AutoModelForCausalLM": transformers.AutoModelForCausalLM, "MyModel": mlp, "config": model.config}
     scope |= {"name": folder, "base_name": folder, "ids": inputs["input_ids"], "batches": [inputs] * 2}
+    scope["data"] = datasets.Dataset.from_dict({"text": texts(4)})
     if "thunder.jit(" not in code and "tracefit.plan(" not in code:
         backward_on(inputs)(model := jit(model, tracefit.FSDP()))
     scope |= {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}

@@ -1,3 +1,4 @@
+import json
 import os
 import re
 import runpy
@@ -97,3 +98,26 @@ def test_text_in_another_encoding_is_refused(example, tmp_path, encoding):
     (tmp_path / "text.txt").write_text("Crème", encoding)
     with pytest.raises(SystemExit, match="Save it as UTF-8"):
         example["read_text"](tmp_path / "text.txt")
+
+
+@pytest.mark.download
+@pytest.mark.sweep
+@pytest.mark.timeout(900)
+def test_sft_gives_eagers_losses_on_two_ranks(tmp_path):
+    script, name = ROOT / "examples" / "sft.py", "HuggingFaceTB/SmolLM2-135M-Instruct"
+    eager = re.sub(
+        r"model = thunder.jit.*",
+        f"model = AutoModelForCausalLM.from_pretrained({name!r}, dtype=torch.float32)",
+        script.read_text(),
+    )
+    (tmp_path / "eager.py").write_text(eager.replace(" and thunder.cache_misses(model)", " and False"))
+    torchrun, losses = (
+        ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"],
+        [],
+    )
+    for each, folder in (script, tmp_path / "ours"), (tmp_path / "eager.py", tmp_path / "eager"):
+        losses_of(*torchrun, each, "--steps", 3, "--output", folder, says="train_loss")
+        history = json.loads((folder / "checkpoint-3" / "trainer_state.json").read_text())["log_history"]
+        losses.append([entry["loss"] for entry in history])
+    assert losses[0] == pytest.approx(losses[1], abs=1e-3) and len(losses[0]) == 3
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "ours").config.num_hidden_layers == 30

@@ -48,8 +48,8 @@ def texts(count=15, seed=0):
 
 def assert_same_weights(jitted, eager, start=None):
     expected = eager.state_dict()
-    assert_same(full_state_dict(jitted), expected, atol=2e-5, rtol=1e-4)
-    assert start is None or any((start[name] - expected[name]).abs().max() > 1e-3 for name in start)
+    assert_same(full_state_dict(jitted), expected, atol=2e-5, rtol=1e-4, check_device=False)
+    assert start is None or any((start[name] - expected[name].cpu()).abs().max() > 1e-3 for name in start)
 
 
 def logged(trainer):

@@ -1,12 +1,13 @@
 import copy
 import functools
+import importlib
+import json
 
-import bitsandbytes as bnb
 import peft
 import pytest
 import torch
 import torch.distributed as dist
-import torchao.optim
+from torch.utils._pytree import tree_leaves
 from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 from benchmarks.meter import allocator_peak
@@ -15,7 +16,9 @@ from tests.integrations.test_trainer import trainer_for
 from tests.models import batch
 from tests.parity import assert_same, gradients, held_share, jit, on_every_rank, suggested_budget
 from tests.ranks import on_ranks
-from tracefit import FSDP, ChunkedLoss, Fit, TracefitError, export, full_state_dict, load, save
+from tracefit import FSDP, ChunkedLoss, Fit, TracefitError, explain, export, full_state_dict, load, save
+from tracefit.compat.quantized import flattened
+from tracefit.report.cli import main
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 256}
 
@@ -66,17 +69,18 @@ def test_fit_counts_the_weights_that_are_unpacked(tmp_path):
     jitted(**batch("llama")).loss.backward()
     jitted.zero_grad()
     held = sum(each.nbytes for each in model.state_dict().values())
-    assert 0.5 * budget < held + allocator_peak(lambda: jitted(**batch("llama")).loss.backward()) <= budget
+    assert 0.8 * budget < held + allocator_peak(lambda: jitted(**batch("llama")).loss.backward()) <= budget
 
 
-OPTIMIZERS = {"bitsandbytes": bnb.optim.AdamW8bit, "torchao": torchao.optim.AdamW8bit}
+def adamw_of(library):
+    return importlib.import_module(f"{library}.optim").AdamW8bit
 
 
 @pytest.mark.parametrize("name", ["bitsandbytes", pytest.param("torchao", marks=pytest.mark.sweep)])
 @on_ranks(2, timeout=280)
 def test_an_8_bit_optimizer_on_shards(name, tmp_path):
     """With the same gradients, since quantizing is not continuous."""
-    make, eager = functools.partial(OPTIMIZERS[name], lr=0.01), torch.nn.Linear(64, 128 if name == "torchao" else 64)
+    make, eager = functools.partial(adamw_of(name), lr=0.01), torch.nn.Linear(64, 128 if name == "torchao" else 64)
     dist.broadcast(eager.weight.data, 0), dist.broadcast(eager.bias.data, 0)
     models = [eager, *(jit(copy.deepcopy(eager), FSDP()) for _ in range(2))]
     optimizers = [make(each.parameters()) for each in models]
@@ -107,3 +111,26 @@ def test_the_trainer_with_both(tmp_path):
     make(resumed := jit(resumed, FSDP(), ChunkedLoss()), "again").train(str(tmp_path / "run/checkpoint-2"))
     assert_same_weights(ours, eager)
     assert_same_weights(resumed, eager)
+
+
+@pytest.mark.parametrize("optimizer", ["adamw-8bit", pytest.param("adamw-8bit-torchao", marks=pytest.mark.sweep)])
+def test_the_dry_run_agrees_with_a_real_one(optimizer, tmp_path, capsys):
+    sizes = {"hidden_size": 256, "intermediate_size": 1024, "vocab_size": 256, "use_cache": False}
+    model, make = (
+        in_4_bits(tmp_path, sizes, bnb_4bit_use_double_quant=True),
+        adamw_of("torchao" if "ao" in optimizer else "bitsandbytes"),
+    )
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
+    jitted, ids = jit(model, ChunkedLoss(), Fit("50MiB", optimizer=make)), batch("llama", length=64)["input_ids"]
+    jitted(input_ids=ids, labels=ids).loss.backward()
+    (stepper := make([each for each in jitted.parameters() if each.requires_grad])).step()
+    options = f"--qlora 16 --optimizer {optimizer} --batch 2 --seq 64 --budget 50MiB --device cpu --json"
+    assert main(["plan", str(tmp_path / "base"), *options.split()]) == 0
+    planned = json.loads(capsys.readouterr().out)
+    assert planned["peak_bytes"] == pytest.approx(explain(jitted).peak_bytes, rel=0.01)
+    state = {
+        x.data_ptr(): x.nbytes
+        for x in tree_leaves([[*map(flattened, x.values())] for x in stepper.state.values()])
+        if torch.is_tensor(x)
+    }
+    assert jitted._forward_fn.last.call.resident.optimizer_state == pytest.approx(sum(state.values()), rel=0.15)

@@ -155,3 +155,31 @@ def restored(optimizer: Any, parameter: torch.Tensor, key: str, value: Any) -> A
     ):
         target.copy_(source)
     return result
+
+
+def pack_blanks(model: Any) -> None:
+    """Gives a meta model the layers that transformers loads as NF4 with double quantization, for a dry run."""
+    import bitsandbytes
+    from bitsandbytes.functional import QuantState
+
+    def blank(count: int, dtype: torch.dtype) -> torch.Tensor:
+        return torch.empty(count, dtype=dtype, device="meta")
+
+    head = model.get_output_embeddings()
+    for name, old in [(name, x) for name, x in model.named_modules() if type(x) is nn.Linear and x is not head]:
+        dtype, blocks = old.weight.dtype, -(-old.weight.numel() // 64)
+        inner = QuantState(
+            blank(-(-blocks // 256), torch.float32), None, blank(256, torch.float32), 256, None, torch.float32
+        )
+        offset, code = torch.zeros((), device="cpu"), blank(16, torch.float32)
+        state = QuantState(blank(blocks, torch.uint8), old.weight.shape, code, 64, "nf4", dtype, offset, inner)
+        new = bitsandbytes.nn.Linear4bit(
+            old.in_features, old.out_features, False, dtype, quant_type="nf4", device="meta"
+        )
+        packed = blank(-(-old.weight.numel() // 2), torch.uint8)[:, None]
+        new.weight, new.bias = (
+            bitsandbytes.nn.Params4bit(packed, False, state, 64, True, "nf4", bnb_quantized=True),
+            old.bias,
+        )
+        model.set_submodule(name, new)
+    model.is_loaded_in_4bit = True

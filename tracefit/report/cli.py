@@ -11,6 +11,7 @@ from typing import NoReturn
 
 import torch
 
+from tracefit.compat import quantized
 from tracefit.compat.collector import rare_collections
 from tracefit.errors import InternalError, TracefitError, printable
 from tracefit.executors.rules.device import NAMED
@@ -18,7 +19,7 @@ from tracefit.planner.refusal import NoPlan
 from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, ranks_for
 from tracefit.report.devices import device_for, typed_bytes, usable_bytes
 from tracefit.report.explain import Report, checked_path
-from tracefit.report.job import OPTIMIZERS, Job, meta_model
+from tracefit.report.job import OPTIMIZERS, Job, check_installed, meta_model
 from tracefit.transforms.budget import enough_for
 
 NOTHING_FITS, BAD_INPUT, INTERNAL_FAULT = 1, 2, 3
@@ -70,6 +71,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--param-dtype", choices=_DTYPES, type=str.lower, help="to compute in, as FSDP's param_dtype")
     add("--optimizer", choices=OPTIMIZERS, type=str.lower, default="none", help="whose memory counts (default: none)")
     add("--lora", nargs="?", const=8, type=_count(), metavar="R", help="train only adapters of this rank (8)")
+    add("--qlora", nargs="?", const=8, type=_count(), metavar="R", help="the same, on bitsandbytes' 4-bit weights")
     add("--offload", nargs="?", const="cpu", metavar="FOLDER", help="let saved tensors go to host memory, or a folder")
     add("--offload-parameters", action="store_true", help="keep the weights there too")
     add("--chunked-loss", action=argparse.BooleanOptionalAction, help="never hold the logits (default: with a budget)")
@@ -103,9 +105,16 @@ def _job(options: argparse.Namespace) -> Job:
     offload = options.offload or ("cpu" if options.offload_parameters else None)
     if offload == "cpu" and device.type == "cpu":
         raise TracefitError("On a CPU, offloading needs a folder. Pass --offload FOLDER, or name a GPU with --device.")
+    if options.qlora is not None:
+        if options.lora is not None or across > 1:
+            raise TracefitError("--qlora goes with neither --lora nor --tensor-parallel. Leave one out.")
+        check_installed("bitsandbytes", "--qlora")
+        options.lora = options.qlora
+    if "8bit" in options.optimizer:
+        check_installed(OPTIMIZERS[options.optimizer][1].partition(".")[0], f"--optimizer {options.optimizer}")
     return Job(
         options.model,
-        *meta_model(options.model, _DTYPES.get(options.dtype), options.lora, options.seq),
+        *meta_model(options.model, _DTYPES.get(options.dtype), options.lora, options.seq, options.qlora is not None),
         device,
         options.ranks or across,
         across,
@@ -139,7 +148,7 @@ def _refusal(job: Job, failure: NoPlan) -> tuple[list[str], dict[str, object]]:
 
 
 def _describe(job: Job) -> str:
-    count = sum(each.numel() for each in job.model.parameters())
+    count = sum(x.numel() * (1 + quantized.is_packed(x)) for x in job.model.parameters())
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
     return (
         f"{printable(job.name)}: {size} parameters in {_name(job.dtype)}, on {job.ranks} "
@@ -163,15 +172,21 @@ def _notes(job: Job, options: argparse.Namespace) -> Iterator[str]:
             "The adapters are float32, as peft makes them, which is slower and takes more memory. To compute them in "
             f"{_name(job.dtype)}, pass --param-dtype {_name(job.dtype)}."
         )
+    if options.qlora is not None and job.ranks > 1:
+        yield "Each rank loads all the 4-bit weights before thunder.jit shards them, and keeps all their scales."
     if None in (options.ranks, options.batch):
         yield "The search leaves no room for a padded batch's mask, or for gradients that accumulate."
     if options.device is None and job.device.type == "cpu":
         yield "This is a plan for CPUs. For GPUs, pass --device."
 
 
-def _heading(job: Job, lora_rank: int | None) -> str:
+def _heading(job: Job, lora_rank: int | None, in_4_bits: bool) -> str:
     adapters = f', after get_peft_model with LoraConfig(r={lora_rank}, target_modules="all-linear")' * bool(lora_rank)
-    return f"For thunder.jit, on a model built with dtype={job.dtype}{adapters}:"
+    packing = (
+        ' and BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, '
+        f"bnb_4bit_compute_dtype={job.dtype})"
+    )
+    return f"For thunder.jit, on a model built with dtype={job.dtype}{packing * in_4_bits}{adapters}:"
 
 
 def _name(dtype: torch.dtype) -> str:
@@ -184,7 +199,7 @@ def _plan(options: argparse.Namespace) -> int:
     result = job.run()
     notes = [*_notes(job, options)]
     if isinstance(result, Report):
-        lines = [repr(result), "", *notes, _heading(job, options.lora), *job.code()]
+        lines = [repr(result), "", *notes, _heading(job, options.lora, options.qlora is not None), *job.code()]
         result._add_notes(notes)
         data = result._data(with_steps=False) | {"transforms": job.code()[-1], "code": "\n".join(job.code())}
         if options.save is not None:

@@ -13,6 +13,7 @@ from torch import nn
 
 from tracefit.capture.joint import capture
 from tracefit.capture.joint_passes import is_joint_pass
+from tracefit.compat import quantized
 from tracefit.compat.collector import rare_collections
 from tracefit.compat.dtensor import SimulatedMesh
 from tracefit.errors import TracefitError, printable
@@ -84,7 +85,7 @@ def dry_run(
     args, kwargs = ((), dict(inputs)) if isinstance(inputs, Mapping) else (tuple(inputs), {})
     target, name, kernels = torch.device(device.type), type(model).__name__, GpuKernels()
     with compiling(name, is_first=True), rare_collections(), torch.enable_grad():
-        model = _without_weights(model)
+        quantized.keep_packing(model := _without_weights(model))
         axes, named = _axes(transforms, ranks, tensor_ranks), executors or ()
         extensions = Extensions(
             None, *fusion_for(transforms, [torch_compile_ex] * ("torchcompile" in named), "torch" in named, target)
@@ -173,6 +174,8 @@ def _without_weights(model: nn.Module) -> nn.Module:
     """A copy. Buffers are shared, as a capture may read their values and never writes to them."""
     memo: dict[int, Any] = {id(each): each for each in model.buffers()}
     memo |= {id(x): nn.Parameter(torch.empty_like(x, device="meta"), x.requires_grad) for x in model.parameters()}
+    for each in filter(quantized.is_packed, model.parameters()):
+        memo[id(each)].quant_state = memo[id(each.quant_state)] = each.quant_state  # type: ignore[attr-defined]
     try:
         return copy.deepcopy(model, memo)
     except Exception as error:  # The model's own `__deepcopy__` may raise anything.
@@ -194,5 +197,7 @@ def _laid_out(
     policy = WeightPolicy(model, transforms, layout, SimulatedTiers(model, transforms, device), CPU)
     for slot in slots_of(model) if axes else ():
         if slot.is_parameter:
-            slot.replace(slot.as_parameter(cut(slot.tensor.detach(), slot.box(policy.layout)), policy.layout))
+            shard = slot.as_parameter(cut(slot.tensor.detach(), slot.box(policy.layout)), policy.layout)
+            vars(shard).update(vars(slot.tensor))
+            slot.replace(shard)
     return policy

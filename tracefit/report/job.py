@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib.util
 import json
 import os
 from collections.abc import Iterator
@@ -11,12 +12,19 @@ from typing import Any
 import torch
 from torch import nn
 
+from tracefit.compat import quantized
 from tracefit.errors import TracefitError, listing, printable
 from tracefit.executors.rules.device import Device
 from tracefit.planner.refusal import NoPlan
 from tracefit.report.dry_run import dry_run
 from tracefit.report.explain import Report
 from tracefit.transforms import requests
+
+
+def _from_library(module: str, name: str) -> tuple[Any, str]:
+    """An optimizer whose library is imported only if it is chosen."""
+    return lambda parameters: getattr(importlib.import_module(module), name)(parameters), f"{module}.{name}"
+
 
 # As they are written in Python.
 OPTIMIZERS: dict[str, tuple[Any, str]] = {
@@ -25,13 +33,17 @@ OPTIMIZERS: dict[str, tuple[Any, str]] = {
         functools.partial(torch.optim.AdamW, fused=True),
         "functools.partial(torch.optim.AdamW, fused=True)",
     ),
+    "adamw-8bit": _from_library("bitsandbytes.optim", "AdamW8bit"),
+    "adamw-8bit-torchao": _from_library("torchao.optim", "AdamW8bit"),
     "sgd": (torch.optim.SGD, "torch.optim.SGD"),
     "none": (None, "None"),
 }
 _NO_CACHE = "This plan is without a cache of keys and values. Pass use_cache=False, or the model returns one."
 
 
-def meta_model(name: str, dtype: torch.dtype | None, lora_rank: int | None, length: int) -> tuple[nn.Module, list[str]]:
+def meta_model(
+    name: str, dtype: torch.dtype | None, lora_rank: int | None, length: int, in_4_bits: bool = False
+) -> tuple[nn.Module, list[str]]:
     """Reads only its config. `dtype` is by default the config's. The notes say where the two differ."""
     try:
         import transformers
@@ -48,9 +60,9 @@ def meta_model(name: str, dtype: torch.dtype | None, lora_rank: int | None, leng
         what = "has a config that cannot be read" if os.path.exists(path) else "is no folder, nor a model on the Hub"
         raise TracefitError(f"{name!r} {what}: {_first_line(error)}") from error
 
-    if dtype is None and _is_quantized(config):
+    if dtype is None and _is_quantized(config) and not in_4_bits:
         raise TracefitError(
-            f"{name!r} is quantized, and tracefit trains only plain weights. To plan for those, pass --dtype."
+            f"{name!r} is quantized. Pass --dtype to plan for plain weights, or --qlora for bitsandbytes' 4-bit ones."
         )
     # An encoder also has a causal class, and an encoder-decoder has one that is only its decoder.
     makers = [transformers.AutoModelForMaskedLM, transformers.AutoModelForCausalLM]
@@ -71,7 +83,13 @@ def meta_model(name: str, dtype: torch.dtype | None, lora_rank: int | None, leng
     try:
         with torch.device("meta"):
             model = maker.from_config(config, dtype=dtype or config.dtype or torch.float32)
-            notes = [*_differences(config, model), *_check_length(model, length), *[_NO_CACHE] * bool(cached)]
+            notes = [
+                *_differences(config, model, in_4_bits),
+                *_check_length(model, length),
+                *[_NO_CACHE] * bool(cached),
+            ]
+            if in_4_bits:
+                quantized.pack_blanks(model)
             return (_with_adapters(model, lora_rank) if lora_rank else model).train(), notes
     except TracefitError:
         raise
@@ -79,16 +97,21 @@ def meta_model(name: str, dtype: torch.dtype | None, lora_rank: int | None, leng
         raise TracefitError(f"No model can be built from the config of {name!r}: {_first_line(error)}") from error
 
 
+def check_installed(library: str, option: str) -> None:
+    if importlib.util.find_spec(library) is None:
+        raise TracefitError(f"{option} needs {library}: pip install {library}")
+
+
 def _is_quantized(config: Any) -> bool:
     return any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
 
 
-def _differences(config: Any, model: nn.Module) -> Iterator[str]:
+def _differences(config: Any, model: nn.Module, in_4_bits: bool) -> Iterator[str]:
     if config.architectures and (built := type(model).__name__) not in config.architectures:
         yield f"This plan is for a {built}, and the config names {printable(listing(config.architectures))}."
     if config.get_text_config() is not config:
         yield "The step has only text. Images or sound need more memory; tracefit.plan takes any inputs."
-    if _is_quantized(config):
+    if _is_quantized(config) and not in_4_bits:
         yield "This plan is for plain weights. Materialize needs a checkpoint that is not quantized."
 
 
@@ -159,7 +182,7 @@ class Job:
         chosen: list[tuple[Any, str, tuple[Any, ...], dict[str, Any]]] = [
             (self.ranks > self.tensor_ranks or self.param_dtype, "FSDP", (), {"param_dtype": self.param_dtype}),
             (self.tensor_ranks > 1, "TensorParallel", (), {}),
-            (True, "Materialize", (self.name,), {}),
+            (not any(map(quantized.is_packed, self.model.parameters())), "Materialize", (self.name,), {}),
             (self.chunks_loss, "ChunkedLoss", (), {}),
             (self.offloads_parameters or (self.offload and not self.budget), "Offload", (), offload),
             (self.budget, "Fit", (self.budget,), fit),

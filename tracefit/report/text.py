@@ -47,8 +47,8 @@ def summary(facts: Facts) -> Iterator[str]:
         fused = [each.ops for op in (*timeline.forward_ops, *timeline.backward_ops) if (each := tag_of(op, Region))]
         count = sum(computes(op) for ops in fused for op in ops)
         yield f"Given to {compiler.extensions.fuser}: {count} ops in {len(fused)} regions."
-    for op in filter(is_loss, (*timeline.forward_ops, *timeline.backward_ops)):
-        yield _describe_loss(op, timeline.sizes)
+    losses = filter(is_loss, (*timeline.forward_ops, *timeline.backward_ops))
+    yield from dict.fromkeys(_describe_loss(op, timeline.sizes) for op in losses)
     yield from _describe_time(facts)
 
 

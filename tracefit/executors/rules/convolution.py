@@ -10,6 +10,7 @@ from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time, moved
 from tracefit.ir import Tensor
 
 _CUDNN_BYTES = 2**23
+_TABLE_BYTES = 5 * 2**10, 34 * 2**10  # Of oneDNN's backward pass, without and with a stride.
 
 
 def _time(op: BoundSymbol, sizes: Sizes, is_backward: bool) -> Time:
@@ -53,6 +54,8 @@ def _scratch(op: BoundSymbol, sizes: Sizes, is_backward: bool) -> int:
     if max(kernel) > 8:  # As in a patch embedding: each thread unfolds an image, and sums a gradient of its own.
         unfolded = sizes.bytes(result) // batch // sizes.shape(result)[1] * channels * math.prod(kernel)
         per_thread = (3 + torch.get_num_threads()) * w + torch.get_num_threads() * unfolded - min(w, y)
+    if block == 16:  # Some of these CPUs have tables for each thread, whatever the sizes.
+        per_thread += torch.get_num_threads() * _TABLE_BYTES[is_strided]
     for_image = max(y + w + x_more, x + is_strided * sizes.bytes(image)) - wants_weight * w
     return max(wants_image * for_image, wants_weight * max(x_copy + y, w * (2 - weight.is_contiguous()))) + per_thread
 

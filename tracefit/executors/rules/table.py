@@ -5,7 +5,7 @@ from torch._ops import OpOverload
 
 from tracefit.compat.functional import IN_PLACE_DRAWS
 from tracefit.compat.transformers import PRODUCT_FORMULAS
-from tracefit.executors.rules import convolution, dimensions, elementwise, indexing, products, reductions
+from tracefit.executors.rules import convolution, dimensions, elementwise, indexing, products, quantized, reductions
 from tracefit.executors.rules.base import Rules, Trait, two_temporaries
 
 # A name stands for all overloads of an operator, apart from those that are named themselves, as `view.dtype` is.
@@ -15,6 +15,7 @@ _BY_NAME = {
     for names, rules in family.RULES.items()
     for name in names.split()
 } | {name: products.UNKNOWN.but(dimensions=dimensions.product(formula)) for name, formula in PRODUCT_FORMULAS.items()}
+_BY_NAME |= quantized.RULES
 
 
 def rules_for(overload: OpOverload) -> Rules:
