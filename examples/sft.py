@@ -6,14 +6,14 @@ torchrun --nproc-per-node 2 examples/sft.py --lora --output adapter --resume
 """
 
 import argparse
+import json
 import os
 import sys
 from pathlib import Path
 
 import thunder
 import torch
-from datasets import Dataset, load_dataset
-from datasets.exceptions import DatasetsError
+from datasets import Dataset
 from peft import LoraConfig
 from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.trainer_utils import get_last_checkpoint
@@ -22,6 +22,7 @@ from trl import SFTConfig, SFTTrainer
 import tracefit
 from tracefit import FSDP, ChunkedLoss, Fit, Materialize
 
+FORMS = 'All lines are like {"text": "..."}, or all like {"messages": [{"role": "user", "content": "..."}]}.'
 CARGO = {"apples": "first", "pears": "second", "crates": "third", "barrels": "fourth", "sheep": "last"}
 CHATS = [
     [
@@ -55,14 +56,33 @@ def parse_arguments():
     return arguments
 
 
+def is_text(value):
+    return isinstance(value, str) and bool(value.strip())
+
+
+def is_chat(value):
+    turns = value if isinstance(value, list) else []
+    return bool(turns) and all(isinstance(each, dict) and {"role", "content"} <= each.keys() for each in turns)
+
+
 def read_data(path):
     try:
-        data = load_dataset("json", data_files=str(path), split="train")
-    except (OSError, ValueError, DatasetsError) as error:
-        sys.exit(f"--data takes a UTF-8 file of JSON lines, and {path} is not one: {error.__cause__ or error}")
-    if not {"messages", "text", "completion"} & set(data.column_names):
-        sys.exit(f'Each line of {path} needs "messages", "text", or "prompt" and "completion".')
-    return data
+        lines = [(number, x) for number, x in enumerate(path.read_text("utf-8-sig").split("\n"), 1) if x.strip()]
+    except (OSError, UnicodeDecodeError) as error:
+        sys.exit(f"--data takes a UTF-8 file of JSON lines, and {path} cannot be read as one: {error}")
+    rows = []
+    for number, line in lines:
+        try:
+            row = json.loads(line)
+        except ValueError as error:
+            sys.exit(f"Line {number} of {path} is not JSON: {error.msg}. {FORMS}")
+        rows.append(row if isinstance(row, dict) else {})
+    for key, is_right in {"messages": is_chat, "text": is_text}.items():
+        if rows and key in rows[0]:
+            if wrong := [number for (number, _), row in zip(lines, rows, strict=True) if not is_right(row.get(key))]:
+                sys.exit(f'Line {wrong[0]} of {path} has no usable "{key}". {FORMS}')
+            return Dataset.from_dict({key: [row[key] for row in rows]})
+    sys.exit(f"{path} has nothing to train on. {FORMS}")
 
 
 def main():

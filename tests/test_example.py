@@ -121,3 +121,24 @@ def test_sft_gives_eagers_losses_on_two_ranks(tmp_path):
         losses.append([entry["loss"] for entry in history])
     assert losses[0] == pytest.approx(losses[1], abs=1e-3) and len(losses[0]) == 3
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "ours").config.num_hidden_layers == 30
+
+
+@pytest.mark.parametrize(
+    "content, message",
+    [
+        (b"", "nothing to train on"),
+        (b'{"text": "a"}\n{"text": null}', "Line 2 .* no usable"),
+        (b'{"messages": "[]"}', "Line 1 .* no usable"),
+        (b"a,b", "not JSON"),
+        ('{"text": "a"}'.encode("utf-16"), "UTF-8"),
+        (b'\xef\xbb\xbf{"text": "a", "id": 1}\r\n\r\n{"text": "b"}\r\n', None),
+    ],
+)
+def test_the_data_of_sft(content, message, tmp_path):
+    read = runpy.run_path(str(ROOT / "examples" / "sft.py"))["read_data"]
+    (path := tmp_path / "chat[1].jsonl").write_bytes(content)
+    if message is None:
+        assert read(path).to_dict() == {"text": ["a", "b"]}
+    else:
+        with pytest.raises(SystemExit, match=message):
+            read(path)

@@ -7,6 +7,7 @@ from types import MethodType
 import peft
 import pytest
 import thunder
+import torch
 import transformers
 from torch import nn
 
@@ -169,3 +170,26 @@ def test_merging_tied_adapters(tmp_path):
 @on_ranks(2)
 def test_merging_tied_adapters_on_shards(tmp_path):
     check_merging_tied_adapters(tmp_path, FSDP())
+
+
+def test_without_a_budget_a_submodule_that_is_refused_runs_eagerly_and_says_so():
+    model, x = Net(), rows(width=8)
+    jitted = jit(model)
+    with pytest.warns(UserWarning, match="runs eagerly"):
+        assert_same(torch.vmap(jitted.head)(x), copy.deepcopy(model).head(x))
+
+
+@on_ranks(2)
+def test_adapters_that_read_the_weights_are_added_to_shards(tmp_path):
+    for options in {"use_dora": True}, {"init_lora_weights": "pissa"}, {"trainable_token_indices": [3, 4]}:
+        models = pair(peft.get_peft_model(build("llama", **WITHOUT_DROPOUT), peft.LoraConfig(r=2)), FSDP())
+        for model in models:
+            torch.manual_seed(0)
+            model.add_adapter("late", peft.LoraConfig(r=2, target_modules=["up_proj"], **options))
+            model.set_adapter("late")
+        assert_same_step(*models, backward_on(batch("llama")), atol=1e-5)
+    eager, jitted = pair(peft.get_peft_model(build("llama"), peft.LoraConfig(init_lora_weights=False)), FSDP())
+    jitted.merge_and_unload().save_pretrained(tmp_path)
+    assert_same(
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), eager.merge_and_unload().state_dict()
+    )

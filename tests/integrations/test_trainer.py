@@ -245,3 +245,10 @@ def test_what_cannot_work_on_shards_is_refused_on_every_rank(tmp_path):
     with pytest.raises(TracefitError, match="Rprop does not work on shards"):
         trainer_for(tmp_path, jitted, options={"optimizer_cls_and_kwargs": (torch.optim.Rprop, {})}).train()
     assert thunder.cache_misses(jitted) == 0
+
+
+def test_the_original_in_its_place_is_announced(tmp_path):
+    jitted = jit(model := causal(), Fit(1))
+    with pytest.warns(UserWarning, match="original of a jitted model"):
+        trainer_for(tmp_path, model)
+    assert thunder.cache_misses(jitted) == 0

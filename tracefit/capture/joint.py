@@ -274,5 +274,6 @@ def _check_nothing_escaped(model: torch.nn.Module, mode: functional.Functionaliz
 def _check_no_iterators(model: torch.nn.Module, iterators: Iterable[tuple[str, Any]]) -> None:
     for path, each in iterators:
         if not hasattr(each, "write"):
-            reason = "It reads an iterator, and a trace would repeat one item. Pass the item as an argument."
+            reason = "It reads an iterator, or what holds one, as a trainer does. A trace would repeat one item. "
+            reason += "Pass the item, or the number that it needs, as an argument."
             raise _cannot_capture(model, path, reason)

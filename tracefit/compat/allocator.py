@@ -1,5 +1,6 @@
 """Turning on the expandable segments of CUDA's allocator in a running process, which torch has no public call for."""
 
+import functools
 import os
 import sys
 
@@ -20,3 +21,10 @@ def expand_segments() -> bool:
     # The call resets the options that it does not name.
     torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [given, "expandable_segments:True"])))
     return True
+
+
+@functools.cache
+def cpu_widens_products(dtype: torch.dtype) -> bool:
+    """With AVX-512 but no instructions for bfloat16, oneDNN makes all of a product in float32 first."""
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    return dtype is torch.bfloat16 and has_avx512 and not torch.cpu._is_avx512_bf16_supported()

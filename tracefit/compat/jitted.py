@@ -9,6 +9,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Callable, Iterator
+from enum import Enum, auto
 from types import MethodType
 from typing import Any, NoReturn
 
@@ -31,6 +32,25 @@ _HOOK_OPTIONS = (
 )
 
 
+class Role(Enum):
+    """What an attribute of transformers' or peft's models does, where it cannot stay as it is."""
+
+    DEVICE = auto()  # It is read off a weight, which may be offloaded.
+    GENERATES = auto()
+    SAVES = auto()
+    ADDS_PARAMETERS = auto()
+    UNWRAPS = auto()
+
+
+ROLES = {
+    "device": Role.DEVICE,
+    "generate": Role.GENERATES,
+    "save_pretrained": Role.SAVES,
+    **dict.fromkeys(("add_adapter", "load_adapter"), Role.ADDS_PARAMETERS),
+    **dict.fromkeys(("merge_and_unload", "unload"), Role.UNWRAPS),
+}
+
+
 class JittedModule(ThunderModule):
     """Attributes are the original's, and its methods run with this as `self`. Its own hooks run around the trace."""
 
@@ -50,7 +70,11 @@ class JittedModule(ThunderModule):
             return object.__getattribute__(self, name)
         if type(value) is MethodType and value.__self__ is model and _can_stand_in(model, value):
             value = MethodType(value.__func__, self)
-        return _forward_of(self, model.forward) if name == "forward" else state["_forward_fn"].attribute(name, value)
+        return (
+            _forward_of(self, model.forward)
+            if name == "forward"
+            else state["_forward_fn"].methods.instead_of(name, value)
+        )
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in own(self) or name.startswith("_lc_"):

@@ -64,15 +64,20 @@ def on_missing_executor(explain: Callable[[Any, list[Any]], None]) -> None:
     thunder.resolve_executors = resolve_executors
 
 
+def given_executors(data: Any) -> list[Any]:
+    """For another `thunder.jit`. Thunder has put one of its own before them."""
+    return list(data.executors_list[1:])
+
+
 def chosen_executors(data: Any) -> list[Any]:
     """Those that the user has asked for. Thunder's defaults stand for kernels that a capture gets from torch."""
-    usual, given = add_executor_lists(get_default_executors(), get_always_executors()), list(data.executors_list[1:])
+    usual, given = add_executor_lists(get_default_executors(), get_always_executors()), given_executors(data)
     return [] if given == list(usual) else [x for x in given if x not in usual or isinstance(x, FusionExecutor)]
 
 
 def names_only_torch(data: Any) -> bool:
     """Thunder adds its own executors to any list, so `executors=["torch"]` shows as the lack of its default ones."""
-    return set(data.executors_list[1:]) <= set(get_always_executors())
+    return set(given_executors(data)) <= set(get_always_executors())
 
 
 def unsupported_options(data: Any) -> list[str]:

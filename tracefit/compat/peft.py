@@ -13,8 +13,6 @@ from tracefit.compat import quantized
 from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError
 
-ADDING_ADAPTERS = ("add_adapter", "load_adapter")  # The methods, also in transformers, that make parameters.
-
 
 def _is(module: nn.Module, owner: str, name: str) -> bool:
     return owner in sys.modules and isinstance(module, getattr(sys.modules[owner], name))

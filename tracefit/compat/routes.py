@@ -5,6 +5,8 @@ the module's hooks.
 """
 
 import contextlib
+import threading
+import warnings
 import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -13,6 +15,7 @@ import torch
 from torch import nn
 
 from tracefit.compat import engine
+from tracefit.errors import InternalError, TracefitError
 
 ATTRIBUTE = "_compiled_call_impl"
 Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Of a submodule, or with None of the model.
@@ -22,12 +25,26 @@ class Routes:
     """While it `is_plain`, modules run their own code: in a capture, and inside a call of the original model.
 
     The modules do not keep it alive. If it `takes_root`, the original model's own call goes to a trace too.
+    Unless it `is_strict`, a submodule whose capture is refused runs eagerly, with a warning.
     """
 
-    def __init__(self, model: nn.Module, call: Call, takes_root: bool) -> None:
-        self.model, self.takes_root, self.is_plain = model, takes_root, False
+    def __init__(self, model: nn.Module, call: Call, takes_root: bool, is_strict: bool) -> None:
+        self.is_strict = is_strict
+        self.model, self.takes_root, self._thread = model, takes_root, threading.local()
         self.call: Callable[[], Call | None] = weakref.WeakMethod(call)
         self.open()
+
+    @property
+    def is_plain(self) -> bool:
+        return getattr(self._thread, "is_plain", False)
+
+    @contextlib.contextmanager
+    def plainly(self) -> Iterator[None]:
+        before, self._thread.is_plain = self.is_plain, True
+        try:
+            yield
+        finally:
+            self._thread.is_plain = before
 
     def open(self) -> None:
         """On the modules that the model has now."""
@@ -41,19 +58,22 @@ class Routes:
         """Thunder's interpreter would lose track of a module in its route."""
         close(self.model)
         try:
-            with self.changed(is_plain=True):
+            with self.plainly():
                 yield
         finally:
             self.open()
 
     @contextlib.contextmanager
-    def changed(self, **values: Any) -> Iterator[None]:
-        before = {name: getattr(self, name) for name in values}
-        vars(self).update(values)
+    def all_through(self, call: Call) -> Iterator[None]:
+        before, self.takes_root, self.call = (self.takes_root, self.call), True, lambda: call
         try:
             yield
         finally:
-            vars(self).update(before)
+            self.takes_root, self.call = before
+
+
+def are_open_on(module: nn.Module) -> bool:
+    return isinstance(route := vars(module).get(ATTRIBUTE), _Route) and route.routes() is not None
 
 
 def close(model: nn.Module) -> None:
@@ -66,7 +86,7 @@ def close(model: nn.Module) -> None:
 
 class _Route:
     def __init__(self, routes: Routes, module: nn.Module) -> None:
-        self._routes, self._module = weakref.ref(routes), weakref.ref(module)
+        self.routes, self._module = weakref.ref(routes), weakref.ref(module)
         self.compiled, self._was_plain = vars(module).get(ATTRIBUTE), True
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -76,7 +96,7 @@ class _Route:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module: Any = self._module()
         plain = self.compiled or module._call_impl
-        if torch.compiler.is_compiling() or (routes := self._routes()) is None or (call := routes.call()) is None:
+        if torch.compiler.is_compiling() or (routes := self.routes()) is None or (call := routes.call()) is None:
             return plain(*args, **kwargs)
         is_root = module is routes.model
         if engine.current_run() < 0:  # In a backward pass, a checkpoint must repeat what it did.
@@ -84,6 +104,14 @@ class _Route:
         if routes.is_plain:
             return plain(*args, **kwargs)
         if self._was_plain:
-            with routes.changed(is_plain=True):
+            with routes.plainly():
                 return plain(*args, **kwargs)
-        return call(None if is_root else module, args, kwargs)
+        try:
+            return call(None if is_root else module, args, kwargs)
+        except TracefitError as error:
+            if routes.is_strict or isinstance(error, InternalError):
+                raise
+            warnings.warn(f"This call of {type(module).__name__} runs eagerly. {error}", stacklevel=2)
+        self._was_plain = True
+        with routes.plainly():
+            return plain(*args, **kwargs)

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from tracefit.compat import accelerate, trl
+from tracefit.compat.functional import all_replaced
 from tracefit.compat.imports import after_import, around
 from tracefit.errors import TracefitError, listing
 
@@ -26,6 +27,7 @@ _CONTRADICTING = {
     "use_liger_kernel": "ChunkedLoss() and Fit fuse the same layers.",
     "activation_offloading": "Use tracefit's Offload(), or Fit(offload_to=...), instead.",
 }
+_CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
 _log = logging.getLogger("tracefit")
 
 
@@ -45,6 +47,8 @@ def _patch(cls: Any, training_of: Callable[[Any], Any]) -> None:
                     f"This version's Trainer lacks {listing(missing)}. Run `pip install 'tracefit[tested]'`."
                 )
             _check_settings(trainer, training)
+            if training.tensor_ranks > 1:  # The default for an iterable dataset would deal each rank its own rows.
+                trainer.args.accelerator_config.dispatch_batches = False
         return training
 
     def init(usual: Any, trainer: Any, model: Any = None, args: Any = None, *rest: Any, **kwargs: Any) -> None:
@@ -86,10 +90,10 @@ def _check_settings(trainer: Any, training: Any) -> None:
         config, advice = args.accelerator_config, "Tensor-parallel ranks must take the same batch."
         refused |= {name: advice for name in ("eval_use_gather_object", "num_generations") if getattr(args, name, None)}
         refused |= {"dispatch_batches": advice} if config.dispatch_batches else {}
-        config.dispatch_batches = False
     if "lomo" in args.optim:
         refused["optim"] = "LOMO steps inside eager's backward pass. Choose another optimizer."
-    for name, advice in refused.items():
+    if refused:
+        name, advice = next(iter(refused.items()))
         raise TracefitError(f"The trainer's setting `{name}` does not go with this jitted model. {advice}")
     if args.n_gpu > 1:
         raise TracefitError(
@@ -115,12 +119,17 @@ def _join(trainer: Any, training: Any) -> None:
 def _train(trainer: Any, training: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
     if hasattr(trainer, "ref_model"):  # It is None where the model without its adapters serves.
         training.expect_reference()
-    if training.has_budget:  # TRL turns it on by default, and the planner could not take it back.
-        for name in ("activation_checkpointing", "gradient_checkpointing"):
-            if vars(trainer.args).get(name):
-                setattr(trainer.args, name, False)
-                _log.info("Fit chooses what to recompute, in the place of the trainer's %s.", name)
-    return usual(*args, **kwargs)
+    if hasattr(trainer, "_forward_redirection"):
+        raise TracefitError(
+            f"{type(trainer).__name__} computes its loss from the head's weight, outside the model, where tracefit "
+            "cannot shard or plan it. Use a model that is not jitted."
+        )
+    # TRL turns it on by default, and the planner could not take it back.
+    names = [name for name in _CHECKPOINTING if training.has_budget and vars(trainer.args).get(name)]
+    if names:
+        _log.info("Fit chooses what to recompute, in the place of the trainer's %s.", names[0])
+    with all_replaced(*((trainer.args, name, False) for name in names)):
+        return usual(*args, **kwargs)
 
 
 def _move_model(trainer: Any, training: Any, usual: Any, model: Any, device: Any) -> None:

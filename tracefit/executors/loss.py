@@ -9,6 +9,7 @@ from typing import NamedTuple
 import torch
 from thunder.core.symbol import BoundSymbol
 
+from tracefit.compat.allocator import cpu_widens_products
 from tracefit.executors.cross_entropy import CrossEntropy, Recipe, Targets, slice_rows, summed_dtype
 from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time
 from tracefit.executors.rules.products import product_time
@@ -153,6 +154,8 @@ def shape_of(op: BoundSymbol, sizes: Sizes) -> Shape:
 def products_scratch(op: BoundSymbol, sizes: Sizes) -> int:
     (_, width, classes, step, _), dtype = shape_of(op, sizes), op.args[1].torch_dtype
     beside = 4 * step * width * (sizes.is_cpu and dtype.itemsize < 4)  # Its products are summed in float32.
+    if sizes.is_cpu and cpu_widens_products(dtype):
+        beside = max(beside, 4 * step * classes)
     if op.args[6][1] and not _sums_in_place(dtype, sizes.is_cpu):
         # The part of the product, and its float32 copies in the kernel and in the sum.
         part = max(_classes_for(classes, 8) * width, _classes_for(width, 8) * classes * op.args[2].is_contiguous())

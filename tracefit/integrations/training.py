@@ -1,25 +1,23 @@
 """What any trainer must do differently for a model that is, or holds, a jitted one."""
 
 import contextlib
-import functools
 import warnings
-import weakref
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import thunder
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tracefit.compat import dtensor, peft, quantized
-from tracefit.compat.jitted import JittedModule
+from tracefit.compat import peft, quantized, routes
+from tracefit.compat.adapters import hook_into_peft
+from tracefit.compat.jitted import JittedModule, runner_of
 from tracefit.compat.lightning import hook_into_lightning
 from tracefit.compat.trainer import hook_into_trainer
 from tracefit.compat.trees import map_leaves
 from tracefit.errors import TracefitError, listing
-from tracefit.integrations import optimizers
-from tracefit.materialize.export import save_pretrained
+from tracefit.integrations import optimizers, reference
+from tracefit.materialize.export import save_pretrained, save_shards_of
 from tracefit.materialize.load import load_optimizer, load_weights
 from tracefit.materialize.save import save_optimizer
 from tracefit.materialize.state_dict import whole
@@ -28,7 +26,7 @@ from tracefit.mesh.ranks import is_launched
 from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.setup import set_up
-from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, TensorParallel, first_of
+from tracefit.transforms.requests import FSDP, Fit, Materialize, TensorParallel, first_of
 
 
 class Training:
@@ -51,12 +49,20 @@ class Training:
 
     @staticmethod
     def of(model: object) -> "Training | None":
-        jitted = [x for x in model.modules() if isinstance(x, JittedModule)] if isinstance(model, nn.Module) else []
-        return Training(model, jitted) if jitted else None  # type: ignore[arg-type]
+        if not isinstance(model, nn.Module):
+            return None
+        if jitted := [each for each in model.modules() if isinstance(each, JittedModule)]:
+            return Training(model, jitted)
+        if routes.are_open_on(model):
+            text = "The trainer has the original of a jitted model. Give it the one that thunder.jit returned."
+            if any(isinstance(each, DTensor) for each in model.parameters()):
+                raise TracefitError(text)
+            warnings.warn(f"{text} This one trains eagerly, without its transforms.", stacklevel=2)
+        return None
 
     @property
     def _runners(self) -> list[Runner]:
-        return [each._forward_fn for each in self._jitted]
+        return [*map(runner_of, self._jitted)]
 
     def start(self, device: torch.device | None, ranks: int, advice: str) -> None:
         """The trainer has so many `ranks`, and computes on `device`. `advice` says how to give it more of them."""
@@ -74,17 +80,19 @@ class Training:
                         f'Give thunder.jit Materialize(device="{device.type}"), or tell the trainer to use {own}.'
                     )
                 set_up(jitted.to(device))
-            jitted._forward_fn.adopt_new_modules()
+            runner_of(jitted).methods.adopt_new_modules()
         named = self._model.named_parameters() if self.is_sharded else ()
         if plain := [name for name, each in named if each.requires_grad and not isinstance(each, DTensor)]:
             raise TracefitError(
                 f"{listing(plain, 3)} would be trained outside the sharded model, so the ranks would drift apart. "
                 "Give thunder.jit the whole model, after get_peft_model if you use that."
             )
+        if self.is_sharded and not isinstance(self._model, JittedModule):
+            save_shards_of(self._model)
 
     def places(self, model: nn.Module) -> bool:
         """Whether its weights must stay where they are."""
-        return any(isinstance(each, JittedModule) and each._forward_fn.holds_weights for each in model.modules())
+        return any(each.holds_weights for each in filter(None, map(runner_of, model.modules())))
 
     def together(self) -> contextlib.AbstractContextManager[Any]:
         return self._layout.ranks.together()
@@ -105,8 +113,7 @@ class Training:
             found = (x for x in given if any(id(each) in own for group in x.param_groups for each in group["params"]))
             if (fit := first_of(runner.compiler.requests, Fit)) is None or (optimizer := next(found, None)) is None:  # type: ignore[assignment]
                 continue
-            wide = quantized.overridden_bytes(optimizer)
-            runner.sharing.residents["the embeddings' float32 state"] = functools.partial(int, wide)
+            runner.sharing.add_fixed("the embeddings' float32 state", quantized.overridden_bytes(optimizer))
             if fit.optimizer is None:
                 try:
                     make = optimizers.maker_of(optimizer)
@@ -125,18 +132,12 @@ class Training:
         """DDP keeps a second copy of the gradients."""
         size = sum(each.nbytes for each in self._model.parameters() if each.requires_grad)
         for each in self._runners:
-            each.sharing.residents["DDP's buckets"] = functools.partial(int, size)
+            each.sharing.add_fixed("DDP's buckets", size)
 
     def with_reference(self, model: Any) -> nn.Module:
-        """A frozen model that runs in the same step. It is laid out like the trained one, and shares its budget."""
-        trained = self._runners[0]
-        if (own := Training.of(model)) is None:
-            model = thunder.jit(model, transforms=_for_reference(trained), executors=_executors(self._jitted[0]))
-            own = Training(model, [model])
-        reference, device = own._runners[0], trained.compiler.policy.tiers.device
-        reference.sharing.pending = trained.sharing.pending
-        trained.sharing.residents["the reference model"] = functools.partial(_at_rest, weakref.ref(reference), device)
-        reference.sharing.residents["the trained model"] = functools.partial(_at_rest, weakref.ref(trained), device)
+        model = model if Training.of(model) else reference.jitted_like(model, self._jitted[0])
+        for each in filter(None, map(runner_of, model.modules())):
+            reference.share_budget(each, self._runners[0])
         return model
 
     def whole(self, tensor: torch.Tensor) -> torch.Tensor:
@@ -168,37 +169,7 @@ class Training:
         load_optimizer(folder, self._model, optimizer)
 
 
-def _for_reference(trained: Runner) -> list[Any]:
-    requests, budget = trained.compiler.requests, trained.compiler.budget
-    kept = [
-        x
-        for x in requests
-        if isinstance(x, FSDP | TensorParallel | ChunkedLoss) or getattr(x, "parameters", False) is True
-    ]
-    kept = [Offload(to=x.to, parameters=True) if isinstance(x, Offload) else x for x in kept]
-    fit = first_of(requests, Fit)
-    return [
-        *kept,
-        Materialize(device=trained.compiler.policy.tiers.device),
-        *[Fit(fit and fit.budget and budget)] * bool(fit),
-    ]
-
-
-def _executors(jitted: JittedModule) -> Any:
-    return thunder.compile_data(jitted).executors_list[1:]
-
-
-def _at_rest(reference: "weakref.ref[Runner]", device: torch.device) -> int:
-    """A model's bytes on the device between its calls."""
-    if (runner := reference()) is None:
-        return 0
-    model, tiers, make = runner.routes.model, runner.compiler.policy.tiers, runner.compiler.optimizer
-    parameters = [*model.parameters()]
-    tensors = map(dtensor.local, (*parameters, *model.buffers(), *(x.grad for x in parameters if x.grad is not None)))
-    state = 0 if make is None else optimizer_for(make, parameters, device).state
-    return state + sum(each.nbytes for each in tensors if each.device.type == device.type and not tiers.maps(each))
-
-
 def hook_into_trainers() -> None:
     hook_into_trainer(Training.of)
     hook_into_lightning(Training.of)
+    hook_into_peft()

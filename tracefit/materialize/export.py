@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from types import MethodType
 from typing import Any
 
 import safetensors
@@ -44,7 +45,7 @@ def save_pretrained(model: nn.Module, /, save_directory: Any, **options: Any) ->
     """That of transformers or peft, for shards. Every rank must call it, unless it is given a whole `state_dict`."""
     given = options.get("state_dict") or {}
     if given and not any(isinstance(each, DTensor) for each in given.values()):
-        model.save_pretrained(save_directory, **options)  # type: ignore[operator]
+        type(model).save_pretrained(model, save_directory, **options)  # type: ignore[attr-defined]
         return
     usual = {"state_dict": None, "safe_serialization": True, "push_to_hub": False, "variant": None}
     others = [name for name, x in options.items() if name != "is_main_process" and x != usual.get(name, ...)]
@@ -54,6 +55,12 @@ def save_pretrained(model: nn.Module, /, save_directory: Any, **options: Any) ->
             "state_dict=tracefit.full_state_dict(model), which every rank must compute."
         )
     _export(save_directory, original(model), False, has_tokenizer=False)
+
+
+def save_shards_of(model: nn.Module) -> None:
+    """For a model that holds shards and is not jitted itself, as peft wraps and unwraps them."""
+    if hasattr(model, "save_pretrained"):
+        vars(model)["save_pretrained"] = MethodType(save_pretrained, model)
 
 
 def _export(folder: object, module: nn.Module, merge: bool, has_tokenizer: bool) -> None:
@@ -123,7 +130,7 @@ class _Adapter:
     def write(self, tensors: pretrained.Tensors) -> None:
         blanks = {key: torch.empty(each.shape, device="meta") for key, each in self._state.items()}
         try:
-            self._module.save_pretrained(str(self._folder), state_dict=blanks | tensors)
+            type(self._module).save_pretrained(self._module, str(self._folder), state_dict=blanks | tensors)
         except safetensors.SafetensorError as error:
             raise OSError(error) from error
 

@@ -38,7 +38,7 @@ def generate(routes: Routes, axis: TensorAxis, device: torch.device | None, args
     any_late = (lambda x: not _on_all(ranks, "a time limit in generate", not x)) if is_split else None
     with ranks.together(_ADVICE) as vote:
         with (
-            routes.changed(takes_root=True, call=lambda: call),
+            routes.all_through(call),
             dtensor.among_plain_tensors(),
             generation.synced(model, any_unfinished, any_late) as options,
         ):

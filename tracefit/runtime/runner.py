@@ -1,6 +1,7 @@
 """What a call of the jitted model does: find or compile a trace, agree with the other ranks, and run it."""
 
 import contextlib
+import copy
 import dataclasses
 import functools
 import itertools
@@ -11,18 +12,13 @@ from typing import Any
 import torch
 from thunder.common import CompileStats
 from torch import nn
-from torch.distributed.tensor import DTensor
 
 from tracefit.capture.cache import Cache
-from tracefit.compat import engine, peft
+from tracefit.compat import engine
 from tracefit.compat.collector import rare_collections
 from tracefit.compat.routes import Routes
 from tracefit.errors import TracefitError
 from tracefit.executors.unsynced import Sync, Unsynced
-from tracefit.materialize.build import build
-from tracefit.materialize.export import save_pretrained
-from tracefit.materialize.slots import slots_of
-from tracefit.materialize.source import Source
 from tracefit.mesh.ranks import Claim
 from tracefit.planner.call import CallSizes
 from tracefit.planner.optimizer import MakeOptimizer
@@ -30,15 +26,15 @@ from tracefit.planner.refusal import NoPlan
 from tracefit.planner.simulate import Timeline
 from tracefit.progress import compiling
 from tracefit.runtime.compiler import Compiler, Entry, Run
-from tracefit.runtime.generate import generate
+from tracefit.runtime.methods import Methods
 from tracefit.runtime.sharing import Pending, Sharing
 from tracefit.state.walk import State
 
 _ADVICE = "Every rank must call the model as often, in the same mode, and use the same parameters in the same order."
 _NO_LOSS = (
-    "ChunkedLoss found no loss in this training step, so the logits are held whole, and a loss outside the model is "
-    "outside Fit's budget. Bring the loss inside: pass labels, or compute it in the forward of a module that holds the "
-    "model, and jit that."
+    "ChunkedLoss found no loss that it can chunk in this training step, so the logits are held whole, and a loss "
+    "outside the model is outside Fit's budget. Bring the loss inside: pass labels, or compute it in the forward of a "
+    "module that holds the model, and jit that. Log-probabilities count too, if the logits are otherwise only reduced."
 )
 _serial_numbers = itertools.count(1)
 
@@ -51,7 +47,9 @@ class Runner:
         self._syncs, self._unsynced = True, Unsynced()
         self.device = compiler.options.param_device
         self.holds_weights = self.layout.mesh is not None or self.device is not None  # Eager code cannot use them.
-        self.routes, self.sharing = Routes(model, self.call, self.holds_weights), Sharing()
+        is_strict = self.holds_weights or compiler.budget is not None
+        self.routes, self.sharing = Routes(model, self.call, self.holds_weights, is_strict), Sharing()
+        self.methods = Methods(self.routes, self.axis, compiler.policy.tiers.device, self.device is not None)
         self._caches: dict[bool, Cache[Entry]] = {}  # By whether a loss is chunked.
         self._chunks_loss, self._has_missed_loss = compiler.options.chunks_loss, False
         self.last: Run | None = None
@@ -64,39 +62,8 @@ class Runner:
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(None, args, kwargs)
 
-    def attribute(self, name: str, value: Any) -> Any:
-        """What the jitted model has in the place of the original's `value`."""
-        if name == "device" and isinstance(value, torch.device):  # transformers reads it off a weight.
-            return self.device or value
-        if name == "generate":
-            return functools.wraps(value)(functools.partial(self._generate))
-        if name == "save_pretrained" and self.layout.mesh is not None:
-            return functools.wraps(value)(functools.partial(save_pretrained, self._model))
-        if name in peft.ADDING_ADAPTERS:
-            return functools.wraps(value)(functools.partial(self._adding, value))
-        return value
-
-    def _generate(self, /, *args: Any, **kwargs: Any) -> Any:
-        if self.holds_weights or self.compiler.budget is not None:
-            return generate(self.routes, self.axis, self.device, args, kwargs)
-        with self.routes.changed(is_plain=True):
-            return self.routes.model.generate(*args, **kwargs)  # type: ignore[operator]
-
-    def _adding(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        result = method(*args, **kwargs)
-        self.adopt_new_modules()
-        return result
-
-    def adopt_new_modules(self) -> None:
-        """Parameters that have been added since `thunder.jit` become shards of the first rank's."""
-        if self.layout.mesh is not None:
-            with self._ranks.together("Every rank must add the same parameters.") as vote:
-                slots = [x for x in slots_of(self._model) if x.is_parameter and not isinstance(x.tensor, DTensor)]
-                vote.claim = Claim(each.describe() for each in slots)
-            build(slots, self.layout, Source(self._model, slots, self.layout), self.compiler.policy.tiers.device, {})
-        self.routes.open()
-
-    def count_optimizer(self, make: MakeOptimizer) -> None:
+    def count_optimizer(self, make: MakeOptimizer | None) -> None:
+        self.compiler = copy.copy(self.compiler)  # Copies of the model share it.
         self.compiler.optimizer = make
         self._caches.clear()
 
@@ -110,7 +77,7 @@ class Runner:
 
     def call(self, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`entry` is a submodule or an earlier forward, or None for the model."""
-        with self.routes.changed(is_plain=True):
+        with self.routes.plainly():
             with contextlib.ExitStack() as waiting:
                 state, run = self._prepare(entry, args, kwargs, waiting)
                 self.last, step, forward, stats = run, run.entry.step, run.program.forward, self._stats

@@ -28,6 +28,9 @@ class Sharing:
         self.residents: dict[str, Callable[[], int]] = {}  # By what a message calls them.
         self.expects_inference, self._followed, self._has_given_up = False, 0, False
 
+    def add_fixed(self, name: str, size: int) -> None:
+        self.residents[name] = lambda: size
+
     def bytes(self) -> int:
         return sum(each.saved_bytes for each in self.pending) + sum(count() for count in self.residents.values())
 

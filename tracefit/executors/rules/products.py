@@ -5,6 +5,7 @@ import functools
 import torch
 from thunder.core.symbol import BoundSymbol
 
+from tracefit.compat.allocator import cpu_widens_products
 from tracefit.executors.rules import dimensions
 from tracefit.executors.rules.base import (
     Rules,
@@ -42,7 +43,8 @@ def _time(op: BoundSymbol, sizes: Sizes, left: int) -> Time:
 
 
 def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
-    return sum(sizes.bytes(each) for each in tensors_of(op) if each.ndim == 2 and not each.is_matrix())
+    wide = 4 * sizes.elements(op.output) * (sizes.is_cpu and cpu_widens_products(op.output.torch_dtype))
+    return wide + sum(sizes.bytes(each) for each in tensors_of(op) if each.ndim == 2 and not each.is_matrix())
 
 
 def _grouped_scratch(op: BoundSymbol, sizes: Sizes) -> int:
@@ -91,6 +93,7 @@ def _cpu_attention_scratch(op: BoundSymbol, sizes: Sizes, is_backward: bool) -> 
     (*_, rows, width), columns = sizes.shape(query), sizes.shape(key)[-2]
     tile = min(rows, 256 if rows >= 768 else 64 if rows >= 192 else 32)
     per_thread = 4 * tile * (min(columns, 512) * (1 + is_backward) + width + 2)
+    per_thread += 2 * tile * min(columns, 512) * (1 + is_backward) * (query.torch_dtype.itemsize < 4)
     is_copied = (
         is_backward and gradient.ndim == 4 and gradient.strides[1] != gradient.shape[3] and gradient.shape[1] > 1
     )

@@ -1,0 +1,61 @@
+"""The few methods of a model that cannot run as they are on its jitted twin."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from tracefit.compat.jitted import ROLES, Role
+from tracefit.compat.routes import Routes
+from tracefit.materialize.build import build
+from tracefit.materialize.export import save_pretrained, save_shards_of
+from tracefit.materialize.slots import slots_of
+from tracefit.materialize.source import Source
+from tracefit.mesh.ranks import Claim
+from tracefit.runtime.generate import generate
+from tracefit.runtime.tensor_axis import TensorAxis
+
+
+class Methods:
+    """The model computes on `device`. Its weights are elsewhere if it `offloads`."""
+
+    def __init__(self, routes: Routes, axis: TensorAxis, device: torch.device, offloads: bool) -> None:
+        self._routes, self._axis, self._device, self._offloads = routes, axis, device, offloads
+        self._model: Any = routes.model
+        self._layout = axis.layout
+
+    def instead_of(self, name: str, value: Any) -> Any:
+        """What the jitted model has in the place of the original's attribute."""
+        role, is_sharded = ROLES.get(name), self._layout.mesh is not None
+        if role is Role.DEVICE:
+            return self._device if self._offloads and isinstance(value, torch.device) else value
+        if role is None or (role in (Role.SAVES, Role.UNWRAPS) and not is_sharded):
+            return value
+        return functools.wraps(value)(lambda *args, **kwargs: self._run(role, value, args, kwargs))
+
+    def _run(self, role: Role, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+        if role is Role.SAVES:
+            return save_pretrained(self._model, *args, **kwargs)
+        if role is Role.GENERATES and self._routes.is_strict:
+            return generate(self._routes, self._axis, self._device if self._offloads else None, args, kwargs)
+        if role is Role.GENERATES:
+            with self._routes.plainly():
+                return self._model.generate(*args, **kwargs)
+        result = method(*args, **kwargs)
+        if role is Role.UNWRAPS:
+            save_shards_of(result)
+        else:
+            self.adopt_new_modules()
+        return result
+
+    def adopt_new_modules(self) -> None:
+        """Parameters that have been added since `thunder.jit` become shards of the first rank's."""
+        layout = self._layout
+        if layout.mesh is not None:
+            with layout.ranks.together("Every rank must add the same parameters.") as vote:
+                slots = [x for x in slots_of(self._model) if x.is_parameter and not isinstance(x.tensor, DTensor)]
+                vote.claim = Claim(each.describe() for each in slots)
+            build(slots, layout, Source(self._model, slots, layout), self._device, {})
+        self._routes.open()
