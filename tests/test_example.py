@@ -56,6 +56,7 @@ def small_model(tmp_path_factory):
 
 
 @pytest.mark.download
+@pytest.mark.sweep
 def test_two_ranks_give_eagers_losses_across_a_resume(example, small_model, tmp_path):
     torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
     command = [*torchrun, SCRIPT, "--model", small_model, "--output", tmp_path, "--budget", "1GiB"]

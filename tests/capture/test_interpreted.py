@@ -86,7 +86,8 @@ def test_a_transform_rewrites_a_llama_beside_fsdp():
     assert sum(each.to_local().numel() for each in jitted.parameters()) < 0.6 * reference.num_parameters()
 
 
-@pytest.mark.parametrize("name", ["gpt2", pytest.param("resnet", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("name", ["gpt2", "resnet"])
+@pytest.mark.sweep
 def test_other_architectures_match_eager(name):
     assert_trains_alike(*pair(build(name), Watch(), Fit("1GiB")), [batch(name, seed) for seed in range(2)])
 

@@ -102,6 +102,7 @@ def test_an_8_bit_optimizer_on_shards(name, tmp_path):
         load(tmp_path, eager, optimizers[0])
 
 
+@pytest.mark.sweep
 @on_ranks(2)
 def test_the_trainer_with_both(tmp_path):
     make = functools.partial(trainer_for, tmp_path, optim="adamw_bnb_8bit", save_strategy="steps", save_steps=2)

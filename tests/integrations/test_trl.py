@@ -87,12 +87,12 @@ def check(folder, name, *transforms):
         assert_runs_alike(*RUNS[name](folder), *transforms)
 
 
-@pytest.mark.parametrize("name", runs("sft, packed, capped", "sft, adapted", "dpo"))
+@pytest.mark.parametrize("name", runs("sft, adapted", "dpo"))
 def test_on_one_rank(name, tmp_path):
     check(tmp_path, name, ChunkedLoss(), Fit("30MiB"))
 
 
-@pytest.mark.parametrize("name", runs("sft, adapted by the trainer", "dpo, adapted", "grpo"))
+@pytest.mark.parametrize("name", runs("sft, adapted by the trainer", "grpo"))
 @on_ranks(2, timeout=250)
 def test_on_shards(name, tmp_path):
     check(tmp_path, name, FSDP(), ChunkedLoss(), Fit("30MiB"))

@@ -205,7 +205,7 @@ def test_held_outputs_are_reported():
     assert re.search(r"Peak: .*\nAt its peak, in the .*weights", str(explain(jitted)))
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", ["llama", pytest.param("gpt2", marks=pytest.mark.sweep)])
 @on_ranks(2, timeout=250)
 def test_two_ranks_with_different_lengths_and_padding(name):
     def batch_for(step, rank):

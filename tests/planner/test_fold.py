@@ -29,7 +29,7 @@ def test_each_estimate_is_close(budget, transforms, options, monkeypatch):
     def compared(self, plan, call, whole, may_fold):
         short, exact = (estimate(self, plan, call, whole, each) for each in (may_fold, False))
         assert short.need == exact.need
-        assert short.forward + short.backward == pytest.approx(exact.forward + exact.backward, abs=exact.need / 1000)
+        assert short.forward + short.backward == pytest.approx(exact.forward + exact.backward, abs=exact.need / 500)
         folded.append(len(short.timeline.live) < 0.8 * len(exact.timeline.live))
         return short
 

@@ -28,8 +28,8 @@ class Routes:
     Unless it `is_strict`, a submodule whose capture is refused runs eagerly, with a warning.
     """
 
-    def __init__(self, model: nn.Module, call: Call, takes_root: bool, is_strict: bool) -> None:
-        self.is_strict = is_strict
+    def __init__(self, model: nn.Module, call: Call, takes_root: bool, is_strict: bool, is_used: bool) -> None:
+        self.is_strict, self._is_used = is_strict, is_used
         self.model, self.takes_root, self._thread = model, takes_root, threading.local()
         self.call: Callable[[], Call | None] = weakref.WeakMethod(call)
         self.open()
@@ -48,6 +48,8 @@ class Routes:
 
     def open(self) -> None:
         """On the modules that the model has now."""
+        if not self._is_used:
+            return
         close(self.model)
         for module in self.model.modules():
             if module is self.model or next(module.parameters(), None) is not None:
@@ -56,11 +58,13 @@ class Routes:
     @contextlib.contextmanager
     def closed(self) -> Iterator[None]:
         """Thunder's interpreter would lose track of a module in its route."""
-        close(self.model)
+        closed = close(self.model)
         try:
             with self.plainly():
                 yield
         finally:
+            for module, route in closed:  # They may be another jitted model's.
+                vars(module)[ATTRIBUTE] = route
             self.open()
 
     @contextlib.contextmanager
@@ -76,12 +80,13 @@ def are_open_on(module: nn.Module) -> bool:
     return isinstance(route := vars(module).get(ATTRIBUTE), _Route) and route.routes() is not None
 
 
-def close(model: nn.Module) -> None:
-    for module in model.modules():
-        if isinstance(route := vars(module).get(ATTRIBUTE), _Route):
-            del vars(module)[ATTRIBUTE]
-            if route.compiled is not None:
-                vars(module)[ATTRIBUTE] = route.compiled
+def close(model: nn.Module) -> list[tuple[nn.Module, Any]]:
+    found = [(x, route) for x in model.modules() if isinstance(route := vars(x).get(ATTRIBUTE), _Route)]
+    for module, route in found:
+        del vars(module)[ATTRIBUTE]
+        if route.compiled is not None:
+            vars(module)[ATTRIBUTE] = route.compiled
+    return found
 
 
 class _Route:

@@ -14,6 +14,7 @@ from thunder.common import CompileStats
 from torch import nn
 
 from tracefit.capture.cache import Cache
+from tracefit.capture.function import Function
 from tracefit.compat import engine
 from tracefit.compat.collector import rare_collections
 from tracefit.compat.routes import Routes
@@ -48,7 +49,8 @@ class Runner:
         self.device = compiler.options.param_device
         self.holds_weights = self.layout.mesh is not None or self.device is not None  # Eager code cannot use them.
         is_strict = self.holds_weights or compiler.budget is not None
-        self.routes, self.sharing = Routes(model, self.call, self.holds_weights, is_strict), Sharing()
+        has_routes = self.holds_weights or not isinstance(model, Function)  # A function's modules are the user's own.
+        self.routes, self.sharing = Routes(model, self.call, self.holds_weights, is_strict, has_routes), Sharing()
         self.methods = Methods(self.routes, self.axis, compiler.policy.tiers.device, self.device is not None)
         self._caches: dict[bool, Cache[Entry]] = {}  # By whether a loss is chunked.
         self._chunks_loss, self._has_missed_loss = compiler.options.chunks_loss, False

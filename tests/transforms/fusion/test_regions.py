@@ -54,7 +54,7 @@ def test_compiled_regions_match_eager_within_the_budget():
     assert "Given to torchcompile" in str(explain(jitted))
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "mixtral"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", pytest.param("t5", marks=pytest.mark.sweep), "mixtral"])
 def test_regions_hold_for_every_length(name):
     model = build(name)
     eager, jitted = copy.deepcopy(model), fused(model, Fit("1GiB"))

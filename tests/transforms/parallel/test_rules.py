@@ -3,6 +3,7 @@
 import math
 
 import numpy
+import pytest
 import torch
 import torch.nn.functional as F
 from hypothesis import given
@@ -121,6 +122,7 @@ def test_random_programs_on_two_ranks():
     check_programs(range(30))
 
 
+@pytest.mark.sweep
 @on_ranks(3)
 def test_random_programs_on_three_ranks():
     check_programs(range(30, 50))
