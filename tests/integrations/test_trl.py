@@ -5,6 +5,7 @@ import datasets
 import peft
 import pytest
 import thunder
+import torch.distributed as dist
 import trl
 
 from benchmarks.meter import Peak, live_bytes
@@ -29,9 +30,11 @@ def dpo(folder, reference=lambda: None, rows=None, **arguments):
     def make(model, name):
         config = trl.DPOConfig(str(folder / name), **ARGUMENTS | arguments)
         columns = {name: texts(15, seed) for seed, name in enumerate(("prompt", "chosen", "rejected"))}
-        return trl.DPOTrainer(
-            model, reference(), config, None, datasets.Dataset.from_dict(rows or columns), None, tokenizer()
-        )
+        if not dist.is_initialized() or dist.get_rank() == 0:  # Ranks share precomputed values through its folder.
+            datasets.Dataset.from_dict(rows or columns).save_to_disk(folder / name / "data")
+        wait_for_all()
+        data = datasets.load_from_disk(folder / name / "data")
+        return trl.DPOTrainer(model, reference(), config, None, data, None, tokenizer())
 
     return make
 
