@@ -96,7 +96,7 @@ class Chunker:
         if (self._has_loss or trained) and any(self._recorder.proxy(x).name in needed for x in self._chunked.values()):
             raise cannot_chunk("the model also uses the logits for something else")
         last = [op for op in ops if op.sym.name in _PRODUCTS][-1:]
-        if self.lacks_loss() and last and last[0].output.name in producers(needed_for(trained, ops, lambda op: False)):
+        if self.lacks_loss() and last and last[0].output.name in producers(needed_for(trained, ops, _nothing)):
             raise cannot_chunk("it is not torch's cross_entropy, nor made of log-probabilities that an index picks")
 
     def _find_heads(
@@ -107,14 +107,13 @@ class Chunker:
         for _, value, found in self._terms.reductions.values():
             for product in found.products:
                 by_products[product].append((value, found))
-        heads = set()
+        heads, later = set(), [op.args for op in ops if op.sym.name in _PRODUCTS]
         for product, reductions in by_products.items():
             has_loss, name = id(product.result) in self._chunked, name_of(product.result)
             is_picked = any(found.ops[-1] in _PICKS for _, found in reductions)
             if not (has_loss or (is_picked and any(found.is_normalised() for _, found in reductions))):
                 continue
             reduced = {name_of(value) for value, _ in reductions}
-            later = [op.args for op in ops if op.sym.name in _PRODUCTS]
             rest = [op for op in ops if not any(each.name in reduced for each in op.flat_proxy_outs)]
             kept = outputs
             if has_loss or name in producers(needed_for(scalars, ops)):  # Then the logits are not returned.

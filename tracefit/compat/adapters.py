@@ -15,6 +15,7 @@ from torch.distributed.tensor import DTensor
 from tracefit.compat import routes
 from tracefit.compat.imports import after_import, around
 from tracefit.compat.jitted import cut_like
+from tracefit.compat.peft import has_plain_initialisation
 
 
 @contextlib.contextmanager
@@ -38,7 +39,7 @@ def _whole(layer: Any) -> Iterator[None]:
 
 
 def _add_lora(usual: Any, tuner: Any, config: Any, adapter_name: str, target: Any, *args: Any, **kwargs: Any) -> Any:
-    is_plain = config.init_lora_weights in (True, False, "gaussian") and not config.use_dora
+    is_plain = has_plain_initialisation(config) and not config.use_dora
     with contextlib.nullcontext() if is_plain else _whole(target):
         return usual(tuner, config, adapter_name, target, *args, **kwargs)
 

@@ -92,14 +92,18 @@ def _lora_layers(model: nn.Module) -> Iterator[tuple[Any, str, Any]]:
             yield from ((layer, name, configs[name]) for name in layer.r if name in configs)
 
 
+def has_plain_initialisation(config: Any) -> bool:
+    """Whether LoRA's first values are drawn without a look at the base weights."""
+    return config.init_lora_weights in (True, False, "gaussian")
+
+
 def check_initialisation(model: nn.Module, initialised: Collection[int]) -> None:
     """The other ways either rewrite the base weights, or are silently skipped on the meta device."""
     for name, parameter in model.named_parameters():
         if ".trainable_tokens_delta." in name and id(parameter) in initialised:
             raise TracefitError("peft's trainable tokens need real weights. Use modules_to_save, or a loaded model.")
     for layer, _, config in _lora_layers(model):
-        is_plain = config.init_lora_weights in (True, False, "gaussian")
-        if not is_plain and any(id(each) in initialised for each in layer.lora_A.parameters()):
+        if not has_plain_initialisation(config) and any(id(each) in initialised for each in layer.lora_A.parameters()):
             raise TracefitError(
                 f"peft's init_lora_weights={config.init_lora_weights!r} needs real weights. "
                 'Use True or "gaussian", or add the adapters to a loaded model.'

@@ -98,11 +98,15 @@ def overridden_bytes(optimizer: Any) -> int:
     return sum(6 * getattr(each, "_local_tensor", each).numel() for each in wide if id(each) in own)
 
 
+def _has_shards(optimizer: Any) -> bool:
+    return any(isinstance(each, DTensor) for group in optimizer.param_groups for each in group["params"])
+
+
 def step_on_shards(optimizer: Any, *_: Any) -> None:
     """bitsandbytes' kernels take plain tensors, so each gets this rank's part. Its state is that part's."""
     if not _is_bitsandbytes(optimizer) or "update_step" in vars(optimizer):
         return
-    if not any(isinstance(each, DTensor) for group in optimizer.param_groups for each in group["params"]):
+    if not _has_shards(optimizer):
         return
     if optimizer.args.max_unorm:
         raise TracefitError(
@@ -129,8 +133,7 @@ def step_on_shards(optimizer: Any, *_: Any) -> None:
 
 def has_own_state(optimizer: Any) -> bool:
     """Each rank must save its own, as `flattened` gives it."""
-    is_sharded = any(isinstance(each, DTensor) for group in optimizer.param_groups for each in group["params"])
-    return _is_torchao(optimizer) or (_is_bitsandbytes(optimizer) and is_sharded)
+    return _is_torchao(optimizer) or (_is_bitsandbytes(optimizer) and _has_shards(optimizer))
 
 
 def flattened(value: Any) -> Any:

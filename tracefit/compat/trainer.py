@@ -37,24 +37,16 @@ def hook_into_trainer(training_of: Callable[[Any], Any]) -> None:
 
 
 def _patch(cls: Any, training_of: Callable[[Any], Any]) -> None:
-    missing = [name for name in (*_ON_JITTED, "create_accelerator_and_postprocess") if not hasattr(cls, name)]
+    if missing := [name for name in (*_ON_JITTED, "create_accelerator_and_postprocess") if not hasattr(cls, name)]:
+        return _refuse_jitted(cls, training_of, missing)
 
     def adopt(trainer: Any, model: Any) -> Any:
         vars(trainer)[_ATTRIBUTE] = training = training_of(model)
         if training is not None:
-            if missing:
-                raise TracefitError(
-                    f"This version's Trainer lacks {listing(missing)}. Run `pip install 'tracefit[tested]'`."
-                )
             _check_settings(trainer, training)
             if training.tensor_ranks > 1:  # The default for an iterable dataset would deal each rank its own rows.
                 trainer.args.accelerator_config.dispatch_batches = False
         return training
-
-    def init(usual: Any, trainer: Any, model: Any = None, args: Any = None, *rest: Any, **kwargs: Any) -> None:
-        if missing:
-            adopt(trainer, model)
-        usual(trainer, model, args, *rest, **kwargs)
 
     def create_accelerator(usual: Any, trainer: Any) -> None:
         training = adopt(trainer, trainer.model)
@@ -72,13 +64,21 @@ def _patch(cls: Any, training_of: Callable[[Any], Any]) -> None:
             return usual(trainer, *args, **kwargs)
         return wrapper(trainer, training, functools.partial(usual, trainer), *args, **kwargs)
 
-    if missing:
-        around(cls, "__init__", init)
-        return
     around(cls, "create_accelerator_and_postprocess", create_accelerator)
     around(cls, "call_model_init", call_model_init)
     for name, wrapper in _ON_JITTED.items():
         around(cls, name, functools.partial(on_jitted, wrapper))
+
+
+def _refuse_jitted(cls: Any, training_of: Callable[[Any], Any], missing: list[str]) -> None:
+    def init(usual: Any, trainer: Any, model: Any = None, args: Any = None, *rest: Any, **kwargs: Any) -> None:
+        if training_of(model) is not None:
+            raise TracefitError(
+                f"This version's Trainer lacks {listing(missing)}. Run `pip install 'tracefit[tested]'`."
+            )
+        usual(trainer, model, args, *rest, **kwargs)
+
+    around(cls, "__init__", init)
 
 
 def _check_settings(trainer: Any, training: Any) -> None:

@@ -91,7 +91,7 @@ def check_version(trainer: Any) -> None:
         versions.require("trl")
 
 
-def hash_shards(whole: Callable[[torch.Tensor], torch.Tensor]) -> None:
+def hash_shards(whole: Callable[[DTensor], torch.Tensor]) -> None:
     """With `precompute_ref_log_probs`, each rank hashes the model's weights to name a file that all share."""
 
     def hash_module(usual: Any, module: Any) -> str:

@@ -140,8 +140,9 @@ class Training:
             reference.share_budget(each, self._runners[0])
         return model
 
-    def whole(self, tensor: torch.Tensor) -> torch.Tensor:
-        return whole(tensor, Layout.on(tensor.device_mesh) if isinstance(tensor, DTensor) else self._layout)
+    @staticmethod
+    def whole(shard: DTensor) -> torch.Tensor:
+        return whole(shard, Layout.on(shard.device_mesh))
 
     def on_first_rank(self, state: Any) -> Any:
         """With whole tensors in the place of shards. The other ranks get them empty."""

@@ -46,12 +46,12 @@ class Runner:
         self.before_compile: Callable[[], None] = lambda: None
         self.layout, self.axis, self._ranks = compiler.policy.layout, compiler.axis, compiler.policy.layout.ranks
         self._syncs, self._unsynced = True, Unsynced()
-        self.device = compiler.options.param_device
-        self.holds_weights = self.layout.mesh is not None or self.device is not None  # Eager code cannot use them.
+        has_param_device = compiler.options.param_device is not None
+        self.holds_weights = self.layout.mesh is not None or has_param_device  # Eager code cannot use them.
         is_strict = self.holds_weights or compiler.budget is not None
         has_routes = self.holds_weights or not isinstance(model, Function)  # A function's modules are the user's own.
         self.routes, self.sharing = Routes(model, self.call, self.holds_weights, is_strict, has_routes), Sharing()
-        self.methods = Methods(self.routes, self.axis, compiler.policy.tiers.device, self.device is not None)
+        self.methods = Methods(self.routes, self.axis, compiler.policy.tiers.device, has_param_device)
         self._caches: dict[bool, Cache[Entry]] = {}  # By whether a loss is chunked.
         self._chunks_loss, self._has_missed_loss = compiler.options.chunks_loss, False
         self.last: Run | None = None
