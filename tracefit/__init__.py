@@ -13,6 +13,7 @@ with _collector.rare_collections():
     from tracefit.report.dry_run import plan
     from tracefit.report.explain import explain
     from tracefit.runtime.setup import hook_into_jit as _hook_into_jit
+    from tracefit.runtime.updates.attach import attach
     from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, Rematerialize, TensorParallel
     from tracefit.transforms.sharding.custom import Float8Gather, Gather
 
@@ -30,6 +31,7 @@ __all__ = [
     "Rematerialize",
     "TensorParallel",
     "TracefitError",
+    "attach",
     "explain",
     "export",
     "full_state_dict",

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 
 from tracefit.executors.offload.copier import Copier
-from tracefit.executors.offload.pinned import PinnedPool
+from tracefit.executors.offload.pool import Pool
 from tracefit.executors.offload.tier import HostTier
 
 
@@ -66,5 +66,5 @@ class SlowCopier(Copier):
 
 def slow_host_tier(name, folder, device, pool):
     copier = SlowCopier()
-    copier.pool = PinnedPool(pool.limit, RoundingAllocator())
+    copier.pool = Pool(pool.limit, RoundingAllocator())
     return HostTier(name, copier, copier.pool)

@@ -20,7 +20,7 @@ from tests.parity import assert_same_step, backward_on, jit, pair
 from tests.ranks import on_ranks
 from tracefit import FSDP, Offload, TracefitError
 from tracefit.executors.offload.disk import DiskTier
-from tracefit.executors.offload.pinned import PinnedPool
+from tracefit.executors.offload.pool import Pool
 
 X = torch.randn(512, 32, generator=torch.Generator().manual_seed(0))
 
@@ -170,7 +170,7 @@ def test_a_file_is_not_a_folder(tmp_path):
 
 
 def test_a_read_waits_for_the_host_tiers_copy_from_the_same_block(tmp_path):
-    host = slow_host_tier("host", None, None, PinnedPool(512))
+    host = slow_host_tier("host", None, None, Pool(512))
     disk = DiskTier("disk", host.copier, host.pool, tmp_path)
     ones, back = torch.ones(512, dtype=torch.uint8), torch.empty(512, dtype=torch.uint8)
     file, block = disk.start_out(2 * ones)(), host.pool.take(512).copy_(ones)

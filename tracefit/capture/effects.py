@@ -8,6 +8,7 @@ from torch._ops import OpOverload
 from tracefit.compat.fake import is_fake, storage_id
 from tracefit.compat.functional import IN_PLACE_DRAWS
 from tracefit.errors import TracefitError
+from tracefit.executors.rules.table import has_own_rules
 from tracefit.ir import Random, Tag
 
 
@@ -27,7 +28,8 @@ def tags_for(overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
         return {Tag.VIEW}
 
     # Custom operators seldom declare that they draw, and replaying one that does not is harmless.
-    if torch.Tag.nondeterministic_seeded in overload.tags or overload.namespace not in ("aten", "prims"):
+    is_unknown = overload.namespace not in ("aten", "prims") and not has_own_rules(overload)
+    if torch.Tag.nondeterministic_seeded in overload.tags or is_unknown:
         schema = overload._schema.arguments
         named = {argument.name: argument.default_value for argument in schema}
         named |= dict(zip(named, args, strict=False)) | kwargs

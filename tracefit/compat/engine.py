@@ -69,6 +69,11 @@ def accumulates_everywhere() -> bool:
     return torch.autograd._is_checkpoint_valid()
 
 
+def will_run(node: Any) -> bool:
+    """In the backward pass that is under way."""
+    return torch._C._will_engine_execute_node(node)
+
+
 def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
 

@@ -107,6 +107,13 @@ def _for_jitted(cls: Any) -> type:
                     "Pass enable_checkpointing=False, and call tracefit.save."
                 )
             self.training.take_optimizers(self.optimizers)
+            self.training.check_loop(
+                {
+                    "gradient_clip_val": trainer.gradient_clip_val,
+                    "accumulate_grad_batches": trainer.accumulate_grad_batches > 1,
+                    "a GradScaler": getattr(self.precision_plugin, "scaler", None),
+                }
+            )
 
         def lightning_module_state_dict(self) -> dict[str, Any]:
             state = super().lightning_module_state_dict()
@@ -117,10 +124,14 @@ def _for_jitted(cls: Any) -> type:
             return self.training.on_first_rank(state) if self.training.is_sharded else state
 
         def load_optimizer_state_dict(self, checkpoint: Any) -> None:
-            if not self.training.is_sharded:
+            """Lightning's moves all of the state to the device."""
+            if not (self.training.is_sharded or all(map(self.training.places_state, self.optimizers))):
                 return super().load_optimizer_state_dict(checkpoint)
             for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-                self.training.load_whole_state(optimizer, state)
+                if self.training.is_sharded:
+                    self.training.load_whole_state(optimizer, state)
+                else:
+                    optimizer.load_state_dict(state)
 
         def teardown(self) -> None:
             """Lightning's moves the model and the optimizers' state to the CPU."""

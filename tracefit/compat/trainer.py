@@ -124,12 +124,25 @@ def _train(trainer: Any, training: Any, usual: Any, *args: Any, **kwargs: Any) -
             f"{type(trainer).__name__} computes its loss from the head's weight, outside the model, where tracefit "
             "cannot shard or plan it. Use a model that is not jitted."
         )
+    own = trainer.args
+    training.check_loop(
+        {
+            "clipping (max_grad_norm)": own.max_grad_norm is not None and own.max_grad_norm > 0,
+            "gradient_accumulation_steps": own.gradient_accumulation_steps > 1,
+            "a GradScaler (fp16)": trainer.accelerator.scaler is not None,
+        }
+    )
     # TRL turns it on by default, and the planner could not take it back.
     names = [name for name in _CHECKPOINTING if training.has_budget and vars(trainer.args).get(name)]
     if names:
         _log.info("Fit chooses what to recompute, in the place of the trainer's %s.", names[0])
     with all_replaced(*((trainer.args, name, False) for name in names)):
         return usual(*args, **kwargs)
+
+
+def _grad_norm(trainer: Any, training: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:
+    """Even without clipping, it is computed for the log."""
+    return None if training.updates_in_backward else usual(*args, **kwargs)
 
 
 def _move_model(trainer: Any, training: Any, usual: Any, model: Any, device: Any) -> None:
@@ -205,6 +218,7 @@ def _save_checkpoint(trainer: Any, training: Any, usual: Any, *args: Any, **kwar
 
 _ON_JITTED: dict[str, Callable[..., Any]] = {
     "train": _train,
+    "_get_grad_norm": _grad_norm,
     "_move_model_to_device": _move_model,
     "get_total_train_batch_size": _total_batch,
     "evaluation_loop": _evaluate,

@@ -19,10 +19,10 @@ from tracefit.compat.functional import replaced
 Assume = Callable[[torch.Tensor, Callable[[], bool]], bool]
 
 
-# Its products for experts, as tensor parallelism's rules write them.
+# Its products for experts, as the rules write them: for tensor parallelism, and for tiles.
 PRODUCT_FORMULAS = {
-    "transformers::grouped_mm_fallback": "_k,_kn,_->_n",
-    "transformers::grouped_mm_fallback_backward": "_k,_kn,_,_n->_k,_kn",
+    "transformers::grouped_mm_fallback": ("_k,_kn,_->_n", "m_,___,e->m_"),
+    "transformers::grouped_mm_fallback_backward": ("_k,_kn,_,_n->_k,_kn", "m_,___,e,m_->m_,___"),
 }
 
 

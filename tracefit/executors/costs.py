@@ -1,5 +1,8 @@
 """What an op takes in bytes and in time, by its own rules."""
 
+import itertools
+from collections.abc import Iterable, Sequence
+
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors import buckets
@@ -7,7 +10,7 @@ from tracefit.executors.offload.tier import TierName
 from tracefit.executors.rules.base import Sizes, Time, rules_of
 from tracefit.executors.rules.device import Device
 from tracefit.executors.rules.elementwise import VIEW
-from tracefit.ir import Scratch, Tag, is_view, tag_of
+from tracefit.ir import Region, Scratch, Tag, Tensor, is_view, tag_of
 
 _MOVE_LAUNCHES = 5  # To start a collective or a copy, and as many to await it.
 
@@ -25,10 +28,32 @@ def scratch_bytes(op: BoundSymbol, sizes: Sizes) -> int:
     return 0 if is_view(op) else rules_of(op).scratch(op, sizes)
 
 
-def copy_seconds(size: int, tier: TierName | None, profile: Device) -> float:
-    """There and back, as if none of it were hidden behind computation."""
-    rate = profile.disk_bandwidth if tier is None or tier.is_disk else profile.host_bandwidth
-    return 2 * (2 * _MOVE_LAUNCHES / profile.launches + size / rate)
+def peak_bytes(ops: Sequence[BoundSymbol], results: Iterable[Tensor], sizes: Sizes) -> int:
+    """The most that these ops have allocated at once, if only the `results` outlive their last use."""
+    storage: dict[str, str] = {}
+    made, last, changes = [], dict[str | None, int](), [0] * (len(ops) + 1)
+    for at, op in enumerate(ops):
+        last |= {storage.get(each.name): at for each in op.flat_proxy_args}
+        written = {x: region.inputs[y] for x, y in region.overwrites} if (region := tag_of(op, Region)) else {}
+        for index, each in enumerate(op.flat_proxy_outs):
+            source = op.args[0] if Tag.VIEW in op.tags else written.get(index)
+            storage[each.name] = each.name if source is None else storage.get(source.name, "")
+            made += [(each.name, sizes.bytes(each), at)] * (source is None)
+        made.append(("", scratch_bytes(op, sizes), at))
+    last |= {storage[each.name]: len(ops) - 1 for each in results}
+    for name, size, at in made:
+        changes[at] += size
+        changes[(last.get(name, at) if name else at) + 1] -= size
+    return max(itertools.accumulate(changes))
+
+
+def rate_of(tier: TierName | None, profile: Device) -> float:
+    return profile.disk_bandwidth if tier is None or tier.is_disk else profile.host_bandwidth
+
+
+def copy_seconds(size: int, tier: TierName | None, profile: Device) -> tuple[float, float]:
+    """What the host takes to start a copy there and back, and what the link then takes."""
+    return 4 * _MOVE_LAUNCHES / profile.launches, 2 * size / rate_of(tier, profile)
 
 
 def computes(op: BoundSymbol) -> bool:

@@ -1,18 +1,27 @@
-"""Adding a gradient to a parameter's `.grad` from inside the backward trace."""
+"""Handing a gradient to its parameter from inside the backward trace, on the device or on a tier."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
+from thunder.core.symbol import BoundSymbol
+from torch.distributed.tensor import DTensor
 
-from tracefit.compat import dtensor, engine
+from tracefit.compat import dtensor, engine, optimizers
+from tracefit.errors import TracefitError
+from tracefit.executors.channels import asynchronous
+from tracefit.executors.offload.tier import Tier, memory_of
+from tracefit.executors.rules.base import Footprint, Rules, Sizes
 from tracefit.executors.rules.elementwise import VIEW
 from tracefit.executors.symbols import Operator
+
+Inputs = Sequence[torch.Tensor | None]
 
 
 def can_add_in_place(tensor: torch.Tensor) -> bool:
     """Whether autograd would do nothing else with a new gradient."""
     return (
         isinstance(tensor, torch.nn.Parameter)
+        and type(tensor.grad) in (torch.Tensor, DTensor)
         and tensor.grad is not None
         and tensor.grad.layout is torch.strided
         and getattr(tensor.grad, "placements", None) == getattr(tensor, "placements", None)
@@ -20,16 +29,54 @@ def can_add_in_place(tensor: torch.Tensor) -> bool:
     )
 
 
-def _deliver(gradient: torch.Tensor, inputs: Sequence[torch.Tensor | None], index: int) -> torch.Tensor | None:
+def laid_out_like(tensor: torch.Tensor | None, gradient: torch.Tensor) -> torch.Tensor:
+    like = None if tensor is None else dtensor.local(tensor)
+    if like is None or like.is_contiguous():
+        return gradient.contiguous()
+    if gradient.stride() == like.stride():
+        return gradient
+    return torch.empty_like(like, device=gradient.device).copy_(gradient)
+
+
+def _deliver(gradient: torch.Tensor, inputs: Inputs, index: int) -> torch.Tensor | None:
     tensor = inputs[index]
     if tensor is None or tensor.grad is None or not (can_add_in_place(tensor) and engine.accumulates_everywhere()):
-        # In the parameter's layout, or autograd would copy it while all the others are alive.
-        like = None if tensor is None else dtensor.local(tensor)
-        if like is None or like.is_contiguous():
-            return gradient.contiguous()
-        return gradient if gradient.stride() == like.stride() else torch.empty_like(like).copy_(gradient)
+        return laid_out_like(tensor, gradient)  # Or autograd would copy it while all the others are alive.
     dtensor.local(tensor.grad).add_(gradient)
     return None
 
 
+def _store(gradient: torch.Tensor, inputs: Inputs, index: int, tier: Tier) -> Callable[[], torch.Tensor | None]:
+    """Each new `.grad` gets memory of its own, since the user may still hold the last one."""
+    parameter, is_usual = inputs[index], engine.accumulates_everywhere()
+    assert parameter is not None
+    if parameter.grad is not None and is_usual and can_add_in_place(parameter):
+        total = dtensor.local(parameter.grad)
+        if not tier.maps(total):
+            optimizers.repoint(parameter.grad, total := tier.house(total))
+        return tier.start_add(total, laid_out_like(total, gradient))
+    if not parameter.is_cpu and (engine.has_hooks(parameter) or not is_usual or parameter.grad is not None):
+        raise TracefitError(
+            "Fit has moved this weight's gradient to the host, where hooks on the weight and torch.autograd.grad "
+            "cannot have it. Use backward(), and register hooks before the first call."
+        )
+    home = tier.blank_like(gradient := laid_out_like(parameter, gradient))
+    finish = tier.start_store(memory_of(home), memory_of(gradient))
+
+    def result() -> torch.Tensor | None:
+        finish()
+        if parameter.is_cpu:
+            return home
+        optimizers.set_gradient(parameter, dtensor.like(parameter, home))
+        return None
+
+    return result
+
+
+def _store_footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprint:
+    """A GPU brings back an earlier gradient to add to it."""
+    return Footprint(0, input_bytes * ((not op.args[0].is_contiguous()) + (not sizes.is_cpu)), holds_input=True)
+
+
 deliver = Operator("deliver", _deliver, rules=VIEW)
+store = asynchronous("store_gradient", _store, Rules(footprint=_store_footprint))

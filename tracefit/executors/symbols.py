@@ -14,7 +14,7 @@ from tracefit.compat.bound import Bound
 from tracefit.compat.interpreter import operations
 from tracefit.errors import printable
 from tracefit.executors.rules.base import Rules
-from tracefit.ir import Region, Tag, is_view, origin_of, tag_of
+from tracefit.ir import Loop, Region, Tag, is_view, origin_of, tag_of
 
 executor = OperatorExecutor("tracefit")
 register_executor(executor)
@@ -74,7 +74,7 @@ class Operator:
 
 def comment(op: BoundSymbol) -> str:
     notes = [op.output.type_string()] if isinstance(op.output, Proxy) else []
-    if fused := tag_of(op, Region):
+    if fused := tag_of(op, Region) or tag_of(op, Loop):
         notes.append(" ".join(each.sym.name.removeprefix("aten_") for each in fused.ops if not is_view(each)))
     if module := origin_of(op).module:
         notes.append(f"in {printable(module)}")

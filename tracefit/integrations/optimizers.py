@@ -1,29 +1,38 @@
-"""A trainer's optimizer: making another like it, and finding out whether it is right on shards."""
+"""A trainer's optimizer: attaching it, finding out whether it is right on shards, and cutting its state into them."""
 
-import functools
-import inspect
+import warnings
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from tracefit.compat import dtensor, quantized
-from tracefit.compat.jitted import cut_like
+from tracefit.compat.jitted import JittedModule, cut_like, runner_of
 from tracefit.errors import TracefitError
 from tracefit.materialize.formats.stored import cut
 from tracefit.mesh.layout import Layout
-from tracefit.planner.optimizer import MakeOptimizer
+from tracefit.runtime.resident import optimizer_for
+from tracefit.runtime.updates.attach import attach
+from tracefit.runtime.updates.trial import maker_of
+from tracefit.transforms.requests import Fit
 
 
-def maker_of(optimizer: torch.optim.Optimizer) -> MakeOptimizer:
-    """It has the settings of the largest group, and the first learning rate."""
-    largest = max(optimizer.param_groups, key=lambda group: sum(each.numel() for each in group["params"]))
-    own = {name: value for name, value in largest.items() if name not in ("params", "lr")}
-    options, names = (
-        optimizer.defaults | own | quantized.options_of(optimizer),
-        inspect.signature(type(optimizer)).parameters,
-    )
-    return functools.partial(type(optimizer), **{name: value for name, value in options.items() if name in names})
+def attach_or_count(jitted: JittedModule, optimizer: torch.optim.Optimizer, fit: Fit) -> None:
+    """One that cannot be attached steps as it would without tracefit, and `Fit` only counts it."""
+    try:
+        attach(jitted, optimizer)
+        return
+    except TracefitError as error:
+        if fit.offload_to is not None:
+            warnings.warn(f"The trainer's optimizer keeps its state on the device. {error}", stacklevel=2)
+    if fit.optimizer is None:
+        runner, make = runner_of(jitted), maker_of(optimizer)
+        try:
+            optimizer_for(make, [*jitted.parameters()], runner.compiler.policy.tiers.device)
+        except TracefitError as error:
+            warnings.warn(f"Fit does not count the trainer's optimizer. Name it there. {error}", stacklevel=2)
+        else:
+            runner.count_optimizer(make)
 
 
 def check_on_shards(optimizer: torch.optim.Optimizer, layout: Layout, device: torch.device) -> None:

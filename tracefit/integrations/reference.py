@@ -12,8 +12,10 @@ from torch import nn
 from tracefit.compat import dtensor
 from tracefit.compat.jitted import runner_of
 from tracefit.compat.module import given_executors
+from tracefit.planner.pieces import step_cost
 from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.runner import Runner
+from tracefit.runtime.updates.backward import Spent
 from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, TensorParallel
 
 
@@ -42,6 +44,17 @@ def _at_rest(held: "weakref.ref[Runner]", device: torch.device) -> int:
         return 0
     model, tiers, make = runner.routes.model, runner.compiler.policy.tiers, runner.compiler.optimizer
     parameters = [*model.parameters()]
-    tensors = map(dtensor.local, (*parameters, *model.buffers(), *(x.grad for x in parameters if x.grad is not None)))
-    state = 0 if make is None else optimizer_for(make, parameters, device).state
+    tensors = map(
+        dtensor.local,
+        (
+            *parameters,
+            *model.buffers(),
+            *(x.grad for x in parameters if x.grad is not None and not isinstance(x.grad, Spent)),
+        ),
+    )
+    rows, residence = [row for _, row in runner.residence.rows().values()], runner.residence
+    if any(each.stepping for each in rows):
+        state = step_cost(rows, residence.homes, residence.profile)[0].state
+    else:
+        state = 0 if make is None else optimizer_for(make, parameters, device).state
     return state + sum(each.nbytes for each in tensors if each.device.type == device.type and not tiers.maps(each))

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -23,9 +23,9 @@ from tracefit.materialize.save import save_optimizer
 from tracefit.materialize.state_dict import whole
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.ranks import is_launched
-from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.setup import set_up
+from tracefit.runtime.updates.attach import is_attached
 from tracefit.transforms.requests import FSDP, Fit, Materialize, TensorParallel, first_of
 
 
@@ -39,7 +39,6 @@ class Training:
         layouts = (each.layout for each in self._runners if each.layout.mesh is not None)
         self._layout = layout = next(layouts, Layout.on(None))
         self.is_sharded, self.is_launched = layout.mesh is not None, is_launched()
-        self.holds_weights = any(each.holds_weights for each in self._runners)
         self.has_budget = any(each.compiler.budget is not None for each in self._runners)
         self.tensor_ranks, self.leaders, self.data_rank = 1, [], 0
         if layout.mesh is not None and layout.tensor_group is not None:
@@ -63,6 +62,25 @@ class Training:
     @property
     def _runners(self) -> list[Runner]:
         return [*map(runner_of, self._jitted)]
+
+    @property
+    def holds_weights(self) -> bool:
+        return any(each.holds_weights for each in self._runners)
+
+    @property
+    def updates_in_backward(self) -> bool:
+        return any(x.in_backward and x.optimizer for each in self._runners for x in each.residence.attached)
+
+    def places_state(self, optimizer: torch.optim.Optimizer) -> bool:
+        return any(is_attached(each, optimizer) for each in self._runners)
+
+    def check_loop(self, settings: Mapping[str, object]) -> None:
+        """Those of the trainer's that need the gradients after the backward pass, each with whether it is on."""
+        if self.updates_in_backward and (names := [name for name, is_on in settings.items() if is_on]):
+            raise TracefitError(
+                f"The optimizer is attached with in_backward=True, which leaves no gradients for {listing(names)}. "
+                "Turn that off in the trainer, or attach the optimizer without in_backward."
+            )
 
     def start(self, device: torch.device | None, ranks: int, advice: str) -> None:
         """The trainer has so many `ranks`, and computes on `device`. `advice` says how to give it more of them."""
@@ -105,23 +123,16 @@ class Training:
             yield
 
     def take_optimizers(self, given: Sequence[torch.optim.Optimizer]) -> None:
-        """`Fit` counts the one that trains its model, unless it has been told of another."""
+        """Under `Fit`, those that train its model are attached, unless the user has done so."""
         for optimizer in given if self.is_sharded else ():
             optimizers.check_on_shards(optimizer, self._layout, next(self._model.parameters()).device)
         for jitted, runner in zip(self._jitted, self._runners, strict=True):
             own = set(map(id, jitted.parameters()))
-            found = (x for x in given if any(id(each) in own for group in x.param_groups for each in group["params"]))
-            if (fit := first_of(runner.compiler.requests, Fit)) is None or (optimizer := next(found, None)) is None:  # type: ignore[assignment]
-                continue
-            runner.sharing.add_fixed("the embeddings' float32 state", quantized.overridden_bytes(optimizer))
-            if fit.optimizer is None:
-                try:
-                    make = optimizers.maker_of(optimizer)
-                    optimizer_for(make, [*jitted.parameters()], runner.compiler.policy.tiers.device)
-                except TracefitError as error:
-                    warnings.warn(f"Fit does not count the trainer's optimizer. Name it there. {error}", stacklevel=2)
-                else:
-                    runner.count_optimizer(make)
+            found = [x for x in given if any(id(each) in own for group in x.param_groups for each in group["params"])]
+            if found and (fit := first_of(runner.compiler.requests, Fit)):
+                runner.sharing.add_fixed("the embeddings' float32 state", quantized.overridden_bytes(found[0]))
+                for optimizer in (each for each in found if not is_attached(runner, each)):
+                    optimizers.attach_or_count(jitted, optimizer, fit)
 
     def expect_reference(self) -> None:
         """Its forward pass may come between the trained model's two passes."""

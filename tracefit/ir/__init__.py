@@ -5,7 +5,7 @@ Traces are functional and in single-assignment form. A pass may rely on an op's 
 
 from tracefit.compat.bound import map_proxies, proxies_in
 from tracefit.ir.proxies import Size, Tensor, Value, contiguous_strides, is_symbol, normal
-from tracefit.ir.region import Region, unfused
+from tracefit.ir.region import Loop, Region, loops_in, unfused
 from tracefit.ir.tags import (
     Call,
     GradientOf,

@@ -5,9 +5,10 @@ from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass
 
 from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
 
 from tracefit.compat.bound import map_proxies
-from tracefit.ir.proxies import Tensor, Value
+from tracefit.ir.proxies import Size, Tensor, Value
 from tracefit.ir.tags import tag_of
 
 
@@ -38,6 +39,23 @@ class Region:
         )
 
 
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Loop(Region):
+    """A region that runs its `body` on each of about `count` tiles of an axis of this `length`.
+
+    Its `ops` are those that it stands for, on whole tensors. The outputs at the positions `sums` add up over the tiles.
+    """
+
+    body: TraceCtx
+    length: Size
+    count: int
+    sums: tuple[int, ...]
+
+
 def unfused(ops: Iterable[BoundSymbol]) -> list[BoundSymbol]:
     """The ops, with those of each region in its place."""
-    return [each for op in ops for each in getattr(tag_of(op, Region), "ops", [op])]
+    return [each for op in ops for each in getattr(tag_of(op, Region) or tag_of(op, Loop), "ops", [op])]
+
+
+def loops_in(ops: Iterable[BoundSymbol]) -> list[Loop]:
+    return [loop for op in ops if (loop := tag_of(op, Loop))]

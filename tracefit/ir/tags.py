@@ -19,7 +19,7 @@ class Tag(Enum):
     WAIT = "awaits its input"
     ACCUMULATE = "adds two gradients of one tensor"
     TRANSIENT = "its result is never saved: the backward pass makes it again"
-    EXACT = "is not fused: a choice depends on it, and is made again in the backward pass"
+    EXACT = "is neither fused nor tiled: a choice depends on it, and is made again in the backward pass"
     CHEAP = "its result is never saved: each fused region of the backward pass that needs it computes it"
     RECOMPUTED = "repeats a forward op in the backward pass"
 

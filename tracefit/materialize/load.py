@@ -11,6 +11,7 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.utils._pytree import tree_map
 
 from tracefit.compat import dtensor, quantized
+from tracefit.compat.optimizers import state_keepers
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.formats.distributed import METADATA, Folder
 from tracefit.materialize.formats.stored import Stored, damaged
@@ -163,7 +164,11 @@ class _Saved:
 
         def apply() -> None:
             optimizer.state.clear()  # First, or there would be two copies at once.
-            state = {name: {key: read() for key, read in entries.items()} for name, entries in readers.items()}
+            keep = state_keepers.get(optimizer, lambda parameter, key, value: value)
+            state = {
+                name: {key: keep(parameters[name], key, read()) for key, read in entries.items()}
+                for name, entries in readers.items()
+            }
             ordered = [group | {"params": params} for group, params in zip(groups, names, strict=True)]
             optimizer.load_state_dict({"state": state, "param_groups": ordered})
             for name, entries in own.items():

@@ -8,7 +8,8 @@ import torch
 from tracefit.executors.rules.base import Sizes
 from tracefit.executors.rules.device import Device
 from tracefit.executors.unsynced import Sync
-from tracefit.planner.optimizer import OptimizerCost
+from tracefit.executors.updates import OptimizerCost
+from tracefit.transforms.plan import Homes
 
 
 @dataclass(frozen=True)
@@ -21,6 +22,8 @@ class ResidentBytes:
     accumulating: frozenset[int] = frozenset()
     optimizer_state: int = 0
     optimizer_step: OptimizerCost | None = None
+    optimizer_copies: float = 0  # The seconds of its step that the link and the host work beside the device.
+    away: tuple[tuple[str, str, int], ...] = ()  # What stays off the device: a tier's name, a kind, and its bytes.
     others: int = 0  # Tensors that are not the step's, where the budget is the whole device.
     shared: int = 0  # What a plan leaves room for if it can, such as an earlier call's saved tensors.
     unsynced: tuple[tuple[int, int], ...] = ()  # The inputs whose gradients are whole, each with its bytes.
@@ -33,6 +36,7 @@ class CallSizes:
     resident: ResidentBytes
     sync: Sync
     profile: Device = dataclasses.field(compare=False)
+    homes: Homes = Homes()  # noqa: RUF009
 
     def sizes(self) -> Sizes:
         return Sizes(dict(self.symbols), self.profile)

@@ -10,7 +10,7 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors.rules.base import Fusion, rules_of, tensors_of
 from tracefit.ir import Tensor, ops_of, proxies_in, results_of, storages_of, values_of
-from tracefit.planner.blocks import Blocks
+from tracefit.transforms.blocks import Blocks
 from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.fusion.marks import chooses
 

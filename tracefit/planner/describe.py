@@ -1,5 +1,6 @@
 """A step's traces as the planner's graph of ops and storages."""
 
+import dataclasses
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 import networkx as nx
@@ -10,9 +11,11 @@ from tracefit.executors.codegen import take
 from tracefit.executors.costs import scratch_bytes, time_of
 from tracefit.executors.rules.base import Fusion, Sizes, kernel_time, rules_of
 from tracefit.ir import Tag, Tensor, ops_of, storages_of
-from tracefit.planner.blocks import Blocks
 from tracefit.planner.segment import Op, Variant
+from tracefit.transforms.blocks import Blocks
 from tracefit.transforms.memory.reuse import overwritable
+
+_CONTENTION = 0.02  # Of its time, a copy keeps the device's memory busy.
 
 
 def describe(
@@ -72,11 +75,32 @@ def _ways(forms: Sequence[BoundSymbol], sizes: Sizes) -> tuple[Variant, ...]:
     return tuple(Variant(seconds[i] - seconds[0], scratch_bytes(op, sizes), results[i]) for i, op in enumerate(forms))
 
 
+def shrink(graph: nx.DiGraph, names: Collection[str], count: int) -> None:
+    """These storages exist only as one of so many tiles. To save one would make it whole."""
+    for name in filter(graph.__contains__, names):
+        graph.nodes[name].update(bytes=graph.nodes[name]["bytes"] // count, is_tile=True)
+        for node in graph.pred[name]:
+            op = graph.nodes[node]["op"]
+            graph.nodes[node]["op"] = dataclasses.replace(op, recomputed=True, scratch=op.scratch // count)
+
+
 def price_offloads(
-    graph: nx.DiGraph, fixed: Collection[str], free: Collection[str], price: Callable[[int], float]
+    graph: nx.DiGraph,
+    fixed: Collection[str],
+    free: Collection[str],
+    price: Callable[[int], tuple[float, float]],
+    surcharge: float,
+    idle: float,
 ) -> None:
-    """A storage that many segments read, such as a mask, would come back early and stay: it is left alone."""
-    ops = graph.nodes(data="op")
+    """A storage that many segments read, such as a mask, would come back early and stay: it is left alone.
+
+    The link is `idle` for this share of the time. The `surcharge` counts even where computing hides a copy.
+    """
+    ops, graph.graph["idle"] = graph.nodes(data="op"), idle
     for name, size in graph.nodes(data="bytes"):
         if size is not None and len({ops[user].segment for user in graph.succ[name]}) <= 2:
-            graph.nodes[name]["offload"] = 0 if name in fixed else price(size) if name in free else None
+            starting, copying = price(size)
+            own = starting + copying * (surcharge + _CONTENTION), copying * (1 - _CONTENTION)
+            is_free = name in free and "is_tile" not in graph.nodes[name]
+            cost, link = (0, 0) if name in fixed else own if is_free else (None, 0)
+            graph.nodes[name].update(offload=cost, link=link)

@@ -15,7 +15,6 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors.codegen import take
 from tracefit.ir import Tag, halves, results_of, rewritten, substitute, with_inputs
-from tracefit.planner.blocks import Blocks
 from tracefit.planner.call import CallSizes
 from tracefit.planner.simulate import Timeline
 from tracefit.transforms.lower import Joint, Lowered
@@ -34,11 +33,14 @@ class Estimate(NamedTuple):
     need: int
     timeline: Timeline
     stands_for: Mapping[str, str]  # For each value that the timeline lacks, its like.
+    seconds: float
+    offloaded: int  # The bytes of activations.
 
 
 class Folder:
-    def __init__(self, joint: Joint, blocks: Blocks) -> None:
-        self._joint, self._blocks, (forward, backward) = joint, blocks, halves(joint.trace)
+    def __init__(self, joint: Joint) -> None:
+        blocks, (forward, backward) = joint.blocks, halves(joint.trace)
+        self._joint, self._blocks = joint, blocks
         self._ops = [*zip(forward + backward, blocks.of(forward, False) + blocks.of(backward, True), strict=True)]
         self._values: list[list[Any]] = [[] for _ in range(blocks.count)]
         self._places: dict[str, tuple[int, int, bool]] = {}  # Its segment, its index there, and whether in backward.
@@ -56,6 +58,14 @@ class Folder:
                 self._places[each.name] = segment, len(self._values[segment]), Tag.BACKWARD in op.tags
                 self._values[segment].append(each)
                 forms[segment].append((getattr(each, "sizes", None), getattr(each, "torch_dtype", None)))
+        self._weights: list[list[str]] = [[] for _ in range(blocks.count)]  # The parameters that each reads.
+        names = {
+            joint.trace.args[x.position].name: x.name
+            for x in joint.context.parameters.values()
+            if x.position is not None
+        }
+        for op, segment in self._ops:
+            self._weights[segment] += (names[each.name] for each in op.flat_proxy_args if each.name in names)
         numbers: dict[Hashable, int] = {}
         self._kinds = [numbers.setdefault(tuple(each), len(numbers)) for each in forms]
         self._lowered = functools.lru_cache(_MOST_PLANS)(self._lower)
@@ -72,6 +82,8 @@ class Folder:
         numpy.maximum.at(peaks, segments, timeline.live)
         forward, backward, end = peaks[:count], peaks[count:-1], peaks[-1:]
         held, outputs = timeline.held_output_bytes, results_of(self._joint.trace)["outputs"]
+        durations = numpy.bincount(segments, timeline.durations())
+        seconds, offloaded = durations.sum(), sum(size for _, size in timeline.offloaded.values())
         lasting = [each for each in timeline.storages if each.last == len(segments) - 1]
         for gap in gaps:
             like = gap.start - 1
@@ -83,12 +95,15 @@ class Folder:
             forward += kept * passed
             backward += saved * passed + left * (len(gap) - passed)
             end += left * len(gap)
+            seconds += len(gap) * durations[like:-1:count].sum()
+            offloaded += len(gap) * sum(size for at, (_, size) in timeline.offloaded.items() if segments[at] == like)
             lost = (x for x in outputs if self._places.get(getattr(x, "name", ""), [-1])[0] in gap)
             held += sum(map(timeline.sizes.bytes, lost))
         need = timeline.need_for(int(peaks.max()), held)
         forward, backward = ((each + (each > 0) * (need - peaks.max())).tolist() for each in (forward, backward))
         pairs = (zip(self._values[each], self._values[gap.start - 1], strict=True) for gap in gaps for each in gap)
-        return Estimate(forward, backward, need, timeline, {x.name: y.name for x, y in itertools.chain(*pairs)})
+        stands_for = {x.name: y.name for x, y in itertools.chain(*pairs)}
+        return Estimate(forward, backward, need, timeline, stands_for, float(seconds), offloaded)
 
     def _lower(self, plan: Plan) -> tuple[list[range], Lowered | None]:
         if sum(map(len, gaps := self._gaps(plan))) < _LEAST_SHARE * self._blocks.count:
@@ -102,6 +117,8 @@ class Folder:
         for index, names in enumerate((plan.recomputed, plan.kept_gathered, dict(plan.offloaded))):
             for segment, at, _ in map(self._places.__getitem__, self._places.keys() & names):
                 keys[segment].add((index, at))
+        for key, weights in zip(keys, self._weights, strict=True):
+            key.add(tuple(name in names for names in (*plan.homes, plan.updated) if names for name in weights))
         ends = itertools.accumulate((len([*run]) for _, run in itertools.groupby(keys)), initial=0)
         return [*filter(None, (range(start + _REACH, end - _REACH) for start, end in itertools.pairwise(ends)))]
 

@@ -9,7 +9,7 @@ from collections.abc import Collection, Mapping, Sequence
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.ir import Tag, Tensor
-from tracefit.planner.blocks import Blocks
+from tracefit.transforms.blocks import Blocks
 
 
 class GatherSchedule:

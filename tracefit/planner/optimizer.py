@@ -2,7 +2,6 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
 
 import torch
 
@@ -10,6 +9,7 @@ from tracefit.compat import quantized
 from tracefit.compat.functional import without_callers_hooks
 from tracefit.errors import TracefitError
 from tracefit.executors.meter import Meter
+from tracefit.executors.updates import OptimizerCost
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 Shard = tuple[int, int, torch.dtype]  # Its elements, dimensions and dtype.
@@ -18,16 +18,7 @@ _OPERAND_LAUNCHES = 0.1
 _LOW_BIT_LAUNCHES = 5  # For each parameter.
 
 
-class OptimizerCost(NamedTuple):
-    """The bytes of its state, those that a step needs beyond that, those that it moves, and its work for the host."""
-
-    state: int = 0
-    scratch: int = 0
-    moved: int = 0
-    launches: float = 0
-
-
-@functools.lru_cache(maxsize=16)
+@functools.lru_cache(maxsize=512)
 def optimizer_cost(make: MakeOptimizer, shards: Sequence[Shard], device_type: str) -> OptimizerCost:
     if not shards:
         return OptimizerCost()

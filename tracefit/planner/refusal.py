@@ -7,7 +7,7 @@ import torch
 from tracefit.executors.rules.base import kind_of
 from tracefit.executors.unsynced import Sync
 from tracefit.planner.call import CallSizes
-from tracefit.planner.simulate import Timeline
+from tracefit.planner.simulate import Kind, Timeline
 from tracefit.transforms.budget import enough_for, format_bytes
 
 
@@ -16,6 +16,8 @@ class NoPlan(NamedTuple):
     message: str
     kinds: tuple[tuple[str, int], ...]  # What fills the smallest plan's peak.
     notes: tuple[str, ...] = ()
+    seconds: float = 0  # Of that plan's step.
+    away: int = 0  # If it is a tier that is too small, the bytes that it would need.
 
 
 def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
@@ -25,15 +27,7 @@ def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
         outputs += f" The cache of keys and values that it returns takes {format_bytes(cache)}."
     if others := call.resident.others:
         outputs += f" Other tensors on the device take about {format_bytes(others)}."
-    has_logits = any(kind_of(op) is torch.ops.aten.nll_loss_forward for op in smallest.forward_ops)
-    is_new = smallest.lowered.joint.movable.spare is None and bool(smallest.backward_ops)
-    ways = [
-        *["use_cache=False"] * has_cache,
-        "FSDP() on more ranks",
-        *["ChunkedLoss()"] * has_logits,
-        *["offload_to="] * is_new,
-        "or a smaller batch",
-    ]
+    advice = ", ".join([f'Try Fit("{enough_for(need)}")', *_ways(smallest, call, has_cache)])
     if call.sync is not Sync.REDUCE:
         note = "Under no_sync(), each rank keeps whole gradients. Without it, they accumulate in their shards."
     elif present := call.resident.gradients:
@@ -44,7 +38,32 @@ def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
     return NoPlan(
         need,
         f"No plan fits in {format_bytes(budget)}; the smallest needs {format_bytes(need, round_up=True)}.\n"
-        f"{smallest.describe_peak()}{outputs}\n{note}\n"
-        f'Try Fit("{enough_for(need)}"), {", ".join(ways)}.',
+        f"{smallest.describe_peak()}{outputs}\n{note}\n{advice}.",
         tuple((kind.value, size) for kind, size in smallest.at_peak()[1].items()),
+        seconds=sum(smallest.durations()),
     )
+
+
+def _ways(smallest: Timeline, call: CallSizes, has_cache: bool) -> list[str]:
+    """Only those that would lower this peak."""
+    joint, kinds, resident = smallest.lowered.joint, smallest.at_peak()[1], call.resident
+    large = {kind for kind, size in kinds.items() if 20 * size > smallest.peak}
+    has_logits = any(kind_of(op) is torch.ops.aten.nll_loss_forward for op in smallest.forward_ops)
+    is_attached = any(each.stepping for each in joint.context.parameters.values())
+    has_tier, trains = joint.movable.spare is not None, bool(smallest.backward_ops)
+    has_temporaries = smallest.peaks_at_end() and resident.optimizer_step and resident.optimizer_step.scratch
+    is_own = trains and bool(large & {Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER})
+    ways = {
+        "use_cache=False": has_cache,
+        "fused=True in the optimizer": has_temporaries and not is_attached,
+        "attach(model, optimizer)": not is_attached and (has_temporaries or (has_tier and is_own)),
+        "attach(model, optimizer, in_backward=True)": Kind.GRADIENTS in large and not resident.gradients,
+        "FSDP() on more ranks": is_own or Kind.WEIGHTS in large,
+        "ChunkedLoss()": has_logits and Kind.ACTIVATIONS in large,
+        "offload_to=" + " with attach(model, optimizer)" * (is_own and not is_attached): trains and not has_tier,
+        "a smaller batch": Kind.ACTIVATIONS in large,
+    }
+    found = [
+        way for way, helps in ways.items() if helps and not ("in_backward" in way and smallest.lowered.plan.updated)
+    ]
+    return [*found[:-1], *(f"or {way}" for way in found[-1:])]

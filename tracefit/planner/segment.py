@@ -2,7 +2,9 @@
 
 The graph is a networkx DiGraph in the order of the step. An op's node has an `Op` under the key "op", and a storage's
 node has its size under "bytes". If it can be offloaded it has the cost of that under "offload", and 0 there means that
-it must be. Edges run from storages to the ops that read them, and from ops to what they make.
+it must be. The seconds under "link" add to that cost as far as the segment's computing does not hide them, which it
+can for the share of its time under the graph's "idle". Edges run from storages to the ops that read them, and from ops
+to what they make.
 """
 
 from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
@@ -86,6 +88,8 @@ class Segment:
 
         self.storages = list(number)
         self._offload = tuple(graph.nodes[storage].get("offload") for storage in self.storages[:forward_count])
+        self._link = tuple(graph.nodes[storage].get("link", 0) for storage in self.storages[:forward_count])
+        self._hidden = graph.graph.get("idle", 0) * sum(self._costs)
         self._routed = frozenset(index for index, cost in enumerate(self._offload) if cost == 0)
 
         leaving = {index for storage, index in number.items() if not ops.keys() >= graph.succ[storage].keys()}
@@ -144,6 +148,8 @@ class Segment:
         saved = sum(self._bytes[each] for each in live)
         forward_peak = self._peak(self._forward, live | self._outputs)
         cost = sum(self._costs[index] for index in bits(repeated)) + sum(self._offload[each] for each in moved)
+        each_way = sum(self._link[each] for each in moved) / 2  # The backward pass takes about twice as long.
+        cost += max(0, each_way - self._hidden) + max(0, each_way - 2 * self._hidden)
         movable = tuple(sorted(each for each in live if self._offload[each]))
         return Outcome(
             cost + self._way_cost, saved, forward_peak, backward_peak, repeated, kept, moved, movable, self._way

@@ -1,8 +1,9 @@
 """The exact memory of a step, from its final traces: every storage lives from the op that makes it to its last use."""
 
+import functools
 import itertools
 import math
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
@@ -11,13 +12,13 @@ from typing import Any
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.errors import printable
-from tracefit.executors import gradients, unsynced
+from tracefit.executors import gradients, unsynced, updates
 from tracefit.executors.codegen import take
-from tracefit.executors.costs import computes, copy_seconds, scratch_bytes, time_of
+from tracefit.executors.costs import computes, rate_of, scratch_bytes, time_of
 from tracefit.executors.offload import ops as copies
 from tracefit.executors.offload.tier import TierName
-from tracefit.executors.rules.base import kernel_time, rules_of
-from tracefit.ir import Region, Tag, Tensor, ops_of, origin_of, proxies_in, results_of, tag_of
+from tracefit.executors.rules.base import Time, rules_of
+from tracefit.ir import Payload, Region, Tag, Tensor, ops_of, origin_of, proxies_in, results_of, tag_of, unfused
 from tracefit.planner.call import CallSizes
 from tracefit.transforms.budget import unit_for
 from tracefit.transforms.lower import Lowered
@@ -25,7 +26,6 @@ from tracefit.transforms.lower import Lowered
 _SLACK = 6144  # For scalars that torch wraps in tensors, the ranks' handshakes, and a generator's state in a replay.
 _MARGIN, _MARGIN_BYTES = 1.002, 2**14  # For the small buffers of kernels that no rule describes.
 _CALL_LAUNCHES = 100  # The guards, and the way into autograd's engine.
-_OPTIMIZER_EFFICIENCY = 0.8
 
 
 class Kind(Enum):
@@ -35,6 +35,9 @@ class Kind(Enum):
     ACTIVATIONS = "activations"
     COMMUNICATION = "communication"
     WORKSPACE = "workspace"
+
+
+_ARRIVING = {copies.reload.symbol.name: Kind.ACTIVATIONS, updates.bring.symbol.name: Kind.OPTIMIZER}
 
 
 @dataclass
@@ -66,7 +69,7 @@ class Timeline:
         self._lent: dict[str, list[Storage | None]] = {}
         self._away: dict[str, int] = {}  # The bytes that each ticket stands for.
         self.moved: dict[int, int] = {}  # By the time of an asynchronous op: the larger of its input and its result.
-        self.offloaded: list[tuple[TierName, int]] = []
+        self.offloaded: dict[int, tuple[TierName, int]] = {}  # By the time.
         count = len(self.forward_ops)
         end = count + len(self.backward_ops)
         self._unsynced = {index: self._add(size, Kind.GRADIENTS, 0, end) for index, size in resident.unsynced}
@@ -136,25 +139,55 @@ class Timeline:
         (when, kinds), (name, unit) = self.at_peak(), unit_for(self.peak)
         return f"At its peak, {when}: {', '.join(f'{x.value} {size / unit:.1f}' for x, size in kinds.items())} {name}."
 
+    def peaks_at_end(self) -> bool:
+        """Then no activation is part of the peak."""
+        return self.live[-1] == self.peak and bool(self.backward_ops)
+
     def extra_seconds(self) -> float:
-        """What recomputing and offloading add, by the device's profile."""
-        again = (op for op in self.backward_ops if Tag.RECOMPUTED in op.tags and computes(op))
-        return sum(time_of(op, self.sizes).seconds for op in again) + self.copy_seconds()
+        """What recomputing and waiting for copies add, by the device's profile."""
+        again = (op for op in unfused(self.backward_ops) if Tag.RECOMPUTED in op.tags and computes(op))
+        waiting = sum(self.durations()[:-1]) - sum(self.durations(with_copies=False)[:-1])
+        return sum(time_of(op, self.sizes).seconds for op in again) + waiting
 
-    def copy_seconds(self) -> float:
-        return sum(copy_seconds(size, tier, self.sizes.profile) for tier, size in self.offloaded)
+    def idle_share(self, tier: TierName | None) -> float:
+        """Of the forward pass, in which the link to that tier has nothing to copy."""
+        count, ops = len(self.forward_ops), self.forward_ops
+        busy = sum(self._link_seconds(time, op) for time, op in enumerate(ops) if op.args and op.args[-1] is tier)
+        return max(0, 1 - busy / max(1e-9, sum(self.durations(with_copies=False)[:count])))
 
-    def seconds(self) -> tuple[float, float]:
-        """Until both passes are done, and until the optimizer is. A kernel waits for the host and for the device."""
-        profile, host, device, ends = self.sizes.profile, _CALL_LAUNCHES / self.sizes.profile.launches, 0.0, []
-        step = self._resident.optimizer_step if self.backward_ops else None
-        stepping = [kernel_time(profile, step.moved / _OPTIMIZER_EFFICIENCY, 0, step.launches)] if step else []
-        for times in ((time_of(op, self.sizes) for op in (*self.forward_ops, *self.backward_ops)), stepping):
-            for each in times:
-                host += each.host
-                device = max(device, host) + each.device
+    def durations(self, with_copies: bool = True) -> list[float]:
+        """The seconds by which each entry of `live` puts off the step's end.
+
+        A kernel waits for the host and for the device. A copy waits for both, and for those before it on its tier's
+        link, in whichever direction. A CPU copies with the cores that would compute.
+        """
+        profile, host, device = self.sizes.profile, _CALL_LAUNCHES / self.sizes.profile.launches, 0.0
+        links, arrivals, ends = defaultdict[TierName, float](float), dict[str, float](), [0.0]
+        for time, (op, own) in enumerate(zip((*self.forward_ops, *self.backward_ops), self._times, strict=True)):
+            host += own.host
+            device = max(device, host) + own.device
+            if with_copies and (copying := self._link_seconds(time, op)):
+                arrivals[op.output.name] = links[op.args[-1]] = max(links[op.args[-1]], device) + copying
+                device += copying * self.sizes.is_cpu
+            elif Tag.WAIT in op.tags:
+                device = max(device, arrivals.get(op.args[0].name, 0))
             ends.append(device)
-        return ends[0], ends[1]
+        if self.backward_ops and (step := self._resident.optimizer_step):
+            own, copying = step.time(profile), self._resident.optimizer_copies * with_copies
+            stepped = max(device, host + own.host) + own.device
+            device = stepped + copying if self.sizes.is_cpu else max(stepped, device + copying)
+        return [end - start for start, end in itertools.pairwise([*ends, device])]
+
+    @functools.cached_property
+    def _times(self) -> list[Time]:
+        return [time_of(op, self.sizes) for op in (*self.forward_ops, *self.backward_ops)]
+
+    def _link_seconds(self, time: int, op: BoundSymbol) -> float:
+        if time not in self.moved or not isinstance(tier := op.args[-1], TierName):
+            return 0
+        is_added = op.sym is gradients.store.symbol and op.args[2] in self._resident.accumulating
+        size = payload.bytes if op.sym is updates.send.symbol and (payload := tag_of(op, Payload)) else self.moved[time]
+        return size * (1 + is_added) / rate_of(tier, self.sizes.profile)
 
     def held_bytes(self, outputs: Collection[int]) -> int:
         """Of the outputs with these indices."""
@@ -216,17 +249,17 @@ class Timeline:
                     storage = self._of[result.name] = self._add(size, Kind.ACTIVATIONS, time)
                     storage.tensor = result if isinstance(result, Tensor) else None
             if scratch := scratch_bytes(op, sizes):
-                self._add(scratch, Kind.ACTIVATIONS, time)
+                self._add(scratch, Kind.OPTIMIZER if op.sym is updates.update.symbol else Kind.ACTIVATIONS, time)
 
     def _start(self, op: BoundSymbol, time: int) -> None:
         source, footprint = self._of.get(op.args[0].name), rules_of(op).footprint
         assert footprint is not None
         if op.sym is copies.offload.symbol:
             self._away[op.output.name] = source.bytes if source else 0
-            self.offloaded.append((op.args[-1], self._away[op.output.name]))
+            self.offloaded[time] = op.args[-1], self._away[op.output.name]
         given = self._away[op.args[0].name] if op.sym is copies.reload.symbol else self.sizes.bytes(op.args[0])
         result, beside, holds_input = footprint(op, self.sizes, given)
-        kind = Kind.ACTIVATIONS if op.sym is copies.reload.symbol else Kind.COMMUNICATION
+        kind = _ARRIVING.get(op.sym.name, Kind.COMMUNICATION)
         self._of[op.output.name] = source if result is None else self._add(result, kind, time)
         self.moved[time] = max(result or 0, self.sizes.bytes(op.args[0]))
         self._lent[op.output.name] = [self._add(beside, Kind.COMMUNICATION, time), source if holds_input else None]

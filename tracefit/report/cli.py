@@ -74,6 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--qlora", nargs="?", const=8, type=_count(), metavar="R", help="the same, on bitsandbytes' 4-bit weights")
     add("--offload", nargs="?", const="cpu", metavar="FOLDER", help="let saved tensors go to host memory, or a folder")
     add("--offload-parameters", action="store_true", help="keep the weights there too")
+    add("--in-backward", action="store_true", help="update each weight inside the backward pass")
     add("--chunked-loss", action=argparse.BooleanOptionalAction, help="never hold the logits (default: with a budget)")
     add("--no-fuse", action="store_true", help="plan for eager's own kernels on a GPU too")
     add("--json", action="store_true", help="print JSON")
@@ -127,6 +128,7 @@ def _job(options: argparse.Namespace) -> Job:
         offload,
         options.offload_parameters,
         ["torch"] if options.no_fuse else None,
+        options.in_backward,
     )
 
 

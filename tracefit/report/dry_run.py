@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import os
 from collections.abc import Mapping, Sequence
+from enum import Enum, auto
 from typing import Any
 
 import torch
@@ -34,11 +35,20 @@ from tracefit.report.simulated import CPU, GpuKernels, SimulatedTiers, move_to
 from tracefit.runtime.compiler import Compiler, Entry
 from tracefit.runtime.extensions import Extensions, fusion_for, rewrites_early
 from tracefit.runtime.setup import check_model
+from tracefit.runtime.updates.backward import InBackward
+from tracefit.runtime.updates.trial import check_pieces
 from tracefit.runtime.weights import WeightPolicy
 from tracefit.transforms.budget import format_bytes
+from tracefit.transforms.plan import Homes
 from tracefit.transforms.requests import FSDP, Fit, Materialize, Request, TensorParallel, budget_of, first_of
 
 Inputs = Mapping[str, Any] | tuple[Any, ...]
+
+
+class Attach(Enum):
+    NO = auto()
+    YES = auto()
+    IN_BACKWARD = auto()
 
 
 def plan(
@@ -51,14 +61,18 @@ def plan(
     device: str | os.PathLike[str] | None = None,
     optimizer: MakeOptimizer | None = None,
     executors: Sequence[str] | None = None,
+    attach: bool = False,
+    in_backward: bool = False,
 ) -> Report:
     """What `explain` would say on the first rank after one step. `model` may be on the meta device, and stays as it is.
 
     `inputs` are one rank's: a dict of keyword arguments, or a tuple. `tensor_ranks` of the `ranks` go to
     `TensorParallel`. `device` names a profile or a file. `optimizer` is counted as that of `Fit` is. `executors`
-    may be `["torch"]` or `["torchcompile"]`, as for `thunder.jit`.
+    may be `["torch"]` or `["torchcompile"]`, as for `thunder.jit`. `attach` and `in_backward` plan for a call of
+    `tracefit.attach` with that optimizer.
     """
-    result = dry_run(model, inputs, transforms, ranks, tensor_ranks, device_for(device), optimizer, executors)
+    way = Attach.IN_BACKWARD if in_backward else Attach.YES if attach else Attach.NO
+    result = dry_run(model, inputs, transforms, ranks, tensor_ranks, device_for(device), optimizer, executors, way)
     if isinstance(result, NoPlan):
         raise TracefitError("\n".join([result.message, *result.notes]))
     return result
@@ -73,6 +87,7 @@ def dry_run(
     device: Device,
     optimizer: MakeOptimizer | None,
     executors: Sequence[str] | None,
+    attach: Attach,
 ) -> Report | NoPlan:
     _check(model, inputs, transforms)
     if executors not in (None, ["torch"], ("torch",), ["torchcompile"], ("torchcompile",)):
@@ -91,18 +106,30 @@ def dry_run(
             None, *fusion_for(transforms, [torch_compile_ex] * ("torchcompile" in named), "torch" in named, target)
         )
         budget, notes = _budget(first_of(transforms, Fit), device, ranks)
-        compiler = Compiler(_laid_out(model, inputs, transforms, axes, target), transforms, extensions, budget, device)
+        compiler = Compiler(_laid_out(model, inputs, transforms, axes, device), transforms, extensions, budget, device)
         if optimizer is not None and compiler.optimizer not in (None, optimizer):
             raise TracefitError("Both Fit and `optimizer` name an optimizer. Keep one.")
         compiler.optimizer = compiler.optimizer or optimizer
 
+        residence, trained = compiler.residence_for(model), [each for each in model.parameters() if each.requires_grad]
+        if attach is not Attach.NO:
+            if compiler.optimizer is None or not trained:
+                raise TracefitError(
+                    "Only an optimizer can be attached. Name one, for a model that has weights to train."
+                )
+            residence.add(stepper := compiler.optimizer(trained), attach is Attach.IN_BACKWARD)
+            check_pieces(stepper, by_rows=attach is Attach.IN_BACKWARD and bool(axes))
         roots = {"self": model, "entry": None, "args": args, "kwargs": kwargs}
         with kernels if target != CPU else contextlib.nullcontext():
             captured = capture(roots, {}, dataclasses.replace(compiler.options, dry_run_on=CPU))
         move_to(captured, target)
-        entry = Entry(compiler, model, name, Unsynced(), captured)
-        call = entry.counter.count(captured.state.tensors, entry.step.symbols(captured.state), Sync.REDUCE)
-        if isinstance(level := entry.highest_level(call), NoPlan):
+        entry = Entry(compiler, InBackward(residence), name, Unsynced(), captured)
+        tensors = captured.state.tensors
+        level: int | Homes | NoPlan = residence.homes
+        while isinstance(level, Homes):
+            call = entry.counter.count(tensors, entry.step.symbols(captured.state), Sync.REDUCE, level)
+            level = entry.level_or_homes(call, tensors, may_move=True)
+        if isinstance(level, NoPlan):
             return level._replace(notes=(*notes, *kernels.notes))
         facts = Facts(entry.run(call, level), device)
         return Report(facts, [*notes, *kernels.notes, *_overflow(facts.timeline.peak, device, ranks)])
@@ -183,7 +210,7 @@ def _without_weights(model: nn.Module) -> nn.Module:
 
 
 def _laid_out(
-    model: nn.Module, inputs: Inputs, transforms: Sequence[Request], axes: Mapping[str, int], device: torch.device
+    model: nn.Module, inputs: Inputs, transforms: Sequence[Request], axes: Mapping[str, int], device: Device
 ) -> WeightPolicy:
     """Lays out the weights of `model`."""
     has_example = hasattr(model, "dummy_inputs")

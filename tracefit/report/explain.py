@@ -60,12 +60,13 @@ class Report:
     def _data(self, with_steps: bool = True) -> dict[str, Any]:
         facts, timeline = self._facts, self._facts.timeline
         when, kinds = timeline.at_peak()
-        data = {
+        data: dict[str, Any] = {
             "format": _FORMAT,
             "model": facts.name,
             "peak_bytes": self.peak_bytes,
             "held_output_bytes": self.held_output_bytes,
             "budget_bytes": facts.budget,
+            **facts.bytes_off_device(),
             "peak_when": when,
             "peak_by_kind": {kind.value: size for kind, size in kinds.items()},
             "estimated_seconds": facts.estimated_seconds(),

@@ -3,14 +3,16 @@
 import dataclasses
 import functools
 import os
-from collections import defaultdict
+from collections import Counter, defaultdict
 from typing import NamedTuple
 
 from tracefit.capture.origins import Line
 from tracefit.executors.collectives import is_collective
+from tracefit.executors.offload.tier import HOST
 from tracefit.executors.rules.base import rules_of
 from tracefit.executors.rules.device import Device
 from tracefit.ir import Payload, origin_of, tag_of, unfused
+from tracefit.planner.room import away_bytes
 from tracefit.planner.simulate import Storage, Timeline
 from tracefit.report.diffs import Change, changes_in
 from tracefit.report.modules import ModuleRow, module_rows
@@ -100,7 +102,7 @@ class Facts:
     def estimated_seconds(self) -> dict[str, float]:
         """Of both passes' computing, of sending as a ring would, and of the whole step with its optimizer.
 
-        Weights, their gradients and offloaded tensors travel beside the computing. Activations are waited for.
+        Between ranks, weights and their gradients travel beside the computing. Activations are waited for.
         """
         timeline, beside, awaited = self.timeline, 0.0, 0.0
         for time, size in timeline.moved.items():
@@ -108,7 +110,15 @@ class Facts:
                 sent = size * (1 - 1 / op.args[-1].size) * rules_of(op).trips
                 seconds = sent / timeline.sizes.profile.network_bandwidth
                 beside, awaited = (beside + seconds, awaited) if tag_of(op, Payload) else (beside, awaited + seconds)
-        computing, end = timeline.seconds()
-        parts = computing + awaited, beside, timeline.copy_seconds()
-        passes = max(parts) if self.plan.collective_window or self.plan.copy_window else sum(parts)
-        return {"computing": computing, "sending": beside + awaited, "step": passes + end - computing}
+        computing, (*durations, stepping) = sum(timeline.durations(with_copies=False)[:-1]), timeline.durations()
+        parts = sum(durations) + awaited, beside
+        passes = max(parts) if self.plan.collective_window else sum(parts)
+        return {"computing": computing, "sending": beside + awaited, "step": passes + stepping}
+
+    @functools.cached_property
+    def away(self) -> dict[str, Counter[str]]:
+        return away_bytes(self.run.program.lowered, self.run.call)
+
+    def bytes_off_device(self) -> dict[str, int]:
+        host = self.away[HOST].total() if HOST in self.away else 0
+        return {"host_bytes": host, "disk_bytes": sum(each.total() for each in self.away.values()) - host}

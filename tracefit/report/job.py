@@ -16,7 +16,7 @@ from tracefit.compat import quantized
 from tracefit.errors import TracefitError, listing, printable
 from tracefit.executors.rules.device import Device
 from tracefit.planner.refusal import NoPlan
-from tracefit.report.dry_run import dry_run
+from tracefit.report.dry_run import Attach, dry_run
 from tracefit.report.explain import Report
 from tracefit.transforms import requests
 
@@ -158,6 +158,12 @@ class Job:
     offload: str | None
     offloads_parameters: bool
     executors: list[str] | None
+    in_backward: bool
+
+    @property
+    def attach(self) -> Attach:
+        may_move = self.offload is not None and self.optimizer != "none"
+        return Attach.IN_BACKWARD if self.in_backward else Attach.YES if may_move else Attach.NO
 
     @property
     def dtype(self) -> torch.dtype:
@@ -168,7 +174,15 @@ class Job:
         transforms = [getattr(requests, name)(*args, **kwargs) for name, args, kwargs in self._requests()]
         inputs, optimizer = {"input_ids": ids, "labels": ids}, OPTIMIZERS[self.optimizer][0]
         return dry_run(
-            self.model, inputs, transforms, self.ranks, self.tensor_ranks, self.device, optimizer, self.executors
+            self.model,
+            inputs,
+            transforms,
+            self.ranks,
+            self.tensor_ranks,
+            self.device,
+            optimizer,
+            self.executors,
+            self.attach,
         )
 
     def smallest(self) -> NoPlan:

@@ -85,7 +85,8 @@ def gathered(timeline: Timeline) -> tuple[set[str], set[str]]:
 def _weights(run: Run, timeline: Timeline) -> Iterator[tuple[str, str]]:
     sharding, (_, again) = run.program.lowered.joint.context.sharding, gathered(timeline)
     held = {each.name: each for each in sharding.held.values()} if sharding else {}
-    for name in dict.fromkeys([*held, *run.entry.compiler.axis.plan]):
+    plan, rows = run.program.lowered.plan, run.program.lowered.joint.context.parameters
+    for name in dict.fromkeys([*held, *run.entry.compiler.axis.plan, *rows]):
         notes = [describe_placement(placed)] if (placed := run.entry.compiler.axis.plan.get(name)) else []
         if name in held and sharding and sharding.groups:
             if held[name].rows is None:
@@ -94,6 +95,12 @@ def _weights(run: Run, timeline: Timeline) -> Iterator[tuple[str, str]]:
                 notes.append(f"sharded by FSDP, gathered {'again in backward' if name in again else 'once'}")
         if name in held and (tier := held[name].tier):
             notes.append(f"kept in {tier.description} by Offload")
+        elif moved := [
+            x for x, names in zip(("values", "gradient", "state"), plan.homes, strict=True) if name in names
+        ]:
+            notes.append(f"its {' and '.join(moved)} moved to the tier: Fit needs the room")
+        if name in plan.updated:
+            notes.append("updated in the backward pass")
         if notes:
             yield name, "; ".join(notes)
 

@@ -13,8 +13,9 @@ from torch.overrides import TorchFunctionMode
 from tracefit.capture.joint import Capture
 from tracefit.compat import dtensor
 from tracefit.executors.offload.copier import Copier
-from tracefit.executors.offload.pinned import PinnedPool
-from tracefit.executors.offload.tier import HostTier, Tier
+from tracefit.executors.offload.pool import Pool
+from tracefit.executors.offload.tier import HOST, HostTier, Tier
+from tracefit.executors.rules.device import Device
 from tracefit.ir import Tensor, values_of
 from tracefit.runtime.tiers import Tiers, check_tier
 
@@ -26,9 +27,9 @@ _WIDEST_FLASH, _ALIGNMENT = 256, 16
 class SimulatedTiers(Tiers):
     """Every tensor counts as being on the device, apart from the weights that are offloaded."""
 
-    def __init__(self, model: nn.Module, requests: Sequence[Any], device: torch.device) -> None:
-        super().__init__(model, requests, device)
-        self._model = model
+    def __init__(self, model: nn.Module, requests: Sequence[Any], profile: Device) -> None:
+        super().__init__(model, requests, torch.device(profile.type))
+        self._model, self._profile = model, profile
 
     @functools.cached_property
     def _offloaded(self) -> set[int]:
@@ -41,9 +42,12 @@ class SimulatedTiers(Tiers):
     def device_of(self, tensor: torch.Tensor) -> torch.device:
         return CPU if self.maps(tensor) else self.device
 
-    def _open_tier(self, name: str, folder: Path | None, pool: PinnedPool) -> Tier:
+    def room(self, name: str) -> int | None:
+        return self._profile.host_memory if name == HOST else None
+
+    def _open_tier(self, name: str, folder: Path | None) -> Tier:
         check_tier(folder, self.device)
-        return HostTier(name, Copier(CPU), pool, folder)  # The folder is never made.
+        return HostTier(name, Copier(CPU), Pool(0), folder)  # The folder is never made.
 
 
 class GpuKernels(TorchFunctionMode):

@@ -2,6 +2,7 @@
 
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
@@ -11,17 +12,25 @@ from tracefit.errors import printable
 from tracefit.executors.costs import computes
 from tracefit.executors.loss import shape_of
 from tracefit.executors.offload.ops import fetch
-from tracefit.executors.offload.tier import Tier
-from tracefit.executors.rules.base import Sizes
-from tracefit.ir import Region, Tag, tag_of, unfused
+from tracefit.executors.offload.tier import HOST, Tier
+from tracefit.executors.rules.base import Sizes, Trait, has
+from tracefit.executors.tiles import tile_sizes
+from tracefit.ir import Region, Tag, loops_in, ops_of, tag_of, unfused
+from tracefit.planner.room import describe_away
 from tracefit.planner.simulate import Timeline
 from tracefit.report.facts import Facts
 from tracefit.report.modules import describe_placement, gathered
 from tracefit.report.names import alike, folded
 from tracefit.transforms.budget import format_bytes
 from tracefit.transforms.chunks import is_loss
+from tracefit.transforms.parameters import Update
 
 _MOST_LISTED, _MOST_TENSORS, _MOST_MODULES, _WIDTH = 4, 5, 12, 72
+_UPDATES = {
+    Update.RESIDENT: "on the device",
+    Update.STREAMED: "streamed through the device",
+    Update.IN_PLACE: "where they lie",
+}
 _BARS = "▁▂▃▄▅▆▇█"
 
 
@@ -42,14 +51,44 @@ def summary(facts: Facts) -> Iterator[str]:
     if plan := compiler.axis.plan:
         yield f"Tensor parallel: {sum(x.dim is not None for x in plan.values())} of {len(plan)} weights are split."
     yield from (line for tier in compiler.policy.tiers.all() for line in _describe_tier(tier, timeline))
+    yield from _describe_parameters(facts)
+    yield from _describe_loops(timeline)
     yield f"Front end: {facts.run.entry.interpreter or 'direct capture of aten ops'}."
     if compiler.extensions.fuser is not None:
-        fused = [each.ops for op in (*timeline.forward_ops, *timeline.backward_ops) if (each := tag_of(op, Region))]
+        own = [*timeline.forward_ops, *timeline.backward_ops]
+        own += [op for each in loops_in(own) for op in ops_of(each.body)]
+        fused = [each.ops for op in own if (each := tag_of(op, Region))]
         count = sum(computes(op) for ops in fused for op in ops)
         yield f"Given to {compiler.extensions.fuser}: {count} ops in {len(fused)} regions."
     losses = filter(is_loss, (*timeline.forward_ops, *timeline.backward_ops))
     yield from dict.fromkeys(_describe_loss(op, timeline.sizes) for op in losses)
     yield from _describe_time(facts)
+
+
+def _describe_parameters(facts: Facts) -> Iterator[str]:
+    for name, kinds in facts.away.items():
+        where = (
+            "Host memory"
+            if name == HOST
+            else f"In {printable(facts.run.program.lowered.joint.context.places[name].description)}"
+        )
+        yield f"{where}: {format_bytes(kinds.total())}, for {describe_away(kinds)}."
+    rows = [each for each in facts.run.program.lowered.joint.context.parameters.values() if each.is_trained]
+    ways = Counter((each.stepping.in_backward, each.update(facts.plan.homes)) for each in rows if each.stepping)
+    if ways and facts.timeline.backward_ops:
+        parts = (
+            f"{count} {_UPDATES[way]}{', in the backward pass' * is_early}" for (is_early, way), count in ways.items()
+        )
+        yield f"Weights that the attached optimizer updates: {'; '.join(parts)}."
+
+
+def _describe_loops(timeline: Timeline) -> Iterator[str]:
+    loops = loops_in([*timeline.forward_ops, *timeline.backward_ops])
+    for name, is_attention in ("Tiles of tokens", False), ("Groups of heads", True):
+        if own := [each for each in loops if has(each.ops[0], Trait.ATTENTION) is is_attention]:
+            ops = sum(computes(op) for each in own for op in each.ops)
+            most = max(tile_sizes(each, timeline.sizes)[1] for each in own)
+            yield f"{name}: {ops} ops run in {len(own)} loops, of up to {most} rounds."
 
 
 def _describe_loss(op: BoundSymbol, sizes: Sizes) -> str:
@@ -73,7 +112,7 @@ def _describe_time(facts: Facts) -> Iterator[str]:
 
 def _describe_tier(tier: Tier, timeline: Timeline) -> Iterator[str]:
     name = tier.in_trace
-    sizes = [size for each, size in timeline.offloaded if each is name]
+    sizes = [size for each, size in timeline.offloaded.values() if each is name]
     fetched = sum(x.args[0].example_bytes for x in timeline.forward_ops if x.sym is fetch.symbol and x.args[-1] is name)
     moved = format_bytes(sum(sizes)) + f", and {format_bytes(fetched)} of weights" * bool(fetched)
     yield f"Offloaded to {printable(name.description)}: {len(sizes)} saved tensors of {moved}."

@@ -106,14 +106,18 @@ class _Output(torch.autograd.Function):
 
 def connect(
     inputs: Sequence[torch.Tensor], values: list[Any], outputs: Sequence[Output], saved: list[Any], backward: Backward
-) -> None:
-    """Give the `outputs` among `values` `backward` as their way to `inputs`. Each must follow those it is made from."""
+) -> Any:
+    """Give the `outputs` among `values` `backward` as their way to `inputs`. Each must follow those it is made from.
+
+    Returns the node that runs it.
+    """
     handover = _Handover()
     with torch.enable_grad():
         link = _Inputs.apply(backward, handover, values[outputs[0].index].device, *inputs)
-        link = _Saved.apply(link, handover, saved)
+        node, link = link.grad_fn, _Saved.apply(link, handover, saved)
         for output in outputs:
             made_from = (values[index] for index in output.made_from)
             values[output.index] = _Output.apply(handover, output, [values[output.index]], link, *made_from)
             if output.retains_grad:
                 values[output.index].retain_grad()
+    return node

@@ -1,33 +1,40 @@
 """From a model's requests and one capture to its programs. Nothing here runs a trace or talks to another rank."""
 
+import dataclasses
 import functools
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from torch import nn
+import torch
 
 from tracefit.capture.joint import Capture
 from tracefit.capture.joint_passes import is_joint_pass
 from tracefit.capture.tracing import Options
-from tracefit.executors.rules.device import Device
+from tracefit.executors.rules.device import Device, profile_of
 from tracefit.executors.unsynced import STORE, Sync, Unsynced
+from tracefit.executors.updates import OPTIMIZERS
 from tracefit.planner.call import CallSizes
 from tracefit.planner.fit import Fitted, Fitter
 from tracefit.planner.optimizer import MakeOptimizer
 from tracefit.planner.refusal import NoPlan
+from tracefit.planner.room import overflow
 from tracefit.runtime.extensions import Extensions
 from tracefit.runtime.program import Program
 from tracefit.runtime.resident import ResidentCounter
 from tracefit.runtime.step import Step
 from tracefit.runtime.tensor_axis import TensorAxis
+from tracefit.runtime.updates.backward import InBackward
+from tracefit.runtime.updates.residence import Residence
 from tracefit.runtime.weights import WeightPolicy
 from tracefit.transforms.lower import Joint, lower
 from tracefit.transforms.passes import Context
+from tracefit.transforms.plan import Homes
 from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Request, first_of
 
 _MOST_PROGRAMS, _MOST_SIZES = 16, 256
 _STEPS = 128  # Of a whole device, in which other tensors count.
+_CORES = 16  # Of the host that the profiles' rates are for.
 
 
 class Compiler:
@@ -46,6 +53,12 @@ class Compiler:
         self.requests, self.budget, self.profile = requests, budget, profile
         self.unit = -(-budget // _STEPS) if budget and fit and fit.budget is None and profile is None else None
         self.optimizer: MakeOptimizer | None = None if fit is None else fit.optimizer
+        # torchrun gives each rank one thread. A dry run's ranks fill hosts of eight.
+        ranks = policy.layout.mesh.size() if policy.layout.mesh else 1
+        cores = min(1, torch.get_num_threads() / _CORES) if profile is None else 1 / min(ranks, 8)
+        self.residence_for = functools.partial(
+            Residence, tiers=tiers, profile=profile or profile_of(tiers.device), cores=cores
+        )
         self.channels = {each.name: each for each in (*policy.links.values(), self.axis.link, *tiers.all()) if each}
         self.options = Options(
             first_of(requests, ChunkedLoss) is not None,
@@ -71,7 +84,10 @@ class Run:
 class Entry:
     """What is kept of one capture: how to call it, and its programs. It holds no tensor of the call."""
 
-    def __init__(self, compiler: Compiler, model: nn.Module, name: str, unsynced: Unsynced, captured: Capture) -> None:
+    def __init__(
+        self, compiler: Compiler, updates: InBackward, name: str, unsynced: Unsynced, captured: Capture
+    ) -> None:
+        model, parameters = updates.residence.model, updates.residence.parameters_of(captured)
         policy, axis, extensions, tiers = compiler.policy, compiler.axis, compiler.extensions, compiler.policy.tiers
         self.compiler, self.constants = compiler, axis.constants(captured)  # Tensor-parallel ranks compare these.
         self.interpreter, self.lacks_loss = captured.interpreter, captured.lacks_loss
@@ -80,7 +96,7 @@ class Entry:
         held = (each for each in captured.inputs if each.path.startswith("self.") and id(each.real) not in known)
         self.unregistered = [(each.path, each.position) for each in held]
         self.counter = ResidentCounter(
-            model, captured, compiler.optimizer, tiers, unsynced, compiler.profile, compiler.unit
+            updates.residence, parameters, captured, compiler.optimizer, unsynced, compiler.profile, compiler.unit
         )
         if compiler.budget is not None and self.counter.device.type != tiers.device.type and [*model.parameters()]:
             warnings.warn(
@@ -94,19 +110,41 @@ class Entry:
             {each.name: each.in_trace for each in tiers.all()},
             extensions.fuser,
             [each.name for each in captured.trace.args],
+            parameters,
         )
         joint = Joint(captured, context, extensions.fuses_loss, policy.rematerialized, tiers.routes, tiers.spare)
         self.step = Step(captured, axis.wrappers(captured.trace, joint.trace))
-        self.fitter = None if compiler.budget is None else Fitter(joint, compiler.budget, compiler.profile is None)
-        self._asked_for = functools.lru_cache(_MOST_SIZES)(lambda call: joint.plan(call.sizes()))
-        bindings, ranks = {**compiler.channels, STORE.name: unsynced}, policy.layout.ranks
+        self.fitter = (
+            None if compiler.budget is None else Fitter(joint, compiler.budget, compiler.profile is None, tiers.room)
+        )
+        self._asked_for = functools.lru_cache(_MOST_SIZES)(lambda call: joint.plan(call.sizes(), call.homes))
+        self._with_room: set[CallSizes] = set()
+        bindings, ranks = {**compiler.channels, STORE.name: unsynced, OPTIMIZERS.name: updates}, policy.layout.ranks
         self._program = functools.lru_cache(_MOST_PROGRAMS)(
             lambda plan: Program(name, lower(joint, plan), ranks, extensions, bindings)
         )
 
     def highest_level(self, call: CallSizes) -> int | NoPlan:
         """That of `Fitter`, on which the ranks must agree."""
-        return 0 if self.fitter is None else self.fitter.highest_level(call)
+        if self.fitter is not None:
+            return self.fitter.highest_level(call)
+        if (tiers := self.compiler.policy.tiers).all() and call not in self._with_room:
+            if failure := overflow(self._program(self._asked_for(call)).lowered, call, tiers.room):
+                return failure
+            self._with_room = {call, *(self._with_room if len(self._with_room) < _MOST_SIZES else ())}
+        return 0
+
+    def level_or_homes(self, call: CallSizes, tensors: Sequence[torch.Tensor], may_move: bool) -> int | Homes | NoPlan:
+        """If no plan fits as things are, the homes with which one would."""
+        level = self.highest_level(call)
+        if not (isinstance(level, NoPlan) and self.fitter and may_move) or level.away:
+            return level
+
+        def call_with(homes: Homes) -> CallSizes:
+            other = self.counter.count(tensors, dict(call.symbols), call.sync, homes, call.resident.shared)
+            return dataclasses.replace(other, resident=dataclasses.replace(other.resident, others=call.resident.others))
+
+        return self.fitter.homes_for(call.homes, call_with) or level
 
     def run(self, call: CallSizes, level: int) -> Run:
         if self.fitter is None:

@@ -22,7 +22,7 @@ class Methods:
     """The model computes on `device`. Its weights are elsewhere if it `offloads`."""
 
     def __init__(self, routes: Routes, axis: TensorAxis, device: torch.device, offloads: bool) -> None:
-        self._routes, self._axis, self._device, self._offloads = routes, axis, device, offloads
+        self._routes, self._axis, self._device, self.offloads = routes, axis, device, offloads
         self._model: Any = routes.model
         self._layout = axis.layout
 
@@ -30,7 +30,7 @@ class Methods:
         """What the jitted model has in the place of the original's attribute."""
         role, is_sharded = ROLES.get(name), self._layout.mesh is not None
         if role is Role.DEVICE:
-            return self._device if self._offloads and isinstance(value, torch.device) else value
+            return self._device if self.offloads and isinstance(value, torch.device) else value
         if role is None or (role in (Role.SAVES, Role.UNWRAPS) and not is_sharded):
             return value
         return functools.wraps(value)(lambda *args, **kwargs: self._run(role, value, args, kwargs))
@@ -39,7 +39,7 @@ class Methods:
         if role is Role.SAVES:
             return save_pretrained(self._model, *args, **kwargs)
         if role is Role.GENERATES and self._routes.is_strict:
-            return generate(self._routes, self._axis, self._device if self._offloads else None, args, kwargs)
+            return generate(self._routes, self._axis, self._device if self.offloads else None, args, kwargs)
         if role is Role.GENERATES:
             with self._routes.plainly():
                 return self._model.generate(*args, **kwargs)

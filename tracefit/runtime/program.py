@@ -7,9 +7,9 @@ from typing import Any
 
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors import unsynced
+from tracefit.executors import unsynced, updates
 from tracefit.executors.collectives import is_collective
-from tracefit.ir import Payload, Random, ops_of, origin_of, results_of, tag_of
+from tracefit.ir import Payload, Random, loops_in, make_trace, ops_of, origin_of, results_of, tag_of
 from tracefit.ir.free import del_last_used
 from tracefit.ir.verify import verify, verify_effects
 from tracefit.mesh.ranks import Claim, Ranks
@@ -29,6 +29,7 @@ class Compiled:
     claim: Claim
     draws: tuple[Random, ...]
     differentiated: frozenset[int]  # The inputs that it computes a gradient for.
+    updated: tuple[int, ...]  # Those that it updates.
 
 
 class Program:
@@ -62,6 +63,8 @@ class Program:
         traces = [*own, del_last_used(own[-1])]
         verify_all(traces)
         last, ops = traces[-1], ops_of(traces[-1])
+        for loop in loops_in(ops):
+            verify_all([make_trace("tile", "", (), (), ()), loop.body])
         self._extensions.finish(traces)
         collectives = (
             f"{op.sym.name} for {', '.join(payload.weights)}"
@@ -77,5 +80,6 @@ class Program:
         claim = Claim([what], data=collectives, tensor=[*others, f"draws from {len(draws)} generators"])
         gradients = results["gradients"] if isinstance(results := results_of(last), dict) else ()
         differentiated = frozenset(index for index, each in enumerate(gradients) if each is not None)
+        updated = tuple(op.args[3] for op in ops if op.sym is updates.update.symbol)
         function = in_lockstep(traces[-1], self._ranks, self._bindings)
-        return Compiled([*verified, *traces], function, claim, draws, differentiated)
+        return Compiled([*verified, *traces], function, claim, draws, differentiated, updated)

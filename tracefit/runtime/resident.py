@@ -1,21 +1,30 @@
 """Counting the bytes that are on the device before a call."""
 
 import dataclasses
+import functools
+import operator
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 import torch
-from torch import nn
 
 from tracefit.capture.function import Function
 from tracefit.capture.joint import Capture
 from tracefit.compat import dtensor
 from tracefit.executors.gradients import can_add_in_place
+from tracefit.executors.offload.tier import HOST
 from tracefit.executors.rules.device import Device, profile_of
 from tracefit.executors.unsynced import Sync, Unsynced
+from tracefit.executors.updates import OptimizerCost
 from tracefit.planner.call import CallSizes, ResidentBytes
-from tracefit.planner.optimizer import MakeOptimizer, OptimizerCost, optimizer_cost
-from tracefit.runtime.tiers import Tiers
+from tracefit.planner.optimizer import MakeOptimizer, optimizer_cost
+from tracefit.planner.pieces import step_cost
+from tracefit.runtime.updates.residence import Residence
 from tracefit.state.signature import gaps
+from tracefit.transforms.parameters import Parameter
+from tracefit.transforms.plan import Homes
+
+_MOST_HOMES, _KINDS = 16, ("weights", "gradients", "optimizer state")
 
 
 def optimizer_for(make: MakeOptimizer, parameters: Sequence[torch.Tensor], device: torch.device) -> OptimizerCost:
@@ -32,47 +41,82 @@ class ResidentCounter:
 
     def __init__(
         self,
-        model: nn.Module,
+        residence: Residence,
+        parameters: Mapping[str, Parameter],
         captured: Capture,
         optimizer: MakeOptimizer | None,
-        tiers: Tiers,
         unsynced: Unsynced,
         profile: Device | None,
         unit: int | None,
     ) -> None:
-        tensors, self._tiers, self._unsynced, self._unit = captured.state.tensors, tiers, unsynced, unit
+        model, tiers, tensors = residence.model, residence.tiers, captured.state.tensors
+        self._rows, self._tiers, self._unsynced, self._unit = parameters, tiers, unsynced, unit
         position = {id(tensor): at for at, tensor in enumerate(tensors)}
         self._inputs = [each.position for each in captured.inputs]
-        self._parameters = [position[id(each)] for each in model.parameters() if id(each) in position]
+        self._names = {position[id(each)]: name for name, each in model.named_parameters() if id(each) in position}
+        self._parameters = [*self._names]
         self._buffers = [position[id(each)] for each in model.buffers() if id(each) in position]
         own = {*self._parameters, *self._buffers}
         self._given = [at for at in self._inputs if at not in own]
         # A function's weights are among its arguments.
         leaves = [at for at in self._given if tensors[at].requires_grad and tensors[at].is_leaf]
         self._trained = [*self._parameters, *leaves]
-
         devices = (tiers.device_of(tensors[at]) for at in (*self._parameters, *self._buffers, *self._inputs))
-        self.device = tiers.device if tiers.of_parameter else next(devices, torch.device("cpu"))
+        self.device = tiers.device if residence.homes.weights else next(devices, torch.device("cpu"))
         self.profile = profile or profile_of(self.device)
-        self._weights = sum(self._size(tensors[at]) for at in self._parameters)
-        stepped = [tensors[at] for at in (self._trained if isinstance(model, Function) else self._parameters)]
-        stepped = [each for each in stepped if tiers.device_of(each).type == self.device.type]
-        self._step = None if optimizer is None else optimizer_for(optimizer, stepped, self.device)
+        self._weights = {name: self._size(tensors[at]) for at, name in self._names.items()}
+
+        attached = {at for at, name in self._names.items() if name in parameters and parameters[name].stepping}
+        stepped = [
+            tensors[at]
+            for at in (self._trained if isinstance(model, Function) else self._parameters)
+            if at not in attached
+        ]
+        here = [each for each in stepped if tiers.device_of(each).type == self.device.type]
+        self._step = None if optimizer is None else optimizer_for(optimizer, here, self.device)
+        on_host = [each for each in stepped if tiers.device_of(each).type != self.device.type]
+        self._host_state = 0 if optimizer is None else optimizer_for(optimizer, on_host, torch.device("cpu")).state
+        self._at_rest = functools.lru_cache(_MOST_HOMES)(self._find_at_rest)
+
+    def _find_at_rest(self, homes: Homes) -> tuple[ResidentBytes, list[int]]:
+        """What is the same for every call, and the positions of the tensors whose gradients are on the device."""
+        rows, step, seconds = self._rows, self._step, 0.0
+        if any(each.stepping for each in rows.values()):
+            own, seconds = step_cost([*rows.values()], homes, self.profile)
+            other = step or OptimizerCost()
+            step = OptimizerCost(*map(operator.add, own, other))._replace(scratch=max(own.scratch, other.scratch))
+        away = Counter({(HOST, _KINDS[-1]): self._host_state})
+        for row in rows.values():
+            places = row.offloaded_to or row.tier, row.tier, row.tier
+            away.update(
+                {(x.name, kind): size for x, kind, size in zip(places, _KINDS, row.away(homes), strict=True) if x}
+            )
+        resident = ResidentBytes(
+            weights=sum(size for name, size in self._weights.items() if name not in homes.weights),
+            inputs=0,
+            optimizer_state=step.state if step else 0,
+            optimizer_step=step,
+            optimizer_copies=seconds,
+            away=tuple((*key, size) for key, size in away.items() if size),
+        )
+        elsewhere = homes.gradients | {name for name, row in rows.items() if row.is_trained and not row.has_gradient}
+        return resident, [at for at in self._trained if self._names.get(at) not in elsewhere]
 
     def count(
-        self, tensors: Sequence[torch.Tensor], symbols: Mapping[str, int], sync: Sync, shared: int = 0
+        self, tensors: Sequence[torch.Tensor], symbols: Mapping[str, int], sync: Sync, homes: Homes, shared: int = 0
     ) -> CallSizes:
         """`tensors` are all that the call can reach. `shared` are the bytes of others that share its budget."""
-        size, inputs = self._size, [tensors[at] for at in self._inputs]
-        gradients = [each for at in self._trained if (each := tensors[at].grad) is not None]
-        weights = sum(size(tensors[at]) for at in self._parameters) if self._tiers.of_parameter else self._weights
-        resident = ResidentBytes(
-            weights=weights + sum(size(tensors[at]) for at in self._buffers),
+        size, inputs, (resident, trained) = self._size, [tensors[at] for at in self._inputs], self._at_rest(homes)
+        has_gradients = any(tensors[at].grad is not None for at in self._trained)
+        # An offloaded weight that has been cast or copied is no longer on its tier.
+        strays = (tensors[at] for at, name in self._names.items() if name in self._tiers.of_parameter)
+        resident = dataclasses.replace(
+            resident,
+            weights=resident.weights + sum(map(size, (*strays, *(tensors[at] for at in self._buffers)))),
             inputs=sum(size(tensors[at]) * (2 if gaps(tensors[at]) else 1) for at in self._given),
-            gradients=sum(map(size, gradients)),
-            accumulating=frozenset(at for at, each in enumerate(inputs if gradients else ()) if can_add_in_place(each)),
-            optimizer_state=self._step.state if self._step else 0,
-            optimizer_step=None if sync is Sync.KEEP else self._step,
+            gradients=sum(size(tensors[at].grad) for at in trained) if has_gradients else 0,
+            accumulating=frozenset(at for at, x in enumerate(inputs if has_gradients else ()) if can_add_in_place(x)),
+            optimizer_step=None if sync is Sync.KEEP else resident.optimizer_step,
             shared=shared,
         )
         if self._unsynced.has_any(tensors):
@@ -87,7 +131,7 @@ class ResidentCounter:
             rest -= shared
             rest -= resident.optimizer_state * (rest >= 0.99 * resident.optimizer_state)  # If it has been made yet.
             resident = dataclasses.replace(resident, others=max(1, -(-rest // self._unit)) * self._unit)
-        return CallSizes(tuple(symbols.items()), self.device, resident, sync, self.profile)
+        return CallSizes(tuple(symbols.items()), self.device, resident, sync, self.profile, homes)
 
     def with_gradients(self, call: CallSizes, parameters: Sequence[torch.Tensor | None]) -> CallSizes:
         """As they are now. `parameters` has an entry for each of the trace's inputs."""

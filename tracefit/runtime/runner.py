@@ -29,7 +29,9 @@ from tracefit.progress import compiling
 from tracefit.runtime.compiler import Compiler, Entry, Run
 from tracefit.runtime.methods import Methods
 from tracefit.runtime.sharing import Pending, Sharing
+from tracefit.runtime.updates.backward import InBackward
 from tracefit.state.walk import State
+from tracefit.transforms.plan import Homes
 
 _ADVICE = "Every rank must call the model as often, in the same mode, and use the same parameters in the same order."
 _NO_LOSS = (
@@ -46,6 +48,8 @@ class Runner:
         self.before_compile: Callable[[], None] = lambda: None
         self.layout, self.axis, self._ranks = compiler.policy.layout, compiler.axis, compiler.policy.layout.ranks
         self._syncs, self._unsynced = True, Unsynced()
+        self.residence = compiler.residence_for(model)
+        self.updates, self._signature = InBackward(self.residence), self.residence.signature()
         has_param_device = compiler.options.param_device is not None
         self.holds_weights = self.layout.mesh is not None or has_param_device  # Eager code cannot use them.
         is_strict = self.holds_weights or compiler.budget is not None
@@ -59,7 +63,9 @@ class Runner:
         self._name = self._ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
 
     def for_copy(self, model: nn.Module, stats: CompileStats) -> "Runner":
-        return Runner(model, self.compiler, stats)
+        runner = Runner(model, self.compiler, stats)
+        runner._move_to(self.residence.homes)
+        return runner
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(None, args, kwargs)
@@ -68,6 +74,15 @@ class Runner:
         self.compiler = copy.copy(self.compiler)  # Copies of the model share it.
         self.compiler.optimizer = make
         self._caches.clear()
+
+    def _move_to(self, homes: Homes) -> None:
+        self.residence.move_to(homes)
+        if homes.weights and (device := self.residence.tiers.device).type != "cpu":
+            self.residence.settle()  # The next capture must see them where they will stay.
+            self.holds_weights = self.routes.takes_root = self.methods.offloads = True
+            self.compiler = copy.copy(self.compiler)
+            self.compiler.options = dataclasses.replace(self.compiler.options, param_device=device)
+            self._caches.clear()
 
     @contextlib.contextmanager
     def keeping_logits(self) -> Iterator[None]:
@@ -81,7 +96,10 @@ class Runner:
         """`entry` is a submodule or an earlier forward, or None for the model."""
         with self.routes.plainly():
             with contextlib.ExitStack() as waiting:
-                state, run = self._prepare(entry, args, kwargs, waiting)
+                self._stats.calls += 1
+                while (prepared := self._prepare(entry, args, kwargs, waiting)) is None:
+                    pass
+                state, run = prepared
                 self.last, step, forward, stats = run, run.entry.step, run.program.forward, self._stats
                 stats.last_traces, stats.last_computation = forward.traces, forward.function
                 stats.last_backward_traces = (
@@ -92,7 +110,13 @@ class Runner:
             if run.fitted is not None:
                 self._check_sharing(run.fitted.need, len(self.sharing.pending), not step.is_differentiable)
                 pending = self.sharing.add(run.fitted.saved_bytes) if step.is_differentiable else None
-            return step(state, forward.function, functools.partial(self._backward, run, pending))
+            backward = functools.partial(self._backward, run, pending)
+            return step(
+                state,
+                forward.function,
+                backward,
+                functools.partial(self.updates.expect, run.program.lowered.plan.updated),
+            )
 
     def _check_sharing(self, need: int, calls: int, is_inference: bool = False) -> None:
         assert self.compiler.budget is not None
@@ -100,13 +124,17 @@ class Runner:
 
     def _prepare(
         self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any], waiting: contextlib.ExitStack
-    ) -> tuple[State, Run]:
-        stats, ranks = self._stats, self._ranks
-        stats.calls += 1
+    ) -> tuple[State, Run] | None:
+        """None if parameters have had to move first."""
+        stats, ranks, residence = self._stats, self._ranks, self.residence
         roots = {"self": self._model, "entry": called, "args": args, "kwargs": kwargs}
         with ranks.together(_ADVICE) as vote:
             if engine.in_forward_mode():
                 raise TracefitError("Forward-mode AD and torch.func are not supported. Use an eager copy of the model.")
+            if residence.attached:
+                self.updates.check_call()
+                if self._signature != (signature := residence.signature()):
+                    self._signature, self._caches = signature, {}
             if (cache := self._caches.get(chunks := self._chunks_loss)) is None:
                 cache = self._caches[chunks] = Cache(dataclasses.replace(self.compiler.options, chunks_loss=chunks))
             if (found := cache.find(roots)) is None:
@@ -114,7 +142,7 @@ class Runner:
                 self.before_compile()
                 waiting.enter_context(compiling(type(self._model).__name__, self.layout.is_first))
                 waiting.enter_context(rare_collections())
-                make = functools.partial(Entry, self.compiler, self._model, self._name, self._unsynced)
+                make = functools.partial(Entry, self.compiler, self.updates, self._name, self._unsynced)
                 with self.routes.closed():
                     found = cache.add(roots, make)
             else:
@@ -122,21 +150,30 @@ class Runner:
             entry, state = found
             step = entry.step
             step.check(state)
-            call = entry.counter.count(
-                state.tensors, step.symbols(state), self._sync(step.tensors(state)), self.sharing.bytes()
-            )
+            sync, shared = self._sync(step.tensors(state)), self.sharing.bytes()
+            call = entry.counter.count(state.tensors, step.symbols(state), sync, residence.homes, shared)
             call = self._with_room(call, entry)
             tensors = [*step.arguments(state), *((path, state.tensors[at]) for path, at in entry.unregistered)]
             batch = [*self.axis.describe(tensors, (args, kwargs)), *entry.constants]
+            level = entry.level_or_homes(call, state.tensors, may_move=not self.sharing.pending)
             if entry.fitter is None:
+                if isinstance(level, NoPlan):
+                    raise TracefitError(level.message)
+                residence.settle()
                 run = entry.run(call, 0)
                 vote.claim = run.program.forward.claim.extended(tensor=batch)
                 return state, run
-            vote.claim, level = Claim(tensor=batch), entry.highest_level(call)
-        agreed = ranks.least(-1 if isinstance(level, NoPlan) else level)
-        if agreed < 0:  # The budget to suggest is that of the rank that needs most.
-            raise TracefitError(max(each for each in ranks.from_all(level) if isinstance(each, NoPlan)).message)
+            vote.claim = Claim(tensor=batch)
+
+        if (agreed := ranks.least(level if isinstance(level, int) else -1)) < 0:
+            answers = ranks.from_all(level)
+            if failures := [each for each in answers if isinstance(each, NoPlan)]:
+                raise TracefitError(max(failures).message)  # The budget to suggest is that of the rank that needs most.
+            with ranks.together(_ADVICE):  # All move the same, or clipping would sum on different devices.
+                self._move_to(Homes().union(*(each for each in answers if isinstance(each, Homes))))
+            return None
         with ranks.together(_ADVICE) as vote:
+            residence.settle()
             run = entry.run(call, agreed)
             vote.claim = run.program.forward.claim
         return state, run
@@ -168,7 +205,9 @@ class Runner:
             check()
             backward = run.program.backward(sync, present)
             if fitter is not None and backward is not run.program.backward(run.call.sync):
-                fitter.need_of(run.program.lowered, run.call, present, sync)
+                fitter.check_other(run.program.lowered, run.call, present, sync)
+            updated = [inputs[index] for index in backward.updated]
+            self.updates.check(updated, run.program.lowered.plan.updated, sync)
             if pending is not None:
                 self.sharing.pending.discard(pending)
                 if pending.is_followed:
@@ -188,7 +227,8 @@ class Runner:
             )
         self.axis.share_generators(backward.draws)
         run.present, run.sync, self._stats.last_backward_traces = present, sync, backward.traces
-        results = backward.function(*args)
+        with self.updates.updating(updated):
+            results = backward.function(*args)
         self._unsynced.reduce_now(left.values())
         return results
 

@@ -74,7 +74,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
     parallel = first_of(transforms, TensorParallel)
 
     device = _device(model, [each for each in (fsdp, parallel) if each is not None], materialize)
-    layout = _layout(fsdp, parallel, device, any(isinstance(each, Offload) and each.parameters for each in transforms))
+    layout = _layout(fsdp, parallel, device, any(map(_may_move_weights, transforms)))
     with layout.ranks.together("Every rank must build the same model and pass the same transforms.") as vote:
         extensions = extensions_of(data, jitted is None, device)
         if jitted is None:
@@ -87,6 +87,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
             if fit.optimizer is not None:
                 optimizer_for(fit.optimizer, [each for each in model.parameters() if each.requires_grad][:1], device)
         tiers = Tiers(model, transforms, device)
+        tiers.check_room(model, layout.ranks.count)
         slots = slots_of(model) if materialize or layout.mesh or tiers.of_parameter else []
         policy = WeightPolicy(model, transforms, layout, tiers, device)
         source = Source(model, slots, layout := policy.layout)
@@ -109,6 +110,10 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
     if fit is not None and fit.optimizer is not None:  # Now, so that trying it out adds nothing to the first step.
         optimizer_for(fit.optimizer, list(model.parameters()), device)
     return runner
+
+
+def _may_move_weights(each: object) -> bool:
+    return each.parameters if isinstance(each, Offload) else isinstance(each, Fit) and each.offload_to is not None
 
 
 def _check_overrides(jitted: ThunderModule) -> None:

@@ -66,7 +66,10 @@ class Step:
             name: state.tensors[position].size(dim) for name, (position, dim) in self._symbols.items()
         }
 
-    def __call__(self, state: State, forward: Callable[..., Any], backward: Backward) -> Any:
+    def __call__(
+        self, state: State, forward: Callable[..., Any], backward: Backward, connected: Callable[[Any], None]
+    ) -> Any:
+        """`connected` is told of the node that will run `backward`."""
         tensors = self.tensors(state)
         with torch.set_grad_enabled(self.is_differentiable):
             given = [self._prepared(state.tensors[each.position], each) for each in self._inputs]
@@ -76,7 +79,7 @@ class Step:
         call = _Call(self, tensors, backward)
         if self.is_differentiable:
             inputs = [tensor for tensor, each in zip(given, self._inputs, strict=True) if each.gradient is not None]
-            autograd.connect(inputs, outputs, self._differentiable, saved, call.backward)
+            connected(autograd.connect(inputs, outputs, self._differentiable, saved, call.backward))
 
         for each, tensor in zip(self._inputs, tensors, strict=True):
             if each.written_as is not None:

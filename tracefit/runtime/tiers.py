@@ -12,9 +12,10 @@ from torch import nn
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.offload.copier import copier_for
 from tracefit.executors.offload.disk import DiskTier
-from tracefit.executors.offload.pinned import PinnedPool, default_limit
-from tracefit.executors.offload.tier import HostTier, Tier
-from tracefit.transforms.budget import parse_bytes
+from tracefit.executors.offload.host import free_bytes
+from tracefit.executors.offload.pool import Pool, pinned_pool
+from tracefit.executors.offload.tier import HOST, HostTier, Tier
+from tracefit.transforms.budget import format_bytes, parse_bytes
 from tracefit.transforms.memory.offload import Route
 from tracefit.transforms.requests import Fit, Offload, first_of
 from tracefit.transforms.selection import blocks_of, select
@@ -32,7 +33,7 @@ def check_tier(folder: Path | None, device: torch.device) -> None:
         )
 
 
-def open_tier(name: str, folder: Path | None, device: torch.device, pool: PinnedPool) -> Tier:
+def open_tier(name: str, folder: Path | None, device: torch.device, pool: Pool) -> Tier:
     check_tier(folder, device)
     copier = copier_for(device)
     return HostTier(name, copier, pool) if folder is None else DiskTier(name, copier, pool, folder)
@@ -49,6 +50,7 @@ class Tiers:
                 "Two Offload transforms have different pinned limits, and they share one pool. Give one."
             )
         self.device, self._limit = device, min(limits, default=None)
+        self._host_at_start = free_bytes()
         self._open: dict[Path | None, Tier] = {}
         self.routes: list[Route] = []
         self.of_parameter: dict[str, Tier] = {}
@@ -61,13 +63,41 @@ class Tiers:
         return list(self._open.values())
 
     def maps(self, tensor: torch.Tensor) -> bool:
-        return bool(self.of_parameter) and any(tier.maps(tensor) for tier in self._open.values())
+        return any(tier.maps(tensor) for tier in self._open.values())
+
+    def named(self, name: str) -> Tier:
+        return next(each for each in self._open.values() if each.name == name)
+
+    def room(self, name: str) -> int | None:
+        """The bytes that this rank can keep there in all. What it has taken of the host's no longer shows as free."""
+        if name == HOST:
+            return max(self._host_at_start, free_bytes() + max((x.pool.reserved for x in self.all()), default=0))
+        return tier.room() if isinstance(tier := self.named(name), DiskTier) else None
+
+    def check_room(self, model: nn.Module, ranks: int) -> None:
+        """For the offloaded weights that are still to be built."""
+        blanks = [(name, each.nbytes) for name, each in model.named_parameters() if each.is_meta]
+        for tier in self.all():
+            size = sum(size for name, size in blanks if self.of_parameter.get(name) is tier) // ranks
+            if size and (room := self.room(tier.name)) is not None and size > room:
+                raise TracefitError(
+                    f"The offloaded weights need {format_bytes(size)} of {tier.in_trace.description}, and a rank has "
+                    f"{format_bytes(room)}. Offload to a folder with more space, or use more hosts."
+                )
+
+    def release(self, tensor: torch.Tensor) -> None:
+        next(each for each in self._open.values() if each.maps(tensor)).release(tensor)
+
+    def synchronize(self) -> None:
+        """Then the host can read what has been stored."""
+        for each in self._open.values():
+            each.synchronize()
 
     def device_of(self, tensor: torch.Tensor) -> torch.device:
         return tensor.device
 
-    def _open_tier(self, name: str, folder: Path | None, pool: PinnedPool) -> Tier:
-        return open_tier(name, folder, self.device, pool)
+    def _open_tier(self, name: str, folder: Path | None) -> Tier:
+        return open_tier(name, folder, self.device, pinned_pool(self, self._limit))
 
     def _add(self, model: nn.Module, request: Offload) -> None:
         is_for_weights = request.parameters and request.modules is None and not any(True for _ in blocks_of(model))
@@ -93,10 +123,8 @@ class Tiers:
             )
         folder = None if place is None or place == "cpu" else Path(place).expanduser().resolve()
         if folder not in self._open:
-            limit = default_limit() if self._limit is None else self._limit
-            pool = self.all()[0].pool if self._open else PinnedPool(limit)
-            name = "host" if folder is None else f"disk{len(self._open) or ''}"
-            self._open[folder] = self._open_tier(name, folder, pool)
+            name = HOST if folder is None else f"disk{len(self._open) or ''}"
+            self._open[folder] = self._open_tier(name, folder)
         return self._open[folder]
 
 

@@ -94,7 +94,8 @@ class WeightPolicy:
                 self._check(each)
                 is_split = isinstance(real, DTensor) and self.layout.data_dims and real.placements[-1].is_shard()
                 rows = len(dtensor.local(real)) if is_split else None
-                held[each.proxy.name] = Held(name, rows, real.dtype, self.tiers.device_of(real), coding, place)
+                device = self.tiers.device_of(real) if tier else each.proxy.torch_device
+                held[each.proxy.name] = Held(name, rows, real.dtype, device, coding, place)
             is_trained = each.gradient is not None and each.is_models_own()
             if self.layout.mesh is not None and is_trained and not isinstance(real, DTensor):
                 raise TracefitError(

@@ -1,15 +1,17 @@
 """Handing over each gradient as soon as it is complete."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Any
 
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors import unsynced
-from tracefit.executors.gradients import deliver
-from tracefit.ir import Names, Tensor, ops_of, placed_like, results_of, rewritten
+from tracefit.executors.channels import awaited
+from tracefit.executors.gradients import deliver, store
+from tracefit.executors.offload.tier import TierName
+from tracefit.ir import Names, Payload, Tensor, ops_of, origin_of, placed_like, results_of, rewritten
 from tracefit.transforms.split import INPUTS
 
 
@@ -24,18 +26,26 @@ def finished_gradients(backward: TraceCtx) -> Iterator[tuple[BoundSymbol, Tensor
             yield from ((op, gradient, index) for index in owners.get(gradient.name, ()))
 
 
-def deliver_gradients(backward: TraceCtx) -> TraceCtx:
+def deliver_gradients(backward: TraceCtx, tiers: Mapping[int, TierName], updated: Collection[int]) -> TraceCtx:
     """Autograd gets all gradients at the end, so while they accumulate there would be two of each.
 
     dw = mm(g, x)    ->    dw = mm(g, x)
                            dw_left = deliver(dw, inputs, 3)    # None, if it was added to inputs[3].grad
+
+    Those of some inputs go to their `tiers` instead. Those of the `updated` are left as they are.
     """
     names, gradients = Names(backward), list(results_of(backward)["gradients"])
-    after = defaultdict(list)
+    after: dict[int, list[BoundSymbol]] = defaultdict(list)
     for op, gradient, index in finished_gradients(backward):
-        if op.sym is not unsynced.keep.symbol:
-            gradients[index] = gradient.renamed(names.like(f"{gradient.name}_left"))
-            after[id(op)].append(deliver.bind((gradient, INPUTS, index), gradients[index], placed_like(op)))
+        if op.sym is unsynced.keep.symbol or index in updated:
+            continue
+        args, left = (gradient, INPUTS, index), gradient.renamed(names.like(f"{gradient.name}_left"))
+        if index in tiers:
+            payload = Payload((), origin_of(op).block, gradient.example_bytes)
+            after[id(op)] += awaited(store, (*args, tiers[index]), left, names, placed_like(op), payload)
+        else:
+            after[id(op)].append(deliver.bind(args, left, placed_like(op)))
+        gradients[index] = left
     return with_gradients(backward, after, gradients)
 
 

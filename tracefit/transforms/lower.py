@@ -1,6 +1,7 @@
 """From a joint trace and a plan to the forward and backward traces that carry it out."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Iterable, Sequence
 
@@ -12,14 +13,18 @@ from tracefit.executors.offload.tier import TierName
 from tracefit.executors.rows import chunked_rows
 from tracefit.executors.rules.base import Sizes
 from tracefit.executors.unsynced import Sync
-from tracefit.ir import GradientOf, ops_of, results_of, tag_of
+from tracefit.ir import GradientOf, Tensor, ops_of, results_of, tag_of
+from tracefit.transforms.blocks import Blocks
 from tracefit.transforms.check import verify_all
 from tracefit.transforms.chunks import is_loss, loss_name
 from tracefit.transforms.memory.offload import Movable, Route
 from tracefit.transforms.memory.recompute import ForwardValues, Rematerialized
+from tracefit.transforms.memory.weights import Moved, Updated, aliases_in
+from tracefit.transforms.parameters import Parameter
 from tracefit.transforms.passes import Context, Stage, run_passes
-from tracefit.transforms.plan import InFlight, Plan
+from tracefit.transforms.plan import Homes, InFlight, Plan
 from tracefit.transforms.split import split
+from tracefit.transforms.tiles.loops import Tileable, tileable_tensors, weights_in
 
 
 class Joint:
@@ -39,12 +44,14 @@ class Joint:
         self.traces, self.trace, sharding = [*captured.earlier, *own], own[-1], context.sharding
         whole = own[-2] if sharding else own[-1]  # Its weights are not yet shards.
         self.weights = {x.name: x for x, each in zip(whole.args, captured.inputs, strict=False) if each.is_parameter()}
+        self.own = {x.name for x, each in zip(self.trace.args, captured.inputs, strict=False) if each.is_models_own()}
         self.movable = Movable(whole, routes, spare)
         self.is_sharded = sharding is not None and sharding.groups is not None
         self.must_move = self.is_sharded or bool(routes)
         self.losses = list(filter(is_loss, ops_of(self.trace)))
         self.values, self.is_rematerialized = ForwardValues(self.trace, rematerialized), bool(rematerialized)
         self.transient, self.fixed = self.values.transient(), self.values.fixed()
+        self._effective = functools.lru_cache(16)(self._find_effective)
         self._lowered: weakref.WeakValueDictionary[Plan, Lowered] = weakref.WeakValueDictionary()
 
         # Backward is compiled in advance for the loss: the scalar that most ops lead to, or else all outputs.
@@ -60,9 +67,18 @@ class Joint:
             del losses[1:]
         self.likely = sum(1 << index for index in {*losses} or differentiable)
 
+    @functools.cached_property
+    def blocks(self) -> Blocks:
+        return Blocks(ops_of(self.trace), self.weights)
+
+    @functools.cached_property
+    def largest_tileable(self) -> Tensor | None:
+        return max(tileable_tensors(self.trace, self.own), key=lambda each: each.example_bytes, default=None)
+
     def plan(
         self,
         sizes: Sizes,
+        homes: Homes,
         recomputed: frozenset[str] = frozenset(),
         offloaded: Iterable[str] = (),
         kept_gathered: frozenset[str] = frozenset(),
@@ -71,11 +87,13 @@ class Joint:
         """What `Rematerialize`, `Offload` and `FSDP` ask for at these sizes, with these choices beside it."""
         profile, fuser, offloaded = sizes.profile, self.context.fuser, self.movable.fixed(sizes).union(offloaded)
 
+        moved = {self.trace.args[at].name for at in self.fetched(homes)}
+
         def window(size: int) -> int:
             return {InFlight.NONE: 0, InFlight.ONE: 1, InFlight.WINDOW: size}[in_flight]
 
         return Plan(
-            recomputed=self.values.recomputed(recomputed, kept_gathered, offloaded),
+            recomputed=self.values.recomputed(recomputed, kept_gathered, offloaded | moved),
             offloaded=self.movable.with_tiers(offloaded),
             growth=self.movable.growth(offloaded, sizes),
             chunkings=tuple((loss_name(op), Chunking()) for op in self.losses if self.fuses_loss),
@@ -86,7 +104,33 @@ class Joint:
             fused_by=None if fuser is None else str(fuser),
             fuses_loss=self.fuses_loss,
             delivers_early=self.context.sharding is not None,
+            homes=self._effective(homes),
+            updated=frozenset(x.name for x in self._used() if x.is_trained and not x.has_gradient),
         )
+
+    def _find_effective(self, homes: Homes) -> Homes:
+        """Without the gradients and the state that do not exist."""
+        sizes = {name: each.away(homes) for name, each in self.context.parameters.items()}
+        return Homes(*(frozenset(name for name in sizes if sizes[name][kind]) for kind in range(len(homes))))
+
+    def _used(self) -> list[Parameter]:
+        return [each for each in self.context.parameters.values() if each.position is not None]
+
+    def fetched(self, homes: Homes) -> dict[int, Moved]:
+        """The weights that `Fit` has moved, by their positions."""
+        moved = (each for each in self._used() if each.name in homes.weights and not each.offloaded_to)
+        return {x.position: Moved(x.name, x.tier) for x in moved if x.position is not None and x.tier}
+
+    def context_for(self, plan: Plan) -> Context:
+        stored, updates, homes = {}, {}, plan.homes
+        for each in self._used():
+            assert each.position is not None
+            if each.name in plan.updated and each.stepping:
+                cost = each.stepping.cost._replace(scratch=each.working_bytes(homes))
+                updates[each.position] = Updated(each.name, cost, each.brought(homes), each.tier)
+            elif each.name in homes.gradients and each.tier:
+                stored[each.position] = each.tier
+        return dataclasses.replace(self.context, plan=plan, fetched=self.fetched(homes), stored=stored, updates=updates)
 
     def unplanned(self) -> tuple[TraceCtx, TraceCtx | None]:
         """The forward and backward passes if everything is saved."""
@@ -98,8 +142,14 @@ class Lowered:
     """Each list has the result of every pass. There is a backward pass for each set of outputs with gradients."""
 
     def __init__(self, joint: Joint, plan: Plan) -> None:
-        self.joint, self.plan, self._context = joint, plan, dataclasses.replace(joint.context, plan=plan)
+        self.joint, self.plan, self._context = joint, plan, joint.context_for(plan)
         self.joints = run_passes(Stage.JOINT, joint.trace, self._context)
+        if (plan.tiles or plan.head_groups) and (largest := joint.largest_tileable) is not None:
+            tileable = Tileable(joint.blocks, weights_in(self.joints[-1], joint.own), largest.example_bytes)
+            self._context = dataclasses.replace(self._context, tileable=tileable)
+        if self._context.updates:
+            weights = {joint.trace.args[at].name: at for at in self._context.updates}
+            self._context = dataclasses.replace(self._context, aliases=aliases_in(self.joints[-1], weights))
         forward, self.unpruned = split(self.joints[-1])
         self.forward = run_passes(Stage.FORWARD, forward, self._context)
         self._backward: dict[tuple[int, Sync], list[TraceCtx]] = {}

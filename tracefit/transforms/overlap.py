@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors import collectives
+from tracefit.executors import collectives, gradients, updates
 from tracefit.executors.offload import ops as copies
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Payload, Tag, in_order, ops_of, rewritten, tag_of
@@ -32,8 +32,13 @@ def overlap_collectives(trace: TraceCtx, window: int) -> TraceCtx:
 
 def overlap_copies(trace: TraceCtx, window: int) -> TraceCtx:
     """The same for the copies from and to a tier."""
-    inward, outward = [copies.reload, copies.fetch], [copies.offload]
+    inward, outward = [copies.reload, copies.fetch], [copies.offload, gradients.store]
     return rewritten(trace, _overlapped(ops_of(trace), inward, outward, window))
+
+
+def overlap_updates(trace: TraceCtx, window: int) -> TraceCtx:
+    """The same for the state that an update brings and sends back. No op that computes changes its place."""
+    return rewritten(trace, _overlapped(ops_of(trace), [updates.bring], [updates.send], window))
 
 
 def _overlapped(

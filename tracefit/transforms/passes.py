@@ -20,14 +20,17 @@ from tracefit.transforms.fusion.sums import fold_sums
 from tracefit.transforms.memory.offload import offload_saved
 from tracefit.transforms.memory.recompute import rematerialize
 from tracefit.transforms.memory.reuse import reuse_buffers
-from tracefit.transforms.overlap import overlap_collectives, overlap_copies
+from tracefit.transforms.memory.weights import Moved, Updated, fetch_weights, update_weights
+from tracefit.transforms.overlap import overlap_collectives, overlap_copies, overlap_updates
 from tracefit.transforms.parallel.propagate import Splits, parallelize
+from tracefit.transforms.parameters import Parameter
 from tracefit.transforms.plan import Plan
 from tracefit.transforms.prune import prune_gradients
 from tracefit.transforms.sharding.bucket import bucket_gathers
 from tracefit.transforms.sharding.gather import gather_weights
 from tracefit.transforms.sharding.reduce import reduce_gradients
 from tracefit.transforms.sharding.sharding import Sharding
+from tracefit.transforms.tiles.loops import Tileable, run_in_tiles
 
 
 class Stage(Flag):
@@ -38,6 +41,7 @@ class Stage(Flag):
     GRADIENTS = auto()  # The backward trace, once it is known which outputs have a gradient.
     FORWARD = auto()
     BACKWARD = auto()
+    TILE = auto()  # The trace of one tile of a loop.
     BOTH = FORWARD | BACKWARD
 
 
@@ -50,6 +54,13 @@ class Context:
     places: Mapping[str, TierName] = field(default_factory=dict)
     fuser: Fuser | None = None
     arguments: Sequence[str] = ()  # Those of the captured trace.
+    parameters: Mapping[str, Parameter] = field(default_factory=dict)  # If any is attached or offloaded.
+    tileable: Tileable | None = None  # If the plan has loops.
+    # These four are by the position of an argument, and follow from the plan.
+    fetched: Mapping[int, Moved] = field(default_factory=dict)
+    stored: Mapping[int, TierName] = field(default_factory=dict)
+    updates: Mapping[int, Updated] = field(default_factory=dict)
+    aliases: Mapping[str, int] = field(default_factory=dict)
     plan: Plan = field(default_factory=Plan)
     present: int = 0  # Bit i says that output i has a gradient.
     sync: Sync = Sync.REDUCE
@@ -57,6 +68,9 @@ class Context:
     @property
     def recomputes(self) -> bool:
         return bool(self.sharding or self.plan.recomputed or self.plan.offloaded)
+
+    def finish_tile(self, tile: TraceCtx) -> TraceCtx:
+        return run_passes(Stage.TILE, tile, self)[-1]
 
     @property
     def fuses_in_registers(self) -> bool:
@@ -77,19 +91,23 @@ PASSES = (
     Pass(Stage.CAPTURED, gather_weights, lambda x: x.sharding, lambda x: [x.sharding]),
     Pass(Stage.JOINT, size_chunks, lambda x: x.plan.chunkings, lambda x: [dict(x.plan.chunkings), x.plan.fuses_loss]),
     Pass(Stage.JOINT, mark_cheap, lambda x: x.plan.cheap, lambda x: [x.plan.cheap]),
-    Pass(Stage.JOINT, mark_exact, lambda x: x.fuser and x.recomputes, lambda x: [x.plan.recomputed]),
+    Pass(Stage.JOINT, mark_exact, lambda x: (x.fuser or x.plan.tiles) and x.recomputes, lambda x: [x.plan.recomputed]),
     Pass(Stage.JOINT, rematerialize, lambda x: x.recomputes, lambda x: [x.plan.recomputed, x.plan.gathered_before]),
     Pass(Stage.JOINT, offload_saved, lambda x: x.plan.offloaded, lambda x: [x.plan, x.places]),
+    Pass(Stage.JOINT, fetch_weights, lambda x: x.fetched, lambda x: [x.fetched]),
     Pass(Stage.GRADIENTS, prune_gradients, lambda x: True, lambda x: [x.present]),
     Pass(Stage.GRADIENTS, input_gradients_first, lambda x: x.fuses_in_registers),
     Pass(Stage.GRADIENTS, fold_sums, lambda x: x.fuses_in_registers),
     Pass(Stage.GRADIENTS, reduce_gradients, lambda x: x.sharding, lambda x: [x.sharding, x.arguments, x.sync, x.plan]),
-    Pass(Stage.BACKWARD, deliver_gradients, lambda x: x.plan.delivers_early),
+    Pass(Stage.BACKWARD, deliver_gradients, lambda x: x.plan.delivers_early, lambda x: [x.stored, x.updates]),
     Pass(Stage.BOTH, bucket_gathers, lambda x: x.plan.bucket_bytes, lambda x: [x.plan.bucket_bytes]),
+    Pass(Stage.BOTH, run_in_tiles, lambda x: x.tileable, lambda x: [x.tileable, x.plan, x.finish_tile]),
     Pass(Stage.BOTH, overlap_collectives, lambda x: x.plan.collective_window, lambda x: [x.plan.collective_window]),
     Pass(Stage.BOTH, overlap_copies, lambda x: x.plan.copy_window, lambda x: [x.plan.copy_window]),
-    Pass(Stage.BOTH, fuse, lambda x: x.plan.fused_by, lambda x: [x.fuser]),
-    Pass(Stage.BOTH, reuse_buffers, lambda x: x.plan.reuses_buffers, lambda x: [x.fuser]),
+    Pass(Stage.BOTH | Stage.TILE, fuse, lambda x: x.plan.fused_by, lambda x: [x.fuser]),
+    Pass(Stage.BACKWARD, update_weights, lambda x: x.updates, lambda x: [x.updates, x.aliases]),
+    Pass(Stage.BACKWARD, overlap_updates, lambda x: x.updates and x.plan.copy_window, lambda x: [x.plan.copy_window]),
+    Pass(Stage.BOTH | Stage.TILE, reuse_buffers, lambda x: x.plan.reuses_buffers, lambda x: [x.fuser]),
 )
 
 

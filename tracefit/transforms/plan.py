@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import Enum
-from typing import Any
+from typing import Any, NamedTuple
 
 from tracefit.errors import listing
 from tracefit.executors.loss import Chunking
@@ -13,6 +13,12 @@ _LABELS = {
     "recomputed": "made again if backward reads them",
     "cheap": "of those, inside fused kernels",
     "chunkings": "losses in chunks",
+    "tiles": "tiles of tokens, at most",
+    "head_groups": "groups of heads",
+    "updated": "updated in backward",
+    "weights_away": "weights on a tier",
+    "gradients_away": "gradients on a tier",
+    "states_away": "optimizer state on a tier",
     "gathered_before": "gathered again in backward",
     "bucket_bytes": "collectives shared up to",
     "collective_window": "collectives in flight",
@@ -29,6 +35,17 @@ class InFlight(Enum):
     WINDOW = "as many as the device's window holds"
 
 
+class Homes(NamedTuple):
+    """The parameters, by name, whose own values, gradients and optimizer state live on a tier."""
+
+    weights: frozenset[str] = frozenset()
+    gradients: frozenset[str] = frozenset()
+    states: frozenset[str] = frozenset()
+
+    def union(self, *others: "Homes") -> "Homes":
+        return Homes(*(own.union(*rest) for own, *rest in zip(self, *others, strict=True)))
+
+
 @dataclass(frozen=True)
 class Plan:
     """What `lower` carries out. Values go by their names in the joint trace."""
@@ -38,6 +55,8 @@ class Plan:
     offloaded: frozenset[tuple[str, str]] = frozenset()  # Each storage with the name of its tier.
     growth: float = 1  # Of what is offloaded, since the call that was captured.
     chunkings: tuple[tuple[str, Chunking], ...] = ()  # By the first result of each chunked loss.
+    tiles: int = 0  # Of the loop with the largest tensors. The others have fewer, in proportion.
+    head_groups: int = 0  # In which attention's backward runs.
     kept_gathered: frozenset[str] = frozenset()
     gathered_before: tuple[tuple[str, str], ...] = ()  # A weight, and a result of the backward op that it precedes.
     bucket_bytes: int = 0
@@ -47,12 +66,16 @@ class Plan:
     fuses_loss: bool = False
     reuses_buffers: bool = False
     delivers_early: bool = False  # Each gradient is added to an existing `.grad` as soon as it is complete.
+    homes: Homes = Homes()  # noqa: RUF009
+    updated: frozenset[str] = frozenset()  # The parameters that the backward pass updates.
 
     def as_json(self) -> dict[str, Any]:
         data = {name: sorted(value) if isinstance(value, frozenset) else value for name, value in vars(self).items()}
         chunkings = {name: each._asdict() for name, each in self.chunkings}
         pairs = {name: dict(data[name]) for name in ("offloaded", "gathered_before")}
-        return data | pairs | {"chunkings": chunkings}
+        del data["homes"]
+        homes = {f"{kind}_away": sorted(names) for kind, names in self.homes._asdict().items()}
+        return data | pairs | homes | {"chunkings": chunkings}
 
     def rows(self) -> Iterator[tuple[str, str]]:
         """Each choice that is made, in short."""

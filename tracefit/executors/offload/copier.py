@@ -1,5 +1,7 @@
 """Copies between a device and the host, on a stream beside the one that computes."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any, Protocol
 
 import torch
@@ -37,6 +39,12 @@ class Copier:
         target.copy_(source)
         return _Done()
 
+    def start_add(self, total: torch.Tensor, term: torch.Tensor, spare: torch.Tensor, after: Event) -> Event:
+        """Adds to a `total` on the host. `spare` is like `term`, on the device."""
+        after.wait()
+        total.add_(term)
+        return _Done()
+
 
 class _CudaEvent:
     def __init__(self, event: Any, device: torch.device) -> None:
@@ -60,11 +68,21 @@ class _CudaCopier(Copier):
         return _CudaEvent(torch.cuda.current_stream(self.device).record_event(), self.device)
 
     def start(self, target: torch.Tensor, source: torch.Tensor, after: Event) -> Event:
+        with self._beside(after):
+            target.copy_(source, non_blocking=True)
+            return self.now()
+
+    def start_add(self, total: torch.Tensor, term: torch.Tensor, spare: torch.Tensor, after: Event) -> Event:
+        with self._beside(after):
+            total.copy_(spare.copy_(total, non_blocking=True).add_(term), non_blocking=True)
+            return self.now()
+
+    @contextlib.contextmanager
+    def _beside(self, after: Event) -> Iterator[None]:
         # A background thread starts on GPU 0. Going back to that GPU's stream would open a context there.
         with torch.cuda.device(self.device), torch.cuda.stream(self._stream):
             after.wait()
-            target.copy_(source, non_blocking=True)
-            return self.now()
+            yield
 
 
 def copier_for(device: torch.device) -> Copier:

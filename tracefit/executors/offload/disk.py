@@ -4,6 +4,9 @@ import contextlib
 import functools
 import itertools
 import os
+import shutil
+import sys
+import weakref
 from collections import defaultdict
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -14,25 +17,27 @@ import torch
 
 from tracefit.errors import TracefitError
 from tracefit.executors.offload.copier import Copier
-from tracefit.executors.offload.files import Bytes, MappedFile, SavedFile, whole_pages
-from tracefit.executors.offload.folder import PrivateFolder
-from tracefit.executors.offload.pinned import PinnedPool
-from tracefit.executors.offload.tier import Tier
+from tracefit.executors.offload.files import Bytes, MappedFile, SavedFile
+from tracefit.executors.offload.folder import PrivateFolder, naming
+from tracefit.executors.offload.host import ranks_on_host
+from tracefit.executors.offload.pool import Pool
+from tracefit.executors.offload.tier import Tier, memory_of
 
 _THREADS = 2
-_LARGEST_SHARED_FILE = 2**32
 
 
 class DiskTier(Tier):
     """A GPU's tensors pass through pinned memory."""
 
-    def __init__(self, name: str, copier: Copier, pool: PinnedPool, parent: Path) -> None:
+    def __init__(self, name: str, copier: Copier, pool: Pool, parent: Path) -> None:
         super().__init__(name, copier, pool, parent)
         self._parent, self._folder = parent, PrivateFolder(parent)
         # By process, because a fork copies an executor without its threads.
         self._threads = defaultdict[int, ThreadPoolExecutor](lambda: ThreadPoolExecutor(_THREADS, "tracefit-offload"))
         self._numbers = itertools.count()
         self._mapped: list[MappedFile] = []
+        own: Any = weakref.ref(self)  # Its folder must go as soon as it does.
+        self._homes = Pool(sys.maxsize, lambda size: own()._new_file(size))
 
     def drain(self) -> None:
         super().drain()
@@ -41,35 +46,67 @@ class DiskTier(Tier):
                 self._folder = PrivateFolder(self._parent)
 
     def start_out(self, source: torch.Tensor) -> Callable[[], Any]:
-        file, host = SavedFile(self._folder, f"saved-{os.getpid()}-{next(self._numbers)}"), self._on_host(source)
-        copy = None if host is source else self.copier.start(host, source, self.copier.now())
+        file = SavedFile(self._folder, f"saved-{os.getpid()}-{next(self._numbers)}")
 
         def write(data: Bytes) -> SavedFile:
-            if copy is not None:
-                copy.synchronize()
             file.write(data)
             return file
 
-        return self._in_background(functools.partial(write, host.numpy()))
+        return self._start_write(source, write)
 
     def start_in(self, target: torch.Tensor, stored: Any) -> Callable[[], None]:
         return self._start_read(target, stored.read)
 
-    def _house(self, data: torch.Tensor) -> torch.Tensor:
-        size = whole_pages(len(data))
-        if not self._mapped or self._mapped[-1].used + size > self._mapped[-1].size:
-            size = max(size, min(sum(each.size for each in self._mapped) // 2, _LARGEST_SHARED_FILE))
-            self._mapped.append(MappedFile(self._folder, f"weights-{next(self._numbers)}", whole_pages(size)))
-        return self._mapped[-1].add(data.cpu().numpy())
-
     def start_fetch(self, target: torch.Tensor, housed: torch.Tensor) -> Callable[[], None]:
-        for file in self._mapped:
-            if (offset := file.offset_of(housed)) is not None:
-                return self._start_read(target, functools.partial(file.read, offset=offset))
-        return super().start_fetch(target, housed)  # The model has been copied or cast since.
+        if not self.maps(housed):  # The model has been copied or cast since.
+            return super().start_fetch(target, housed)
+        file, offset = self._place_of(housed)
+        return self._start_read(target, functools.partial(file.read, offset=offset))
 
-    def maps(self, tensor: torch.Tensor) -> bool:
-        return any(file.offset_of(tensor) is not None for file in self._mapped)
+    def start_store(self, housed: torch.Tensor, source: torch.Tensor) -> Callable[[], None]:
+        file, offset = self._place_of(housed)
+        return self._start_write(source, functools.partial(file.write, offset=offset))
+
+    def start_add(self, housed: torch.Tensor, term: torch.Tensor) -> Callable[[], None]:
+        def add(data: Bytes) -> None:
+            flat = memory_of(housed).view(housed.dtype)
+            flat.add_(torch.from_numpy(data).view(housed.dtype))
+            self.release(housed)
+
+        return self._start_write(memory_of(term), add)
+
+    def release(self, housed: torch.Tensor) -> None:
+        file, offset = self._place_of(housed)
+        file.release(offset, housed.nbytes)
+
+    def room(self) -> int:
+        """The bytes that this rank's share of the disk can hold, with those that it holds."""
+        with naming("write to", self._parent):
+            free = shutil.disk_usage(self._parent).free
+        return free // (ranks_on_host() or 1) + sum(each.written() for each in self._mapped)
+
+    def _new_file(self, size: int) -> torch.Tensor:
+        self._mapped.append(MappedFile(self._folder, f"weights-{next(self._numbers)}", size))
+        return self._mapped[-1].bytes
+
+    def _place_of(self, housed: torch.Tensor) -> tuple[MappedFile, int]:
+        return next((file, offset) for file in self._mapped if (offset := file.offset_of(housed)) is not None)
+
+    def _fill(self, housed: torch.Tensor, data: torch.Tensor) -> None:
+        file, offset = self._place_of(housed)
+        file.write(data.cpu().numpy(), offset)
+
+    def _start_write(self, source: torch.Tensor, write: Callable[[Bytes], Any]) -> Callable[[], Any]:
+        host = self._on_host(source)
+        copy = None if host is source else self.copier.start(host, source, self.copier.now())
+
+        def save(data: Bytes) -> Any:
+            if copy is not None:
+                copy.synchronize()
+            return write(data)
+
+        finish = self._in_background(functools.partial(save, host.numpy()))
+        return functools.partial(lambda _: finish(), source)
 
     def _on_host(self, tensor: torch.Tensor) -> torch.Tensor:
         return tensor if tensor.is_cpu else self.pool.take(len(tensor))

@@ -1,4 +1,4 @@
-"""The disk tier's files: one for each saved tensor, and a few mapped ones for weights."""
+"""The disk tier's files: one for each saved tensor, and a few mapped ones for what stays between steps."""
 
 import contextlib
 import mmap
@@ -68,32 +68,31 @@ class MappedFile:
 
     def __init__(self, folder: PrivateFolder, name: str, size: int) -> None:
         self._path = folder.path / name
-        self.size, self.used = size, 0
         with naming("write", self._path):
             self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT | os.O_EXCL, 0o600)
             weakref.finalize(self, os.close, self._descriptor)
             self._path.unlink()
             os.ftruncate(self._descriptor, size)
             self._map: Any = mmap.mmap(self._descriptor, size)
-        self._address = torch.frombuffer(self._map, dtype=torch.uint8).data_ptr()
-
-    def add(self, data: Bytes) -> torch.Tensor:
-        """By a write, since through the map a full disk would be a bus error."""
-        offset, self.used = self.used, self.used + whole_pages(len(data))
-        with naming("write", self._path):
-            _write(self._descriptor, data, offset)
-        return torch.frombuffer(self._map, dtype=torch.uint8, count=len(data), offset=offset)
+        self.bytes = torch.frombuffer(self._map, dtype=torch.uint8)
 
     def offset_of(self, tensor: torch.Tensor) -> int | None:
-        offset = tensor.data_ptr() - self._address
-        return offset if tensor.is_cpu and 0 <= offset < self.size else None
+        offset = tensor.data_ptr() - self.bytes.data_ptr()
+        return offset if 0 <= offset < len(self.bytes) else None
+
+    def write(self, data: Bytes, offset: int) -> None:
+        """Each part is first filled so, since through the map a full disk would be a bus error."""
+        with naming("write", self._path):
+            _write(self._descriptor, data, offset)
 
     def read(self, data: Bytes, offset: int) -> None:
         with naming("read", self._path):
             _read(self._descriptor, data, offset)
-            start = offset - offset % mmap.PAGESIZE
-            self._map.madvise(mmap.MADV_DONTNEED, start, len(data))  # The pages that an optimizer has touched.
+        self.release(offset, len(data))
 
+    def release(self, offset: int, size: int) -> None:
+        """The pages that an optimizer has touched no longer count as the process's."""
+        self._map.madvise(mmap.MADV_DONTNEED, offset - offset % mmap.PAGESIZE, size)
 
-def whole_pages(size: int) -> int:
-    return -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    def written(self) -> int:
+        return 512 * os.fstat(self._descriptor).st_blocks

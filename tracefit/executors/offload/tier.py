@@ -1,5 +1,6 @@
 """What a place for offloaded tensors must do, and the one in the host's memory."""
 
+import functools
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from pathlib import Path
@@ -8,9 +9,11 @@ from typing import Any
 import torch
 
 from tracefit.executors.channels import Channel
-from tracefit.executors.offload.copier import Copier
-from tracefit.executors.offload.pinned import PinnedPool
+from tracefit.executors.offload.copier import Copier, Event
+from tracefit.executors.offload.pool import Pool
 from tracefit.executors.symbols import Named
+
+HOST = "host"  # The name of the tier in the host's memory.
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
@@ -36,9 +39,11 @@ class TierName(Named):
 class Tier(Channel, ABC):
     """Each `start_` method takes flat bytes, and returns the function that waits. The caller holds them until then."""
 
-    def __init__(self, name: str, copier: Copier, pool: PinnedPool, folder: Path | None = None) -> None:
+    def __init__(self, name: str, copier: Copier, pool: Pool, folder: Path | None = None) -> None:
         super().__init__(name)
         self.copier, self.pool, self.in_trace = copier, pool, TierName(name, folder)
+        self._homes = pool  # For what stays from step to step.
+        self._last_store: Event | None = None
 
     @abstractmethod
     def start_out(self, source: torch.Tensor) -> Callable[[], Any]:
@@ -48,20 +53,42 @@ class Tier(Channel, ABC):
     def start_in(self, target: torch.Tensor, stored: Any) -> Callable[[], None]: ...
 
     @abstractmethod
-    def _house(self, data: torch.Tensor) -> torch.Tensor: ...
+    def start_store(self, housed: torch.Tensor, source: torch.Tensor) -> Callable[[], None]:
+        """The host may read `housed` only after `synchronize`."""
+
+    @abstractmethod
+    def start_add(self, housed: torch.Tensor, term: torch.Tensor) -> Callable[[], None]:
+        """Like `start_store`, for two tensors of one shape, dtype and layout."""
+
+    def blank_like(self, tensor: torch.Tensor) -> torch.Tensor:
+        """An ordinary CPU tensor with the strides of a dense one, whose memory is the tier's."""
+        return self._homes.take(tensor.nbytes).view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
     def house(self, shard: torch.Tensor) -> torch.Tensor:
-        """An ordinary CPU tensor with these values and strides, whose memory is the tier's."""
-        shard = dense(shard)
-        return self._house(memory_of(shard)).view(shard.dtype).as_strided(shard.shape, shard.stride())
+        """The same, with its values."""
+        housed = self.blank_like(shard := dense(shard.detach()))
+        self._fill(memory_of(housed), memory_of(shard))
+        return housed
+
+    def _fill(self, housed: torch.Tensor, data: torch.Tensor) -> None:
+        self.copier.now().synchronize()  # A copy from the block's last tenant may still be queued.
+        housed.copy_(data)
 
     def start_fetch(self, target: torch.Tensor, housed: torch.Tensor) -> Callable[[], None]:
         # The host waits too, because an optimizer on the CPU may write to the weight next.
         return self.copier.start(target, housed, self.copier.now()).synchronize
 
     def maps(self, tensor: torch.Tensor) -> bool:
-        """Whether it is a CPU tensor that takes no memory, because a file holds it."""
-        return False
+        """Whether its memory is the tier's."""
+        return self._homes.owns(tensor)
+
+    def release(self, housed: torch.Tensor) -> None:
+        """The host has worked on it, and will not for a while."""
+
+    def synchronize(self) -> None:
+        if self._last_store is not None:
+            self._last_store.synchronize()
+            self._last_store = None
 
 
 class HostTier(Tier):
@@ -80,5 +107,13 @@ class HostTier(Tier):
     def start_in(self, target: torch.Tensor, stored: Any) -> Callable[[], None]:
         return self.copier.start(target, stored, self.copier.now()).wait
 
-    def _house(self, data: torch.Tensor) -> torch.Tensor:
-        return self.pool.take(len(data)).copy_(data)
+    def start_store(self, housed: torch.Tensor, source: torch.Tensor) -> Callable[[], None]:
+        return self._stored(self.copier.start(housed, source, self.copier.now()), source)
+
+    def start_add(self, housed: torch.Tensor, term: torch.Tensor) -> Callable[[], None]:
+        spare = term if term.is_cpu else torch.empty_like(term)
+        return self._stored(self.copier.start_add(housed, term, spare, self.copier.now()), term, spare)
+
+    def _stored(self, copy: Event, *held: torch.Tensor) -> Callable[[], None]:
+        self._last_store = copy
+        return functools.partial(lambda *_: copy.wait(), *held)

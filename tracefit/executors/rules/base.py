@@ -22,9 +22,16 @@ class Sizes:
         self.symbols, self.profile, self.is_cpu = symbols, profile, profile.type == "cpu"
         self.rounded = profile.rounded
         self._values: dict[Size, int] = {}
+        self._extended: dict[tuple[str, int], Sizes] = {}
+
+    def beside(self, symbol: str, value: int) -> "Sizes":
+        """With one more symbol."""
+        if (symbol, value) not in self._extended:
+            self._extended[symbol, value] = Sizes({**self.symbols, symbol: value}, self.profile)
+        return self._extended[symbol, value]
 
     def shape(self, tensor: Tensor) -> list[int]:
-        return [size if isinstance(size, int) else self._value(size) for size in tensor.sizes]
+        return [*map(self.value, tensor.sizes)]
 
     def elements(self, tensor: Tensor) -> int:
         return math.prod(self.shape(tensor))
@@ -34,7 +41,13 @@ class Sizes:
             return 0
         return self.rounded(self.elements(value) * value.torch_dtype.itemsize)
 
-    def _value(self, size: Any) -> int:
+    def knows(self, tensor: Tensor) -> bool:
+        """False if its size depends on data, and has no bound."""
+        return all(each.name in self.symbols for size in tensor.sizes for each in getattr(size, "free_symbols", ()))
+
+    def value(self, size: Any) -> int:
+        if isinstance(size, int):
+            return size
         if size not in self._values:
             if any(each.name not in self.symbols for each in size.free_symbols):
                 raise TracefitError(
@@ -160,7 +173,8 @@ class Dimensions(NamedTuple):
 class Rules:
     """`scratch` is what a kernel allocates and frees again before it returns.
 
-    Without a `fusion` an op is never fused, and without `dimensions` it runs on whole tensors.
+    Without a `fusion` an op is never fused, and without `dimensions` it runs on whole tensors. `rows` takes the
+    place of those for a product that a loop can cut into tiles, though ranks cannot split it so.
     """
 
     time: Callable[[BoundSymbol, Sizes], Time] = plain_time
@@ -168,6 +182,7 @@ class Rules:
     result_bytes: Callable[[BoundSymbol, Tensor, Sizes], int] = declared_bytes
     fusion: Fusion | None = None
     dimensions: Callable[[BoundSymbol], Dimensions | None] | None = None
+    rows: Callable[[BoundSymbol], Dimensions | None] | None = None
     traits: Trait = Trait(0)  # noqa: RUF009
     has_workspace: bool = False  # It calls the library of products.
     footprint: Callable[[BoundSymbol, Sizes, int], Footprint] | None = None  # If asynchronous, by its input's bytes.

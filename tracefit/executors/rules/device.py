@@ -17,16 +17,19 @@ class Device:
     half_flops: float
     memory_bandwidth: float
     network_bandwidth: float
-    host_bandwidth: float  # Of copies to or from the host's memory.
+    host_bandwidth: float  # Of copies to and from the host's memory, which share the link.
     disk_bandwidth: float
     draws: float
     launches: float  # The kernels that the host can start.
     latency: float  # The seconds that the smallest kernel takes on the device.
     workspace: int  # The bytes that the library of products keeps, once both passes have used it.
+    host_memory_bandwidth: float  # Of an optimizer's step on the host's own cores.
+    smallest_tile: int  # In bytes. With smaller ones, starting kernels would take longer than running them.
     # Ranks must agree on these three, so they depend on the type alone.
     bucket: int  # The most bytes of small tensors that share a collective.
     window: int  # The bytes of gathers, and of reductions, to keep in flight.
     copy_window: int  # The same for copies to and from a tier.
+    host_memory: int | None = None  # What a dry run may assume for each rank.
 
     def rounded(self, size: int) -> int:
         """Bytes, as the device's allocator rounds them."""
@@ -47,6 +50,8 @@ _ONE_CORE = Device(
     launches=1e5,
     latency=0,
     workspace=0,
+    host_memory_bandwidth=1e10,
+    smallest_tile=2**18,
     bucket=2**19,
     window=2**22,
     copy_window=2**23,
@@ -65,6 +70,8 @@ _H100 = Device(
     launches=4.9e4,
     latency=2.5e-6,
     workspace=2 * 33 * 2**20,
+    host_memory_bandwidth=1e11,
+    smallest_tile=2**22,
     bucket=2**24,
     window=2**28,
     copy_window=2**29,

@@ -5,20 +5,19 @@ from collections.abc import Callable
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.compat.transformers import PRODUCT_FORMULAS
 from tracefit.compat.trees import leaves_in
 from tracefit.executors.rules.base import (
     Dimensions,
     Factors,
     arguments_of,
     kind_of,
-    overload_of,
     rules_of,
     tensors_of,
 )
 from tracefit.ir import Random, Tensor, tag_of
 
 aten = torch.ops.aten
+GROUP_ENDS = "e"  # The factor of an operand that says where each group of the rows "m" ends.
 
 
 def _aligned(tensor: Tensor, factors: Factors) -> Factors:
@@ -93,6 +92,17 @@ def grouped(op: BoundSymbol) -> Dimensions | None:
     return None if formula is None else product(formula)(op)
 
 
+def grouped_rows(op: BoundSymbol) -> Dimensions | None:
+    formula = {(2, 3, 1): "m_,___,e->m_", (2, 2, 1): "_m,m_,e->___"}.get(tuple(x.ndim for x in tensors_of(op)))
+    return None if formula is None else product(formula)(op)
+
+
+def leading_rows(op: BoundSymbol) -> Dimensions:
+    """The first operand times a weight that the others hold."""
+    rows = *range(op.output.ndim - 1), None
+    return Dimensions([rows, *((None,) * each.ndim for each in tensors_of(op)[1:])], [rows], is_product=True)
+
+
 def attention(op: BoundSymbol) -> Dimensions | None:
     if arguments_of(op).get("dropout_p") != 0 or op.args[0].ndim != 4:
         return None
@@ -128,6 +138,5 @@ def dimensions_of(op: BoundSymbol) -> Dimensions | None:
     rule, results = rules_of(op).dimensions, op.flat_proxy_outs
     if rule is None or not results or not all(isinstance(each, Tensor) for each in results):
         return None
-    # An op that draws does so for the whole tensor, as eager does. transformers' products only might draw.
-    is_drawing = tag_of(op, Random) and overload_of(op).name() not in PRODUCT_FORMULAS
-    return None if is_drawing or has_constant_tensor(op) else rule(op)
+    # An op that draws does so for the whole tensor, as eager does.
+    return None if tag_of(op, Random) or has_constant_tensor(op) else rule(op)

@@ -133,7 +133,9 @@ RULES = {
     "bmm": _product(0, "bmk,bkn->bmn").but(Trait.PRODUCT | Trait.FRESH),
     "addmm": _product(1, "mk,kn->mn"),
     "baddbmm": _product(1, "bmk,bkn->bmn"),
-    "_grouped_mm": _product(0, "mk,kn->mn").but(scratch=_grouped_scratch, dimensions=dimensions.grouped),
+    "_grouped_mm": _product(0, "mk,kn->mn").but(
+        scratch=_grouped_scratch, dimensions=dimensions.grouped, rows=dimensions.grouped_rows
+    ),
     **{f"_scaled_dot_product_{kernel}": _attention(False) for kernel in _ATTENTIONS},
     **{f"_scaled_dot_product_{kernel}_backward": _attention(True) for kernel in _ATTENTIONS},
     "mkldnn_rnn_layer": Rules(unknown_time, _lstm_scratch, _lstm_result_bytes),

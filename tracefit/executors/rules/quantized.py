@@ -5,6 +5,7 @@ import math
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time, moved_bytes
+from tracefit.executors.rules.dimensions import leading_rows
 from tracefit.executors.rules.products import product_time
 
 _CPU_BYTES = 4  # For each weight. A CPU may unpack in float32, and cast that.
@@ -31,7 +32,7 @@ def _unpacking_scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 RULES = {
-    "bitsandbytes::gemm_4bit": Rules(_product_time, _product_scratch, has_workspace=True),
+    "bitsandbytes::gemm_4bit": Rules(_product_time, _product_scratch, rows=leading_rows, has_workspace=True),
     "bitsandbytes::dequantize_4bit": Rules(scratch=_unpacking_scratch),
     "bitsandbytes::dequantize_blockwise": Rules(),
 }

@@ -14,8 +14,15 @@ _BY_NAME = {
     for family in (elementwise, reductions, indexing, products, convolution)
     for names, rules in family.RULES.items()
     for name in names.split()
-} | {name: products.UNKNOWN.but(dimensions=dimensions.product(formula)) for name, formula in PRODUCT_FORMULAS.items()}
+} | {
+    name: products.UNKNOWN.but(dimensions=dimensions.product(split), rows=dimensions.product(tiled))
+    for name, (split, tiled) in PRODUCT_FORMULAS.items()
+}
 _BY_NAME |= quantized.RULES
+
+
+def has_own_rules(overload: OpOverload) -> bool:
+    return overload._schema.name in _BY_NAME
 
 
 def rules_for(overload: OpOverload) -> Rules:

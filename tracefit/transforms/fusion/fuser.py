@@ -1,13 +1,13 @@
 """What turns a region into an op: Inductor, or Thunder's executors."""
 
 import abc
-import itertools
 from collections.abc import Hashable, Iterable, Sequence
 
 import torch
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.compat.trees import leaves_in
+from tracefit.executors.costs import peak_bytes
 from tracefit.executors.rules.base import (
     Fusion,
     Sizes,
@@ -18,7 +18,7 @@ from tracefit.executors.rules.base import (
     tensors_of,
 )
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Region, Tag, Tensor, Value, is_view, must_run, storages_of, tag_of
+from tracefit.ir import Region, Tag, Tensor, Value, must_run, tag_of
 
 _LAUNCHES = 1.5  # For each of a region's kernels.
 _MOST_PARTS = 8  # Of a concatenation. Fused, each element tries them all.
@@ -90,16 +90,7 @@ def _keeps_last(op: BoundSymbol) -> bool:
 
 def unfused_bytes(region: Region, sizes: Sizes) -> int:
     """What its ops need beside its new results when they run one by one."""
-    base = storages_of(region.ops)
-    last = {base(x): at for at, op in enumerate(region.ops) for x in op.flat_proxy_args}
-    last |= {each.name: len(region.ops) - 1 for each in region.outputs}
-    changes = [0] * (len(region.ops) + 1)
-    for at, op in enumerate(region.ops):
-        made = [(sizes.bytes(each), last.get(each.name, at)) for each in op.flat_proxy_outs if not is_view(op)]
-        for size, until in (*made, (rules_of(op).scratch(op, sizes), at)):
-            changes[at] += size
-            changes[until + 1] -= size
-    return max(itertools.accumulate(changes)) - new_bytes(region, sizes)
+    return peak_bytes(region.ops, region.outputs, sizes) - new_bytes(region, sizes)
 
 
 def new_bytes(region: Region, sizes: Sizes) -> int:

@@ -8,7 +8,6 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.errors import TracefitError
 from tracefit.executors.channels import awaited
 from tracefit.executors.offload import ops as copies
 from tracefit.executors.offload.tier import TierName
@@ -75,10 +74,10 @@ class Movable:
         return 2.0 ** round(math.log2(ratio or 1))
 
     def _is_large(self, name: str, sizes: Sizes) -> bool:
-        try:
-            return sizes.bytes(self._tensors[name]) >= SMALLEST
-        except TracefitError:  # Its size depends on data.
-            return self._tensors[name].torch_device.type == sizes.profile.type
+        tensor = self._tensors[name]
+        return (
+            sizes.bytes(tensor) >= SMALLEST if sizes.knows(tensor) else tensor.torch_device.type == sizes.profile.type
+        )
 
 
 def offload_saved(joint: TraceCtx, plan: Plan, places: Mapping[str, TierName]) -> TraceCtx:

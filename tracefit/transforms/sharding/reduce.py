@@ -53,7 +53,7 @@ def reduce_gradients(
     reducer = _Reducer(sharding, arguments, Names(backward), sync, list(results_of(backward)["gradients"]))
     after: Mapping[int, list[BoundSymbol]] = defaultdict(list)
     for members, payload in into_buckets(items, 0 if is_alone else plan.bucket_bytes):
-        after[id(members[-1].made_by)].extend([*reducer.ops_for(members, payload), *reducer.to_their_devices(members)])
+        after[id(members[-1].made_by)].extend(reducer.ops_for(members, payload))
 
     return with_gradients(backward, after, reducer.gradients)
 
@@ -96,14 +96,6 @@ class _Reducer:
             result = yield from self._as(first.travels_as, first, result, tags)
             result = yield from self._mean(result, first.held.rows, self._name(first, "grad"), payload, tags)
         self.gradients[first.index] = yield from self._as(first.held.dtype, first, result, tags)
-
-    def to_their_devices(self, members: Sequence[_Gradient]) -> Iterator[BoundSymbol]:
-        """An offloaded parameter's gradient joins it on the host."""
-        for each in members:
-            gradient = self.gradients[each.index]
-            if gradient is not None and gradient.torch_device != each.held.device and self._sync is not Sync.KEEP:
-                moved = self.gradients[each.index] = gradient.changed(self._name(each, "grad"), device=each.held.device)
-                yield cast(gradient, moved, placed_like(each.made_by))
 
     def _in_bucket(
         self, members: Sequence[_Gradient], wholes: Sequence[Tensor], payload: Payload, tags: set[object]

@@ -3,13 +3,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.executors.slow_host import RoundingAllocator
-from tracefit.executors.offload.pinned import PinnedPool, default_limit
+from tracefit.executors.offload.host import default_limit
+from tracefit.executors.offload.pool import Pool
 
 MIB = 2**20
 
 
 def test_eight_tensors_just_over_a_mebibyte_stay_within_twelve():
-    pool = PinnedPool(12 * MIB, allocator := RoundingAllocator())
+    pool = Pool(12 * MIB, allocator := RoundingAllocator())
     for _ in range(3):
         blocks = [pool.take(MIB + 4) for _ in range(8)]
         assert allocator.reserved == pool.reserved <= 12 * MIB
@@ -21,7 +22,7 @@ def test_eight_tensors_just_over_a_mebibyte_stay_within_twelve():
 
 @given(st.integers(0, 40_000), st.lists(st.integers(-8, 9000), max_size=40))
 def test_blocks_never_overlap_and_all_come_back(limit, actions):
-    pool, blocks = PinnedPool(limit, allocator := RoundingAllocator()), {}
+    pool, blocks = Pool(limit, allocator := RoundingAllocator()), {}
     for number, action in enumerate(actions):
         if action % 3 == 0 and blocks:
             del blocks[list(blocks)[action % len(blocks)]]

@@ -1,20 +1,18 @@
-"""Pinned host memory, reused, and within a limit.
+"""Memory that is reused: pinned, within a limit, or else the pages of files.
 
 torch rounds each pinned allocation up to a power of two, and never gives it back. So the pool takes slabs of exactly
 such sizes, and cuts them up itself.
 """
 
 import bisect
-import contextlib
-import os
-import re
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable, Iterator
-from pathlib import Path
+from collections.abc import Callable
 
 import torch
+
+from tracefit.executors.offload.host import default_limit
 
 _ALIGNMENT = 512
 _SMALLEST_SLAB, _LARGEST_SHARED_SLAB = 2**24, 2**30
@@ -24,7 +22,7 @@ def _pinned(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
-class PinnedPool:
+class Pool:
     """`reserved` is all that it has pinned, and `pageable` the most bytes at once that did not fit into that."""
 
     def __init__(self, limit: int, allocate: Callable[[int], torch.Tensor] = _pinned) -> None:
@@ -34,9 +32,17 @@ class PinnedPool:
         self._gaps: list[tuple[int, int, int]] = []  # A slab, a start and an end, in order.
         self._returned: deque[tuple[int | None, int, int]] = deque()  # Any thread may add to it, at any time.
         self._lock = threading.Lock()
+        self._blocks: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def owns(self, tensor: torch.Tensor) -> bool:
+        return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.untyped_storage() in self._blocks
 
     def take(self, size: int) -> torch.Tensor:
         """Bytes with a storage of their own, which go back to the pool when that is freed."""
+        self._blocks.add((block := self._take(size)).untyped_storage())
+        return block
+
+    def _take(self, size: int) -> torch.Tensor:
         length = -(-size // _ALIGNMENT) * _ALIGNMENT
         with self._lock:
             self._collect()
@@ -69,7 +75,7 @@ class PinnedPool:
             self._gaps.insert(index, (slab, start, end))
 
     def _grow(self, length: int) -> tuple[int, int, int] | None:
-        room = self.limit - self.reserved
+        room = max(0, self.limit - self.reserved)
         wanted = max(length, min(max(4 * length, _SMALLEST_SLAB), _LARGEST_SHARED_SLAB))
         size = min(1 << (wanted - 1).bit_length(), 1 << room.bit_length() >> 1)
         if size < length or not length:
@@ -80,24 +86,13 @@ class PinnedPool:
         return self._gaps[-1]
 
 
-_RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_TASKS_PER_NODE")
+_limits: "weakref.WeakKeyDictionary[object, int]" = weakref.WeakKeyDictionary()
+_PINNED = Pool(0)
 
 
-def default_limit(root: Path = Path("/")) -> int:
-    """A quarter of what the host or the container has, shared among its ranks. Pinned pages cannot be reclaimed."""
-    memory = min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *_container_limits(root)])
-    counts = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in _RANKS_ON_HOST)
-    ranks = next((each[0] for each in counts if each), max(1, torch.cuda.device_count()))
-    return memory // 4 // int(ranks)
-
-
-def _container_limits(root: Path) -> Iterator[int]:
-    """Of this process's control group and of those around it, in either version of the interface."""
-    listing = root / "proc/self/cgroup"
-    for line in listing.read_text().splitlines() if listing.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if not controllers or "memory" in controllers.split(","):
-            base, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-            for group in (own := Path(path.lstrip("/")), *own.parents):
-                with contextlib.suppress(OSError, ValueError):  # It is not mounted here, or says "max".
-                    yield int((root / "sys/fs/cgroup" / base / group / name).read_text())
+def pinned_pool(user: object, limit: int | None) -> Pool:
+    """The process has one. Its limit is the least that its living users have named."""
+    if limit is not None:
+        _limits[user] = limit
+    _PINNED.limit = min(_limits.values(), default=default_limit())
+    return _PINNED

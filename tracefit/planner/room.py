@@ -1,0 +1,49 @@
+"""What a plan keeps off the device, and whether the host and the disk can hold that."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+
+from tracefit.executors.offload import ops as copies
+from tracefit.executors.offload.tier import HOST
+from tracefit.ir import ops_of
+from tracefit.planner.call import CallSizes
+from tracefit.planner.refusal import NoPlan
+from tracefit.transforms.budget import format_bytes
+from tracefit.transforms.lower import Lowered
+
+Room = Callable[[str], int | None]  # The bytes that the tier of this name can hold, if that is known.
+SAVED = "saved tensors"
+
+
+def away_bytes(lowered: Lowered, call: CallSizes) -> dict[str, Counter[str]]:
+    """By the name of a tier, and by what they are. A size that depends on data and has no bound is not counted."""
+    found: dict[str, Counter[str]] = {}
+    for tier, kind, size in call.resident.away:
+        found.setdefault(tier, Counter())[kind] += size
+    sizes = call.sizes()
+    for op in ops_of(lowered.forward[-1]) if lowered.plan.offloaded else ():
+        if op.sym is copies.offload.symbol and sizes.knows(op.args[0]):
+            found.setdefault(op.args[-1].name, Counter())[SAVED] += sizes.bytes(op.args[0])
+    return found
+
+
+def describe_away(kinds: Mapping[str, int]) -> str:
+    return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds.items() if size)
+
+
+def overflow(lowered: Lowered, call: CallSizes, room: Room, need: int = 0) -> NoPlan | None:
+    """The device has to hold `need`."""
+    for name, kinds in away_bytes(lowered, call).items():
+        if (most := room(name)) is not None and kinds.total() > most:
+            if name == HOST:
+                where, ways = "host memory", "Offload to a folder, free some memory, or use more hosts"
+            else:
+                where = f"space in {lowered.joint.context.places[name].description}"
+                ways = "Free some space, or name another folder"
+            message = (
+                f"This step needs {format_bytes(kinds.total(), round_up=True)} of {where}, and a rank has "
+                f"{format_bytes(most)}.\nThat is for {describe_away(kinds)}.\n"
+                f"{ways}. A larger budget or a smaller batch would move less."
+            )
+            return NoPlan(need, message, (), away=kinds.total())
+    return None

@@ -1,0 +1,1 @@
+"""Attached optimizers: where their tensors live, their step in pieces, and updates inside the backward pass."""

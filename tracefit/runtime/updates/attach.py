@@ -1,0 +1,83 @@
+"""Handing a stock optimizer to a model's plan."""
+
+import functools
+import weakref
+from typing import Any, TypeVar
+
+import torch
+
+from tracefit.compat import optimizers, quantized
+from tracefit.compat.accelerate import unwrapped
+from tracefit.compat.jitted import runner_of
+from tracefit.errors import TracefitError
+from tracefit.mesh.ranks import Claim
+from tracefit.runtime.runner import Runner
+from tracefit.runtime.updates.backward import WITHOUT, InBackward
+from tracefit.runtime.updates.pieces import Stepper
+from tracefit.runtime.updates.trial import check_pieces
+
+AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
+_hooks: "weakref.WeakKeyDictionary[torch.optim.Optimizer, list[Any]]" = weakref.WeakKeyDictionary()
+
+
+def attach(model: Any, optimizer: AnyOptimizer, *, in_backward: bool = False) -> AnyOptimizer:
+    """Make `optimizer` a part of the jitted model's plan. Go on calling it as before; it is also returned.
+
+    Its step then runs a few parameters at a time. With `Fit(offload_to=...)`, as much of its state, of the gradients
+    and of the weights moves there as the budget needs. With `in_backward`, each weight is updated as soon as its
+    gradient is complete, and what would need the gradients afterwards, such as clipping, is refused.
+    """
+    runner = runner_of(model)
+    if not isinstance(runner, Runner):
+        raise TracefitError(
+            "attach takes the model that thunder.jit returned, with tracefit's transforms, and then its optimizer."
+        )
+    with runner.layout.ranks.together("Every rank must call attach, with the same arguments.") as vote:
+        own = _checked(runner, optimizer, in_backward)
+        vote.claim = Claim([f"a call of attach for {type(own).__name__} with in_backward={in_backward}"])
+    attached = runner.residence.add(own, in_backward)
+    stepper = runner.updates.steppers[attached.number] = Stepper(runner.residence, attached, runner.layout.ranks)
+    optimizers.replace_step(own, functools.partial(_step, runner.updates, stepper))
+    optimizers.state_keepers[own] = runner.residence.loaded
+    optimizers.scaler_watchers().add(runner.updates)
+    for each in _hooks.pop(own, ()):
+        each.remove()
+    _hooks[own] = [
+        own.register_state_dict_pre_hook(lambda _: attached.check_whole()),
+        own.register_load_state_dict_pre_hook(stepper.before_load),
+        own.register_load_state_dict_post_hook(stepper.after_load, prepend=True),
+        own.register_load_state_dict_post_hook(functools.partial(runner.updates.forget, attached.number)),
+    ]
+    return optimizer
+
+
+def is_attached(runner: Runner, optimizer: torch.optim.Optimizer) -> bool:
+    return any(each.optimizer is optimizer for each in runner.residence.attached)
+
+
+def _checked(runner: Runner, optimizer: object, in_backward: object) -> torch.optim.Optimizer:
+    if not isinstance(optimizer, torch.optim.Optimizer):
+        what = f"the class {optimizer.__name__}" if isinstance(optimizer, type) else f"a {type(optimizer).__name__}"
+        raise TracefitError(f"attach takes an optimizer that is made already, not {what}.")
+    if not isinstance(in_backward, bool):
+        raise TracefitError(f"in_backward must be True or False, not {in_backward!r}.")
+    optimizer, tiers = unwrapped(optimizer), runner.compiler.policy.tiers
+    own = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    if not (names := {name for name, each in runner.routes.model.named_parameters() if id(each) in own}):
+        raise TracefitError("The optimizer has none of this model's parameters. Make it after thunder.jit, from those.")
+    if optimizer in _hooks and optimizers.state_keepers[optimizer].__self__ is not runner.residence:  # type: ignore[attr-defined]
+        raise TracefitError("This optimizer is attached to another model. Give each model an optimizer of its own.")
+    if in_backward and quantized.is_low_bit(optimizer) and tiers.device.type != "cpu" and names & {*tiers.of_parameter}:
+        raise TracefitError(f"A quantized optimizer cannot update offloaded weights in backward. {WITHOUT}")
+    optimizers.check_step(optimizer)
+    # On shards, an optimizer that needs a whole weight would issue collectives, at places that differ among the ranks.
+    check_pieces(optimizer, by_rows=in_backward and runner.layout.mesh is not None)
+    return optimizer
+
+
+def _step(updates: InBackward, stepper: Stepper, optimizer: Any, closure: Any = None, *args: Any, **kwargs: Any) -> Any:
+    stepper.check()
+    with torch.enable_grad():
+        loss = None if closure is None else closure()
+    stepper.step(updates.left_for_step(stepper), *(None, *args) if args else (), **kwargs)
+    return loss

@@ -1,0 +1,181 @@
+"""Updates inside the backward pass, and refusing what they cannot do as eager would.
+
+Each updated weight is left a `Spent` gradient until `zero_grad()`. With None, clipping would silently do nothing.
+"""
+
+import contextlib
+import weakref
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tracefit.compat import dtensor, engine, optimizers
+from tracefit.compat.trees import leaves_in
+from tracefit.errors import TracefitError
+from tracefit.executors.gradients import laid_out_like
+from tracefit.executors.offload.tier import Tier
+from tracefit.executors.unsynced import Sync
+from tracefit.runtime.updates.pieces import Stepper
+from tracefit.runtime.updates.residence import Residence
+from tracefit.runtime.updates.visit import Visit
+
+aten = torch.ops.aten
+WITHOUT = "Attach the optimizer without in_backward for that."
+_SPENT = (
+    "With in_backward=True, backward() has already updated this weight and freed its gradient, so the gradient cannot "
+    "be clipped, unscaled, read, or added to by a use of the weight outside the model. This step was made without "
+    f"that. {WITHOUT} To move or copy the model, call zero_grad() first."
+)
+
+
+class Spent(torch.Tensor):
+    """It allows only what `zero_grad(set_to_none=False)` does."""
+
+    is_zeroed = False
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: torch.Tensor) -> "Spent":
+        return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
+
+    def __init__(self, like: torch.Tensor) -> None:
+        super().__init__()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<freed: backward() has updated this weight>"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        if func not in (aten.zero_.default, aten._foreach_zero_.default):
+            raise TracefitError(_SPENT)
+        for each in leaves_in(torch.Tensor, args):
+            vars(each).update(is_zeroed=True) if isinstance(each, cls) else each.zero_()
+        return args[0] if func is aten.zero_.default else None
+
+
+class InBackward:
+    """What the update ops of one model's traces call."""
+
+    def __init__(self, residence: Residence) -> None:
+        self.residence, self.steppers = residence, dict[int, Stepper]()
+        self._calls: weakref.WeakKeyDictionary[Any, Collection[str]] = weakref.WeakKeyDictionary()  # By their nodes.
+        self._unstepped: dict[int, tuple[set[int], object]] = {}  # By optimizer: its parameters, and its settings.
+
+    def check_call(self) -> None:
+        for each in self.residence.attached:
+            each.check_whole()
+            if each.in_backward and optimizers.is_under_ddp():
+                raise TracefitError(
+                    "With in_backward=True, weights would be updated before DistributedDataParallel has averaged their "
+                    f"gradients. Use FSDP() in its place. {WITHOUT}"
+                )
+
+    def expect(self, names: Collection[str], node: Any) -> None:
+        """Its backward pass would update these."""
+        if names:
+            self._calls[node] = names
+
+    def before_scaling(self) -> None:
+        if self._calls and any(each.in_backward and each.optimizer for each in self.residence.attached):
+            raise TracefitError(
+                "With in_backward=True, weights would be updated before a GradScaler has unscaled and checked their "
+                f"gradients. Train in bfloat16 without one. {WITHOUT}"
+            )
+
+    def check(self, parameters: Sequence[torch.Tensor], names: Collection[str], sync: Sync) -> None:
+        """Before a backward pass that would update these."""
+        if not names:
+            return
+        steppers = self._steppers_of(parameters)
+        running = [used for node, used in self._calls.items() if engine.will_run(node)]
+        waiting = {key for number in steppers for key in self._unstepped.get(number, ((),))[0]}
+        obstacles = {
+            "torch.autograd.grad and backward(inputs=...) cannot be used": not engine.accumulates_everywhere(),
+            "gradients cannot accumulate under no_sync()": sync is not Sync.REDUCE,
+            "one backward pass cannot serve two calls that use the same weights": sum(
+                not set(used).isdisjoint(names) for used in running
+            )
+            > 1,
+            "a second backward pass cannot come before step()": not waiting.isdisjoint(map(id, parameters)),
+            "earlier gradients cannot be added to; call zero_grad() after each step": any(
+                each.grad is not None and not getattr(each.grad, "is_zeroed", False) for each in parameters
+            ),
+            "hooks on the weights cannot have their gradients": any(map(engine.has_hooks, parameters)),
+            "the optimizer's hooks cannot run before the update": any(
+                optimizers.has_hooks_before_step(each.attached.optimizer) for each in steppers.values()
+            ),
+        }
+        if reason := next((reason for reason, holds in obstacles.items() if holds), None):
+            raise TracefitError(
+                f"With in_backward=True, backward() updates the weights, so {reason}. This backward pass has changed "
+                f"nothing. {WITHOUT}"
+            )
+
+    def _steppers_of(self, parameters: Sequence[torch.Tensor]) -> dict[int, Stepper]:
+        rows = self.residence.rows() if parameters else {}
+        steppings = [rows[id(each)][1].stepping if id(each) in rows else None for each in parameters]
+        found = {each and each.in_backward and each.optimizer + 1 for each in steppings}
+        if not all(found) or not all(self.steppers[number - 1].attached.optimizer for number in found):  # type: ignore[operator]
+            raise TracefitError("The attached optimizer has changed since this forward pass. Call the model again.")
+        return {number - 1: self.steppers[number - 1] for number in found}  # type: ignore[operator]
+
+    @contextlib.contextmanager
+    def updating(self, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
+        """Around every backward trace."""
+        steppers = self._steppers_of(parameters)
+        with contextlib.ExitStack() as stack:
+            stack.callback(self.residence.tiers.synchronize)
+            for each in steppers.values():
+                each.attached.check_whole()
+                stack.enter_context(each.attached.all_or_told(len(parameters), "Call the model again."))
+                stack.enter_context(optimizers.hidden_gradients(each.attached.optimizer))
+            yield
+        for number, each in steppers.items():
+            own = self._unstepped.get(number, (set(),))[0] | (each.attached.groups().keys() & set(map(id, parameters)))
+            self._unstepped[number] = own, _settings(each.attached.optimizer)
+        for parameter in parameters:
+            parameter.grad = Spent(parameter)
+
+    def bring(self, parameter: torch.Tensor, tier: Tier) -> Callable[[], Visit]:
+        stepper, piece = self._piece_of(parameter)
+        visit = stepper.visit(piece, {})
+        assert visit is not None
+        return visit.arrived
+
+    def update(self, parameter: torch.Tensor, gradient: torch.Tensor, visit: Visit | None, is_shared: bool) -> None:
+        stepper, piece = self._piece_of(parameter)
+        own = laid_out_like(parameter, gradient)
+        own = own.clone() if is_shared and own is gradient else own  # Some optimizers write to it.
+        stepper.update(piece, visit, {id(parameter): dtensor.like(parameter, own)})
+
+    def _piece_of(self, parameter: torch.Tensor) -> tuple[Stepper, Any]:
+        tensor, row = self.residence.rows()[id(parameter)]
+        assert row.stepping is not None
+        return self.steppers[row.stepping.optimizer], [(tensor, row)]
+
+    def left_for_step(self, stepper: Stepper) -> list[torch.Tensor]:
+        """The parameters that the user's `step()` must still update."""
+        optimizer = stepper.attached.optimizer
+        _, settings = self._unstepped.pop(stepper.attached.number, (None, None))
+        if settings not in (None, _settings(optimizer)):
+            raise TracefitError(
+                "The optimizer's settings have changed between backward() and step(). With in_backward=True, the "
+                "weights have been updated with the old ones. Set the learning rate before backward(), or after step()."
+            )
+        parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        for each in parameters:
+            if getattr(
+                each.grad, "is_zeroed", False
+            ):  # No backward pass has reached it since, and eager would step it.
+                each.grad = torch.zeros_like(each)
+        return [each for each in parameters if each.grad is not None and not isinstance(each.grad, Spent)]
+
+    def forget(self, number: int, optimizer: torch.optim.Optimizer) -> None:
+        """Its state has been loaded."""
+        self._unstepped.pop(number, None)
+
+
+def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
+    """A tensor's value would cost a wait for the GPU."""
+    own = ({name: x for name, x in group.items() if name != "params"} for group in optimizer.param_groups)
+    return [{name: (id(x), x._version) if torch.is_tensor(x) else x for name, x in each.items()} for each in own]

@@ -1,0 +1,137 @@
+"""An attached optimizer's `step` and `load_state_dict`, which never have all of its state on the device."""
+
+import contextlib
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tracefit.compat import dtensor, optimizers
+from tracefit.errors import TracefitError
+from tracefit.mesh.ranks import Ranks
+from tracefit.planner.pieces import pieces_of
+from tracefit.runtime.updates.attached import Attached
+from tracefit.runtime.updates.residence import Residence
+from tracefit.runtime.updates.visit import Visit
+from tracefit.transforms.parameters import Parameter, Update
+
+Piece = Sequence[tuple[torch.Tensor, Parameter]]
+
+
+class Stepper:
+    def __init__(self, residence: Residence, attached: Attached, ranks: Ranks) -> None:
+        self.attached, self._residence, self._ranks = attached, residence, ranks
+        self._pieces: tuple[object, object, list[Piece]] = (
+            None,
+            None,
+            [],
+        )  # With the rows and the homes that they are for.
+        self._loading: list[tuple[torch.Tensor, str, torch.Tensor]] = []
+
+    def check(self) -> None:
+        if self.attached not in self._residence.attached:
+            raise TracefitError(
+                "Another optimizer has been attached for this one's parameters since. Attach this one again to use it."
+            )
+        self.attached.check_whole()
+
+    def step(self, parameters: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> None:
+        """For those of the optimizer's that have a gradient. While one piece is updated, the next is on its way."""
+        residence, attached, wanted = self._residence, self.attached, set(map(id, parameters))
+        pieces = [*filter(None, ([pair for pair in piece if id(pair[0]) in wanted] for piece in self._all_pieces()))]
+        outside = [each for each in parameters if id(each) not in residence.rows()]
+        with (
+            attached.all_or_told(len(parameters), "Mend the cause, and call step() again."),
+            (self._ranks if any(residence.homes) else Ranks()).together(),  # Only a tier can fail on one rank alone.
+            self.synchronized(),
+        ):
+            for piece in pieces:
+                for tensor, row in piece:
+                    residence.house(tensor, row)
+            with optimizers.hidden_gradients(attached.optimizer) as gradients, contextlib.ExitStack() as in_flight:
+                visits = (in_flight.enter_context(self._visiting(piece, gradients)) for piece in pieces)
+                coming, finish = next(visits, None), None
+                for piece in pieces:
+                    visit = coming and coming.arrived()
+                    coming = next(visits, None)
+                    self.update(piece, visit, gradients, *args, **kwargs)
+                    before, finish = finish, visit and in_flight.callback(visit.send())
+                    if before:
+                        before()
+                if outside:
+                    attached.update(outside, gradients, *args, **kwargs)
+
+    def _all_pieces(self) -> list[Piece]:
+        rows, homes = self._residence.rows(), self._residence.homes
+        if self._pieces[0] is not rows or self._pieces[1] is not homes:
+            own = {row.name: (x, row) for x, row in rows.values() if row.stepping and self._is_own(row)}
+            pieces = pieces_of([row for _, row in own.values()], homes, self._residence.profile)
+            self._pieces = rows, homes, [[own[row.name] for row in piece] for piece in pieces]
+        return self._pieces[2]
+
+    def _is_own(self, row: Parameter) -> bool:
+        return row.stepping is not None and row.stepping.optimizer == self.attached.number
+
+    @contextlib.contextmanager
+    def synchronized(self) -> Iterator[None]:
+        try:
+            yield
+        finally:
+            self._residence.tiers.synchronize()
+
+    @contextlib.contextmanager
+    def _visiting(self, piece: Piece, gradients: Mapping[int, torch.Tensor]) -> Iterator[Visit | None]:
+        """After an error, nothing may arrive in memory that has been freed."""
+        visit = self.visit(piece, gradients)
+        try:
+            yield visit
+        finally:
+            with contextlib.suppress(RuntimeError):
+                visit and visit.arrived()
+
+    def visit(self, piece: Piece, gradients: Mapping[int, torch.Tensor]) -> Visit | None:
+        residence, row = self._residence, piece[0][1]
+        if row.update(residence.homes) is not Update.STREAMED:
+            return None
+        written = (each for tensor, _ in piece for each in (tensor, *self.attached.bulk_of(tensor)))
+        read = (gradients[id(tensor)] for tensor, _ in piece if id(tensor) in gradients)
+        return Visit(residence.tier_of(row), [*filter(residence.holds, written)], [*filter(residence.holds, read)])
+
+    def update(
+        self, piece: Piece, visit: Visit | None, gradients: Mapping[int, Any], *args: Any, **kwargs: Any
+    ) -> None:
+        residence, attached, tensors = self._residence, self.attached, [tensor for tensor, _ in piece]
+        on_host = [each for each in tensors if each.device.type != residence.tiers.device.type]
+        groups = attached.groups() if on_host else {}
+        for each in on_host:
+            attached.move_counters(each, groups[id(each)], residence.tiers.device if visit else each.device)
+        here = optimizers.scalers_tensors_on_host(attached.optimizer) if on_host else contextlib.nullcontext()
+        with visit.on_device() if visit else here:
+            attached.update(tensors, gradients, *args, **kwargs)
+        for tensor, row in piece if any(piece[0][1].away(residence.homes)) else ():
+            residence.house(tensor, row)  # Its first state.
+            for each in filter(residence.holds, (tensor, gradients[id(tensor)], *attached.bulk_of(tensor))):
+                residence.tiers.release(dtensor.local(each))
+
+    def before_load(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+        """torch would move all of the state to the parameters' devices. What belongs on a tier is kept from it."""
+        own, given = (
+            [x for each in groups for x in each["params"]] for groups in (optimizer.param_groups, saved["param_groups"])
+        )
+        state, self._loading = (
+            {key: dict(each) if type(each) is dict else each for key, each in saved["state"].items()},
+            [],
+        )
+        for key, parameter in zip(given, own, strict=True) if len(own) == len(given) else ():
+            for name, value in list(state.get(key, {}).items()):
+                if torch.is_tensor(kept := self._residence.loaded(parameter, name, value)) and self._residence.holds(
+                    kept
+                ):
+                    self._loading.append((parameter, name, kept))
+                    del state[key][name]
+        return saved | {"state": state}
+
+    def after_load(self, optimizer: torch.optim.Optimizer) -> None:
+        for parameter, name, value in self._loading:
+            optimizer.state[parameter][name] = value
+        self._loading, self.attached.fault, self._residence.is_settled = [], None, False

@@ -1,0 +1,138 @@
+"""Where one model's parameters, their gradients and their optimizers' state live, and putting them there."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracefit.capture.joint import Capture
+from tracefit.compat import dtensor, engine, optimizers
+from tracefit.compat.fake import storage_id
+from tracefit.errors import TracefitError
+from tracefit.executors.offload.tier import Tier
+from tracefit.executors.rules.device import Device
+from tracefit.runtime.tiers import Tiers
+from tracefit.runtime.updates.attached import Attached, is_bulk
+from tracefit.state.signature import overlap
+from tracefit.transforms.parameters import Parameter, Update
+from tracefit.transforms.plan import Homes
+
+
+class Residence:
+    """`homes` only grow: what has gone to the tier stays there. They start with what `Offload` asks for."""
+
+    def __init__(self, model: nn.Module, tiers: Tiers, profile: Device, cores: float) -> None:
+        self.model, self.tiers, self.profile, self._cores = model, tiers, profile, cores
+        offloaded = frozenset(tiers.of_parameter)
+        self.homes = Homes(offloaded, *[offloaded if profile.type != "cpu" else frozenset()] * 2)
+        self.attached: list[Attached] = []
+        self.is_settled, self._is_planned, self._numbers = True, False, itertools.count()
+        self._rows: dict[int, tuple[torch.Tensor, Parameter]] | None = None
+
+    def add(self, optimizer: torch.optim.Optimizer, in_backward: bool) -> Attached:
+        """It takes the place of those that have any of its parameters."""
+        own = (new := Attached(optimizer, next(self._numbers), in_backward)).groups().keys()
+        self.attached = [*(each for each in self.attached if each.groups() and own.isdisjoint(each.groups())), new]
+        self._rows, self.is_settled, self._is_planned = None, False, False
+        return new
+
+    def signature(self) -> tuple[object, ...]:
+        """It changes when plans no longer hold: an optimizer has been attached, has grown, or has gone."""
+        sizes = ([len(x["params"]) for x in getattr(each.optimizer, "param_groups", ())] for each in self.attached)
+        return *(each.number for each in self.attached), *itertools.chain(*sizes)
+
+    def rows(self) -> Mapping[int, tuple[torch.Tensor, Parameter]]:
+        """By the id of a parameter."""
+        if self._rows is None:
+            self._rows = {id(tensor): (tensor, row) for tensor, row in self._describe()}
+        return self._rows
+
+    def _describe(self) -> Iterator[tuple[torch.Tensor, Parameter]]:
+        tiers, profile, groups = self.tiers, self.profile, [(each, each.groups()) for each in self.attached]
+        for name, each in self.model.named_parameters() if groups or self.homes.weights else ():
+            own = tiers.of_parameter[name].in_trace if name in tiers.of_parameter else None
+            tier = own if own and profile.type != "cpu" else tiers.spare
+            found = (x.stepping(each, at[id(each)], tier, profile, self._cores) for x, at in groups if id(each) in at)
+            size, is_mapped = (
+                profile.rounded(dtensor.local(each).nbytes),
+                tier and tier.is_disk and profile.type == "cpu",
+            )
+            yield each, Parameter(name, size, each.requires_grad, tier, own, next(found, None), bool(is_mapped))
+
+    def parameters_of(self, captured: Capture) -> dict[str, Parameter]:
+        """Described anew, since a new capture may come of a change to them."""
+        self._rows, self.is_settled = None, False
+        inputs = {id(each.real): (at, each) for at, each in enumerate(captured.inputs)}
+        tensors = {id(each): dtensor.local(each) for each in (*self.model.parameters(), *captured.state.tensors)}
+        tensors = {key: each for key, each in tensors.items() if self.attached and each.layout is torch.strided}
+        sharing, found = Counter(map(storage_id, tensors.values())), {}
+        may_move = bool(self.attached) and not optimizers.is_under_ddp()
+        for key, (tensor, row) in self.rows().items():
+            position, used = inputs.get(key, (None, None))
+            is_alone = key in tensors and sharing[storage_id(tensors[key])] == 1
+            is_plain = is_alone and not (used and used.is_written())
+            if row.stepping and not row.has_gradient and row.is_trained and not is_plain:
+                others = (each for other, each in tensors.items() if other in inputs and other != key)
+                if (used and used.is_written()) or any(overlap(tensors[key], each) for each in others):
+                    raise TracefitError(
+                        f"The model writes to {row.name}, or reads its memory through another tensor, so it cannot be "
+                        "updated in the backward pass. Attach the optimizer without in_backward."
+                    )
+            is_hooked = self.profile.type != "cpu" and engine.has_hooks(tensor)
+            found[row.name] = row._replace(position=position, can_move=may_move and is_plain and not is_hooked)
+        return found
+
+    def move_to(self, homes: Homes) -> None:
+        self.homes, self.is_settled = self.homes.union(homes), False
+
+    def settle(self) -> None:
+        """Once a plan holds for the `homes`."""
+        if not self.is_settled:
+            with torch.inference_mode(False), torch.no_grad():
+                for tensor, row in self.rows().values():
+                    self.house(tensor, row)
+                for tensor, row in self.rows().values():
+                    self._bring_back(tensor, row)
+            self.is_settled = self._is_planned = True
+
+    def tier_of(self, row: Parameter) -> Tier:
+        assert row.tier is not None
+        return self.tiers.named(row.tier.name)
+
+    def bulk_of(self, tensor: torch.Tensor, row: Parameter) -> list[torch.Tensor]:
+        own = (x for x in self.attached if row.stepping and x.number == row.stepping.optimizer and x.optimizer)
+        return [each for attached in own for each in attached.bulk_of(tensor)]
+
+    def house(self, tensor: torch.Tensor, row: Parameter) -> None:
+        """Whatever of a parameter should be on its tier, and is not. The host needs no pinned memory for its own."""
+        name, homes = row.name, self.homes
+        is_hosts_own = row.update(homes) is Update.IN_PLACE and row.tier is not None and not row.tier.is_disk
+        is_moved = name in homes.weights and (not row.offloaded_to or row.update(homes) is Update.STREAMED)
+        gradients = [tensor.grad] if name in homes.gradients and row.has_gradient else []
+        states = self.bulk_of(tensor, row) if name in homes.states else []
+        for each in (*[tensor] * is_moved, *gradients, *states) if row.tier else ():
+            if each is not None and not (tier := self.tier_of(row)).maps(local := dtensor.local(each)):
+                is_state = any(each is state for state in states)
+                optimizers.repoint(each, local.cpu() if is_hosts_own and is_state else tier.house(local))
+
+    def _bring_back(self, tensor: torch.Tensor, row: Parameter) -> None:
+        for each in self.bulk_of(tensor, row) if row.tier and row.name not in self.homes.states else ():
+            if self.tier_of(row).maps(local := dtensor.local(each)):
+                optimizers.repoint(each, local.to(self.tiers.device, copy=True))
+
+    def loaded(self, parameter: torch.Tensor, key: str, value: Any) -> Any:
+        """An entry of a state that is being loaded, on its tier if it belongs there, or might once there is a plan."""
+        row = self.rows()[id(parameter)][1] if id(parameter) in self.rows() else None
+        if not (row and row.tier and row.stepping and row.stepping.moves_state and is_bulk(parameter, key, value)):
+            return value
+        if (self._is_planned and row.name not in self.homes.states) or not dtensor.local(value).numel():
+            return value
+        self.is_settled, tier, local = False, self.tier_of(row), dtensor.local(value)
+        dtype = parameter.dtype if parameter.is_floating_point() else local.dtype  # As torch casts it.
+        return value if tier.maps(local) and local.dtype == dtype else dtensor.like(value, tier.house(local.to(dtype)))
+
+    def holds(self, tensor: torch.Tensor) -> bool:
+        return self.tiers.maps(dtensor.local(tensor))

@@ -1,0 +1,153 @@
+"""The tiling pass: each group of ops that holds large tensors becomes a loop."""
+
+import functools
+from collections.abc import Callable, Collection, Sequence
+from typing import NamedTuple
+
+from thunder.core.symbol import BoundSymbol
+from thunder.core.trace import TraceCtx
+
+from tracefit.executors import tiles
+from tracefit.executors.rules.base import Trait, has, tensors_of
+from tracefit.ir import (
+    Loop,
+    Names,
+    Tag,
+    Tensor,
+    Value,
+    is_symbol,
+    is_view,
+    must_run,
+    needed_for,
+    ops_of,
+    placed_like,
+    producers,
+    proxies_in,
+    results_of,
+    rewritten,
+    storages_of,
+    values_of,
+)
+from tracefit.transforms.blocks import Blocks
+from tracefit.transforms.plan import Plan
+from tracefit.transforms.tiles.body import Body
+from tracefit.transforms.tiles.cuts import Cut, Uncut, can_tile, head_roles
+from tracefit.transforms.tiles.groups import Group, grouped, is_heavy
+
+_NO_LARGER, _MUCH_SMALLER = 1.125, 0.5  # The first has room for a norm's statistics.
+
+
+class Tileable(NamedTuple):
+    """What the pass needs to know of the whole step."""
+
+    blocks: Blocks
+    weights: Collection[str]  # The model's own tensors, and all that is made of them alone.
+    largest: int  # The example bytes of the largest tensor that a loop could hold in tiles.
+
+
+def weights_in(joint: TraceCtx, own: Collection[str]) -> set[str]:
+    found = set(own)
+    for op in ops_of(joint):
+        read = [x.name for x in op.flat_proxy_args if not isinstance(x, Value) or x.expression is None]
+        if read and found.issuperset(read):
+            found.update(each.name for each in op.flat_proxy_outs)
+    return found
+
+
+def tileable_tensors(joint: TraceCtx, own: Collection[str]) -> list[Tensor]:
+    """The forward pass's activations that could exist only as tiles."""
+    ops, weights = [op for op in ops_of(joint) if Tag.BACKWARD not in op.tags], weights_in(joint, own)
+    made = (
+        x for op in ops if not (is_view(op) or has(op, Trait.ATTENTION)) and can_tile(op) for x in op.flat_proxy_outs
+    )
+    return [each for each in made if each.name not in weights]
+
+
+def run_in_tiles(trace: TraceCtx, step: Tileable, plan: Plan, finish: Callable[[TraceCtx], TraceCtx]) -> TraceCtx:
+    """Run each group of ops whose rows are independent in a loop, so that only what leaves it is ever whole.
+
+    h = mm(x, up)
+    a = silu(h)        ->    (y,) = in_tiles(loop0, x, up, down)
+    y = mm(a, down)
+
+    A loop with smaller tensors gets fewer tiles, or none. `finish` runs the later passes on the trace of a tile.
+    """
+    ops, results = ops_of(trace), results_of(trace)
+    items: Sequence[BoundSymbol | Group] = ops
+    if plan.tiles:
+        items = grouped(ops, step.blocks.of(ops, is_backward=isinstance(results, dict)), step.weights)
+    loops, needed, placed = _Loops(trace, step, plan, finish), {each.name for each in proxies_in(results)}, []
+    for item in reversed(items):  # So that a loop knows which of its results are read later.
+        for op in reversed(loops.ops_for(item, needed)):
+            if must_run(op) or op.tags & {Tag.ASYNC, Tag.WAIT} or any(x.name in needed for x in op.flat_proxy_outs):
+                needed.update(each.name for each in op.flat_proxy_args)
+                placed.append(op)
+    return rewritten(trace, placed[::-1])
+
+
+class _Loops:
+    def __init__(self, trace: TraceCtx, step: Tileable, plan: Plan, finish: Callable[[TraceCtx], TraceCtx]) -> None:
+        self._step, self._plan, self._finish, self._names = step, plan, finish, Names(trace)
+        self._symbols = {each.name: each for each in values_of(trace) if is_symbol(each)}
+        self._tensors = {each.name: each for each in values_of(trace)}
+        self._makers, self._base = producers(ops_of(trace)), storages_of(ops_of(trace))
+        others = (op for op in trace.bound_symbols if not can_tile(op) or has(op, Trait.ATTENTION))
+        self._whole = {self._base(each) for op in others for each in op.flat_proxy_args}
+        self._sources = functools.cache(self._find_sources)
+
+    def ops_for(self, item: BoundSymbol | Group, needed: Collection[str]) -> list[BoundSymbol]:
+        if not isinstance(item, Group):
+            is_wanted = self._plan.head_groups and is_attention_backward(item)
+            if not (is_wanted and (found := head_roles(item))) or found[1].example < 2:
+                return [item]
+            (group := Group(found[1])).add(item, found[0])
+            return [self._loop(group, item.flat_proxy_outs, self._plan.head_groups, lambda _: None)]
+
+        wanted = [self._tensors[name] for name in item.made if name in needed]
+        ops = needed_for(wanted, [op for op, _ in item.members])
+        outputs = [self._tensors[name] for name in dict.fromkeys(map(self._base, wanted))]
+        leaving = {each.name for each in outputs}
+        inner = (x for op in ops if not is_view(op) for x in op.flat_proxy_outs if x.name not in leaving)
+        largest = max((x.example_bytes for x in inner if isinstance(item.made[x.name], Cut)), default=0)
+        if (count := -(-self._plan.tiles * largest // self._step.largest)) < 2:
+            return ops
+        # The views of its results are taken anew.
+        views = [op for op in ops if is_view(op) and self._base(op.args[0]) in leaving]
+        computing = set(map(id, needed_for(outputs, ops)))
+        group = Group(item.axis)
+        for op, roles in item.members:
+            if id(op) in computing:
+                group.add(op, roles)
+        return [self._loop(group, outputs, count, self._repeats), *views]
+
+    def _loop(
+        self, group: Group, outputs: Sequence[Tensor], count: int, repeats: Callable[[Tensor], BoundSymbol | None]
+    ) -> BoundSymbol:
+        ops, body = [op for op, _ in group.members], Body(group, count, self._symbols, self._step.weights, repeats)
+        trace = self._finish(body.trace(outputs))
+        inputs = [*body.inputs.values()]
+        sums = tuple(at for at, each in enumerate(outputs) if group.made[each.name] is Uncut.SUM)
+        loop = Loop((), inputs, ops, outputs, body=trace, length=group.axis.size, count=count, sums=sums)
+        widest = max(ops, key=lambda op: op.flat_proxy_outs[0].example_bytes)
+        return tiles.bind(loop, self._names.numbered("loop"), placed_like(widest))
+
+    def _repeats(self, tensor: Tensor) -> BoundSymbol | None:
+        """A norm's result, say, is made again from its input, and so need not be kept whole from an earlier loop."""
+        is_cheap = self._base(tensor) not in self._sources(self._base(tensor)) and can_tile(self._makers[tensor.name])
+        return self._makers[tensor.name] if is_cheap else None
+
+    def _find_sources(self, storage: str) -> frozenset[str]:
+        """What to keep in its place: tensors that are no larger, or else itself. A product must save much more."""
+        op, tensor = self._makers.get(storage), self._tensors[storage]
+        if op is None or storage in self._whole or not can_tile(op) or has(op, Trait.ATTENTION):
+            return frozenset([storage])
+        read = (self._base(each) for each in tensors_of(op) if each.name not in self._step.weights)
+        sources = frozenset().union(*map(self._sources, read))
+        share = _NO_LARGER if not is_heavy(op) else _MUCH_SMALLER * (Tag.RECOMPUTED in op.tags)
+        is_worth = 0 < sum(self._tensors[each].example_bytes for each in sources) <= share * tensor.example_bytes
+        return sources if is_worth else frozenset([storage])
+
+
+def is_attention_backward(op: BoundSymbol) -> bool:
+    """Only there does a kernel have buffers as large as its operands."""
+    return has(op, Trait.ATTENTION) and Tag.BACKWARD in op.tags and Tag.RECOMPUTED not in op.tags
