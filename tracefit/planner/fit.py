@@ -15,7 +15,7 @@ from tracefit.planner.decide import Choice, Decision, fewest_moves
 from tracefit.planner.fold import Folder
 from tracefit.planner.moves import orders_of
 from tracefit.planner.options import NOTHING, Options
-from tracefit.planner.refusal import NoPlan, refusal
+from tracefit.planner.refusal import NoPlan, refusal, tier_refusal
 from tracefit.planner.room import Room, overflow
 from tracefit.planner.simulate import Timeline
 from tracefit.transforms.budget import enough_for
@@ -116,7 +116,7 @@ class Fitter:
     def _failure(self, timeline: Timeline, call: CallSizes) -> NoPlan | None:
         if timeline.own_need > self._budget:
             return refusal(timeline, call, self._budget)
-        return overflow(timeline.lowered, call, self._room, timeline.own_need)
+        return tier_refusal(timeline, call, self._room)
 
     def _unsaved_bytes(self, call: CallSizes) -> int:
         """What the same call would need under `no_grad`, beside what is there before it."""

@@ -7,17 +7,44 @@ import torch
 from tracefit.executors.rules.base import kind_of
 from tracefit.executors.unsynced import Sync
 from tracefit.planner.call import CallSizes
+from tracefit.planner.room import SAVED, Room, away_bytes, on_host_and_disk, overflow
 from tracefit.planner.simulate import Kind, Timeline
 from tracefit.transforms.budget import enough_for, format_bytes
 
 
 class NoPlan(NamedTuple):
+    """The other fields describe the smallest plan, or the one for which a tier is too small."""
+
     need: int
     message: str
-    kinds: tuple[tuple[str, int], ...]  # What fills the smallest plan's peak.
+    kinds: tuple[tuple[str, int], ...]  # What fills its peak.
+    seconds: float
+    held_output_bytes: int
+    temporaries: int  # Of the optimizer, if the peak is in its step.
+    host_bytes: int
+    disk_bytes: int
+    offloaded_bytes: int  # Those of both that are activations.
+    is_tier_full: bool = False
     notes: tuple[str, ...] = ()
-    seconds: float = 0  # Of that plan's step.
-    away: int = 0  # If it is a tier that is too small, the bytes that it would need.
+
+
+def _failure(timeline: Timeline, call: CallSizes, message: str) -> NoPlan:
+    step, away = call.resident.optimizer_step, away_bytes(timeline.lowered, call)
+    return NoPlan(
+        timeline.own_need,
+        message,
+        tuple((kind.value, size) for kind, size in timeline.at_peak()[1].items()),
+        sum(timeline.durations()),
+        timeline.held_output_bytes,
+        step.scratch if step and timeline.peaks_at_end() else 0,
+        *on_host_and_disk(away),
+        sum(each[SAVED] for each in away.values()),
+    )
+
+
+def tier_refusal(timeline: Timeline, call: CallSizes, room: Room) -> NoPlan | None:
+    message = overflow(timeline.lowered, call, room)
+    return None if message is None else _failure(timeline, call, message)._replace(is_tier_full=True)
 
 
 def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
@@ -35,12 +62,11 @@ def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
         note += "call zero_grad() before the forward pass."
     else:
         note = f"Gradients that are kept from one call to the next add up to {format_bytes(smallest.gradient_bytes)}."
-    return NoPlan(
-        need,
+    return _failure(
+        smallest,
+        call,
         f"No plan fits in {format_bytes(budget)}; the smallest needs {format_bytes(need, round_up=True)}.\n"
         f"{smallest.describe_peak()}{outputs}\n{note}\n{advice}.",
-        tuple((kind.value, size) for kind, size in smallest.at_peak()[1].items()),
-        seconds=sum(smallest.durations()),
     )
 
 

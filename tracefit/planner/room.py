@@ -7,7 +7,6 @@ from tracefit.executors.offload import ops as copies
 from tracefit.executors.offload.tier import HOST
 from tracefit.ir import ops_of
 from tracefit.planner.call import CallSizes
-from tracefit.planner.refusal import NoPlan
 from tracefit.transforms.budget import format_bytes
 from tracefit.transforms.lower import Lowered
 
@@ -27,12 +26,17 @@ def away_bytes(lowered: Lowered, call: CallSizes) -> dict[str, Counter[str]]:
     return found
 
 
+def on_host_and_disk(away: Mapping[str, Counter[str]]) -> tuple[int, int]:
+    host = away[HOST].total() if HOST in away else 0
+    return host, sum(each.total() for each in away.values()) - host
+
+
 def describe_away(kinds: Mapping[str, int]) -> str:
     return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds.items() if size)
 
 
-def overflow(lowered: Lowered, call: CallSizes, room: Room, need: int = 0) -> NoPlan | None:
-    """The device has to hold `need`."""
+def overflow(lowered: Lowered, call: CallSizes, room: Room) -> str | None:
+    """What to say if a tier is too small."""
     for name, kinds in away_bytes(lowered, call).items():
         if (most := room(name)) is not None and kinds.total() > most:
             if name == HOST:
@@ -40,10 +44,9 @@ def overflow(lowered: Lowered, call: CallSizes, room: Room, need: int = 0) -> No
             else:
                 where = f"space in {lowered.joint.context.places[name].description}"
                 ways = "Free some space, or name another folder"
-            message = (
+            return (
                 f"This step needs {format_bytes(kinds.total(), round_up=True)} of {where}, and a rank has "
                 f"{format_bytes(most)}.\nThat is for {describe_away(kinds)}.\n"
                 f"{ways}. A larger budget or a smaller batch would move less."
             )
-            return NoPlan(need, message, (), away=kinds.total())
     return None

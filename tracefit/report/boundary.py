@@ -1,4 +1,4 @@
-"""The largest batch and the fewest ranks that fit, in few tries, since each is a dry run."""
+"""The largest batch, the longest sequence and the fewest ranks that fit, in few tries, since each is a dry run."""
 
 import bisect
 import dataclasses
@@ -13,10 +13,11 @@ from tracefit.transforms.budget import format_bytes, parse_bytes
 
 MOST_TOKENS, _MOST_RANKS = 2**27, 2**12
 _GUESSES = 6  # After so many, halving is surer.
+_LENGTHS, _FIRST_LENGTHS = 16, (2**15, 2**10, 0)  # Those in each doubling, and those that searches start from.
 
 
 def last_fitting(
-    sizes: Sequence[int], need: Callable[[int], int], budget: int, scale: Callable[[int], float]
+    sizes: Sequence[int], need: Callable[[int], int], budget: int, scale: Callable[[int], float], first_step: int = 1
 ) -> int | None:
     """`need` rises along `sizes`, and is about linear in `scale(size)`. None if not even the first fits."""
     needs = {0: need(sizes[0])}
@@ -25,7 +26,7 @@ def last_fitting(
     fits, fails = 0, len(sizes)
     while fails - fits > 1:
         other = fails if fails in needs else max((at for at in needs if at < fits), default=None)
-        guess = fits + 1
+        guess = fits + first_step
         if other is not None and needs[other] != needs[fits]:
             slope = (scale(sizes[other]) - scale(sizes[fits])) / (needs[other] - needs[fits])
             guess = bisect.bisect_right(sizes, scale(sizes[fits]) + slope * (budget - needs[fits]), key=scale) - 1
@@ -40,16 +41,37 @@ def last_fitting(
 def _smallest(job: Job) -> NoPlan:
     found = job.smallest()
     need = format_bytes(found.need, round_up=True)
-    print(f"With --ranks {job.ranks} --batch {job.batch}, the smallest plan needs {need}.", file=sys.stderr)
+    print(
+        f"With --ranks {job.ranks} --batch {job.batch} --seq {job.length}, the smallest plan needs {need}.",
+        file=sys.stderr,
+    )
     return found
+
+
+def _need(job: Job) -> int:
+    """What the host cannot hold of the smallest plan must stay on the device."""
+    found = _smallest(job)
+    return found.need + max(0, found.host_bytes - (job.device.host_memory or found.host_bytes))
+
+
+def longest_sequence(job: Job) -> Job:
+    """The shortest that is tried, if none fits. It is within a sixteenth of the longest."""
+    most = min(job.longest or MOST_TOKENS, MOST_TOKENS // job.batch)
+    lengths = {(_LENGTHS + step) << power for power in range(most.bit_length()) for step in range(_LENGTHS)}
+    sizes = sorted({each for each in lengths if each < most} | {most})
+    need, budget = functools.cache(lambda x: _need(dataclasses.replace(job, length=x))), parse_bytes(job.budget)
+    # Short sequences say nothing of the slope, because their peak lies elsewhere.
+    starts = [*dict.fromkeys(bisect.bisect_left(sizes, min(most, each)) for each in _FIRST_LENGTHS)]
+    for start, end in zip(starts, [len(sizes), *starts], strict=False):
+        if (found := last_fitting(sizes[start:end], need, budget, float, _LENGTHS)) is not None:
+            return dataclasses.replace(job, length=found)
+    return dataclasses.replace(job, length=sizes[0])
 
 
 def largest_batch(job: Job) -> Job:
     """A batch of 1 if none fits."""
     sizes = range(1, MOST_TOKENS // job.length + 1)
-    found = last_fitting(
-        sizes, lambda x: _smallest(dataclasses.replace(job, batch=x)).need, parse_bytes(job.budget), float
-    )
+    found = last_fitting(sizes, lambda x: _need(dataclasses.replace(job, batch=x)), parse_bytes(job.budget), float)
     return dataclasses.replace(job, batch=found or 1)
 
 

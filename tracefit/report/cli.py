@@ -2,6 +2,7 @@
 
 import argparse
 import atexit
+import dataclasses
 import gc
 import json
 import os
@@ -16,8 +17,10 @@ from tracefit.compat.collector import rare_collections
 from tracefit.errors import InternalError, TracefitError, printable
 from tracefit.executors.rules.device import NAMED
 from tracefit.planner.refusal import NoPlan
-from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, ranks_for
+from tracefit.report.advice import remedies
+from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, longest_sequence
 from tracefit.report.devices import device_for, typed_bytes, usable_bytes
+from tracefit.report.dry_run import Attach
 from tracefit.report.explain import Report, checked_path
 from tracefit.report.job import OPTIMIZERS, Job, check_installed, meta_model
 from tracefit.transforms.budget import enough_for
@@ -63,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="B",
         help="sequences on each rank, or max for the most that fit",
     )
-    add("--seq", type=_count(), required=True, metavar="S", help="tokens in each sequence")
+    add("--seq", type=_count("max"), required=True, metavar="S", help="tokens in each sequence, or max for the most")
     add("--budget", metavar="X", help="memory for each rank, such as 70GiB (default: nine tenths of a named GPU's)")
     add("--device", help=f"{', '.join(NAMED)}, or a profile's file (default: this machine's kind)")
     add("--tensor-parallel", "--tp", type=_count(), default=1, metavar="T", help="ranks that split each layer")
@@ -72,7 +75,8 @@ def _parser() -> argparse.ArgumentParser:
     add("--optimizer", choices=OPTIMIZERS, type=str.lower, default="none", help="whose memory counts (default: none)")
     add("--lora", nargs="?", const=8, type=_count(), metavar="R", help="train only adapters of this rank (8)")
     add("--qlora", nargs="?", const=8, type=_count(), metavar="R", help="the same, on bitsandbytes' 4-bit weights")
-    add("--offload", nargs="?", const="cpu", metavar="FOLDER", help="let saved tensors go to host memory, or a folder")
+    add("--offload", nargs="?", const="cpu", metavar="FOLDER", help="move what must to host memory, or a folder")
+    add("--host-memory", metavar="X", help="the host memory that each rank may offload to (default: any)")
     add("--offload-parameters", action="store_true", help="keep the weights there too")
     add("--in-backward", action="store_true", help="update each weight inside the backward pass")
     add("--chunked-loss", action=argparse.BooleanOptionalAction, help="never hold the logits (default: with a budget)")
@@ -91,15 +95,19 @@ def _job(options: argparse.Namespace) -> Job:
         budget = enough_for(usable)
     if options.save is not None:
         checked_path(options.save)
-    if options.ranks is None and options.batch is None:
-        raise TracefitError("Either --ranks is min or --batch is max. Give the other a number.")
-    if budget is None and None in (options.ranks, options.batch):
+    if options.host_memory is not None:
+        device = dataclasses.replace(device, host_memory=typed_bytes(options.host_memory, "--host-memory"))
+    if (searches := [options.ranks, options.batch, options.seq].count(None)) > 1:
+        raise TracefitError("Either --ranks is min, or --batch or --seq is max. Give the others a number.")
+    if options.in_backward and options.optimizer == "none":
+        raise TracefitError("--in-backward needs an --optimizer, such as adamw-fused.")
+    if budget is None and searches:
         raise TracefitError("To find what fits, give --budget, or a --device whose memory is known.")
     if (options.ranks or 0) % across:
         raise TracefitError(
             f"--ranks counts all ranks, so it must be a multiple of --tensor-parallel, which is {across}."
         )
-    if (options.batch or 1) * options.seq > MOST_TOKENS:
+    if (options.batch or 1) * (options.seq or 1) > MOST_TOKENS:
         raise TracefitError(f"--batch times --seq is over {MOST_TOKENS} tokens. The batch is that of one rank.")
     if options.offload not in (None, "cpu") and (not options.offload or os.path.isfile(options.offload)):
         raise TracefitError(f"--offload takes a folder, or nothing for host memory, not {options.offload!r}.")
@@ -115,12 +123,12 @@ def _job(options: argparse.Namespace) -> Job:
         check_installed(OPTIMIZERS[options.optimizer][1].partition(".")[0], f"--optimizer {options.optimizer}")
     return Job(
         options.model,
-        *meta_model(options.model, _DTYPES.get(options.dtype), options.lora, options.seq, options.qlora is not None),
+        *meta_model(options.model, _DTYPES.get(options.dtype), options.lora, options.qlora is not None),
         device,
         options.ranks or across,
         across,
         options.batch or 1,
-        options.seq,
+        options.seq or 1,
         budget and budget.strip(),
         _DTYPES.get(options.param_dtype),
         options.optimizer,
@@ -133,20 +141,15 @@ def _job(options: argparse.Namespace) -> Job:
 
 
 def _refusal(job: Job, failure: NoPlan) -> tuple[list[str], dict[str, object]]:
-    ways = [f"--budget {enough_for(failure.need)} would fit."]
-    if (count := ranks_for(job, failure)) is not None:
-        ways.append(f"So would about --ranks {count}; --ranks min finds the fewest.")
-    options = {
-        "a smaller --batch": job.batch > 1,
-        "a shorter --seq": True,
-        "--chunked-loss": not job.chunks_loss,
-        "leaving out --no-fuse": job.executors == ["torch"] and job.device.type == "cuda",
-        "--offload": job.offload is None,
-        "--tensor-parallel": job.ranks > 1 == job.tensor_ranks,
-    }
-    ways.append(f"These also save memory: {', '.join(name for name, helps in options.items() if helps)}.")
+    found = [*remedies(job, failure)]
+    ways = [*map(str, found)] or ["No one change that was tried would fit. --ranks min finds the fewest ranks that do."]
     lines = [*failure.message.splitlines()[:2], *failure.notes, *ways]
-    return lines, {"smallest_budget_bytes": failure.need, "peak_by_kind": dict(failure.kinds), "summary": lines}
+    sizes = {"smallest_budget_bytes": failure.need, "host_bytes": failure.host_bytes, "disk_bytes": failure.disk_bytes}
+    return lines, sizes | {
+        "peak_by_kind": dict(failure.kinds),
+        "summary": lines,
+        "changes": [x._asdict() for x in found],
+    }
 
 
 def _describe(job: Job) -> str:
@@ -160,7 +163,7 @@ def _describe(job: Job) -> str:
 
 def _notes(job: Job, options: argparse.Namespace) -> Iterator[str]:
     """Where a real job may need more than this plan."""
-    yield from job.notes
+    yield from (*job.notes, *job.check_length())
     if job.optimizer == "none":
         yield "No optimizer is counted. Most jobs need --optimizer adamw."
     if options.dtype is None and job.dtype.itemsize < 4:
@@ -176,7 +179,9 @@ def _notes(job: Job, options: argparse.Namespace) -> Iterator[str]:
         )
     if options.qlora is not None and job.ranks > 1:
         yield "Each rank loads all the 4-bit weights before thunder.jit shards them, and keeps all their scales."
-    if None in (options.ranks, options.batch):
+    if options.in_backward:
+        yield "--in-backward allows no clipping, no GradScaler and no accumulation."
+    if None in (options.ranks, options.batch, options.seq):
         yield "The search leaves no room for a padded batch's mask, or for gradients that accumulate."
     if options.device is None and job.device.type == "cpu":
         yield "This is a plan for CPUs. For GPUs, pass --device."
@@ -195,15 +200,33 @@ def _name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
+def _smaller(job: Job, options: argparse.Namespace) -> Job | None:
+    if options.seq is None and job.length > 16:
+        return dataclasses.replace(job, length=job.length * 7 // 128 * 16 or 16)
+    return dataclasses.replace(job, batch=job.batch * 7 // 8) if options.batch is None and job.batch > 1 else None
+
+
 def _plan(options: argparse.Namespace) -> int:
-    job = _job(options)
-    job = largest_batch(job) if options.batch is None else fewest_ranks(job) if options.ranks is None else job
+    (job := _job(options)).check_length()
+    searches = (options.batch, largest_batch), (options.ranks, fewest_ranks), (options.seq, longest_sequence)
+    job = next((search(job) for given, search in searches if given is None), job)
     result = job.run()
+    # A search only estimates what the host's limit leaves to the device.
+    while isinstance(result, NoPlan) and result.is_tier_full and (smaller := _smaller(job, options)):
+        result = (job := smaller).run()
     notes = [*_notes(job, options)]
     if isinstance(result, Report):
-        lines = [repr(result), "", *notes, _heading(job, options.lora, options.qlora is not None), *job.code()]
+        lines = [
+            repr(result),
+            "",
+            *notes,
+            _heading(job, options.lora, options.qlora is not None),
+            *job.code(),
+            *job.after_jit(),
+        ]
         result._add_notes(notes)
         data = result._data(with_steps=False) | {"transforms": job.code()[-1], "code": "\n".join(job.code())}
+        data |= {"attach": job.attach is not Attach.NO, "in_backward": job.in_backward}
         if options.save is not None:
             result.save(options.save)
     else:

@@ -8,6 +8,7 @@ from typing import Any
 
 from tracefit.compat.jitted import runner_of
 from tracefit.errors import TracefitError
+from tracefit.planner.room import on_host_and_disk
 from tracefit.report import text
 from tracefit.report.facts import Facts
 from tracefit.runtime.runner import Runner
@@ -66,7 +67,7 @@ class Report:
             "peak_bytes": self.peak_bytes,
             "held_output_bytes": self.held_output_bytes,
             "budget_bytes": facts.budget,
-            **facts.bytes_off_device(),
+            **dict(zip(("host_bytes", "disk_bytes"), on_host_and_disk(facts.away), strict=True)),
             "peak_when": when,
             "peak_by_kind": {kind.value: size for kind, size in kinds.items()},
             "estimated_seconds": facts.estimated_seconds(),

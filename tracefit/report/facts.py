@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from tracefit.capture.origins import Line
 from tracefit.executors.collectives import is_collective
-from tracefit.executors.offload.tier import HOST
 from tracefit.executors.rules.base import rules_of
 from tracefit.executors.rules.device import Device
 from tracefit.ir import Payload, origin_of, tag_of, unfused
@@ -118,7 +117,3 @@ class Facts:
     @functools.cached_property
     def away(self) -> dict[str, Counter[str]]:
         return away_bytes(self.run.program.lowered, self.run.call)
-
-    def bytes_off_device(self) -> dict[str, int]:
-        host = self.away[HOST].total() if HOST in self.away else 0
-        return {"host_bytes": host, "disk_bytes": sum(each.total() for each in self.away.values()) - host}

@@ -15,6 +15,7 @@ from torch import nn
 from tracefit.compat import quantized
 from tracefit.errors import TracefitError, listing, printable
 from tracefit.executors.rules.device import Device
+from tracefit.planner.capacity import safe_bytes_of
 from tracefit.planner.refusal import NoPlan
 from tracefit.report.dry_run import Attach, dry_run
 from tracefit.report.explain import Report
@@ -38,11 +39,12 @@ OPTIMIZERS: dict[str, tuple[Any, str]] = {
     "sgd": (torch.optim.SGD, "torch.optim.SGD"),
     "none": (None, "None"),
 }
+_SPARE_POSITIONS = 8  # Some tables start at an offset.
 _NO_CACHE = "This plan is without a cache of keys and values. Pass use_cache=False, or the model returns one."
 
 
 def meta_model(
-    name: str, dtype: torch.dtype | None, lora_rank: int | None, length: int, in_4_bits: bool = False
+    name: str, dtype: torch.dtype | None, lora_rank: int | None, in_4_bits: bool = False
 ) -> tuple[nn.Module, list[str]]:
     """Reads only its config. `dtype` is by default the config's. The notes say where the two differ."""
     try:
@@ -85,7 +87,6 @@ def meta_model(
             model = maker.from_config(config, dtype=dtype or config.dtype or torch.float32)
             notes = [
                 *_differences(config, model, in_4_bits),
-                *_check_length(model, length),
                 *[_NO_CACHE] * bool(cached),
             ]
             if in_4_bits:
@@ -115,16 +116,14 @@ def _differences(config: Any, model: nn.Module, in_4_bits: bool) -> Iterator[str
         yield "This plan is for plain weights. Materialize needs a checkpoint that is not quantized."
 
 
-def _check_length(model: Any, length: int) -> Iterator[str]:
-    """A capture has no values, so it does not see an index beyond a table."""
+def _positions(model: Any) -> tuple[int | None, bool]:
+    """The most that its config names, and whether a table has a row for each."""
     most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-    if not isinstance(most, int) or not 0 < most < length:
-        return
+    if not isinstance(most, int) or most <= 0:
+        return None, False
     words = len(model.get_input_embeddings().weight)
     tables = {each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)} - {words}
-    if any(most <= rows < length for rows in tables):
-        raise TracefitError(f"--seq is {length}, and the model has a table of only {most} positions.")
-    yield f"--seq is beyond the {most} positions in the model's config, so the real step may fail."
+    return most, any(most <= rows <= most + _SPARE_POSITIONS for rows in tables)
 
 
 def _with_adapters(model: Any, rank: int) -> nn.Module:
@@ -162,12 +161,36 @@ class Job:
 
     @property
     def attach(self) -> Attach:
-        may_move = self.offload is not None and self.optimizer != "none"
+        may_move = self.offload is not None and self.budget is not None and self.optimizer != "none"
         return Attach.IN_BACKWARD if self.in_backward else Attach.YES if may_move else Attach.NO
 
     @property
     def dtype(self) -> torch.dtype:
         return next(self.model.parameters()).dtype
+
+    @property
+    def longest(self) -> int | None:
+        most, has_table = _positions(self.model)
+        return most if has_table else None
+
+    def check_length(self) -> list[str]:
+        """A capture has no values, so it does not see an index beyond a table."""
+        most, has_table = _positions(self.model)
+        if most is None or self.length <= most:
+            return []
+        if has_table:
+            raise TracefitError(f"--seq is {self.length}, and the model has a table of only {most} positions.")
+        return [f"--seq is beyond the {most} positions in the model's config, so the real step may fail."]
+
+    @property
+    def usable_bytes(self) -> int | None:
+        return safe_bytes_of(self.device, self.ranks > 1)
+
+    @property
+    def builds_on_tier(self) -> bool:
+        """`Fit` moves weights at the first call, which is too late if the device cannot hold them until then."""
+        size, usable = sum(each.nbytes for each in self.model.parameters()) // self.ranks, self.usable_bytes
+        return self.offloads_parameters or (self.offload is not None and usable is not None and size > usable)
 
     def run(self) -> Report | NoPlan:
         ids = torch.zeros(self.batch, self.length, dtype=torch.long)
@@ -192,13 +215,13 @@ class Job:
 
     def _requests(self) -> list[tuple[str, tuple[Any, ...], dict[str, Any]]]:
         fit = {"optimizer": OPTIMIZERS[self.optimizer][0], "offload_to": self.offload}
-        offload = {"to": self.offload, "parameters": self.offloads_parameters or None}
+        offload = {"to": self.offload, "parameters": self.builds_on_tier or None}
         chosen: list[tuple[Any, str, tuple[Any, ...], dict[str, Any]]] = [
             (self.ranks > self.tensor_ranks or self.param_dtype, "FSDP", (), {"param_dtype": self.param_dtype}),
             (self.tensor_ranks > 1, "TensorParallel", (), {}),
             (not any(map(quantized.is_packed, self.model.parameters())), "Materialize", (self.name,), {}),
             (self.chunks_loss, "ChunkedLoss", (), {}),
-            (self.offloads_parameters or (self.offload and not self.budget), "Offload", (), offload),
+            (self.builds_on_tier or (self.offload and not self.budget), "Offload", (), offload),
             (self.budget, "Fit", (self.budget,), fit),
         ]
         return [
@@ -206,6 +229,12 @@ class Job:
             for is_wanted, name, args, kwargs in chosen
             if is_wanted
         ]
+
+    def after_jit(self) -> list[str]:
+        if self.attach is Attach.NO:
+            return []
+        option = ", in_backward=True" * self.in_backward
+        return [f"Then, with the optimizer made from its parameters: tracefit.attach(model, optimizer{option})"]
 
     def code(self) -> list[str]:
         """The last line has the arguments of `thunder.jit`."""

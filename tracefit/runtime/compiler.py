@@ -17,8 +17,9 @@ from tracefit.executors.updates import OPTIMIZERS
 from tracefit.planner.call import CallSizes
 from tracefit.planner.fit import Fitted, Fitter
 from tracefit.planner.optimizer import MakeOptimizer
-from tracefit.planner.refusal import NoPlan
+from tracefit.planner.refusal import NoPlan, tier_refusal
 from tracefit.planner.room import overflow
+from tracefit.planner.simulate import Timeline
 from tracefit.runtime.extensions import Extensions
 from tracefit.runtime.program import Program
 from tracefit.runtime.resident import ResidentCounter
@@ -129,15 +130,15 @@ class Entry:
         if self.fitter is not None:
             return self.fitter.highest_level(call)
         if (tiers := self.compiler.policy.tiers).all() and call not in self._with_room:
-            if failure := overflow(self._program(self._asked_for(call)).lowered, call, tiers.room):
-                return failure
+            if overflow(lowered := self._program(self._asked_for(call)).lowered, call, tiers.room):
+                return tier_refusal(Timeline(lowered, call), call, tiers.room) or 0
             self._with_room = {call, *(self._with_room if len(self._with_room) < _MOST_SIZES else ())}
         return 0
 
     def level_or_homes(self, call: CallSizes, tensors: Sequence[torch.Tensor], may_move: bool) -> int | Homes | NoPlan:
         """If no plan fits as things are, the homes with which one would."""
         level = self.highest_level(call)
-        if not (isinstance(level, NoPlan) and self.fitter and may_move) or level.away:
+        if not (isinstance(level, NoPlan) and self.fitter and may_move) or level.is_tier_full:
             return level
 
         def call_with(homes: Homes) -> CallSizes:
