@@ -20,6 +20,7 @@ Gradients = list[torch.Tensor | None]
 Exchange = Callable[[torch.Tensor, torch.Tensor], tuple[torch.Tensor, torch.Tensor]]
 _GPU_ROWS = 2048  # With fewer, adding to the weight's gradient takes longer than the product.
 _GPU_CHOICES = (4096, 2048, 1024, 512, 256, 128)
+_SCALED_PARTS = 16
 
 
 class Chunking(NamedTuple):
@@ -206,5 +207,23 @@ def chunkings_for(op: BoundSymbol, is_cpu: bool) -> list[Chunking]:
     return [Chunking(each, by_classes) for by_classes in (False, True)[: 1 + can_be_narrow] for each in rows]
 
 
+def _scale(gradient: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
+    """A factor with a dimension keeps its precision. A CPU then widens its operands, so it gets a part at a time."""
+    for part in gradient.as_strided([gradient.numel()], [1]).chunk(_SCALED_PARTS):
+        torch.mul(part, factor.reshape(1), out=part)
+    return gradient
+
+
+def _scale_scratch(op: BoundSymbol, sizes: Sizes) -> int:
+    is_widened = sizes.is_cpu and op.args[0].torch_dtype != op.args[1].torch_dtype
+    return is_widened * 8 * -(-sizes.elements(op.args[0]) // _SCALED_PARTS)
+
+
+scale_gradient = Operator(
+    "scale_gradient",
+    _scale,
+    [Tag.VIEW, Tag.OVERWRITES],
+    rules=Rules(lambda op, x: kernel_time(x.profile, 4 * x.bytes(op.args[0]), launches=_SCALED_PARTS), _scale_scratch),
+)
 RULES = Rules(_time, _scratch, has_workspace=True)
 chunked_loss = Operator("chunked_cross_entropy", in_chunks, rules=RULES)

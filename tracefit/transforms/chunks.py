@@ -1,16 +1,21 @@
 """Carrying out the choices for chunked losses."""
 
-from collections.abc import Mapping
+import itertools
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors.aten import operator_for
-from tracefit.executors.loss import Chunking, chunked_loss
+from tracefit.executors.loss import Chunking, chunked_loss, scale_gradient
 from tracefit.executors.rows import chunked_rows
+from tracefit.executors.rules.base import overload_of
 from tracefit.executors.split_loss import split_loss
 from tracefit.ir import Names, Tensor, ops_of, placed_like, rewritten, substitute, with_inputs
+
+_CAST, _MUL = torch.ops.aten._to_copy.default, torch.ops.aten.mul.Tensor
 
 
 def is_loss(op: BoundSymbol) -> bool:
@@ -45,11 +50,40 @@ def size_chunks(joint: TraceCtx, chunkings: Mapping[str, Chunking], is_fused: bo
             if each.name in narrowed:
                 wide[each.name] = each.renamed(names.like(f"{each.name}_wide"))
                 args, options = [narrowed.pop(each.name)], {"dtype": each.torch_dtype}
-                ops.append(
-                    operator_for(torch.ops.aten._to_copy.default).bind(args, wide[each.name], placed_like(op), options)
-                )
+                ops.append(operator_for(_CAST).bind(args, wide[each.name], placed_like(op), options))
         if is_loss(op):
             op = chunked(op, chunkings.get(loss_name(op), Chunking()), is_fused)
             narrowed |= {op.output[1][1].name: op.output[1][1]} if op.kwargs.get("by_classes") else {}
         ops.append(with_inputs(op, wide))
     return rewritten(joint, ops)
+
+
+def scale_in_place(backward: TraceCtx, gradients: Collection[str]) -> TraceCtx:
+    """Write over these `gradients` of the losses' weights. A backward pass that updates weights runs only once.
+
+    dw_wide = to(dw, float32)
+    dw_scaled = mul(dw_wide, g)    ->    dw_head = scale_gradient(dw, g)
+    dw_head = to(dw_scaled, bfloat16)
+    """
+    users = defaultdict(list)
+    for op in backward.bound_symbols:
+        for each in op.flat_proxy_args:
+            users[each.name].append(op)
+
+    def only_users(name: str) -> Iterator[BoundSymbol]:
+        while len(users[name]) == 1 and isinstance(users[name][0].output, Tensor):
+            yield (op := users[name][0])
+            name = op.output.name
+
+    new: dict[int, list[BoundSymbol]] = {}
+    for chain in ([*itertools.islice(only_users(name), 3)] for name in gradients):
+        kinds = [*map(overload_of, chain)]
+        chain = chain if kinds == [_CAST, _MUL, _CAST] else chain[:1] if kinds[:1] == [_MUL] else []
+        if not chain:
+            continue
+        gradient, factor, result = chain[0].args[0], chain[len(chain) // 2].args[1], chain[-1].output
+        is_alike = (gradient.torch_dtype, gradient.strides) == (result.torch_dtype, result.strides)
+        if gradient.name in gradients and is_alike and isinstance(factor, Tensor) and not factor.ndim:
+            new |= {id(op): [] for op in chain}
+            new[id(chain[-1])] = [scale_gradient.bind((gradient, factor), result, placed_like(chain[-1]))]
+    return rewritten(backward, (each for op in ops_of(backward) for each in new.get(id(op), [op])))

@@ -130,7 +130,11 @@ class Joint:
                 updates[each.position] = Updated(each.name, cost, each.brought(homes), each.tier)
             elif each.name in homes.gradients and each.tier:
                 stored[each.position] = each.tier
-        return dataclasses.replace(self.context, plan=plan, fetched=self.fetched(homes), stored=stored, updates=updates)
+        ready = (op.output[1][1] for op in self.losses if updates and op.sym is not chunked_rows.symbol)
+        spent, fetched = [each.name for each in ready if each is not None], self.fetched(homes)
+        return dataclasses.replace(
+            self.context, plan=plan, fetched=fetched, stored=stored, updates=updates, spent=spent
+        )
 
     def unplanned(self) -> tuple[TraceCtx, TraceCtx | None]:
         """The forward and backward passes if everything is saved."""
@@ -145,7 +149,8 @@ class Lowered:
         self.joint, self.plan, self._context = joint, plan, joint.context_for(plan)
         self.joints = run_passes(Stage.JOINT, joint.trace, self._context)
         if (plan.tiles or plan.head_groups) and (largest := joint.largest_tileable) is not None:
-            tileable = Tileable(joint.blocks, weights_in(self.joints[-1], joint.own), largest.example_bytes)
+            fuser = joint.context.fuser if joint.context.fuses_in_registers else None
+            tileable = Tileable(joint.blocks, weights_in(self.joints[-1], joint.own), largest.example_bytes, fuser)
             self._context = dataclasses.replace(self._context, tileable=tileable)
         if self._context.updates:
             weights = {joint.trace.args[at].name: at for at in self._context.updates}

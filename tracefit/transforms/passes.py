@@ -10,7 +10,7 @@ from thunder.core.trace import TraceCtx
 from tracefit.errors import InternalError
 from tracefit.executors.offload.tier import TierName
 from tracefit.executors.unsynced import Sync
-from tracefit.transforms.chunks import size_chunks
+from tracefit.transforms.chunks import scale_in_place, size_chunks
 from tracefit.transforms.deliver import deliver_gradients
 from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.fusion.marks import mark_cheap, mark_exact
@@ -61,6 +61,7 @@ class Context:
     stored: Mapping[int, TierName] = field(default_factory=dict)
     updates: Mapping[int, Updated] = field(default_factory=dict)
     aliases: Mapping[str, int] = field(default_factory=dict)
+    spent: Sequence[str] = ()  # The gradients that losses have saved, if the backward pass may write over them.
     plan: Plan = field(default_factory=Plan)
     present: int = 0  # Bit i says that output i has a gradient.
     sync: Sync = Sync.REDUCE
@@ -99,6 +100,7 @@ PASSES = (
     Pass(Stage.GRADIENTS, input_gradients_first, lambda x: x.fuses_in_registers),
     Pass(Stage.GRADIENTS, fold_sums, lambda x: x.fuses_in_registers),
     Pass(Stage.GRADIENTS, reduce_gradients, lambda x: x.sharding, lambda x: [x.sharding, x.arguments, x.sync, x.plan]),
+    Pass(Stage.BACKWARD, scale_in_place, lambda x: x.spent, lambda x: [x.spent]),
     Pass(Stage.BACKWARD, deliver_gradients, lambda x: x.plan.delivers_early, lambda x: [x.stored, x.updates]),
     Pass(Stage.BOTH, bucket_gathers, lambda x: x.plan.bucket_bytes, lambda x: [x.plan.bucket_bytes]),
     Pass(Stage.BOTH, run_in_tiles, lambda x: x.tileable, lambda x: [x.tileable, x.plan, x.finish_tile]),

@@ -128,4 +128,5 @@ def _shared(backward: TraceCtx, ops: Sequence[BoundSymbol], base: Any) -> Collec
     """The storages that an optimizer must not write to: the caller's, and those of several results."""
     counts = Counter(map(base, proxies_in(results_of(backward))))
     given = (each.name for op in ops if op.sym is take.symbol for each in op.flat_proxy_outs)
-    return {name for name, count in counts.items() if count > 1}.union(given)
+    own = {base(op.output) for op in ops if Tag.OVERWRITES in op.tags}
+    return {name for name, count in counts.items() if count > 1}.union(set(given) - own)

@@ -29,6 +29,7 @@ from tracefit.ir import (
     values_of,
 )
 from tracefit.transforms.blocks import Blocks
+from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.plan import Plan
 from tracefit.transforms.tiles.body import Body
 from tracefit.transforms.tiles.cuts import Cut, Uncut, can_tile, head_roles
@@ -43,6 +44,7 @@ class Tileable(NamedTuple):
     blocks: Blocks
     weights: Collection[str]  # The model's own tensors, and all that is made of them alone.
     largest: int  # The example bytes of the largest tensor that a loop could hold in tiles.
+    fuser: Fuser | None  # If it keeps a region's values in registers, where tiles save nothing.
 
 
 def weights_in(joint: TraceCtx, own: Collection[str]) -> set[str]:
@@ -109,7 +111,8 @@ class _Loops:
         leaving = {each.name for each in outputs}
         inner = (x for op in ops if not is_view(op) for x in op.flat_proxy_outs if x.name not in leaving)
         largest = max((x.example_bytes for x in inner if isinstance(item.made[x.name], Cut)), default=0)
-        if (count := -(-self._plan.tiles * largest // self._step.largest)) < 2:
+        is_one_kernel = (fuser := self._step.fuser) is not None and all(map(fuser.takes, ops))
+        if (count := -(-self._plan.tiles * largest // self._step.largest)) < 2 or is_one_kernel:
             return ops
         # The views of its results are taken anew.
         views = [op for op in ops if is_view(op) and self._base(op.args[0]) in leaving]
