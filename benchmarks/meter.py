@@ -27,6 +27,11 @@ def live_bytes():
     return sum(storage.nbytes() for storage in _live_storages().values())
 
 
+def allocated_bytes():
+    """The same, without those whose memory is not torch's, such as a mapped file's."""
+    return sum(storage.nbytes() for storage in _live_storages().values() if storage.resizable())
+
+
 class Peak(TorchDispatchMode):
     """`bytes` is the most that were live at once in the block, `start` and `now` those at its start and at present."""
 

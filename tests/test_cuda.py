@@ -149,7 +149,7 @@ def test_the_whole_device_holds_over_changing_lengths():
 
 @pytest.mark.parametrize("by_classes", [False, True])
 def test_each_way_to_sum_the_heads_gradient(by_classes, monkeypatch):
-    monkeypatch.setattr("tracefit.planner.fit.chunkings_for", lambda *_: [Chunking(128, by_classes)])
+    monkeypatch.setattr("tracefit.planner.options.chunkings_for", lambda *_: [Chunking(128, by_classes)])
     model, inputs = build("qwen2", vocab_size=1000, **WITHOUT_DROPOUT).cuda(), batch("qwen2", length=60, size=8)
     assert_as_close_to_float32(model, lambda each: jit(each, ChunkedLoss(), Fit("1GiB")), on_gpu(inputs))
 

@@ -43,6 +43,16 @@ class SlowCopier(Copier):
             target.fill_(255)
         return self._queue(self._copy, *places)
 
+    def start_add(self, total, term, spare, after):
+        storage = weakref.ref(term.untyped_storage())
+        own, place = total.detach(), (term.storage_offset(), term.shape, term.stride())
+
+        def add():
+            time.sleep(0.002)
+            own.add_(torch.nan if storage() is None else own.new_empty(0).set_(storage(), *place))
+
+        return self._queue(add)
+
     def _queue(self, *job):
         future = self._stream.submit(*job)
         future.wait = future.synchronize = future.result

@@ -1,10 +1,12 @@
+import gc
+
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.executors.slow_host import RoundingAllocator
 from tracefit.executors.offload.host import default_limit
-from tracefit.executors.offload.pool import Pool
+from tracefit.executors.offload.pool import Pool, pinned_pool
 
 MIB = 2**20
 
@@ -49,3 +51,12 @@ def test_the_default_limit_follows_the_container_and_its_ranks(tmp_path, monkeyp
     assert default_limit(tmp_path) == 100 * MIB
     (tmp_path / "sys/fs/cgroup/memory/memory.limit_in_bytes").write_text(str(80 * MIB))
     assert default_limit(tmp_path) == 10 * MIB
+
+
+def test_the_limit_is_the_least_that_a_living_model_of_the_process_has_named():
+    gc.collect()
+    small, large, silent = (torch.nn.Identity() for _ in range(3))
+    pool = pinned_pool(large, 8 * MIB)
+    assert pinned_pool(small, 2 * MIB) is pinned_pool(silent, None) is pool and pool.limit == 2 * MIB
+    del small
+    assert pinned_pool(silent, None).limit == 8 * MIB

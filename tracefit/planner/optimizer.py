@@ -22,7 +22,7 @@ _LOW_BIT_LAUNCHES = 5  # For each parameter.
 def optimizer_cost(make: MakeOptimizer, shards: Sequence[Shard], device_type: str) -> OptimizerCost:
     if not shards:
         return OptimizerCost()
-    scale = -(-sum(count for count, _, _ in shards) // _ELEMENTS)
+    scale = max(1, -(-sum(count for count, _, _ in shards) // _ELEMENTS))
     small = {count: index + 2 + count // scale for index, count in enumerate(sorted({each[0] for each in shards}))}
     full = {size: count for count, size in small.items()}  # A tensor's size tells which parameter it is like.
 

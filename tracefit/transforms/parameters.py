@@ -49,7 +49,7 @@ class Parameter(NamedTuple):
         return weight, gradient, state
 
     def update(self, homes: Homes) -> Update:
-        if not any(self.away(homes)):
+        if self.tier is None or not any(self.away(homes)):
             return Update.RESIDENT
         is_on_host = self.name in homes.weights and self.stepping and self.stepping.host_seconds is not None
         return Update.IN_PLACE if self.is_mapped or is_on_host else Update.STREAMED

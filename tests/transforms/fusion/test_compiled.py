@@ -116,7 +116,7 @@ def test_kinds_of_loss(name):
 @pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("by_classes", [False, True])
 def test_each_way_to_sum_the_heads_gradient(by_classes, is_fused, monkeypatch):
-    monkeypatch.setattr("tracefit.planner.fit.chunkings_for", lambda *_: [Chunking(24, by_classes)])
+    monkeypatch.setattr("tracefit.planner.options.chunkings_for", lambda *_: [Chunking(24, by_classes)])
 
     def forward(self, x, y):
         return types.SimpleNamespace(loss=flat(self.head(x).float(), y, label_smoothing=0.1))

@@ -1,0 +1,1 @@
+from tests.transforms.test_offload import to  # noqa: F401

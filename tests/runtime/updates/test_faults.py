@@ -1,0 +1,94 @@
+"""A tier that is too small is refused before the step, and one that fills says whether the weights are whole."""
+
+import copy
+import errno
+import shutil
+import types
+
+import pytest
+import torch.distributed as dist
+
+from tests.executors.slow_host import slow_host_tier
+from tests.parity import assert_same, loss_of
+from tests.ranks import on_ranks
+from tests.runtime.updates.loops import Loop, attached, deep, vectors
+from tests.runtime.updates.test_attach import TIGHT, WEIGHTS
+from tracefit import FSDP, Fit, TracefitError, load, save
+from tracefit.executors.offload import files
+from tracefit.runtime import tiers
+
+
+def fill_disk_after(patch, writes):
+    usual, left = files._write, iter(range(writes))
+
+    def write(*args):
+        if next(left, None) is None:
+            raise OSError(errno.ENOSPC, "No space left on device")
+        usual(*args)
+
+    patch.setattr(files, "_write", write)
+
+
+def test_a_disk_that_is_too_small_is_refused_and_nothing_has_moved(tmp_path, monkeypatch):
+    eager, ours = attached(deep(), Fit(TIGHT, offload_to=tmp_path))
+    with monkeypatch.context() as patch:
+        patch.setattr(shutil, "disk_usage", lambda _: types.SimpleNamespace(free=WEIGHTS))
+        fill_disk_after(patch, 0)
+        with pytest.raises(TracefitError, match=f"of space in {tmp_path}(?s:.*)optimizer state"):
+            ours[0](vectors(0))
+    Loop().assert_alike(eager, ours)
+
+
+def test_a_host_that_is_too_small_is_refused(monkeypatch):
+    monkeypatch.setattr(tiers, "open_tier", slow_host_tier)
+    monkeypatch.setattr(tiers, "free_bytes", lambda: WEIGHTS)
+    _, (jitted, _) = attached(deep(), Fit(TIGHT, offload_to="cpu"))
+    with pytest.raises(TracefitError, match=r"of host memory(?s:.*)Offload to a folder"):
+        jitted(vectors(0))
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_a_step_that_breaks_off_blocks_all_but_resuming(in_backward, tmp_path, monkeypatch):
+    eager, ours = attached(deep(), Fit(TIGHT, offload_to=tmp_path), in_backward=in_backward)
+    save(tmp_path / "start", *ours)
+    ours[0](vectors(0))
+    with monkeypatch.context() as patch:
+        loss = loss_of(ours[0], vectors(0))
+        loss.backward() if not in_backward else None
+        fill_disk_after(patch, 10)
+        with pytest.raises(TracefitError, match=r"No space left(?s:.*)with \d+ of 32 weights updated.*no longer whole"):
+            loss.backward() if in_backward else ours[1].step()
+    for attempt in ours[1].step, ours[1].state_dict, lambda: ours[0](vectors(0)), lambda: save(tmp_path / "bad", *ours):
+        with pytest.raises(TracefitError, match="no longer whole"):
+            attempt()
+    load(tmp_path / "start", *ours)
+    ours[1].zero_grad()
+    Loop().assert_alike(eager, ours)
+
+
+def test_a_step_that_has_changed_nothing_can_be_made_again(tmp_path, monkeypatch):
+    eager, ours = attached(deep(), Fit(TIGHT, offload_to=tmp_path))
+    Loop().assert_alike(eager, ours, [0])
+    for model, _ in (eager, ours):
+        loss_of(model, vectors(1)).backward()
+    for each in ours[0].parameters():
+        each.grad = each.grad.clone()  # The step must put these on the tier.
+    before = copy.deepcopy(eager[0].state_dict())
+    with monkeypatch.context() as patch:
+        fill_disk_after(patch, 3)
+        with pytest.raises(TracefitError, match="the weights are still whole"):
+            ours[1].step()
+    assert_same(ours[0].state_dict(), before)
+    for _, optimizer in (eager, ours):
+        optimizer.step()
+    assert_same(ours[0].state_dict(), eager[0].state_dict())
+
+
+@on_ranks(2)
+def test_all_ranks_learn_of_one_ranks_full_disk(tmp_path):
+    _, (jitted, optimizer) = attached(deep(), FSDP(), Fit(TIGHT, offload_to=tmp_path))
+    loss_of(jitted, vectors(0)).backward()
+    if dist.get_rank():
+        fill_disk_after(pytest.MonkeyPatch(), 4)
+    with pytest.raises(TracefitError, match=r"No space left(?s:.*)no longer whole"):
+        optimizer.step()
