@@ -41,10 +41,10 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.fit
-	for name in planning fusion compile overhead dry_run; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in planning fusion compile overhead dry_run beyond; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.overhead --pythonpath
 	for n in 1 2 4; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$n -m benchmarks.fsdp || exit; done
-	for name in parallel dry_run; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.$$name || exit; done
+	for name in parallel dry_run beyond; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.offload
 

@@ -9,7 +9,8 @@ import json
 import multiprocessing
 import subprocess
 import sys
-from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import matplotlib.pyplot as plt
@@ -20,20 +21,30 @@ from benchmarks.workloads import LLAMA_1B, LLAMA_8B, LLAMA_135M
 
 DOCS = Path(__file__).parent.parent / "docs"
 PEERS = ["eager", "checkpointing", "Liger", "Liger, checkpointing", "torch.compile", "torch.compile, checkpointing"]
-# The peers that run out of memory are left out.
+IN_BACKWARD = ["Liger, checkpointing, in backward", "Liger, host checkpoints, in backward"]
+TILED, OFFLOADED = "Liger, host checkpoints, tiles", "Liger, checkpointing, FSDP2 offload"
+LONGEST = "8B LoRA, 1 x 524288"  # A step takes about ten minutes, so it runs only if it is asked for.
+# The peers that run out of memory are left out. Each budget has the options that go with it.
 WORKLOADS = {
-    "135M, 8 x 512": (LLAMA_135M, False, ["eager", "checkpointing", "Liger", "torch.compile"], ["3.2GiB"]),
-    "1B, 4 x 4096": (LLAMA_1B, False, PEERS[:5], ["26.3GiB", "10.7GiB"]),
-    "8B, 1 x 8192": (LLAMA_8B, False, [x for x in PEERS if "checkpointing" in x], ["70GiB", "60.5GiB"]),
-    "8B LoRA, 1 x 8192": (LLAMA_8B, True, ["checkpointing", "Liger", "torch.compile"], ["49.8GiB"]),
+    "135M, 8 x 512": (LLAMA_135M, ["eager", "checkpointing", "Liger", "torch.compile"], {"3.2GiB": []}),
+    "1B, 4 x 4096": (LLAMA_1B, PEERS[:5], {"26.3GiB": [], "10.7GiB": []}),
+    "8B, 1 x 8192": (
+        LLAMA_8B,
+        [*(x for x in PEERS if "checkpointing" in x), *IN_BACKWARD, OFFLOADED],
+        {"70GiB": [], "60.5GiB": [], "48.3GiB": ["in backward"], "21.6GiB": ["offload"]},
+    ),
+    "8B LoRA, 1 x 8192": (LLAMA_8B, ["checkpointing", "Liger", "torch.compile"], {"49.8GiB": []}),
+    "8B LoRA, 1 x 65536": (replace(LLAMA_8B, batch_shape=(1, 2**16)), [TILED], {"21GiB": ["offload"]}),
+    LONGEST: (replace(LLAMA_8B, batch_shape=(1, 2**19)), [TILED], {"71GiB": ["offload"]}),
 }
 _pools = []
 
 
 def cases():
-    for name, (workload, lora, peers, budgets) in WORKLOADS.items():
-        yield from ((name, Case(workload, way, lora=lora)) for way in peers)
-        yield from ((name, Case(workload, "tracefit", budget, lora)) for budget in budgets)
+    for name, (workload, peers, budgets) in WORKLOADS.items():
+        ours = ((", ".join(["tracefit", *options]), budget) for budget, options in budgets.items())
+        for way, budget in (*((each, None) for each in peers), *ours):
+            yield name, Case(workload, way, budget, lora="LoRA" in name)
 
 
 def run(case, with_kernels):
@@ -59,13 +70,14 @@ def draw(rows, path):
     names = list(dict.fromkeys(row["workload"] for row in rows))
     figure, grid = plt.subplots(1, len(names), figsize=(2.9 * len(names), 3.6), layout="constrained", squeeze=False)
     marks = {
-        way: {"marker": x, "color": f"C{at + 1}", "linestyle": ""}
-        for at, (way, x) in enumerate(zip(PEERS, "s^vDPX", strict=True))
+        way: {"marker": x, "color": f"C{at % 9 + 1}", "linestyle": ""}
+        for at, (way, x) in enumerate(zip([*PEERS, *IN_BACKWARD, TILED, OFFLOADED], "s^vDPX<>*h", strict=True))
     }
     lines = {}
     for axes, name in zip(grid[0], names, strict=True):
         for way, style in {"tracefit": {"marker": "o", "color": "C0"}, **marks}.items():
-            own = [row for row in rows if (row["workload"], row["way"]) == (name, way) and "error" not in row]
+            own = [row for row in rows if row["workload"] == name and "error" not in row]
+            own = [row for row in own if way == ("tracefit" if row["budget"] else row["way"])]
             if own:
                 (lines[way],) = axes.plot([x["peak_gib"] for x in own], [x["step_ms"] for x in own], **style)
         axes.margins(0.12)
@@ -86,7 +98,8 @@ def main():
     options = parser.parse_args()
     if not torch.cuda.is_available():
         sys.exit("This benchmark needs a GPU.")
-    if not (chosen := [(name, case) for name, case in cases() if options.only.lower() in name.lower()]):
+    chosen = [(name, case) for name, case in cases() if options.only.lower() in name.lower()]
+    if not (chosen := [each for each in chosen if each[0] != LONGEST] or chosen):
         parser.error(f"--only matches none of {', '.join(map(repr, WORKLOADS))}")
     results = {
         "commit": options.commit
@@ -97,11 +110,14 @@ def main():
     }
     options.output.mkdir(parents=True, exist_ok=True)
     for name, case in chosen:
-        result = in_new_process(run, case, options.kernels)
+        try:
+            result = in_new_process(run, case, options.kernels)
+        except BrokenExecutor:
+            result = {"error": "its process was killed, perhaps for the host's memory"}
         results["steps"].append({"workload": name, "way": case.way, "budget": case.budget, **result})
         (options.output / "gpu.json").write_text(json.dumps(results, indent=1) + "\n")
         figures = result.get("error") or f"{result['step_ms']:8.1f} ms{result['peak_gib']:8.2f} GiB"
-        print(f"{name:20}{case.way:30}{case.budget or '':9}{figures}", flush=True)
+        print(f"{name:20}{case.way:40}{case.budget or '':9}{figures}", flush=True)
     draw(results["steps"], options.output / "gpu.svg")
 
 

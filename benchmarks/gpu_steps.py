@@ -1,31 +1,43 @@
 """One Llama's training steps on a GPU, by tracefit or by a peer: bfloat16, random weights, and fused AdamW."""
 
 import functools
+import resource
 import statistics
 import time
 from dataclasses import dataclass
 
 import thunder
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 import transformers
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
+from torch.utils.checkpoint import checkpoint
 
 import tracefit
 from benchmarks.workloads import Workload, checkpointed
 
 ADAMW = functools.partial(torch.optim.AdamW, lr=1e-5, fused=True)
-GIB, WARM_STEPS, LOSS_PARTS = 2**30, 2, 8
+GIB, WARM_STEPS, LOSS_PARTS, TILE_TOKENS = 2**30, 2, 8, 4096
 
 
 @dataclass(frozen=True)
 class Case:
-    """`way` is "eager", "tracefit", or names peers' options: Liger, checkpointing, torch.compile."""
+    """`way` is "eager", or lists options.
+
+    The peers' are: Liger, checkpointing, torch.compile, in backward, host checkpoints, tiles, FSDP2 offload.
+    After "tracefit" may come: in backward, offload.
+    """
 
     workload: Workload
     way: str
     budget: str | None = None
     lora: bool = False
     executors: tuple[str, ...] | None = None
+    device: str = "cuda"
+
+    def has(self, option):
+        return option in self.way.split(", ")
 
 
 def with_adapters(model):
@@ -35,23 +47,60 @@ def with_adapters(model):
 
 
 def model_for(case):
-    if "Liger" in case.way:
+    if case.has("Liger"):
         from liger_kernel.transformers import apply_liger_kernel_to_llama
 
         apply_liger_kernel_to_llama()
     torch.manual_seed(0)
-    with torch.device("cuda"):
+    with torch.device(case.device):
         llama = transformers.AutoModelForCausalLM.from_config(case.workload.config(), dtype=torch.bfloat16)
     model = with_adapters(llama) if case.lora else llama
     model.train()
-    if case.way == "tracefit":
-        transforms = [tracefit.ChunkedLoss(), tracefit.Fit(case.budget, optimizer=ADAMW)]
-        return thunder.jit(model, transforms=transforms, executors=case.executors)
-    if "torch.compile" in case.way:
+    if case.has("tracefit"):
+        fit = tracefit.Fit(case.budget, optimizer=ADAMW, offload_to="cpu" if case.has("offload") else None)
+        return thunder.jit(model, transforms=[tracefit.ChunkedLoss(), fit], executors=case.executors)
+    if case.has("torch.compile"):
         compile_in_parts(llama)
-    if "checkpointing" in case.way:
+    for layer in llama.model.layers if case.has("tiles") else ():
+        layer.mlp.forward = functools.partial(in_tiles, layer.mlp.forward)
+    if case.has("checkpointing") or case.has("host checkpoints"):
         checkpointed(llama)
+    for layer in llama.model.layers if case.has("host checkpoints") else ():
+        layer.forward = functools.partial(saving_on_host, layer.forward)
+    if case.has("FSDP2 offload"):
+        dist.init_process_group(store=dist.HashStore(), rank=0, world_size=1)
+        for module in (*llama.model.layers, model):
+            fully_shard(module, offload_policy=CPUOffloadPolicy(pin_memory=case.device == "cuda"))
     return model
+
+
+def in_tiles(forward, hidden):
+    results = [checkpoint(forward, tile, use_reentrant=False) for tile in hidden.split(TILE_TOKENS, dim=1)]
+    return torch.cat(results, dim=1)
+
+
+def saving_on_host(forward, hidden, *args, **kwargs):
+    """torch's `save_on_cpu` would wait for each copy."""
+    away, back = (functools.partial(torch.Tensor.to, device=x, non_blocking=True) for x in ("cpu", hidden.device))
+    with torch.autograd.graph.saved_tensors_hooks(away, back):
+        return forward(hidden, *args, **kwargs)
+
+
+def optimizer_for(case, model):
+    trained = [each for each in model.parameters() if each.requires_grad]
+    if case.has("tracefit") and (case.has("in backward") or case.has("offload")):
+        return tracefit.attach(model, ADAMW(trained), in_backward=case.has("in backward"))
+    if not case.has("in backward"):
+        return ADAMW(trained)
+    own = {each: ADAMW([each]) for each in trained}
+
+    def update(parameter):
+        own[parameter].step()
+        parameter.grad = None
+
+    for each in trained:
+        each.register_post_accumulate_grad_hook(update)
+    return None
 
 
 def compile_in_parts(llama):
@@ -74,35 +123,42 @@ def compile_in_parts(llama):
 class Training:
     def __init__(self, case):
         self.case, self.model, self.losses = case, model_for(case), []
-        self.optimizer = ADAMW([each for each in self.model.parameters() if each.requires_grad])
+        self.optimizer = optimizer_for(case, self.model)
         generator = torch.Generator().manual_seed(0)
-        self.ids = torch.randint(case.workload.vocabulary, case.workload.batch_shape, generator=generator).cuda()
-        torch.cuda.reset_peak_memory_stats()
-        self.first_seconds = self.step()
+        self.ids = torch.randint(case.workload.vocabulary, case.workload.batch_shape, generator=generator)
+        self.ids = self.ids.to(case.device)
 
     def step(self):
-        torch.cuda.synchronize()
         start = time.perf_counter()
         loss = self.model(input_ids=self.ids, labels=self.ids)["loss"]
         loss.backward()
-        self.optimizer.step()
-        self.optimizer.zero_grad()
+        if self.optimizer:
+            self.optimizer.step()
+            self.optimizer.zero_grad()
         self.losses.append(round(loss.item(), 4))
         return time.perf_counter() - start
 
     def measure(self, seconds=2.5):
-        """The median of the steps in so many seconds, and the peaks since before the first step."""
-        times = [self.step() for _ in range(WARM_STEPS + 3)]
-        while sum(times) < seconds:
+        """The median of the steps in so many seconds, and the peaks since before the first step.
+
+        With offload, they are since the second: until the first has moved them, all weights are on the device.
+        """
+        torch.cuda.reset_peak_memory_stats()
+        first_seconds = self.step()
+        if self.case.has("offload"):
+            torch.cuda.reset_peak_memory_stats()
+        times = [self.step() for _ in range(WARM_STEPS + 1)]
+        while sum(times) < seconds or (len(times) < WARM_STEPS + 3 and sum(times) < 30):
             times.append(self.step())
         result = {
             "step_ms": round(1000 * statistics.median(times[WARM_STEPS:]), 1),
             "peak_gib": round(torch.cuda.max_memory_allocated() / GIB, 3),
             "reserved_gib": round(torch.cuda.max_memory_reserved() / GIB, 3),
-            "first_step_s": round(self.first_seconds, 1),
+            "first_step_s": round(first_seconds, 1),
+            "host_gib": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 1),
             "losses": self.losses[:3],
         }
-        if self.case.way == "tracefit":
+        if self.case.has("tracefit"):
             report = tracefit.explain(self.model)
             result["predicted_gib"] = round(report.peak_bytes / GIB, 3)
             result["estimated_ms"] = round(1000 * report._data(False)["estimated_seconds"]["step"], 1)

@@ -45,6 +45,8 @@ LONG = Workload(layers=8, hidden=256, heads=(4, 2), feed_forward=704, batch_shap
 WIDE = Workload(layers=4, hidden=512, heads=(8, 4), feed_forward=1408)
 TINY = Workload(layers=2, hidden=32, heads=(4, 2), feed_forward=88, batch_shape=(2, 16), vocabulary=128)
 LOAD = Workload(layers=12, hidden=1024, heads=(16, 4), feed_forward=2816, vocabulary=32000)
+DEEP = Workload(layers=16, hidden=256, heads=(4, 2), feed_forward=704, batch_shape=(1, 128), vocabulary=1536)
+BROAD = Workload(layers=2, hidden=64, heads=(4, 2), feed_forward=2048, batch_shape=(1, 4096), vocabulary=512)
 LLAMA_135M = Workload(30, 576, (9, 3), 1536, batch_shape=(8, 512), vocabulary=49152, is_tied=True)
 LLAMA_1B = Workload(16, 2048, (32, 8), 8192, batch_shape=(4, 4096), vocabulary=128256, is_tied=True)
 LLAMA_8B = Workload(32, 4096, (32, 8), 14336, batch_shape=(1, 8192), vocabulary=128256)

@@ -7,7 +7,7 @@ import thunder
 import torch
 import torch.distributed as dist
 
-from tests.models import ARCHITECTURES, WITHOUT_DROPOUT, batch, build, construct
+from tests.models import ARCHITECTURES, WITHOUT_DROPOUT, batch, build, construct, mlp
 from tests.parity import (
     assert_as_close_to_float32,
     assert_ranks_train_alike,
@@ -21,6 +21,8 @@ from tests.parity import (
     suggested_budget,
 )
 from tests.ranks import on_ranks
+from tests.runtime.updates import loops
+from tests.transforms import test_tiles as tiles
 from tests.transforms.test_log_probabilities import Policy
 from tracefit import (
     FSDP,
@@ -171,6 +173,49 @@ def test_tensor_parallel_training_and_generate(name):
     assert_trains_alike(eager, jitted, [on_gpu(batch(name, seed, length=10 + seed)) for seed in range(2)])
     ids = batch(name)["input_ids"].cuda()
     assert torch.equal(*(model.eval().generate(ids, max_new_tokens=5) for model in (eager, jitted)))
+
+
+def gpu_vectors(seed):
+    return torch.randn(16, 1024, generator=torch.Generator().manual_seed(seed)).cuda()
+
+
+def heavy():
+    """Its 128 MiB of weights outweigh the libraries' workspaces."""
+    return torch.nn.Sequential(*(loops.Residual(*each) for each in mlp(4, 1024))).cuda()
+
+
+@pytest.mark.parametrize("is_fused", [False, True])
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("is_tight", [False, True])
+@pytest.mark.parametrize("on_disk", [False, True])
+def test_an_attached_optimizer_matches_eager(on_disk, is_tight, in_backward, is_fused, tmp_path):
+    to, make = (
+        tmp_path if on_disk else "cpu",
+        functools.partial(loops.two_groups, make=functools.partial(loops.ADAMW, fused=is_fused)),
+    )
+    options = {"make": make, "in_backward": in_backward}
+    least = loops.least_budget(heavy(), gpu_vectors(0), to=to, **options)
+    eager, ours = loops.attached(heavy(), Fit(least + (2**25 if is_tight else 2**28), offload_to=to), **options)
+    loop = loops.Loop(gpu_vectors) if in_backward else loops.Loop(gpu_vectors, micro_batches=2, clip=0.1)
+    loop.assert_alike(eager, ours, atol=1e-4)
+    assert any(loops.homes(ours[0]))
+
+
+@on_ranks(2, on_gpu=True, timeout=250)
+def test_attached_shards_are_clipped_on_both_devices():
+    dist.init_process_group("cpu:gloo,cuda:nccl")
+    least = loops.least_budget(heavy(), gpu_vectors(0), FSDP(), to="cpu")
+    eager, ours = loops.attached(heavy(), FSDP(), Fit(least + 2**26, offload_to="cpu"))
+    loops.Loop(gpu_vectors, micro_batches=2, clip=0.1).assert_alike(eager, ours, atol=1e-4)
+    assert any(loops.homes(ours[0]))
+
+
+@pytest.mark.parametrize("name", tiles.QUICK)
+def test_fused_tiles_and_groups_of_heads_match_eager(name, monkeypatch):
+    tiles.force(monkeypatch, head_groups=2)
+    eager, jitted = pair(build(name).cuda(), *tiles.FORCED)
+    assert_same_step(eager, jitted, backward_on(on_gpu(batch(name, length=48, size=8))), atol=1e-5)
+    assert all(tiles.loops(jitted))
 
 
 def test_fused_log_probabilities_match_eager():

@@ -78,7 +78,8 @@ def test_the_commands_and_the_profile_run(folder, tmp_path, capsys):
     (profile := tmp_path / "gpu.toml").write_text(*blocks("toml").values())
     for command in (*commands, [*commands[-1], "--device", str(profile)]):
         assert main(command) == 0
-        assert capsys.readouterr().out.splitlines()[-1].startswith("transforms=[FSDP(")
+        *_, last = (x for x in capsys.readouterr().out.splitlines() if "tracefit.attach(" not in x)
+        assert last.startswith("transforms=[") and ("FSDP(" in last) == ("--ranks" in command)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

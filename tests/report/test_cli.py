@@ -83,6 +83,30 @@ def test_it_finds_the_boundary(run, option, word, harder):
     assert run(f"--{option}", found[option] + harder, *common[:2], "--budget", budget)["fits"]
 
 
+def test_the_longest_sequence_and_the_hosts_share(run):
+    common = "--device", "h100", "--budget", "200MiB", "--optimizer", "adamw-fused", "--offload", "--no-fuse"
+    found = run("--seq", "max", *common)
+    assert found["fits"] and found["attach"] and found["host_bytes"] > 0 and found["seq"] > 1024
+    assert not run("--seq", found["seq"] * 9 // 8, *common)["fits"]
+
+
+def test_a_peak_in_the_optimizers_step_gets_advice_that_fits(run, tmp_path):
+    common = "--seq", 8, "--optimizer", "adamw", "--budget", "15MiB"
+    changes = {each["change"]: each for each in run(*common)["changes"]}
+    assert {"--in-backward", "--offload FOLDER"} <= changes.keys() and not any("--seq" in each for each in changes)
+    for flags, change in (["--in-backward"], "--in-backward"), (["--offload", tmp_path], "--offload FOLDER"):
+        found, told = run(*common, *flags), changes[change]
+        assert (found["peak_bytes"], found["disk_bytes"]) == (told["peak_bytes"], told["disk_bytes"])
+        assert found["estimated_seconds"]["step"] == told["estimated_seconds"]
+
+
+def test_a_host_that_is_too_small_is_told_what_it_needs(run):
+    common = "--device", "h100", "--optimizer", "adamw-fused", "--offload", "--budget", "80MiB", "--no-fuse"
+    refusal = run(*common, "--host-memory", "1MiB")
+    assert "host memory" in refusal["summary"][0] and refusal["host_bytes"] > 2**20
+    assert 0 < run(*common, *refusal["changes"][0]["change"].split())["host_bytes"] <= refusal["host_bytes"]
+
+
 def test_no_number_of_ranks_holds_the_activations(run):
     assert not run("--ranks", "min", "--budget", "100KiB")["fits"]
 

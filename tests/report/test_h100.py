@@ -1,5 +1,7 @@
 """Dry runs against steps that eager PyTorch and its peers took on an H100."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 import transformers
@@ -40,6 +42,29 @@ def test_without_fusion_it_predicts_eagers_step(workload, gib, ms):
 def test_a_plan_at_a_peers_peak_has_less_work(workload, has_adapters, gib, ms):
     peak, step = estimate(workload, has_adapters, transforms=[ChunkedLoss(), Fit(f"{gib}GiB")])
     assert peak <= gib and step <= ms
+
+
+@slow
+def test_updates_in_backward_at_the_hand_tuned_peak():
+    peak, step = estimate(LLAMA_8B, transforms=[ChunkedLoss(), Fit("48.3GiB")], in_backward=True)
+    assert peak <= 48.3 and step <= 966
+
+
+@slow
+def test_a_long_sequence_with_adapters_below_the_hand_tuned_peak():
+    transforms = [ChunkedLoss(), Fit("21GiB", offload_to="cpu")]
+    peak, step = estimate(replace(LLAMA_8B, batch_shape=(1, 2**16)), True, transforms=transforms, attach=True)
+    assert peak <= 21 and step <= 17035
+
+
+def test_copies_that_computing_hides_take_the_place_of_recomputation():
+    workload = replace(LLAMA_1B, layers=4)
+    roomy, recomputed, offloaded = (
+        estimate(workload, transforms=[ChunkedLoss(), fit])
+        for fit in (Fit("70GiB"), Fit("6.5GiB"), Fit("6.5GiB", offload_to="cpu"))
+    )
+    assert offloaded[0] <= 6.5 < roomy[0]
+    assert roomy[1] <= offloaded[1] < recomputed[1]
 
 
 def test_a_custom_gather_is_tried_out_without_a_gpu():

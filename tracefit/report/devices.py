@@ -15,7 +15,7 @@ from tracefit.errors import TracefitError, listing
 from tracefit.executors.rules.device import NAMED, Device
 from tracefit.transforms.budget import parse_bytes
 
-_RATES = ("flops", "half_flops", "memory_bandwidth", "network_bandwidth", "host_bandwidth")
+_RATES = ("flops", "half_flops", "memory_bandwidth", "network_bandwidth", "host_bandwidth", "host_memory_bandwidth")
 _LEAST_BARE = 10**6  # A smaller number of bytes or operations was meant to have a unit.
 _USABLE = 0.9
 
