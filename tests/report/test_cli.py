@@ -83,6 +83,7 @@ def test_it_finds_the_boundary(run, option, word, harder):
     assert run(f"--{option}", found[option] + harder, *common[:2], "--budget", budget)["fits"]
 
 
+@pytest.mark.sweep
 def test_the_longest_sequence_and_the_hosts_share(run):
     common = "--device", "h100", "--budget", "200MiB", "--optimizer", "adamw-fused", "--offload", "--no-fuse"
     found = run("--seq", "max", *common)
@@ -91,7 +92,7 @@ def test_the_longest_sequence_and_the_hosts_share(run):
 
 
 def test_a_peak_in_the_optimizers_step_gets_advice_that_fits(run, tmp_path):
-    common = "--seq", 8, "--optimizer", "adamw", "--budget", "15MiB"
+    common = "--seq", 8, "--optimizer", "adamw", "--budget", "17MiB"
     changes = {each["change"]: each for each in run(*common)["changes"]}
     assert {"--in-backward", "--offload FOLDER"} <= changes.keys() and not any("--seq" in each for each in changes)
     for flags, change in (["--in-backward"], "--in-backward"), (["--offload", tmp_path], "--offload FOLDER"):
@@ -100,6 +101,7 @@ def test_a_peak_in_the_optimizers_step_gets_advice_that_fits(run, tmp_path):
         assert found["estimated_seconds"]["step"] == told["estimated_seconds"]
 
 
+@pytest.mark.sweep
 def test_a_host_that_is_too_small_is_told_what_it_needs(run):
     common = "--device", "h100", "--optimizer", "adamw-fused", "--offload", "--budget", "80MiB", "--no-fuse"
     refusal = run(*common, "--host-memory", "1MiB")

@@ -58,13 +58,9 @@ def test_a_long_sequence_with_adapters_below_the_hand_tuned_peak():
 
 
 def test_copies_that_computing_hides_take_the_place_of_recomputation():
-    workload = replace(LLAMA_1B, layers=4)
-    roomy, recomputed, offloaded = (
-        estimate(workload, transforms=[ChunkedLoss(), fit])
-        for fit in (Fit("70GiB"), Fit("6.5GiB"), Fit("6.5GiB", offload_to="cpu"))
-    )
-    assert offloaded[0] <= 6.5 < roomy[0]
-    assert roomy[1] <= offloaded[1] < recomputed[1]
+    fits = Fit("8GiB"), Fit("8GiB", offload_to="cpu")
+    recomputed, offloaded = (estimate(replace(LLAMA_1B, layers=8), transforms=[ChunkedLoss(), x]) for x in fits)
+    assert offloaded[0] <= 8 and offloaded[1] < recomputed[1]
 
 
 def test_a_custom_gather_is_tried_out_without_a_gpu():

@@ -51,9 +51,9 @@ def rate_of(tier: TierName | None, profile: Device) -> float:
     return profile.disk_bandwidth if tier is None or tier.is_disk else profile.host_bandwidth
 
 
-def copy_seconds(size: int, tier: TierName | None, profile: Device) -> tuple[float, float]:
-    """What the host takes to start a copy there and back, and what the link then takes."""
-    return 4 * _MOVE_LAUNCHES / profile.launches, 2 * size / rate_of(tier, profile)
+def copy_seconds(size: int, tier: TierName | None, profile: Device, busy: float) -> tuple[float, float]:
+    """For a copy there and back: the cost to a host that is `busy` for this share of the step, and to the link."""
+    return busy * 4 * _MOVE_LAUNCHES / profile.launches, 2 * size / rate_of(tier, profile)
 
 
 def computes(op: BoundSymbol) -> bool:

@@ -129,9 +129,10 @@ class Options:
             shrink(graph, self._in_tiles[loops.tiles], loops.tiles)
 
         planner, movable = self._planners.setdefault(loops.tiles, Planner()), joint.movable
-        price = functools.partial(copy_seconds, tier=movable.spare, profile=sizes.profile)
         is_idle = movable.spare and not sizes.is_cpu and self._levels[level].in_flight is not InFlight.NONE
         idle = estimate(NOTHING).timeline.idle_share(movable.spare) if is_idle else 0
+        busy = estimate(NOTHING).timeline.host_share() if is_idle else 1
+        price = functools.partial(copy_seconds, tier=movable.spare, profile=sizes.profile, busy=busy)
         for surcharge in _SURCHARGES:
             price_offloads(graph, movable.fixed(sizes), movable.free(sizes), price, surcharge, idle)
             found = saving(planner.plan(graph, budget, lambda each: estimate(saving(each))[:3]).repeated)

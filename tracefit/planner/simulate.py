@@ -155,6 +155,10 @@ class Timeline:
         busy = sum(self._link_seconds(time, op) for time, op in enumerate(ops) if op.args and op.args[-1] is tier)
         return max(0, 1 - busy / max(1e-9, sum(self.durations(with_copies=False)[:count])))
 
+    def host_share(self) -> float:
+        """Of both passes, in which the host is busy starting kernels. For the rest, it has time to start copies."""
+        return sum(each.host for each in self._times) / max(1e-9, sum(self.durations(with_copies=False)[:-1]))
+
     def durations(self, with_copies: bool = True) -> list[float]:
         """The seconds by which each entry of `live` puts off the step's end.
 
