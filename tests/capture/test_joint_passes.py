@@ -121,7 +121,8 @@ def test_a_pass_changes_both_halves(how):
 
 def test_what_a_pass_adds_counts_in_the_budget_and_in_a_dry_run():
     def wasteful():
-        return After("aten_gelu", lambda op: ltorch.amax(ltorch.stack([op.output] * 16), 0))
+        """It mixes the rows, so tiles cannot shrink it."""
+        return After("aten_gelu", lambda op: ltorch.amax(ltorch.flip(ltorch.stack([op.output] * 16), [1]), 0))
 
     model, x, budgets = mlp(), torch.randn(4096, 8), []
     for passes in ([], [wasteful()]):

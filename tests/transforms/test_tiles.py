@@ -147,6 +147,7 @@ def test_with_adapters_offload_and_updates_in_backward(forced, tmp_path):
     assert any("lora" in origin_of(op).module for loop in loops(ours[0])[1] for op in loop.ops)
 
 
+@pytest.mark.sweep
 def test_tiles_are_fused(forced):
     eager = wide(num_hidden_layers=1)
     jitted = thunder.jit(wide(num_hidden_layers=1), transforms=[*FORCED], executors=["torchcompile"])

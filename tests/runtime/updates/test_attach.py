@@ -187,7 +187,9 @@ def test_eagers_state_is_loaded_straight_into_the_tier(tmp_path):
     CLIPPED.assert_alike(eager, ours)
 
 
-@pytest.mark.parametrize("transform", [FSDP(), TensorParallel()], ids=["FSDP", "TensorParallel"])
+@pytest.mark.parametrize(
+    "transform", [FSDP(), pytest.param(TensorParallel(), marks=pytest.mark.sweep)], ids=["FSDP", "TensorParallel"]
+)
 @on_ranks(2)
 def test_a_llama_on_two_ranks(transform, tmp_path):
     budget = int(0.9 * weight_bytes(model := llama("qwen2")))

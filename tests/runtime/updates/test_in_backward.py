@@ -78,7 +78,9 @@ def test_only_the_attached_optimizers_weights_are_updated_early():
     assert_same(pairs[1][0].state_dict(), pairs[0][0].state_dict())
 
 
-@pytest.mark.parametrize("transform", [FSDP(), TensorParallel()], ids=["FSDP", "TensorParallel"])
+@pytest.mark.parametrize(
+    "transform", [FSDP(), pytest.param(TensorParallel(), marks=pytest.mark.sweep)], ids=["FSDP", "TensorParallel"]
+)
 @on_ranks(2)
 def test_tied_weights_on_two_ranks(transform):
     inputs = text if isinstance(transform, FSDP) else lambda seed: text(seed // 10)

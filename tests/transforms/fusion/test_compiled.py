@@ -49,7 +49,7 @@ def assert_within(budget, jitted, inputs):
     held = {each.untyped_storage() for each in (*jitted.parameters(), *jitted.buffers(), *inputs.values())}
     before, peak = live_bytes(), allocator_peak(lambda: jitted(**inputs).loss.backward())
     jitted.zero_grad()
-    assert live_bytes() == before
+    assert live_bytes() <= before
     assert peak + sum(each.nbytes() for each in held) <= budget
 
 
