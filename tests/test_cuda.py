@@ -218,6 +218,12 @@ def test_fused_tiles_and_groups_of_heads_match_eager(name, monkeypatch):
     assert all(tiles.loops(jitted))
 
 
+def test_groups_of_heads_in_flash_attention_with_several_sequences(monkeypatch):
+    tiles.force(monkeypatch, 0, 2)
+    model, inputs = tiles.wide(hidden_size=256).cuda(), on_gpu(batch("llama", length=128, size=4))
+    assert_as_close_to_float32(model, lambda each: jit(each, Fit("1GiB")), inputs)
+
+
 def test_fused_log_probabilities_match_eager():
     eager, jitted = pair(Policy(build("llama", vocab_size=4000).cuda()), ChunkedLoss(), Fit("1GiB"))
     assert_same_step(eager, jitted, backward_on(on_gpu(batch("llama", length=48, size=8))), atol=1e-5)

@@ -8,7 +8,7 @@ from tests.executors.slow_host import RoundingAllocator
 from tracefit.executors.offload.host import default_limit
 from tracefit.executors.offload.pool import Pool, pinned_pool
 
-MIB = 2**20
+MIB, CPU = 2**20, torch.device("cpu")
 
 
 def test_eight_tensors_just_over_a_mebibyte_stay_within_twelve():
@@ -56,7 +56,17 @@ def test_the_default_limit_follows_the_container_and_its_ranks(tmp_path, monkeyp
 def test_the_limit_is_the_least_that_a_living_model_of_the_process_has_named():
     gc.collect()
     small, large, silent = (torch.nn.Identity() for _ in range(3))
-    pool = pinned_pool(large, 8 * MIB)
-    assert pinned_pool(small, 2 * MIB) is pinned_pool(silent, None) is pool and pool.limit == 2 * MIB
+    pool = pinned_pool(large, 8 * MIB, CPU)
+    assert pinned_pool(small, 2 * MIB, CPU) is pinned_pool(silent, None, CPU) is pool and pool.limit == 2 * MIB
     del small
-    assert pinned_pool(silent, None).limit == 8 * MIB
+    assert pinned_pool(silent, None, CPU).limit == 8 * MIB
+
+
+def test_two_devices_share_the_limit_and_no_blocks(monkeypatch):
+    monkeypatch.setattr("tracefit.executors.offload.pool._pinned_pools", {})
+    user, allocator = torch.nn.Identity(), RoundingAllocator()
+    pools = [pinned_pool(user, 32 * MIB, torch.device("cuda", at)) for at in range(2)]
+    for each in pools:
+        each._allocate = allocator
+        each.take(8 * MIB)
+    assert allocator.reserved == 32 * MIB and pools[1].pageable == 8 * MIB

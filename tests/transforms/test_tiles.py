@@ -132,6 +132,8 @@ def test_attention_runs_a_group_of_heads_at_a_time(kv_heads, monkeypatch):
     eager, jitted = pair(wide(num_key_value_heads=kv_heads), Fit("1GiB"))
     assert_same_step(eager, jitted, backward_on(batch("llama", length=17)))
     assert [origin_of(loop.ops[0]).module.rpartition(".")[2] for loop in loops(jitted)[1]] == ["self_attn"] * 2
+    views = [op.output for loop in loops(jitted)[1] for op in ops_of(loop.body) if op.sym.name == "view_tile"]
+    assert views and all(len(each.shape) == 4 for each in views)  # CUDA's kernel would misread strided statistics.
 
 
 def test_a_weights_gradient_is_summed_in_float32(monkeypatch):

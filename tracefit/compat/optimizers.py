@@ -25,6 +25,16 @@ def repoint(tensor: Any, local: torch.Tensor) -> None:
         tensor._local_tensor = local
 
 
+def check_unshared(tensor: torch.Tensor, what: str) -> None:
+    """Before it moves to a tier for good. The other user of a storage is its own Python object."""
+    if torch._C._storage_Use_Count(dtensor.local(tensor).untyped_storage()._cdata) > 2:
+        raise TracefitError(
+            f"Fit must move {what} off the device, and another tensor shares its memory and would go stale. That may "
+            "be a state_dict() that you have kept, a flat buffer, or DDP's gradient_as_bucket_view. Drop that tensor, "
+            "or take a clone in its place."
+        )
+
+
 def set_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
     """torch checks a gradient's device only as it is assigned. Its clipping and its scaler take any mix of devices."""
     if gradient is None or gradient.device == parameter.device:
@@ -62,8 +72,10 @@ def _own_step(optimizer: Any) -> Callable[..., Any]:
 
 
 def step_without_hooks(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+    """A subclass's `super().step()` would run them too."""
     quantized.step_on_shards(optimizer)
-    _own_step(optimizer)(optimizer, *args, **kwargs)
+    with all_replaced(*((optimizer, f"_optimizer_step_{each}_hooks", {}) for each in ("pre", "post"))):
+        _own_step(optimizer)(optimizer, *args, **kwargs)
 
 
 def has_hooks_before_step(optimizer: Any) -> bool:
@@ -99,10 +111,6 @@ def scaler_watchers() -> "weakref.WeakSet[Any]":
 
 def is_under_ddp() -> bool:
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
-
-
-# For an attached optimizer: what puts a loaded entry of a parameter's state where it is to live.
-state_keepers: "weakref.WeakKeyDictionary[Optimizer, Callable[[Any, str, Any], Any]]" = weakref.WeakKeyDictionary()
 
 
 @contextlib.contextmanager

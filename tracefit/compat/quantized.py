@@ -60,7 +60,8 @@ def is_low_bit(optimizer: object) -> bool:
 def options_of(optimizer: Any) -> dict[str, Any]:
     """The constructor's arguments that are not among its `defaults`."""
     if _is_bitsandbytes(optimizer):
-        return {name: getattr(optimizer.args, name) for name in ("optim_bits", "min_8bit_size")}
+        is_fixed = any(each.__name__.endswith("8bit") for each in type(optimizer).__mro__)  # These refuse optim_bits=8.
+        return {name: getattr(optimizer.args, name) for name in ("min_8bit_size", "optim_bits")[: 2 - is_fixed]}
     return {"block_size": optimizer.block_size} if _is_torchao(optimizer) else {}
 
 

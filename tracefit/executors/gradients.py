@@ -53,6 +53,7 @@ def _store(gradient: torch.Tensor, inputs: Inputs, index: int, tier: Tier) -> Ca
     if parameter.grad is not None and is_usual and can_add_in_place(parameter):
         total = dtensor.local(parameter.grad)
         if not tier.maps(total):
+            optimizers.check_unshared(total, "a gradient")
             optimizers.repoint(parameter.grad, total := tier.house(total))
         return tier.start_add(total, laid_out_like(total, gradient))
     if not parameter.is_cpu and (engine.has_hooks(parameter) or not is_usual or parameter.grad is not None):

@@ -25,7 +25,6 @@ from tracefit.mesh.layout import Layout
 from tracefit.mesh.ranks import is_launched
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.setup import set_up
-from tracefit.runtime.updates.attach import is_attached
 from tracefit.transforms.requests import FSDP, Fit, Materialize, TensorParallel, first_of
 
 
@@ -72,7 +71,7 @@ class Training:
         return any(x.in_backward and x.optimizer for each in self._runners for x in each.residence.attached)
 
     def places_state(self, optimizer: torch.optim.Optimizer) -> bool:
-        return any(is_attached(each, optimizer) for each in self._runners)
+        return any(each.residence.has(optimizer) for each in self._runners)
 
     def check_loop(self, settings: Mapping[str, object]) -> None:
         """Those of the trainer's that need the gradients after the backward pass, each with whether it is on."""
@@ -131,7 +130,7 @@ class Training:
             found = [x for x in given if any(id(each) in own for group in x.param_groups for each in group["params"])]
             if found and (fit := first_of(runner.compiler.requests, Fit)):
                 runner.sharing.add_fixed("the embeddings' float32 state", quantized.overridden_bytes(found[0]))
-                for optimizer in (each for each in found if not is_attached(runner, each)):
+                for optimizer in (each for each in found if not runner.residence.has(each)):
                     optimizers.attach_or_count(jitted, optimizer, fit)
 
     def expect_reference(self) -> None:

@@ -23,7 +23,7 @@ from tracefit.errors import TracefitError, listing
 from tracefit.materialize.companions import tokenizer_files, tokenizer_files_in
 from tracefit.materialize.formats.safetensor import SINGLE, Writer
 from tracefit.materialize.save import as_folder, sync, writing_to
-from tracefit.materialize.state_dict import original, whole
+from tracefit.materialize.state_dict import check_whole, original, whole
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.ranks import Claim
 from tracefit.progress import progress
@@ -38,7 +38,7 @@ def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = Fa
 
     Of a peft model it writes the adapter alone or, with `merge`, the base model with the adapter merged into it.
     """
-    _export(folder, original(model), merge, has_tokenizer=True)
+    _export(folder, model, merge, has_tokenizer=True)
 
 
 def save_pretrained(model: nn.Module, /, save_directory: Any, **options: Any) -> None:
@@ -54,7 +54,7 @@ def save_pretrained(model: nn.Module, /, save_directory: Any, **options: Any) ->
             f"On shards, save_pretrained does not take {listing(others)}. Leave that out, or also pass "
             "state_dict=tracefit.full_state_dict(model), which every rank must compute."
         )
-    _export(save_directory, original(model), False, has_tokenizer=False)
+    _export(save_directory, model, False, has_tokenizer=False)
 
 
 def save_shards_of(model: nn.Module) -> None:
@@ -63,10 +63,11 @@ def save_shards_of(model: nn.Module) -> None:
         vars(model)["save_pretrained"] = MethodType(save_pretrained, model)
 
 
-def _export(folder: object, module: nn.Module, merge: bool, has_tokenizer: bool) -> None:
-    layout = Layout.of(module)
+def _export(folder: object, model: nn.Module, merge: bool, has_tokenizer: bool) -> None:
+    layout = Layout.of(module := original(model))
     with contextlib.ExitStack() as stack:
         with layout.ranks.together("Every rank must call export, with the same arguments.") as vote:
+            check_whole(model)
             path = as_folder(folder)
             is_adapter = peft.has_adapters(module) and not merge
             with writing_to(path):

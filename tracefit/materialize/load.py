@@ -11,14 +11,13 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.utils._pytree import tree_map
 
 from tracefit.compat import dtensor, quantized
-from tracefit.compat.optimizers import state_keepers
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.formats.distributed import METADATA, Folder
 from tracefit.materialize.formats.stored import Stored, damaged
 from tracefit.materialize.save import FORMAT_VERSION, as_folder, generators, parameter_names
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source, misfit
-from tracefit.materialize.state_dict import original
+from tracefit.materialize.state_dict import original, residences_of
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.placement import Box
 from tracefit.mesh.ranks import Claim
@@ -37,7 +36,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
         saved = _Saved(as_folder(folder), layout)
         actions = [saved.for_model(module), saved.for_generators(module)]
         if optimizer is not None:
-            actions.append(saved.for_optimizer(module, optimizer))
+            actions.append(saved.for_optimizer(model, optimizer))
         vote.claim = Claim(["a call of load", *sorted(saved.files)])
     with layout.ranks.together(), torch.no_grad():
         for action in actions:
@@ -46,10 +45,10 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
 
 def load_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     """What `save_optimizer` saved."""
-    layout = Layout.of(module := original(model))
+    layout = Layout.of(original(model))
     with layout.ranks.together("Every rank must resume from the same checkpoint.") as vote:
         saved = _Saved(as_folder(folder), layout)
-        action, vote.claim = saved.for_optimizer(module, optimizer), Claim(sorted(saved.files))
+        action, vote.claim = saved.for_optimizer(model, optimizer), Claim(sorted(saved.files))
     with layout.ranks.together(), torch.no_grad():
         action()
 
@@ -141,8 +140,8 @@ class _Saved:
 
         return apply
 
-    def for_optimizer(self, module: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], None]:
-        names = parameter_names(module, optimizer)
+    def for_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+        names = parameter_names(module := original(model), optimizer)
         if "optimizer" not in self._tree:
             raise TracefitError(f"{self._path} was saved without an optimizer. Load it without one.")
         groups = self._value(self._tree["optimizer"]["param_groups"])
@@ -164,7 +163,7 @@ class _Saved:
 
         def apply() -> None:
             optimizer.state.clear()  # First, or there would be two copies at once.
-            keep = state_keepers.get(optimizer, lambda parameter, key, value: value)
+            keep = next((x.loaded for x in residences_of(model) if x.has(optimizer)), lambda _, key, value: value)
             state = {
                 name: {key: keep(parameters[name], key, read()) for key, read in entries.items()}
                 for name, entries in readers.items()

@@ -28,7 +28,7 @@ from tracefit.compat import quantized
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.rng import default_generator
 from tracefit.materialize.formats.distributed import METADATA, Folder, sealed
-from tracefit.materialize.state_dict import original
+from tracefit.materialize.state_dict import check_whole, original
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.ranks import Claim, lost_contact
 
@@ -42,18 +42,19 @@ def save(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
     Each rank writes its own shards, so all must see `folder`. If the save fails or is killed, the checkpoint that was
     there before is still whole.
     """
-    _save(folder, original(model), optimizer, has_weights=True)
+    _save(folder, model, optimizer, has_weights=True)
 
 
 def save_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
     """For a trainer, which has its own files for the rest."""
-    _save(folder, original(model), optimizer, has_weights=False)
+    _save(folder, model, optimizer, has_weights=False)
 
 
-def _save(folder: object, module: nn.Module, optimizer: torch.optim.Optimizer | None, has_weights: bool) -> None:
-    layout = Layout.of(module)
+def _save(folder: object, model: nn.Module, optimizer: torch.optim.Optimizer | None, has_weights: bool) -> None:
+    layout = Layout.of(module := original(model))
     with contextlib.ExitStack() as stack:
         with layout.ranks.together("Every rank must call save, with the same arguments.") as vote:
+            check_whole(model)
             path = as_folder(folder)
             if layout.mesh and any((layout.mesh.mesh.diff(dim=dim) < 0).any() for dim in range(layout.mesh.ndim)):
                 raise TracefitError(

@@ -8,6 +8,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
 from tracefit.compat import dtensor
+from tracefit.compat.jitted import runner_of
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import finish, from_first_rank, start_all_gather
 from tracefit.mesh.layout import Layout
@@ -45,6 +46,17 @@ def whole(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
                 local = finish(start_all_gather(local.movedim(dim, 0), size, group)).movedim(0, dim)
         return local.contiguous().cpu()
     return (local if group is None else from_first_rank(local, group, local.device)).to("cpu", copy=True)
+
+
+def residences_of(model: nn.Module) -> list[Any]:
+    """Of the jitted modules in it. Each knows their attached optimizers, and where the state of those lives."""
+    return [each.residence for each in map(runner_of, model.modules()) if each is not None]
+
+
+def check_whole(model: nn.Module) -> None:
+    """No optimizer's step may have broken off."""
+    for each in residences_of(model):
+        each.check_whole()
 
 
 def original(model: nn.Module) -> nn.Module:

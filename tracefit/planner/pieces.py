@@ -34,7 +34,9 @@ def pieces_of(parameters: Iterable[Parameter], homes: Homes, profile: Device) ->
 
 def step_cost(parameters: Sequence[Parameter], homes: Homes, profile: Device) -> tuple[OptimizerCost, float]:
     """With the seconds of its copies and of the host's own updates. The pieces before and after one are in flight."""
-    trained = [(each, each.stepping) for each in parameters if each.stepping and each.is_trained]
+    trained = [
+        (each, each.stepping) for each in parameters if each.stepping and (each.is_trained or each.stepping.cost.state)
+    ]
     state = sum(profile.rounded(_COUNTER_BYTES) if x.name in homes.states else own.cost.state for x, own in trained)
     stepping = {each.name: own for each, own in trained if not own.in_backward}
     pieces = pieces_of([each for each, _ in trained if each.name in stepping], homes, profile)

@@ -61,12 +61,13 @@ def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
         note = f"That counts {format_bytes(present)} of earlier gradients. If they are not meant to accumulate, "
         note += "call zero_grad() before the forward pass."
     else:
-        note = f"Gradients that are kept from one call to the next add up to {format_bytes(smallest.gradient_bytes)}."
+        kept = smallest.gradient_bytes
+        note = f"Gradients that are kept from one call to the next add up to {format_bytes(kept)}." * bool(kept)
     return _failure(
         smallest,
         call,
         f"No plan fits in {format_bytes(budget)}; the smallest needs {format_bytes(need, round_up=True)}.\n"
-        f"{smallest.describe_peak()}{outputs}\n{note}\n{advice}.",
+        f"{smallest.describe_peak()}{outputs}\n" + f"{note}\n" * bool(note) + f"{advice}.",
     )
 
 
@@ -85,6 +86,7 @@ def _ways(smallest: Timeline, call: CallSizes, has_cache: bool) -> list[str]:
         "attach(model, optimizer)": not is_attached and (has_temporaries or (has_tier and is_own)),
         "attach(model, optimizer, in_backward=True)": Kind.GRADIENTS in large and not resident.gradients,
         "FSDP() on more ranks": is_own or Kind.WEIGHTS in large,
+        "Offload(parameters=True)": Kind.WEIGHTS in large and not (trains or is_attached),
         "ChunkedLoss()": has_logits and Kind.ACTIVATIONS in large,
         "offload_to=" + " with attach(model, optimizer)" * (is_own and not is_attached): trains and not has_tier,
         "a smaller batch": Kind.ACTIVATIONS in large,

@@ -117,8 +117,8 @@ def dry_run(
                 raise TracefitError(
                     "Only an optimizer can be attached. Name one, for a model that has weights to train."
                 )
-            residence.add(stepper := compiler.optimizer(trained), attach is Attach.IN_BACKWARD)
-            check_pieces(stepper, by_rows=attach is Attach.IN_BACKWARD and bool(axes))
+            stepper, in_backward = compiler.optimizer(trained), attach is Attach.IN_BACKWARD
+            residence.add(stepper, in_backward, check_pieces(stepper, by_rows=in_backward and bool(axes)))
         roots = {"self": model, "entry": None, "args": args, "kwargs": kwargs}
         with kernels if target != CPU else contextlib.nullcontext():
             captured = capture(roots, {}, dataclasses.replace(compiler.options, dry_run_on=CPU))

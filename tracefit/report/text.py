@@ -88,7 +88,7 @@ def _describe_loops(timeline: Timeline) -> Iterator[str]:
         if own := [each for each in loops if has(each.ops[0], Trait.ATTENTION) is is_attention]:
             ops = sum(computes(op) for each in own for op in each.ops)
             most = max(tile_sizes(each, timeline.sizes)[1] for each in own)
-            yield f"{name}: {ops} ops run in {len(own)} loops, of up to {most} rounds."
+            yield f"{name}: {ops} op{'s' * (ops > 1)} in {len(own)} loop{'s' * (len(own) > 1)} of up to {most} rounds."
 
 
 def _describe_loss(op: BoundSymbol, sizes: Sizes) -> str:

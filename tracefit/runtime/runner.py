@@ -19,6 +19,7 @@ from tracefit.compat import engine
 from tracefit.compat.collector import rare_collections
 from tracefit.compat.routes import Routes
 from tracefit.errors import TracefitError
+from tracefit.executors.offload.tier import HOST
 from tracefit.executors.unsynced import Sync, Unsynced
 from tracefit.mesh.ranks import Claim
 from tracefit.planner.call import CallSizes
@@ -105,6 +106,7 @@ class Runner:
                 stats.last_backward_traces = (
                     run.program.backward(run.call.sync).traces if step.is_differentiable else []
                 )
+            self.residence.tiers.on_host = sum(size for tier, _, size in run.call.resident.away if tier == HOST)
             self.axis.share_generators(forward.draws)
             pending = None
             if run.fitted is not None:

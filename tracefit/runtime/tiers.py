@@ -50,7 +50,7 @@ class Tiers:
                 "Two Offload transforms have different pinned limits, and they share one pool. Give one."
             )
         self.device, self._limit = device, min(limits, default=None)
-        self._host_at_start = free_bytes()
+        self.on_host = 0  # What the last call has kept there from step to step.
         self._open: dict[Path | None, Tier] = {}
         self.routes: list[Route] = []
         self.of_parameter: dict[str, Tier] = {}
@@ -71,7 +71,7 @@ class Tiers:
     def room(self, name: str) -> int | None:
         """The bytes that this rank can keep there in all. What it has taken of the host's no longer shows as free."""
         if name == HOST:
-            return max(self._host_at_start, free_bytes() + max((x.pool.reserved for x in self.all()), default=0))
+            return free_bytes() + max([self.on_host, *(each.pool.taken for each in self.all())])
         return tier.room() if isinstance(tier := self.named(name), DiskTier) else None
 
     def check_room(self, model: nn.Module, ranks: int) -> None:
@@ -97,7 +97,7 @@ class Tiers:
         return tensor.device
 
     def _open_tier(self, name: str, folder: Path | None) -> Tier:
-        return open_tier(name, folder, self.device, pinned_pool(self, self._limit))
+        return open_tier(name, folder, self.device, pinned_pool(self, self._limit, self.device))
 
     def _add(self, model: nn.Module, request: Offload) -> None:
         is_for_weights = request.parameters and request.modules is None and not any(True for _ in blocks_of(model))

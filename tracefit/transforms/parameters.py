@@ -43,7 +43,7 @@ class Parameter(NamedTuple):
 
     def away(self, homes: Homes) -> tuple[int, int, int]:
         """The bytes of its values, of its gradient and of its state that are not on the device."""
-        state = self.stepping.cost.state if self.stepping and self.is_trained else 0
+        state = self.stepping.cost.state if self.stepping else 0
         sizes = self.bytes, self.bytes * self.has_gradient, state
         weight, gradient, state = (size * (self.name in names) for size, names in zip(sizes, homes, strict=True))
         return weight, gradient, state

@@ -150,6 +150,46 @@ def test_frozen_weights_move_first_and_a_copy_of_the_model_is_its_own(tmp_path):
     assert_same(twin.state_dict(), expected, atol=1e-5)
 
 
+@pytest.mark.parametrize("has_tier", [False, True])
+def test_a_call_with_frozen_weights_between_the_steps(has_tier, tmp_path):
+    others, budget = allocated_bytes(), int((2.6 if has_tier else 4.4) * WEIGHTS)
+    jitted = jit(deep(), Fit(budget, offload_to=tmp_path if has_tier else None))
+    optimizer = attach(jitted, ADAMW(jitted.parameters(), foreach=True))
+
+    def step():
+        Loop().step(jitted, optimizer)
+        jitted.requires_grad_(False)(vectors(1).requires_grad_()).sum().backward()
+        jitted.requires_grad_(True)
+
+    step()
+    assert allocated_bytes() - others + allocator_peak(step) <= budget
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+def test_halves_that_are_frozen_in_turns(in_backward, to):
+    eager, ours = attached(deep(4), Fit(int(0.7 * WEIGHTS), offload_to=to), in_backward=in_backward)
+    for step in range(4):
+        for model, _ in (eager, ours):
+            for at, each in enumerate(model):
+                each.requires_grad_(at % 2 == step % 2)
+        Loop().assert_alike(eager, ours, [step])
+
+
+def test_a_tensor_that_would_go_stale_stops_the_move(tmp_path):
+    eager, ours = attached(deep(), Fit(TIGHT, offload_to=tmp_path))
+    kept = ours[0].state_dict()
+    with pytest.raises(TracefitError, match=r"move the weight .*weight off the device.*state_dict"):
+        ours[0](vectors(0))
+    del kept
+    Loop().assert_alike(eager, ours)
+    weights = [*ours[0].parameters()]
+    for each, part in zip(weights, torch.zeros(WEIGHTS // 4).split([x.numel() for x in weights]), strict=True):
+        each.grad = part.view_as(each)
+    for attempt in ours[1].step, lambda: Loop().step(*ours):
+        with pytest.raises(TracefitError, match="flat buffer"):
+            attempt()
+
+
 def test_beside_offloaded_weights_and_without_fit(to):
     CLIPPED.assert_alike(*attached(deep(), Offload(to=to, parameters=True), Rematerialize()))
 
@@ -208,12 +248,6 @@ def test_the_optimizers_state_goes_with_it():
     assert state() is None and jitted(vectors(0)).requires_grad
 
 
-class Normalised(torch.optim.SGD):
-    def step(self):
-        torch.nn.utils.clip_grad_norm_(self.param_groups[0]["params"], 1)
-        super().step()
-
-
 @pytest.mark.parametrize(
     ("call", "message"),
     [
@@ -222,8 +256,6 @@ class Normalised(torch.optim.SGD):
         (lambda model: attach(model, torch.optim.AdamW), "not the class AdamW"),
         (lambda model: attach(model, ADAMW(mlp().parameters())), "none of this model's parameters"),
         (lambda model: attach(model, ADAMW(model.parameters()), in_backward="no"), "True or False"),
-        (lambda model: attach(model, torch.optim.LBFGS(model.parameters())), "Use it without attach"),
-        (lambda model: attach(model, Normalised(model.parameters())), "gives other numbers"),
     ],
 )
 def test_refusals(call, message):

@@ -9,11 +9,11 @@ import pytest
 import torch.distributed as dist
 
 from tests.executors.slow_host import slow_host_tier
-from tests.parity import assert_same, loss_of
+from tests.parity import assert_same, jit, loss_of
 from tests.ranks import on_ranks
-from tests.runtime.updates.loops import Loop, attached, deep, vectors
+from tests.runtime.updates.loops import ADAMW, Loop, attached, deep, vectors
 from tests.runtime.updates.test_attach import TIGHT, WEIGHTS
-from tracefit import FSDP, Fit, TracefitError, load, save
+from tracefit import FSDP, Fit, TracefitError, attach, load, save
 from tracefit.executors.offload import files
 from tracefit.runtime import tiers
 
@@ -41,8 +41,8 @@ def test_a_disk_that_is_too_small_is_refused_and_nothing_has_moved(tmp_path, mon
 
 def test_a_host_that_is_too_small_is_refused(monkeypatch):
     monkeypatch.setattr(tiers, "open_tier", slow_host_tier)
-    monkeypatch.setattr(tiers, "free_bytes", lambda: WEIGHTS)
     _, (jitted, _) = attached(deep(), Fit(TIGHT, offload_to="cpu"))
+    monkeypatch.setattr(tiers, "free_bytes", lambda: WEIGHTS)  # A dataset has been loaded since.
     with pytest.raises(TracefitError, match=r"of host memory(?s:.*)Offload to a folder"):
         jitted(vectors(0))
 
@@ -58,12 +58,23 @@ def test_a_step_that_breaks_off_blocks_all_but_resuming(in_backward, tmp_path, m
         fill_disk_after(patch, 10)
         with pytest.raises(TracefitError, match=r"No space left(?s:.*)with \d+ of 32 weights updated.*no longer whole"):
             loss.backward() if in_backward else ours[1].step()
-    for attempt in ours[1].step, ours[1].state_dict, lambda: ours[0](vectors(0)), lambda: save(tmp_path / "bad", *ours):
+    for attempt in ours[1].step, ours[1].state_dict, lambda: ours[0](vectors(0)), lambda: save(tmp_path / "x", ours[0]):
+        ours[1].load_state_dict(eager[1].state_dict())  # That mends no weight.
         with pytest.raises(TracefitError, match="no longer whole"):
             attempt()
     load(tmp_path / "start", *ours)
     ours[1].zero_grad()
     Loop().assert_alike(eager, ours)
+
+
+def test_two_optimizers_give_one_verdict(tmp_path, monkeypatch):
+    weights = [*(jitted := jit(deep(), Fit(TIGHT, offload_to=tmp_path))).parameters()]
+    optimizers = [attach(jitted, ADAMW(each), in_backward=True) for each in (weights[:8], weights[8:])]
+    loss = loss_of(jitted, vectors(0))
+    fill_disk_after(monkeypatch, 6)
+    with pytest.raises(TracefitError, match="no longer whole") as told:
+        loss.backward()
+    assert "still whole" not in str(told.value) and optimizers[1].state
 
 
 def test_a_step_that_has_changed_nothing_can_be_made_again(tmp_path, monkeypatch):

@@ -146,3 +146,10 @@ def test_a_penalty_outside_the_model_is_not_dropped_in_silence():
     _, (jitted, _) = in_backward(mlp(), Fit("1GiB"))
     with pytest.raises(TracefitError, match="outside the model"):
         (jitted(X).sum() + jitted[0][0].weight.square().sum()).backward()
+
+
+def test_a_scaler_serves_another_model_once_the_step_is_over():
+    _, (jitted, optimizer) = in_backward(mlp(), Fit("1GiB"))
+    (loss := jitted(X).sum()).backward()
+    optimizer.step()
+    assert torch.amp.GradScaler("cpu", init_scale=2).scale(loss.detach()) == 2 * loss

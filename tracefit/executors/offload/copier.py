@@ -1,6 +1,7 @@
 """Copies between a device and the host, on a stream beside the one that computes."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any, Protocol
 
@@ -85,5 +86,7 @@ class _CudaCopier(Copier):
             yield
 
 
+@functools.cache
 def copier_for(device: torch.device) -> Copier:
+    """All tiers of a device share its stream, as they share its pinned memory."""
     return _CudaCopier(device) if device.type == "cuda" else Copier(torch.device("cpu"))

@@ -8,7 +8,7 @@ import bisect
 import threading
 import weakref
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 
@@ -23,16 +23,24 @@ def _pinned(size: int) -> torch.Tensor:
 
 
 class Pool:
-    """`reserved` is all that it has pinned, and `pageable` the most bytes at once that did not fit into that."""
+    """`reserved` is all that it has pinned, and `pageable` the most bytes at once that did not fit into that.
+
+    The `limit` is for all the pools in its `family`.
+    """
 
     def __init__(self, limit: int, allocate: Callable[[int], torch.Tensor] = _pinned) -> None:
         self.limit, self._allocate = limit, allocate
+        self.family: Collection[Pool] = ()
         self.reserved = self.pageable = self._pageable_now = 0
         self._slabs: list[torch.Tensor] = []
         self._gaps: list[tuple[int, int, int]] = []  # A slab, a start and an end, in order.
         self._returned: deque[tuple[int | None, int, int]] = deque()  # Any thread may add to it, at any time.
         self._lock = threading.Lock()
         self._blocks: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    @property
+    def taken(self) -> int:
+        return self.reserved + self._pageable_now
 
     def owns(self, tensor: torch.Tensor) -> bool:
         return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.untyped_storage() in self._blocks
@@ -75,7 +83,7 @@ class Pool:
             self._gaps.insert(index, (slab, start, end))
 
     def _grow(self, length: int) -> tuple[int, int, int] | None:
-        room = max(0, self.limit - self.reserved)
+        room = max(0, self.limit - sum(each.reserved for each in self.family or [self]))
         wanted = max(length, min(max(4 * length, _SMALLEST_SLAB), _LARGEST_SHARED_SLAB))
         size = min(1 << (wanted - 1).bit_length(), 1 << room.bit_length() >> 1)
         if size < length or not length:
@@ -87,12 +95,17 @@ class Pool:
 
 
 _limits: "weakref.WeakKeyDictionary[object, int]" = weakref.WeakKeyDictionary()
-_PINNED = Pool(0)
+_pinned_pools: dict[torch.device, Pool] = {}
 
 
-def pinned_pool(user: object, limit: int | None) -> Pool:
-    """The process has one. Its limit is the least that its living users have named."""
+def pinned_pool(user: object, limit: int | None, device: torch.device) -> Pool:
+    """The process has one limit: the least that its living users have named.
+
+    Each device has blocks of its own, since only its one stream of copies makes them safe to reuse at once.
+    """
     if limit is not None:
         _limits[user] = limit
-    _PINNED.limit = min(_limits.values(), default=default_limit())
-    return _PINNED
+    _pinned_pools.setdefault(device, Pool(0))
+    for each in _pinned_pools.values():
+        each.limit, each.family = min(_limits.values(), default=default_limit()), _pinned_pools.values()
+    return _pinned_pools[device]

@@ -2,9 +2,10 @@
 
 import functools
 import weakref
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from tracefit.compat import optimizers, quantized
 from tracefit.compat.accelerate import unwrapped
@@ -17,7 +18,14 @@ from tracefit.runtime.updates.pieces import Stepper
 from tracefit.runtime.updates.trial import check_pieces
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
-_hooks: "weakref.WeakKeyDictionary[torch.optim.Optimizer, list[Any]]" = weakref.WeakKeyDictionary()
+
+
+class _Bond(NamedTuple):
+    runner: "weakref.ref[Runner]"
+    hooks: list[RemovableHandle]
+
+
+_bonds: "weakref.WeakKeyDictionary[torch.optim.Optimizer, _Bond]" = weakref.WeakKeyDictionary()
 
 
 def attach(model: Any, optimizer: AnyOptimizer, *, in_backward: bool = False) -> AnyOptimizer:
@@ -34,25 +42,23 @@ def attach(model: Any, optimizer: AnyOptimizer, *, in_backward: bool = False) ->
         )
     with runner.layout.ranks.together("Every rank must call attach, with the same arguments.") as vote:
         own = _checked(runner, optimizer, in_backward)
+        # On shards, an optimizer that needs a whole weight would issue collectives at places that differ among ranks.
+        has_plain_state = check_pieces(own, by_rows=in_backward and runner.layout.mesh is not None)
         vote.claim = Claim([f"a call of attach for {type(own).__name__} with in_backward={in_backward}"])
-    attached = runner.residence.add(own, in_backward)
+    attached = runner.residence.add(own, in_backward, has_plain_state)
     stepper = runner.updates.steppers[attached.number] = Stepper(runner.residence, attached, runner.layout.ranks)
     optimizers.replace_step(own, functools.partial(_step, runner.updates, stepper))
-    optimizers.state_keepers[own] = runner.residence.loaded
     optimizers.scaler_watchers().add(runner.updates)
-    for each in _hooks.pop(own, ()):
+    for each in _bonds[own].hooks if own in _bonds else ():
         each.remove()
-    _hooks[own] = [
+    hooks = [
         own.register_state_dict_pre_hook(lambda _: attached.check_whole()),
         own.register_load_state_dict_pre_hook(stepper.before_load),
         own.register_load_state_dict_post_hook(stepper.after_load, prepend=True),
         own.register_load_state_dict_post_hook(functools.partial(runner.updates.forget, attached.number)),
     ]
+    _bonds[own] = _Bond(weakref.ref(runner), hooks)
     return optimizer
-
-
-def is_attached(runner: Runner, optimizer: torch.optim.Optimizer) -> bool:
-    return any(each.optimizer is optimizer for each in runner.residence.attached)
 
 
 def _checked(runner: Runner, optimizer: object, in_backward: object) -> torch.optim.Optimizer:
@@ -65,13 +71,11 @@ def _checked(runner: Runner, optimizer: object, in_backward: object) -> torch.op
     own = {id(each) for group in optimizer.param_groups for each in group["params"]}
     if not (names := {name for name, each in runner.routes.model.named_parameters() if id(each) in own}):
         raise TracefitError("The optimizer has none of this model's parameters. Make it after thunder.jit, from those.")
-    if optimizer in _hooks and optimizers.state_keepers[optimizer].__self__ is not runner.residence:  # type: ignore[attr-defined]
+    if optimizer in _bonds and _bonds[optimizer].runner() is not runner:
         raise TracefitError("This optimizer is attached to another model. Give each model an optimizer of its own.")
     if in_backward and quantized.is_low_bit(optimizer) and tiers.device.type != "cpu" and names & {*tiers.of_parameter}:
         raise TracefitError(f"A quantized optimizer cannot update offloaded weights in backward. {WITHOUT}")
     optimizers.check_step(optimizer)
-    # On shards, an optimizer that needs a whole weight would issue collectives, at places that differ among the ranks.
-    check_pieces(optimizer, by_rows=in_backward and runner.layout.mesh is not None)
     return optimizer
 
 

@@ -3,12 +3,13 @@
 import contextlib
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from tracefit.compat import dtensor, optimizers, quantized
+from tracefit.compat import dtensor, optimizers
 from tracefit.errors import TracefitError
 from tracefit.executors.costs import rate_of
 from tracefit.executors.offload.tier import TierName
@@ -26,14 +27,26 @@ def is_bulk(parameter: torch.Tensor, key: str, value: object) -> bool:
     return type(value) in (torch.Tensor, DTensor) and key != "step" and (value.ndim > 0 or parameter.ndim == 0)  # type: ignore[attr-defined]
 
 
-class Attached:
-    """It does not keep the optimizer alive. `fault` says why the weights are no longer whole, if they are not."""
+@dataclass
+class Fault:
+    """A step has broken off. It is mended once the state has been loaded and each of the weights written to."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, number: int, in_backward: bool) -> None:
+    message: str
+    versions: dict[int, int]  # By the id of a weight.
+    has_state: bool = False
+
+
+class Attached:
+    """It does not keep the optimizer alive."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, number: int, in_backward: bool, has_plain_state: bool) -> None:
         self.held, self.number, self.in_backward = weakref.ref(optimizer), number, in_backward
-        self.fault: str | None = None
+        self.has_plain_state = has_plain_state
+        self.fault: Fault | None = None
+        self.trained: set[int] = set()  # The ids of those that have or will have state, even if they are frozen now.
         self._makers: dict[str, MakeOptimizer] = {}
-        self._updated, self._has_begun = 0, False
+        self.begun: list[torch.Tensor] = []  # Those that this step has updated, or has started to.
+        self.updated = 0
 
     @property
     def optimizer(self) -> Any:
@@ -43,13 +56,21 @@ class Attached:
         """By the id of a parameter."""
         return {id(each): group for group in getattr(self.optimizer, "param_groups", ()) for each in group["params"]}
 
+    def note_trained(self) -> None:
+        if torch.is_grad_enabled():
+            groups = getattr(self.optimizer, "param_groups", ())
+            self.trained.update(id(each) for group in groups for each in group["params"] if each.requires_grad)
+
     def stepping(
         self, parameter: torch.Tensor, group: dict[str, Any], tier: TierName | None, profile: Device, cores: float
     ) -> Stepping:
         """This rank has such a share of the `cores` that the profile's host has."""
         shard, make, is_plain = dtensor.local(parameter), maker_of(self.optimizer, group), self.has_plain_state
         make = self._makers.setdefault(repr(make.keywords), make)  # type: ignore[assignment]
-        shards = ((shard.numel(), shard.dim(), shard.dtype),) * parameter.requires_grad
+        has_state = (
+            parameter.requires_grad or id(parameter) in self.trained or bool(self.optimizer.state.get(parameter))
+        )
+        shards = ((shard.numel(), shard.dim(), shard.dtype),) * has_state
         cost, seconds = optimizer_cost(make, shards, profile.type), None
         needs_device = group.get("capturable") or isinstance(group.get("lr"), torch.Tensor) or self.in_backward
         if tier is not None and profile.type != "cpu" and not needs_device:
@@ -59,10 +80,6 @@ class Attached:
             seconds = seconds if seconds <= streaming or not is_plain else None
         return Stepping(self.number, cost, self.in_backward, is_plain, seconds)
 
-    @property
-    def has_plain_state(self) -> bool:
-        return not quantized.is_low_bit(self.optimizer)
-
     def bulk_of(self, parameter: torch.Tensor) -> list[torch.Tensor]:
         state = self.optimizer.state.get(parameter, {}) if self.has_plain_state else {}
         return [value for key, value in state.items() if is_bulk(parameter, key, value)]
@@ -71,7 +88,7 @@ class Attached:
         self, parameters: Sequence[torch.Tensor], gradients: Mapping[int, Any], *args: Any, **kwargs: Any
     ) -> None:
         """While all the optimizer's gradients are hidden."""
-        self._has_begun = True
+        self.begun += parameters
         try:
             for each in parameters:
                 each.grad = gradients[id(each)]
@@ -81,7 +98,7 @@ class Attached:
             for each in parameters:
                 each.grad = None
         torch.autograd.graph.increment_version(parameters)
-        self._updated += len(parameters)
+        self.updated += len(parameters)
 
     def move_counters(self, parameter: torch.Tensor, group: Mapping[str, Any], device: torch.device) -> None:
         """For a weight on the host. A fused optimizer needs them where it runs, and none can use a GPU's there."""
@@ -90,24 +107,32 @@ class Attached:
             state.update({key: x.to(device) for key, x in state.items() if torch.is_tensor(x) and not x.dim()})
 
     def check_whole(self) -> None:
-        if self.fault is not None:
-            raise TracefitError(self.fault)
+        if (fault := self.fault) is not None:
+            weights = (each for group in getattr(self.optimizer, "param_groups", ()) for each in group["params"])
+            if not fault.has_state or any(fault.versions.get(id(each)) == each._version for each in weights):
+                raise TracefitError(fault.message)
+            self.fault = None
 
-    @contextlib.contextmanager
-    def all_or_told(self, count: int, if_untouched: str) -> Iterator[None]:
-        """Around the updates of so many parameters. An error says whether the weights are still whole."""
-        self._updated, self._has_begun = 0, False
-        try:
-            yield
-        except BaseException as error:
-            verdict = f"No weight has been changed, so the weights are still whole. {if_untouched}"
-            if self._has_begun:
-                verdict = self.fault = (
-                    f"The optimizer's step broke off with {self._updated} of {count} weights updated, so the weights "
-                    f"and their state are no longer whole. {_RESUME}"
-                )
-            if isinstance(error, Exception) and not isinstance(error, torch.OutOfMemoryError):
-                cause = str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}"
-                raise TracefitError(f"{cause}\n{verdict}") from error
-            error.add_note(verdict)  # Handlers of these go by their type.
+
+@contextlib.contextmanager
+def all_or_told(attached: Sequence[Attached], count: int, if_untouched: str) -> Iterator[None]:
+    """Around the updates of so many parameters. An error says whether the weights are still whole."""
+    for each in attached:
+        each.begun, each.updated = [], 0
+    try:
+        yield
+    except BaseException as error:
+        verdict = f"No weight has been changed, so the weights are still whole. {if_untouched}"
+        for each in (each for each in attached if each.begun):
+            verdict = (
+                f"The optimizer's step broke off with {sum(x.updated for x in attached)} of {count} weights updated, "
+                f"so the weights and their state are no longer whole. {_RESUME}"
+            )
+            each.fault = Fault(verdict, {id(weight): weight._version for weight in each.begun})
+        if not attached:
             raise
+        if isinstance(error, Exception) and not isinstance(error, torch.OutOfMemoryError):
+            cause = str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}"
+            raise TracefitError(f"{cause}\n{verdict}") from error
+        error.add_note(verdict)  # Handlers of these go by their type.
+        raise

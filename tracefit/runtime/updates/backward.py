@@ -6,7 +6,7 @@ Each updated weight is left a `Spent` gradient until `zero_grad()`. With None, c
 import contextlib
 import weakref
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -16,6 +16,7 @@ from tracefit.errors import TracefitError
 from tracefit.executors.gradients import laid_out_like
 from tracefit.executors.offload.tier import Tier
 from tracefit.executors.unsynced import Sync
+from tracefit.runtime.updates.attached import all_or_told
 from tracefit.runtime.updates.pieces import Stepper
 from tracefit.runtime.updates.residence import Residence
 from tracefit.runtime.updates.visit import Visit
@@ -53,13 +54,20 @@ class Spent(torch.Tensor):
         return args[0] if func is aten.zero_.default else None
 
 
+class _Unstepped(NamedTuple):
+    """The weights that backward passes have updated since the last `step()`, and the settings that they had."""
+
+    ids: set[int]
+    settings: object
+
+
 class InBackward:
     """What the update ops of one model's traces call."""
 
     def __init__(self, residence: Residence) -> None:
         self.residence, self.steppers = residence, dict[int, Stepper]()
         self._calls: weakref.WeakKeyDictionary[Any, Collection[str]] = weakref.WeakKeyDictionary()  # By their nodes.
-        self._unstepped: dict[int, tuple[set[int], object]] = {}  # By optimizer: its parameters, and its settings.
+        self._unstepped: dict[int, _Unstepped] = {}  # By optimizer.
 
     def check_call(self) -> None:
         for each in self.residence.attached:
@@ -88,7 +96,7 @@ class InBackward:
             return
         steppers = self._steppers_of(parameters)
         running = [used for node, used in self._calls.items() if engine.will_run(node)]
-        waiting = {key for number in steppers for key in self._unstepped.get(number, ((),))[0]}
+        waiting = {key for number in steppers.keys() & self._unstepped for key in self._unstepped[number].ids}
         obstacles = {
             "torch.autograd.grad and backward(inputs=...) cannot be used": not engine.accumulates_everywhere(),
             "gradients cannot accumulate under no_sync()": sync is not Sync.REDUCE,
@@ -114,10 +122,10 @@ class InBackward:
     def _steppers_of(self, parameters: Sequence[torch.Tensor]) -> dict[int, Stepper]:
         rows = self.residence.rows() if parameters else {}
         steppings = [rows[id(each)][1].stepping if id(each) in rows else None for each in parameters]
-        found = {each and each.in_backward and each.optimizer + 1 for each in steppings}
-        if not all(found) or not all(self.steppers[number - 1].attached.optimizer for number in found):  # type: ignore[operator]
+        found = {x.optimizer: self.steppers[x.optimizer] for x in steppings if x and x.in_backward}
+        if not all(x and x.in_backward and found[x.optimizer].attached.optimizer for x in steppings):
             raise TracefitError("The attached optimizer has changed since this forward pass. Call the model again.")
-        return {number - 1: self.steppers[number - 1] for number in found}  # type: ignore[operator]
+        return found
 
     @contextlib.contextmanager
     def updating(self, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
@@ -127,12 +135,17 @@ class InBackward:
             stack.callback(self.residence.tiers.synchronize)
             for each in steppers.values():
                 each.attached.check_whole()
-                stack.enter_context(each.attached.all_or_told(len(parameters), "Call the model again."))
-                stack.enter_context(optimizers.hidden_gradients(each.attached.optimizer))
+            attached = [each.attached for each in steppers.values()]
+            stack.enter_context(all_or_told(attached, len(parameters), "Call the model again."))
+            for one in attached:
+                stack.enter_context(optimizers.hidden_gradients(one.optimizer))
             yield
-        for number, each in steppers.items():
-            own = self._unstepped.get(number, (set(),))[0] | (each.attached.groups().keys() & set(map(id, parameters)))
-            self._unstepped[number] = own, _settings(each.attached.optimizer)
+        for one in attached:
+            own_ids = one.groups().keys() & set(map(id, parameters))
+            earlier = self._unstepped[one.number].ids if one.number in self._unstepped else set()
+            self._unstepped[one.number] = _Unstepped(earlier | own_ids, _settings(one.optimizer))
+        for node in [*filter(engine.will_run, self._calls)] if parameters else ():
+            del self._calls[node]
         for parameter in parameters:
             parameter.grad = Spent(parameter)
 
@@ -156,17 +169,16 @@ class InBackward:
     def left_for_step(self, stepper: Stepper) -> list[torch.Tensor]:
         """The parameters that the user's `step()` must still update."""
         optimizer = stepper.attached.optimizer
-        _, settings = self._unstepped.pop(stepper.attached.number, (None, None))
-        if settings not in (None, _settings(optimizer)):
+        unstepped = self._unstepped.pop(stepper.attached.number, None)
+        if unstepped is not None and unstepped.settings != _settings(optimizer):
             raise TracefitError(
                 "The optimizer's settings have changed between backward() and step(). With in_backward=True, the "
                 "weights have been updated with the old ones. Set the learning rate before backward(), or after step()."
             )
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
         for each in parameters:
-            if getattr(
-                each.grad, "is_zeroed", False
-            ):  # No backward pass has reached it since, and eager would step it.
+            # No backward pass has reached it since, and eager would step it.
+            if getattr(each.grad, "is_zeroed", False):
                 each.grad = torch.zeros_like(each)
         return [each for each in parameters if each.grad is not None and not isinstance(each.grad, Spent)]
 

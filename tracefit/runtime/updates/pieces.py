@@ -10,7 +10,7 @@ from tracefit.compat import dtensor, optimizers
 from tracefit.errors import TracefitError
 from tracefit.mesh.ranks import Ranks
 from tracefit.planner.pieces import pieces_of
-from tracefit.runtime.updates.attached import Attached
+from tracefit.runtime.updates.attached import Attached, all_or_told
 from tracefit.runtime.updates.residence import Residence
 from tracefit.runtime.updates.visit import Visit
 from tracefit.transforms.parameters import Parameter, Update
@@ -21,11 +21,8 @@ Piece = Sequence[tuple[torch.Tensor, Parameter]]
 class Stepper:
     def __init__(self, residence: Residence, attached: Attached, ranks: Ranks) -> None:
         self.attached, self._residence, self._ranks = attached, residence, ranks
-        self._pieces: tuple[object, object, list[Piece]] = (
-            None,
-            None,
-            [],
-        )  # With the rows and the homes that they are for.
+        self._pieces: list[Piece] = []
+        self._cut_for: tuple[object, object] = None, None  # The rows and the homes.
         self._loading: list[tuple[torch.Tensor, str, torch.Tensor]] = []
 
     def check(self) -> None:
@@ -41,13 +38,11 @@ class Stepper:
         pieces = [*filter(None, ([pair for pair in piece if id(pair[0]) in wanted] for piece in self._all_pieces()))]
         outside = [each for each in parameters if id(each) not in residence.rows()]
         with (
-            attached.all_or_told(len(parameters), "Mend the cause, and call step() again."),
+            all_or_told([attached], len(parameters), "Mend the cause, and call step() again."),
             (self._ranks if any(residence.homes) else Ranks()).together(),  # Only a tier can fail on one rank alone.
             self.synchronized(),
         ):
-            for piece in pieces:
-                for tensor, row in piece:
-                    residence.house(tensor, row)
+            residence.house_all([pair for piece in pieces for pair in piece])
             with optimizers.hidden_gradients(attached.optimizer) as gradients, contextlib.ExitStack() as in_flight:
                 visits = (in_flight.enter_context(self._visiting(piece, gradients)) for piece in pieces)
                 coming, finish = next(visits, None), None
@@ -63,11 +58,11 @@ class Stepper:
 
     def _all_pieces(self) -> list[Piece]:
         rows, homes = self._residence.rows(), self._residence.homes
-        if self._pieces[0] is not rows or self._pieces[1] is not homes:
+        if self._cut_for[0] is not rows or self._cut_for[1] is not homes:
             own = {row.name: (x, row) for x, row in rows.values() if row.stepping and self._is_own(row)}
             pieces = pieces_of([row for _, row in own.values()], homes, self._residence.profile)
-            self._pieces = rows, homes, [[own[row.name] for row in piece] for piece in pieces]
-        return self._pieces[2]
+            self._pieces, self._cut_for = [[own[row.name] for row in piece] for piece in pieces], (rows, homes)
+        return self._pieces
 
     def _is_own(self, row: Parameter) -> bool:
         return row.stepping is not None and row.stepping.optimizer == self.attached.number
@@ -134,4 +129,6 @@ class Stepper:
     def after_load(self, optimizer: torch.optim.Optimizer) -> None:
         for parameter, name, value in self._loading:
             optimizer.state[parameter][name] = value
-        self._loading, self.attached.fault, self._residence.is_settled = [], None, False
+        self._loading, self._residence.is_settled = [], False
+        if self.attached.fault is not None:
+            self.attached.fault.has_state = True

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -32,20 +32,29 @@ class Residence:
         self.is_settled, self._is_planned, self._numbers = True, False, itertools.count()
         self._rows: dict[int, tuple[torch.Tensor, Parameter]] | None = None
 
-    def add(self, optimizer: torch.optim.Optimizer, in_backward: bool) -> Attached:
+    def add(self, optimizer: torch.optim.Optimizer, in_backward: bool, has_plain_state: bool) -> Attached:
         """It takes the place of those that have any of its parameters."""
-        own = (new := Attached(optimizer, next(self._numbers), in_backward)).groups().keys()
+        own = (new := Attached(optimizer, next(self._numbers), in_backward, has_plain_state)).groups().keys()
         self.attached = [*(each for each in self.attached if each.groups() and own.isdisjoint(each.groups())), new]
         self._rows, self.is_settled, self._is_planned = None, False, False
         return new
 
+    def has(self, optimizer: torch.optim.Optimizer) -> bool:
+        return any(each.optimizer is optimizer for each in self.attached)
+
+    def check_whole(self) -> None:
+        for each in self.attached:
+            each.check_whole()
+
     def signature(self) -> tuple[object, ...]:
         """It changes when plans no longer hold: an optimizer has been attached, has grown, or has gone."""
+        for each in self.attached:
+            each.note_trained()
         sizes = ([len(x["params"]) for x in getattr(each.optimizer, "param_groups", ())] for each in self.attached)
-        return *(each.number for each in self.attached), *itertools.chain(*sizes)
+        return *((each.number, len(each.trained)) for each in self.attached), *itertools.chain(*sizes)
 
     def rows(self) -> Mapping[int, tuple[torch.Tensor, Parameter]]:
-        """By the id of a parameter."""
+        """By the id of a parameter. They serve all captures, so one that is frozen for a while still `is_trained`."""
         if self._rows is None:
             self._rows = {id(tensor): (tensor, row) for tensor, row in self._describe()}
         return self._rows
@@ -60,7 +69,8 @@ class Residence:
                 profile.rounded(dtensor.local(each).nbytes),
                 tier and tier.is_disk and profile.type == "cpu",
             )
-            yield each, Parameter(name, size, each.requires_grad, tier, own, next(found, None), bool(is_mapped))
+            is_trained = each.requires_grad or any(id(each) in x.trained for x in self.attached)
+            yield each, Parameter(name, size, is_trained, tier, own, next(found, None), bool(is_mapped))
 
     def parameters_of(self, captured: Capture) -> dict[str, Parameter]:
         """Described anew, since a new capture may come of a change to them."""
@@ -71,6 +81,7 @@ class Residence:
         sharing, found = Counter(map(storage_id, tensors.values())), {}
         may_move = bool(self.attached) and not optimizers.is_under_ddp()
         for key, (tensor, row) in self.rows().items():
+            row = row._replace(is_trained=tensor.requires_grad)
             position, used = inputs.get(key, (None, None))
             is_alone = key in tensors and sharing[storage_id(tensors[key])] == 1
             is_plain = is_alone and not (used and used.is_written())
@@ -92,8 +103,7 @@ class Residence:
         """Once a plan holds for the `homes`."""
         if not self.is_settled:
             with torch.inference_mode(False), torch.no_grad():
-                for tensor, row in self.rows().values():
-                    self.house(tensor, row)
+                self.house_all([*self.rows().values()])
                 for tensor, row in self.rows().values():
                     self._bring_back(tensor, row)
             self.is_settled = self._is_planned = True
@@ -106,17 +116,33 @@ class Residence:
         own = (x for x in self.attached if row.stepping and x.number == row.stepping.optimizer and x.optimizer)
         return [each for attached in own for each in attached.bulk_of(tensor)]
 
-    def house(self, tensor: torch.Tensor, row: Parameter) -> None:
-        """Whatever of a parameter should be on its tier, and is not. The host needs no pinned memory for its own."""
+    def _strays(self, tensor: torch.Tensor, row: Parameter) -> Iterator[tuple[str, torch.Tensor]]:
+        """Whatever of a parameter should be on its tier, and is not."""
         name, homes = row.name, self.homes
-        is_hosts_own = row.update(homes) is Update.IN_PLACE and row.tier is not None and not row.tier.is_disk
         is_moved = name in homes.weights and (not row.offloaded_to or row.update(homes) is Update.STREAMED)
-        gradients = [tensor.grad] if name in homes.gradients and row.has_gradient else []
-        states = self.bulk_of(tensor, row) if name in homes.states else []
-        for each in (*[tensor] * is_moved, *gradients, *states) if row.tier else ():
-            if each is not None and not (tier := self.tier_of(row)).maps(local := dtensor.local(each)):
-                is_state = any(each is state for state in states)
-                optimizers.repoint(each, local.cpu() if is_hosts_own and is_state else tier.house(local))
+        wanted: dict[str, list[Any]] = {
+            "weight": [tensor] * is_moved,
+            "gradient": [tensor.grad] if name in homes.gradients and row.has_gradient else [],
+            "state": self.bulk_of(tensor, row) if name in homes.states else [],
+        }
+        for kind, tensors in wanted.items() if row.tier else ():
+            yield from ((kind, x) for x in tensors if x is not None and not self.tier_of(row).maps(dtensor.local(x)))
+
+    def house_all(self, parameters: Sequence[tuple[torch.Tensor, Parameter]]) -> None:
+        for tensor, row in parameters if any(self.homes) else ():
+            for kind, each in self._strays(tensor, row):
+                if kind != "state":
+                    optimizers.check_unshared(each, f"the {kind} {'of ' * (kind == 'gradient')}{row.name}")
+            self.house(tensor, row)
+
+    def house(self, tensor: torch.Tensor, row: Parameter) -> None:
+        """The host needs no pinned memory for a state that only it works on."""
+        is_hosts_own = row.update(self.homes) is Update.IN_PLACE and row.tier is not None and not row.tier.is_disk
+        for kind, each in self._strays(tensor, row):
+            local = dtensor.local(each)
+            optimizers.repoint(
+                each, local.cpu() if is_hosts_own and kind == "state" else self.tier_of(row).house(local)
+            )
 
     def _bring_back(self, tensor: torch.Tensor, row: Parameter) -> None:
         for each in self.bulk_of(tensor, row) if row.tier and row.name not in self.homes.states else ():

@@ -79,7 +79,7 @@ class Body:
             return tensor
         if not isinstance(role, Cut):
             op = tiles.ends_within.bind((tensor, _START, _ROWS), self._declare(tensor, role), tags)
-        elif role.outer.example == 1 and (_stays_dense(tensor, role) or has(user, Trait.ATTENTION)):
+        elif role.outer.example == 1 and (_stays_dense(tensor, role) or _takes_strides(user, tensor)):
             part = self._declare(tensor, role, tensor.strides)
             op = tiles.view.bind((tensor, *self._place(role)), part, tags)
         else:
@@ -138,6 +138,11 @@ class Body:
     def _need(self, expressions: Iterable[Any]) -> None:
         names = (each.name for size in expressions for each in getattr(size, "free_symbols", ()))
         self.inputs |= {name: self._symbols[name] for name in sorted(names) if is_symbol(self._symbols.get(name))}
+
+
+def _takes_strides(user: BoundSymbol, tensor: Tensor) -> bool:
+    """Attention does, but not for its row statistics: CUDA's flash kernel reads those as if they were contiguous."""
+    return has(user, Trait.ATTENTION) and len(tensor.shape) == 4 and tensor.shape[-1] > 1
 
 
 def _stays_dense(tensor: Tensor, cut: Cut) -> bool:
