@@ -190,6 +190,20 @@ def test_a_tensor_that_would_go_stale_stops_the_move(tmp_path):
             attempt()
 
 
+def test_an_average_is_swapped_in_for_evaluation(to):
+    losses, pairs = [], attached(deep(), Fit(TIGHT, offload_to=to))
+    for model, optimizer in pairs:
+        average = [each.detach().clone() for each in model.parameters()]
+        Loop().step(model, optimizer)
+        for _ in range(2):
+            for at, each in enumerate(model.parameters()):
+                each.data, average[at] = average[at], each.data
+            with torch.no_grad():
+                losses.append(loss_of(model, vectors(0)))
+    assert_same(losses[2:], losses[:2])
+    Loop().assert_alike(*pairs)
+
+
 def test_beside_offloaded_weights_and_without_fit(to):
     CLIPPED.assert_alike(*attached(deep(), Offload(to=to, parameters=True), Rematerialize()))
 

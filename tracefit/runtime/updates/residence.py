@@ -29,6 +29,7 @@ class Residence:
         offloaded = frozenset(tiers.of_parameter)
         self.homes = Homes(offloaded, *[offloaded if profile.type != "cpu" else frozenset()] * 2)
         self.attached: list[Attached] = []
+        self._have_moved: set[str] = set()  # What the user assigns to the `.data` of these is copied, as for an EMA.
         self.is_settled, self._is_planned, self._numbers = True, False, itertools.count()
         self._rows: dict[int, tuple[torch.Tensor, Parameter]] | None = None
 
@@ -131,9 +132,11 @@ class Residence:
     def house_all(self, parameters: Sequence[tuple[torch.Tensor, Parameter]]) -> None:
         for tensor, row in parameters if any(self.homes) else ():
             for kind, each in self._strays(tensor, row):
-                if kind != "state":
+                if kind == "gradient" or (kind == "weight" and row.name not in self._have_moved):
                     optimizers.check_unshared(each, f"the {kind} {'of ' * (kind == 'gradient')}{row.name}")
             self.house(tensor, row)
+            if row.name in self.homes.weights:
+                self._have_moved.add(row.name)
 
     def house(self, tensor: torch.Tensor, row: Parameter) -> None:
         """The host needs no pinned memory for a state that only it works on."""
