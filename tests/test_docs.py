@@ -72,14 +72,23 @@ def test_a_block_with_a_mesh_runs(name, folder):
     assert next(model.parameters()).device_mesh.size() == dist.get_world_size()
 
 
-def test_the_commands_and_the_profile_run(folder, tmp_path, capsys):
-    lines = [line for code in blocks("sh").values() for line in code.splitlines() if line.startswith("tracefit ")]
-    commands = [shlex.split(line.replace(HUB_NAME, folder))[1:] for line in lines]
+COMMANDS = [line for code in blocks("sh").values() for line in code.splitlines() if line.startswith("tracefit ")]
+
+
+def last_transforms(arguments, capsys):
+    assert main(arguments) == 0
+    return next(x for x in reversed(capsys.readouterr().out.splitlines()) if "tracefit.attach(" not in x)
+
+
+@pytest.mark.parametrize("line", [pytest.param(x, marks=[pytest.mark.sweep] * (" max" in x)) for x in COMMANDS])
+def test_a_command_runs(line, folder, capsys):
+    last = last_transforms(shlex.split(line.replace(HUB_NAME, folder))[1:], capsys)
+    assert last.startswith("transforms=[") and ("FSDP(" in last) == ("--ranks" in line)
+
+
+def test_the_profile_is_read(folder, tmp_path, capsys):
     (profile := tmp_path / "gpu.toml").write_text(*blocks("toml").values())
-    for command in (*commands, [*commands[-1], "--device", str(profile)]):
-        assert main(command) == 0
-        *_, last = (x for x in capsys.readouterr().out.splitlines() if "tracefit.attach(" not in x)
-        assert last.startswith("transforms=[") and ("FSDP(" in last) == ("--ranks" in command)
+    assert 'Fit("72' in last_transforms(["plan", folder, "--seq", "16", "--device", str(profile)], capsys)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

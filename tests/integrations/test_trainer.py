@@ -186,12 +186,12 @@ def check_saving_and_resuming(folder, kind, *transforms):
     assert_same_weights(resumed.model, opened)
 
 
-@pytest.mark.parametrize("kind", ["tied", pytest.param("lora", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("kind", [pytest.param("tied", marks=pytest.mark.sweep), "lora"])
 def test_saving_and_resuming(kind, tmp_path):
     check_saving_and_resuming(tmp_path, kind, ChunkedLoss())
 
 
-@pytest.mark.parametrize("kind", ["tied", "lora", pytest.param("experts", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("kind", ["tied", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("lora", "experts"))])
 @on_ranks(2)
 def test_saving_and_resuming_on_shards(kind, tmp_path):
     check_saving_and_resuming(tmp_path, kind, FSDP(), ChunkedLoss())

@@ -90,12 +90,12 @@ def check(folder, name, *transforms):
         assert_runs_alike(*RUNS[name](folder), *transforms)
 
 
-@pytest.mark.parametrize("name", runs("sft, adapted", "dpo"))
+@pytest.mark.parametrize("name", runs("sft, adapted", "dpo", "grpo"))
 def test_on_one_rank(name, tmp_path):
     check(tmp_path, name, ChunkedLoss(), Fit("30MiB"))
 
 
-@pytest.mark.parametrize("name", runs("sft, adapted by the trainer", "grpo"))
+@pytest.mark.parametrize("name", runs("sft, adapted by the trainer"))
 @on_ranks(2, timeout=250)
 def test_on_shards(name, tmp_path):
     check(tmp_path, name, FSDP(), ChunkedLoss(), Fit("30MiB"))
@@ -117,7 +117,7 @@ def test_an_older_version_is_refused(tmp_path, monkeypatch):
         sft(tmp_path)(jit(causal()), "run")
 
 
-@pytest.mark.parametrize("kind", ["sft", "dpo"])
+@pytest.mark.parametrize("kind", ["sft", pytest.param("dpo", marks=pytest.mark.sweep)])
 def test_a_run_stays_within_its_budget(kind, tmp_path):
     """The reference model counts, and so does the optimizer that no one has named."""
     sizes, long = {"vocab_size": 8000, "hidden_size": 64, "num_hidden_layers": 4}, [" w3 w7 w9" * 60] * 8

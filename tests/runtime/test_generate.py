@@ -137,6 +137,7 @@ def test_a_hub_model_on_three_ranks(name):
 
 
 @pytest.mark.download
+@pytest.mark.sweep
 def test_the_example():
     name, prompt = "distilbert/distilgpt2", "Once upon a time"
     script = Path(__file__).parents[2] / "examples" / "generate.py"

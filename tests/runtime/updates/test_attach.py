@@ -227,6 +227,7 @@ def test_a_run_resumes_with_another_placement(tmp_path):
     check_resuming(tmp_path)
 
 
+@pytest.mark.sweep
 @on_ranks(2)
 def test_shards_resume_with_another_placement(tmp_path):
     check_resuming(tmp_path, FSDP(), ranks=2)

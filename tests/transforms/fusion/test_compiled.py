@@ -138,6 +138,7 @@ def test_a_loss_whose_classes_are_split_among_ranks():
     assert re.search("Loss: .* fused", str(explain(jitted)))
 
 
+@pytest.mark.sweep
 def test_a_llama_block_launches_no_more_kernels_than_with_torch_compile():
     model = build("llama", attention_dropout=0, attention_bias=False, use_cache=False)
     block, x = model.model.layers[0], torch.randn(2, 10, 32, requires_grad=True)

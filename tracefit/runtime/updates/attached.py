@@ -57,9 +57,8 @@ class Attached:
         return {id(each): group for group in getattr(self.optimizer, "param_groups", ()) for each in group["params"]}
 
     def note_trained(self) -> None:
-        if torch.is_grad_enabled():
-            groups = getattr(self.optimizer, "param_groups", ())
-            self.trained.update(id(each) for group in groups for each in group["params"] if each.requires_grad)
+        groups = getattr(self.optimizer, "param_groups", ())
+        self.trained.update(id(each) for group in groups for each in group["params"] if each.requires_grad)
 
     def stepping(
         self, parameter: torch.Tensor, group: dict[str, Any], tier: TierName | None, profile: Device, cores: float
