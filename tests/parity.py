@@ -84,8 +84,8 @@ def assert_ranks_train_alike(model, batch_for, *transforms, steps=2, jitted=None
             torch.manual_seed(step * ranks + other)
             expected.append((backward_on(batch_for(step, other))(eager), torch.get_rng_state()))
         for copies in zip(*(eager.parameters() for eager in eagers), strict=True):
-            if copies[0].grad is not None:
-                mean = torch.stack([each.grad for each in copies]).mean(0)
+            if made := [each.grad for each in copies if each.grad is not None]:
+                mean = torch.stack(made).sum(0) / ranks
                 for each in copies:
                     each.grad = mean.clone()
 

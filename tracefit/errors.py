@@ -7,6 +7,14 @@ class TracefitError(RuntimeError):
     """A request that tracefit refuses. The message names the cause and the way out."""
 
 
+class Unsupported(TracefitError):
+    """What a model may not do, not even in code that runs eagerly inside a trace."""
+
+
+class Again(TracefitError):
+    """A forward pass that has had no effect, and that another trace may serve. All ranks then call again."""
+
+
 class InternalError(TracefitError):
     """A fault in tracefit itself, which no other request would have avoided."""
 

@@ -11,9 +11,9 @@ import torch
 import transformers
 from torch import nn
 
-from tests.models import batch, block, build
+from tests.models import Apply, batch, block, build
 from tests.parity import assert_same, assert_same_step, assert_trains_alike, backward_on, jit, pair, rows
-from tracefit import TracefitError
+from tracefit import Materialize, TracefitError
 
 
 class Pair(NamedTuple):
@@ -114,17 +114,17 @@ REFUSED = {
 
 @pytest.mark.parametrize("reason", REFUSED)
 def test_what_cannot_be_captured_is_refused_and_the_model_is_left_alone(reason):
-    model = block(REFUSED[reason])
+    model = Apply(REFUSED[reason])
     parameters, state = list(model.parameters()), torch.get_rng_state()
     with pytest.raises(TracefitError, match=reason):
-        jit(model)(rows())
+        jit(model, Materialize())(rows())
     assert all(one is other for one, other in zip(model.parameters(), parameters, strict=True))
     assert torch.equal(torch.get_rng_state(), state)
 
 
 def test_a_refusal_shows_the_source_line():
     with pytest.raises(TracefitError, match=r"test_python\.py:\d+: `.*self\.linear\(x\)\.sum\(\) > 0"):
-        jit(block(REFUSED["torch.where"]))(rows())
+        jit(Apply(REFUSED["torch.where"]), Materialize())(rows())
 
 
 def test_a_module_name_stays_text():

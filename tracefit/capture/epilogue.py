@@ -22,7 +22,7 @@ from tracefit.errors import TracefitError
 from tracefit.state.stores import Contents, Store
 from tracefit.state.walk import State
 
-_BY_REFERENCE = (type, FunctionType, ModuleType, Enum, torch.Tensor, torch.Generator, torch.dtype, torch.device)
+BY_REFERENCE = (type, FunctionType, ModuleType, Enum, torch.Tensor, torch.Generator, torch.dtype, torch.device)
 
 
 class FoundIn(Enum):
@@ -31,14 +31,37 @@ class FoundIn(Enum):
     CONSTANT = "the same object in every call"
 
 
-class Packer(pickle.Pickler):
+class Referring(pickle.Pickler):
+    """A pickler that leaves out each value to which it has a reference."""
+
+    def __init__(self) -> None:
+        self.file = io.BytesIO()
+        super().__init__(self.file)
+        self.references: list[tuple[Any, Any]] = []
+
+    def reference_to(self, value: Any) -> tuple[Any, Any] | None:
+        raise NotImplementedError
+
+    def persistent_id(self, value: Any) -> int | None:
+        if (reference := self.reference_to(value)) is None:
+            return None
+        self.references.append(reference)
+        return len(self.references) - 1
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is weakref.ref and value() is not None:
+            return weakref.ref, (value(),)
+        if isinstance(value, MethodType):
+            return MethodType, (value.__func__, value.__self__)
+        return NotImplemented
+
+
+class Packer(Referring):
     """`real` maps the id of each stand-in to the tensor that it stands for. What `is_dropped` is returned as None."""
 
     def __init__(self, state: State, real: dict[int, torch.Tensor], is_dropped: Callable[[Any], bool]) -> None:
-        self._file = io.BytesIO()
-        super().__init__(self._file)
+        super().__init__()
         self.outputs: list[Any] = []
-        self._references: list[tuple[FoundIn, Any]] = []
         self._output_index: dict[int, int] = {}
         self._state = state
         self._real = real
@@ -64,34 +87,22 @@ class Packer(pickle.Pickler):
             self.outputs.append(value)
         return self._output_index[id(value)]
 
-    def persistent_id(self, value: Any) -> int | None:
+    def reference_to(self, value: Any) -> tuple[FoundIn, Any] | None:
         real = self._real.get(id(value))
         if real is not None and not (self._in_result and isinstance(real, DTensor)):
-            reference: tuple[FoundIn, Any] = FoundIn.STATE, real
-        elif self._in_result and self._is_dropped(value):
-            reference = FoundIn.CONSTANT, None
-        elif functional.is_wrapped(value) or isinstance(value, Symbolic):
+            return FoundIn.STATE, real
+        if self._in_result and self._is_dropped(value):
+            return FoundIn.CONSTANT, None
+        if functional.is_wrapped(value) or isinstance(value, Symbolic):
             if real is None and isinstance(value, torch.nn.Parameter):
                 raise TracefitError("It creates a parameter. Call the model once, eagerly, before thunder.jit.")
-            reference = FoundIn.OUTPUT, self.output(value)
-        elif id(value) in self._state.position:
-            reference = FoundIn.STATE, value
-        elif isinstance(value, _BY_REFERENCE):
-            reference = FoundIn.CONSTANT, value
-        else:
-            return None
-        self._references.append(reference)
-        return len(self._references) - 1
-
-    def reducer_override(self, value: Any) -> Any:
-        if type(value) is weakref.ref and value() is not None:
-            return weakref.ref, (value(),)
-        if isinstance(value, MethodType):
-            return MethodType, (value.__func__, value.__self__)
-        return NotImplemented
+            return FoundIn.OUTPUT, self.output(value)
+        if id(value) in self._state.position:
+            return FoundIn.STATE, value
+        return (FoundIn.CONSTANT, value) if isinstance(value, BY_REFERENCE) else None
 
     def epilogue(self) -> "Epilogue":
-        return Epilogue(self._file.getvalue(), tuple(self._references))
+        return Epilogue(self.file.getvalue(), tuple(self.references))
 
 
 @dataclass(frozen=True)
@@ -112,13 +123,13 @@ class Epilogue:
     def __call__(self, outputs: Sequence[Any], state: State) -> Any:
         tables = {FoundIn.OUTPUT: outputs, FoundIn.STATE: state.objects}
         values = [value if source is FoundIn.CONSTANT else tables[source][value] for source, value in self.references]
-        unpacker = _Unpacker(io.BytesIO(self.data), values)
+        unpacker = Unpacker(io.BytesIO(self.data), values)
         for store, changes in unpacker.load():
             store.write(changes)
         return unpacker.load()
 
 
-class _Unpacker(pickle.Unpickler):
+class Unpacker(pickle.Unpickler):
     def __init__(self, file: io.BytesIO, values: Sequence[Any]) -> None:
         super().__init__(file)
         self._values = values

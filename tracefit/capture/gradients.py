@@ -101,7 +101,12 @@ class Backward:
                 hooks.enter_context(leaf.register_post_accumulate_grad_hook(_forget_gradient))
             # Not autograd.grad, which reentrant checkpointing refuses. One thread, so that sequence numbers compare.
             with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
-                torch.autograd.backward(list(self.outputs.values()), list(tangents.values()))
+                try:
+                    torch.autograd.backward(list(self.outputs.values()), list(tangents.values()))
+                except Exception:
+                    place = self._running and recorder.places.get(self._running._sequence_nr())
+                    recorder.failed_in = place[0] if place else None
+                    raise
         self._running = self._finished = None
         return totals
 

@@ -25,7 +25,7 @@ class StandIn:
 
     def __post_init__(self) -> None:
         self._history = self.visible.grad_fn
-        self._value = functional.unwrap(self.visible)
+        self._first = self._value = functional.unwrap(self.visible)
 
     def has_new_value(self) -> bool:
         """Whether the tensor was written to since this was last asked."""
@@ -35,6 +35,9 @@ class StandIn:
             )
         before, self._value = self._value, functional.unwrap(self.visible)
         return self._value is not before
+
+    def is_changed(self) -> bool:
+        return functional.unwrap(self.visible) is not self._first
 
     def has_new_history(self) -> bool:
         return self.visible.grad_fn is not self._history

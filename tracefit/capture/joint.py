@@ -25,15 +25,19 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.capture import joint_passes
 from tracefit.capture.epilogue import Epilogue
+from tracefit.capture.findings import Findings
 from tracefit.capture.function import Function
 from tracefit.capture.gradients import INCOMING, Output
 from tracefit.capture.interpreted import Interpreter
-from tracefit.capture.loss import Chunker, HeadsFound
-from tracefit.capture.origins import Origins, last_model_line
+from tracefit.capture.loss import HeadsFound
+from tracefit.capture.opaque.call import Call
+from tracefit.capture.opaque.sites import Restart
 from tracefit.capture.recorder import Recorder
-from tracefit.capture.tracing import Input, Options, Traced, trace_call
+from tracefit.capture.refusal import cannot_capture, refusal
+from tracefit.capture.retry import Retry
+from tracefit.capture.tracing import FixedSizes, Input, Options, Traced, Tracer
 from tracefit.capture.values import ValueGuard
-from tracefit.compat import functional, symbolic
+from tracefit.compat import functional
 from tracefit.compat.symbols import noting_calls
 from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError
@@ -53,16 +57,11 @@ from tracefit.ir import (
 )
 from tracefit.progress import stage
 from tracefit.state.lookups import Lookups, Narrowing
+from tracefit.state.reads import Reads
 from tracefit.state.signature import gaps
 from tracefit.state.snapshot import Snapshot
 from tracefit.state.stores import join
 from tracefit.state.walk import State
-
-_STACK = "\nException raised from"  # What follows is a C++ stack.
-_BRANCH = (
-    "It needs the value of a tensor that depends on weights or on chance, for a branch or a size. "
-    "Use torch.where or a mask there, or turn off the option that leads to it."
-)
 
 
 @dataclass(frozen=True)
@@ -79,7 +78,11 @@ class Capture:
     symbols: dict[str, tuple[int, int]]  # The tensor and dimension that each symbol is read from.
     bounds: dict[str, int]  # Of the symbols that depend on data.
     size_guard: Callable[..., bool]
-    value_guards: list[ValueGuard]
+    values: ValueGuard
+    fixed_sizes: FixedSizes
+    calls: Sequence[Call]
+    reads: Reads
+    pinned: Mapping[int, Any]  # By their positions, the objects that opaque calls refer to.
     epilogue: Epilogue
     output_count: int
     differentiable_outputs: tuple[Output, ...]
@@ -95,62 +98,79 @@ def capture(
     varying: Mapping[str, Collection[int]],
     options: Options,
     executed: frozenset[CodeType] = frozenset(),
-    with_gaps: Collection[str] = (),
+    findings: Findings | None = None,
 ) -> Capture:
-    """Tensors are captured as if they had no gaps, apart from those at the paths `with_gaps`.
+    """The code that earlier captures `executed` is guarded too, so that they can share one walk.
 
-    The code that earlier captures `executed` is guarded too, so that they can share one walk.
+    It adds to the `findings`.
     """
-    _check_no_iterators(roots["self"], (("args", each) for each in leaves_in(Iterator, roots["args"])))
-    origins = Origins(roots["self"])
-    recorder = Recorder(origins)
-    mode = functional.Functionalize(recorder.last_line)
-    chunker = Chunker(recorder, options.chunks_loss, options.heads)
-    grad_enabled, called, failure = torch.is_grad_enabled(), list[Any](), None
-    try:
-        with (
-            noting_calls(called),
-            stage(recorder.progress),
-            functional.without_callers_hooks(),
-            torch.inference_mode(False),
-            torch.set_grad_enabled(grad_enabled),
-        ):
-            traced = trace_call(roots, varying, with_gaps, recorder, origins, mode, chunker, options)
-    except Exception as error:
-        failure = error
-    finally:
-        recorder.stop()
-        origins.stop()
-        chunker.clear()
-    if isinstance(failure, HeadsFound):
-        return capture(roots, varying, dataclasses.replace(options, heads=failure.heads), executed, with_gaps)
-    # Thunder's symbols work only in its interpreter, and so do its dtypes, on which torch's calls fail.
-    has_thunders_value = isinstance(failure, TypeError) and isinstance(roots["self"], Function) and not varying
-    if options.interpreter is None and (called or has_thunders_value):
-        with contextlib.suppress(*[] if called else [TracefitError]):
-            return capture(roots, {}, dataclasses.replace(options, interpreter=Interpreter()), executed)
-    if failure is not None:
-        raise _refusal(roots["self"], failure, options) from failure
-    _check_nothing_escaped(roots["self"], mode)
-    # In eager, `contiguous()` or `reshape()` may copy such a tensor, and then a write does not reach it.
-    if written := {each.path for each in traced.inputs if each.is_written() and gaps(each.real)}.difference(with_gaps):
-        return capture(roots, varying, options, executed, {*with_gaps, *written})
+    model, findings = roots["self"], findings or Findings()
+    _check_no_iterators(model, (("args", each) for each in leaves_in(Iterator, roots["args"])))
+    grad_enabled, with_gaps = torch.is_grad_enabled(), set[str]()
+    while True:
+        tracer, called, failure = Tracer(roots, options, findings), list[Any](), None
+        try:
+            with (
+                noting_calls(called),
+                stage(tracer.recorder.progress),
+                functional.without_callers_hooks(),
+                torch.inference_mode(False),
+                torch.set_grad_enabled(grad_enabled),
+            ):
+                traced = tracer.trace(varying, with_gaps)
+        except Restart:
+            continue
+        except HeadsFound as found:
+            options = dataclasses.replace(options, heads=found.heads)
+            continue
+        except Exception as error:
+            failure = error
+        # Thunder's symbols work only in its interpreter, and so do its dtypes, on which torch's calls fail.
+        has_thunders_value = isinstance(failure, TypeError) and isinstance(model, Function) and not varying
+        if options.interpreter is None and (called or has_thunders_value):
+            with contextlib.suppress(*[] if called else [TracefitError]):
+                interpreted = dataclasses.replace(options, interpreter=Interpreter())
+                return capture(roots, {}, interpreted, executed, Findings(has_symbols=False))
+        retry = Retry(roots, tracer, findings, has_sites=options.interpreter is None)
+        if failure is not None:
+            if retry.after(failure, takes_large=not any(varying.values())):
+                continue
+            raise refusal(model, failure, options.param_dtype, findings.sites.last_rejection) from failure
+        _check_nothing_escaped(model, tracer.mode)
+        # A tensor is captured as if it had no gaps. In eager, `reshape()` may copy it, and then a write misses it.
+        written = {each.path for each in traced.inputs if each.is_written() and gaps(each.real)} - with_gaps
+        with_gaps |= written
+        if not (written or (options.needs_bounds and retry.for_unbounded(traced.ops))):
+            if traced.executed is not None:
+                executed = traced.executed = executed | traced.executed
+            snapshot = Snapshot(_lookups(roots, traced))
+            state = State(roots, traced.attributes, snapshot=snapshot)
+            if not retry.for_writes(state, snapshot):
+                return _finished(traced, tracer.recorder, state, snapshot, options, executed, with_gaps, model)
 
-    if traced.executed is not None:
-        executed = traced.executed = executed | traced.executed
-    snapshot = Snapshot(_lookups(roots, traced))
-    state = State(roots, traced.attributes, snapshot=snapshot)
+
+def _finished(
+    traced: Traced,
+    recorder: Recorder,
+    state: State,
+    snapshot: Snapshot,
+    options: Options,
+    executed: frozenset[CodeType],
+    with_gaps: Collection[str],
+    model: torch.nn.Module,
+) -> Capture:
     held = zip(state.store_paths, state.contents, strict=True)
     _check_no_iterators(
-        roots["self"], ((join(path, key), x) for path, own in held for key, x in own.items() if isinstance(x, Iterator))
+        model, ((join(path, key), x) for path, own in held for key, x in own.items() if isinstance(x, Iterator))
     )
     index = {id(tensor): position for position, tensor in enumerate(state.tensors)}
     # A tensor that no code looked at has no guard, and its symbols appear nowhere.
     traced.inputs = [dataclasses.replace(x, position=index[id(x.real)]) for x in traced.inputs if id(x.real) in index]
     symbols = {name: (each.position, dim) for each in traced.inputs for dim, name in each.symbols.items()}
     guards = (guard for guard in recorder.symbols.guards() if {str(s) for s in guard.free_symbols} <= symbols.keys())
-    trace, inputs = _assemble(traced, [recorder.bound[name] for name in symbols], recorder)
-    _settle_sizes(trace, recorder.symbols.equalities(symbols))
+    state.derived = dict(traced.values.derived)
+    trace, inputs = _assemble(traced, [recorder.bound[name] for name in (*symbols, *state.derived)], recorder)
+    _settle_sizes(trace, recorder.symbols.equalities([*symbols, *state.derived]))
     traces = [*traced.earlier, trace]
     for transform in options.passes:
         traces.append(joint_passes.apply(transform, traces[-1], recorder))
@@ -165,7 +185,11 @@ def capture(
         symbols,
         recorder.symbols.bounds(),
         sizes.predicate(guards, list(symbols)),
-        [guard for guard in traced.value_guards if guard.inputs],  # The others cannot fail.
+        traced.values,
+        traced.fixed_sizes,
+        traced.calls,
+        traced.reads,
+        {state.position[id(each)]: each for each in traced.pinned if id(each) in state.position},
         traced.epilogue.located_in(state),
         len(traced.outputs),
         traced.differentiable_outputs if any(each.gradient is not None for each in inputs) else (),
@@ -189,7 +213,7 @@ def _lookups(roots: dict[str, Any], traced: Traced) -> Lookups:
         return wide.lookups
     if lost := set(map(id, wide.tensors)).difference(map(id, narrow.tensors)):
         used = {proxy.name for proxy in proxies_in([traced.outputs, [op.flat_proxy_args for op in traced.ops]])}
-        used.update(name for guard in traced.value_guards for name in guard.inputs)
+        used.update(traced.values.inputs)
         needed = [each.real for each in traced.inputs if each.proxy.name in used or _is_affected(each)]
         if not lost.isdisjoint(map(id, [*needed, *(value for _, value in traced.epilogue.references)])):
             return wide.lookups
@@ -201,7 +225,7 @@ def _assemble(traced: Traced, symbols: list[Value], recorder: Recorder) -> tuple
     ops = needed_for((traced.outputs, backward_results), traced.ops)
     used = {proxy.name for op in ops for proxy in op.flat_proxy_args}
     used |= {proxy.name for proxy in proxies_in(traced.outputs)}
-    used |= {name for guard in traced.value_guards for name in guard.inputs}
+    used.update(traced.values.inputs)
     inputs = [each for each in traced.inputs if each.proxy.name in used or _is_affected(each)]
 
     copies = list(_copies_of_written(inputs, recorder))
@@ -235,35 +259,11 @@ def _copies_of_written(inputs: list[Input], recorder: Recorder) -> Iterator[Boun
         yield operator_for(torch.ops.aten.clone.default).bind([each.proxy], copy, [Tag.EFFECT])
 
 
-def _cannot_capture(model: torch.nn.Module, where: object, reason: str) -> TracefitError:
-    return TracefitError(f"Cannot capture {type(model).__name__}{f' at {where}' if where else ''}\n{reason}")
-
-
-def _refusal(model: torch.nn.Module, error: Exception, options: Options) -> TracefitError:
-    if isinstance(error, TracefitError):
-        reason = str(error)
-    elif isinstance(error, symbolic.DataDependent):
-        reason = _BRANCH
-    elif options.param_dtype is not None and "type" in str(error):
-        reason = (
-            f"{str(error).partition(_STACK)[0]}\nWith param_dtype={options.param_dtype}, weights and arguments have "
-            "that dtype, and buffers keep theirs. Cast the buffers, or use torch.autocast instead."
-        )
-    else:
-        message = str(error).partition(_STACK)[0]
-        reason = (
-            f"{type(error).__name__}: {message}\n"
-            "If the same call works in eager PyTorch, this code needs real tensors: write it with torch operations, "
-            "or wrap it in a torch.library.custom_op that has a fake implementation."
-        )
-    return _cannot_capture(model, last_model_line(error.__traceback__), reason)
-
-
 def _check_nothing_escaped(model: torch.nn.Module, mode: functional.Functionalize) -> None:
     if mode.survivors():
         gc.collect()
     if survivors := mode.survivors():
-        raise _cannot_capture(
+        raise cannot_capture(
             model,
             survivors[-1],
             "The tensor made there is stored where tracefit cannot update it, such as in a library's cache or a queue. "
@@ -276,4 +276,4 @@ def _check_no_iterators(model: torch.nn.Module, iterators: Iterable[tuple[str, A
         if not hasattr(each, "write"):
             reason = "It reads an iterator, or what holds one, as a trainer does. A trace would repeat one item. "
             reason += "Pass the item, or the number that it needs, as an argument."
-            raise _cannot_capture(model, path, reason)
+            raise cannot_capture(model, path, reason)

@@ -1,9 +1,11 @@
 """Which module, and which line of the model's source, an op comes from."""
 
+import contextlib
 import itertools
 import linecache
 import sys
 import traceback
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import FrameType, TracebackType
 
@@ -60,6 +62,22 @@ class Origins:
                 return Line(frame.f_code.co_filename, frame.f_lineno)
             frame = frame.f_back
         return None
+
+    def frames(self) -> list[FrameType]:
+        """From the innermost outwards."""
+        frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
+        return [*itertools.takewhile(lambda frame: frame is not self._boundary, frames)]
+
+    @contextlib.contextmanager
+    def inside(self, module: object) -> Iterator[None]:
+        """Ops count for a call of this module, if it is one of the model's."""
+        before, origin, name = self.fixed, self.origin(), self._names.get(id(module))
+        if name is not None and origin.module != name:
+            self.fixed = Origin((*origin.calls, Call(name, next(self._calls)))), self.line()
+        try:
+            yield
+        finally:
+            self.fixed = before
 
     def origin(self) -> Origin:
         return self._origin(sys._getframe(1)) if self.fixed is None else self.fixed[0]

@@ -47,32 +47,43 @@ def _host_generator(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]
 
 
 @contextlib.contextmanager
-def generators_untouched(objects: list[Any]) -> Iterator[None]:
-    """Refuse a forward that moves a generator while it is traced: the trace would keep that one draw for ever."""
+def generators_restored(objects: list[Any], device: torch.device) -> Iterator[Callable[[], list[Any]]]:
+    """Gives a way to ask which have moved: devices for their default ones, torch's others, and None for Python's."""
     hosts = [(*pair, pair[0]()) for pair in map(_host_generator, (random, numpy.random, *objects)) if pair]
-    generators = [torch.default_generator, *(value for value in objects if isinstance(value, torch.Generator))]
+    generators = {each: each for each in objects if isinstance(each, torch.Generator)}
+    generators |= {rng.default_generator(each): each for each in (torch.device("cpu"), device)}  # type: ignore[misc]
     originals = [generator.get_state() for generator in generators]
     for generator in generators:  # Otherwise seeding it with the seed that it has would go unseen.
         torch.rand((), generator=generator, device=generator.device)
-    moved = [generator.get_state() for generator in generators]
+    states = [generator.get_state() for generator in generators]
+
+    def moved() -> list[Any]:
+        own = [None for get, _, before in hosts if pickle.dumps(get()) != pickle.dumps(before)]
+        pairs = zip(generators.items(), states, strict=True)
+        return [*own, *(name for (each, name), state in pairs if not torch.equal(each.get_state(), state))]
+
     try:
-        yield
-        if any(pickle.dumps(get()) != pickle.dumps(before) for get, _, before in hosts):
-            raise TracefitError(
-                "It draws from Python's or NumPy's random generator, and a trace would repeat that one draw. "
-                "Draw with torch, or draw outside the model and pass the result as an argument."
-            )
-        if not all(
-            torch.equal(generator.get_state(), state) for generator, state in zip(generators, moved, strict=True)
-        ):
-            raise TracefitError(
-                "It seeds or sets a torch.Generator. Do that outside the model, or call torch.manual_seed."
-            )
+        yield moved
     finally:
         for _, put, before in hosts:
             put(before)
         for generator, state in zip(generators, originals, strict=True):
             generator.set_state(state)
+
+
+@contextlib.contextmanager
+def generators_untouched(objects: list[Any]) -> Iterator[None]:
+    """Refuse a forward that moves a generator while it is traced: the trace would keep that one draw for ever."""
+    with generators_restored(objects, torch.device("cpu")) as ask:
+        yield
+        moved = ask()
+    if None in moved:
+        raise TracefitError(
+            "It draws from Python's or NumPy's random generator, and a trace would repeat that one draw. "
+            "Draw with torch, or draw outside the model and pass the result as an argument."
+        )
+    if moved:
+        raise TracefitError("It seeds or sets a torch.Generator. Do that outside the model, or call torch.manual_seed.")
 
 
 def check_generators_are_held(recorder: Recorder, objects: Iterable[Any]) -> None:

@@ -17,7 +17,8 @@ from tracefit.capture.origins import Line, Origins
 from tracefit.compat import fake, functional, symbolic
 from tracefit.compat.functional import IN_PLACE_DRAWS
 from tracefit.compat.symbolic import Symbolic
-from tracefit.errors import TracefitError, printable
+from tracefit.compat.trees import leaves_in, map_leaves
+from tracefit.errors import TracefitError, Unsupported, printable
 from tracefit.executors import sizes
 from tracefit.executors.aten import blank_like, operator_for
 from tracefit.executors.symbols import Operator
@@ -31,10 +32,14 @@ _IDENTITIES = (aten.detach.default, aten.alias.default)
 _LIFTS = (aten.lift_fresh.default, aten.lift_fresh_copy.default)
 
 Place = tuple[Origin, Line | None]
+Follow = Callable[[BoundSymbol, list[sympy.Symbol]], dict[str, Any]]
 
 
 class Recorder:
-    """`locate` gives the place and the extra tags of the next op. `read` may answer an op that asks for a value."""
+    """`locate` gives the place and the extra tags of the next op. `read` may answer an op that asks for a value.
+
+    `follow` may give the sizes that an op's data decide, by the names of their unknowns.
+    """
 
     def __init__(self, origins: Origins) -> None:
         self.symbols = symbolic.Symbols()
@@ -45,6 +50,9 @@ class Recorder:
         self.places: dict[int, Place] = {}
         self.locate: Callable[[BoundSymbol], tuple[Place, Iterable[object]]] = self._in_forward
         self.read: Callable[[BoundSymbol], Any] = lambda op: None
+        self.follow: Follow = lambda op, unknowns: {}
+        self.failed_in: Origin | None = None  # Of the forward op whose backward raised.
+        self._followed: dict[str, Any] = {}
         self._origins = origins
         self._line: Line | None = None
         self._proxies: dict[int, tuple[torch.Tensor, Tensor]] = {}
@@ -56,7 +64,7 @@ class Recorder:
     def stop(self) -> None:
         self.mode.listener = None
         self._proxies.clear()
-        self.locate, self.read = self._in_forward, lambda op: None
+        self.locate, self.read, self.follow = self._in_forward, lambda op: None, lambda op, unknowns: {}
 
     @contextlib.contextmanager
     def resumed(self, locate: Callable[[BoundSymbol], tuple[Place, Iterable[object]]]) -> Iterator[list[BoundSymbol]]:
@@ -147,9 +155,11 @@ class Recorder:
 
     def _record(self, overload: OpOverload, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
         if "c10d" in overload.namespace:
-            raise TracefitError("It communicates with other ranks, which is not supported. Do that outside the model.")
+            raise Unsupported("It communicates with other ranks, which is not supported. Do that outside the model.")
         if torch.Tag.data_dependent_output in overload.tags:
-            answer = self.read(self._bind(operator_for(overload), args, kwargs, Value("answer", "number")))
+            answer = self.read(
+                self._bind(operator_for(overload), args, kwargs, Value(self.names.numbered("answer"), "number"))
+            )
             if answer is not None:
                 return answer
 
@@ -158,8 +168,13 @@ class Recorder:
                 result: Any = blank_like(args[0])
         else:
             result = run()
-        results = [item for item in (result if isinstance(result, list | tuple) else [result]) if item is not None]
         unknowns = self.symbols.take_new_unknowns()
+        if unknowns and leaves_in(torch.Tensor, result):
+            self._followed |= self.follow(self._bind(operator_for(overload), args, kwargs, None, result), unknowns)
+            unknowns = [each for each in unknowns if each.name not in self._followed]
+        if self._followed and torch.Tag.dynamic_output_shape in overload.tags:  # A mask's count is made only once.
+            result = map_leaves(torch.Tensor, self._with_followed_sizes, result)
+        results = [item for item in (result if isinstance(result, list | tuple) else [result]) if item is not None]
         if overload in _IDENTITIES and fake.is_fake(args[0]):
             self.alias(result, self.proxy(args[0]))
         elif overload in _LIFTS:
@@ -174,6 +189,18 @@ class Recorder:
             for symbol in unknowns:
                 self._bind_size(symbol, op)
         return result
+
+    def _with_followed_sizes(self, tensor: Any) -> torch.Tensor:
+        names = {str(x) for size in tensor.shape if not isinstance(size, int) for x in size.node.expr.free_symbols}
+        if names.isdisjoint(self._followed):
+            return tensor
+
+        def followed(size: Any) -> Any:
+            return size if isinstance(size, int) else self.symbols.value_of(size.node.expr, self._followed)
+
+        shape, strides = [*map(followed, tensor.shape)], [*map(followed, tensor.stride())]
+        with self.mode:
+            return torch.empty_strided(shape, strides, dtype=tensor.dtype, device=tensor.device)
 
     def _bind(
         self, operator: Operator, args: Any, kwargs: Any, output: Proxy | None, result: Any = None

@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from types import CodeType
+from types import CodeType, ModuleType
 from typing import Any
 
 import torch
@@ -15,26 +15,34 @@ from torch.distributed.tensor import DTensor
 from tracefit.capture import precision, randomness
 from tracefit.capture.epilogue import Epilogue, Packer
 from tracefit.capture.executed import Executed
+from tracefit.capture.findings import Findings
 from tracefit.capture.function import Function
 from tracefit.capture.gradients import Backward, Output
 from tracefit.capture.inputs import StandIn, stand_in
 from tracefit.capture.interpreted import Interpretation, Interpreter
+from tracefit.capture.kernels import traced_kernels
+from tracefit.capture.lists import followed_lists
 from tracefit.capture.loss import Chunker
-from tracefit.capture.origins import Origins
+from tracefit.capture.opaque.call import Call
+from tracefit.capture.opaque.record import OpaqueCalls
+from tracefit.capture.opaque.scene import Scene
+from tracefit.capture.origins import Line, Origins
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.values import ValueGuard, ValueReader
-from tracefit.compat import fake, functional, routes, symbolic, transformers
+from tracefit.compat import calls, fake, functional, routes, symbolic, transformers
 from tracefit.compat.answers import eager_answers
 from tracefit.compat.attributes import AttributeUse
 from tracefit.errors import TracefitError
 from tracefit.ir import Tensor
 from tracefit.state.code import is_model_file, is_users_file
+from tracefit.state.reads import Reads
 from tracefit.state.signature import as_captured, is_traceable
 from tracefit.state.stores import REGISTRIES, Contents, Items, Store, changes_between, join
 from tracefit.state.walk import State
 
 # Up to this many functions of the user's are all guarded, which is cheaper than finding out which of them run.
 FEW_FUNCTIONS = 100
+FixedSizes = dict[Line | None, set[int]]  # The symbolic sizes that each line has made ints of.
 
 
 @dataclass(frozen=True)
@@ -49,6 +57,7 @@ class Options:
     interpreter: Interpreter | None = None
     heads: frozenset[int] = frozenset()  # Among the products in their order, those that give log-probabilities.
     passes: Sequence[Any] = ()  # The transforms that have `transform_joint_trace`.
+    needs_bounds: bool = False  # Of the sizes that depend on data.
 
 
 @dataclass
@@ -84,79 +93,132 @@ class Traced:
     attributes: tuple[str, ...] = ()
     executed: frozenset[CodeType] | None = None  # None if any code may have run.
     ops: list[BoundSymbol] = field(default_factory=list)
-    value_guards: list[ValueGuard] = field(default_factory=list)
+    values: ValueGuard = field(init=False)
+    reads: Reads = field(init=False)
+    pinned: Collection[Any] = ()
+    calls: Sequence[Call] = ()
+    fixed_sizes: FixedSizes = field(default_factory=dict)
     differentiable_outputs: tuple[Output, ...] = ()
     cached_outputs: frozenset[int] = frozenset()
     earlier: Sequence[TraceCtx] = ()
     lacks_loss: bool = False
 
 
-def trace_call(
-    roots: dict[str, Any],
-    varying: Mapping[str, Collection[int]],
-    with_gaps: Collection[str],
-    recorder: Recorder,
-    origins: Origins,
-    mode: functional.Functionalize,
-    chunker: Chunker,
-    options: Options,
-) -> Traced:
-    """`roots` holds `self`, `args`, `kwargs`, and an `entry`: what is called, if that is not the model.
+class Tracer:
+    """One attempt. `roots` holds `self`, `args`, `kwargs`, and an `entry`: what is called, if that is not the model."""
 
-    `varying` gives the symbolic dimensions by a tensor's path.
-    """
-    state = State(roots)
-    use, executed = AttributeUse(REGISTRIES), Executed(interpreted=options.interpreter is not None)
-    dtypes = precision.computed_dtypes(roots["self"], options.param_dtype)
-    devices = {id(each): options.param_device for each in roots["self"].parameters()}
-    with (
-        randomness.generators_untouched(state.objects),
-        state.restoring(),
-        _arrays_untouched(state),
-        _fake_world(recorder, mode),
-        fake.without_log(),
-        symbolic.remembered_arithmetic(),
-        symbolic.matmul_for_any_size(any(varying.values())),
-    ):
-        stand_ins = [
-            stand_in(
-                recorder,
-                tensor,
-                path,
-                varying.get(path, ()),
-                path in with_gaps,
-                dtypes.get(id(tensor)),
-                options.survey_on or options.dry_run_on or devices.get(id(tensor)),
-            )
-            for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
-            if is_traceable(tensor)
-        ]
-        _share_cache_sizes(state, stand_ins)
-        _install(state, stand_ins)
-        values = ValueReader(recorder, origins, _knowable(stand_ins))
-        recorder.read = values.read
-        recorder.start()
-        origins.start()
+    def __init__(self, roots: dict[str, Any], options: Options, findings: Findings) -> None:
+        self._roots, self._options, self._findings = roots, options, findings
+        self.origins = Origins(roots["self"])
+        self.recorder = Recorder(self.origins)
+        self.mode = functional.Functionalize(self.recorder.last_line)
+        self._chunker = Chunker(self.recorder, options.chunks_loss, options.heads)
+        self.use, self.own_writes = AttributeUse(REGISTRIES), set[tuple[int, Any]]()
+        inner = (each for each in roots["self"].modules() if each is not roots["self"] and each is not roots["entry"])
+        self.inner = set(map(id, inner))
+        self.could_follow_sizes = self.has_lazy_lists = False
 
-        @contextlib.contextmanager
-        def as_model() -> Iterator[None]:
-            with (
-                randomness.traced_generator_calls(recorder),
-                transformers.eager_attention_masks(values.assume),
-                transformers.without_reading_addresses(),
-                eager_answers(stand_ins, is_model_file, is_users_file),
-                use.watching(),
-                chunker.active(mode),
-                precision.matching_weights(options.param_dtype),
-            ):
-                yield
+    def trace(self, varying: Mapping[str, Collection[int]], with_gaps: Collection[str]) -> Traced:
+        """`varying` gives the symbolic dimensions by a tensor's path."""
+        try:
+            return self._trace(varying, with_gaps)
+        finally:
+            self.recorder.stop()
+            self.origins.stop()
+            self._chunker.clear()
 
-        with executed.watching() if len(state.lookups.code) > FEW_FUNCTIONS else contextlib.nullcontext():
-            traced = _run(roots, state, stand_ins, recorder, origins, use, as_model, chunker, options)
-    randomness.check_generators_are_held(recorder, state.objects)
-    traced.attributes, traced.executed = tuple(sorted(use.read - {routes.ATTRIBUTE})), executed.code
-    traced.ops, traced.value_guards = recorder.ops, values.guards
-    return traced
+    def _trace(self, varying: Mapping[str, Collection[int]], with_gaps: Collection[str]) -> Traced:
+        roots, options, findings, recorder, use = self._roots, self._options, self._findings, self.recorder, self.use
+        state, outside = State(roots), functional.outside_from_now()
+        has_many_functions = len(state.lookups.code) > FEW_FUNCTIONS
+        executed = Executed(options.interpreter is not None, state.follow)
+        dtypes = precision.computed_dtypes(roots["self"], options.param_dtype)
+        devices = {id(each): options.param_device for each in roots["self"].parameters()}
+        fixed_sizes: FixedSizes = {}
+        with (
+            randomness.generators_untouched(state.objects),
+            state.restoring(),
+            _arrays_untouched(state),
+            _fake_world(recorder, self.mode),
+            functional.replaced(self.mode, "around", executed.unseen),
+            fake.without_log(),
+            calls.without_dynamo(),
+            symbolic.remembered_arithmetic(),
+            symbolic.matmul_for_any_size(any(varying.values()) or findings.generalises),
+            contextlib.ExitStack() as stack,
+        ):
+            stand_ins = [
+                stand_in(
+                    recorder,
+                    tensor,
+                    path,
+                    varying.get(path, ()),
+                    path in with_gaps,
+                    dtypes.get(id(tensor)),
+                    options.survey_on or options.dry_run_on or devices.get(id(tensor)),
+                )
+                for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
+                if is_traceable(tensor)
+            ]
+            _share_cache_sizes(state, stand_ins)
+            _install(state, stand_ins)
+            apart = functools.partial(executed.unseen, outside)
+            known = _knowable(stand_ins)
+            values = ValueReader(recorder, self.origins, known, apart, findings.has_symbols, findings.generalises)
+            stack.callback(values.forget)
+            scene = Scene(roots, state, stand_ins, apart, use, findings.sites.followed, options.param_dtype)
+            opaque = OpaqueCalls(recorder, self.origins, values, scene, findings.sites, self.inner)
+            self.own_writes = scene.own_writes
+            recorder.read, recorder.follow = values.read, functools.partial(self._follow, values)
+            recorder.start()
+            self.origins.start()
+
+            def list_varies(reason: str) -> bool:
+                if options.interpreter is not None or not findings.has_symbols:
+                    return False
+                opaque.varies(reason)
+                self.has_lazy_lists = findings.lists_are_lazy
+                return findings.lists_are_lazy
+
+            def size_is_fixed(size: int) -> None:
+                if (line := self.origins.line()) in findings.loops:
+                    opaque.varies("It loops over a size, so a trace would serve no other.")
+                fixed_sizes.setdefault(line, set()).add(size)
+
+            @contextlib.contextmanager
+            def as_model() -> Iterator[None]:
+                with (
+                    randomness.traced_generator_calls(recorder),
+                    transformers.eager_attention_masks(values.assume),
+                    transformers.without_reading_addresses(),
+                    eager_answers(stand_ins, is_model_file, is_users_file),
+                    use.watching(),
+                    self._chunker.active(self.mode),
+                    precision.matching_weights(options.param_dtype),
+                    followed_lists(recorder, values, findings.generalises, list_varies),
+                    symbolic.noting_fixed_sizes(size_is_fixed),
+                    opaque.active(),
+                    traced_kernels(recorder, scene),
+                ):
+                    yield
+
+            with executed.watching(each for each in state.objects if isinstance(each, ModuleType)):
+                traced = _run(roots, state, stand_ins, recorder, self.origins, use, as_model, self._chunker, options)
+            traced.calls = opaque.finish()
+        randomness.check_generators_are_held(recorder, state.objects)
+        traced.attributes = tuple(sorted(use.read - {routes.ATTRIBUTE}))
+        traced.executed = executed.code if has_many_functions or scene.own_writes else None
+        traced.ops, traced.values = recorder.ops, values.guard(recorder.symbols.guards())
+        traced.reads, traced.pinned, traced.fixed_sizes = executed.reads, [*scene.pinned.values()], fixed_sizes
+        return traced
+
+    def _follow(self, values: ValueReader, op: BoundSymbol, unknowns: list[Any]) -> dict[str, Any]:
+        """A size with a bound needs no guard, and so no wait for the GPU, unless the code then asks for it."""
+        questions = values.size_questions(op, unknowns)
+        if not self._findings.follows_sizes and all(map(self.recorder.symbols.has_bound, unknowns)):
+            self.could_follow_sizes |= bool(questions)
+            return {}
+        return {name: values.follow(ops) for name, ops in questions.items()}
 
 
 def _run(
@@ -181,6 +243,7 @@ def _run(
             call = entry.forward if isinstance(entry, Function) else entry  # A function has no module's hooks.
             result = call(*args, **kwargs) if seen is None else seen.run()
     after = [store.read() for store in state.stores]
+    before += state.contents[len(before) :]  # The walk has followed code that nothing names.
 
     packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker.is_dropped)
     packer.pack(result, _writes(state, before, after, use))
@@ -238,7 +301,7 @@ def _writes(
 
 
 def _check_backward_left_state(state: State, before: list[Contents], after: list[Contents]) -> None:
-    for store, path, old, new in zip(state.stores, state.store_paths, before, after, strict=True):
+    for store, path, old, new in zip(state.stores, state.store_paths, before, after, strict=False):
         for key, value in changes_between(new, store.read()).items():
             # A checkpointed module stores again what it stored in forward.
             if not (isinstance(value, torch.Tensor) and key in changes_between(old, new)):

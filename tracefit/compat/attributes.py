@@ -17,12 +17,18 @@ class AttributeUse:
     def __init__(self, always_read: Iterable[str]) -> None:
         self.read = set(always_read)
         self.written: dict[tuple[int, str], nn.Module] = {}
+        self._is_paused = False
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        return replaced(self, "_is_paused", True)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         set_attribute = nn.Module.__setattr__
 
         def get(module: nn.Module, name: str) -> Any:
+            if self._is_paused:
+                return object.__getattribute__(module, name)
             if (id(module), name) not in self.written:
                 self.read.add(name)
             value = object.__getattribute__(module, name)

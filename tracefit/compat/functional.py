@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import operator
+import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -73,6 +75,7 @@ class Functionalize(FunctionalTensorMode):
 
     # Gives what to call with the result.
     observer: Callable[[OpOverload, Any, Any], Callable[[Any], None]] | None = None
+    around: Any = operator.call  # Runs each op.
 
     def __init__(self, label: Callable[[], object]) -> None:
         super().__init__()
@@ -83,6 +86,9 @@ class Functionalize(FunctionalTensorMode):
         return [label for tensor, label in self._made if tensor() is not None]
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.around(self._observed, func, types, args, kwargs)
+
+    def _observed(self, func: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
         after = self.observer(func, args, kwargs) if self.observer else None
         result = self._dispatch(func, types, args, kwargs)
         if after is not None:
@@ -119,9 +125,7 @@ class Functionalize(FunctionalTensorMode):
             if torch.Tag.inplace_view in func.tags or not target.is_base_tensor() or _same_strides(value, before):
                 return result
             value = aten.copy.default(before, value)
-        target.replace_(value)
-        target.commit_update()
-        target.sync()
+        put(target, value)
         return result
 
 
@@ -160,19 +164,46 @@ def _tolist(tensor: torch.Tensor) -> Any:
     return tensor.item() if tensor.dim() == 0 else [_tolist(row) for row in tensor.unbind()]
 
 
+class _Patches(threading.local):
+    def __init__(self) -> None:
+        self.open: list[tuple[Callable[[], None], Callable[[], None]]] = []
+
+
+_patches = _Patches()
+
+
 @contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of a class or Python module for the length of the block."""
-    inherited = name not in vars(owner)
-    before = vars(owner).get(name)
-    setattr(owner, name, value)
+def swapped(apply: Callable[[], None], undo: Callable[[], None]) -> Iterator[None]:
+    apply()
+    _patches.open.append(pair := (apply, undo))
     try:
         yield
     finally:
-        if inherited:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, before)
+        _patches.open.remove(pair)
+        undo()
+
+
+def patches_from_now() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Gives a block in which the patches that were made after this call are undone."""
+    count = len(_patches.open)
+
+    @contextlib.contextmanager
+    def undone() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            for apply, undo in _patches.open[count:][::-1]:
+                undo()
+                stack.callback(apply)
+            yield
+
+    return undone
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    """Set an attribute of a class or Python module for the length of the block."""
+    undo = functools.partial(setattr, owner, name, vars(owner)[name]) if name in vars(owner) else None
+    with swapped(functools.partial(setattr, owner, name, value), undo or functools.partial(delattr, owner, name)):
+        yield
 
 
 @contextlib.contextmanager
@@ -207,6 +238,27 @@ def without_callers_hooks() -> Iterator[None]:
             undo.callback(autograd._push_saved_tensors_default_hooks, *hooks)
         with _disable_current_modes():
             yield
+
+
+def outside_from_now() -> Callable[[Callable[[], Any]], Any]:
+    """Gives a way to run a function on real tensors, without the modes and patches that begin after this call."""
+    undone, depth = patches_from_now(), torch._C._len_torch_function_stack()
+
+    def run(function: Callable[[], Any]) -> Any:
+        with contextlib.ExitStack() as stack:
+            for _ in range(torch._C._len_torch_function_stack() - depth):
+                stack.enter_context(torch.overrides._pop_mode_temporarily())
+            with undone(), without_callers_hooks():
+                return function()
+
+    return run
+
+
+def put(target: Any, value: torch.Tensor) -> None:
+    """Make this fake tensor the value of a functional one, without an op and unseen by autograd."""
+    target.replace_(value)
+    target.commit_update()
+    target.sync()
 
 
 def as_compiler() -> contextlib.AbstractContextManager[None]:

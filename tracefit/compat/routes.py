@@ -19,6 +19,17 @@ from tracefit.errors import InternalError, TracefitError
 
 ATTRIBUTE = "_compiled_call_impl"
 Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Of a submodule, or with None of the model.
+_everywhere = threading.local()
+
+
+@contextlib.contextmanager
+def bypassed() -> Iterator[None]:
+    """For code that a trace runs eagerly."""
+    before, _everywhere.is_plain = getattr(_everywhere, "is_plain", False), True
+    try:
+        yield
+    finally:
+        _everywhere.is_plain = before
 
 
 class Routes:
@@ -36,7 +47,7 @@ class Routes:
 
     @property
     def is_plain(self) -> bool:
-        return getattr(self._thread, "is_plain", False)
+        return getattr(self._thread, "is_plain", False) or getattr(_everywhere, "is_plain", False)
 
     @contextlib.contextmanager
     def plainly(self) -> Iterator[None]:

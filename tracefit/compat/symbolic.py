@@ -13,12 +13,14 @@ from torch._decomp import decompositions
 from torch._dynamo.source import ConstantSource
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import DimDynamic, GuardOnDataDependentSymNode, ShapeEnv
+from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
 
 from tracefit.compat.functional import all_replaced
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
+FloorDiv, Max = functions.FloorDiv, functions.Max
 DataDependent = GuardOnDataDependentSymNode
 
 _printer = PythonPrinter()
@@ -81,6 +83,18 @@ def matmul_for_any_size(has_symbols: bool) -> Iterator[None]:
         yield
 
 
+def noting_fixed_sizes(note: Callable[[int], None]) -> contextlib.AbstractContextManager[None]:
+    """`note` is told of each symbolic size that is about to become a plain int, as in `range(size)`."""
+    usual = SymNode.guard_int
+
+    def guard_int(node: SymNode, *where: Any) -> int:
+        if node.hint is not None and node.expr.free_symbols:
+            note(int(node.hint))
+        return usual(node, *where)
+
+    return all_replaced((SymNode, "guard_int", guard_int))
+
+
 class Symbols:
     """The symbols of one capture, and what the model's code has assumed about them."""
 
@@ -90,19 +104,48 @@ class Symbols:
         self._sizes: dict[str, Any] = {}
 
     def new_size(self, example: int) -> torch.SymInt:
+        return self._new(example, self.env.create_symbol)
+
+    def new_number(self, example: int) -> torch.SymInt:
+        """It may be 0, 1 or negative."""
+        return self._new(example, self.env.create_unspecified_symbol)
+
+    def _new(self, example: int, create: Callable[..., Any]) -> torch.SymInt:
         source = ConstantSource(f"size{len(self.inputs)}")
-        symbol = self.env.create_symbol(example, source, DimDynamic.DYNAMIC)
+        symbol = create(example, source, DimDynamic.DYNAMIC)
         self.inputs.append(symbol)
         size = self.env.create_symintnode(symbol, hint=example, source=source)
         assert isinstance(size, torch.SymInt)
         self._sizes[symbol.name] = size
         return size
 
-    def value_of(self, expression: Any) -> Any:
+    def value_of(self, expression: Any, instead: Mapping[str, Any] | None = None) -> Any:
         for symbol in getattr(expression, "free_symbols", ()):
             if symbol.name not in self._sizes:  # It depends on data.
                 self._sizes[symbol.name] = self.env.create_symintnode(symbol, hint=None)
-        return evaluated(expression, self._sizes)
+        return evaluated(expression, {**self._sizes, **instead} if instead else self._sizes)
+
+    def current(self, size: Any) -> Any:
+        """With the equalities that are known by now."""
+        return size if isinstance(size, int) else int(x) if (x := self.env.replace(size)).is_Integer else x
+
+    def example(self, symbol: sympy.Symbol, otherwise: int) -> int:
+        """Its value in the captured call. One that depends on data gets `otherwise`, within its bounds."""
+        if symbol in self.inputs:
+            return self._sizes[symbol.name].node.hint
+        bounds = self.env.var_to_range[symbol]
+        return int(max(bounds.lower, min(bounds.upper, otherwise)))
+
+    def fix(self, symbols: Collection[sympy.Symbol]) -> bool:
+        """Guard on their present values, unless one depends on data."""
+        if are_known := all(each in self.inputs for each in symbols):
+            for each in symbols:
+                int(self._sizes[each.name])
+        return are_known
+
+    def has_bound(self, symbol: sympy.Symbol) -> bool:
+        upper = self.env.var_to_range[symbol].upper
+        return bool(upper.is_Integer and upper < 2**48)
 
     def take_new_unknowns(self) -> list[sympy.Symbol]:
         """The symbols that the last op made for values that depend on data."""
@@ -114,7 +157,8 @@ class Symbols:
         """What must hold of the input sizes. The ranges come first, since later guards may divide by a size."""
         for symbol in self.inputs:
             bounds = self.env.var_to_range[symbol]
-            yield sympy.Ge(symbol, bounds.lower, evaluate=False)
+            if bounds.lower != -int_oo:
+                yield sympy.Ge(symbol, bounds.lower, evaluate=False)
             if bounds.upper != int_oo:
                 yield sympy.Le(symbol, bounds.upper, evaluate=False)
         yield from (guard.expr for guard in self.env.guards)
@@ -126,8 +170,10 @@ class Symbols:
 
     def bounds(self) -> dict[str, int]:
         """The largest value of each symbol that depends on data, where one is known."""
-        ranges = {symbol: each.upper for symbol, each in self.env.var_to_range.items() if symbol not in self.inputs}
-        return {symbol.name: int(upper) for symbol, upper in ranges.items() if upper.is_Integer and upper < 2**48}
+        ranges = self.env.var_to_range.items()
+        return {
+            symbol.name: int(x.upper) for symbol, x in ranges if symbol not in self.inputs and self.has_bound(symbol)
+        }
 
     def assertions(self) -> list[sympy.Basic]:
         """What was assumed of values that depend on data, and so can be checked only as the trace runs."""

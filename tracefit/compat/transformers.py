@@ -8,8 +8,9 @@ dense mask, in a trace that is right for all values.
 
 import contextlib
 import functools
+import os
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -84,3 +85,17 @@ def without_reading_addresses() -> Iterator[None]:
 
     with replaced(experts, "_can_use_grouped_mm", can_use):
         yield
+
+
+def settings_behind(modules: Iterable[Any], attributes: Collection[str], path: str) -> list[str]:
+    """What would turn off a branch in this file that reads these attributes: a rate, or the loop over experts."""
+    configs = {id(x): x for each in modules if hasattr(x := vars(each).get("config"), "to_dict")}.values()
+    rates = (
+        f"{key}=0"
+        for config in configs
+        for key, value in vars(config).items()
+        if type(value) is float and value and any(f"_{key}".endswith(f"_{name}") for name in attributes)
+    )
+    loops = any(getattr(each, "_experts_implementation", None) == "eager" for each in configs)
+    is_experts = loops and "nonzero" in attributes and f"{os.sep}transformers{os.sep}" in path
+    return [*dict.fromkeys(rates), *['experts_implementation="grouped_mm"'] * is_experts]

@@ -24,6 +24,9 @@ class Channel:
         self.name, self.started = name, 0
         self.in_flight: list[Pending] = []
 
+    def before_start(self) -> None:
+        """An instance may have its own for a while."""
+
     def drain(self) -> None:
         """After an error. Nothing may arrive in memory that has been freed."""
         while self.in_flight:
@@ -36,6 +39,7 @@ def asynchronous(name: str, start: Callable[..., Callable[[], Any]], rules: Rule
 
     def tracked(*args: Any) -> Pending:
         channel = args[-1]
+        channel.before_start()
         channel.in_flight.append(pending := Pending(channel, start(*args)))
         channel.started += 1
         return pending

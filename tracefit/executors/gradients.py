@@ -1,6 +1,7 @@
 """Handing a gradient to its parameter from inside the backward trace, on the device or on a tier."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from thunder.core.symbol import BoundSymbol
@@ -36,6 +37,19 @@ def laid_out_like(tensor: torch.Tensor | None, gradient: torch.Tensor) -> torch.
     if gradient.stride() == like.stride():
         return gradient
     return torch.empty_like(like, device=gradient.device).copy_(gradient)
+
+
+def add_gradient(parameter: torch.Tensor, own: torch.Tensor) -> None:
+    """Add this rank's rows of a gradient that no trace of its own has made."""
+    if can_add_in_place(parameter) and parameter.grad is not None:
+        total = dtensor.local(parameter.grad)
+        total.add_(own.to(total.device))
+        return
+    gradient: Any = dtensor.like(parameter, own.to(parameter.device, parameter.dtype, copy=True))
+    if parameter.requires_grad:
+        parameter.backward(gradient)  # Through its hooks.
+    else:
+        parameter.grad = gradient if parameter.grad is None else parameter.grad + gradient
 
 
 def _deliver(gradient: torch.Tensor, inputs: Inputs, index: int) -> torch.Tensor | None:

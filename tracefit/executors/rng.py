@@ -1,6 +1,7 @@
 """Saving a generator's state, and drawing from it again."""
 
-from collections.abc import Callable
+import contextlib
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -26,6 +27,17 @@ def default_generator(device: torch.device) -> torch.Generator:
 def _snapshot(device: torch.device, generator: torch.Generator | None) -> tuple[torch.Generator, torch.Tensor]:
     generator = generator or default_generator(device)
     return generator, generator.get_state()
+
+
+@contextlib.contextmanager
+def restored_on(kind: type[Exception], draws: Iterable[Random]) -> Iterator[None]:
+    snapshots = [_snapshot(each.device, each.generator) for each in draws]
+    try:
+        yield
+    except kind:
+        for generator, state in snapshots:
+            generator.set_state(state)
+        raise
 
 
 def _replaying(draw: Callable[..., Any]) -> Callable[..., Any]:

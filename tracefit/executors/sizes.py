@@ -30,6 +30,7 @@ def _require(holds: bool, condition: str) -> None:
 # Its line is the expression itself, so all that it needs bound is the module that expressions use.
 _evaluate = Operator("math", math, rules=VIEW, printer=_print_expression)  # type: ignore[arg-type]
 size = Operator("size", torch.Tensor.size)
+same = Operator("same", lambda number: number)
 require = Operator("require", _require, [Tag.EFFECT])
 
 
@@ -37,6 +38,10 @@ def evaluate(expression: sympy.Basic, symbols: Mapping[str, Value], name: str, t
     """`name = 2*s0 + 1`."""
     used = [symbols[symbol] for symbol in sorted(map(str, expression.free_symbols))]
     return _evaluate.bind((python_expression(expression), *used), Value(name, "number", expression), tags)
+
+
+def is_arithmetic(op: BoundSymbol) -> bool:
+    return op.sym in (_evaluate.symbol, require.symbol)
 
 
 def predicate(conditions: Iterable[sympy.Basic], symbols: Sequence[str]) -> Callable[..., bool]:

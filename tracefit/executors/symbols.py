@@ -26,6 +26,10 @@ class Named:
     def __init__(self, name: str) -> None:
         self.name = name
 
+    def signature(self, is_whole: bool) -> object:
+        """Equal for those of two captures that do the same. Unless it `is_whole`, sizes may be left out."""
+        return vars(self)
+
 
 class _Symbol(Symbol):
     """Thunder's own has no room for the rules."""

@@ -6,7 +6,7 @@ They are kept apart from `.grad`, which must have the parameter's dtype and plac
 import math
 from collections.abc import Iterable, Sequence
 from enum import Enum
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch.distributed.tensor import Partial
@@ -14,6 +14,7 @@ from torch.utils.weak import WeakTensorKeyDictionary
 
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
+from tracefit.executors.gradients import add_gradient
 from tracefit.executors.symbols import Named, Operator
 from tracefit.mesh.ranks import lost_contact
 
@@ -26,11 +27,6 @@ class Sync(Enum):
     MERGE = "reduces its gradients with those from under no_sync()"
 
 
-class _Kept(NamedTuple):
-    total: torch.Tensor
-    dims: Sequence[int]  # Of the mesh, over which it is to be averaged.
-
-
 class Unsynced:
     """One model's gradients from under `no_sync()`, by parameter."""
 
@@ -41,37 +37,34 @@ class Unsynced:
         return bool(self._kept)
 
     def of(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
-        return self._kept[tensor].total if tensor is not None and tensor in self._kept else None
+        return self._kept[tensor] if tensor is not None and tensor in self._kept else None
 
     def has_any(self, tensors: Iterable[torch.Tensor | None]) -> bool:
         return bool(self) and any(self.of(each) is not None for each in tensors)
 
-    def keep(self, gradient: torch.Tensor, inputs: Any, index: int, dtype: torch.dtype, dims: Sequence[int]) -> None:
+    def keep(self, gradient: torch.Tensor, inputs: Any, index: int, dtype: torch.dtype) -> None:
         if (total := self.of(inputs[index])) is None:
-            self._kept[inputs[index]] = _Kept(
-                gradient.to(dtype, copy=True, memory_format=torch.contiguous_format), dims
-            )
+            self._kept[inputs[index]] = gradient.to(dtype, copy=True, memory_format=torch.contiguous_format)
         else:
             total.add_(gradient)
 
     def merge(self, gradient: torch.Tensor, inputs: Any, index: int, dtype: torch.dtype) -> torch.Tensor:
         """This rank's whole gradient since the last reduction."""
         kept = self._kept.pop(inputs[index], None)
-        return gradient.to(dtype) if kept is None else kept.total.add_(gradient)
+        return gradient.to(dtype) if kept is None else kept.add_(gradient)
 
-    def reduce_now(self, parameters: Iterable[Any]) -> None:
-        """For those that the last backward pass did not use. Every rank must call it."""
-        for parameter in parameters:
-            (total, dims), mesh = self._kept.pop(parameter), parameter.device_mesh
-            placements = [Partial() if dim in dims else each for dim, each in enumerate(parameter.placements)]
-            partial = dtensor.wrap(total.div_(math.prod(map(mesh.size, dims))), mesh, placements, parameter.shape)
-            with lost_contact():
-                own = partial.redistribute(placements=parameter.placements).to_local()
-            mean = dtensor.like(parameter, own.to(parameter.device, parameter.dtype, copy=True))
-            if parameter.requires_grad:
-                parameter.backward(mean)  # Through its hooks.
-            else:
-                parameter.grad = mean if parameter.grad is None else parameter.grad + mean
+    def reduce_now(self, parameter: Any, dims: Sequence[int], zeros: torch.Tensor) -> None:
+        """For one that the last backward pass did not use, over these dimensions of its mesh. Every rank must call it.
+
+        `zeros` has the shape and the dtype that it travels in.
+        """
+        mesh, kept = parameter.device_mesh, self._kept.pop(parameter, None)
+        placements = [Partial() if dim in dims else each for dim, each in enumerate(parameter.placements)]
+        total = zeros.clone() if kept is None else kept.to(zeros.dtype)
+        partial = dtensor.wrap(total.div_(math.prod(map(mesh.size, dims))), mesh, placements, parameter.shape)
+        with lost_contact():
+            own = partial.redistribute(placements=parameter.placements).to_local()
+        add_gradient(parameter, own)
 
     def forget(self, parameter: torch.Tensor) -> None:
         self._kept.pop(parameter, None)

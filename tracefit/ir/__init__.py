@@ -10,6 +10,7 @@ from tracefit.ir.tags import (
     Call,
     GradientOf,
     Origin,
+    Part,
     Payload,
     Random,
     Scratch,

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 from enum import Enum
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import torch
 from thunder.core.symbol import BoundSymbol
@@ -69,6 +69,15 @@ class GradientOf:
     outputs: int
 
 
+class Part(NamedTuple):
+    """One whole tensor in a collective: a weight, its gradient, or the `piece` of that number from a custom gather."""
+
+    weight: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    piece: int | None = None
+
+
 @dataclass(frozen=True)
 class Payload:
     """The op moves these weights, or their gradients, for this block of the model. An activation's names none.
@@ -79,6 +88,7 @@ class Payload:
     weights: tuple[str, ...]
     block: str
     bytes: int
+    parts: tuple[Part, ...] = ()  # Of a collective.
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from tracefit.compat import collectives
-from tracefit.errors import TracefitError
+from tracefit.errors import Again, TracefitError
 
 _FAILED = -1
 _DIGEST_TAG = 0x7D16
@@ -51,7 +51,10 @@ def _digest(lines: Iterable[str]) -> int:
 
 
 class Vote:
+    """If the ranks of a data axis were allowed to differ and do, `differences` has all ranks' digests for it."""
+
     claim = Claim()
+    differences: tuple[int, ...] | None = None
 
 
 @contextlib.contextmanager
@@ -88,6 +91,7 @@ class Ranks:
         self.rank, self.count = (0, 1) if group is None else (group.rank(), group.size())
         grid = grid or [range(self.count)]
         self._teams = [range(self.count)], grid, list(zip(*grid, strict=True))  # For each part of a claim.
+        self.data_team = next(team for team in grid if self.rank in team)
         self.leader = next(team[0] for team in self._teams[2] if self.rank in team)  # The first on its tensor axis.
         if isinstance(group, dist.ProcessGroup) and self.count > 1:  # A dry run's groups are not.
             if dist.get_backend(group) != "gloo" and group not in self._side_groups:
@@ -98,7 +102,7 @@ class Ranks:
             _groups_in_use.update((group, self._side, *subgroups))
 
     @contextlib.contextmanager
-    def together(self, advice: str = "") -> Iterator[Vote]:
+    def together(self, advice: str = "", data_may_differ: bool = False) -> Iterator[Vote]:
         """If the block raises on any rank, or the claims that it sets differ, every rank raises."""
         vote = Vote()
         if self._side is None:
@@ -109,20 +113,30 @@ class Ranks:
         except Exception as error:
             if vars(error).setdefault(_SHARED, None) != id(self._side):  # Else an inner block has told the others.
                 vars(error)[_SHARED] = id(self._side)
+                text = str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}"
+                details: dict[int, Any] = {}
                 with contextlib.suppress(TracefitError):  # This rank's own error says more than a lost connection.
                     self._digests([_FAILED] * 3)
-                    self._details(
-                        str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}"
-                    )
+                    details = self._details(None if isinstance(error, Again) else text)
+                if isinstance(error, Again) and (failure := _failure_in(details.items())):
+                    raise self._shared(TracefitError(failure)) from None
             raise
         digests = self._digests(vote.claim.digests)
         for part, teams in enumerate(self._teams):
             for team in teams:
-                if len({digests[rank][part] for rank in team}) > 1:
-                    details = list(self._details(vote.claim.parts).items())
-                    refusal = TracefitError(_disagreement(details, team, part, _SAME_BATCH if part == 2 else advice))
-                    vars(refusal)[_SHARED] = id(self._side)
-                    raise refusal
+                differ = len({digests[rank][part] for rank in team}) > 1
+                if differ and part == 1 and data_may_differ:
+                    vote.differences = tuple(each[0] ^ each[1] for each in digests)
+                elif differ:
+                    details = self._details(vote.claim.parts)
+                    if (failure := _failure_in(details.items())) is None and None in details.values():
+                        raise self._shared(Again("Another rank must capture this call anew."))
+                    advice = _SAME_BATCH if part == 2 else advice
+                    raise self._shared(TracefitError(failure or _disagreement([*details.items()], team, part, advice)))
+
+    def _shared(self, error: TracefitError) -> TracefitError:
+        vars(error)[_SHARED] = id(self._side)
+        return error
 
     def from_first(self, value: T) -> T:
         return self.from_all(value)[0]
@@ -160,10 +174,11 @@ class Ranks:
         return dict(zip(dist.get_process_group_ranks(self._side), details, strict=True))
 
 
+def _failure_in(details: Iterable[tuple[int, Any]]) -> str | None:
+    return next((f"Rank {rank} cannot go on: {each}" for rank, each in details if isinstance(each, str)), None)
+
+
 def _disagreement(details: Sequence[tuple[int, Any]], team: Iterable[int], part: int, advice: str) -> str:
-    for rank, detail in details:
-        if isinstance(detail, str):
-            return f"Rank {rank} cannot go on: {detail}"
     (first, ours), *others = ((details[member][0], details[member][1][part]) for member in team)
     rank, theirs = next((rank, lines) for rank, lines in others if lines != ours)
     pairs = itertools.zip_longest(ours, theirs, fillvalue="nothing more")

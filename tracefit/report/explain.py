@@ -8,6 +8,7 @@ from typing import Any
 
 from tracefit.compat.jitted import runner_of
 from tracefit.errors import TracefitError
+from tracefit.executors.opaque import calls_in
 from tracefit.planner.room import on_host_and_disk
 from tracefit.report import text
 from tracefit.report.facts import Facts
@@ -75,6 +76,7 @@ class Report:
             "largest_tensors": facts.largest,
             "modules": facts.modules,
             "collectives": facts.collectives,
+            "eager_calls": [{"name": x.title, "reason": x.reason} for x in calls_in(timeline.forward_ops) if x.reason],
             "plan": facts.plan.as_json(),
         }
         if with_steps:

@@ -13,6 +13,7 @@ from tracefit.executors.costs import computes
 from tracefit.executors.loss import shape_of
 from tracefit.executors.offload.ops import fetch
 from tracefit.executors.offload.tier import HOST, Tier
+from tracefit.executors.opaque import describe_calls
 from tracefit.executors.rules.base import Sizes, Trait, has
 from tracefit.executors.tiles import tile_sizes
 from tracefit.ir import Region, Tag, loops_in, ops_of, tag_of, unfused
@@ -54,6 +55,7 @@ def summary(facts: Facts) -> Iterator[str]:
     yield from _describe_parameters(facts)
     yield from _describe_loops(timeline)
     yield f"Front end: {facts.run.entry.interpreter or 'direct capture of aten ops'}."
+    yield from (printable(x) for x in describe_calls(timeline.forward_ops).values())
     if compiler.extensions.fuser is not None:
         own = [*timeline.forward_ops, *timeline.backward_ops]
         own += [op for each in loops_in(own) for op in ops_of(each.body)]

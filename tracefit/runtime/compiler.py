@@ -11,9 +11,11 @@ import torch
 from tracefit.capture.joint import Capture
 from tracefit.capture.joint_passes import is_joint_pass
 from tracefit.capture.tracing import Options
+from tracefit.executors.opaque import describe_calls
 from tracefit.executors.rules.device import Device, profile_of
 from tracefit.executors.unsynced import STORE, Sync, Unsynced
 from tracefit.executors.updates import OPTIMIZERS
+from tracefit.ir import ops_of
 from tracefit.planner.call import CallSizes
 from tracefit.planner.fit import Fitted, Fitter
 from tracefit.planner.optimizer import MakeOptimizer
@@ -67,7 +69,15 @@ class Compiler:
             tiers.device if tiers.of_parameter else None,
             interpreter=extensions.interpreter,
             passes=[*filter(is_joint_pass, requests)],
+            needs_bounds=budget is not None,
         )
+        self._warned: set[str] = set()
+
+    def warn_of_eager_calls(self, captured: Capture) -> None:
+        for reason, text in describe_calls(ops_of(captured.trace)).items():
+            if reason not in self._warned:
+                self._warned.add(reason)
+                warnings.warn(text, stacklevel=2)
 
 
 @dataclass
@@ -92,6 +102,8 @@ class Entry:
         policy, axis, extensions, tiers = compiler.policy, compiler.axis, compiler.extensions, compiler.policy.tiers
         self.compiler, self.constants = compiler, axis.constants(captured)  # Tensor-parallel ranks compare these.
         self.interpreter, self.lacks_loss = captured.interpreter, captured.lacks_loss
+        compiler.warn_of_eager_calls(captured)
+        self.has_opaque_calls = bool(captured.calls)
         known = {*map(id, model.parameters()), *map(id, model.buffers())}
         # Tensors that hang on the model, and that no rank has sent to the rest.
         held = (each for each in captured.inputs if each.path.startswith("self.") and id(each.real) not in known)
@@ -112,6 +124,7 @@ class Entry:
             extensions.fuser,
             [each.name for each in captured.trace.args],
             parameters,
+            self.has_opaque_calls,
         )
         joint = Joint(captured, context, extensions.fuses_loss, policy.rematerialized, tiers.routes, tiers.spare)
         self.step = Step(captured, axis.wrappers(captured.trace, joint.trace))
@@ -119,6 +132,7 @@ class Entry:
             None if compiler.budget is None else Fitter(joint, compiler.budget, compiler.profile is None, tiers.room)
         )
         self._asked_for = functools.lru_cache(_MOST_SIZES)(lambda call: joint.plan(call.sizes(), call.homes))
+        self.reserve = 0  # The bytes for joining collectives that only other ranks' traces have.
         self._with_room: set[CallSizes] = set()
         bindings, ranks = {**compiler.channels, STORE.name: unsynced, OPTIMIZERS.name: updates}, policy.layout.ranks
         self._program = functools.lru_cache(_MOST_PROGRAMS)(

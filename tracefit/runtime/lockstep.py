@@ -15,6 +15,7 @@ from tracefit.executors.codegen import take, to_function
 from tracefit.executors.collectives import is_collective
 from tracefit.ir import Tag, is_symbol, ops_of
 from tracefit.mesh.ranks import Ranks, lost_contact
+from tracefit.runtime.merged import Merged
 
 
 def in_lockstep(trace: TraceCtx, ranks: Ranks, bindings: Mapping[str, Any]) -> Callable[..., Any]:
@@ -23,22 +24,29 @@ def in_lockstep(trace: TraceCtx, ranks: Ranks, bindings: Mapping[str, Any]) -> C
     collectives = list(filter(is_collective, ops_of(trace)))
     links = {bindings[op.args[-1].name] for op in collectives}
     channels = {bindings[op.args[-1].name] for op in ops_of(trace) if Tag.ASYNC in op.tags} | links
-    if not channels:
-        return function
     # The sizes are among a forward trace's arguments, and among what a backward trace takes from its first one.
     unpacked = next((op.output for op in ops_of(trace) if op.sym is take.symbol and op.args[0].name == "saved"), None)
     symbols = {each.name: at for at, each in enumerate(unpacked or trace.args) if is_symbol(each)}
 
-    def run(*args: Any) -> Any:
+    def run(*args: Any, merged: Merged | None = None) -> Any:
+        if not (channels or merged):
+            return function(*args)
         first = sum(link.started for link in links)
         sizes = {name: (args[0] if unpacked else args)[at] for name, at in symbols.items()}
-        with (ranks if links else Ranks()).together():
+        catch_up = merged.catch_up if merged else lambda: None
+        with (
+            (ranks if links or merged else Ranks()).together(),
+            merged.joining() if merged else contextlib.nullcontext(),
+        ):
             try:
-                return function(*args)
+                results = function(*args)
+                catch_up()
+                return results
             except BaseException as error:
                 if isinstance(error, Exception):
                     with contextlib.suppress(RuntimeError):  # The first error says more than a lost connection.
                         _send_zeros(collectives[sum(link.started for link in links) - first :], sizes, bindings)
+                        catch_up()
                 for channel in channels if isinstance(error, Exception) else channels - links:
                     channel.drain()
                 traceback.clear_frames(error.__traceback__)  # Or whoever keeps the error would keep files and memory.

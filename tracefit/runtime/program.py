@@ -16,6 +16,7 @@ from tracefit.mesh.ranks import Claim, Ranks
 from tracefit.progress import stage
 from tracefit.runtime.extensions import Extensions
 from tracefit.runtime.lockstep import in_lockstep
+from tracefit.runtime.merged import Transfer, transfers_in
 from tracefit.transforms.check import verify_all
 from tracefit.transforms.lower import Lowered
 
@@ -30,6 +31,8 @@ class Compiled:
     draws: tuple[Random, ...]
     differentiated: frozenset[int]  # The inputs that it computes a gradient for.
     updated: tuple[int, ...]  # Those that it updates.
+    uncertain: tuple[int, ...]  # Those whose gradients may turn out to be absent.
+    transfers: tuple[Transfer, ...]
 
 
 class Program:
@@ -77,9 +80,14 @@ class Program:
             if is_collective(op) and not tag_of(op, Payload)
         )
         draws = tuple(dict.fromkeys(filter(None, (tag_of(op, Random) for op in ops))))
-        claim = Claim([what], data=collectives, tensor=[*others, f"draws from {len(draws)} generators"])
-        gradients = results["gradients"] if isinstance(results := results_of(last), dict) else ()
+        results = results if isinstance(results := results_of(last), dict) else {}
+        gradients = results.get("gradients", ())
+        uncertain = tuple(index for index, each in enumerate(results.get("absent", ())) if each is not None)
+        data = [*collectives, *["gradients that may be absent"] * bool(uncertain)]
+        claim = Claim([what], data=data, tensor=[*others, f"draws from {len(draws)} generators"])
         differentiated = frozenset(index for index, each in enumerate(gradients) if each is not None)
         updated = tuple(op.args[3] for op in ops if op.sym is updates.update.symbol)
         function = in_lockstep(traces[-1], self._ranks, self._bindings)
-        return Compiled([*verified, *traces], function, claim, draws, differentiated, updated)
+        return Compiled(
+            [*verified, *traces], function, claim, draws, differentiated, updated, uncertain, transfers_in(ops)
+        )

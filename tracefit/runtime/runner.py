@@ -15,10 +15,12 @@ from torch import nn
 
 from tracefit.capture.cache import Cache
 from tracefit.capture.function import Function
+from tracefit.capture.joint import Capture
 from tracefit.compat import engine
 from tracefit.compat.collector import rare_collections
 from tracefit.compat.routes import Routes
-from tracefit.errors import TracefitError
+from tracefit.errors import Again, TracefitError
+from tracefit.executors import rng
 from tracefit.executors.offload.tier import HOST
 from tracefit.executors.unsynced import Sync, Unsynced
 from tracefit.mesh.ranks import Claim
@@ -27,14 +29,16 @@ from tracefit.planner.optimizer import MakeOptimizer
 from tracefit.planner.refusal import NoPlan
 from tracefit.planner.simulate import Timeline
 from tracefit.progress import compiling
+from tracefit.runtime.agreement import Agreement
 from tracefit.runtime.compiler import Compiler, Entry, Run
+from tracefit.runtime.merged import Merged
 from tracefit.runtime.methods import Methods
 from tracefit.runtime.sharing import Pending, Sharing
 from tracefit.runtime.updates.backward import InBackward
 from tracefit.state.walk import State
 from tracefit.transforms.plan import Homes
 
-_ADVICE = "Every rank must call the model as often, in the same mode, and use the same parameters in the same order."
+_ADVICE = "Every rank must call the model as often and in the same mode, and call backward() on the same calls."
 _NO_LOSS = (
     "ChunkedLoss found no loss that it can chunk in this training step, so the logits are held whole, and a loss "
     "outside the model is outside Fit's budget. Bring the loss inside: pass labels, or compute it in the forward of a "
@@ -49,6 +53,7 @@ class Runner:
         self.before_compile: Callable[[], None] = lambda: None
         self.layout, self.axis, self._ranks = compiler.policy.layout, compiler.axis, compiler.policy.layout.ranks
         self._syncs, self._unsynced = True, Unsynced()
+        self._agreement = Agreement(model, compiler.policy, self._unsynced)
         self.residence = compiler.residence_for(model)
         self.updates, self._signature = InBackward(self.residence), self.residence.signature()
         has_param_device = compiler.options.param_device is not None
@@ -95,12 +100,19 @@ class Runner:
 
     def call(self, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`entry` is a submodule or an earlier forward, or None for the model."""
+        self._stats.calls += 1
+        while True:
+            try:
+                return self._call(entry, args, kwargs)
+            except Again:
+                continue
+
+    def _call(self, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         with self.routes.plainly():
             with contextlib.ExitStack() as waiting:
-                self._stats.calls += 1
                 while (prepared := self._prepare(entry, args, kwargs, waiting)) is None:
                     pass
-                state, run = prepared
+                state, run, merged = prepared
                 self.last, step, forward, stats = run, run.entry.step, run.program.forward, self._stats
                 stats.last_traces, stats.last_computation = forward.traces, forward.function
                 stats.last_backward_traces = (
@@ -113,12 +125,9 @@ class Runner:
                 self._check_sharing(run.fitted.need, len(self.sharing.pending), not step.is_differentiable)
                 pending = self.sharing.add(run.fitted.saved_bytes) if step.is_differentiable else None
             backward = functools.partial(self._backward, run, pending)
-            return step(
-                state,
-                forward.function,
-                backward,
-                functools.partial(self.updates.expect, run.program.lowered.plan.updated),
-            )
+            expect = functools.partial(self.updates.expect, run.program.lowered.plan.updated)
+            with rng.restored_on(Again, forward.draws if run.entry.has_opaque_calls or self._ranks.count > 1 else ()):
+                return step(state, functools.partial(forward.function, merged=merged), backward, expect)
 
     def _check_sharing(self, need: int, calls: int, is_inference: bool = False) -> None:
         assert self.compiler.budget is not None
@@ -126,11 +135,11 @@ class Runner:
 
     def _prepare(
         self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any], waiting: contextlib.ExitStack
-    ) -> tuple[State, Run] | None:
-        """None if parameters have had to move first."""
+    ) -> tuple[State, Run, Merged | None] | None:
+        """None if parameters have had to move first, or if other ranks' collectives need more room."""
         stats, ranks, residence = self._stats, self._ranks, self.residence
         roots = {"self": self._model, "entry": called, "args": args, "kwargs": kwargs}
-        with ranks.together(_ADVICE) as vote:
+        with ranks.together(_ADVICE, data_may_differ=True) as vote:
             if engine.in_forward_mode():
                 raise TracefitError("Forward-mode AD and torch.func are not supported. Use an eager copy of the model.")
             if residence.attached:
@@ -139,20 +148,18 @@ class Runner:
                     self._signature, self._caches = signature, {}
             if (cache := self._caches.get(chunks := self._chunks_loss)) is None:
                 cache = self._caches[chunks] = Cache(dataclasses.replace(self.compiler.options, chunks_loss=chunks))
+            misses = stats.cache_misses
             if (found := cache.find(roots)) is None:
-                stats.cache_misses += 1
                 self.before_compile()
                 waiting.enter_context(compiling(type(self._model).__name__, self.layout.is_first))
                 waiting.enter_context(rare_collections())
-                make = functools.partial(Entry, self.compiler, self.updates, self._name, self._unsynced)
                 with self.routes.closed():
-                    found = cache.add(roots, make)
-            else:
-                stats.cache_hits += 1
+                    found = cache.add(roots, self._compile)
+            stats.cache_hits += misses == stats.cache_misses
             entry, state = found
             step = entry.step
             step.check(state)
-            sync, shared = self._sync(step.tensors(state)), self.sharing.bytes()
+            sync, shared = self._sync(step.tensors(state)), self.sharing.bytes() + entry.reserve
             call = entry.counter.count(state.tensors, step.symbols(state), sync, residence.homes, shared)
             call = self._with_room(call, entry)
             tensors = [*step.arguments(state), *((path, state.tensors[at]) for path, at in entry.unregistered)]
@@ -164,8 +171,10 @@ class Runner:
                 residence.settle()
                 run = entry.run(call, 0)
                 vote.claim = run.program.forward.claim.extended(tensor=batch)
-                return state, run
-            vote.claim = Claim(tensor=batch)
+            else:
+                vote.claim = Claim(tensor=batch)
+        if entry.fitter is None:
+            return state, run, self._agreement.on(vote, run.program.forward)[1]
 
         if (agreed := ranks.least(level if isinstance(level, int) else -1)) < 0:
             answers = ranks.from_all(level)
@@ -174,11 +183,19 @@ class Runner:
             with ranks.together(_ADVICE):  # All move the same, or clipping would sum on different devices.
                 self._move_to(Homes().union(*(each for each in answers if isinstance(each, Homes))))
             return None
-        with ranks.together(_ADVICE) as vote:
+        with ranks.together(_ADVICE, data_may_differ=True) as vote:
             residence.settle()
             run = entry.run(call, agreed)
             vote.claim = run.program.forward.claim
-        return state, run
+        if (merged := self._agreement.on(vote, run.program.forward)[1]) is not None:
+            has_room, entry.reserve = merged.room() <= entry.reserve, max(merged.room(), entry.reserve)
+            if not ranks.least(has_room):
+                return None
+        return state, run, merged
+
+    def _compile(self, captured: Capture) -> Entry:
+        self._stats.cache_misses += 1
+        return Entry(self.compiler, self.updates, self._name, self._unsynced, captured)
 
     def _with_room(self, call: CallSizes, entry: Entry) -> CallSizes:
         """For the call that is expected before this one's backward pass."""
@@ -203,7 +220,7 @@ class Runner:
         """`args` are the backward trace's."""
         inputs, fitter = args[-1], run.entry.fitter
         sync = self._sync(inputs) if engine.accumulates_everywhere() else Sync.REDUCE
-        with self._ranks.together(_ADVICE) as vote:
+        with self._ranks.together(_ADVICE, data_may_differ=True) as vote:
             check()
             backward = run.program.backward(sync, present)
             if fitter is not None and backward is not run.program.backward(run.call.sync):
@@ -220,26 +237,28 @@ class Runner:
             if run.entry.lacks_loss and not self._has_missed_loss:
                 self._has_missed_loss = True
                 warnings.warn(_NO_LOSS, stacklevel=2)
-            merged = (inputs[index] for index in backward.differentiated if sync is Sync.MERGE)
-            left = {} if sync is Sync.KEEP else self._unsynced_apart_from(merged)
+            reduced = (inputs[index] for index in backward.differentiated if sync is Sync.MERGE)
+            left = [] if sync is Sync.KEEP else self._unsynced_apart_from(reduced)
             incoming = ((at, x) for at, x in enumerate(args[1]) if x is not None and at not in run.entry.step.wrappers)
             vote.claim = backward.claim.extended(
                 data=(f"a gradient of {name} from under no_sync()" for name in left),
                 tensor=self.axis.describe((f"a gradient for output {at}", x) for at, x in incoming),
             )
+        early = run.program.lowered.plan.updated
+        shared, merged = self._agreement.on(vote, backward, left, early, engine.accumulates_everywhere())
         self.axis.share_generators(backward.draws)
         run.present, run.sync, self._stats.last_backward_traces = present, sync, backward.traces
+        before = self._agreement.before(backward, inputs)
         with self.updates.updating(updated):
-            results = backward.function(*args)
-        self._unsynced.reduce_now(left.values())
-        return results
+            results = backward.function(*args, merged=merged)
+        return self._agreement.finish(results, inputs, before, sync, shared, merged)
 
-    def _unsynced_apart_from(self, merged: Iterable[torch.Tensor]) -> dict[str, torch.Tensor]:
+    def _unsynced_apart_from(self, merged: Iterable[torch.Tensor]) -> list[str]:
         if not self._unsynced:
-            return {}
+            return []
         skipped = set(map(id, merged))
         named = self._model.named_parameters()
-        return {name: each for name, each in named if self._unsynced.has_any([each]) and id(each) not in skipped}
+        return [name for name, each in named if self._unsynced.has_any([each]) and id(each) not in skipped]
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:

@@ -62,9 +62,8 @@ class Step:
 
     def symbols(self, state: State) -> dict[str, int]:
         """The sizes in this call, and the bounds of those that depend on data."""
-        return self._bounds | {
-            name: state.tensors[position].size(dim) for name, (position, dim) in self._symbols.items()
-        }
+        sizes = {name: state.tensors[position].size(dim) for name, (position, dim) in self._symbols.items()}
+        return self._bounds | sizes | state.derived
 
     def __call__(
         self, state: State, forward: Callable[..., Any], backward: Backward, connected: Callable[[Any], None]
@@ -74,7 +73,9 @@ class Step:
         with torch.set_grad_enabled(self.is_differentiable):
             given = [self._prepared(state.tensors[each.position], each) for each in self._inputs]
         sizes = [state.tensors[position].size(dim) for position, dim in self._symbols.values()]
-        outputs, saved = map(list, forward(*(dtensor.local(tensor).detach() for tensor in given), *sizes))
+        outputs, saved = map(
+            list, forward(*(dtensor.local(tensor).detach() for tensor in given), *sizes, *state.derived.values())
+        )
 
         call = _Call(self, tensors, backward)
         if self.is_differentiable:

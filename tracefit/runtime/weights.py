@@ -16,6 +16,7 @@ from tracefit.compat import dtensor, quantized
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.coding import Coding, Weight
 from tracefit.executors.collectives import Group, Link
+from tracefit.ir import Part
 from tracefit.materialize.slots import transposed_parameters
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.tiers import Tiers
@@ -24,6 +25,8 @@ from tracefit.transforms.parallel.survey import plan_for
 from tracefit.transforms.requests import FSDP, Fit, Materialize, TensorParallel, first_of
 from tracefit.transforms.sharding.custom import Float8Gather
 from tracefit.transforms.sharding.sharding import Groups, Held, Sharding
+
+REPLICAS = "replicas"  # The group of the ranks that hold the same rows.
 
 
 class WeightPolicy:
@@ -105,6 +108,24 @@ class WeightPolicy:
         groups, request = self._groups, self._request
         return Sharding(held, groups, request.reshard_after_forward, request.reduce_dtype) if held or groups else None
 
+    def sent_of(self, parameter: torch.Tensor, part: Part) -> torch.Tensor:
+        """What this rank gives to a gather, as a trace would make it."""
+        shard = dtensor.local(parameter).detach().to(self.tiers.device)
+        if part.piece is None:
+            return shard.to(part.dtype)
+        computed = self._request.param_dtype or parameter.dtype
+        return self._coding(part.weight, parameter, computed, shard.device).encode(shard)[part.piece]
+
+    def zero_gradient(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
+        """As it is before a reduction. It takes no memory."""
+        zero = torch.zeros((), dtype=self._request.reduce_dtype or parameter.dtype, device=self.tiers.device)
+        return zero.expand(self._gathered_shape(name, parameter))
+
+    def _gathered_shape(self, name: str, parameter: torch.Tensor) -> tuple[int, ...]:
+        layout = self.layout
+        box = layout.box(parameter.shape, layout.placements_of(name, parameter)[: layout.data_dims.start])
+        return tuple(map(len, box) if box else parameter.shape)
+
     def _check(self, each: Input) -> None:
         if isinstance(each.real, DTensor) and not self.layout.has_placed(each.real):
             raise TracefitError(
@@ -137,8 +158,8 @@ class WeightPolicy:
 
         shards = link("ranks", layout.shard_group)
         if len(dims) == 1 or mesh.size(dims[0]) == 1:
-            return Groups(shards, None, shards, dims)
-        return Groups(shards, link("replicas", mesh.get_group(dims[0])), link("all_ranks", self._data_group), dims)
+            return Groups(shards, None, shards)
+        return Groups(shards, link(REPLICAS, mesh.get_group(dims[0])), link("all_ranks", self._data_group))
 
     def _chosen(self, model: nn.Module) -> set[str]:
         if (gather := self._request.gather) is None:
@@ -168,8 +189,7 @@ class WeightPolicy:
         group = layout.shard_group if layout.data_dims and placements[-1].is_shard() else None
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
         device = self._tried_on or device
-        box = layout.box(parameter.shape, placements[: layout.data_dims.start])
-        weight = Weight(tuple(map(len, box) if box else parameter.shape), parameter.dtype, dtype, device, rank, ranks)
+        weight = Weight(self._gathered_shape(name, parameter), parameter.dtype, dtype, device, rank, ranks)
         if weight not in self._codings:
             self._codings[weight] = Coding(f"coding{len(self._codings)}", self._request.gather, weight)
         return self._codings[weight]

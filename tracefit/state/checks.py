@@ -35,10 +35,13 @@ class Checks:
 
     def same_elements(self, view: Collection[Any]) -> None:
         """`view` is a container, or a live view of one."""
-        self._views.append(view)
-        self._lengths.append(len(view))
+        self.same_length(view)
         self._filled += [view] if len(view) else []
         self._elements += view
+
+    def same_length(self, view: Collection[Any]) -> None:
+        self._views.append(view)
+        self._lengths.append(len(view))
 
     def present(self, read: Read, owner: Any, name: Any) -> None:
         self._present.append((read, owner, name))
@@ -89,4 +92,6 @@ def _is_equal(one: Any, other: Any) -> bool:
         return False
     if cls is tuple:
         return len(one) == len(other) and all(map(_is_equal, one, other))
-    return one.hex() == other.hex() if cls is float else one is other or (cls in PLAIN and one == other)
+    return (
+        one.hex() == other.hex() if cls is float else one is other or ((cls in PLAIN or cls is bytes) and one == other)
+    )

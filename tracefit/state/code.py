@@ -8,6 +8,7 @@ import sys
 import sysconfig
 from collections.abc import Iterator
 from dataclasses import dataclass
+from enum import Enum
 from types import CodeType
 
 import torch
@@ -45,6 +46,33 @@ def is_users_module(name: str) -> bool:
     return is_users_file(path) if path else name == "__main__" or name not in sys.modules
 
 
+class Author(Enum):
+    USER = "scripts, notebooks and checkouts"
+    LIBRARY = "any other installed package"
+    FRAMEWORK = "torch, and what it and tracefit capture with"
+    PYTHON = "the standard library"
+
+    __hash__ = object.__hash__
+
+
+_MACHINERY = ("torch", "tracefit", "thunder", "sympy", "mpmath", "triton")
+
+
+@functools.cache
+def author_of(path: str) -> Author:
+    if path.startswith(_FRAMEWORK) or any(f"-packages{os.sep}{name}{os.sep}" in path for name in _MACHINERY):
+        return Author.FRAMEWORK
+    if path == "<string>" or not is_users_file(path):  # Python writes a dataclass's methods so.
+        return Author.LIBRARY if path == "<string>" or "-packages" in path else Author.PYTHON
+    return Author.USER
+
+
+def author_of_module(name: str) -> Author:
+    if (package := name.partition(".")[0]) in _MACHINERY or package in sys.stdlib_module_names:
+        return Author.FRAMEWORK if package in _MACHINERY else Author.PYTHON
+    return Author.USER if is_users_module(name) else Author.LIBRARY
+
+
 @dataclass(frozen=True)
 class Mentions:
     """What a piece of code, with the functions inside it, refers to by name."""
@@ -52,10 +80,7 @@ class Mentions:
     globals: tuple[str, ...]
     mentioned: tuple[str, ...]  # Globals, attributes and imports alike.
     imports: tuple[str, ...]
-    strings: tuple[str, ...]  # The constants that could be names, of attributes or of environment variables.
-
-    def reads_environment(self) -> bool:
-        return "environ" in self.mentioned or "getenv" in self.mentioned
+    strings: tuple[str, ...]  # The constants that could be names of attributes.
 
     def modules(self, package: str | None) -> list[str]:
         """What its import statements could mean. Whether one is relative is not worth finding out."""

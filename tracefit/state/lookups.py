@@ -1,7 +1,6 @@
-"""Which globals, class attributes, modules and environment variables the user's code may look up by name."""
+"""Which globals, class attributes and modules the user's code may look up by name."""
 
 import functools
-import inspect
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,7 @@ from typing import Any
 
 from torch import nn
 
-from tracefit.state.code import is_users_file, is_users_module, names_in
+from tracefit.state.code import is_users_module, names_in
 from tracefit.state.stores import Fields, Items, Store
 
 _CALLED_BY_PYTHON = ("__call__", "__getattr__", "__getitem__")
@@ -32,11 +31,6 @@ class Namespace:
     def contents(self) -> Mapping[str, Any]:
         return vars(self.owner) if isinstance(self.owner, type) else self.owner
 
-    def may_be_globals_of(self, code: CodeType) -> bool:
-        if isinstance(self.owner, type):
-            return False
-        return self.owner.get("__file__") in (None, code.co_filename) or code.co_filename.startswith("<")
-
 
 @dataclass(frozen=True)
 class Narrowing:
@@ -50,13 +44,6 @@ class Narrowing:
     def tried_an_import(self) -> bool:
         """If not, the import of a module that is missing lies in a branch that was not taken."""
         return any(each.co_filename.startswith("<frozen importlib") for each in self.executed)
-
-    @functools.cached_property
-    def users_code(self) -> list[CodeType]:
-        """The user's functions that ran, without the bodies of modules and classes."""
-        functions = (each for each in self.executed if each.co_flags & inspect.CO_NEWLOCALS)
-        users = (each for each in functions if is_users_file(each.co_filename))
-        return sorted(users, key=lambda each: (each.co_filename, each.co_firstlineno, each.co_name))
 
     def is_idle(self, value: object) -> bool:
         """Whether this is code that did not run."""
@@ -77,32 +64,28 @@ class Lookups:
         self.classes: dict[int, type] = {}
         self.code: set[CodeType] = set()
         self.mentioned: set[str] = set()
-        self.environment: set[str] = set()
         self.imports: dict[str, None] = {}
         self.strays: list[FunctionType] = []  # They ran, though no function that ran names them.
         self._met: set[tuple[int, bool]] = set()
 
     def reads_the_same(self, other: "Lookups") -> bool:
-        parts = ("namespaces", "classes", "mentioned", "environment", "imports", "strays")
+        parts = ("namespaces", "classes", "mentioned", "imports", "strays")
         return all(getattr(self, part) == getattr(other, part) for part in parts)
 
-    def of_function(self, function: FunctionType) -> Found:
-        code, narrowing = function.__code__, self.narrowing
+    def of_function(self, code: CodeType, its_globals: dict[str, Any]) -> Found:
+        narrowing = self.narrowing
         if narrowing is not None and code not in narrowing.executed:
             return []
-        names, namespace = names_in(code), self._namespace(function.__globals__, "")
+        names, namespace = names_in(code), self._namespace(its_globals, "")
         self.code.add(code)
         self.mentioned.update(names.mentioned)
-        if names.reads_environment():
-            # It may be a helper that is told which variable to read.
-            self.environment.update(names.strings if narrowing is None else narrowing.wide.environment)
         if narrowing is not None:
             self.mentioned.update(narrowing.wide.mentioned.intersection(names.strings))
         found = self._follow(namespace, names.globals, "")
         if narrowing is not None and not _OPENS_GLOBALS.isdisjoint(names.globals):
-            wide = narrowing.wide.namespaces.get(id(function.__globals__), namespace)
+            wide = narrowing.wide.namespaces.get(id(its_globals), namespace)
             found += self._follow(namespace, wide.names, "")
-        for name in names.modules(function.__globals__.get("__package__")):
+        for name in names.modules(its_globals.get("__package__")):
             if name not in sys.modules:
                 if narrowing is None or narrowing.tried_an_import:
                     self.imports[name] = None
@@ -146,20 +129,8 @@ class Lookups:
                 names = (name for name, value in contents.items() if self._may_read(name, value))
                 found += self._follow(namespace, names, namespace.path)
         if not found and self.narrowing is not None:
-            return self._of_unreached_code(self.narrowing) or self._strays(self.narrowing)
+            return self._strays(self.narrowing)
         return found
-
-    def _of_unreached_code(self, narrowing: Narrowing) -> Found:
-        """Code such as `__enter__` runs without being named. What it reads counts if other code names that too."""
-        wide, found, count = narrowing.wide, list[tuple[Store, str]](), len(self.mentioned)
-        for code in (each for each in narrowing.users_code if each not in self.code):
-            names = names_in(code)
-            self.mentioned.update(wide.mentioned.intersection((*names.mentioned, *names.strings)))
-            self.environment.update(wide.environment if names.reads_environment() else ())
-            for each in wide.namespaces.values() if names.globals else ():
-                if each.may_be_globals_of(code) and (shared := [x for x in names.globals if x in each.names]):
-                    found += self._follow(self._namespace(each.owner, ""), shared, "")
-        return found or (self.late() if len(self.mentioned) > count else [])
 
     def _strays(self, narrowing: Narrowing) -> Found:
         missed = (narrowing.wide.code & narrowing.executed) - self.code

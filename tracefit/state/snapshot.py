@@ -92,8 +92,6 @@ class _Description:
             self._namespace(namespace)
         for cls in lookups.classes.values():
             self._place(getattr, cls, "__mro__", f"the bases of {cls.__name__}")
-        for name in sorted(lookups.environment):
-            self._note(f"the environment variable {name}", self.checks.same_variable(name))
         self.checks.absent(sys.modules, lookups.imports.keys() - sys.modules.keys())
         for name in lookups.imports:
             if name in sys.modules and is_users_module(name):

@@ -13,7 +13,7 @@ import weakref
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
-from types import FunctionType, ModuleType
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 import numpy
@@ -83,6 +83,7 @@ class State:
         self._attributes = attributes
         self.arrays: list[tuple[str, numpy.ndarray]] = []
         self.tree: Tree | None = None
+        self.derived: dict[str, int] = {}  # The symbols that follow from this call's values, once a guard has passed.
 
         if attributes is not None and is_plain_module(roots["self"]):
             self._start_from_tree(roots["self"], attributes, tree)
@@ -98,6 +99,11 @@ class State:
             self._walk()
         if self.tree is not None:
             self.key[0] = self.tree.key
+
+    def follow(self, code: CodeType, its_globals: dict[str, Any]) -> None:
+        """For a function that is about to run though nothing names it, such as `__enter__`."""
+        if code not in self.lookups.code and self._add_lookups(self.lookups.of_function(code, its_globals)):
+            self._walk()
 
     def _walk(self) -> None:
         token = self._token
@@ -224,7 +230,7 @@ class State:
             if name != "__class__" and self._is_new(cell):
                 self._add(Fields(cell, ("cell_contents",)), name)
         if self._finds_lookups:
-            self._add_lookups(self.lookups.of_function(function))
+            self._add_lookups(self.lookups.of_function(code, function.__globals__))
         return (
             code,
             self.position.get(id(function.__globals__)),
@@ -238,7 +244,7 @@ class State:
         try:
             yield
         finally:
-            for store, contents in zip(self.stores, self.contents, strict=True):
+            for store, contents in zip(self.stores[::-1], self.contents[::-1], strict=True):
                 if changes := changes_between(store.read(), contents):
                     store.write(changes)
 

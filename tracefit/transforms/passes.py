@@ -10,6 +10,7 @@ from thunder.core.trace import TraceCtx
 from tracefit.errors import InternalError
 from tracefit.executors.offload.tier import TierName
 from tracefit.executors.unsynced import Sync
+from tracefit.transforms.absent import flag_absent_gradients
 from tracefit.transforms.chunks import scale_in_place, size_chunks
 from tracefit.transforms.deliver import deliver_gradients
 from tracefit.transforms.fusion.fuser import Fuser
@@ -55,6 +56,7 @@ class Context:
     fuser: Fuser | None = None
     arguments: Sequence[str] = ()  # Those of the captured trace.
     parameters: Mapping[str, Parameter] = field(default_factory=dict)  # If any is attached or offloaded.
+    has_opaque_calls: bool = False
     tileable: Tileable | None = None  # If the plan has loops.
     # These four are by the position of an argument, and follow from the plan.
     fetched: Mapping[int, Moved] = field(default_factory=dict)
@@ -97,6 +99,7 @@ PASSES = (
     Pass(Stage.JOINT, offload_saved, lambda x: x.plan.offloaded, lambda x: [x.plan, x.places]),
     Pass(Stage.JOINT, fetch_weights, lambda x: x.fetched, lambda x: [x.fetched]),
     Pass(Stage.GRADIENTS, prune_gradients, lambda x: True, lambda x: [x.present]),
+    Pass(Stage.GRADIENTS, flag_absent_gradients, lambda x: x.has_opaque_calls),
     Pass(Stage.GRADIENTS, input_gradients_first, lambda x: x.fuses_in_registers),
     Pass(Stage.GRADIENTS, fold_sums, lambda x: x.fuses_in_registers),
     Pass(Stage.GRADIENTS, reduce_gradients, lambda x: x.sharding, lambda x: [x.sharding, x.arguments, x.sync, x.plan]),

@@ -17,6 +17,7 @@ from tracefit.executors.rules.device import Device
 from tracefit.runtime.tiers import Tiers
 from tracefit.runtime.updates.attached import Attached, is_bulk
 from tracefit.state.signature import overlap
+from tracefit.transforms.absent import uncertain_gradients
 from tracefit.transforms.parameters import Parameter, Update
 from tracefit.transforms.plan import Homes
 
@@ -81,9 +82,12 @@ class Residence:
         tensors = {key: each for key, each in tensors.items() if self.attached and each.layout is torch.strided}
         sharing, found = Counter(map(storage_id, tensors.values())), {}
         may_move = bool(self.attached) and not optimizers.is_under_ddp()
+        uncertain = uncertain_gradients(captured.trace)
         for key, (tensor, row) in self.rows().items():
             row = row._replace(is_trained=tensor.requires_grad)
             position, used = inputs.get(key, (None, None))
+            if row.stepping and position in uncertain:  # Eager does not step a weight that has got no gradient.
+                row = row._replace(stepping=row.stepping._replace(in_backward=False))
             is_alone = key in tensors and sharing[storage_id(tensors[key])] == 1
             is_plain = is_alone and not (used and used.is_written())
             if row.stepping and not row.has_gradient and row.is_trained and not is_plain:

@@ -35,7 +35,8 @@ def into_buckets(items: Iterable[tuple[T, Payload, Hashable]], most_bytes: int) 
 
 def _joined(payloads: Sequence[Payload]) -> Payload:
     weights = tuple(dict.fromkeys(name for each in payloads for name in each.weights))
-    return Payload(weights, payloads[0].block, sum(each.bytes for each in payloads))
+    parts = tuple(part for each in payloads for part in each.parts)
+    return Payload(weights, payloads[0].block, sum(each.bytes for each in payloads), parts)
 
 
 def weight_gathers(ops: Iterable[BoundSymbol]) -> Iterator[tuple[BoundSymbol, Payload]]:

@@ -12,6 +12,7 @@ from tracefit.executors.offload.ops import fetch
 from tracefit.ir import (
     Names,
     Origin,
+    Part,
     Payload,
     Scratch,
     Tag,
@@ -63,8 +64,9 @@ def _gathered(
     held = sharding.held[weight.name]
     group = sharding.groups.shards if sharding.groups and held.rows else None
 
-    def all_gather(own: Tensor, whole: Tensor) -> Iterator[BoundSymbol]:
-        payload = Payload((held.name,), origin.block, whole.example_bytes)
+    def all_gather(own: Tensor, whole: Tensor, piece: int | None = None) -> Iterator[BoundSymbol]:
+        part = Part(held.name, tuple(whole.shape), whole.torch_dtype, piece)
+        payload = Payload((held.name,), origin.block, whole.example_bytes, (part,))
         return awaited(collectives.all_gather, (own, whole.shape[0], group), whole, names, tags, payload)
 
     if held.tier is not None:
@@ -86,7 +88,7 @@ def _gathered(
             if group is not None:
                 rows = piece.shape[0] * group.size
                 joined[index] = piece.changed(names.like(f"{weight.name}_pieces"), rows=rows)
-                yield from all_gather(piece, joined[index])
+                yield from all_gather(piece, joined[index], index)
         yield coding.decode.bind((joined, held.coding), weight, tags | {Scratch(held.coding.decode_scratch)})
     elif group is None:
         yield cast(shard, weight, tags)

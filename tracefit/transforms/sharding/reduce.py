@@ -12,7 +12,7 @@ from tracefit.executors import buckets, collectives, unsynced
 from tracefit.executors.aten import cast
 from tracefit.executors.channels import awaited
 from tracefit.executors.unsynced import Sync
-from tracefit.ir import Names, Payload, Scratch, Tensor, origin_of, placed_like, results_of
+from tracefit.ir import Names, Part, Payload, Scratch, Tensor, origin_of, placed_like, results_of
 from tracefit.transforms.deliver import finished_gradients, with_gradients
 from tracefit.transforms.plan import Plan
 from tracefit.transforms.sharding.bucket import into_buckets
@@ -64,7 +64,8 @@ def _travels_as(gradient: Tensor, sharding: Sharding) -> torch.dtype:
 
 def _payload(gradient: _Gradient) -> Payload:
     size = gradient.tensor.changed("whole", dtype=gradient.travels_as).example_bytes
-    return Payload((gradient.held.name,), origin_of(gradient.made_by).block, size)
+    part = Part(gradient.held.name, tuple(gradient.tensor.shape), gradient.travels_as)
+    return Payload((gradient.held.name,), origin_of(gradient.made_by).block, size, (part,))
 
 
 class _Reducer:
@@ -82,8 +83,7 @@ class _Reducer:
             for position, each in enumerate(members):
                 whole = wholes[position] = self._like(each, each.tensor, "whole", each.travels_as)
                 is_promoted = each.tensor.torch_dtype != each.travels_as and each.tensor.torch_device.type == "cpu"
-                dims = [self._groups.dims] * (self._sync is Sync.KEEP)
-                args = each.tensor, INPUTS, each.index, each.travels_as, *dims, unsynced.STORE
+                args = each.tensor, INPUTS, each.index, each.travels_as, unsynced.STORE
                 yield operator.bind(args, whole, tags | {payload, Scratch(whole.example_bytes * is_promoted)})
         if self._sync is Sync.KEEP:
             self.gradients[first.index] = wholes[0]

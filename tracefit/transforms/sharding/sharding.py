@@ -29,7 +29,6 @@ class Groups:
     shards: Group
     replicas: Group | None
     everyone: Group
-    dims: tuple[int, ...]  # Of the mesh.
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,71 @@
+"""The conditions on a call's objects, sizes and values under which a capture is right for it."""
+
+from typing import Any
+
+import torch
+
+from tracefit.capture.joint import Capture
+from tracefit.state.signature import as_captured, gaps, switches
+from tracefit.state.stores import join
+from tracefit.state.walk import State
+
+
+class Guard:
+    """The conditions for reusing a capture, apart from its snapshot. It holds no tensor of the captured call."""
+
+    def __init__(self, captured: Capture) -> None:
+        self.attributes = captured.attributes
+        self.switches = switches()
+        self._key, self._pinned = captured.state.key, captured.pinned
+        self._symbols, self._size_guard = captured.symbols, captured.size_guard
+        self._values = captured.values
+        self._gaps = {at: gaps(captured.state.tensors[at]) for at in captured.strided}
+        symbolic = set(captured.symbols.values())
+        self._sizes = [
+            tuple(None if (index, dim) in symbolic else size for dim, size in enumerate(_sizes(tensor)))
+            for index, tensor in enumerate(captured.state.tensors)
+        ]
+        self._read = {x.proxy.name: x.position for x in captured.inputs if x.proxy.name in captured.values.inputs}
+
+    def objection(self, state: State, now: dict[str, Any]) -> str | None:
+        """What has changed, or None if the trace is right for this call. Then the `state` has its derived symbols."""
+        if now != self.switches:
+            return next(name for name in now if now[name] != self.switches[name])
+        if state.key != self._key:
+            return self._first_difference(state)
+        if any(state.objects[at] is not each for at, each in self._pinned.items()):
+            return "an object that code which runs eagerly is given"
+        for tensor, path, sizes in zip(state.tensors, state.tensor_paths, self._sizes, strict=True):
+            actual = _sizes(tensor)
+            if actual != sizes and any(size not in (None, real) for size, real in zip(sizes, actual, strict=True)):
+                return f"the size of {path}"
+        for at, strides in self._gaps.items():
+            if gaps(state.tensors[at]) != strides:
+                return f"the strides of {state.tensor_paths[at]}"
+        values: dict[str, Any] = {name: state.tensors[at].size(dim) for name, (at, dim) in self._symbols.items()}
+        if not self._size_guard(*values.values()):
+            return "a size that the model's code compares or loops over"
+        values |= {name: as_captured(state.tensors[at]) for name, at in self._read.items()}
+        if isinstance(answers := self._values.answers(values), str):
+            return answers
+        state.derived = answers
+        return None
+
+    def is_too_narrow(self, state: State) -> bool:
+        """Whether it fixes numbers that the code has read, and this call's sizes or values are other ones."""
+        if not self._values.fixes_numbers:
+            return False
+        if state.key != self._key:
+            return [*map(_sizes, state.tensors)] != self._sizes
+        return self.objection(state, self.switches) is not None
+
+    def _first_difference(self, state: State) -> str:
+        for path, new, old in zip(state.store_paths, state.key, self._key, strict=False):
+            if new != old:
+                key = next(key for key in new | old if new.get(key, ...) != old.get(key, ...))
+                return path if isinstance(key, type) else join(path, key)
+        return "the model's structure"
+
+
+def _sizes(tensor: torch.Tensor) -> tuple[int, ...]:
+    return () if tensor.is_nested else tensor.shape

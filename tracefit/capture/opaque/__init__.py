@@ -1,0 +1,1 @@
+"""Calls that run eagerly, each as one op of the trace."""

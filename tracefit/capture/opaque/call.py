@@ -1,0 +1,257 @@
+"""What an opaque op does as the trace runs: rebuild the call around its tensors, run it, and take its results apart."""
+
+import contextlib
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from tracefit.capture import precision
+from tracefit.capture.opaque.packing import AnswerPacker, Packed, stores_of
+from tracefit.capture.opaque.tape import Gradients, Tape
+from tracefit.compat import functional, routes
+from tracefit.compat.fake import storage_id
+from tracefit.compat.trees import leaves_in
+from tracefit.errors import Again, TracefitError
+from tracefit.executors.opaque import Opaque
+from tracefit.state.signature import memory_order
+from tracefit.state.stores import Absent, Contents, Elements, Store, changes_between
+from tracefit.state.walk import map_tensors
+
+
+class Place(NamedTuple):
+    """Where one of the op's inputs stands while the call runs."""
+
+    store: Store
+    key: Any
+    input: int
+
+
+class Watch(NamedTuple):
+    """A store of the model's that the call may write to. The trace follows writes to the `names`, or to all keys."""
+
+    store: Store
+    names: Collection[Any] | None
+
+
+class Result(NamedTuple):
+    dtype: torch.dtype
+    device: torch.device
+    order: tuple[int, ...]  # Of its dimensions in memory.
+    requires_grad: bool
+
+
+class Answer(NamedTuple):
+    """`packed` has the result and then the values that are written, to the `keys` of the stores with these numbers."""
+
+    packed: Packed
+    keys: tuple[tuple[int, Any], ...]
+    tensors: list[torch.Tensor]
+    numbers: list[int]
+    own_writes: tuple[tuple[int, Any], ...]  # Those that the trace does not follow.
+
+    def sizes(self) -> list[int]:
+        return [*(size for each in self.tensors for size in each.shape), *self.numbers]
+
+    def structure(self) -> tuple[Any, ...]:
+        return self.packed.key(), self.keys, [(x.dtype, x.device, x.dim(), x.layout) for x in self.tensors]
+
+
+@dataclass(eq=False)
+class Call(Opaque):
+    """`packed` has the function, its arguments, and what the trace has stored on the model before; then the holders.
+
+    Sets of numbers refer to the op's input tensors, and go on with its results.
+    """
+
+    name: str
+    title: str
+    packed: Packed
+    places: Sequence[Place]
+    kept: Mapping[int, Any]  # The objects that are the model's own, by their ids.
+    device: torch.device
+    needs_gradient: Collection[int]
+    settings: Callable[[], contextlib.AbstractContextManager[Any]]
+    watches: Mapping[int, Watch]  # The stores of its arguments count down from -1.
+    written: Sequence[int] = ()  # Their new values are the last results.
+    given_back: Collection[int] = ()  # To the backward op.
+    differentiated: Sequence[int] = ()
+    structure: tuple[Any, ...] = ()
+    results: Sequence[Result] = field(default_factory=list)
+    written_later: Collection[int] = ()  # By the traced code.
+    site: Any = None
+    may_repeat: bool = False  # Its trace can be given up midway.
+    failure: str | None = None  # How a run has differed from the trials.
+
+    def signature(self, is_whole: bool) -> object:
+        return self.title, self.packed.key() if is_whole else None, self.written, self.given_back, self.differentiated
+
+    def run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> tuple[Answer, Tape]:
+        tape = Tape(self.title)
+        entered = tape.entered({at: tensors[at] for at in self.needs_gradient})
+        inputs = [entered[at] if at in entered else each.detach() for at, each in enumerate(tensors)]
+        with torch.enable_grad():
+            inputs = [each.clone() if at in self.written else each for at, each in enumerate(inputs)]
+        with routes.bypassed(), contextlib.ExitStack() as undo:
+            numbered = self._place(dict(enumerate(inputs)), undo)
+            unpacker = self.packed.opened(inputs, numbers)
+            (function, args, kwargs, presets), holders = unpacker.load(), unpacker.load()
+            for store, changes in presets:
+                _write(store, changes, undo)
+            stores = (store for each in holders for store in stores_of(each))
+            watches = {**self.watches, **{-at: Watch(store, None) for at, store in enumerate(stores, 1)}}
+            before, storages = {at: each.store.read() for at, each in watches.items()}, [*map(storage_id, inputs)]
+            with self.settings(), tape.recording({x: at for x, at in numbered.items() if at not in self.written}):
+                result = function(*args, **kwargs)
+            if storages != [*map(storage_id, inputs)]:
+                raise TracefitError(f"{self.title} assigns to a tensor's `.data`, where `.data.copy_(...)` would work")
+            followed, own = _writes(watches, before)
+            packer = AnswerPacker(lambda value: id(value) in self.kept, holders)
+            packer.dump((result, [*followed.values()], [inputs[at] for at in self.written]))
+            for at, key in (each for each in followed if each[0] >= 0):
+                watches[at].store.write({key: before[at].get(key, Absent.KEY)})
+        placed = {each.input for each in self.places}
+        activations = {each for at, each in enumerate(storages) if at not in placed}
+        for (at, key), value in own.items():  # A later op may write over an input.
+            watches[at].store.write(
+                {key: map_tensors(lambda x: x.clone() if storage_id(x) in activations else x, value)}
+            )
+        return Answer(packer.packed(), tuple(followed), packer.tensors, packer.numbers, tuple(own)), tape
+
+    def forward(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, ...]:
+        """`sizes` are those that the trace expects, with None for any."""
+        versions = _versions(tensors)
+        answer, tape = self.run(tensors, numbers)
+        if answer.structure() != self.structure:
+            raise self._unexpected("returns or stores other Python values than when it was captured")
+        if any(expected not in (None, size) for expected, size in zip(sizes, answer.sizes(), strict=True)):
+            raise self._unexpected(f"gives the sizes {answer.sizes()} in the place of {[*sizes]}")
+        if _versions(tensors) != versions:
+            raise self._unexpected("writes to an input that it left alone when it was captured")
+        if any(x.requires_grad and not y.requires_grad for x, y in zip(answer.tensors, self.results, strict=True)):
+            raise self._unexpected("gives a result that needs a gradient, and did not when it was captured")
+        storages = [*map(storage_id, (*tensors, *answer.tensors))]
+        if any(
+            storages[at] in storages[len(tensors) :] and storages.count(storages[at]) > 1 for at in self.written_later
+        ):
+            raise self._unexpected("returns memory that it shares with a tensor to which the model then writes")
+        results, flat = self.finish(answer, tape, tensors)
+        return *results, *answer.numbers, *((tape, flat) if self.differentiated else ())
+
+    def _unexpected(self, what: str, may_repeat: bool = True) -> TracefitError:
+        self.failure = f"{self.title} cannot run eagerly inside a trace, since in one call it {what}."
+        if may_repeat and self.may_repeat:
+            return Again(self.failure)
+        return TracefitError(f"{self.failure} Call the model again, and tracefit will try the module around it.")
+
+    def finish(self, answer: Answer, tape: Tape, tensors: Sequence[torch.Tensor]) -> tuple[Any, torch.Tensor]:
+        """The results as the trace declares them, and the flat tensor."""
+        taken, count = set(map(storage_id, tensors)), len(tensors)
+        results = [_own(x.detach(), y.order, taken) for x, y in zip(answer.tensors, self.results, strict=True)]
+        given = {at: [*tensors, *results][at] for at in self.given_back}
+        return results, tape.close(answer.tensors, given, count, self.device)
+
+    def gradients(self, tape: Tape, flat: torch.Tensor, given: Sequence[Any], incoming: Gradients) -> Gradients:
+        """Those of all inputs. A checkpoint inside the call runs its code again, and must find the weights."""
+        tensors = dict(zip(self.given_back, given, strict=True))
+        placed = {x.input: tensors[x.input] for x in self.places if x.input in tensors}
+        entered = tape.entered({at: each for at, each in placed.items() if at in self.needs_gradient})
+        with routes.bypassed(), contextlib.ExitStack() as undo, torch.no_grad():
+            self._place({at: entered[at] if at in entered else x.detach() for at, x in placed.items()}, undo)
+            return tape.backward(flat, tensors, incoming, 1 + max(self.needs_gradient))
+
+    def backward(
+        self, tape: Tape, flat: torch.Tensor, given: Sequence[Any], incoming: Gradients, likes: Sequence[Any]
+    ) -> tuple[Any, ...]:
+        """Zeros stand for the gradients that eager leaves out. The last result has their positions."""
+        found = self.gradients(tape, flat, given, incoming)
+        if any(each is not None and at not in self.differentiated for at, each in enumerate(found)):
+            raise self._unexpected("uses a tensor that it left alone when it was captured", may_repeat=False)
+        taken = {storage_id(each) for each in (flat, *given, *incoming) if each is not None}
+        results = []
+        for at, (shape, dtype, device) in zip(self.differentiated, likes, strict=True):
+            gradient = found[at]
+            zeros = torch.zeros(shape, dtype=dtype, device=device) if gradient is None else None
+            results.append(zeros if gradient is None else _own(gradient.to_dense(), range(len(shape)), taken))
+        return *results, frozenset(index for index, at in enumerate(self.differentiated) if found[at] is None)
+
+    def _place(self, inputs: Mapping[int, torch.Tensor], undo: contextlib.ExitStack) -> dict[int, int]:
+        """Returns the number of each tensor that the call will see, by its id."""
+        numbered = {id(each): at for at, each in inputs.items()}
+        for store, key, at in self.places:
+            if (tensor := inputs.get(at)) is None:
+                continue
+            current = store.read().get(key)
+            is_plain = isinstance(current, torch.Tensor) and not (tensor.requires_grad or current.requires_grad)
+            if is_plain and _is_same_memory(current, tensor):  # It keeps its class, and what hangs on it.
+                numbered[id(current)] = at
+                continue
+            if isinstance(current, nn.Parameter):
+                vars(tensor).update(vars(current))
+                functional.pose_as_parameter(tensor)
+            _write(store, {key: tensor}, undo)
+        return numbered
+
+
+def settings_now(param_dtype: torch.dtype | None) -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Grad mode and autocast, which a trace otherwise spells out."""
+    has_grad = torch.is_grad_enabled()
+    autocast = {x: torch.get_autocast_dtype(x) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)}
+
+    @contextlib.contextmanager
+    def settings() -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(torch.set_grad_enabled(has_grad))
+            stack.enter_context(precision.matching_weights(param_dtype))
+            for device, dtype in autocast.items():
+                stack.enter_context(torch.autocast(device, dtype, cache_enabled=False))
+            yield
+
+    return settings
+
+
+def result_like(tensor: torch.Tensor, requires_grad: bool) -> Result:
+    return Result(tensor.dtype, tensor.device, memory_order(tensor) or tuple(range(tensor.dim())), requires_grad)
+
+
+def _writes(watches: Mapping[int, Watch], before: Mapping[int, Contents]) -> tuple[Contents, Contents]:
+    """Those that the trace follows, and the others, by the number of a store and a key."""
+    followed: Contents = {}
+    own: Contents = {}
+    for at, (store, names) in watches.items():
+        changes = changes_between(before[at], store.read())
+        has_history = any(each.grad_fn is not None for each in leaves_in(torch.Tensor, [*changes.values()]))
+        is_whole = names is None or (isinstance(store, Elements) and (has_history or bool(names)))
+        for key, value in changes.items():
+            is_followed = is_whole or key in (names or ()) or getattr(value, "grad_fn", None) is not None
+            is_followed |= isinstance(value, tuple) and has_history
+            (followed if is_followed else own)[at, key] = value
+    return followed, own
+
+
+def _write(store: Store, changes: Contents, undo: contextlib.ExitStack) -> None:
+    old = store.read()
+    undo.callback(store.write, {key: old.get(key, Absent.KEY) for key in changes})
+    store.write(changes)
+
+
+def _versions(tensors: Sequence[torch.Tensor]) -> list[int]:
+    return [each._version for each in tensors if not each.is_inference()]
+
+
+def _is_same_memory(one: Any, other: torch.Tensor) -> bool:
+    layouts = ((x.dtype, x.device, x.shape, x.stride()) for x in (one, other))
+    return type(one).__torch_dispatch__ is torch.Tensor.__torch_dispatch__ and (
+        len({*layouts}) == 1 and one.data_ptr() == other.data_ptr()
+    )
+
+
+def _own(tensor: torch.Tensor, order: Sequence[int], taken: set[int]) -> torch.Tensor:
+    """With a storage of its own and of its size, laid out in that `order`."""
+    is_alone = storage_id(tensor) not in taken and tensor.untyped_storage().nbytes() == tensor.nbytes
+    if not (is_alone and tensor.permute([*order]).is_contiguous()):
+        tensor = torch.empty_permuted(tensor.shape, [*order], dtype=tensor.dtype, device=tensor.device).copy_(tensor)
+    taken.add(storage_id(tensor))
+    return tensor

@@ -1,0 +1,131 @@
+"""The arguments and results of an opaque call, as pickles in which tensors and sizes are references.
+
+Like an epilogue's, they are made and read here, and never leave memory.
+"""
+
+import dis
+import io
+import pickle
+from collections import deque
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
+from types import CellType, CodeType, FunctionType
+from typing import Any
+
+import torch
+
+from tracefit.capture.epilogue import BY_REFERENCE, Referring, Unpacker
+from tracefit.compat import functional
+from tracefit.compat.symbolic import Symbolic
+from tracefit.state.kinds import has_attributes, slots_of
+from tracefit.state.stores import Elements, Fields, Items, Store
+
+
+class Slot(Enum):
+    TENSOR = "one of the op's tensors"
+    NUMBER = "one of its numbers"
+    HOLDER = "an object among the arguments, which the call may change"
+    CONSTANT = "the same object in every call"
+
+
+@dataclass(frozen=True)
+class Packed:
+    data: bytes
+    references: tuple[tuple[Slot, Any], ...]
+
+    def opened(self, tensors: Sequence[Any], numbers: Sequence[Any], holders: Sequence[Any] = ()) -> Unpacker:
+        tables = {Slot.TENSOR: tensors, Slot.NUMBER: numbers, Slot.HOLDER: holders}
+        values = [value if slot is Slot.CONSTANT else tables[slot][value] for slot, value in self.references]
+        return Unpacker(io.BytesIO(self.data), values)
+
+    def key(self) -> tuple[Any, ...]:
+        """Equal for two that differ only in their tensors and numbers."""
+        constants = (getattr(x, "__code__", x) for slot, x in self.references if slot is Slot.CONSTANT)
+        return self.data, *(x if isinstance(x, torch.dtype | torch.device) else id(x) for x in constants)
+
+
+class _Packer(Referring):
+    """What `is_kept` stays the same object. All else is copied, closures too."""
+
+    def __init__(self, is_kept: Callable[[Any], bool]) -> None:
+        super().__init__()
+        self.tensors: list[Any] = []
+        self.numbers: list[Any] = []
+        self._is_kept = is_kept
+
+    def packed(self) -> Packed:
+        self.clear_memo()
+        return Packed(self.file.getvalue(), tuple(self.references))
+
+    def _added(self, slot: Slot, value: Any) -> tuple[Slot, int]:
+        table = self.tensors if slot is Slot.TENSOR else self.numbers
+        table.append(value)
+        return slot, len(table) - 1
+
+    def _constant(self, value: Any) -> tuple[Slot, Any] | None:
+        is_closure = type(value) is FunctionType and value.__closure__ and not hasattr(value, "__wrapped__")
+        is_shared = isinstance(value, (*BY_REFERENCE, CodeType, torch.nn.Module)) and not is_closure
+        return (Slot.CONSTANT, value) if is_shared or self._is_kept(value) else None
+
+    def reducer_override(self, value: Any) -> Any:
+        if type(value) is not FunctionType:
+            return super().reducer_override(value)
+        code = value.__code__
+        if any(op.opname == "STORE_DEREF" and op.argval in code.co_freevars for op in dis.get_instructions(code)):
+            raise pickle.PicklingError(f"{value.__name__} assigns to a variable outside it")
+        home = FunctionType(_closure.__code__, value.__globals__)  # As a dict, its globals would be copied.
+        cells = [cell.cell_contents for cell in value.__closure__ or ()]
+        return _closure, (code, home, value.__defaults__, value.__kwdefaults__, cells)
+
+
+def _closure(code: CodeType, home: FunctionType, defaults: Any, keywords: Any, cells: Iterable[Any]) -> FunctionType:
+    function = FunctionType(code, home.__globals__, None, defaults, tuple(map(CellType, cells)))
+    function.__kwdefaults__ = keywords
+    return function
+
+
+class CallPacker(_Packer):
+    """For what a capture passes to the call. `holders` are the copied objects of which `can_change` holds."""
+
+    def __init__(self, is_kept: Callable[[Any], bool], can_change: Callable[[Any], bool]) -> None:
+        super().__init__(is_kept)
+        self.holders: dict[int, Any] = {}
+        self._can_change, self._indices = can_change, dict[int, tuple[Slot, int]]()
+
+    def index_of(self, tensor: torch.Tensor) -> int:
+        if id(tensor) not in self._indices:
+            self._indices[id(tensor)] = self._added(Slot.TENSOR, tensor)
+        return self._indices[id(tensor)][1]
+
+    def reference_to(self, value: Any) -> tuple[Slot, Any] | None:
+        if functional.is_wrapped(value):
+            return Slot.TENSOR, self.index_of(value)
+        if issubclass(type(value), Symbolic):
+            return self._added(Slot.NUMBER, value)
+        if (constant := self._constant(value)) is None and self._can_change(value):
+            self.holders[id(value)] = value
+        return constant
+
+
+class AnswerPacker(_Packer):
+    """For what a real call returns and stores. Each mention of a tensor or an int is a result of its own."""
+
+    def __init__(self, is_kept: Callable[[Any], bool], holders: Sequence[Any]) -> None:
+        super().__init__(is_kept)
+        self._holders = {id(each): at for at, each in enumerate(holders)}
+
+    def reference_to(self, value: Any) -> tuple[Slot, Any] | None:
+        if isinstance(value, torch.Tensor) or type(value) is int:
+            return self._added(Slot.NUMBER if type(value) is int else Slot.TENSOR, value)
+        return (Slot.HOLDER, self._holders[id(value)]) if id(value) in self._holders else self._constant(value)
+
+
+def stores_of(holder: Any) -> list[Store]:
+    cls = type(holder)
+    stores: list[Store] = [Items(holder)] if isinstance(holder, dict) else []
+    stores += [Elements(holder)] if isinstance(holder, list | set | deque) else []
+    if has_attributes(cls):
+        stores += [Items(vars(holder))] if cls.__dictoffset__ else []
+        stores += [Fields(holder, slots)] if (slots := slots_of(cls)) else []
+    return stores

@@ -1,0 +1,72 @@
+"""From the trials of an opaque call at a few sizes to expressions for all sizes."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+
+import sympy
+
+from tracefit.capture.opaque.trial import Trial
+from tracefit.compat.symbolic import FloorDiv, Max, evaluated
+from tracefit.ir import Size
+
+_LARGE = 256
+
+
+def other_size(symbols: Mapping[str, int], name: str) -> int:
+    """Far enough from the captured one to cross a chunk's edge, and without costing much more memory."""
+    size = symbols[name]
+    if size >= _LARGE:
+        return size - size // 8 * 4
+    return size + 132 if size == max(symbols.values()) else size + 1
+
+
+def _candidates(inputs: Sequence[sympy.Expr], value: int, symbols: Mapping[str, int]) -> Iterator[Size]:
+    yield value
+    terms = [*inputs, *(x * y for x, y in itertools.combinations_with_replacement(inputs, 2))]
+    terms += (x + y for x, y in itertools.combinations(inputs, 2))
+    yield from terms
+    for term in terms:
+        if (example := evaluated(term, symbols)) and value:
+            yield term * (value // example)
+            yield FloorDiv(term, max(1, round(example / value)))
+        yield term + (value - example)
+
+
+def fitted(trials: Sequence[Trial], inputs: Sequence[sympy.Expr]) -> list[Size] | None:
+    """An expression for each size that the call gives, among those of its `inputs`. None if one has none."""
+    found = []
+    for values in zip(*(each.sizes for each in trials), strict=True):
+        candidates = _candidates(inputs, values[0], trials[0].symbols)
+        fits = (x for x in candidates if all(evaluated(x, y.symbols) == z for y, z in zip(trials, values, strict=True)))
+        found.append(next(fits, None))
+    return None if any(each is None for each in found) else found
+
+
+def like_inputs(trial: Trial, shapes: Sequence[Sequence[Size]]) -> list[Size] | None:
+    """For a call that takes no made-up inputs of other sizes: each result's shape must begin an input's."""
+    found: list[Size] = []
+    for count in trial.dimensions:
+        own = trial.sizes[len(found) : len(found) + count]
+        starts = (each[:count] for each in shapes)
+        if (like := next((x for x in starts if [evaluated(y, trial.symbols) for y in x] == own), None)) is None:
+            return None
+        found += like
+    return found if len(found) == len(trial.sizes) else None
+
+
+def scaled(trials: Sequence[Trial], symbols: Mapping[str, sympy.Symbol], amount: Callable[[Trial], int]) -> Size:
+    """The largest amount at the captured sizes. Beyond them it grows with each size as fast as it was seen to.
+
+    That is linearly if nothing was seen, and at most as a square.
+    """
+    example = trials[0].symbols
+    base: Size = max(amount(each) for each in trials if each.symbols == example)
+    total, divisor = base, 1
+    for name, symbol in symbols.items() if base else ():
+        power = 1
+        for other in (each for each in trials if each.symbols[name] != example[name]):
+            growth = math.log(max(1, amount(other)) / base) / math.log(other.symbols[name] / example[name])
+            power = 0 if amount(other) == base and abs(other.symbols[name] - example[name]) > 1 else 1 + (growth > 1.3)
+        total, divisor = total * Max(symbol, example[name] // 2) ** power, divisor * example[name] ** power
+    return total if divisor == 1 else FloorDiv(total, divisor)

@@ -1,0 +1,181 @@
+"""What the trials of an opaque call say: its results' sizes, what it saves and writes, and what it costs."""
+
+import gc
+import itertools
+import math
+import pickle
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import sympy
+import torch
+
+from tracefit.capture import randomness
+from tracefit.capture.opaque.call import Call
+from tracefit.capture.opaque.scene import Scene
+from tracefit.capture.opaque.sizes import fitted, like_inputs, other_size, scaled
+from tracefit.capture.opaque.trial import Trial, made_up, run_trial
+from tracefit.capture.recorder import Recorder
+from tracefit.capture.values import ValueReader
+from tracefit.compat import fake, symbolic
+from tracefit.compat.attributes import AttributeUse
+from tracefit.errors import TracefitError, Unsupported
+from tracefit.executors.codegen import as_written
+from tracefit.executors.opaque import Work
+from tracefit.ir import Random, Size, Tag, Tensor
+
+_UNKNOWN_SIZE = 16  # For a size that depends on weights.
+
+
+class Unfit(Exception):
+    """Why a call cannot be one op. `raised` is the class of its own error, if that is the reason."""
+
+    def __init__(self, reason: str, raised: type | None = None) -> None:
+        super().__init__(reason)
+        self.raised = raised
+
+
+class Study:
+    """`run` completes the call. `sizes` stays None for one whose results follow from the model's arguments."""
+
+    def __init__(
+        self,
+        call: Call,
+        tensors: Sequence[torch.Tensor],
+        proxies: Sequence[Tensor],
+        numbers: Sequence[Any],
+        recorder: Recorder,
+        values: ValueReader,
+        scene: Scene,
+    ) -> None:
+        self._call, self._proxies, self._values, self._scene = call, proxies, values, scene
+        self._numbers, self._symbols = [*map(symbolic.expression_of, numbers)], recorder.symbols
+        self._is_known = values.knows([proxies, recorder.proxy(numbers)]) and not call.needs_gradient
+        self._shapes = [[*map(recorder.symbols.current, each.sizes)] for each in proxies]
+        given = itertools.chain(*self._shapes, self._numbers)
+        self._expressions = [*dict.fromkeys(each for each in given if not isinstance(each, int))]
+        self._free = {each.name: each for x in self._expressions for each in sorted(x.free_symbols, key=str)}
+        self._example = {name: recorder.symbols.example(x, _UNKNOWN_SIZE) for name, x in self._free.items()}
+        self._weights = {at: scene.real_of(x) for at, x in enumerate(tensors) if isinstance(x, torch.nn.Parameter)}
+        self._use = AttributeUse(())
+        self.sizes: list[Size] | None = None
+        self.values: Sequence[torch.Tensor] = ()
+        self.tags: list[object] = []
+
+    def run(self, function: Any, may_fix_sizes: bool) -> None:
+        call, known = self._call, [at for at, each in enumerate(self._proxies) if self._values.knows(each)]
+        self._reals = dict(zip(known, self._values.real([self._proxies[at] for at in known]), strict=True))
+        trials = self._scene.apart(lambda: self._trials(may_fix_sizes))
+        self.trial, self.answer, self._reals = trials[0], trials[0].answer, {}
+        own_writes = [each for trial in trials for each in trial.answer.own_writes]
+        watched = {at for at, _ in (*own_writes, *self.answer.keys)}
+        call.watches = {at: each for at, each in call.watches.items() if at in watched}
+        self._scene.note(call, function, self._use, own_writes)
+
+        placed = {each.input for each in call.places}
+        touched = (placed & self._weights.keys()).union(*(each.touched for each in trials))
+        has_gradient = any(each.requires_grad for each in self.trial.results)
+        call.structure, call.results = self.trial.structure, self.trial.results
+        call.differentiated = [at for at in call.needs_gradient if at in touched and has_gradient]
+        call.given_back = sorted(placed.union(*(each.saved for each in trials)) - {*call.written})
+        call.dtype = next((x.torch_dtype for x in self._proxies if x.torch_dtype.is_floating_point), call.dtype)
+        self.flat_bytes = scaled(trials, self._free, lambda each: each.flat_bytes)
+        forward, backward = (
+            Work(*(scaled(trials, self._free, lambda x, i=i, j=j: int(x.work[i][j])) for j in range(len(Work._fields))))  # type: ignore[misc]
+            for i in range(2)
+        )
+        call.work = forward, backward
+        draws = {each for trial in trials for each in trial.draws}
+        if own_writes or draws - {call.device}:
+            self.tags = [Tag.EFFECT]
+        elif self.sizes is not None and call.reason is not None:  # It may draw on a path that no trial took.
+            self.tags = [Random(call.device)]
+
+    def _trials(self, may_fix_sizes: bool) -> list[Trial]:
+        try:
+            first = self._trial(self._example, 0)
+        except Unfit as error:
+            if self._is_known or error.raised is None:
+                raise
+            first = self._trial(self._example, 1)
+        if self._is_known and not (first.draws or first.answer.own_writes or self._call.written):
+            self._check_nothing_stays(first)
+            return [first]
+        self.values, trials = (), [first]
+        self._check_nothing_stays(first)
+        trials += self._others(self._example, 1)
+        if any(each.structure != first.structure or each.sizes != first.sizes for each in trials):
+            raise Unfit("its results' sizes, or the Python values among them, depend on its inputs' values")
+        others = [x for name in self._free for x in self._others(self._example | self._changed(name), 0)]
+        others = [each for each in others if each.structure == first.structure]
+        expressions = [each for each in self._expressions if isinstance(each, sympy.Expr)]
+        if len(others) == len(self._free):
+            self.sizes = fitted([first, *others], expressions)
+        elif (like := like_inputs(first, self._shapes)) is not None:
+            self.sizes = (
+                like if all([symbolic.evaluated(x, y.symbols) for x in like] == y.sizes for y in others) else None
+            )
+        if self.sizes is None:
+            if not (may_fix_sizes and self._symbols.fix(self._free.values())):
+                raise Unfit("its results' sizes do not follow from those of its inputs")
+            self.sizes, others = [*first.sizes], []
+        return [*trials, *others]
+
+    def _changed(self, name: str) -> dict[str, int]:
+        return {name: other_size(self._example, name)}
+
+    def _others(self, symbols: Mapping[str, int], seed: int) -> list[Trial]:
+        """Made-up inputs may be ones that it does not take."""
+        try:
+            return [self._trial(symbols, seed)]
+        except Unfit as error:
+            if error.raised is None:
+                raise
+            return []
+
+    def _check_nothing_stays(self, first: Trial) -> None:
+        """A cache fills only once."""
+        if first.kept_bytes() and self._call.reason is not None:
+            self.values = ()
+            again = self._trial(first.symbols, first.seed, keeps_values=False)
+            if again.kept_bytes() and (gc.collect(), again.kept_bytes())[1]:
+                raise Unfit("it stores a tensor where tracefit cannot follow it, such as in a library's collector")
+            self._trial(first.symbols, first.seed) if self._is_known else None
+
+    def _trial(self, symbols: Mapping[str, int], seed: int, keeps_values: bool = True) -> Trial:
+        call, scene = self._call, self._scene
+        numbers = [symbolic.evaluated(each, symbols) for each in self._numbers]
+        try:
+            with (
+                scene.for_trial(call) as foreign,
+                randomness.generators_restored(scene.objects, call.device) as moved,
+                as_written(),
+            ):
+                tensors = [self._input(at, symbols, seed) for at in range(len(self._proxies))]
+                with self._use.watching():
+                    trial, results = run_trial(call, tensors, numbers, symbols, seed, foreign)
+                trial.draws = moved()
+                if self._is_known and keeps_values and symbols == self._example:
+                    self.values = [each.clone() for each in results]
+        except Unsupported:
+            raise
+        except TracefitError as error:
+            raise Unfit(str(error)) from None
+        except pickle.PicklingError as error:
+            raise Unfit(f"its result cannot be rebuilt for each call ({error})") from None
+        except Exception as error:  # It is the model's code.
+            raise Unfit(f"a trial of it raises {type(error).__name__}: {error}", type(error)) from None
+        if trial.written:
+            call.written = sorted({*call.written, *trial.written})
+            return self._trial(symbols, seed, keeps_values)
+        return trial
+
+    def _input(self, at: int, symbols: Mapping[str, int], seed: int) -> torch.Tensor:
+        proxy, shape = self._proxies[at], tuple(symbolic.evaluated(each, symbols) for each in self._shapes[at])
+        if (real := self._reals.get(at)) is not None and real.shape == shape:
+            return real.detach().clone()
+        weight, like = self._weights.get(at), (proxy.torch_dtype, proxy.torch_device)
+        if weight is not None and not fake.is_wrapper(weight) and (weight.dtype, weight.device) == like:
+            return weight.detach()
+        scale = 1 / math.sqrt(max(1, shape[-1])) if at in self._weights and len(shape) > 1 else 1
+        return made_up(proxy, shape, seed, scale)

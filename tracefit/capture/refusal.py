@@ -1,0 +1,52 @@
+"""Why a call cannot be captured, in the user's terms."""
+
+import linecache
+import re
+
+import torch
+
+from tracefit.capture.origins import Line, last_model_line
+from tracefit.compat import symbolic, transformers
+from tracefit.errors import TracefitError
+
+_STACK = "\nException raised from"  # What follows is a C++ stack.
+_LINES_BEFORE = 4
+_VALUE = "It needs the value of a tensor that depends on weights or on chance, for a branch or a size."
+
+
+def cannot_capture(model: torch.nn.Module, where: object, reason: str) -> TracefitError:
+    return TracefitError(f"Cannot capture {type(model).__name__}{f' at {where}' if where else ''}\n{reason}")
+
+
+def reason_for(model: torch.nn.Module, error: Exception) -> str:
+    """With the settings that may lead there."""
+    if isinstance(error, symbolic.DataDependent):
+        return _VALUE + _settings_near(model, last_model_line(error.__traceback__))
+    message = str(error).partition(_STACK)[0]
+    return message if isinstance(error, TracefitError) else f"{type(error).__name__}: {message}"
+
+
+def refusal(
+    model: torch.nn.Module, error: Exception, dtype: torch.dtype | None, rejection: str | None
+) -> TracefitError:
+    """`rejection` says why the code around the line cannot run eagerly."""
+    lines = [reason_for(model, error), *filter(None, [rejection])]
+    if isinstance(error, symbolic.DataDependent):
+        lines.append("Use torch.where or a mask there, or move it into a submodule whose results have fixed sizes.")
+    elif not isinstance(error, TracefitError):
+        lines.append(
+            f"With param_dtype={dtype}, weights and arguments have that dtype, and buffers keep theirs. "
+            "Cast the buffers, or use torch.autocast instead."
+            if dtype is not None and "type" in str(error)
+            else "If the same call works in eager PyTorch, this code needs real tensors: write it with torch "
+            "operations, or wrap it in a torch.library.custom_op that has a fake implementation."
+        )
+    return cannot_capture(model, last_model_line(error.__traceback__), "\n".join(lines))
+
+
+def _settings_near(model: torch.nn.Module, line: Line | None) -> str:
+    if line is None:
+        return ""
+    text = "".join(linecache.getline(line.path, line.number - back) for back in range(_LINES_BEFORE))
+    settings = transformers.settings_behind(model.modules(), set(re.findall(r"\.(\w+)", text)), line.path)
+    return f" The config may avoid that with {' and '.join(settings)}." if settings else ""

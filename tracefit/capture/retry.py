@@ -1,0 +1,83 @@
+"""What to change for the next attempt at a capture. Each method says whether one is worth making."""
+
+from collections.abc import Iterable
+from types import CodeType
+from typing import Any
+
+from thunder.core.symbol import BoundSymbol
+from torch import nn
+
+from tracefit.capture.findings import Findings
+from tracefit.capture.opaque.sites import Cause, callers_in, frames_of, kind_of
+from tracefit.capture.origins import Line, last_model_line
+from tracefit.capture.refusal import reason_for
+from tracefit.capture.tracing import Tracer
+from tracefit.compat import symbolic
+from tracefit.errors import InternalError, Unsupported
+from tracefit.ir import Origin, origin_of
+from tracefit.state.snapshot import Snapshot
+from tracefit.state.stores import Elements
+from tracefit.state.walk import State
+
+_UNBOUNDED = "It makes a tensor whose size depends on weights or on chance, and that has no bound to plan with."
+
+
+class Retry:
+    def __init__(self, roots: dict[str, Any], tracer: Tracer, findings: Findings, has_sites: bool) -> None:
+        self._roots, self._tracer, self._findings, self._has_sites = roots, tracer, findings, has_sites
+
+    def after(self, failure: Exception, takes_large: bool) -> bool:
+        tracer, findings = self._tracer, self._findings
+        if isinstance(failure, Unsupported | InternalError):
+            return False
+        if isinstance(failure, symbolic.DataDependent) and tracer.could_follow_sizes:
+            findings.follows_sizes = True
+            return True
+        if tracer.has_lazy_lists and isinstance(failure, TypeError):
+            findings.lists_are_lazy = False
+            return True
+        if tracer.own_writes and self.for_writes(State(self._roots, tuple(tracer.use.read))):
+            return True
+        if findings.generalises:  # That may be the cause, and is the first thing to do without.
+            return False
+        callers = [*callers_in(frames_of(failure), tracer.inner), *self._modules_of(tracer.recorder.failed_in)]
+        reason = reason_for(self._roots["self"], failure).partition("\n")[0]
+        return self._choose(callers, Cause(last_model_line(failure.__traceback__), reason, type(failure)), takes_large)
+
+    def for_unbounded(self, ops: Iterable[BoundSymbol]) -> bool:
+        symbols = self._tracer.recorder.symbols
+        for op in ops:
+            sizes = (size for each in op.flat_proxy_outs for size in getattr(each, "sizes", ()))
+            unknowns = (x for size in sizes for x in getattr(size, "free_symbols", ()) if x not in symbols.inputs)
+            if not all(map(symbols.has_bound, unknowns)):
+                line = op.source_filename and Line(op.source_filename, op.source_positions.lineno)
+                return self._choose(self._modules_of(origin_of(op)), Cause(line, _UNBOUNDED, Exception), False)
+        return False
+
+    def for_writes(self, state: State, snapshot: Snapshot | None = None) -> bool:
+        """An opaque call keeps its writes to itself, unless the traced code can see them."""
+        names = {id(store.target): getattr(store, "names", None) for store in state.stores}
+        lists = {id(store.target) for store in state.stores if isinstance(store, Elements)}
+        attributes = {id(vars(each)) for each in state.objects if isinstance(each, nn.Module)}
+        spaces = snapshot.lookups.namespaces if snapshot else {}
+
+        def is_seen(target: int, key: Any) -> bool:
+            if target in attributes:
+                return key in self._tracer.use.read
+            if target in spaces:
+                return key in spaces[target].names
+            return target in lists or (target in state.position and key in (names.get(target) or (key,)))
+
+        new = {each for each in self._tracer.own_writes if is_seen(*each)} - self._findings.sites.followed
+        self._findings.sites.followed |= new
+        return bool(new)
+
+    def _modules_of(self, origin: Origin | None) -> list[nn.Module]:
+        named = dict(self._roots["self"].named_modules())
+        modules = (named[each.module] for each in reversed(origin.calls if origin else ()))
+        return [each for each in modules if id(each) in self._tracer.inner]
+
+    def _choose(self, callers: Iterable[nn.Module | CodeType], cause: Cause, takes_large: bool) -> bool:
+        return self._has_sites and self._findings.sites.choose(
+            callers, cause, lambda x: kind_of(x, vars(x)), takes_large
+        )

@@ -1,0 +1,66 @@
+"""Taking over the calls of a module or of a Python function, by whatever name they reach it."""
+
+import contextlib
+import functools
+import gc
+import inspect
+import sys
+from collections.abc import Callable
+from types import CodeType, FunctionType
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracefit.compat.functional import replaced, swapped
+
+MODULE_CALL = nn.Module._call_impl.__code__
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Of what was called, and its arguments.
+_SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
+
+
+def modules_through(takes: Callable[[nn.Module], bool], handler: Handler) -> contextlib.AbstractContextManager[None]:
+    usual = nn.Module._call_impl
+
+    def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return handler(module, args, kwargs) if takes(module) else usual(module, *args, **kwargs)
+
+    return replaced(nn.Module, "_call_impl", call)
+
+
+def can_intercept(code: CodeType) -> bool:
+    """Any other code is that of many functions, or of none."""
+    return bool(code.co_flags & inspect.CO_NEWLOCALS) and "<" not in code.co_qualname and not code.co_flags & _SUSPENDS
+
+
+def function_of(code: CodeType) -> FunctionType | None:
+    return next((x for x in gc.get_referrers(code) if type(x) is FunctionType and x.__code__ is code), None)
+
+
+def function_through(function: FunctionType, handler: Handler) -> contextlib.AbstractContextManager[None]:
+    """Its code is swapped for one with as many free variables: none, or a method's `__class__`."""
+    cell = None
+
+    def plain(*args: Any, **kwargs: Any) -> Any:
+        target: Any = "handler"
+        return target(args, kwargs)
+
+    def method(*args: Any, **kwargs: Any) -> Any:
+        target: Any = "handler"
+        return target(args, kwargs) if target else cell
+
+    code, target = (method if function.__closure__ else plain).__code__, functools.partial(handler, function)
+    code = code.replace(co_consts=tuple(target if each == "handler" else each for each in code.co_consts))
+    own = function.__code__
+    return swapped(*(functools.partial(setattr, function, "__code__", each) for each in (code, own)))
+
+
+def without_dynamo() -> contextlib.AbstractContextManager[None]:
+    """A function under `torch.compile` runs as plain Python."""
+    if (frames := sys.modules.get("torch._dynamo.eval_frame")) is None:
+        return contextlib.nullcontext()
+    return replaced(frames, "_stance", frames.DynamoStance("force_eager"))
+
+
+def is_higher_order(op: object) -> bool:
+    return isinstance(op, torch._ops.HigherOrderOperator)

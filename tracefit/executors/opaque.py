@@ -1,0 +1,68 @@
+"""The two ops of a call that runs eagerly. Their bytes and times were measured when it was captured."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import torch
+from thunder.core.symbol import BoundSymbol
+
+from tracefit.errors import listing
+from tracefit.executors.rules.base import Rules, Sizes, Time, Trait, kernel_time, rate_for
+from tracefit.executors.rules.elementwise import VIEW
+from tracefit.executors.symbols import Named, Operator
+from tracefit.ir import Size, unfused
+
+
+class Work(NamedTuple):
+    """One pass of a call. `scratch` is what it needs beside its results."""
+
+    scratch: Size = 0
+    moved: Size = 0
+    flops: Size = 0
+    launches: Size = 1
+
+
+class Opaque(Named):
+    """The first argument of both ops. `reason` is None for a function that is an op by design."""
+
+    title: str
+    kind: str
+    reason: str | None = None
+    dtype = torch.float32
+    work = Work(), Work()
+    forward: Callable[..., Any]
+    backward: Callable[..., Any]
+
+
+def _rules(which: int) -> Rules:
+    def work_of(op: BoundSymbol, sizes: Sizes) -> Work:
+        return Work(*map(sizes.value, op.args[0].work[which]))
+
+    def time(op: BoundSymbol, sizes: Sizes) -> Time:
+        _, moved, flops, launches = work_of(op, sizes)
+        return kernel_time(sizes.profile, moved, flops / rate_for(op.args[0].dtype, sizes.profile), launches)
+
+    return Rules(time, lambda op, sizes: work_of(op, sizes).scratch, has_workspace=True)
+
+
+forward = Operator("opaque", lambda call, *args: call.forward(*args), rules=_rules(0).but(Trait.STEPPED))
+backward = Operator("opaque_backward", lambda call, *args: call.backward(*args), rules=_rules(1).but(Trait.TAKES_NONE))
+is_absent = Operator("is_absent", lambda absent, at, given: at in absent or (bool(given) and all(given)), rules=VIEW)
+are_all_absent = Operator("are_all_absent", all, rules=VIEW)
+
+
+def calls_in(ops: Iterable[BoundSymbol]) -> list[Opaque]:
+    return [op.args[0] for op in unfused(ops) if op.sym is forward.symbol]
+
+
+def describe_calls(ops: Iterable[BoundSymbol]) -> dict[str, str]:
+    """A sentence for each reason for which code runs eagerly."""
+    found: dict[str, dict[str, str]] = {}
+    for each in calls_in(ops):
+        if each.reason is not None:
+            found.setdefault(each.reason, {})[each.title] = each.kind
+    return {
+        reason: f"{listing(own, 3)} ({listing({*own.values()})}) {'each run' if len(own) > 1 else 'runs'} eagerly, as "
+        f"one op of the trace that is neither fused nor split. {reason}"
+        for reason, own in found.items()
+    }

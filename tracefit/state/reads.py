@@ -1,0 +1,291 @@
+"""A guard on what a capture was seen to read where a `State` does not look.
+
+That is any code's globals, and the insides of objects of any class. An attribute counts if code that ran names it.
+Nothing here is swapped for a stand-in or written back, so all is compared by identity.
+"""
+
+import builtins
+import functools
+import gc
+import os
+import sys
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from operator import getitem
+from types import (
+    BuiltinFunctionType,
+    CodeType,
+    FunctionType,
+    GetSetDescriptorType,
+    MemberDescriptorType,
+    ModuleType,
+)
+from typing import Any
+
+import torch
+
+from tracefit.state.checks import PLAIN, Checks, Read
+from tracefit.state.code import Author, author_of, author_of_module, names_in
+from tracefit.state.kinds import holds_state, is_constant, parts_of
+from tracefit.state.stores import Fields, join
+from tracefit.state.walk import State
+
+_CONTAINERS = dict, list, set, deque
+_CACHED = type(functools.cache(id))
+_MOST_ITEMS = 256  # A library's larger tables are registries, which only grow.
+
+
+@dataclass
+class Reads:
+    """All keys that are numbers are ids. Among names, None stands for all."""
+
+    functions: dict[int, tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)  # Each with its globals.
+    helpers: dict[int, CodeType] = field(default_factory=dict)  # The standard library's that worked for them.
+    asked: dict[int, tuple[dict[str, Any], set[Any]]] = field(default_factory=dict)  # Of modules.
+    variables: set[str | None] = field(default_factory=set)
+    getters: dict[str, Any] = field(default_factory=dict)  # Of global settings.
+    receivers: dict[int, object] = field(default_factory=dict)  # The line that called a C method of each.
+    unguarded: dict[object, str] = field(default_factory=dict)  # By the line.
+
+    def asked_of(self, namespace: dict[str, Any]) -> set[Any]:
+        return self.asked.setdefault(id(namespace), (namespace, set()))[1]
+
+    def names(self) -> set[str]:
+        code = (*(each for each, _ in self.functions.values()), *self.helpers.values())
+        return {name for each in code for name in (*names_in(each).mentioned, *names_in(each).strings)}
+
+
+class ReadGuard:
+    """`unguarded` has what it cannot check, by the line that read it.
+
+    If it `sees_foreign_state`, the forward may also have written to that, and nothing repeats such a write.
+    """
+
+    def __init__(self, reads: Reads, state: State) -> None:
+        walk = _Walk(reads, state)
+        self._all, self._parts = walk.all, walk.parts
+        self.unguarded, self.sees_foreign_state = walk.unguarded, walk.sees_foreign_state
+
+    def objection(self) -> str | None:
+        """What has changed."""
+        return None if self._all.hold() else next((x for x, own in self._parts.items() if not own.hold()), "a setting")
+
+
+def _called(function: Callable[[], Any], _: None) -> Any:
+    return function()
+
+
+def _bytes(value: Any, _: None) -> bytes:
+    with memoryview(value) as view:
+        return view.tobytes()
+
+
+class _Walk:
+    """The user's side comes first. It ends where the walk enters a library's namespace."""
+
+    def __init__(self, reads: Reads, state: State) -> None:
+        self.all, self.parts = Checks(), dict[str, Checks]()
+        self.unguarded, self.sees_foreign_state = dict(reads.unguarded), False
+        self._reads, self._state, self._names = reads, state, reads.names()
+        self._seen: dict[int, object] = {id(sys.modules): None, id(os.environ): None}
+        self._seen |= {id(array): array for _, array in state.arrays}
+        self._places: set[tuple[int, str]] = set()
+        users = [code for code, _ in reads.functions.values() if author_of(code.co_filename) is Author.USER]
+        self._computes_names = any("getattr" in x.co_names and {"type", "__class__"} & {*x.co_names} for x in users)
+        self._pending: dict[bool, list[tuple[Any, str]]] = {True: [], False: []}
+
+        for path, contents in zip(state.store_paths, state.contents, strict=True):
+            self._pending[True] += ((x, join(path, key)) for key, x in contents.items() if type(x) not in PLAIN)
+        self._pending[True] += ((each, type(each).__name__) for each in state.objects)
+        for code, namespace in reads.functions.values():
+            self._is_users = author_of(code.co_filename) is Author.USER
+            self._namespace(namespace, namespace, names := names_in(code).globals, "")
+            added = (x for x in names if not isinstance(vars(builtins).get(x), type | BuiltinFunctionType))
+            self._namespace(builtins, vars(builtins), (x for x in added if x not in namespace), "")
+        self._is_users = True
+        for namespace, asked in reads.asked.values():
+            path = str(namespace.get("__name__"))
+            self._namespace(namespace, namespace, [*namespace] if None in asked else sorted(asked), path)
+            self._check(path, Checks.absent, namespace, asked - namespace.keys())
+            if None in asked:
+                self._check(path, Checks.same_length, namespace)
+        for name in reads.variables:
+            self._variable(name)
+        for name, getter in reads.getters.items():
+            self._getter(name, getter)
+        for is_users, pending in self._pending.items():
+            self._is_users = is_users
+            for value, path in pending:  # It grows as the loop runs.
+                if id(value) not in self._seen:
+                    self._seen[id(value)] = value
+                    self._look_into(value, path)
+
+    def _check(self, path: str, add: Callable[..., Any], *args: Any) -> None:
+        add(self.all, *args)
+        add(self.parts.setdefault(path, Checks()), *args)
+
+    def _follow(self, value: Any, path: str) -> None:
+        if type(value) not in PLAIN:
+            self._pending[self._is_users].append((value, path))
+
+    def _place(self, read: Read, owner: Any, name: Any, path: str) -> None:
+        if isinstance(value := read(owner, name), torch.Tensor | torch.nn.Module):  # Too heavy to keep alive.
+            held = weakref.ref(value)
+            self._check(path, Checks.same, _called, lambda: read(owner, name) is held(), None, True)
+        else:
+            self._check(path, Checks.same, read, owner, name, value)
+        self._follow(value, path)
+
+    def _variable(self, name: str | None) -> None:
+        if name is None:
+            self._place(_called, lambda: repr(os.environ), None, "the environment")
+        else:
+            self._check(f"the environment variable {name}", Checks.same_variable, name)
+
+    def _getter(self, name: str, getter: Any) -> None:
+        try:
+            is_plain = type(getter()) in PLAIN
+        except (TypeError, RuntimeError, AssertionError):  # It takes arguments, or needs a device.
+            return
+        if is_plain:
+            self._place(_called, getter, None, f"{name}()")
+
+    def _namespace(self, owner: Any, contents: Mapping[str, Any], names: Iterable[str], path: str) -> None:
+        known = self._state.lookups.namespaces.get(id(owner))
+        for name in names:
+            if name in contents and (id(owner), name) not in self._places and not name.startswith("__"):
+                self._places.add((id(owner), name))
+                if known and (known.is_whole or name in known.names):
+                    self._follow(contents[name], join(path, name))
+                else:
+                    self._place(getitem, contents, name, join(path, name))
+
+    def _named_in(self, contents: Mapping[str, Any]) -> list[str]:
+        return sorted(self._names.intersection(contents))
+
+    def _look_into(self, value: Any, path: str) -> None:
+        cls: Any = type(value)
+        is_known = id(value) in self._state.position
+        if issubclass(cls, type | ModuleType):
+            return self._class(value) if issubclass(cls, type) else self._module(value)
+        self._follow(cls, path)
+        if isinstance(value, torch.Tensor):
+            if not (is_known or value.is_inference()):
+                self._place(getattr, value, "_version", path)
+        elif cls is FunctionType:
+            self._function(value, path)
+        elif isinstance(value, ContextVar):
+            self._place(ContextVar.get, value, None, path) if not self._is_users else None
+        elif (parts := value if isinstance(value, tuple | frozenset) else parts_of(value)) is not None:
+            for part in parts:
+                self._follow(part, path)
+        elif cls is _CACHED:
+            self._cache(value, path)
+        elif isinstance(value, torch.nn.Module) and is_known:
+            pass
+        elif is_known and holds_state(cls):
+            for inner in (*_items_of(value), *getattr(value, "__dict__", {}).values()):
+                self._follow(inner, path)
+            self._buffer(value, path)
+        elif not is_constant(value):
+            self._instance(value, path)
+
+    def _class(self, cls: type) -> None:
+        is_users = self._is_users
+        for base in cls.__mro__:
+            if (author := author_of_module(base.__module__)) in (Author.USER, Author.LIBRARY):
+                if (id(base), "") in self._places:
+                    continue
+                self._places.add((id(base), ""))
+                self._is_users, contents = is_users and author is Author.USER, vars(base)
+                names = [*contents] if self._is_users and self._computes_names else self._named_in(contents)
+                self._namespace(base, contents, names, base.__name__)
+                for name, member in contents.items():  # Python calls these without their names.
+                    if name.startswith("__") and id(getattr(member, "__code__", None)) in self._reads.functions:
+                        self._place(getitem, contents, name, join(base.__name__, name))
+                self._check(base.__name__, Checks.same_length, contents)
+        self._is_users = is_users
+
+    def _module(self, module: ModuleType) -> None:
+        """What was asked of the user's is known exactly."""
+        contents, is_users = vars(module), self._is_users
+        author = author_of_module(name := str(contents.get("__name__")))
+        if author is not Author.USER and (is_users or author is not Author.PYTHON):
+            self._is_users = False
+            self._namespace(contents, contents, self._named_in(contents), name)
+            self._is_users = is_users
+
+    def _function(self, function: FunctionType, path: str) -> None:
+        code = function.__code__
+        if id(code) in self._reads.functions and not (code in self._state.lookups.code and self._is_users):
+            is_users, self._is_users = self._is_users, author_of(code.co_filename) is Author.USER and self._is_users
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                if name != "__class__" and Fields(cell, ("cell_contents",)).read():
+                    self._place(getattr, cell, "cell_contents", name)
+            for name in ("__defaults__", "__kwdefaults__") if self._is_users else ():
+                self._place(getattr, function, name, join(path, "defaults"))
+            self._is_users = is_users
+        self._follow(vars(function).get("__wrapped__"), path)
+
+    def _cache(self, cached: Any, path: str) -> None:
+        """Its entries must stay. New ones change no answer."""
+        tables = (each for each in gc.get_referents(cached) if type(each) is dict and each is not vars(cached))
+        for table in tables if self._is_users else ():
+            for key in list(table)[-_MOST_ITEMS:]:
+                self._place(getitem, table, key, f"the cache of {path}")
+        self._follow(cached.__wrapped__, path)
+
+    def _instance(self, value: Any, path: str) -> None:
+        cls, count = type(value), len(self.all)
+        if isinstance(value, _CONTAINERS):
+            self._container(value, path)
+        elif not (self._buffer(value, path) or cls.__dictoffset__):  # A view of a dict, for one.
+            for inner in gc.get_referents(value) if hasattr(cls, "__iter__") else ():
+                self._follow(inner, path)
+        if cls.__dictoffset__ and not issubclass(cls, BuiltinFunctionType):
+            contents = object.__getattribute__(value, "__dict__")
+            self._namespace(value, contents, self._named_in(contents), path)
+        for base in cls.__mro__[:-1]:
+            for name in self._named_in(vars(base)):
+                if isinstance(member := vars(base)[name], MemberDescriptorType | GetSetDescriptorType):
+                    self._field(member, value, name, path)
+        if self._is_users and author_of_module(cls.__module__) is not Author.FRAMEWORK and cls.__module__ != "_thread":
+            self.sees_foreign_state |= len(self.all) > count and id(value) in self._state.position
+            if id(value) in self._reads.receivers and not (isinstance(value, _CONTAINERS) or _has_buffer(value)):
+                self.unguarded.setdefault(self._reads.receivers[id(value)], f"the {cls.__name__} {path}")
+
+    def _container(self, value: Any, path: str) -> None:
+        if not self._is_users and len(items := _items_of(value)) > _MOST_ITEMS:
+            return self._check(path, Checks.same_length, value)
+        for view in (dict.keys(value), dict.values(value)) if isinstance(value, dict) else (value,):
+            self._check(path, Checks.same_elements, view)
+        for each in _items_of(value) if self._is_users else (x for x in items if not isinstance(x, type | ModuleType)):
+            self._follow(each, path)
+
+    def _buffer(self, value: Any, path: str) -> bool:
+        if has_buffer := _has_buffer(value):
+            self._check(path, Checks.same, _bytes, value, None, _bytes(value, None))
+        return has_buffer
+
+    def _field(self, member: Any, value: Any, name: str, path: str) -> None:
+        try:
+            one, other = member.__get__(value), member.__get__(value)
+        except Exception:  # It is unset, or its object is closed.
+            return
+        if not name.startswith("__") and (one is other or (type(one) in PLAIN and one == other)):
+            self._place(type(member).__get__, member, value, join(path, name))
+
+
+def _items_of(value: Any) -> list[Any]:
+    return [*dict.values(value)] if isinstance(value, dict) else [*value] if isinstance(value, _CONTAINERS) else []
+
+
+def _has_buffer(value: Any) -> bool:
+    try:
+        memoryview(value).release()
+    except (TypeError, ValueError):
+        return False
+    return True
