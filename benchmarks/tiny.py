@@ -50,7 +50,8 @@ def _shrunk(config, depth, specials):
     layers = next((value for key, value in settings.items() if re.fullmatch(DEPTH, key)), None)
     changes = {}
     for key in config.to_dict().keys() - settings.keys():
-        changes |= {key: size for names, size in REQUIRED.items() if re.fullmatch(names, key)}
+        if size := next((size for names, size in REQUIRED.items() if re.fullmatch(names, key)), None):
+            changes[key] = size
     for key, value in settings.items():
         if isinstance(inner := getattr(config, key, None), hf.PreTrainedConfig):
             changes[key] = value | _shrunk(inner, depth, specials)

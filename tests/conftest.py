@@ -5,6 +5,8 @@ import torch
 from hypothesis import settings
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each run.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=25)
 settings.load_profile("seeded")
 torch.set_num_threads(1)

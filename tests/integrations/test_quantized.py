@@ -14,7 +14,7 @@ from benchmarks.meter import allocator_peak
 from tests.integrations.runs import assert_same_weights, causal, wait_for_all
 from tests.integrations.test_trainer import trainer_for
 from tests.models import batch
-from tests.parity import assert_same, gradients, held_share, jit, on_every_rank, suggested_budget
+from tests.parity import assert_same, assert_trains_alike, gradients, held_share, jit, on_every_rank, suggested_budget
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Fit, TracefitError, explain, export, full_state_dict, load, save
 from tracefit.compat.quantized import flattened
@@ -135,3 +135,17 @@ def test_the_dry_run_agrees_with_a_real_one(optimizer, tmp_path, capsys):
         if torch.is_tensor(x)
     }
     assert jitted._forward_fn.last.call.resident.optimizer_state == pytest.approx(sum(state.values()), rel=0.15)
+
+
+def in_8_bits(folder):
+    causal(**SIZES).save_pretrained(folder / "base")
+    config = BitsAndBytesConfig(load_in_8bit=True, llm_int8_threshold=2.0)
+    return AutoModelForCausalLM.from_pretrained(folder / "base", quantization_config=config, device_map="cpu").train()
+
+
+@pytest.mark.filterwarnings("ignore:MatMul8bitLt")
+def test_lora_on_8_bits(tmp_path):
+    eager, model = (with_adapters(in_8_bits(tmp_path)) for _ in range(2))
+    jitted = jit(model, Fit("64MiB"))
+    with pytest.warns(UserWarning, match="Linear8bitLt.*eagerly"):
+        assert_trains_alike(eager, jitted, [batch("llama", seed) for seed in range(2)])

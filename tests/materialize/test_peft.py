@@ -5,9 +5,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.materialize.loading import assert_equal, loaded, on_meta
 from tests.models import batch, build, construct
-from tests.parity import assert_same, jit
+from tests.parity import assert_ranks_train_alike, assert_same, assert_trains_alike, jit, pair
 from tests.ranks import on_ranks
-from tracefit import FSDP, Materialize, TracefitError, export, full_state_dict, load, save
+from tracefit import FSDP, Fit, Materialize, TracefitError, export, full_state_dict, load, save
 
 OPTIONS = {
     "plain": {},
@@ -92,3 +92,19 @@ def test_an_adapter_and_a_model_do_not_share_a_folder(base, tmp_path):
     export(tmp_path / "adapter", jitted)
     with pytest.raises(TracefitError, match="already holds an adapter"):
         export(tmp_path / "adapter", jitted, merge=True)
+
+
+@on_ranks(2)
+def test_adapters_on_stacked_experts_train_and_merge(tmp_path):
+    def make():
+        parameters = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]
+        return adapted(
+            build("mixtral"), target_modules=["q_proj"], target_parameters=parameters, init_lora_weights=False
+        )
+
+    assert_trains_alike(*pair(make(), Fit("64MiB")), [batch("mixtral", seed) for seed in range(2)])
+    jitted = assert_ranks_train_alike(make(), lambda step, rank: batch("mixtral", 2 * step + rank))
+    export(tmp_path / "merged", jitted, merge=True)
+    merged = AutoModelForCausalLM.from_pretrained(tmp_path / "merged")
+    with torch.no_grad():
+        assert_same(merged(**batch("mixtral")).logits, jitted.eval()(**batch("mixtral")).logits, atol=1e-5)

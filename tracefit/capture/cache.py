@@ -141,7 +141,7 @@ class Cache(Generic[T]):
         """Forget the traces with an opaque call that a run has shown to be unfit."""
         for call in (call for entry in self._entries for call in entry.calls):
             if call.failure is not None and call.site is not None:
-                self._captures.ban(call.site, call.failure)
+                self._captures.ban(call.site, call.failure, call.is_guessed)
         self._entries = [entry for entry in self._entries if not any(call.failure for call in entry.calls)]
 
     def _learn_from_miss(self, roots: dict[str, Any]) -> str | None:

@@ -5,7 +5,7 @@ the numbers that the code reads. A loop over a size that has changed the trace's
 """
 
 import warnings
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Mapping
 from types import CodeType
 from typing import Any
@@ -24,6 +24,7 @@ from tracefit.state.signature import is_traceable
 from tracefit.state.walk import State
 
 Varying = Mapping[str, Collection[int]]  # The symbolic dimensions, by a tensor's path.
+_MOST_GUESSES = 2
 
 
 class Captures:
@@ -34,7 +35,7 @@ class Captures:
         self._seen: dict[str, tuple[int, ...]] = {}
         self._varying: dict[str, set[int]] = defaultdict(set)
         self._findings = Findings(has_symbols=options.interpreter is None)  # Thunder's proxies have fixed sizes.
-        self._may_generalise = True
+        self._may_generalise, self._wrong_guesses = True, Counter[Hashable]()
         self._last: tuple[FixedSizes, int] = {}, 0  # With the length of its trace.
 
     def note_miss(self, state: State, guard: Guard) -> None:
@@ -43,8 +44,11 @@ class Captures:
         if self._may_generalise and self._findings.has_symbols and guard.is_too_narrow(state):
             self._findings.generalises = True
 
-    def ban(self, site: Hashable, why: str) -> None:
-        self._findings.sites.ban(site, why)
+    def ban(self, site: Hashable, why: str, was_guess: bool) -> None:
+        """A wrong guess gets another, from a call with other sizes."""
+        self._wrong_guesses[site] += 1
+        if not was_guess or self._wrong_guesses[site] > _MOST_GUESSES:
+            self._findings.sites.ban(site, why)
 
     def like(self, roots: dict[str, Any], varying: Varying, findings: Findings) -> Capture:
         captured = capture(roots, varying, self._options, self._executed, findings)

@@ -40,6 +40,11 @@ _WORLD = re.compile(
     r"(time|_socket|select|_sqlite3|_posixsubprocess|resource)\..*|(posix|nt)\.(?!fspath|_path).*"
     r"|_?io\.open|builtins\.input|datetime\.(now|utcnow|today)"
 )
+# The standard library's modules whose C functions read only their arguments, or nothing that a model computes with.
+_PURE = re.compile(
+    r"_?(abc|binascii|bisect|builtins|c?math|codecs|collections|contextvars|datetime|functools|gc|hashlib|heapq"
+    r"|itertools|json|nt|operator|pickle|posix|struct|sys|thread|unicodedata|warnings|weakref|zlib)\..*"
+)
 _GETTER = re.compile(r"(torch[\w.]*\.(get_\w+|is_\w+|initial_seed)|sys\.get\w+)")
 _CACHE, _POP_TOP = dis.opmap["CACHE"], dis.opmap["POP_TOP"]
 _MODELS = Author.USER, Author.LIBRARY
@@ -155,6 +160,8 @@ class Executed:
             self.reads.unguarded.setdefault(line, f"{name}()")
         elif reader is frame and _GETTER.fullmatch(name):
             self.reads.getters[function.__name__] = function
+        elif reader is frame and name.partition(".")[0] in sys.stdlib_module_names and not _PURE.fullmatch(name):
+            self.reads.unguarded.setdefault(line, f"{name}()")
 
     def _asked(self, frame: FrameType, namespace: Any, name: Any) -> None:
         if self._is_paused or self._importing is not None:

@@ -21,10 +21,12 @@ class Findings:
     loops: frozenset[Line | None] = frozenset()
     follows_sizes: bool = False  # Also those that depend on data and have a bound.
     lists_are_lazy: bool = True
+    is_compiling: bool = True  # What libraries are told.
+    failed_as_compiler: set[Line | None] = field(default_factory=set)
     sites: Sites = field(default_factory=Sites)
 
     def copy(self, **changes: Any) -> "Findings":
-        return dataclasses.replace(self, sites=self.sites.copy(), **changes)
+        return dataclasses.replace(self, sites=self.sites.copy(), failed_as_compiler=set(), **changes)
 
     def fallbacks(self, is_symbolic: bool) -> Iterator["Findings"]:
         """These, and then ever more cautious ones."""

@@ -14,6 +14,7 @@ import dataclasses
 import functools
 import gc
 import queue
+import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from types import CodeType, FunctionType
@@ -273,7 +274,7 @@ def _check_nothing_escaped(model: torch.nn.Module, mode: functional.Functionaliz
 
 def _check_no_iterators(model: torch.nn.Module, iterators: Iterable[tuple[str, Any]]) -> None:
     for path, each in iterators:
-        if not hasattr(each, "write"):
+        if not (type(each) in weakref.ProxyTypes or hasattr(each, "write")):
             reason = "It reads an iterator, or what holds one, as a trainer does. A trace would repeat one item. "
             reason += "Pass the item, or the number that it needs, as an argument."
             raise cannot_capture(model, path, reason)

@@ -36,6 +36,10 @@ class Retry:
         if tracer.has_lazy_lists and isinstance(failure, TypeError):
             findings.lists_are_lazy = False
             return True
+        if isinstance(failure, AttributeError | TypeError) and self._for_libraries(
+            last_model_line(failure.__traceback__)
+        ):
+            return True
         if tracer.own_writes and self.for_writes(State(self._roots, tuple(tracer.use.read))):
             return True
         if findings.generalises:  # That may be the cause, and is the first thing to do without.
@@ -43,6 +47,15 @@ class Retry:
         callers = [*callers_in(frames_of(failure), tracer.inner), *self._modules_of(tracer.recorder.failed_in)]
         reason = reason_for(self._roots["self"], failure).partition("\n")[0]
         return self._choose(callers, Cause(last_model_line(failure.__traceback__), reason, type(failure)), takes_large)
+
+    def _for_libraries(self, line: Line | None) -> bool:
+        """Some leave out a default under a compiler, and then fail on None. If that is not the cause, it is undone."""
+        findings = self._findings
+        if findings.is_compiling == (line in findings.failed_as_compiler):
+            return False
+        findings.failed_as_compiler.add(line)
+        findings.is_compiling = not findings.is_compiling
+        return True
 
     def for_unbounded(self, ops: Iterable[BoundSymbol]) -> bool:
         symbols = self._tracer.recorder.symbols

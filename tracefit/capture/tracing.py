@@ -29,7 +29,7 @@ from tracefit.capture.opaque.scene import Scene
 from tracefit.capture.origins import Line, Origins
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.values import ValueGuard, ValueReader
-from tracefit.compat import calls, fake, functional, routes, symbolic, transformers
+from tracefit.compat import calls, fake, functional, liger, routes, symbolic, transformers
 from tracefit.compat.answers import eager_answers
 from tracefit.compat.attributes import AttributeUse
 from tracefit.errors import TracefitError
@@ -126,6 +126,7 @@ class Tracer:
             self.recorder.stop()
             self.origins.stop()
             self._chunker.clear()
+            self.use.written.clear()
 
     def _trace(self, varying: Mapping[str, Collection[int]], with_gaps: Collection[str]) -> Traced:
         roots, options, findings, recorder, use = self._roots, self._options, self._findings, self.recorder, self.use
@@ -140,6 +141,7 @@ class Tracer:
             state.restoring(),
             _arrays_untouched(state),
             _fake_world(recorder, self.mode),
+            functional.as_compiler(findings.is_compiling),
             functional.replaced(self.mode, "around", executed.unseen),
             fake.without_log(),
             calls.without_dynamo(),
@@ -192,6 +194,7 @@ class Tracer:
                     transformers.eager_attention_masks(values.assume),
                     transformers.without_reading_addresses(),
                     eager_answers(stand_ins, is_model_file, is_users_file),
+                    liger.without_shortcut(),
                     use.watching(),
                     self._chunker.active(self.mode),
                     precision.matching_weights(options.param_dtype),
@@ -361,7 +364,7 @@ def _arrays_untouched(state: State) -> Iterator[None]:
 def _fake_world(recorder: Recorder, mode: functional.Functionalize) -> Iterator[None]:
     grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
     try:
-        with recorder.mode, mode, functional.functional_tensor_fixes(), functional.as_compiler(), grad_mode:
+        with recorder.mode, mode, functional.functional_tensor_fixes(), grad_mode:
             yield
     finally:
         torch.clear_autocast_cache()  # It holds casts of the stand-ins.

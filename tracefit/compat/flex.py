@@ -44,7 +44,7 @@ def with_scores(work: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> 
     query, key, value = (*args, *(kwargs[x] for x in ("query", "key", "value") if x in kwargs))[:3]
     count = query.size(0) * query.size(1) * query.size(2) * key.size(2)
     count = count if isinstance(count, int) else count.node.expr
-    flops, scratch = 2 * (int(query.size(3)) + int(value.size(3))) * count, 5 * 4 * count * query.is_cpu
+    flops, scratch = 2 * (int(query.size(3)) + int(value.size(3))) * count, 5 * 4 * count * int(query.is_cpu)
     return tuple(
         x._replace(flops=flops * times, scratch=x.scratch + scratch) for x, times in zip(work, (1, 2), strict=True)
     )

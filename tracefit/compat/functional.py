@@ -102,6 +102,8 @@ class Functionalize(FunctionalTensorMode):
         if func in _REWRITES:
             with self:
                 return _REWRITES[func](*args, **(kwargs or {}))
+        if func is aten.set_.source_Tensor and args[0] is args[1]:  # A parametrization does this to its tensor.
+            return args[0]
         if effects.has_effects(func):
             # torch would thread tokens through a higher-order op. A trace keeps its effects in order without them.
             args, kwargs = tree_map_only(FunctionalTensor, unwrap, (args, kwargs or {}))
@@ -261,6 +263,6 @@ def put(target: Any, value: torch.Tensor) -> None:
     target.sync()
 
 
-def as_compiler() -> contextlib.AbstractContextManager[None]:
+def as_compiler(is_compiling: bool) -> contextlib.AbstractContextManager[None]:
     """Libraries keep to traceable code while `torch.compiler.is_compiling()`."""
-    return replaced(torch.compiler, "_is_compiling_flag", True)
+    return replaced(torch.compiler, "_is_compiling_flag", is_compiling)

@@ -60,6 +60,8 @@ def is_constant(value: Any) -> bool:
 
 def parts_of(value: Any) -> tuple[Any, ...] | None:
     """What an immutable wrapper is made of."""
+    if type(value) in weakref.ProxyTypes:
+        return (value.__repr__.__self__,)
     if isinstance(value, JittedModule):
         return (value._model,)
     if isinstance(value, MethodType):

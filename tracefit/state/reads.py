@@ -21,6 +21,7 @@ from types import (
     FunctionType,
     GetSetDescriptorType,
     MemberDescriptorType,
+    MethodWrapperType,
     ModuleType,
 )
 from typing import Any
@@ -182,6 +183,8 @@ class _Walk:
         elif (parts := value if isinstance(value, tuple | frozenset) else parts_of(value)) is not None:
             for part in parts:
                 self._follow(part, path)
+        elif cls in (BuiltinFunctionType, MethodWrapperType):
+            self._follow(None if isinstance(value.__self__, ModuleType) else value.__self__, path)
         elif cls is _CACHED:
             self._cache(value, path)
         elif isinstance(value, torch.nn.Module) and is_known:

@@ -82,6 +82,7 @@ class Call(Opaque):
     results: Sequence[Result] = field(default_factory=list)
     written_later: Collection[int] = ()  # By the traced code.
     site: Any = None
+    is_guessed: bool = False  # Its sizes may be right only by chance.
     may_repeat: bool = False  # Its trace can be given up midway.
     failure: str | None = None  # How a run has differed from the trials.
 

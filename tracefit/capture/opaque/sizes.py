@@ -43,16 +43,24 @@ def fitted(trials: Sequence[Trial], inputs: Sequence[sympy.Expr]) -> list[Size] 
     return None if any(each is None for each in found) else found
 
 
-def like_inputs(trial: Trial, shapes: Sequence[Sequence[Size]]) -> list[Size] | None:
-    """For a call that takes no made-up inputs of other sizes: each result's shape must begin an input's."""
-    found: list[Size] = []
-    for count in trial.dimensions:
-        own = trial.sizes[len(found) : len(found) + count]
-        starts = (each[:count] for each in shapes)
-        if (like := next((x for x in starts if [evaluated(y, trial.symbols) for y in x] == own), None)) is None:
-            return None
-        found += like
-    return found if len(found) == len(trial.sizes) else None
+def guessed(trials: Sequence[Trial], shapes: Sequence[Sequence[Size]]) -> list[Size] | None:
+    """For a call that was not tried at other sizes for all symbols.
+
+    A result is like the input whose shape begins most like its own. Other sizes are an input's if they are equal.
+    """
+    first, found = trials[0], list[Size]()
+    inputs = [*dict.fromkeys(size for each in shapes for size in each if not isinstance(size, int))]
+    inputs += [x * y for x, y in itertools.combinations(inputs, 2)]
+
+    def start_of(shape: Sequence[Size], own: Sequence[int]) -> list[Size]:
+        pairs = zip(shape, own, strict=False)
+        return [size for size, _ in itertools.takewhile(lambda x: evaluated(x[0], first.symbols) == x[1], pairs)]
+
+    for count in (*first.dimensions, *[1] * (len(first.sizes) - sum(first.dimensions))):
+        own = first.sizes[len(found) : len(found) + count]
+        found += (like := max((start_of(each, own) for each in shapes), key=len, default=[]))
+        found += (next((x for x in inputs if evaluated(x, first.symbols) == size), size) for size in own[len(like) :])
+    return found if all([evaluated(x, each.symbols) for x in found] == each.sizes for each in trials) else None
 
 
 def scaled(trials: Sequence[Trial], symbols: Mapping[str, sympy.Symbol], amount: Callable[[Trial], int]) -> Size:

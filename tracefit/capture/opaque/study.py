@@ -13,7 +13,7 @@ import torch
 from tracefit.capture import randomness
 from tracefit.capture.opaque.call import Call
 from tracefit.capture.opaque.scene import Scene
-from tracefit.capture.opaque.sizes import fitted, like_inputs, other_size, scaled
+from tracefit.capture.opaque.sizes import fitted, guessed, other_size, scaled
 from tracefit.capture.opaque.trial import Trial, made_up, run_trial
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.values import ValueReader
@@ -106,15 +106,16 @@ class Study:
         trials += self._others(self._example, 1)
         if any(each.structure != first.structure or each.sizes != first.sizes for each in trials):
             raise Unfit("its results' sizes, or the Python values among them, depend on its inputs' values")
-        others = [x for name in self._free for x in self._others(self._example | self._changed(name), 0)]
+        # Real indices would not suit other sizes, nor made-up ones each other, and a kernel may not check them.
+        has_indices = any(not (x.is_floating_point() or x.dtype is torch.bool) for x in self._reals.values())
+        names = () if has_indices else self._free
+        others = [x for name in names for x in self._others(self._example | self._changed(name), 0)]
         others = [each for each in others if each.structure == first.structure]
         expressions = [each for each in self._expressions if isinstance(each, sympy.Expr)]
-        if len(others) == len(self._free):
-            self.sizes = fitted([first, *others], expressions)
-        elif (like := like_inputs(first, self._shapes)) is not None:
-            self.sizes = (
-                like if all([symbolic.evaluated(x, y.symbols) for x in like] == y.sizes for y in others) else None
-            )
+        self._call.is_guessed = len(others) < len(self._free)
+        self.sizes = (
+            guessed([first, *others], self._shapes) if self._call.is_guessed else fitted([first, *others], expressions)
+        )
         if self.sizes is None:
             if not (may_fix_sizes and self._symbols.fix(self._free.values())):
                 raise Unfit("its results' sizes do not follow from those of its inputs")

@@ -1,0 +1,239 @@
+"""Python state that the forward reads, in whatever way, never leaves a trace stale."""
+
+import array
+import collections
+import configparser
+import ctypes
+import decimal
+import enum
+import functools
+import logging
+import multiprocessing
+import operator
+import os
+import queue
+import sys
+import time
+import types
+import weakref
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy
+import pytest
+import thunder
+import transformers
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from torch import nn
+
+from tests.models import Apply
+from tests.parity import assert_same, assert_same_step, backward_on, jit, pair, rows
+from tracefit import Materialize, TracefitError
+from tracefit.capture import audit
+
+pytestmark = pytest.mark.filterwarnings("ignore:.* compiles, ")
+HERE = sys.modules[__name__]
+COMPUTED = IN_TUPLE = IN_INIT = IN_OPERATOR = IN_ENUM = IN_CACHE = IN_GLOBALS = IN_VARS = 1.0
+VARIABLE = "_".join(["TRACEFIT", "TEST", "SCALE"])
+
+
+class Point(NamedTuple):
+    x: int
+
+    def scale(self):
+        return IN_TUPLE
+
+
+class Made:
+    def __init__(self):
+        self.scale = IN_INIT
+
+    def __float__(self):
+        return float(IN_OPERATOR)
+
+
+class Colour(enum.Enum):
+    RED = 1
+
+    def scale(self):
+        return IN_ENUM
+
+
+class Slotted:
+    __slots__ = ("__weakref__", "value")
+
+
+class Numbers:
+    first = 1.0
+
+
+@functools.cache
+def cached():
+    return IN_CACHE
+
+
+def setting(name):
+    return functools.partial(setattr, HERE, name)
+
+
+def ways():
+    """For each way to read a number, how to change it."""
+    parser, shared, typed = configparser.ConfigParser(), multiprocessing.Value("d", 1), array.array("d", [1])
+    double, raw, slotted, table = ctypes.c_double(1), bytearray([1]), Slotted(), {"scale": 1}
+    chain, proxy, logger, log = (
+        collections.ChainMap({}, {"a": 1}),
+        weakref.proxy(slotted),
+        logging.Logger("a", 1),
+        Exception(1),
+    )
+    view, weak, namespace = (
+        types.MappingProxyType(hidden := {"a": 1}),
+        weakref.WeakKeyDictionary({slotted: 1}),
+        types.ModuleType("settings"),
+    )
+    getter, records, waiting = table.get, numpy.ones(1, dtype=[("scale", "f8")]), queue.Queue()
+    parser["train"], slotted.value, namespace.scale = {"scale": "1"}, 1, 1
+    waiting.put(1)
+    return {
+        "computed name": (lambda: getattr(HERE, "computed".upper()), setting("COMPUTED")),
+        "globals()": (lambda: globals()["in_globals".upper()], setting("IN_GLOBALS")),
+        "vars()": (lambda: vars(HERE)["in_vars".upper()], setting("IN_VARS")),
+        "environment": (lambda: float(os.environ[VARIABLE]), lambda x: os.environ.update({VARIABLE: str(x)})),
+        "ConfigParser": (lambda: parser.getfloat("train", "scale"), lambda x: parser.set("train", "scale", str(x))),
+        "shared value": (lambda: shared.value, lambda x: setattr(shared, "value", x)),
+        "NamedTuple": (lambda: Point(1).scale(), setting("IN_TUPLE")),
+        "__init__": (lambda: Made().scale, setting("IN_INIT")),
+        "operator": (lambda: float(Made()), setting("IN_OPERATOR")),
+        "enum": (lambda: Colour.RED.scale(), setting("IN_ENUM")),
+        "cache": (cached, lambda x: (setattr(HERE, "IN_CACHE", x), cached.cache_clear())),
+        "array": (lambda: typed[0], functools.partial(typed.__setitem__, 0)),
+        "ctypes": (lambda: double.value, lambda x: setattr(double, "value", x)),
+        "bytearray": (lambda: raw[0], functools.partial(raw.__setitem__, 0)),
+        "weak proxy": (lambda: proxy.value, lambda x: setattr(slotted, "value", x)),
+        "weak dict": (lambda: weak[slotted], functools.partial(weak.__setitem__, slotted)),
+        "ChainMap": (lambda: chain["a"], functools.partial(chain.__setitem__, "a")),
+        "dict view": (lambda: view["a"], functools.partial(hidden.__setitem__, "a")),
+        "bound builtin": (lambda: getter("scale"), functools.partial(table.__setitem__, "scale")),
+        "attrgetter": (lambda: operator.attrgetter("first")(Numbers), lambda x: setattr(Numbers, "first", x)),
+        "logger": (lambda: logger.getEffectiveLevel(), logger.setLevel),
+        "exception": (lambda: log.args[0], lambda x: setattr(log, "args", (x,))),
+        "module object": (lambda: namespace.scale, lambda x: setattr(namespace, "scale", x)),
+        "records": (lambda: float(records["scale"][0]), lambda x: records["scale"].fill(x)),
+        "queue": (lambda: waiting.queue[0], functools.partial(waiting.queue.__setitem__, 0)),
+        "library": (lambda: transformers.utils.TEST_SCALE, lambda x: setattr(transformers.utils, "TEST_SCALE", x)),
+        "recursion limit": (lambda: sys.getrecursionlimit() % 10, lambda x: sys.setrecursionlimit(3000 + x)),
+    }
+
+
+NAMES = [*ways()]
+
+
+@pytest.fixture(autouse=True)
+def restored(monkeypatch):
+    monkeypatch.setenv(VARIABLE, "1")
+    monkeypatch.setattr(transformers.utils, "TEST_SCALE", 1, raising=False)
+    limit = sys.getrecursionlimit()
+    yield
+    sys.setrecursionlimit(limit)
+
+
+def reading(*reads):
+    model = Apply(
+        lambda self, x: self.linear(x) * sum(10**at * read() for at, read in enumerate(self.reads)), reads=reads
+    )
+    return model, jit(model, Materialize())
+
+
+@pytest.mark.filterwarnings("error:.*no guard")
+@pytest.mark.parametrize("name", NAMES)
+def test_a_change_is_seen_and_no_change_costs_no_compile(name):
+    read, write = ways()[name]
+    model, jitted = reading(read)
+    for count, value in enumerate([2, 3, 4], 1):
+        write(value)
+        for _ in range(3):
+            assert_same(jitted(rows()), model(rows()))
+        assert thunder.cache_misses(jitted) == count
+
+
+def test_any_changes_to_any_state():
+    @settings(derandomize=True, deadline=None, max_examples=10)
+    @given(st.lists(st.sampled_from(NAMES), min_size=2, max_size=4, unique=True), st.data())
+    def check(names, data):
+        reads, writes = zip(*map(ways().get, names), strict=True)
+        model, jitted = reading(*reads)
+        changes = st.tuples(st.integers(0, len(names)), st.integers(1, 3))
+        for at, value in data.draw(st.lists(changes, min_size=4, max_size=8)):
+            for write in writes[at : at + 1]:
+                write(value)
+            assert_same(jitted(rows()), model(rows()))
+
+    check()
+
+
+@pytest.mark.parametrize(
+    ("read", "name"),
+    [
+        (lambda: len(Path(__file__).read_text()), "io.open"),
+        (lambda: time.time() // 1e9, "time.time"),
+        (lambda: decimal.getcontext().prec, "decimal.getcontext"),
+    ],
+)
+def test_what_no_guard_can_check_is_named_in_a_warning(read, name):
+    with pytest.warns(UserWarning, match=rf"reads _?{name}\(\) at .*test_reads\.py:\d+"):
+        reading(read)[1](rows())
+
+
+@pytest.mark.filterwarnings("ignore:.*which no guard")
+def test_an_audit_finds_what_no_guard_can(tmp_path, monkeypatch):
+    (path := tmp_path / "scale").write_text("2")
+    model, jitted = reading(lambda: float(path.read_text()))
+    for _ in range(4):
+        jitted(rows())
+    path.write_text("3")
+    monkeypatch.setattr(audit, "time", types.SimpleNamespace(monotonic=lambda: time.monotonic() + 1e6))
+    with pytest.warns(UserWarning, match="now computes something else.*Up to 2 earlier calls"):
+        assert_same(jitted(rows()), model(rows()))
+    assert thunder.cache_misses(jitted) == 2
+
+
+def test_audits_take_under_a_hundredth_of_any_run(monkeypatch):
+    clock = types.SimpleNamespace(monotonic=lambda: now)
+    monkeypatch.setattr(audit, "time", clock)
+    now, count = 0, 0
+    own = audit.Audit(5)
+    for now in range(0, 10**6, 100):
+        if own.is_due():
+            own, count = own.passed(5), count + 1
+        assert 5 * count <= now / 100
+    assert count == 9
+
+
+class Net(Apply):
+    temperature = 1
+
+
+def test_the_root_is_among_the_modules():
+    eager, jitted = pair(Net(lambda self, x: self.linear(x) / self.temperature), Materialize())
+    for temperature in (1, 2):
+        for each in (*eager.modules(), *jitted.modules()):
+            if isinstance(each, Net):
+                each.temperature = temperature
+        assert_same_step(eager, jitted, backward_on(rows()))
+
+
+def test_a_global_hook_runs_once_on_the_root():
+    eager, jitted = pair(Net(lambda self, x: self.linear(x)), Materialize())
+    with nn.modules.module.register_module_forward_hook(lambda module, args, result: result * 2):
+        assert_same_step(eager, jitted, backward_on(rows()))
+
+
+def test_a_cache_keyed_on_a_version_is_refused():
+    def forward(self, x):
+        if self.version != self.linear.weight._version:
+            self.version, self.transposed = self.linear.weight._version, self.linear.weight.detach().T.clone()
+        return x @ self.transposed
+
+    with pytest.raises(TracefitError, match=r"reads self\.linear\.weight\._version"):
+        jit(Apply(forward, version=None), Materialize())(rows())
