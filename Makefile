@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 RANKS ?= $(shell $(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 BUDGET ?= $(if $(filter 1,$(RANKS)),3GiB,1.25GiB)
 
-.PHONY: demo demo-sft test test-oldest test-newest test-sweep test-gpu lint bench bench-gpu
+.PHONY: demo demo-sft test test-oldest test-newest test-sweep test-architectures test-gpu lint bench bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py --budget $(BUDGET) $(ARGS)
@@ -24,8 +24,11 @@ test-sweep: $(VENV)/installed
 	$(BIN)/pip install --quiet 'torchao>=0.18'
 	$(BIN)/pytest -n 2 --dist worksteal -m sweep $(ARGS)
 
+test-architectures: $(VENV)/installed
+	$(BIN)/python -m benchmarks.architectures $(ARGS)
+
 test-gpu: $(VENV)/installed
-	$(BIN)/pytest -n 6 tests/test_cuda.py $(ARGS)
+	$(BIN)/pytest -n 6 tests/test_cuda.py tests/capture/test_kernels.py $(ARGS)
 
 # The two ends of the `tested` range in pyproject.toml. Each installs several GB.
 test-oldest:
@@ -49,7 +52,6 @@ bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.offload
 
 bench-gpu: $(VENV)/installed
-	$(BIN)/pip install --quiet liger-kernel
 	$(BIN)/python -m benchmarks.gpu $(ARGS)
 	$(BIN)/python -m benchmarks.pinned
 

@@ -32,11 +32,13 @@ SIZES = {
     r"mamba_(d_head|head_dim)": 16,
     r"mamba_d_ssm": 128,
     r"(mamba_)?chunk_size": 8,
+    r"mm_tokens_per_image|num_query_tokens|image_seq_length": 4,
     r"num_kv_shared_layers|num_nextn_predict_layers": 0,
 }
 # Those that some default configs leave unset, though the model needs them.
 REQUIRED = {
     r"head_dim": 16,
+    r"image_token_(id|index)": VOCABULARY - 1,
     r"num_key_value_heads": 4,
     r"num_experts_per_tok|moe_topk": 2,
     r"n_routed_experts|num_experts": 4,
@@ -53,7 +55,7 @@ def _shrunk(config, depth, specials):
         if size := next((size for names, size in REQUIRED.items() if re.fullmatch(names, key)), None):
             changes[key] = size
     for key, value in settings.items():
-        if isinstance(inner := getattr(config, key, None), hf.PreTrainedConfig):
+        if isinstance(inner := vars(config).get(key), hf.PreTrainedConfig):
             changes[key] = value | _shrunk(inner, depth, specials)
         elif type(value) is int and re.fullmatch(r"\w+_token_(id|index)", key):
             changes[key] = value if value < 3 else specials.setdefault(value, FIRST_SPECIAL + len(specials))
@@ -67,12 +69,16 @@ def _shrunk(config, depth, specials):
         elif isinstance(value, list) and len(value) == layers and layers > depth:  # One of each kind of layer.
             kinds = [each for at, each in enumerate(value) if each not in value[:at]]
             changes[key] = [*kinds, *value[::-1]][:depth] if all(isinstance(x, str) for x in value) else value[:depth]
+        elif key == "per_layer_config":
+            changes[key] = {}
+        elif key == "vision_feature_layer":
+            changes[key] = -1 if type(value) is int else [-1] * len(value)
         elif key == "deepstack_visual_indexes" or key == "fullatt_block_indexes":
             changes[key] = [0]
         elif key == "rope_parameters" and "mrope_section" in value:
             changes[key] = value | {"mrope_section": [2, 3, 3]}
-    if type(patch := settings.get("patch_size")) is int and type(settings.get("image_size")) is int:
-        changes["image_size"] = 4 * patch
+    if type(patch := settings.get("patch_size")) is type(settings.get("image_size")) in (int, list, tuple):
+        changes["image_size"] = 4 * patch if type(patch) is int else [4 * each for each in patch]
     if "qk_rope_head_dim" in changes:
         changes.pop("head_dim", None)
         changes["v_head_dim"] = 16
@@ -105,12 +111,13 @@ def _batches(model, kind, seed):
         if "image_grid_thw" in takes and type(patch) is int:
             pixels = torch.randn(32, 3 * getattr(vision, "temporal_patch_size", 1) * patch**2, generator=generator)
             images.append({"pixel_values": pixels, "image_grid_thw": torch.tensor([[1, 4, 4]] * 2)})
-        if type(side := getattr(vision, "image_size", None)) is int and side <= 256:
+        side = side[0] if isinstance(side := getattr(vision, "image_size", None), list | tuple) else side
+        if type(side) is int and side <= 256:
             pixels = torch.randn(2, 3, side, side, generator=generator)
-            sizes = {"image_sizes": torch.tensor([[side, side]] * 2)} if "image_sizes" in takes else {}
-            images += [{"pixel_values": pixels} | sizes, {"pixel_values": pixels[:, None]} | sizes]
+            sizes = [{"image_sizes": torch.tensor([[side, side]] * 2)}] * ("image_sizes" in takes)
+            images += ({"pixel_values": x} | y for x in (pixels, pixels[:, None]) for y in (*sizes, {}))
         for image in images:
-            for count in (0,) if token is None else (4, 16, 17, 1):
+            for count in (0,) if token is None else (4, 16, 17, 15, 1, 36, 64):
                 tokens = torch.cat([ids[:, :2], torch.full((2, count), token or 0), ids[:, 2:]], 1)
                 types = {"mm_token_type_ids": (tokens == token).int()} if "mm_token_type_ids" in takes else {}
                 yield {"input_ids": tokens, "labels": tokens} | image | types

@@ -8,7 +8,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from tests.models import Apply, mlp
-from tests.parity import jit, rows
+from tests.parity import assert_same, gradients, jit, pair, rows
 from tests.ranks import die, on_ranks
 from tracefit import FSDP, Float8Gather, Rematerialize, TracefitError, full_state_dict
 from tracefit.executors import collectives
@@ -46,19 +46,12 @@ def test_a_bad_request_on_one_rank():
 
 
 @on_ranks(2)
-def test_different_branches():
-    model = Apply(lambda self, x, first: (self.linear if first else self.other)(x), other=nn.Linear(4, 4))
-    jitted = jit(model, FSDP())
-    with pytest.raises(TracefitError, match=r"rank 0 has all_gather for linear.*rank 1 has all_gather for other"):
-        jitted(rows(), dist.get_rank() == 0)
-    assert jitted(rows(), True).shape == (3, 4)
-
-
-@on_ranks(2)
 def test_backward_from_different_outputs():
-    jitted = jit(Apply(lambda self, x: (self.linear(x), self.other(x)), other=nn.Linear(4, 4)), FSDP())
-    with pytest.raises(TracefitError, match="The ranks differ"):
-        jitted(rows())[dist.get_rank()].sum().backward()
+    torch.manual_seed(0)
+    eager, jitted = pair(Apply(lambda self, x: (self.linear(x), self.other(x)), other=nn.Linear(4, 4)), FSDP())
+    jitted(rows())[dist.get_rank()].sum().backward()
+    (sum(eager(rows())).sum() / 2).backward()
+    assert_same(gradients(jitted), gradients(eager))
 
 
 @on_ranks(2)

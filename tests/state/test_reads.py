@@ -210,6 +210,18 @@ def test_audits_take_under_a_hundredth_of_any_run(monkeypatch):
     assert count == 9
 
 
+def test_a_patch_of_what_torchs_own_layers_call(monkeypatch):
+    model = nn.Sequential(nn.Conv1d(3, 3, 1), nn.GELU())
+    jitted = jit(model, Materialize())
+    for change in [
+        (nn.functional, "gelu", lambda x, approximate: x * 2),
+        (nn.Conv1d, "_conv_forward", lambda _, x, *y: x),
+    ]:
+        jitted(rows())
+        monkeypatch.setattr(*change)
+        assert_same(jitted(rows()), model(rows()))
+
+
 class Net(Apply):
     temperature = 1
 

@@ -47,7 +47,7 @@ _PURE = re.compile(
 )
 _GETTER = re.compile(r"(torch[\w.]*\.(get_\w+|is_\w+|initial_seed)|sys\.get\w+)")
 _CACHE, _POP_TOP = dis.opmap["CACHE"], dis.opmap["POP_TOP"]
-_MODELS = Author.USER, Author.LIBRARY
+_MODELS = Author.USER, Author.LIBRARY, Author.LAYER
 
 
 class Executed:

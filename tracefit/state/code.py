@@ -49,17 +49,21 @@ def is_users_module(name: str) -> bool:
 class Author(Enum):
     USER = "scripts, notebooks and checkouts"
     LIBRARY = "any other installed package"
-    FRAMEWORK = "torch, and what it and tracefit capture with"
+    LAYER = "torch's own modules, whose functions users patch as they do a library's"
+    FRAMEWORK = "the rest of torch, and what it and tracefit capture with"
     PYTHON = "the standard library"
 
     __hash__ = object.__hash__
 
 
+_LAYERS = _folders(os.path.dirname(torch.nn.modules.__file__))
 _MACHINERY = ("torch", "tracefit", "thunder", "sympy", "mpmath", "triton")
 
 
 @functools.cache
 def author_of(path: str) -> Author:
+    if path.startswith(_LAYERS) and path != torch.nn.modules.module.__file__:
+        return Author.LAYER
     if path.startswith(_FRAMEWORK) or any(f"-packages{os.sep}{name}{os.sep}" in path for name in _MACHINERY):
         return Author.FRAMEWORK
     if path == "<string>" or not is_users_file(path):  # Python writes a dataclass's methods so.

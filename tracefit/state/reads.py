@@ -199,7 +199,8 @@ class _Walk:
     def _class(self, cls: type) -> None:
         is_users = self._is_users
         for base in cls.__mro__:
-            if (author := author_of_module(base.__module__)) in (Author.USER, Author.LIBRARY):
+            is_layer = issubclass(base, torch.nn.Module) and base is not torch.nn.Module
+            if (author := author_of_module(base.__module__)) in (Author.USER, Author.LIBRARY) or is_layer:
                 if (id(base), "") in self._places:
                     continue
                 self._places.add((id(base), ""))
