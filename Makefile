@@ -8,7 +8,7 @@ BIN = $(VENV)/bin
 RANKS ?= $(shell $(BIN)/python -c 'import torch; print(1 if torch.cuda.device_count() == 1 else 2)')
 BUDGET ?= $(if $(filter 1,$(RANKS)),3GiB,1.25GiB)
 
-.PHONY: demo demo-sft test test-oldest test-newest test-sweep test-architectures test-gpu lint bench bench-gpu
+.PHONY: demo demo-sft test test-oldest test-newest test-sweep test-architectures test-faults test-gpu lint bench bench-gpu
 
 demo: $(VENV)/installed
 	$(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $(RANKS) examples/finetune.py --budget $(BUDGET) $(ARGS)
@@ -26,6 +26,9 @@ test-sweep: $(VENV)/installed
 
 test-architectures: $(VENV)/installed
 	$(BIN)/python -m benchmarks.architectures $(ARGS)
+
+test-faults: $(VENV)/installed
+	$(BIN)/python -m tests.mesh.faults $(ARGS)
 
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest -n 6 tests/test_cuda.py tests/capture/test_kernels.py $(ARGS)

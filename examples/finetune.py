@@ -7,6 +7,7 @@ python examples/finetune.py --steps 5 --output tuned && python examples/finetune
 """
 
 import argparse
+import codecs
 import os
 import resource
 import sys
@@ -25,6 +26,7 @@ from tracefit import FSDP, ChunkedLoss, Fit, Materialize, Rematerialize
 
 LENGTH = 96  # Tokens for each rank in a step.
 LEARNING_RATE, LORA_LEARNING_RATE = 1e-4, 1e-3
+BOMS = codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE
 RANK, RANKS = int(os.environ.get("RANK", 0)), int(os.environ.get("WORLD_SIZE", 1))
 
 TEXT = """\
@@ -60,6 +62,11 @@ def parse_arguments():
     arguments.resume = arguments.output if arguments.resume is True else arguments.resume
     if arguments.output is not None and arguments.output.is_file():
         parser.error(f"--output takes a folder, and {arguments.output} is a file")
+    other = "config.json" if arguments.lora is not None else "adapter_config.json"
+    if arguments.output is not None and (arguments.output / other).exists():
+        parser.error(
+            f"{arguments.output} already holds {'a model' if arguments.lora else 'an adapter'}. Name another --output"
+        )
     if arguments.steps < 1:
         parser.error("--steps must be at least 1")
     if arguments.lora is not None and arguments.lora < 1:
@@ -126,6 +133,10 @@ def main():
     arguments = parse_arguments()
     text = TEXT if arguments.data is None else read_text(arguments.data)
     say(f"Loading {arguments.model} onto {RANKS} rank{'s' * (RANKS > 1)}")
+    for path in Path(arguments.model).glob("*.json"):
+        with path.open("rb") as file:
+            if path.name != "generation_config.json" and "index" not in path.name and file.read(3).startswith(BOMS):
+                sys.exit(f"{path} starts with a BOM, which transformers cannot read. Save it as plain UTF-8.")
     try:
         config = AutoConfig.from_pretrained(arguments.model)
         tokenizer = AutoTokenizer.from_pretrained(arguments.model)

@@ -143,3 +143,14 @@ def test_the_data_of_sft(content, message, tmp_path):
     else:
         with pytest.raises(SystemExit, match=message):
             read(path)
+
+
+@pytest.mark.parametrize("fault", ["already holds a model", "BOM"])
+def test_it_refuses_before_it_writes_anything(example, monkeypatch, capsys, tmp_path, fault):
+    (tmp_path / "config.json").write_text("\ufeff{}", encoding="utf-8")
+    arguments = ["--model", str(tmp_path)] if fault == "BOM" else ["--lora", "--output", str(tmp_path)]
+    monkeypatch.setattr(sys, "argv", ["finetune.py", *arguments])
+    with pytest.raises(SystemExit) as stop:
+        example["main"]()
+    assert fault in f"{stop.value} {capsys.readouterr().err}"
+    assert os.listdir(tmp_path) == ["config.json"]

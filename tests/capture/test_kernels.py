@@ -96,6 +96,15 @@ def test_a_kernel_writes_to_a_view_of_a_buffer():
     assert_trains_alike(*pair(model.to(DEVICE)), [torch.randn(size, 4, device=DEVICE) for size in (3, 5)])
 
 
+def test_a_kernel_goes_beyond_the_view_that_it_starts_from():
+    def forward(self, x):
+        result = torch.zeros_like(x)
+        product[(1,)](x[1], x[0], result[1], 8)
+        return self.linear(result)
+
+    assert_trains_alike(*pair(block(forward).to(DEVICE)), [torch.randn(3, 4, device=DEVICE)])
+
+
 def test_a_llama_patched_by_liger(monkeypatch):
     liger = pytest.importorskip("liger_kernel.transformers")
     from transformers.models.llama import modeling_llama

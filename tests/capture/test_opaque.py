@@ -1,13 +1,16 @@
 """Code that cannot be traced runs eagerly as one op, with eager's results, and never in silence."""
 
 import copy
+import gc
 import json
+import random
 
 import numpy
 import pytest
 import thunder
 import torch
 from torch import nn
+from torch._subclasses.functional_tensor import FunctionalTensor
 
 import tracefit
 from tests.models import Apply, batch, block, build
@@ -125,6 +128,17 @@ def test_what_it_saves_is_offloaded(tmp_path):
     assert any(op.sym.name == "offload" and op.args[0].torch_dtype is torch.uint8 for op in ops)
 
 
+def test_a_capture_leaves_no_stand_in_behind():
+    def count():
+        gc.collect()
+        return sum(type(each) is FunctionalTensor for each in gc.get_objects())
+
+    jitted, before = jit(with_inner(Apply(branch))), count()
+    for size in (3, 5):
+        jitted(torch.ones(size, 4))
+    assert count() <= before
+
+
 def test_it_is_recomputed_whole():
     jitted = jit(with_inner(Apply(branch)))
     backward_on(rows())(jitted)
@@ -185,6 +199,45 @@ def test_a_write_to_a_result_that_is_its_input():
 
     model = block(outer, inner=Apply(lambda self, x: x if x.sum() > -100 else x * 2))
     assert_trains_alike(*pair(model), [rows(0), rows(1)])
+
+
+def is_rare(self, x):
+    return (x + 0 * self.linear(x)).max() > 50
+
+
+def test_what_it_stores_only_rarely_is_not_lost():
+    def inner(self, x):
+        if is_rare(self, x):
+            self.scale = 0.01
+        return self.linear(x)
+
+    def outer(self, x):
+        self.inner.scale = 1.0
+        return self.inner(x) * self.inner.scale
+
+    assert_trains_alike(*pair(block(outer, inner=Apply(inner))), [rows(0), rows(1) + 100, rows(2)])
+
+
+def test_a_recompute_finds_the_state_of_its_forward_and_leaves_none():
+    def inner(self, x):
+        if is_rare(self, x):
+            self.count += 1
+            self.total.data.add_(1)
+            x = x * random.random()
+        return self.linear(x * self.scale).sin()
+
+    def run(model):
+        random.seed(0)
+        own, losses = model.blocks[0].inner, []
+        for own.scale, x in (1.0, rows(0)), (2.0, rows(1) + 100):
+            losses.append(model(x).sum())
+        sum(losses).backward()
+        return own.count, own.scale, random.random()
+
+    model = with_inner(Apply(inner, count=0))
+    model.blocks[0].function = lambda self, x: self.inner(x).exp()
+    model.blocks[0].inner.register_buffer("total", torch.zeros(()))
+    assert_same_step(*pair(model), run, atol=1e-4)
 
 
 def test_the_module_around_one_of_changing_sizes_is_chosen():

@@ -181,3 +181,22 @@ def test_what_a_plan_leaves_out_is_in_every_form_of_it(tmp_path, capsys):
     assert "No report is saved" in texts[0]
     assert re.search(r"dtype=torch.bfloat16, .*LoraConfig\(r=4.*\ntransforms=", texts[2])
     assert "The adapters are float32" in texts[2]
+
+
+@pytest.mark.parametrize(
+    ("start", "changes", "message"),
+    [("\ufeff", {}, "BOM"), ("", {"num_hidden_layers": 10_000}, "the limit is 512"), (" " * 10**7, {}, "the limit is")],
+    ids=["BOM", "deep", "large"],
+)
+def test_a_config_beyond_the_limits(start, changes, message, tmp_path, capsys):
+    config = construct_config("llama").to_dict() | changes
+    (tmp_path / "config.json").write_text(start + json.dumps(config), encoding="utf-8")
+    assert main(["plan", str(tmp_path), "--device", "cpu"]) == 2
+    assert message in capsys.readouterr().err
+
+
+def test_a_huge_device_file(folder, tmp_path, capsys):
+    with open(path := tmp_path / "device.toml", "wb") as file:
+        file.truncate(5 * 10**9)
+    assert main(["plan", folder, "--device", str(path)]) == 2
+    assert "the limit is 100,000" in capsys.readouterr().err

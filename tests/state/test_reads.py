@@ -20,8 +20,10 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy
+import pandas
 import pytest
 import thunder
+import torch
 import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -94,7 +96,8 @@ def ways():
     )
     getter, records, waiting = table.get, numpy.ones(1, dtype=[("scale", "f8")]), queue.Queue()
     parser["train"], slotted.value, namespace.scale = {"scale": "1"}, 1, 1
-    waiting.put(1)
+    series, dispatched = pandas.Series({"a": 1.0}), functools.singledispatch(lambda _: 1)
+    waiting.put(int(series["a"]))  # The first look makes its index.
     return {
         "computed name": (lambda: getattr(HERE, "computed".upper()), setting("COMPUTED")),
         "globals()": (lambda: globals()["in_globals".upper()], setting("IN_GLOBALS")),
@@ -122,6 +125,8 @@ def ways():
         "records": (lambda: float(records["scale"][0]), lambda x: records["scale"].fill(x)),
         "queue": (lambda: waiting.queue[0], functools.partial(waiting.queue.__setitem__, 0)),
         "library": (lambda: transformers.utils.TEST_SCALE, lambda x: setattr(transformers.utils, "TEST_SCALE", x)),
+        "pandas": (lambda: float(series["a"]), functools.partial(series.__setitem__, "a")),
+        "dispatch": (lambda: dispatched(1), lambda x: dispatched.register(int, lambda _: x)),
         "recursion limit": (lambda: sys.getrecursionlimit() % 10, lambda x: sys.setrecursionlimit(3000 + x)),
     }
 
@@ -176,6 +181,7 @@ def test_any_changes_to_any_state():
     ("read", "name"),
     [
         (lambda: len(Path(__file__).read_text()), "io.open"),
+        (lambda: len(numpy.loadtxt(__file__, dtype=str, usecols=0, max_rows=1, ndmin=1)), "io.open"),
         (lambda: time.time() // 1e9, "time.time"),
         (lambda: decimal.getcontext().prec, "decimal.getcontext"),
     ],
@@ -219,6 +225,15 @@ def test_a_patch_of_what_torchs_own_layers_call(monkeypatch):
     ]:
         jitted(rows())
         monkeypatch.setattr(*change)
+        assert_same(jitted(rows()), model(rows()))
+
+
+def test_torchs_own_settings_and_new_attributes(monkeypatch):
+    model, jitted = reading(lambda: torch.backends.cudnn.benchmark, lambda: getattr(torch, "test_scale", 1))
+    for change in (torch.backends.cudnn, "benchmark", True), (torch, "test_scale", 2):
+        for _ in range(3):
+            jitted(rows())
+        monkeypatch.setattr(*change, raising=False)
         assert_same(jitted(rows()), model(rows()))
 
 

@@ -36,6 +36,7 @@ class Captures:
         self._varying: dict[str, set[int]] = defaultdict(set)
         self._findings = Findings(has_symbols=options.interpreter is None)  # Thunder's proxies have fixed sizes.
         self._may_generalise, self._wrong_guesses = True, Counter[Hashable]()
+        self._kept_loops: set[Any] = set()
         self._last: tuple[FixedSizes, int] = {}, 0  # With the length of its trace.
 
     def note_miss(self, state: State, guard: Guard) -> None:
@@ -61,10 +62,15 @@ class Captures:
         captured, varying, findings = self._most_general(roots)
         (fixed, length), now = self._last, captured.fixed_sizes
         self._last = now, sum(not (is_arithmetic(op) or is_view(op)) for op in halves(captured.trace)[0])
-        loops = {line for line in now.keys() & fixed.keys() if now[line] != fixed[line]} - findings.loops
+        loops = (
+            {line for line in now.keys() & fixed.keys() if now[line] != fixed[line]} - findings.loops - self._kept_loops
+        )
         if loops and length != self._last[1]:
-            self._findings.loops |= loops
-            return self.new(roots)
+            self._findings = findings.copy(loops=findings.loops | loops)
+            general = self._most_general(roots)
+            if general[0].lacks_loss <= captured.lacks_loss:
+                return general
+            self._findings, self._kept_loops = findings.copy(), self._kept_loops | loops  # The loss is made in there.
         return captured, varying, findings
 
     def _most_general(self, roots: dict[str, Any]) -> tuple[Capture, Varying, Findings]:

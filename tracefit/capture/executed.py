@@ -4,10 +4,12 @@ import concurrent.futures
 import contextlib
 import dis
 import inspect
+import itertools
 import os
 import re
 import sys
 import threading
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -16,7 +18,8 @@ from thunder.core import interpreter
 
 from tracefit.capture.origins import Line
 from tracefit.compat import namespaces
-from tracefit.state.code import Author, author_of, author_of_module, is_users_file, is_users_module
+from tracefit.compat.calls import MODULE_CALL
+from tracefit.state.code import Author, author_of, author_of_module, is_own_file, is_users_file, is_users_module
 from tracefit.state.reads import Reads
 
 # The first also sees calls of C functions.
@@ -136,6 +139,9 @@ class Executed:
                     self._ran(interpreted, getattr(inner.globals, "value", inner.globals))
             elif not code.co_argcount and _is_users_call_of_getter(frame):
                 self.reads.getters[code.co_name] = frame.f_globals.get(code.co_name)
+        elif event == "c_call" and argument is open:
+            if (reader := _user_behind(frame)) is not None:
+                self.reads.unguarded.setdefault(Line(reader.f_code.co_filename, reader.f_lineno), "io.open()")
         elif event == "c_call" and author_of(frame.f_code.co_filename) in (Author.USER, Author.PYTHON):
             self._called(argument, frame)
         return None
@@ -189,6 +195,16 @@ def _reader(inner: FrameType) -> FrameType | None:
         return None
     following = frame.f_code.co_code[frame.f_lasti + 2 : frame.f_lasti + 42 : 2]
     return None if next((op for op in following if op != _CACHE), None) == _POP_TOP else frame
+
+
+def _user_behind(inner: FrameType) -> FrameType | None:
+    """The user's frame that has called a library's function, such as `numpy.load`. A library's model is not one."""
+    frames = (frame for frame, _ in traceback.walk_stack(inner))
+    inside = itertools.takewhile(
+        lambda x: x.f_code is not MODULE_CALL and not is_own_file(x.f_code.co_filename), frames
+    )
+    outer = next((each for each in inside if author_of(each.f_code.co_filename) is Author.USER), None)
+    return None if outer is None else _reader(outer)
 
 
 def _probe() -> None:

@@ -146,7 +146,7 @@ def capture(
                 executed = traced.executed = executed | traced.executed
             snapshot = Snapshot(_lookups(roots, traced))
             state = State(roots, traced.attributes, snapshot=snapshot)
-            if not retry.for_writes(state, snapshot):
+            if not (traced.calls and retry.for_writes(state, snapshot, traced.calls)):
                 return _finished(traced, tracer.recorder, state, snapshot, options, executed, with_gaps, model)
 
 

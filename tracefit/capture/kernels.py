@@ -22,6 +22,7 @@ from tracefit.ir import Tag
 aten = torch.ops.aten
 _BLANKS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
 Layout = tuple[Sequence[int], Sequence[int], torch.dtype, torch.device]  # With sizes and strides.
+View = tuple[int, Sequence[int], Sequence[int], int]  # The number of its base, its sizes, its strides and its start.
 
 
 class _Launch(Named):
@@ -34,24 +35,30 @@ class _Launch(Named):
     def signature(self, is_whole: bool) -> object:
         return self._packed.key() if is_whole else None, self._written
 
-    def __call__(self, tensors: Sequence[Any], numbers: Sequence[Any], layouts: Sequence[Layout]) -> tuple[Any, ...]:
+    def __call__(self, bases: Sequence[Any], layouts: Sequence[Layout], views: Sequence[View], numbers: Any) -> Any:
         """The kernel was told the strides in `layouts`. None stands for a tensor that nothing has written to yet."""
-        given = []
-        for at, (tensor, (shape, strides, dtype, device)) in enumerate(zip(tensors, layouts, strict=True)):
-            if at in self._written or any(
-                n > 1 and x != y for n, x, y in zip(shape, tensor.stride(), strides, strict=True)
-            ):
-                first = tuple(
-                    slice(None if stride else 1) for stride in strides
-                )  # An expanded dimension has one element.
-                source, tensor = tensor, torch.empty_strided(shape, strides, dtype=dtype, device=device)
-                if source is not None:
-                    tensor[first] = source[first]
-            given.append(tensor)
+        bases = [_laid_out(x, y, at in self._written) for at, (x, y) in enumerate(zip(bases, layouts, strict=True))]
+        given = [bases[at].as_strided(*layout, bases[at].storage_offset() + start) for at, *layout, start in views]
         kernel, grid, args, kwargs = self._packed.opened(given, numbers).load()
         with torch.no_grad():
             kernel[grid](*args, **kwargs)
-        return tuple(given[at] for at in self._written)
+        return tuple(bases[at] for at in self._written)
+
+
+def _laid_out(tensor: Any, layout: Layout, must_copy: bool) -> torch.Tensor:
+    shape, strides, dtype, device = layout
+    if not (must_copy or any(n > 1 and x != y for n, x, y in zip(shape, tensor.stride(), strides, strict=True))):
+        return tensor
+    copy = torch.empty_strided(shape, strides, dtype=dtype, device=device)
+    if tensor is not None:
+        first = tuple(slice(None if stride else 1) for stride in strides)  # An expanded dimension has one element.
+        copy[first] = tensor[first]
+    return copy
+
+
+def _base_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A kernel gets only an address, and may go anywhere from there."""
+    return tensor._base if tensor._base is not None and tensor._base.dtype == tensor.dtype else tensor
 
 
 _launch = Operator("triton_kernel", lambda launch, *args: launch(*args), rules=Rules())
@@ -74,17 +81,22 @@ def traced_kernels(recorder: Recorder, scene: Scene) -> contextlib.AbstractConte
         targets = leaves_in(torch.Tensor, [value for name, value in named.items() if name in writes])
         if not all(map(functional.is_wrapped, targets)):
             raise TracefitError(f"{function.__name__} writes to a tensor that is neither an argument nor the model's.")
-        written, fakes = sorted({*map(packer.index_of, targets)}), [*map(functional.unwrap, packer.tensors)]
-        proxies = recorder.proxy(fakes)
+        bases = [*{id(base): base for base in map(_base_of, packer.tensors)}.values()]
+        index, fakes = {id(base): at for at, base in enumerate(bases)}, [*map(functional.unwrap, bases)]
+        written, views = sorted({index[id(_base_of(each))] for each in targets}), []
+        for each in packer.tensors:
+            at, own = index[id(_base_of(each))], functional.unwrap(each)
+            start = own.storage_offset() - fakes[at].storage_offset()
+            views.append((at, *recorder.proxy([own.shape, own.stride(), start])))
         blank = {op.output.name for op in recorder.ops if kind_of(op) in _BLANKS}
-        inputs = [None if at in written and each.name in blank else each for at, each in enumerate(proxies)]
+        inputs = [None if at in written and x.name in blank else x for at, x in enumerate(recorder.proxy(fakes))]
         layouts = [(recorder.proxy(x.shape), recorder.proxy(x.stride()), x.dtype, x.device) for x in fakes]
         with functional.replaced(recorder.mode, "listener", None):
-            results = [functional.unwrap(blank_like(packer.tensors[at])) for at in written]
+            results = [functional.unwrap(blank_like(bases[at])) for at in written]
         named_launch = _Launch(recorder.names.like(f"launch_{function.__name__}"), packer.packed(), written)
-        arguments = named_launch, inputs, recorder.proxy(packer.numbers), layouts
+        arguments = named_launch, inputs, layouts, views, recorder.proxy(packer.numbers)
         recorder.emit(_launch.bind(arguments, tuple(map(recorder.declare, results)), [] if written else [Tag.EFFECT]))
         for at, result in zip(written, results, strict=True):
-            functional.put(packer.tensors[at], result)
+            functional.put(bases[at], result)
 
     return triton.launches_through(launch)

@@ -67,7 +67,7 @@ def followed_lists(
             return usual(tensor)
         is_general = generalises or proxy.example_bytes > _LONG * tensor.itemsize
         is_lazy = is_general and varies("It lists a tensor's values, so a trace would serve no others.")
-        if is_lazy and tensor.dim() == 1 and tensor.dtype in (torch.int64, torch.int32):
+        if is_lazy and generalises and tensor.dim() == 1 and tensor.dtype in (torch.int64, torch.int32):
             return _Lazy(list, functools.partial(fixed, copy := tensor.clone()), (_listed, (copy,)))
         return fixed(tensor)
 
@@ -86,12 +86,5 @@ def followed_lists(
                 return _cat([tensor], dim)
         return _cat(tensors.data if type(tensors) is _Lazy else tensors, *args, **kwargs)
 
-    def with_lazy_lists(tensor: Any) -> Any:
-        """Other captures see torch's own functions."""
-        if type(result := tolist(tensor)) is _Lazy and torch.cat is _cat:
-            patches.enter_context(functional.all_replaced((torch.Tensor, "split", split), (torch, "cat", cat)))
-        return result
-
-    patches = contextlib.ExitStack()
-    patches.enter_context(functional.replaced(functional.FunctionalTensor, "tolist", with_lazy_lists))
-    return patches
+    joins = [(torch.Tensor, "split", split), (torch, "cat", cat)] if generalises else []
+    return functional.all_replaced((functional.FunctionalTensor, "tolist", tolist), *joins)

@@ -1,5 +1,6 @@
 """What to change for the next attempt at a capture. Each method says whether one is worth making."""
 
+import functools
 from collections.abc import Iterable
 from types import CodeType
 from typing import Any
@@ -8,6 +9,7 @@ from thunder.core.symbol import BoundSymbol
 from torch import nn
 
 from tracefit.capture.findings import Findings
+from tracefit.capture.opaque.call import Call
 from tracefit.capture.opaque.sites import Cause, callers_in, frames_of, kind_of
 from tracefit.capture.origins import Line, last_model_line
 from tracefit.capture.refusal import reason_for
@@ -16,7 +18,6 @@ from tracefit.compat import symbolic
 from tracefit.errors import InternalError, Unsupported
 from tracefit.ir import Origin, origin_of
 from tracefit.state.snapshot import Snapshot
-from tracefit.state.stores import Elements
 from tracefit.state.walk import State
 
 _UNBOUNDED = "It makes a tensor whose size depends on weights or on chance, and that has no bound to plan with."
@@ -67,21 +68,16 @@ class Retry:
                 return self._choose(self._modules_of(origin_of(op)), Cause(line, _UNBOUNDED, Exception), False)
         return False
 
-    def for_writes(self, state: State, snapshot: Snapshot | None = None) -> bool:
+    def for_writes(self, state: State, snapshot: Snapshot | None = None, calls: Iterable[Call] = ()) -> bool:
         """An opaque call keeps its writes to itself, unless the traced code can see them."""
-        names = {id(store.target): getattr(store, "names", None) for store in state.stores}
-        lists = {id(store.target) for store in state.stores if isinstance(store, Elements)}
-        attributes = {id(vars(each)) for each in state.objects if isinstance(each, nn.Module)}
-        spaces = snapshot.lookups.namespaces if snapshot else {}
-
-        def is_seen(target: int, key: Any) -> bool:
-            if target in attributes:
-                return key in self._tracer.use.read
-            if target in spaces:
-                return key in spaces[target].names
-            return target in lists or (target in state.position and key in (names.get(target) or (key,)))
-
-        new = {each for each in self._tracer.own_writes if is_seen(*each)} - self._findings.sites.followed
+        keys: dict[int, Any] = {id(each): None for each in state.objects}
+        keys |= {id(store.target): getattr(store, "names", None) for store in state.stores}
+        keys |= {target: each.names for target, each in (snapshot.lookups.namespaces if snapshot else {}).items()}
+        keys |= {id(vars(each)): self._tracer.used for each in state.objects if isinstance(each, nn.Module)}
+        is_seen = functools.partial(_is_seen, keys)
+        for each in calls:
+            each.is_seen = is_seen
+        new = {*filter(is_seen, self._tracer.own_writes)} - self._findings.sites.followed
         self._findings.sites.followed |= new
         return bool(new)
 
@@ -94,3 +90,9 @@ class Retry:
         return self._has_sites and self._findings.sites.choose(
             callers, cause, lambda x: kind_of(x, vars(x)), takes_large
         )
+
+
+def _is_seen(keys: dict[int, Any], write: tuple[int, Any]) -> bool:
+    """Among `keys`, None stands for all of a store's."""
+    target, key = write
+    return target in keys and (keys[target] is None or key in keys[target])

@@ -12,7 +12,7 @@ from tracefit.capture.moves import Move
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.terms import Applied, Given, Moved, Term
 from tracefit.compat import functional
-from tracefit.errors import TracefitError
+from tracefit.errors import Unsupported
 from tracefit.executors.cross_entropy import summed_dtype
 from tracefit.executors.rows import Formula, Ref, Step, chunked_rows
 from tracefit.ir import must_run, needed_for
@@ -29,8 +29,8 @@ class Wanted(NamedTuple):
     count: Any = 1
 
 
-def cannot_chunk(reason: str) -> TracefitError:
-    return TracefitError(f"ChunkedLoss cannot chunk its loss: {reason}. Leave ChunkedLoss() out.")
+def cannot_chunk(reason: str) -> Unsupported:
+    return Unsupported(f"ChunkedLoss cannot chunk its loss: {reason}. Leave ChunkedLoss() out.")
 
 
 def check_first_order() -> None:

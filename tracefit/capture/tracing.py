@@ -116,6 +116,7 @@ class Tracer:
         self.use, self.own_writes = AttributeUse(REGISTRIES), set[tuple[int, Any]]()
         inner = (each for each in roots["self"].modules() if each is not roots["self"] and each is not roots["entry"])
         self.inner = set(map(id, inner))
+        self.used: set[str] = set()  # The modules' attributes that were read or written.
         self.could_follow_sizes = self.has_lazy_lists = False
 
     def trace(self, varying: Mapping[str, Collection[int]], with_gaps: Collection[str]) -> Traced:
@@ -126,6 +127,7 @@ class Tracer:
             self.recorder.stop()
             self.origins.stop()
             self._chunker.clear()
+            self.used = self.use.read | {name for _, name in self.use.written}
             self.use.written.clear()
 
     def _trace(self, varying: Mapping[str, Collection[int]], with_gaps: Collection[str]) -> Traced:

@@ -5,7 +5,7 @@ import functools
 import gc
 import inspect
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
 
@@ -37,7 +37,8 @@ def function_of(code: CodeType) -> FunctionType | None:
     return next((x for x in gc.get_referrers(code) if type(x) is FunctionType and x.__code__ is code), None)
 
 
-def function_through(function: FunctionType, handler: Handler) -> contextlib.AbstractContextManager[None]:
+@contextlib.contextmanager
+def function_through(function: FunctionType, handler: Handler) -> Iterator[None]:
     """Its code is swapped for one with as many free variables: none, or a method's `__class__`."""
     cell = None
 
@@ -49,10 +50,14 @@ def function_through(function: FunctionType, handler: Handler) -> contextlib.Abs
         target: Any = "handler"
         return target(args, kwargs) if target else cell
 
-    code, target = (method if function.__closure__ else plain).__code__, functools.partial(handler, function)
+    held = [functools.partial(handler, function)]  # The collector does not see what code holds.
+    code, target = (method if function.__closure__ else plain).__code__, lambda *call: held[0](*call)
     code = code.replace(co_consts=tuple(target if each == "handler" else each for each in code.co_consts))
-    own = function.__code__
-    return swapped(*(functools.partial(setattr, function, "__code__", each) for each in (code, own)))
+    try:
+        with swapped(*(functools.partial(setattr, function, "__code__", each) for each in (code, function.__code__))):
+            yield
+    finally:
+        held.clear()
 
 
 def without_dynamo() -> contextlib.AbstractContextManager[None]:

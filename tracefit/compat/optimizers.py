@@ -20,7 +20,7 @@ _SCHEDULED = "_wrapped_by_lr_sched"  # A scheduler leaves such a step as it is.
 
 def repoint(tensor: Any, local: torch.Tensor) -> None:
     """Gives it other memory, on any device. It stays the same object, with the same version."""
-    tensor.data = dtensor.like(tensor, local)
+    vars(torch._C.TensorBase)["data"].__set__(tensor, dtensor.like(tensor, local))
     if isinstance(tensor, DTensor):
         tensor._local_tensor = local
 

@@ -40,6 +40,12 @@ def may_be_missing(model: nn.Module, names: Sequence[str]) -> bool:
     return any(re.search(pattern, name) for pattern in patterns for name in names)
 
 
+def may_be_unexpected(model: nn.Module, key: str) -> bool:
+    """As the model declares, or as transformers allows for buffers that it no longer saves."""
+    declared = getattr(find(model)[1], "_keys_to_ignore_on_load_unexpected", None) or ()
+    return any(re.search(each, key) for each in (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", *declared))
+
+
 def _by_kind(transforms: Sequence[Any]) -> tuple[list[Any], list[Any]]:
     """The renamings and the converters."""
     from transformers.core_model_loading import WeightConverter

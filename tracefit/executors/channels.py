@@ -30,7 +30,7 @@ class Channel:
     def drain(self) -> None:
         """After an error. Nothing may arrive in memory that has been freed."""
         while self.in_flight:
-            with contextlib.suppress(RuntimeError):
+            with contextlib.suppress(Exception):
                 _wait(self.in_flight[0])
 
 

@@ -14,8 +14,8 @@ from tracefit.compat.collectives import all_gather_single, await_release, reduce
 from tracefit.executors.channels import Channel, asynchronous
 from tracefit.executors.rules.base import Footprint, Rules, Sizes
 from tracefit.executors.symbols import Named, Operator
+from tracefit.mesh.groups import lost_contact
 from tracefit.mesh.placement import rows_by_rank
-from tracefit.mesh.ranks import lost_contact
 
 _MESSAGE_TAG = 0x7ACEF17  # Apart from the user's own messages on the same group.
 
@@ -62,12 +62,14 @@ def exchange(
 
 def start_all_gather(shard: torch.Tensor, rows: int, group: dist.ProcessGroup) -> Messages:
     counts = rows_by_rank(rows, group.size())
-    if has_native_collectives(shard.device, group):
-        whole = shard.new_empty(counts[0] * len(counts), *shard.shape[1:])
-        work = all_gather_single(as_bytes(whole), as_bytes(padded(shard, counts[0])), group, async_op=True)
-        return Messages([work], lambda: whole[:rows])
     if len(counts) == 1:
         return Messages([], shard.contiguous)
+    if has_native_collectives(shard.device, group):
+        whole = shard.new_empty(counts[0] * len(counts), *shard.shape[1:])
+        target, source = as_bytes(whole), as_bytes(padded(shard, counts[0]))
+        with lost_contact():
+            work = all_gather_single(target, source, group, async_op=True)
+        return Messages([work], lambda: whole[:rows])
 
     whole = shard.new_empty(rows, *shard.shape[1:])
     parts = whole.split(counts)
@@ -79,10 +81,11 @@ def start_reduce_scatter(gradient: torch.Tensor, group: dist.ProcessGroup) -> Me
     """This rank's rows of the mean over ranks."""
     rank, ranks, rest = group.rank(), group.size(), gradient.shape[1:]
     counts = rows_by_rank(len(gradient), ranks)
-    if has_native_collectives(gradient.device, group):
+    if ranks > 1 and has_native_collectives(gradient.device, group):  # Before 2.29.7, NCCL's mean of one rank is wrong.
         result = gradient.new_empty(counts[0], *rest)
         whole = padded(gradient, counts[0] * ranks)
-        work = reduce_scatter_single(_real(result), _real(whole), dist.ReduceOp.AVG, group, async_op=True)
+        with lost_contact():
+            work = reduce_scatter_single(_real(result), _real(whole), dist.ReduceOp.AVG, group, async_op=True)
         return Messages([work], lambda: result[: counts[rank]])
 
     rows = gradient.contiguous().split(counts)
@@ -104,6 +107,8 @@ def start_all_reduce(gradient: torch.Tensor, group: dist.ProcessGroup) -> Messag
 
 
 def start_sum_in_place(total: torch.Tensor, group: dist.ProcessGroup) -> Messages:
+    if group.size() == 1:
+        return Messages([], lambda: total)
     lent = total.detach()
     with lost_contact():
         return Messages([dist.all_reduce(lent, group=group, async_op=True)], lambda: total, [lent])
@@ -129,7 +134,7 @@ def from_first_rank(tensor: torch.Tensor, group: dist.ProcessGroup, device: torc
         value = tensor.to(device).contiguous()
     else:
         value = torch.empty(tensor.shape, dtype=tensor.dtype, device=device)
-    if value.numel():
+    if value.numel() and group.size() > 1:
         with lost_contact():
             dist.broadcast(as_bytes(value), group=group, group_src=0)
     return value
@@ -164,7 +169,7 @@ def _rows_footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprin
     rows, row_bytes = op.args[1] if is_gather else tensor.shape[0], input_bytes / tensor.shape[0]
     counts = rows_by_rank(rows, group.size)
     own, dealt = counts[group.rank], counts[0] * len(counts)
-    if has_native_collectives(tensor.torch_device, group):
+    if len(counts) > 1 and has_native_collectives(tensor.torch_device, group):
         result, sent = (dealt, counts[0]) if is_gather else (counts[0], dealt)
         copied = sent * (sent != tensor.shape[0] or not tensor.is_contiguous())
     elif is_gather:

@@ -30,6 +30,7 @@ class Opaque(Named):
     reason: str | None = None
     dtype = torch.float32
     work = Work(), Work()
+    moment: Callable[[], Any]
     forward: Callable[..., Any]
     backward: Callable[..., Any]
 
@@ -45,6 +46,7 @@ def _rules(which: int) -> Rules:
     return Rules(time, lambda op, sizes: work_of(op, sizes).scratch, has_workspace=True)
 
 
+moment = Operator("moment", lambda call: call.moment(), rules=VIEW)
 forward = Operator("opaque", lambda call, *args: call.forward(*args), rules=_rules(0).but(Trait.STEPPED))
 backward = Operator("opaque_backward", lambda call, *args: call.backward(*args), rules=_rules(1).but(Trait.TAKES_NONE))
 is_absent = Operator("is_absent", lambda absent, at, given: at in absent or (bool(given) and all(given)), rules=VIEW)

@@ -20,7 +20,7 @@ from tracefit.executors.collectives import (
 )
 from tracefit.executors.rules.base import Footprint, Rules, Sizes
 from tracefit.executors.symbols import Named, Operator
-from tracefit.mesh.ranks import lost_contact
+from tracefit.mesh.groups import lost_contact
 
 
 class Move(Named):

@@ -16,7 +16,7 @@ from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
 from tracefit.executors.gradients import add_gradient
 from tracefit.executors.symbols import Named, Operator
-from tracefit.mesh.ranks import lost_contact
+from tracefit.mesh.groups import lost_contact
 
 
 class Sync(Enum):
@@ -59,6 +59,7 @@ class Unsynced:
         `zeros` has the shape and the dtype that it travels in.
         """
         mesh, kept = parameter.device_mesh, self._kept.pop(parameter, None)
+        dims = [dim for dim in dims if mesh.size(dim) > 1]
         placements = [Partial() if dim in dims else each for dim, each in enumerate(parameter.placements)]
         total = zeros.clone() if kept is None else kept.to(zeros.dtype)
         partial = dtensor.wrap(total.div_(math.prod(map(mesh.size, dims))), mesh, placements, parameter.shape)

@@ -21,8 +21,8 @@ from tracefit.materialize.export import save_pretrained, save_shards_of
 from tracefit.materialize.load import load_optimizer, load_weights
 from tracefit.materialize.save import save_optimizer
 from tracefit.materialize.state_dict import whole
+from tracefit.mesh.groups import is_launched
 from tracefit.mesh.layout import Layout
-from tracefit.mesh.ranks import is_launched
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.setup import set_up
 from tracefit.transforms.requests import FSDP, Fit, Materialize, TensorParallel, first_of

@@ -68,9 +68,9 @@ def build(
 def _own_part(whole: torch.Tensor, box: Box | None, layout: Layout, device: torch.device) -> torch.Tensor:
     """Of the first rank's `whole`, and never a view of anything larger."""
     group = layout.ranks.group
-    part = whole.to(device) if group is None else from_first_rank(whole, group, device)
-    part = cut(part, box)
-    return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
+    with layout.ranks.or_closing():
+        part = cut(whole.to(device) if group is None else from_first_rank(whole, group, device), box)
+        return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
 
 
 def _housed(part: torch.Tensor, tier: Tier | None, layout: Layout) -> torch.Tensor:

@@ -8,6 +8,7 @@ from pathlib import Path
 from torch import nn
 
 from tracefit.compat import pretrained
+from tracefit.compat.history import revision_of
 from tracefit.errors import TracefitError
 from tracefit.materialize.formats import hub
 from tracefit.materialize.formats.files import Checkpoint, Place, read_json
@@ -49,14 +50,15 @@ def tokenizer_files(model: nn.Module) -> dict[str, Path]:
     named = library_model.config.name_or_path if library_model is not None else ""
     if model in _places and (files := _files_in(_places[model])):
         return files
-    if not named or named == _places.get(model):
+    if not named:
         return {}
-    return _files_in(Path(named) if os.path.exists(named) else named)
+    place = Path(named) if os.path.exists(named) else hub.Repository(named, revision_of(library_model.config, named))
+    return {} if place == _places.get(model) else _files_in(place)
 
 
 def _files_in(place: Place) -> dict[str, Path]:
     try:
-        folder = place if isinstance(place, Path) else hub.fetch_matching(place, _TOKENIZER_FILES)
+        folder = place if isinstance(place, Path) else place.fetch_matching(_TOKENIZER_FILES)
     except TracefitError as error:  # Not worth losing trained weights over.
         warnings.warn(f"The export gets no tokenizer files. {error}", stacklevel=2)
         return {}

@@ -49,7 +49,7 @@ def _through(convert: pretrained.Convert, name: str, sources: Sequence[Stored]) 
         shape = tuple(result.shape)
         computed = functools.partial(_Computed, convert, sources, target)
         pieces = places.of(result) or [Piece((0,) * len(shape), shape, computed)]
-        return Stored(first.path, label, result.dtype, shape, pieces)
+        return Stored(first.path, label, result.dtype, shape, pieces, sources=[each.key for each in sources])
 
     return {target: stored(target, result) for target, result in results.items()}
 

@@ -5,9 +5,8 @@ import filecmp
 import os
 import re
 import shutil
-import tempfile
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from types import MethodType
@@ -21,16 +20,17 @@ from torch.distributed.tensor import DTensor
 from tracefit.compat import peft, pretrained
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.companions import tokenizer_files, tokenizer_files_in
-from tracefit.materialize.formats.safetensor import SINGLE, Writer
-from tracefit.materialize.save import as_folder, sync, writing_to
-from tracefit.materialize.state_dict import check_whole, original, whole
+from tracefit.materialize.formats.safetensor import Writer, check_dtype
+from tracefit.materialize.publish import draft_in, publish
+from tracefit.materialize.save import as_folder, writing_to
+from tracefit.materialize.state_dict import check_whole, original, steps_taken, whole
+from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
-from tracefit.mesh.ranks import Claim
 from tracefit.progress import progress
 
 _MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _CARD = "README.md"
-_DRAFT = re.compile(r"\.export-(\d+)-\w+")
+_WEIGHTS = re.compile(rf"(adapter_)?{_MODEL_FILES.pattern}")
 
 
 def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = False) -> None:
@@ -65,35 +65,41 @@ def save_shards_of(model: nn.Module) -> None:
 
 def _export(folder: object, model: nn.Module, merge: bool, has_tokenizer: bool) -> None:
     layout = Layout.of(module := original(model))
-    with contextlib.ExitStack() as stack:
+    with layout.ranks.signals_held(), contextlib.ExitStack() as stack:
         with layout.ranks.together("Every rank must call export, with the same arguments.") as vote:
             check_whole(model)
-            path = as_folder(folder)
-            is_adapter = peft.has_adapters(module) and not merge
+            path, is_adapter = as_folder(folder), peft.has_adapters(module) and not merge
             with writing_to(path):
                 _check_not_mixed(path, is_adapter)
-                draft = stack.enter_context(_draft_in(path)) if layout.is_first else path
-            contents = _Adapter(module, draft) if is_adapter else _Model(module, draft, merge)
-            vote.claim = Claim([f"a call of export with merge={merge}"])
-        parts = contents.parts(layout)
-        wholes: dict[int, torch.Tensor] = {}
+            contents = _Adapter(module) if is_adapter else _Model(module, merge)
+            vote.claim = Claim([f"a call of export with merge={merge}", steps_taken(layout)])
+        with layout.ranks.together():
+            parts = contents.parts(layout)
+        with layout.ranks.together(), writing_to(path):
+            if layout.is_first:
+                stack.enter_context(writing_to(path))
+                contents.start(draft := stack.enter_context(draft_in(path)))
         total = sum(tensor.nbytes for part in parts for tensor in part.needs)
         with progress("Exporting", total, layout.is_first) as bar, torch.no_grad():
             for part in parts:
-                wholes.update((id(tensor), whole(tensor, layout)) for tensor in part.needs)
-                with layout.ranks.together(), writing_to(path):
-                    if layout.is_first:
-                        contents.write(part.make(lambda tensor: wholes[id(tensor)]))
-                wholes.clear()
+                _write(part, contents, layout, path)
                 bar.update(sum(tensor.nbytes for tensor in part.needs))
         with layout.ranks.together(), writing_to(path):
             if layout.is_first:
                 contents.finish()
-                if (
-                    has_tokenizer or (path / _CARD).exists()
-                ):  # peft's is an empty template, and must not replace the user's.
+                if has_tokenizer or (path / _CARD).exists():  # peft's is an empty template.
                     (draft / _CARD).unlink(missing_ok=True)
-                _publish(draft, path, tokenizer_files(module) if has_tokenizer else {})
+                _add_companions(draft, path, tokenizer_files(module) if has_tokenizer else {})
+                publish(draft, [name for name in os.listdir(path) if _WEIGHTS.fullmatch(name)])
+                stack.close()
+
+
+def _write(part: "_Part", contents: "_Adapter | _Model", layout: Layout, path: Path) -> None:
+    with layout.ranks.or_closing():
+        wholes = {id(tensor): whole(tensor, layout) for tensor in part.needs}
+    with layout.ranks.together(), writing_to(path):
+        if layout.is_first:
+            contents.write(part.make(lambda tensor: wholes[id(tensor)]))
 
 
 @dataclass(frozen=True)
@@ -116,12 +122,14 @@ def _tensors_of(module: nn.Module) -> pretrained.Tensors:
 
 
 class _Adapter:
-    def __init__(self, module: nn.Module, folder: Path) -> None:
+    def __init__(self, module: nn.Module) -> None:
         if not peft.is_peft_model(module):
             raise TracefitError("An adapter can be exported alone only from peft's get_peft_model. Pass merge=True.")
         self._module: Any = module
-        self._folder = folder
         self._state = _tensors_of(module)
+
+    def start(self, folder: Path) -> None:
+        self._folder = folder
 
     def parts(self, layout: Layout) -> list[_Part]:
         with layout.ranks.together():  # The choice can depend on what the Hub answers, so one rank makes it.
@@ -140,7 +148,7 @@ class _Adapter:
 
 
 class _Model:
-    def __init__(self, module: nn.Module, folder: Path, merge: bool) -> None:
+    def __init__(self, module: nn.Module, merge: bool) -> None:
         if merge and not any(map(peft.is_adapted, module.modules())):
             raise TracefitError("merge=True needs a peft model whose adapters are in its layers, as LoRA's are.")
         self._layers = {path: each for path, each in peft.base_modules(module) if peft.is_adapted(each)}
@@ -161,8 +169,11 @@ class _Model:
             for name, _ in () if self._is_untied else ties:
                 del self._state[name]
             self._publisher = pretrained.Publisher(library_model, names)
-        self._writer = Writer(folder)
-        self._folder = folder
+        for name, tensor in self._state.items():
+            check_dtype(name, tensor)
+
+    def start(self, folder: Path) -> None:
+        self._folder, self._writer = folder, Writer(folder)
 
     def parts(self, layout: Layout) -> list[_Part]:
         return [*(_as_it_is({name: each}) for name, each in self._state.items()), *map(self._merged, self._layers)]
@@ -186,33 +197,14 @@ class _Model:
 
 def _check_not_mixed(folder: Path, is_adapter: bool) -> None:
     """`from_pretrained` would apply the adapter to the model, even if that has it merged in."""
-    names = os.listdir(folder) if folder.is_dir() else []
+    names = [each.name for each in folder.iterdir() if each.exists()] if folder.is_dir() else []
     if any(map(_MODEL_FILES.fullmatch, names)) if is_adapter else "adapter_config.json" in names:
         raise TracefitError(
             f"{folder} already holds {'a model' if is_adapter else 'an adapter'}. Export to another folder."
         )
 
 
-@contextlib.contextmanager
-def _draft_in(folder: Path) -> Iterator[Path]:
-    folder.mkdir(parents=True, exist_ok=True)
-    for path in folder.iterdir():
-        if (match := _DRAFT.fullmatch(path.name)) and not _is_running(int(match[1])):
-            shutil.rmtree(path, ignore_errors=True)
-    with tempfile.TemporaryDirectory(prefix=f".export-{os.getpid()}-", dir=folder) as draft:
-        yield Path(draft)
-
-
-def _is_running(process: int) -> bool:
-    try:
-        os.kill(process, 0)
-    except OSError as error:
-        return not isinstance(error, ProcessLookupError)
-    return True
-
-
-def _publish(draft: Path, folder: Path, companions: dict[str, Path]) -> None:
-    """Only now is anything in `folder` touched. If this is cut short, files are missing, but old and new never mix."""
+def _add_companions(draft: Path, folder: Path, companions: dict[str, Path]) -> None:
     present = tokenizer_files_in(folder)
     if companions and any(
         not filecmp.cmp(path, companions.get(name, os.devnull), False) for name, path in present.items()
@@ -222,12 +214,3 @@ def _publish(draft: Path, folder: Path, companions: dict[str, Path]) -> None:
     for companion, source in companions.items():
         (draft / companion).parent.mkdir(exist_ok=True)
         shutil.copyfile(source, draft / companion)
-    files = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
-    for name in files:
-        sync(draft / name)
-    for path in folder.iterdir():
-        if _MODEL_FILES.fullmatch(path.name) and not (path.name == SINGLE and Path(SINGLE) in files):
-            path.unlink(missing_ok=True)
-    for name in files:
-        (folder / name).parent.mkdir(exist_ok=True)
-        (draft / name).replace(folder / name)

@@ -13,14 +13,15 @@ from torch.utils._pytree import tree_map
 from tracefit.compat import dtensor, quantized
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.formats.distributed import METADATA, Folder
+from tracefit.materialize.formats.files import open_checkpoint
 from tracefit.materialize.formats.stored import Stored, damaged
 from tracefit.materialize.save import FORMAT_VERSION, as_folder, generators, parameter_names
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source, misfit
 from tracefit.materialize.state_dict import original, residences_of
+from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.placement import Box
-from tracefit.mesh.ranks import Claim
 
 Tree = dict[str, Any]
 
@@ -38,7 +39,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
         if optimizer is not None:
             actions.append(saved.for_optimizer(model, optimizer))
         vote.claim = Claim(["a call of load", *sorted(saved.files)])
-    with layout.ranks.together(), torch.no_grad():
+    with layout.ranks.signals_held(), layout.ranks.together(), torch.no_grad():
         for action in actions:
             action()
 
@@ -49,7 +50,7 @@ def load_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimiz
     with layout.ranks.together("Every rank must resume from the same checkpoint.") as vote:
         saved = _Saved(as_folder(folder), layout)
         action, vote.claim = saved.for_optimizer(model, optimizer), Claim(sorted(saved.files))
-    with layout.ranks.together(), torch.no_grad():
+    with layout.ranks.signals_held(), layout.ranks.together(), torch.no_grad():
         action()
 
 
@@ -58,9 +59,9 @@ def load_weights(folder: str, model: nn.Module, layout: Layout) -> None:
     with layout.ranks.together("Every rank must resume from the same checkpoint.") as vote:
         slots = slots_of(module := original(model))
         source = Source(module, slots, layout)
-        source.plan(folder, (), None)
-        vote.claim = Claim(map(source.describe, slots))
-    with layout.ranks.together(), torch.no_grad():
+        source.plan_to_replace(open_checkpoint(folder))
+        vote.claim = Claim([*map(source.describe, slots), *source.claims])
+    with layout.ranks.signals_held(), layout.ranks.together(), torch.no_grad():
         for slot in filter(source.is_stored, slots):
             dtensor.local(slot.tensor).detach().copy_(source.read(slot, torch.device("cpu")))
             torch.autograd.graph.increment_version(slot.tensor)

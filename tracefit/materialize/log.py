@@ -54,6 +54,7 @@ class LoggedCall:
     replaces: list[Memory]  # Those whose earlier contents no longer matter.
     draw: Draw | None = None
     is_blank: bool = False  # It only allocates.
+    copies_real: bool = False  # From a tensor that has values.
     time: float = field(default_factory=lambda: next(_clock))
 
 

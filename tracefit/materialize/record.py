@@ -205,6 +205,7 @@ class _Recording(TorchDispatchMode):
         if is_random:
             self._streams.enter(step, _generator_in((args, kwargs)))
         step.is_blank = getattr(function, "is_blank", False)
+        step.copies_real = bool(written) and any(not x.is_meta and x.dim() for x in _tensors(args[1:]))
         for memory in targets:
             memory.writes.append(step)
         self.made += map(weakref.ref, _tensors(result))

@@ -28,11 +28,13 @@ from tracefit.compat import quantized
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.rng import default_generator
 from tracefit.materialize.formats.distributed import METADATA, Folder, sealed
-from tracefit.materialize.state_dict import check_whole, original
+from tracefit.materialize.state_dict import check_whole, original, steps_taken
+from tracefit.mesh.claims import Claim
+from tracefit.mesh.groups import closing_on_error, lost_contact
 from tracefit.mesh.layout import Layout
-from tracefit.mesh.ranks import Claim, lost_contact
 
 FORMAT_VERSION = 1
+_LOCK_SECONDS = 20
 _DATA_FOLDER = re.compile(r"tracefit-[0-9a-f]{32}")
 
 
@@ -52,7 +54,7 @@ def save_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimiz
 
 def _save(folder: object, model: nn.Module, optimizer: torch.optim.Optimizer | None, has_weights: bool) -> None:
     layout = Layout.of(module := original(model))
-    with contextlib.ExitStack() as stack:
+    with layout.ranks.signals_held(), contextlib.ExitStack() as stack:
         with layout.ranks.together("Every rank must call save, with the same arguments.") as vote:
             check_whole(model)
             path = as_folder(folder)
@@ -61,7 +63,7 @@ def _save(folder: object, model: nn.Module, optimizer: torch.optim.Optimizer | N
                     "torch would save the shards of this mesh in the wrong order. Let its ranks ascend."
                 )
             state = _state(module, optimizer, layout, has_weights)
-            vote.claim = Claim([f"a call of save with{'out' * (optimizer is None)} an optimizer"])
+            vote.claim = Claim([f"a call of save with{'out' * (optimizer is None)} an optimizer", steps_taken(layout)])
             name = stack.enter_context(_data_folder(path)) if layout.is_first else None
         name = layout.ranks.from_first(name)
         with layout.ranks.together():
@@ -184,12 +186,26 @@ def _data_folder(folder: Path) -> Iterator[str]:
 
 
 def _lock(folder: Path) -> Any:
-    lock = filelock.FileLock(folder / ".lock")
-    try:
+    """It waits for another save only while that is seen to write."""
+    lock, written = filelock.FileLock(folder / ".lock"), None
+    with contextlib.suppress(filelock.Timeout):
         return lock.acquire(timeout=2)
-    except filelock.Timeout:
-        warnings.warn(f"Waiting for another process to finish its save to {folder}.", stacklevel=2)
-        return lock.acquire()
+    warnings.warn(f"Waiting for another process to finish its save to {folder}.", stacklevel=2)
+    while written != (written := _bytes_in(folder)):
+        with contextlib.suppress(filelock.Timeout):
+            return lock.acquire(timeout=_LOCK_SECONDS)
+    raise TracefitError(
+        f"Another save holds {lock.lock_file}, and has written nothing for {_LOCK_SECONDS} s. If none is running, as "
+        "after a crash on another host, remove that file."
+    )
+
+
+def _bytes_in(folder: Path) -> int:
+    total = 0
+    for path in folder.glob("tracefit-*/*"):
+        with contextlib.suppress(FileNotFoundError):
+            total += path.stat().st_size
+    return total
 
 
 def _remove_unused(folder: Path) -> None:
@@ -206,13 +222,13 @@ def _remove_unused(folder: Path) -> None:
 def _write(state: dict[str, Any], folder: Path, layout: Layout) -> None:
     import torch.distributed.checkpoint as dcp  # It takes a while, and most programs never save.
 
-    group = layout.ranks.cpu_group
+    group = None if layout.ranks.line is None else layout.ranks.line.group
     try:
-        with warnings.catch_warnings(), lost_contact():
+        with warnings.catch_warnings(), closing_on_error(group is not None, Exception), lost_contact():
             warnings.filterwarnings("ignore", ".*single process")
             writer = dcp.FileSystemWriter(folder, sync_files=True)
             dcp.save(state, storage_writer=writer, process_group=group, no_dist=group is None)
-    except dcp.CheckpointException as error:
+    except dcp.CheckpointException as error:  # All ranks get it.
         rank, (cause, _) = min(error.failures.items())
         raise TracefitError(
             f"Rank {rank} cannot write to {folder.parent}: {cause.__context__ or cause}. "

@@ -2,23 +2,26 @@
 
 import functools
 import os
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterator, Sequence
 from fnmatch import fnmatchcase
 
 import torch
 from torch import nn
 
-from tracefit.compat import peft, pretrained
+from tracefit.compat import history, peft, pretrained
+from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import as_bytes
-from tracefit.materialize import names, streams
+from tracefit.materialize import checks, names, streams
 from tracefit.materialize.companions import Companions
-from tracefit.materialize.formats.files import Checkpoint, open_checkpoint
+from tracefit.materialize.formats.files import Checkpoint, is_on_hub, open_checkpoint
 from tracefit.materialize.formats.stored import Stored
-from tracefit.materialize.log import was_never_recorded
+from tracefit.materialize.log import view_of, was_never_recorded
 from tracefit.materialize.replay import Replay
 from tracefit.materialize.scheme import initialised_by_scheme
 from tracefit.materialize.slots import Slot
+from tracefit.materialize.vocabulary import Resized, resized
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.placement import Box
 
@@ -33,15 +36,41 @@ class Source:
         self._replay = Replay()
         self._companions: Companions | None = None
         self._starts_afresh = False
+        self._loaded: dict[Slot, torch.Tensor | None] = {}  # By the user.
+        self._resized: dict[Slot, Resized] = {}
+        self._checkpoint: Checkpoint | None = None
+        self._ignored: list[str] = []
+        self.claims: list[str] = []  # What must be the same on all ranks, beside the slots.
 
-    def plan(self, checkpoint: str | os.PathLike[str] | None, allow_missing: Sequence[str], seed: int | None) -> None:
+    def open(
+        self, name: str | os.PathLike[str], revision: str | None, subfolder: str | None, variant: str | None
+    ) -> Checkpoint:
+        """The first rank finds out for all which commit a Hub name stands for."""
+        library_model, ranks = pretrained.find(self._model)[1], self._layout.ranks
+        if not is_on_hub(name) and revision is not None and os.path.exists(os.path.expanduser(name)):
+            raise TracefitError(f"{name} is a local path, which has no revision. Leave that out, or name a Hub model.")
+        if revision is None and library_model is not None:
+            revision = history.revision_of(library_model.config, os.fspath(name))
+        return open_checkpoint(
+            name, revision, subfolder, variant, lambda x: ranks.from_first(None if ranks.rank else x())
+        )
+
+    def plan(self, checkpoint: Checkpoint | None, allow_missing: Sequence[str], seed: int | None) -> None:
         """Check the whole checkpoint against the model. This allocates nothing, and leaves the model as it is."""
+        loads = history.loaded_into(self._model)
+        values = {id(x): each.value for x, each in loads if not each.is_from_meta or self._has_real_source(x)}
+        self._loaded = {slot: values[id(slot.tensor)] for slot in self._slots if id(slot.tensor) in values}
         if checkpoint is not None:
-            opened = open_checkpoint(checkpoint)
-            self._stored = self._matched(opened, allow_missing)
-            self._companions = Companions(self._model, opened)
-        self._starts_afresh = checkpoint is None
+            if not peft.has_adapters(self._model):
+                checks.check_no_adapter(checkpoint)
+            self.plan_to_replace(checkpoint, allow_missing)
+            self._companions = Companions(self._model, checkpoint)
+        self._checkpoint, self._starts_afresh = checkpoint, checkpoint is None
         self._plan_initialisation(seed)
+
+    def plan_to_replace(self, checkpoint: Checkpoint, allow_missing: Sequence[str] = ()) -> None:
+        """For a model that has its values already."""
+        self._stored = self._matched(checkpoint, allow_missing)
 
     def is_stored(self, slot: Slot) -> bool:
         return slot in self._stored
@@ -66,9 +95,12 @@ class Source:
         return part
 
     def initial_value(self, slot: Slot) -> torch.Tensor:
-        recorded = self._recorded[slot]
+        recorded, resized = self._recorded[slot], self._resized.get(slot)
         try:
-            return (self._replay.value_of(recorded) if recorded.is_meta else recorded).to(slot.tensor.dtype)
+            if resized and resized.before is not None and self._replay.steps_for(recorded) is None:
+                return resized.filled(torch.empty(recorded.shape, dtype=recorded.dtype, device="cpu"), with_mean=True)
+            whole = (self._replay.value_of(recorded) if recorded.is_meta else recorded).to(slot.tensor.dtype)
+            return resized.filled(whole, with_mean=False) if resized and resized.before is None else whole
         except TracefitError:
             raise
         except Exception as error:  # The constructor's ops meet real values only now.
@@ -77,6 +109,8 @@ class Source:
     def finish(self) -> None:
         if self._companions is not None:
             self._companions.attach()
+        if self._checkpoint is not None and self._layout.is_first and (notes := [*self._notes()]):
+            warnings.warn(f"Loading {self._checkpoint.name}: {'; '.join(notes)}.", stacklevel=2)
         if self._starts_afresh and self._recorded:
             self._move_generator()
 
@@ -88,33 +122,63 @@ class Source:
         if state is not None and name == first_name:
             torch.set_rng_state(state)
 
+    def _notes(self) -> Iterator[str]:
+        made = [x for x in self._recorded if (x.keys or x.is_parameter) and x not in {*self._loaded, *self._resized}]
+        is_partly_meta = any(each.tensor.is_meta for each in self._slots)
+        replaced = [x for x in self._stored if x in self._loaded or (is_partly_meta and self._was_assigned(x))]
+        kinds = {
+            "initialised {}": made,
+            "kept what was loaded into {} before": [each for each in self._loaded if each not in self._stored],
+            "kept the checkpoint's rows in the resized {}": [*self._resized],
+            "replaced the values that the model had for {}": replaced,
+        }
+        yield from (text.format(listing(x.name for x in slots)) for text, slots in kinds.items() if slots)
+        if self._ignored:
+            yield f"ignored {listing(self._ignored)}, which the model lacks"
+
+    def _has_real_source(self, tensor: torch.Tensor) -> bool:
+        """Inside `meta_init`, a file's tensors may come out on the meta device too."""
+        steps = self._replay.steps_for(tensor) if tensor.is_meta else None
+        return any(leaves_in(torch.Tensor, (step.args, step.kwargs)) for step in steps or ())
+
+    def _was_assigned(self, slot: Slot) -> bool:
+        writes = view_of(slot.tensor).memory.writes if slot.tensor.is_meta else None
+        return slot.is_parameter and (writes is None or any(each.copies_real for each in writes))
+
     def _matched(self, checkpoint: Checkpoint, allow_missing: Sequence[str]) -> names.Match:
         saved = [slot for slot in self._slots if slot.keys or slot.is_parameter]
-        found = names.match(self._model, saved, checkpoint)
-        used = {each.key for tensors in found.values() for each in tensors}
-        in_base = peft.base_names(self._model)
+        found, in_base = names.match(self._model, saved, checkpoint), peft.base_names(self._model)
+        used = {key for tensors in found.values() for each in tensors for key in each.sources or [each.key]}
+        unused = [key for key in checkpoint.tensors if key not in used]
+        known_as = {slot: [slot.name, *slot.keys, *in_base.get(id(slot.tensor), ())] for slot in saved}
+        allowed = {x for x in saved if any(_is_selected(name, glob) for name in known_as[x] for glob in allow_missing)}
+        if found.keys() - self._loaded.keys():  # Otherwise the checkpoint can only be meant to replace them.
+            found = {slot: tensors for slot, tensors in found.items() if slot not in self._loaded}
+        self._resized = {x: y for x, y in resized(self._model, found, allowed.__contains__).items() if x.tensor.is_meta}
         has_adapters = any(".base_layer." in key for key in checkpoint.tensors)
         missing: list[str] = []
         faults: list[str] = []
         for slot in saved:
-            known_as = [slot.name, *slot.keys, *in_base.get(id(slot.tensor), ())]
-            is_allowed = any(_is_selected(name, glob) for name in known_as for glob in allow_missing)
             if slot not in found:
                 is_adapter = bool(in_base) and id(slot.tensor) not in in_base and not has_adapters
-                if not (is_allowed or is_adapter or pretrained.may_be_missing(self._model, known_as)):
+                is_spared = slot in allowed or slot in self._loaded or is_adapter
+                if not (is_spared or pretrained.may_be_missing(self._model, known_as[slot])):
                     missing.append(slot.name)
-            elif is_allowed and any(each.shape != slot.tensor.shape and not each.fault for each in found[slot]):
+            elif slot in self._resized:
+                found.pop(slot)[0].check(None)
+            elif slot in allowed and any(each.shape != slot.tensor.shape and not each.fault for each in found[slot]):
                 del found[slot]
             else:
                 faults += filter(None, (misfit(slot.tensor, slot.is_parameter, each) for each in found[slot]))
 
+        checks.check_not_quantized(checkpoint, unused, bool(faults or missing or (unused and allowed - found.keys())))
         if faults:
             raise TracefitError(
-                f"The checkpoint does not fit the model: {listing(faults, 4)}. "
-                "Build the model with the config that it was saved from, or name a new head in `allow_missing`."
+                f"The checkpoint does not fit the model: {listing(faults, 4)}. Build the model with the config that it "
+                "was saved from. For new tokens, then call resize_token_embeddings. "
+                "Name a new head in `allow_missing`."
             )
         if missing or (saved and not used):
-            unused = [key for key in checkpoint.tensors if key not in used]
             raise TracefitError(
                 f"The checkpoint {checkpoint.name} lacks {listing(missing) or 'every tensor of the model'}. "
                 + (f"It has {listing(unused, 4)}, which the model does not. " if unused else "")
@@ -123,19 +187,33 @@ class Source:
         for slot, tensors in found.items():
             for each in tensors:
                 each.check(slot.box(self._layout))
+        if self._layout.ranks.count > 1:
+            read = {key for tensors in found.values() for each in tensors for key in each.sources or [each.key]}
+            self.claims = [f"a checkpoint whose bytes give the digest {checks.sample_of(checkpoint, read)}"]
+        others = (x for x in unused if not checkpoint.is_native or x.startswith("model."))
+        self._ignored = [key for key in others if not pretrained.may_be_unexpected(self._model, key)]
         return found
 
     def _plan_initialisation(self, seed: int | None) -> None:
         self._recorded = {each: each.tensor for each in self._slots if each.tensor.is_meta and each not in self._stored}
+        loaded = self._loaded.keys() & self._recorded.keys()
+        for slot in loaded:  # Inside meta_init, the load is part of the record.
+            if (value := self._loaded[slot]) is not None and self._replay.steps_for(slot.tensor) is None:
+                self._recorded[slot] = value
+        for slot, (stored, before) in self._resized.items():
+            if before is not None:
+                self._replay.override(before, functools.partial(stored.read, None, slot.tensor.dtype, "cpu"))
         if in_base := peft.base_names(self._model):
-            peft.check_initialisation(self._model, {id(slot.tensor) for slot in self._recorded})
+            peft.check_initialisation(self._model, {id(slot.tensor) for slot in self._recorded.keys() - loaded})
             for slot, (stored, *_) in self._stored.items():  # Some adapters start from the base's loaded weights.
                 if slot.tensor.is_meta and id(slot.tensor) in in_base:
                     self._replay.override(slot.tensor, functools.partial(stored.read, None, slot.tensor.dtype, "cpu"))
         # A record with a gap is not replaced by the model's scheme, which would silently undo what fills the gap.
-        special = peft.unknown_without_recording(self._model)
+        special = peft.unknown_without_recording(self._model) | {id(slot.tensor) for slot in loaded}
         fresh = [each for each in self._unknown() if was_never_recorded(each.tensor) and id(each.tensor) not in special]
-        blank = [slot for slot in self._recorded if not slot.is_parameter and self._is_blank(slot.tensor)]
+        blank = [
+            slot for slot, x in self._recorded.items() if not slot.is_parameter and x.is_meta and self._is_blank(x)
+        ]
         if fresh or blank:
             for slot, tensor in initialised_by_scheme(self._model, [*fresh, *blank]).items():
                 if slot in fresh or not tensor.is_meta or self._replay.steps_for(tensor):
@@ -155,7 +233,8 @@ class Source:
 
     def _unknown(self) -> list[Slot]:
         on_meta = {slot: tensor for slot, tensor in self._recorded.items() if tensor.is_meta and tensor.numel()}
-        return [slot for slot, tensor in on_meta.items() if self._replay.steps_for(tensor) is None]
+        have_mean = {slot for slot, each in self._resized.items() if each.before is not None}
+        return [slot for slot, x in on_meta.items() if slot not in have_mean and self._replay.steps_for(x) is None]
 
 
 def _is_selected(name: str, glob: str) -> bool:

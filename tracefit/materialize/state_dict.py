@@ -7,12 +7,12 @@ from thunder.core.module import ThunderModule
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
-from tracefit.compat import dtensor
+from tracefit.compat import dtensor, shards
 from tracefit.compat.jitted import runner_of
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import finish, from_first_rank, start_all_gather
+from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
-from tracefit.mesh.ranks import Claim
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -27,7 +27,8 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
         vote.claim = Claim(["a call of full_state_dict", *state])
 
     tensors = {id(value): value for value in state.values() if isinstance(value, torch.Tensor)}
-    wholes = {key: whole(tensor, layout) for key, tensor in tensors.items()}
+    with layout.ranks.signals_held(), layout.ranks.or_closing():
+        wholes = {key: whole(tensor, layout) for key, tensor in tensors.items()}
     for key, value in state.items():
         state[key] = wholes.get(id(value), value)
     return state
@@ -51,6 +52,11 @@ def whole(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
 def residences_of(model: nn.Module) -> list[Any]:
     """Of the jitted modules in it. Each knows their attached optimizers, and where the state of those lives."""
     return [each.residence for each in map(runner_of, model.modules()) if each is not None]
+
+
+def steps_taken(layout: Layout) -> str:
+    """A signal may find one rank before an optimizer's step and another after it."""
+    return f"shards after {shards.steps_on(layout.mesh)} steps of an optimizer"
 
 
 def check_whole(model: nn.Module) -> None:

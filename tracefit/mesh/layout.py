@@ -13,8 +13,9 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tracefit.errors import TracefitError
+from tracefit.mesh.groups import new_group
 from tracefit.mesh.placement import Box, rows_by_rank
-from tracefit.mesh.ranks import Ranks, lost_contact
+from tracefit.mesh.ranks import Ranks
 
 TENSOR_AXIS = "tracefit_tensor"  # The name by which a mesh shows that its first dimension is tensor-parallel.
 Placements = Sequence[Placement]
@@ -31,8 +32,7 @@ def _group_of(mesh: DeviceMesh, first_dim: int = 0) -> Any:
         return dist.group.WORLD
     known = _groups.setdefault(mesh.get_group(0), {})
     if members not in known:
-        with lost_contact():
-            known[members] = dist.new_group(list(members), use_local_synchronization=True)
+        known[members] = new_group(members, mesh.get_group(first_dim))
     return known[members]
 
 

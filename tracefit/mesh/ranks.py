@@ -1,75 +1,73 @@
 """Keeping ranks in step: they go on together or refuse together, so that none is left waiting in a collective."""
 
 import contextlib
-import copy
-import hashlib
-import itertools
-import os
-import weakref
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, ClassVar, TypeVar
+import functools
+import sys
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
-import torch
 import torch.distributed as dist
 
-from tracefit.compat import collectives
+from tracefit.compat import signals
 from tracefit.errors import Again, TracefitError
+from tracefit.mesh import groups
+from tracefit.mesh.claims import ALL, DATA, TENSOR, Claim, digest, disagreement
+from tracefit.mesh.forecast import Pass
+from tracefit.mesh.line import Line, Row, Status, line_of
 
-_FAILED = -1
-_DIGEST_TAG = 0x7D16
-_MOST_PEERS = 8  # Up to here a message to each rank is quicker than gloo's all-reduce.
 _SHARED = "_tracefit_shared_on"
+_END = "the end of a pass"
+# A signal reaches the ranks at different times. One whose handler saves lets the others come in so many rounds, and
+# gives up on those that wait in a collective of the user's.
+_ROUNDS_FOR_SIGNAL, _PAUSE_SECONDS, _SECONDS_FOR_SIGNAL = 15, 0.2, 8
 _SAME_BATCH = (
     "Tensor-parallel ranks each compute a part of one result, so give them the same batch, in the same mode, and "
     "compute the same loss from it. Only ranks on FSDP's axis take different batches."
 )
+_SAME_CALLS = "Every rank must make the same calls, in the same order."
 T = TypeVar("T")
-_groups_in_use: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
-
-
-class Claim:
-    """What a rank is about to do, in `lines` that must be the same on all ranks.
-
-    Those for an axis must be the same only among the ranks that differ in that axis alone.
-    """
-
-    def __init__(self, lines: Iterable[str] = (), *, data: Iterable[str] = (), tensor: Iterable[str] = ()) -> None:
-        self.parts = tuple(lines), tuple(data), tuple(tensor)
-        self.digests = [*map(_digest, self.parts)]
-
-    def extended(self, *, data: Iterable[str] = (), tensor: Iterable[str] = ()) -> "Claim":
-        """The new lines come first, as they are likelier to be the cause of a difference."""
-        claim = copy.copy(self)
-        added = (), tuple(data), tuple(tensor)
-        claim.parts = tuple((*new, *old) for new, old in zip(added, self.parts, strict=True))  # type: ignore[assignment]
-        claim.digests = [old ^ _digest(new) if new else old for new, old in zip(added, self.digests, strict=True)]
-        return claim
-
-
-def _digest(lines: Iterable[str]) -> int:
-    return int.from_bytes(hashlib.blake2b("\n".join(lines).encode(errors="replace"), digest_size=7).digest())
 
 
 class Vote:
-    """If the ranks of a data axis were allowed to differ and do, `differences` has all ranks' digests for it."""
+    """A rank's part in a handshake. Claims count only if all ranks have the same `setting`.
 
-    claim = Claim()
-    differences: tuple[int, ...] | None = None
+    A pass that has a `join` may be forecast. `rows` are all ranks', once they are known.
+    """
+
+    def __init__(self, place: str, advice: str = "", data_may_differ: bool = False) -> None:
+        self.place, self.advice, self.data_may_differ = place, advice, data_may_differ
+        self.claim = Claim()
+        self.setting = self.number = self.generators = self.hint = self.patience = 0
+        self.join: Callable[[], None] | None = None
+        self.rows: list[Row] = []
+        self.differences: tuple[int, ...] | None = None  # All ranks' digests, if those of a data axis differ.
+        self.pending: Callable[[], list[Row]] | None = None  # If this rank has not waited for them.
+        self.was_early = False  # It has run the pass though another rank had something else to do.
+
+    def row(self, status: Status) -> Row:
+        numbers: Any = self.setting, self.number, self.generators, 2 * self.hint + (self.join is not None)
+        return Row(_digest_of(self.place), status, self.patience, *self.claim.digests, *numbers)
+
+    def is_settled(self) -> bool:
+        return all(each.setting == self.setting for each in self.rows)
+
+    def least(self) -> int:
+        return min((each.number for each in self.rows), default=self.number)
 
 
-@contextlib.contextmanager
-def lost_contact() -> Iterator[None]:
-    try:
-        yield
-    except RuntimeError as error:
-        # Others may be waiting for this rank, and not for the one that is gone.
-        for group in list(_groups_in_use):
-            collectives.disconnect(group)
-        _groups_in_use.clear()
-        raise TracefitError(
-            f"Rank {dist.get_rank()} lost contact with another rank, which has died or stopped calling the model. "
-            f"The cause is in that rank's output. ({error})"
-        ) from error
+@functools.lru_cache(maxsize=1024)
+def _digest_of(place: str) -> int:
+    return digest([place])
+
+
+def _caller() -> str:
+    frame = sys._getframe(2)
+    return f"{frame.f_code.co_name} of {frame.f_globals['__name__']}, line {frame.f_lineno}"
+
+
+def _key(row: Row) -> tuple[int, ...]:
+    return row.place, row.lines, row.data, row.tensor, row.setting, row.hint % 2
 
 
 class Ranks:
@@ -78,141 +76,160 @@ class Ranks:
     `grid` has their ranks in `group`, with a row for each place on the tensor axis.
     """
 
-    # The exchange runs on CPU tensors, so that it never waits for a GPU.
-    _side_groups: ClassVar["weakref.WeakKeyDictionary[dist.ProcessGroup, Any]"] = weakref.WeakKeyDictionary()
-
     def __init__(
         self,
         group: dist.ProcessGroup | None = None,
         subgroups: Iterable[dist.ProcessGroup] = (),
         grid: Sequence[Sequence[int]] | None = None,
     ) -> None:
-        self.group, self._side = group, None
+        self.group = group
+        self.line: Line | None = None
         self.rank, self.count = (0, 1) if group is None else (group.rank(), group.size())
         grid = grid or [range(self.count)]
         self._teams = [range(self.count)], grid, list(zip(*grid, strict=True))  # For each part of a claim.
-        self.data_team = next(team for team in grid if self.rank in team)
-        self.leader = next(team[0] for team in self._teams[2] if self.rank in team)  # The first on its tensor axis.
+        self.data_team, self.tensor_team = (next(x for x in self._teams[at] if self.rank in x) for at in (DATA, TENSOR))
+        self.leader = self.tensor_team[0]
         if isinstance(group, dist.ProcessGroup) and self.count > 1:  # A dry run's groups are not.
-            if dist.get_backend(group) != "gloo" and group not in self._side_groups:
-                members = dist.get_process_group_ranks(group)
-                with lost_contact():
-                    self._side_groups[group] = dist.new_group(members, backend="gloo", use_local_synchronization=True)
-            self._side = self._side_groups.get(group, group)
-            _groups_in_use.update((group, self._side, *subgroups))
+            self.line = line_of(group)
+            groups.use((group, self.line.group, *subgroups))
+
+    def together(self, advice: str = "") -> contextlib.AbstractContextManager[Vote]:
+        """If the block raises on any rank, or the claims that it sets differ, every rank raises."""
+        vote = Vote(_caller(), advice)
+        vote.patience = _ROUNDS_FOR_SIGNAL if self.line is not None and advice and signals.is_handling() else 0
+        return self._voting(vote, self._meet)
+
+    def starting(self, place: str, advice: str) -> contextlib.AbstractContextManager[Vote]:
+        """The same before a pass, in which ranks may use different parameters. `ending` must follow a `join`."""
+        return self._voting(Vote(place, advice, data_may_differ=True), self._start)
 
     @contextlib.contextmanager
-    def together(self, advice: str = "", data_may_differ: bool = False) -> Iterator[Vote]:
-        """If the block raises on any rank, or the claims that it sets differ, every rank raises."""
-        vote = Vote()
-        if self._side is None:
+    def ending(self, start: Vote) -> Iterator[None]:
+        """Around the pass's collectives."""
+        try:
+            with self._voting(Vote(_END), self._meet):
+                try:
+                    yield
+                finally:
+                    if start.pending is not None and self.line is not None:
+                        start.rows, start.pending = start.pending(), None
+                        start.was_early = any(each.status != Status.RUNNING for each in start.rows)
+                        self.line.forecast.note_difference(has_cost=True) if start.was_early else self._note(start)
+        finally:
+            start.pending = None
+
+    def from_first(self, value: T) -> T:
+        return self._from_all(value if self.rank == 0 else None, _caller())[0]
+
+    def from_all(self, value: T) -> list[T]:
+        return self._from_all(value, _caller())
+
+    def least(self, value: int) -> int:
+        vote = Vote(_caller())
+        vote.number = value
+        if self.line is not None:
+            self._meet(vote)
+        return vote.least()
+
+    def or_closing(self) -> contextlib.AbstractContextManager[None]:
+        """Around collectives outside a trace."""
+        return groups.closing_on_error(self.line is not None)
+
+    def signals_held(self) -> contextlib.AbstractContextManager[None]:
+        return signals.held(takes_interrupts=self.line is not None)
+
+    def _from_all(self, value: Any, place: str) -> list[Any]:
+        if self.line is None:
+            return [value]
+        self._meet(Vote(place))
+        return self.line.objects(value)
+
+    @contextlib.contextmanager
+    def _voting(self, vote: Vote, meet: Callable[[Vote], None]) -> Iterator[Vote]:
+        if self.line is None:
             yield vote
             return
         try:
             yield vote
-        except Exception as error:
-            if vars(error).setdefault(_SHARED, None) != id(self._side):  # Else an inner block has told the others.
-                vars(error)[_SHARED] = id(self._side)
-                text = str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}"
-                details: dict[int, Any] = {}
-                with contextlib.suppress(TracefitError):  # This rank's own error says more than a lost connection.
-                    self._digests([_FAILED] * 3)
-                    details = self._details(None if isinstance(error, Again) else text)
-                if isinstance(error, Again) and (failure := _failure_in(details.items())):
-                    raise self._shared(TracefitError(failure)) from None
+        except BaseException as error:
+            if vars(error).get(_SHARED) != id(self.line) and not isinstance(error, groups.LostContact):
+                self._tell(vote, error)  # Else an inner block has.
             raise
-        digests = self._digests(vote.claim.digests)
+        meet(vote)
+
+    def _tell(self, vote: Vote, error: BaseException) -> None:
+        vars(error)[_SHARED] = id(self.line)
+        text = str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}"
+        try:
+            self._meet(vote, Status.FAILED, None if isinstance(error, Again) else text)
+        except TracefitError as others:  # This rank's own error says more, unless it is only a wish to try again.
+            if isinstance(error, Again) and not isinstance(others, Again):
+                raise
+
+    def _start(self, vote: Vote) -> None:
+        assert self.line is not None
+        row, expected = vote.row(Status.RUNNING), self.line.forecast.next()
+        if expected is not None and expected.key == _key(row):
+            vote.pending = self.line.post(row)
+        else:
+            self._meet(vote)
+            self._note(vote)
+
+    def _note(self, vote: Vote) -> None:
+        assert self.line is not None
+        if len({(_key(each), each.hint) for each in vote.rows}) > 1:
+            self.line.forecast.note_difference()
+        else:
+            run = Pass(_key(vote.rows[0]), vote.join or (lambda: None))
+            self.line.forecast.note(run, vote.hint, may_forecast=vote.join is not None)
+
+    def _meet(self, vote: Vote, status: Status = Status.WAITING, failure: str | None = None) -> None:
+        """Raises unless all ranks are here, none has failed, and their claims agree."""
+        line = self.line
+        assert line is not None
+        while True:
+            vote.rows = rows = line.round(vote.row(status), _SECONDS_FOR_SIGNAL if vote.patience else None)
+            if any(each.status == Status.RUNNING for each in rows):
+                self._join(line)
+            elif any(each.status == Status.FAILED for each in rows):
+                raise self._shared(self._failure(line, failure if status is Status.FAILED else vote))
+            elif len({each.place for each in rows}) == 1:
+                return self._compare(vote, line) if vote.is_settled() else None
+            elif (patience := max(each.patience for each in rows)) > 1:
+                vote.patience = vote.patience and patience - 1
+                time.sleep(_PAUSE_SECONDS)
+                signals.run_pending()
+            else:
+                said = [*zip(line.members, line.objects([*vote.claim.parts[ALL][:1], vote.place]), strict=True)]
+                raise self._shared(TracefitError(f"{disagreement(said)} {vote.advice or _SAME_CALLS}"))
+
+    def _join(self, line: Line) -> None:
+        """The pass that other ranks have begun."""
+        expected = line.forecast.next()
+        line.forecast.note_difference(has_cost=True)
+        with groups.closing_on_error():
+            assert expected is not None
+            expected.join()
+        self._meet(Vote(_END))
+
+    def _failure(self, line: Line, own: Vote | str | None) -> TracefitError:
+        texts = zip(line.members, line.objects(None if isinstance(own, Vote) else own), strict=True)
+        message = next((f"Rank {rank} cannot go on: {text}" for rank, text in texts if text is not None), None)
+        return Again("Another rank must capture this call anew.") if message is None else TracefitError(message)
+
+    def _compare(self, vote: Vote, line: Line) -> None:
+        digests, claims = [(each.lines, each.data, each.tensor) for each in vote.rows], None
         for part, teams in enumerate(self._teams):
-            for team in teams:
-                differ = len({digests[rank][part] for rank in team}) > 1
-                if differ and part == 1 and data_may_differ:
-                    vote.differences = tuple(each[0] ^ each[1] for each in digests)
-                elif differ:
-                    details = self._details(vote.claim.parts)
-                    if (failure := _failure_in(details.items())) is None and None in details.values():
-                        raise self._shared(Again("Another rank must capture this call anew."))
-                    advice = _SAME_BATCH if part == 2 else advice
-                    raise self._shared(TracefitError(failure or _disagreement([*details.items()], team, part, advice)))
+            for team in (each for each in teams if len({digests[rank][part] for rank in each}) > 1):
+                if part == DATA and vote.data_may_differ:
+                    vote.differences = tuple(each.place ^ each.lines ^ each.data for each in vote.rows)
+                    continue
+                claims = claims or line.objects(vote.claim.parts)
+                if found := disagreement([(line.members[rank], claims[rank][part]) for rank in team]):
+                    raise self._shared(TracefitError(f"{found} {_SAME_BATCH if part == TENSOR else vote.advice}"))
 
     def _shared(self, error: TracefitError) -> TracefitError:
-        vars(error)[_SHARED] = id(self._side)
+        assert self.line is not None
+        self.line.forecast.note_difference()
+        vars(error)[_SHARED] = id(self.line)
         return error
-
-    def from_first(self, value: T) -> T:
-        return self.from_all(value)[0]
-
-    def from_all(self, value: T) -> list[T]:
-        return [value] if self._side is None else list(self._details(value).values())
-
-    def least(self, value: int) -> int:
-        return value if self._side is None else min(self._digests([value] * 3))[0]
-
-    @property
-    def cpu_group(self) -> dist.ProcessGroup | None:
-        return self._side
-
-    def _digests(self, own: Sequence[int]) -> list[list[int]]:
-        assert self._side is not None
-        side, rank, count = self._side, self._side.rank(), self._side.size()
-        digests = torch.zeros(count, len(own), dtype=torch.int64, device="cpu")
-        digests.numpy()[rank] = own
-        with lost_contact():
-            if count > _MOST_PEERS:
-                dist.all_reduce(digests, group=side)
-            else:
-                rows, peers = digests.unbind(), [peer for peer in range(count) if peer != rank]
-                works = [side.recv([rows[peer]], peer, _DIGEST_TAG) for peer in peers]
-                for work in [*(side.send([rows[rank]], peer, _DIGEST_TAG) for peer in peers), *works]:
-                    work.wait()
-        return digests.tolist()
-
-    def _details(self, own: object) -> dict[int, Any]:
-        assert self._side is not None
-        details: list[Any] = [None] * self._side.size()
-        with lost_contact(), torch.device("cpu"):
-            dist.all_gather_object(details, own, group=self._side)
-        return dict(zip(dist.get_process_group_ranks(self._side), details, strict=True))
-
-
-def _failure_in(details: Iterable[tuple[int, Any]]) -> str | None:
-    return next((f"Rank {rank} cannot go on: {each}" for rank, each in details if isinstance(each, str)), None)
-
-
-def _disagreement(details: Sequence[tuple[int, Any]], team: Iterable[int], part: int, advice: str) -> str:
-    (first, ours), *others = ((details[member][0], details[member][1][part]) for member in team)
-    rank, theirs = next((rank, lines) for rank, lines in others if lines != ours)
-    pairs = itertools.zip_longest(ours, theirs, fillvalue="nothing more")
-    one, other = next(pair for pair in pairs if pair[0] != pair[1])
-    return f"The ranks differ. Where rank {first} has {one}, rank {rank} has {other}. {advice}"
-
-
-def is_launched() -> bool:
-    return dist.is_available() and (dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) > 1)
-
-
-def local_device() -> torch.device:
-    """`cuda:LOCAL_RANK` where there is a GPU."""
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    index = int(os.environ.get("LOCAL_RANK", torch.cuda.current_device()))
-    if index >= torch.cuda.device_count():
-        raise TracefitError(
-            f"Local rank {index} has no GPU: this machine has {torch.cuda.device_count()}. "
-            "Start fewer ranks, or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on the CPU."
-        )
-    return torch.device("cuda", index)
-
-
-def start_process_group(device: torch.device, also_for_cpu: bool) -> None:
-    if device.type == "cuda":
-        torch.cuda.set_device(device)
-    if not dist.is_initialized():
-        try:
-            backend = dist.get_default_backend_for_device(device)
-            dist.init_process_group(
-                f"cpu:gloo,{device.type}:{backend}" if also_for_cpu and backend != "gloo" else backend
-            )
-        except ValueError as error:
-            raise TracefitError(
-                f"WORLD_SIZE is set, but no process group could be started: {error}. Launch the script with torchrun."
-            ) from error

@@ -18,6 +18,7 @@ from tracefit.transforms.budget import parse_bytes
 _RATES = ("flops", "half_flops", "memory_bandwidth", "network_bandwidth", "host_bandwidth", "host_memory_bandwidth")
 _LEAST_BARE = 10**6  # A smaller number of bytes or operations was meant to have a unit.
 _USABLE = 0.9
+_MOST_BYTES = 10**5
 
 
 def usable_bytes(device: Device) -> int | None:
@@ -39,9 +40,11 @@ def device_for(name: str | os.PathLike[str] | None) -> Device:
         hint = f"Did you mean {' or '.join(close)}?" if close else f"The names are {', '.join(NAMED)}."
         raise TracefitError(f"The device {text!r} is neither a named profile nor a file. {hint}")
     try:
+        if (size := os.path.getsize(path)) > _MOST_BYTES:
+            raise TracefitError(f"It takes {size:,} bytes, and the limit is {_MOST_BYTES:,}.")
         content = Path(path).read_text(encoding="utf-8-sig")
         return _from_fields(Path(path).stem, (json if content.lstrip().startswith("{") else tomllib).loads(content))
-    except (OSError, ValueError, TracefitError) as error:
+    except (OSError, ValueError, RecursionError, TracefitError) as error:
         raise TracefitError(f"The device profile {text!r}, in TOML or JSON, cannot be used: {error}") from None
 
 

@@ -4,7 +4,6 @@ import dataclasses
 import functools
 import importlib.util
 import json
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -17,6 +16,7 @@ from tracefit.errors import TracefitError, listing, printable
 from tracefit.executors.rules.device import Device
 from tracefit.planner.capacity import safe_bytes_of
 from tracefit.planner.refusal import NoPlan
+from tracefit.report.configs import few_modules, first_line, read_config
 from tracefit.report.dry_run import Attach, dry_run
 from tracefit.report.explain import Report
 from tracefit.transforms import requests
@@ -51,17 +51,7 @@ def meta_model(
         import transformers
     except ImportError:
         raise TracefitError("`tracefit plan` needs transformers: pip install 'tracefit[hf]'") from None
-    path = os.path.expanduser(name)
-    if os.path.isdir(path) and not os.path.isfile(os.path.join(path, "config.json")):
-        raise TracefitError(f"The folder {name!r} has no config.json.")
-    if not os.path.exists(path) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
-        raise TracefitError(f"There is no folder {name!r}.")
-    try:
-        config = transformers.AutoConfig.from_pretrained(path, trust_remote_code=False)
-    except Exception as error:  # They differ by cause, and by the version of transformers.
-        what = "has a config that cannot be read" if os.path.exists(path) else "is no folder, nor a model on the Hub"
-        raise TracefitError(f"{name!r} {what}: {_first_line(error)}") from error
-
+    config = read_config(name)
     if dtype is None and _is_quantized(config) and not in_4_bits:
         raise TracefitError(
             f"{name!r} is quantized. Pass --dtype to plan for plain weights, or --qlora for bitsandbytes' 4-bit ones."
@@ -83,7 +73,7 @@ def meta_model(
     for each in cached:
         each.use_cache = False
     try:
-        with torch.device("meta"):
+        with torch.device("meta"), few_modules(name):
             model = maker.from_config(config, dtype=dtype or config.dtype or torch.float32)
             notes = [
                 *_differences(config, model, in_4_bits),
@@ -95,7 +85,7 @@ def meta_model(
     except TracefitError:
         raise
     except Exception as error:
-        raise TracefitError(f"No model can be built from the config of {name!r}: {_first_line(error)}") from error
+        raise TracefitError(f"No model can be built from the config of {name!r}: {first_line(error)}") from error
 
 
 def check_installed(library: str, option: str) -> None:
@@ -132,10 +122,6 @@ def _with_adapters(model: Any, rank: int) -> nn.Module:
     except ImportError:
         raise TracefitError("--lora needs peft: pip install 'tracefit[hf]'") from None
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
-
-
-def _first_line(error: Exception) -> str:
-    return " ".join(str(error).split())[:200] or type(error).__name__
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,18 @@
 """What the ranks must tell each other about a pass, beyond its claim: their collectives, and which gradients exist."""
 
-from collections.abc import Collection, Sequence
+import functools
+import weakref
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 
+from tracefit.compat import engine
+from tracefit.errors import TracefitError
 from tracefit.executors.gradients import add_gradient
 from tracefit.executors.unsynced import Sync, Unsynced
+from tracefit.mesh.claims import Claim
 from tracefit.mesh.ranks import Vote
 from tracefit.runtime.merged import Merged, Transfer, merge
 from tracefit.runtime.program import Compiled
@@ -22,26 +28,30 @@ class Shared(NamedTuple):
     unsynced: Sequence[str]  # The weights with gradients from under `no_sync()`, for which the pass makes none.
     is_uncertain: bool  # Whether some gradients exist shows only as the pass runs.
 
+    @classmethod
+    def of(cls, own: Compiled, unsynced: Sequence[str] = ()) -> "Shared":
+        return cls(own.transfers, unsynced, bool(own.uncertain))
+
 
 class Agreement:
     def __init__(self, model: nn.Module, policy: WeightPolicy, unsynced: Unsynced) -> None:
         self._model, self._policy, self._ranks, self._unsynced = model, policy, policy.layout.ranks, unsynced
         self._known: dict[tuple[int, ...], Shared] = {}  # By all ranks' digests, so all have the same.
+        self._received: dict[str, torch.Tensor] = {}  # In a pass that this rank has only joined.
+
+    def joining(self, own: Compiled) -> Callable[[], None] | None:
+        """What this rank must do if the others run this pass without it."""
+        return functools.partial(_join, weakref.ref(self), own.transfers) if own.can_be_joined else None
 
     def on(
-        self,
-        vote: Vote,
-        own: Compiled,
-        unsynced: Collection[str] = (),
-        updated: Collection[str] = (),
-        accumulates: bool = True,
+        self, vote: Vote, own: Shared, updated: Collection[str] = (), accumulates: bool = True
     ) -> tuple[Shared, Merged | None]:
         """After a handshake in which the ranks' parameters were allowed to differ."""
-        shared = Shared(own.transfers, [*unsynced], bool(own.uncertain))
+        received, self._received = self._received, {}
         if vote.differences is None:
-            return shared, None
+            return own, None
         if vote.differences not in self._known:
-            everyone = self._ranks.from_all(shared)
+            everyone = self._ranks.from_all(own)
             team = [everyone[rank] for rank in self._ranks.data_team]
             self._known = dict([*self._known.items()][-_MOST_KEPT:])
             self._known[vote.differences] = Shared(
@@ -52,8 +62,24 @@ class Agreement:
         shared = self._known[vote.differences]
         with self._ranks.together():
             merged = Merged(shared.transfers, own.transfers, self._policy, self._model)
+            merged.gradients = received
             merged.check(updated, accumulates)
         return shared, merged
+
+    def rest_of(self, place: str, advice: str, own: Compiled) -> tuple[Shared, Merged | None]:
+        """This rank has run its backward pass early. Those that had another have only joined it, and run theirs now."""
+        with self._ranks.starting(place, advice) as vote:
+            vote.claim = Claim(own.claim.parts[0], data=["no more collectives"])
+        shared, merged = self.on(vote, Shared((), (), False), accumulates=engine.accumulates_everywhere())
+        assert merged is not None
+        with self._ranks.ending(vote), self._ranks.or_closing():
+            merged.catch_up()
+        merged.own = own.transfers
+        return shared, merged
+
+    def forget(self) -> None:
+        """After an error."""
+        self._received = {}
 
     def before(self, backward: Compiled, inputs: Sequence[Any]) -> dict[int, tuple[bool, bool]]:
         """For each uncertain gradient of a parameter: whether it has a `.grad`, and one from under `no_sync()`."""
@@ -96,6 +122,16 @@ class Agreement:
             elif name not in absent:
                 add_gradient(parameters[name], gradient)
         for name in shared.unsynced:
-            zeros = self._policy.zero_gradient(name, parameters[name])
-            self._unsynced.reduce_now(parameters[name], self._policy.layout.data_dims, zeros)
+            with self._ranks.or_closing():
+                zeros = self._policy.zero_gradient(name, parameters[name])
+                self._unsynced.reduce_now(parameters[name], self._policy.layout.data_dims, zeros)
         return results | {"gradients": gradients}
+
+
+def _join(held: "weakref.ref[Agreement]", transfers: Sequence[Transfer]) -> None:
+    if (agreement := held()) is None:
+        raise TracefitError("The ranks differ: another one calls a model that this one has freed.")
+    merged = Merged(transfers, (), agreement._policy, agreement._model)
+    with torch.no_grad():
+        merged.catch_up()
+    agreement._received = merged.gradients

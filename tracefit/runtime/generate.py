@@ -10,7 +10,8 @@ import torch
 from tracefit.compat import dtensor, generation
 from tracefit.compat.routes import Routes
 from tracefit.ir import Random
-from tracefit.mesh.ranks import Claim, Ranks
+from tracefit.mesh.claims import Claim
+from tracefit.mesh.ranks import Ranks
 from tracefit.runtime.tensor_axis import TensorAxis
 
 _ADVICE = "Every rank must call generate, with the same options."

@@ -1,58 +1,116 @@
 """Running a trace that has asynchronous ops, so that an error leaves none in flight, and reaches all ranks."""
 
 import contextlib
+import gc
 import traceback
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from tracefit.errors import TracefitError
 from tracefit.executors import split_loss
 from tracefit.executors.channels import wait
 from tracefit.executors.codegen import take, to_function
 from tracefit.executors.collectives import is_collective
 from tracefit.ir import Tag, is_symbol, ops_of
-from tracefit.mesh.ranks import Ranks, lost_contact
+from tracefit.mesh.groups import close_all, closing_on_error
+from tracefit.mesh.ranks import Ranks, Vote
 from tracefit.runtime.merged import Merged
 
 
-def in_lockstep(trace: TraceCtx, ranks: Ranks, bindings: Mapping[str, Any]) -> Callable[..., Any]:
-    """A rank that fails sends zeros to the remaining collectives, and the others discard what they made of them."""
-    function = to_function(trace, bindings)
-    collectives = list(filter(is_collective, ops_of(trace)))
-    links = {bindings[op.args[-1].name] for op in collectives}
-    channels = {bindings[op.args[-1].name] for op in ops_of(trace) if Tag.ASYNC in op.tags} | links
-    # The sizes are among a forward trace's arguments, and among what a backward trace takes from its first one.
-    unpacked = next((op.output for op in ops_of(trace) if op.sym is take.symbol and op.args[0].name == "saved"), None)
-    symbols = {each.name: at for at, each in enumerate(unpacked or trace.args) if is_symbol(each)}
+@dataclass
+class Promise:
+    """A pass that the ranks have agreed on. Whatever happens on this one, the others now wait for its collectives."""
 
-    def run(*args: Any, merged: Merged | None = None) -> Any:
-        if not (channels or merged):
-            return function(*args)
-        first = sum(link.started for link in links)
-        sizes = {name: (args[0] if unpacked else args)[at] for name, at in symbols.items()}
-        catch_up = merged.catch_up if merged else lambda: None
-        with (
-            (ranks if links or merged else Ranks()).together(),
-            merged.joining() if merged else contextlib.nullcontext(),
-        ):
-            try:
-                results = function(*args)
-                catch_up()
-                return results
-            except BaseException as error:
-                if isinstance(error, Exception):
-                    with contextlib.suppress(RuntimeError):  # The first error says more than a lost connection.
-                        _send_zeros(collectives[sum(link.started for link in links) - first :], sizes, bindings)
-                        catch_up()
-                for channel in channels if isinstance(error, Exception) else channels - links:
-                    channel.drain()
-                traceback.clear_frames(error.__traceback__)  # Or whoever keeps the error would keep files and memory.
+    vote: Vote
+    merged: Merged | None
+    sizes: Mapping[str, int]
+    has_begun: bool = False
+
+
+class Lockstep:
+    """A rank that fails sends zeros to the remaining collectives, and the others discard what they made of them."""
+
+    def __init__(self, trace: TraceCtx, ranks: Ranks, bindings: Mapping[str, Any]) -> None:
+        self.function, self._ranks, self._bindings = to_function(trace, bindings), ranks, bindings
+        self._collectives = list(filter(is_collective, ops_of(trace)))
+        self._links = {bindings[op.args[-1].name] for op in self._collectives}
+        self._tiers = {bindings[op.args[-1].name] for op in ops_of(trace) if Tag.ASYNC in op.tags} - self._links
+        saved = next((op.output for op in ops_of(trace) if op.sym is take.symbol and op.args[0].name == "saved"), ())
+        self._symbols = {each.name: at for at, each in enumerate(saved) if is_symbol(each)}
+
+    def sizes_in(self, saved: Sequence[Any]) -> dict[str, int]:
+        """For a backward trace."""
+        return {name: saved[at] for name, at in self._symbols.items()}
+
+    def __call__(self, promise: Promise, *args: Any) -> Any:
+        with self._running(promise, args):
+            return self.function(*args)
+
+    @contextlib.contextmanager
+    def keeping(self, promise: Promise) -> Iterator[None]:
+        """Around all that comes between the handshake and the call."""
+        try:
+            yield
+        except BaseException:
+            if promise.has_begun:
+                raise
+            with self._running(promise, ()):
                 raise
 
-    return run
+    @contextlib.contextmanager
+    def _running(self, promise: Promise, args: Sequence[Any]) -> Iterator[None]:
+        promise.has_begun, merged, first = True, promise.merged, self._started()
+        with contextlib.ExitStack() as stack:
+            if self._links or merged:
+                stack.enter_context(self._ranks.ending(promise.vote))
+            if merged:
+                stack.enter_context(merged.joining())
+            try:
+                yield
+                if merged:
+                    merged.catch_up()
+            except BaseException as error:
+                for tier in self._tiers:
+                    tier.drain()
+                _free(error, args)
+                if not isinstance(error, Exception):  # A second Ctrl-C must not wait for anything.
+                    close_all() if self._links or merged else None
+                elif self._links or merged:
+                    self._finish(first, promise, error)
+                raise
+
+    def _started(self) -> int:
+        return sum(link.started for link in self._links)
+
+    def _finish(self, first: int, promise: Promise, error: Exception) -> None:
+        try:
+            with closing_on_error():
+                for link in self._links:
+                    link.drain()
+                _send_zeros(self._collectives[self._started() - first :], promise.sizes, self._bindings)
+                if promise.merged:
+                    promise.merged.catch_up()
+        except Exception as second:  # The first error says more.
+            for note in getattr(second, "__notes__", ()):
+                error.add_note(f"{note} ({type(second).__name__}: {second})")
+
+
+def _free(error: BaseException | None, args: Sequence[Any]) -> None:
+    """What the step holds. After an out-of-memory error the zeros need that room, and so does the next call."""
+    for each in args[:2]:
+        if isinstance(each, list):
+            each.clear()
+    is_out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
+    if is_out_of_memory:
+        gc.collect()
 
 
 def _send_zeros(collectives: Sequence[BoundSymbol], symbols: Mapping[str, int], links: Mapping[str, Any]) -> None:
@@ -63,8 +121,7 @@ def _send_zeros(collectives: Sequence[BoundSymbol], symbols: Mapping[str, int], 
             for size in like.sizes
         ]
         if not all(isinstance(size, int) or size.is_Integer for size in sizes):
-            with lost_contact():
-                raise RuntimeError("The size of a collective depends on data that this rank has not computed.")
+            raise TracefitError("The size of a collective depends on data that this rank has not computed.")
         shape = [*map(int, sizes)]
         if op.sym is split_loss.split_loss.symbol:
             split_loss.send_zeros(op.args[0], shape, like.torch_device, link)

@@ -13,7 +13,7 @@ from tracefit.materialize.build import build
 from tracefit.materialize.export import save_pretrained, save_shards_of
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
-from tracefit.mesh.ranks import Claim
+from tracefit.mesh.claims import Claim
 from tracefit.runtime.generate import generate
 from tracefit.runtime.tensor_axis import TensorAxis
 

@@ -1,21 +1,23 @@
 """The last steps, for traces that are to run: frees, the checks, other people's transforms, and code."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
+from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors import unsynced, updates
+from tracefit.executors import opaque, unsynced, updates
 from tracefit.executors.collectives import is_collective
-from tracefit.ir import Payload, Random, loops_in, make_trace, ops_of, origin_of, results_of, tag_of
+from tracefit.executors.sizes import is_arithmetic
+from tracefit.ir import Payload, Random, Tag, loops_in, make_trace, ops_of, origin_of, results_of, tag_of
 from tracefit.ir.free import del_last_used
 from tracefit.ir.verify import verify, verify_effects
-from tracefit.mesh.ranks import Claim, Ranks
+from tracefit.mesh.claims import Claim
+from tracefit.mesh.ranks import Ranks
 from tracefit.progress import stage
 from tracefit.runtime.extensions import Extensions
-from tracefit.runtime.lockstep import in_lockstep
+from tracefit.runtime.lockstep import Lockstep
 from tracefit.runtime.merged import Transfer, transfers_in
 from tracefit.transforms.check import verify_all
 from tracefit.transforms.lower import Lowered
@@ -26,13 +28,14 @@ class Compiled:
     """A trace as a `function`. `traces` has each pass's result, and ends in that one."""
 
     traces: list[TraceCtx]
-    function: Callable[..., Any]
+    function: Lockstep
     claim: Claim
     draws: tuple[Random, ...]
     differentiated: frozenset[int]  # The inputs that it computes a gradient for.
     updated: tuple[int, ...]  # Those that it updates.
     uncertain: tuple[int, ...]  # Those whose gradients may turn out to be absent.
     transfers: tuple[Transfer, ...]
+    can_be_joined: bool  # A rank that runs no trace can take part in all its collectives, and it can be run twice.
 
 
 class Program:
@@ -87,7 +90,14 @@ class Program:
         claim = Claim([what], data=data, tensor=[*others, f"draws from {len(draws)} generators"])
         differentiated = frozenset(index for index, each in enumerate(gradients) if each is not None)
         updated = tuple(op.args[3] for op in ops if op.sym is updates.update.symbol)
-        function = in_lockstep(traces[-1], self._ranks, self._bindings)
+        function, transfers = Lockstep(traces[-1], self._ranks, self._bindings), transfers_in(ops)
+        is_plain = not (updated or uncertain or any(map(_has_outer_effect, ops)))
+        can_be_joined = is_plain and 0 < len(transfers) == sum(map(is_collective, ops))
         return Compiled(
-            [*verified, *traces], function, claim, draws, differentiated, updated, uncertain, transfers_in(ops)
+            [*verified, *traces], function, claim, draws, differentiated, updated, uncertain, transfers, can_be_joined
         )
+
+
+def _has_outer_effect(op: BoundSymbol) -> bool:
+    is_foreign = op.sym is opaque.forward.symbol or not op.flat_proxy_outs
+    return Tag.EFFECT in op.tags and is_foreign and not is_arithmetic(op)

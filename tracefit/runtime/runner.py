@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import itertools
 import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -23,15 +24,15 @@ from tracefit.errors import Again, TracefitError
 from tracefit.executors import rng
 from tracefit.executors.offload.tier import HOST
 from tracefit.executors.unsynced import Sync, Unsynced
-from tracefit.mesh.ranks import Claim
+from tracefit.mesh.ranks import Vote
 from tracefit.planner.call import CallSizes
 from tracefit.planner.optimizer import MakeOptimizer
 from tracefit.planner.refusal import NoPlan
 from tracefit.planner.simulate import Timeline
 from tracefit.progress import compiling
-from tracefit.runtime.agreement import Agreement
+from tracefit.runtime.agreement import Agreement, Shared
 from tracefit.runtime.compiler import Compiler, Entry, Run
-from tracefit.runtime.merged import Merged
+from tracefit.runtime.lockstep import Promise
 from tracefit.runtime.methods import Methods
 from tracefit.runtime.sharing import Pending, Sharing
 from tracefit.runtime.updates.backward import InBackward
@@ -44,6 +45,7 @@ _NO_LOSS = (
     "outside the model is outside Fit's budget. Bring the loss inside: pass labels, or compute it in the forward of a "
     "module that holds the model, and jit that. Log-probabilities count too, if the logits are otherwise only reduced."
 )
+_RECENT_CALLS = 16
 _serial_numbers = itertools.count(1)
 
 
@@ -64,6 +66,7 @@ class Runner:
         self.methods = Methods(self.routes, self.axis, compiler.policy.tiers.device, has_param_device)
         self._caches: dict[bool, Cache[Entry]] = {}  # By whether a loss is chunked.
         self._chunks_loss, self._has_missed_loss = compiler.options.chunks_loss, False
+        self._recent: dict[tuple[int, bool], deque[Vote]] = {}
         self.last: Run | None = None
         # Two models of one structure issue the same collectives, and ranks that mixed them up would mix their weights.
         self._name = self._ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
@@ -101,33 +104,41 @@ class Runner:
     def call(self, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`entry` is a submodule or an earlier forward, or None for the model."""
         self._stats.calls += 1
-        while True:
-            try:
-                return self._call(entry, args, kwargs)
-            except Again:
-                continue
+        with self._ranks.signals_held(), self.routes.plainly():
+            while True:
+                with contextlib.suppress(Again):
+                    return self._call(entry, args, kwargs)
 
     def _call(self, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        with self.routes.plainly():
-            with contextlib.ExitStack() as waiting:
-                while (prepared := self._prepare(entry, args, kwargs, waiting)) is None:
-                    pass
-                state, run, merged = prepared
-                self.last, step, forward, stats = run, run.entry.step, run.program.forward, self._stats
-                stats.last_traces, stats.last_computation = forward.traces, forward.function
-                stats.last_backward_traces = (
-                    run.program.backward(run.call.sync).traces if step.is_differentiable else []
-                )
+        with contextlib.ExitStack() as waiting:
+            while (prepared := self._prepare(entry, args, kwargs, waiting)) is None:
+                pass
+        state, run, promise = prepared
+        self.last, step, forward, stats = run, run.entry.step, run.program.forward, self._stats
+
+        def trace(*args: Any) -> Any:
+            results = forward.function(promise, *args)
+            if promise.vote.was_early:
+                raise Again("Another rank must run another trace.")
+            return results
+
+        may_repeat = run.entry.has_opaque_calls or self._ranks.count > 1
+        with forward.function.keeping(promise):
+            stats.last_traces, stats.last_computation = forward.traces, forward.function.function
+            stats.last_backward_traces = run.program.backward(run.call.sync).traces if step.is_differentiable else []
             self.residence.tiers.on_host = sum(size for tier, _, size in run.call.resident.away if tier == HOST)
-            self.axis.share_generators(forward.draws)
+            self.axis.share_if_different(forward.draws, promise.vote)
             pending = None
             if run.fitted is not None:
                 self._check_sharing(run.fitted.need, len(self.sharing.pending), not step.is_differentiable)
                 pending = self.sharing.add(run.fitted.saved_bytes) if step.is_differentiable else None
-            backward = functools.partial(self._backward, run, pending)
             expect = functools.partial(self.updates.expect, run.program.lowered.plan.updated)
-            with rng.restored_on(Again, forward.draws if run.entry.has_opaque_calls or self._ranks.count > 1 else ()):
-                return step(state, functools.partial(forward.function, merged=merged), backward, expect)
+            try:
+                with rng.restored_on(Again, forward.draws if may_repeat else ()):
+                    return step(state, trace, functools.partial(self._backward, run, pending), expect)
+            except BaseException:
+                self.sharing.pending -= {pending} if pending else set()
+                raise
 
     def _check_sharing(self, need: int, calls: int, is_inference: bool = False) -> None:
         assert self.compiler.budget is not None
@@ -135,63 +146,76 @@ class Runner:
 
     def _prepare(
         self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any], waiting: contextlib.ExitStack
-    ) -> tuple[State, Run, Merged | None] | None:
+    ) -> tuple[State, Run, Promise] | None:
         """None if parameters have had to move first, or if other ranks' collectives need more room."""
-        stats, ranks, residence = self._stats, self._ranks, self.residence
-        roots = {"self": self._model, "entry": called, "args": args, "kwargs": kwargs}
-        with ranks.together(_ADVICE, data_may_differ=True) as vote:
-            if engine.in_forward_mode():
-                raise TracefitError("Forward-mode AD and torch.func are not supported. Use an eager copy of the model.")
-            if residence.attached:
-                self.updates.check_call()
-                if self._signature != (signature := residence.signature()):
-                    self._signature, self._caches = signature, {}
-            if (cache := self._caches.get(chunks := self._chunks_loss)) is None:
-                cache = self._caches[chunks] = Cache(dataclasses.replace(self.compiler.options, chunks_loss=chunks))
-            misses = stats.cache_misses
-            if (found := cache.find(roots)) is None:
-                self.before_compile()
-                waiting.enter_context(compiling(type(self._model).__name__, self.layout.is_first))
-                waiting.enter_context(rare_collections())
-                with self.routes.closed():
-                    found = cache.add(roots, self._compile)
-            stats.cache_hits += misses == stats.cache_misses
-            entry, state = found
-            step = entry.step
+        ranks, place = self._ranks, f"a forward pass of {self._name}"
+        self._agreement.forget()
+        with ranks.starting(place, _ADVICE) as vote:
+            entry, state = self._find({"self": self._model, "entry": called, "args": args, "kwargs": kwargs}, waiting)
+            step, homes = entry.step, self.residence.homes
             step.check(state)
             sync, shared = self._sync(step.tensors(state)), self.sharing.bytes() + entry.reserve
-            call = entry.counter.count(state.tensors, step.symbols(state), sync, residence.homes, shared)
-            call = self._with_room(call, entry)
+            call = self._with_room(entry.counter.count(state.tensors, step.symbols(state), sync, homes, shared), entry)
             tensors = [*step.arguments(state), *((path, state.tensors[at]) for path, at in entry.unregistered)]
-            batch = [*self.axis.describe(tensors, (args, kwargs)), *entry.constants]
+            batch = [*self.axis.describe(tensors, args, kwargs), *entry.constants]
             level = entry.level_or_homes(call, state.tensors, may_move=not self.sharing.pending)
-            if entry.fitter is None:
-                if isinstance(level, NoPlan):
-                    raise TracefitError(level.message)
-                residence.settle()
-                run = entry.run(call, 0)
-                vote.claim = run.program.forward.claim.extended(tensor=batch)
-            else:
-                vote.claim = Claim(tensor=batch)
-        if entry.fitter is None:
-            return state, run, self._agreement.on(vote, run.program.forward)[1]
+            if entry.fitter is None and isinstance(level, NoPlan):
+                raise TracefitError(level.message)
+            # The ranks must take the same level. Each tries the lowest of recent calls, and most often that is it.
+            recent = self._recent.setdefault((id(called), step.is_differentiable), deque(maxlen=_RECENT_CALLS))
+            vote.number = level if isinstance(level, int) else -1
+            usual = min((each.least() for each in recent), default=vote.number if entry.fitter is None else -1)
+            vote.setting = vote.number if ranks.count == 1 else min(vote.number, usual)
+            run = self._propose(vote, entry, call, batch) if vote.setting >= 0 else None
 
-        if (agreed := ranks.least(level if isinstance(level, int) else -1)) < 0:
+        if vote.least() < 0:
             answers = ranks.from_all(level)
             if failures := [each for each in answers if isinstance(each, NoPlan)]:
                 raise TracefitError(max(failures).message)  # The budget to suggest is that of the rank that needs most.
             with ranks.together(_ADVICE):  # All move the same, or clipping would sum on different devices.
                 self._move_to(Homes().union(*(each for each in answers if isinstance(each, Homes))))
             return None
-        with ranks.together(_ADVICE, data_may_differ=True) as vote:
-            residence.settle()
-            run = entry.run(call, agreed)
-            vote.claim = run.program.forward.claim
-        if (merged := self._agreement.on(vote, run.program.forward)[1]) is not None:
+        if run is None or not vote.is_settled():
+            agreed = min((each.setting for each in vote.rows if each.setting >= 0), default=vote.least())
+            agreed, highest = min(agreed, vote.least()), vote.number
+            with ranks.starting(place, _ADVICE) as vote:
+                vote.setting, vote.number = agreed, highest
+                run = self._propose(vote, entry, call, batch)
+        recent.append(vote)
+        _, merged = self._agreement.on(vote, Shared.of(run.program.forward))
+        if merged is not None and entry.fitter is not None:
             has_room, entry.reserve = merged.room() <= entry.reserve, max(merged.room(), entry.reserve)
             if not ranks.least(has_room):
                 return None
-        return state, run, merged
+        return state, run, Promise(vote, merged, step.sizes(state))
+
+    def _propose(self, vote: Vote, entry: Entry, call: CallSizes, batch: Sequence[str]) -> Run:
+        self.residence.settle()
+        forward = (run := entry.run(call, vote.setting)).program.forward
+        vote.claim, vote.generators = forward.claim.extended(tensor=batch), self.axis.generators(forward.draws)
+        vote.join, vote.hint = self._agreement.joining(forward), 2 * entry.step.is_differentiable + self._syncs
+        if entry.step.is_differentiable:
+            run.program.backward(call.sync)  # Now, while the compile's progress is shown.
+        return run
+
+    def _find(self, roots: dict[str, Any], waiting: contextlib.ExitStack) -> tuple[Entry, State]:
+        if engine.in_forward_mode():
+            raise TracefitError("Forward-mode AD and torch.func are not supported. Use an eager copy of the model.")
+        if self.residence.attached:
+            self.updates.check_call()
+            if self._signature != (signature := self.residence.signature()):
+                self._signature, self._caches = signature, {}
+        if (cache := self._caches.get(chunks := self._chunks_loss)) is None:
+            cache = self._caches[chunks] = Cache(dataclasses.replace(self.compiler.options, chunks_loss=chunks))
+        misses = self._stats.cache_misses
+        if (found := cache.find(roots)) is None:
+            self.before_compile()
+            waiting.enter_context(compiling(type(self._model).__name__, self.layout.is_first))
+            waiting.enter_context(rare_collections())
+            with self.routes.closed():
+                found = cache.add(roots, self._compile)
+        self._stats.cache_hits += misses == self._stats.cache_misses
+        return found
 
     def _compile(self, captured: Capture) -> Entry:
         self._stats.cache_misses += 1
@@ -214,13 +238,18 @@ class Runner:
             return Sync.KEEP
         return Sync.MERGE if self._unsynced.has_any(tensors) else Sync.REDUCE
 
-    def _backward(
+    def _backward(self, *args: Any) -> dict[str, Any]:
+        self._agreement.forget()
+        with self._ranks.signals_held():
+            return self._run_backward(*args)
+
+    def _run_backward(
         self, run: Run, pending: Pending | None, present: int, check: Callable[[], None], *args: Any
     ) -> dict[str, Any]:
         """`args` are the backward trace's."""
-        inputs, fitter = args[-1], run.entry.fitter
+        inputs, fitter, place = args[-1], run.entry.fitter, f"a backward pass of {self._name}"
         sync = self._sync(inputs) if engine.accumulates_everywhere() else Sync.REDUCE
-        with self._ranks.together(_ADVICE, data_may_differ=True) as vote:
+        with self._ranks.starting(place, _ADVICE) as vote:
             check()
             backward = run.program.backward(sync, present)
             if fitter is not None and backward is not run.program.backward(run.call.sync):
@@ -242,15 +271,21 @@ class Runner:
             incoming = ((at, x) for at, x in enumerate(args[1]) if x is not None and at not in run.entry.step.wrappers)
             vote.claim = backward.claim.extended(
                 data=(f"a gradient of {name} from under no_sync()" for name in left),
-                tensor=self.axis.describe((f"a gradient for output {at}", x) for at, x in incoming),
+                tensor=self.axis.describe_gradients((f"a gradient for output {at}", x) for at, x in incoming),
             )
-        early = run.program.lowered.plan.updated
-        shared, merged = self._agreement.on(vote, backward, left, early, engine.accumulates_everywhere())
-        self.axis.share_generators(backward.draws)
+            accumulates, before = engine.accumulates_everywhere(), self._agreement.before(backward, inputs)
+            vote.generators = self.axis.generators(backward.draws)
+            vote.join = self._agreement.joining(backward) if accumulates and not left else None
+            sizes = backward.function.sizes_in(args[0])
+        shared, merged = self._agreement.on(
+            vote, Shared.of(backward, left), run.program.lowered.plan.updated, accumulates
+        )
         run.present, run.sync, self._stats.last_backward_traces = present, sync, backward.traces
-        before = self._agreement.before(backward, inputs)
-        with self.updates.updating(updated):
-            results = backward.function(*args, merged=merged)
+        with backward.function.keeping(promise := Promise(vote, merged, sizes)), self.updates.updating(updated):
+            self.axis.share_if_different(backward.draws, vote)
+            results = backward.function(promise, *args)
+        if vote.was_early:
+            shared, merged = self._agreement.rest_of(place, _ADVICE, backward)
         return self._agreement.finish(results, inputs, before, sync, shared, merged)
 
     def _unsynced_apart_from(self, merged: Iterable[torch.Tensor]) -> list[str]:

@@ -15,15 +15,16 @@ from torch.distributed.tensor import DTensor
 
 from tracefit.capture.function import as_module
 from tracefit.capture.joint_passes import is_joint_pass
-from tracefit.compat import dtensor, quantized, routes
+from tracefit.compat import dtensor, quantized, routes, shards
 from tracefit.compat import module as thunder_module
 from tracefit.compat.jitted import JittedModule, release_weights, take_over
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.build import build
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
+from tracefit.mesh.claims import Claim
+from tracefit.mesh.groups import is_launched, local_device, start_process_group, warn_if_tasks_are_apart
 from tracefit.mesh.layout import Layout, joined_mesh
-from tracefit.mesh.ranks import Claim, is_launched, local_device, start_process_group
 from tracefit.planner.capacity import check_budget, safe_budget
 from tracefit.runtime.compiler import Compiler
 from tracefit.runtime.extensions import extensions_of, refuse_missing_executor
@@ -75,7 +76,9 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
 
     device = _device(model, [each for each in (fsdp, parallel) if each is not None], materialize)
     layout = _layout(fsdp, parallel, device, any(map(_may_move_weights, transforms)))
-    with layout.ranks.together("Every rank must build the same model and pass the same transforms.") as vote:
+    with layout.ranks.together(
+        "Every rank must build the same model, pass the same transforms and read the same files."
+    ) as vote:
         extensions = extensions_of(data, jitted is None, device)
         if jitted is None:
             _check_function(model, transforms)
@@ -92,12 +95,16 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
         policy = WeightPolicy(model, transforms, layout, tiers, device)
         source = Source(model, slots, layout := policy.layout)
         if materialize is not None:
-            source.plan(materialize.checkpoint, tuple(materialize.allow_missing), materialize.seed)
+            name, options = materialize.checkpoint, (materialize.revision, materialize.subfolder, materialize.variant)
+            opened = None if name is None else source.open(name, *options)
+            source.plan(opened, tuple(materialize.allow_missing), materialize.seed)
         settings, pieces = policy.describe()
         names = f"the transforms {sorted(type(each).__name__ for each in transforms)}"  # A path need not be the same.
         splits = (f"{name} {each.note} in {each.features}" for name, each in policy.placed.items())
-        vote.claim = Claim([names, *settings, *map(source.describe, slots), *splits], data=pieces)
+        vote.claim = Claim([names, *settings, *map(source.describe, slots), *source.claims, *splits], data=pieces)
 
+    if layout.mesh is not None:
+        shards.protect(layout.mesh)
     release_weights(jitted)
     quantized.keep_packing(model)
     build(slots, layout, source, device, tiers.of_parameter)
@@ -169,7 +176,10 @@ def _device(model: nn.Module, axes: Sequence[FSDP | TensorParallel], materialize
 
 
 def _layout(fsdp: FSDP | None, parallel: TensorParallel | None, device: torch.device, has_host_weights: bool) -> Layout:
-    if not (fsdp or parallel) or not is_launched():
+    if not (fsdp or parallel):
+        return Layout.on(None)
+    if not is_launched():
+        warn_if_tasks_are_apart()
         return Layout.on(None)
     start_process_group(device, has_host_weights)
     dtensor.support_optimizers()
@@ -185,6 +195,11 @@ def _layout(fsdp: FSDP | None, parallel: TensorParallel | None, device: torch.de
 
 
 def _mesh_of(request: FSDP | TensorParallel, device: torch.device) -> DeviceMesh:
+    world: Any = dist.group.WORLD
+    if (
+        request.mesh is None and f"{device.type}:" in dist.get_backend_config()
+    ):  # A new group would have its own timeout.
+        return DeviceMesh.from_group(world, device.type)
     mesh = request.mesh or init_device_mesh(device.type, (dist.get_world_size(),))
     if mesh.get_coordinate() is None:
         raise TracefitError(

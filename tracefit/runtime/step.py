@@ -60,10 +60,13 @@ class Step:
         """The inputs that are not the model's own, with their paths."""
         return [(each.path, state.tensors[each.position]) for each in self._inputs if not each.path.startswith("self.")]
 
+    def sizes(self, state: State) -> dict[str, int]:
+        """The symbols that the forward trace is given."""
+        return {name: state.tensors[at].size(dim) for name, (at, dim) in self._symbols.items()} | state.derived
+
     def symbols(self, state: State) -> dict[str, int]:
-        """The sizes in this call, and the bounds of those that depend on data."""
-        sizes = {name: state.tensors[position].size(dim) for name, (position, dim) in self._symbols.items()}
-        return self._bounds | sizes | state.derived
+        """With the bounds of the sizes that depend on data."""
+        return self._bounds | self.sizes(state)
 
     def __call__(
         self, state: State, forward: Callable[..., Any], backward: Backward, connected: Callable[[Any], None]
@@ -72,10 +75,8 @@ class Step:
         tensors = self.tensors(state)
         with torch.set_grad_enabled(self.is_differentiable):
             given = [self._prepared(state.tensors[each.position], each) for each in self._inputs]
-        sizes = [state.tensors[position].size(dim) for position, dim in self._symbols.values()]
-        outputs, saved = map(
-            list, forward(*(dtensor.local(tensor).detach() for tensor in given), *sizes, *state.derived.values())
-        )
+        sizes = self.sizes(state).values()
+        outputs, saved = map(list, forward(*(dtensor.local(tensor).detach() for tensor in given), *sizes))
 
         call = _Call(self, tensors, backward)
         if self.is_differentiable:

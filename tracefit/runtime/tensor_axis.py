@@ -14,17 +14,17 @@ from torch.utils._pytree import tree_leaves
 from tracefit.capture.joint import Capture
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
-from tracefit.executors.collectives import Link, as_bytes
+from tracefit.executors.collectives import Link
 from tracefit.executors.rng import default_generator
 from tracefit.executors.rules.base import overload_of
 from tracefit.ir import Random, contiguous_strides, ops_of, origin_of, results_of
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.placement import Split, chunks
-from tracefit.mesh.ranks import Ranks
+from tracefit.mesh.ranks import Ranks, Vote
+from tracefit.runtime.checksums import Checksums, checksum
 from tracefit.transforms.parallel.plan import Placed
 from tracefit.transforms.parallel.propagate import Splits
 
-_EXACT_BYTES, _ROW = 2**20, 2**10
 Wrappers = dict[int, Callable[[torch.Tensor], torch.Tensor]]
 
 
@@ -35,7 +35,7 @@ class TensorAxis:
         self.plan, self.layout = plan, layout
         group = layout.tensor_group
         self.link = None if group is None or group.size() == 1 else Link("tensor_ranks", group)
-        self._ranks = Ranks(group)
+        self._ranks, self._checksums = Ranks(group), Checksums()
 
     def splits_of(self, captured: Capture, model: nn.Module) -> Splits | None:
         if self.link is None:
@@ -49,7 +49,8 @@ class TensorAxis:
                 splits[each.proxy.name] = Split(dim, stored := chunks(each.real.size(dim), self._ranks.count))
                 if placed := self.plan.get(names.get(id(each.real), "")):
                     features[each.proxy.name] = (placed.dim == dim and placed.features) or stored
-        return Splits(self.link.in_trace, splits, features, captured.cached_outputs)
+        replicas = [at for at, x in enumerate(captured.inputs) if x.is_parameter() and x.proxy.name not in splits]
+        return Splits(self.link.in_trace, splits, features, captured.cached_outputs, frozenset(replicas))
 
     def wrappers(self, captured: TraceCtx, own: TraceCtx) -> Wrappers:
         """What makes DTensors of the outputs that are smaller in this rank's `own` trace."""
@@ -69,13 +70,13 @@ class TensorAxis:
             return DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=contiguous_strides(shape))
         return dtensor.wrap(part, mesh, placements, shape)
 
-    def describe(self, tensors: Iterable[tuple[str, torch.Tensor]], others: Any = ()) -> Iterator[str]:
+    def describe_gradients(self, gradients: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
+        return [] if self.link is None else self._checksums.lines(gradients, are_exact=False)
+
+    def describe(self, tensors: Iterable[tuple[str, torch.Tensor]], args: Any, kwargs: Any) -> Iterator[str]:
         """Lines that differ between ranks that were given different values."""
         if self.link is not None:
-            for path, tensor in tensors:
-                values = "" if isinstance(tensor, DTensor) else f" and the checksum {_checksum(tensor):08x}"
-                yield f"{path} of the shape {list(tensor.shape)}{values}"
-            args, kwargs = others or ((), {})
+            yield from self._checksums.lines(tensors, are_exact=True)
             for name, given in (*enumerate(args), *sorted(kwargs.items())):
                 if plain := [each for each in tree_leaves(given) if isinstance(each, int | float | str)]:
                     yield f"the argument [{name!r}]={', '.join(map(repr, plain))}"
@@ -88,12 +89,21 @@ class TensorAxis:
             where = f"in {origin_of(op).module or 'the model'}"
             for value in tree_leaves((op.args, op.kwargs)):
                 if isinstance(value, torch.Tensor):
-                    lines[f"a constant with the checksum {_checksum(value):08x} {where}"] = None
+                    lines[f"a constant with the checksum {checksum(value):08x} {where}"] = None
                 elif type(value) is float or (
                     type(value) is int and is_arithmetic and op.flat_proxy_outs[0].torch_dtype.is_floating_point
                 ):
                     lines[f"the number {value!r} {where}"] = None
         return [*lines]
+
+    def generators(self, draws: Iterable[Random]) -> int:
+        """A digest of their states."""
+        own = (x.generator or default_generator(x.device) for x in draws) if self.link is not None else ()
+        return zlib.crc32(b"".join(each.get_state().numpy().tobytes() for each in own))
+
+    def share_if_different(self, draws: Iterable[Random], vote: Vote) -> None:
+        if len({vote.rows[rank].generators for rank in self.layout.ranks.tensor_team if vote.rows}) > 1:
+            self.share_generators(draws)
 
     def share_generators(self, draws: Iterable[Random]) -> None:
         """The ranks take the first one's states, so that what is whole stays the same on all of them."""
@@ -101,13 +111,3 @@ class TensorAxis:
             states = self._ranks.from_first([each.get_state().numpy() for each in generators])
             for generator, state in zip(generators, states, strict=True):
                 generator.set_state(torch.from_numpy(state))
-
-
-def _checksum(tensor: torch.Tensor) -> int:
-    """A large tensor is first summed where it lies, in short rows."""
-    flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
-    data = as_bytes(flat.as_strided([flat.numel()], [1]))
-    if len(data) > _EXACT_BYTES:
-        rows, rest = (data.clone() if data.storage_offset() % 8 else data).tensor_split([len(data) // _ROW * _ROW])
-        data = torch.cat([as_bytes(rows.view(-1, _ROW).view(torch.int64).sum(1)), rest])
-    return zlib.crc32(data.cpu().numpy().data)

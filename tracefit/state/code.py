@@ -26,6 +26,10 @@ _INSTALLED = _folders(sysconfig.get_path("stdlib"), *site.getsitepackages(), sit
 _FRAMEWORK = _folders(os.path.dirname(torch.__file__), _PACKAGE)
 
 
+def is_own_file(path: str) -> bool:
+    return path.startswith(_FRAMEWORK[1])
+
+
 @functools.cache
 def is_users_file(path: str) -> bool:
     """True for scripts, notebooks and checkouts; false for the standard library and installed packages."""

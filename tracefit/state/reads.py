@@ -5,10 +5,12 @@ Nothing here is swapped for a stand-in or written back, so all is compared by id
 """
 
 import builtins
+import contextlib
 import functools
 import gc
 import os
 import sys
+import warnings
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Mapping
@@ -95,6 +97,8 @@ class _Walk:
         self._seen |= {id(array): array for _, array in state.arrays}
         self._places: set[tuple[int, str]] = set()
         users = [code for code, _ in reads.functions.values() if author_of(code.co_filename) is Author.USER]
+        self._users_strings = {name for code in users for name in names_in(code).strings}
+        self._users_names = self._users_strings.union(*(names_in(code).mentioned for code in users))
         self._computes_names = any("getattr" in x.co_names and {"type", "__class__"} & {*x.co_names} for x in users)
         self._pending: dict[bool, list[tuple[Any, str]]] = {True: [], False: []}
 
@@ -193,6 +197,7 @@ class _Walk:
             for inner in (*_items_of(value), *getattr(value, "__dict__", {}).values()):
                 self._follow(inner, path)
             self._buffer(value, path)
+            self._fields(value, path, GetSetDescriptorType)
         elif not is_constant(value):
             self._instance(value, path)
 
@@ -220,11 +225,15 @@ class _Walk:
         if author is not Author.USER and (is_users or author is not Author.PYTHON):
             self._is_users = False
             self._namespace(contents, contents, self._named_in(contents), name)
+            self._check(name, Checks.absent, contents, self._users_strings - contents.keys() if is_users else set())
+            self._settings(module, name)
             self._is_users = is_users
 
     def _function(self, function: FunctionType, path: str) -> None:
         code = function.__code__
-        if id(code) in self._reads.functions and not (code in self._state.lookups.code and self._is_users):
+        if (id(code) in self._reads.functions or id(code) in self._reads.helpers) and not (
+            code in self._state.lookups.code and self._is_users
+        ):
             is_users, self._is_users = self._is_users, author_of(code.co_filename) is Author.USER and self._is_users
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 if name != "__class__" and Fields(cell, ("cell_contents",)).read():
@@ -252,10 +261,8 @@ class _Walk:
         if cls.__dictoffset__ and not issubclass(cls, BuiltinFunctionType):
             contents = object.__getattribute__(value, "__dict__")
             self._namespace(value, contents, self._named_in(contents), path)
-        for base in cls.__mro__[:-1]:
-            for name in self._named_in(vars(base)):
-                if isinstance(member := vars(base)[name], MemberDescriptorType | GetSetDescriptorType):
-                    self._field(member, value, name, path)
+        self._fields(value, path, MemberDescriptorType | GetSetDescriptorType)
+        self._settings(value, path)
         if self._is_users and author_of_module(cls.__module__) is not Author.FRAMEWORK and cls.__module__ != "_thread":
             self.sees_foreign_state |= len(self.all) > count and id(value) in self._state.position
             if id(value) in self._reads.receivers and not (isinstance(value, _CONTAINERS) or _has_buffer(value)):
@@ -273,6 +280,22 @@ class _Walk:
         if has_buffer := _has_buffer(value):
             self._check(path, Checks.same, _bytes, value, None, _bytes(value, None))
         return has_buffer
+
+    def _fields(self, value: Any, path: str, kind: Any) -> None:
+        for base in type(value).__mro__[:-1]:
+            for name in self._named_in(vars(base)):
+                if isinstance(member := vars(base)[name], kind):
+                    self._field(member, value, name, path)
+
+    def _settings(self, owner: Any, path: str) -> None:
+        """Those of torch's backends are computed."""
+        if type(owner).__module__.startswith("torch.backends"):
+            for name in sorted(self._users_names - vars(owner).keys()):
+                with warnings.catch_warnings(action="ignore"), contextlib.suppress(AttributeError, RuntimeError):
+                    if type(getattr(owner, name)) in PLAIN:
+                        self._place(getattr, owner, name, join(path, name))
+                    else:
+                        self._follow(getattr(owner, name), join(path, name))
 
     def _field(self, member: Any, value: Any, name: str, path: str) -> None:
         try:

@@ -24,6 +24,7 @@ from tracefit.transforms.memory.reuse import reuse_buffers
 from tracefit.transforms.memory.weights import Moved, Updated, fetch_weights, update_weights
 from tracefit.transforms.overlap import overlap_collectives, overlap_copies, overlap_updates
 from tracefit.transforms.parallel.propagate import Splits, parallelize
+from tracefit.transforms.parallel.replicas import average_replicas
 from tracefit.transforms.parameters import Parameter
 from tracefit.transforms.plan import Plan
 from tracefit.transforms.prune import prune_gradients
@@ -102,6 +103,7 @@ PASSES = (
     Pass(Stage.GRADIENTS, flag_absent_gradients, lambda x: x.has_opaque_calls),
     Pass(Stage.GRADIENTS, input_gradients_first, lambda x: x.fuses_in_registers),
     Pass(Stage.GRADIENTS, fold_sums, lambda x: x.fuses_in_registers),
+    Pass(Stage.GRADIENTS, average_replicas, lambda x: x.splits, lambda x: [x.splits]),
     Pass(Stage.GRADIENTS, reduce_gradients, lambda x: x.sharding, lambda x: [x.sharding, x.arguments, x.sync, x.plan]),
     Pass(Stage.BACKWARD, scale_in_place, lambda x: x.spent, lambda x: [x.spent]),
     Pass(Stage.BACKWARD, deliver_gradients, lambda x: x.plan.delivers_early, lambda x: [x.stored, x.updates]),

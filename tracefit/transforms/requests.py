@@ -159,7 +159,9 @@ class Materialize(Request):
 
     `checkpoint` is a file, a folder or a Hugging Face Hub name. Tensors that match a glob in `allow_missing` are
     initialised if the checkpoint lacks them or has them in another shape. `seed` takes the place of the generator
-    state that the constructor started from. The default `device` is `cuda:LOCAL_RANK` where there is one.
+    state that the constructor started from. The default `device` is this rank's GPU where there is one.
+
+    `revision`, `subfolder` and `variant` are those of `from_pretrained`. The default revision is the config's.
     """
 
     checkpoint: str | os.PathLike[str] | None = None
@@ -167,8 +169,14 @@ class Materialize(Request):
     device: torch.device | str | int | None = None
     seed: int | None = None
     allow_missing: Iterable[str] = ()
+    revision: str | None = None
+    subfolder: str | None = None
+    variant: str | None = None
 
     def __post_init__(self) -> None:
+        for name in ("revision", "subfolder", "variant"):
+            if (value := getattr(self, name)) is not None and (not isinstance(value, str) or self.checkpoint is None):
+                raise TracefitError(f"Materialize's {name} must be a string, and needs a checkpoint. It is {value!r}.")
         globs: Any = self.allow_missing
         globs = tuple(globs) if isinstance(globs, Iterable) and not isinstance(globs, str) else (globs,)
         if not all(isinstance(glob, str) for glob in globs):

@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from tracefit.capture import precision
+from tracefit.capture.opaque.moment import Moment
 from tracefit.capture.opaque.packing import AnswerPacker, Packed, stores_of
 from tracefit.capture.opaque.tape import Gradients, Tape
 from tracefit.compat import functional, routes
@@ -81,6 +82,8 @@ class Call(Opaque):
     structure: tuple[Any, ...] = ()
     results: Sequence[Result] = field(default_factory=list)
     written_later: Collection[int] = ()  # By the traced code.
+    buffers: Collection[int] = ()
+    is_seen: Callable[[tuple[int, Any]], bool] = lambda write: False  # By the traced code.
     site: Any = None
     is_guessed: bool = False  # Its sizes may be right only by chance.
     may_repeat: bool = False  # Its trace can be given up midway.
@@ -121,25 +124,39 @@ class Call(Opaque):
             )
         return Answer(packer.packed(), tuple(followed), packer.tensors, packer.numbers, tuple(own)), tape
 
-    def forward(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any], sizes: Sequence[Any]) -> tuple[Any, ...]:
-        """`sizes` are those that the trace expects, with None for any."""
-        versions = _versions(tensors)
-        answer, tape = self.run(tensors, numbers)
-        if answer.structure() != self.structure:
-            raise self._unexpected("returns or stores other Python values than when it was captured")
-        if any(expected not in (None, size) for expected, size in zip(sizes, answer.sizes(), strict=True)):
-            raise self._unexpected(f"gives the sizes {answer.sizes()} in the place of {[*sizes]}")
-        if _versions(tensors) != versions:
-            raise self._unexpected("writes to an input that it left alone when it was captured")
-        if any(x.requires_grad and not y.requires_grad for x, y in zip(answer.tensors, self.results, strict=True)):
-            raise self._unexpected("gives a result that needs a gradient, and did not when it was captured")
-        storages = [*map(storage_id, (*tensors, *answer.tensors))]
-        if any(
-            storages[at] in storages[len(tensors) :] and storages.count(storages[at]) > 1 for at in self.written_later
-        ):
-            raise self._unexpected("returns memory that it shares with a tensor to which the model then writes")
+    def moment(self) -> Moment:
+        return Moment([each.store for each in self.watches.values()])
+
+    def forward(self, moment: Moment, tensors: Sequence[Any], numbers: Sequence[Any], sizes: Sequence[Any]) -> Any:
+        """`sizes` are those that the trace expects, with None for any. A buffer takes a rare write as it is."""
+        if moment.is_past:
+            tensors = [x.clone() if at in self.buffers else x for at, x in enumerate(tensors)]
+        others = [each for at, each in enumerate(tensors) if at not in self.buffers]
+        versions = _versions(others)
+        with moment.visited():
+            answer, tape = self.run(tensors, numbers)
+            if _versions(others) != versions:
+                raise self._unexpected("writes to an input that it left alone in its trials", may_repeat=False)
+            if what := self._surprise_in(answer, tensors, sizes):
+                moment.put_back()
+                raise self._unexpected(what, may_repeat=not moment.is_past)
         results, flat = self.finish(answer, tape, tensors)
         return *results, *answer.numbers, *((tape, flat) if self.differentiated else ())
+
+    def _surprise_in(self, answer: Answer, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> str | None:
+        if answer.structure() != self.structure:
+            return "returns or stores other Python values than in its trials"
+        if seen := [key for at, key in answer.own_writes if self.is_seen((id(self.watches[at].store.target), key))]:
+            return f"stores {seen[0]!r}, which the code around it uses, and did not in its trials"
+        if any(expected not in (None, size) for expected, size in zip(sizes, answer.sizes(), strict=True)):
+            return f"gives the sizes {answer.sizes()} in the place of {[*sizes]}"
+        if any(x.requires_grad and not y.requires_grad for x, y in zip(answer.tensors, self.results, strict=True)):
+            return "gives a result that needs a gradient, and did not in its trials"
+        storages = [*map(storage_id, (*tensors, *answer.tensors))]
+        shared = (storages[at] for at in self.written_later if storages.count(storages[at]) > 1)
+        if any(each in storages[len(tensors) :] for each in shared):
+            return "returns memory that it shares with a tensor to which the model then writes"
+        return None
 
     def _unexpected(self, what: str, may_repeat: bool = True) -> TracefitError:
         self.failure = f"{self.title} cannot run eagerly inside a trace, since in one call it {what}."

@@ -147,7 +147,8 @@ class _Emitter:
             flat = Tensor(names.numbered("t"), [study.flat_bytes], [study.trial.flat_bytes], torch.uint8, call.device)
             self._tape = Value(names.numbered("tape"), "tape"), flat
         expected = [None] * len(found) if study.sizes is None else recorder.proxy(found)
-        args = call, self._inputs, self._given_numbers, expected
+        moment = recorder.emit(opaque.moment.bind([call], Value(names.numbered("moment"), "Python state"))).output
+        args = call, moment, self._inputs, self._given_numbers, expected
         recorder.emit(opaque.forward.bind(args, (*self._outputs, *numbers, *self._tape), study.tags))
         if study.sizes is None:
             for proxy, value in zip(self._outputs, study.values, strict=True):

@@ -22,6 +22,7 @@ from tracefit.state.stores import Contents, Store, changes_between
 from tracefit.state.walk import State, map_tensors
 
 T = TypeVar("T")
+_TABLES = frozenset(vars(nn.Module()))
 Write = tuple[int, Any]  # The id of a store's target, and a key.
 
 
@@ -128,6 +129,19 @@ class Scene:
                     re.findall(r"\w+", f"{self._state.store_paths[at]}.{key}")
                 )  # Guards must find it.
         return places, presets
+
+    def within_reach(self, function: Any) -> set[int]:
+        """The stores to which a module may write on a path that no trial took, apart from its tables of hooks."""
+        if not isinstance(function, nn.Module):
+            return set()
+        with self.unwatched():
+            reach, modules = State({"function": function}).position, [vars(each) for each in function.modules()]
+        tables = {id(x) for own in modules for name, x in own.items() if name in _TABLES and name != "_buffers"}
+        return {
+            at
+            for at, store, _ in self._stores(self.kept)
+            if id(store.target) in reach and id(store.target) not in tables
+        }
 
     @contextlib.contextmanager
     def for_trial(self, call: Call) -> Iterator[dict[int, str]]:

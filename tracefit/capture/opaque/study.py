@@ -68,12 +68,13 @@ class Study:
         trials = self._scene.apart(lambda: self._trials(may_fix_sizes))
         self.trial, self.answer, self._reals = trials[0], trials[0].answer, {}
         own_writes = [each for trial in trials for each in trial.answer.own_writes]
-        watched = {at for at, _ in (*own_writes, *self.answer.keys)}
+        watched = {at for at, _ in (*own_writes, *self.answer.keys)} | self._scene.within_reach(function)
         call.watches = {at: each for at, each in call.watches.items() if at in watched}
         self._scene.note(call, function, self._use, own_writes)
 
         placed = {each.input for each in call.places}
         touched = (placed & self._weights.keys()).union(*(each.touched for each in trials))
+        call.buffers = placed - self._weights.keys() - {*call.needs_gradient, *call.written}
         has_gradient = any(each.requires_grad for each in self.trial.results)
         call.structure, call.results = self.trial.structure, self.trial.results
         call.differentiated = [at for at in call.needs_gradient if at in touched and has_gradient]

@@ -85,6 +85,7 @@ class Folder:
         with opened(self._path) as file:
             check_header_size(self._path, self._path.stat().st_size, MOST_METADATA_BYTES)
             data = file.read()
+            self.digest = hashlib.sha256(data).digest()
             pickled, self.is_sealed, _ = data.rpartition(_SEAL)
             if self.is_sealed and sealed(pickled) != data:
                 raise damaged(self._path, "its checksum is wrong")

@@ -1,8 +1,10 @@
 """Finding a checkpoint's files: one file, a folder, or a model on the Hugging Face Hub."""
 
 import json
+import operator
 import os
 import re
+import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,7 +22,8 @@ _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")
 _FILE_SUFFIXES = (".safetensors", ".json", ".bin", ".pt", ".pth", ".ckpt")
 _KINDS = "Name a file of weights, a folder or a Hub model."
 
-Place = Path | str  # A folder, or a Hub name.
+Place = Path | hub.Repository
+Resolve = Callable[[Callable[[], Any]], Any]  # Runs a function once, and gives all ranks its result.
 
 
 @dataclass(frozen=True)
@@ -31,26 +34,59 @@ class Checkpoint:
     tensors: dict[str, Stored]
     place: Place
     is_native: bool = False
+    is_whole_folder: bool = False
+    identity: bytes = b""  # What tells it from others, beside its tensors.
 
-    def beside(self, name: str) -> Path | None:
-        """Another file of the checkpoint's folder."""
-        path = self.place / name if isinstance(self.place, Path) else hub.fetch(self.place, name)
+    def beside(self, name: str, is_needed: bool = True) -> Path | None:
+        """Another file of the checkpoint's folder. If it `is_needed`, there is a warning if the Hub does not answer."""
+        try:
+            path = self.place / name if isinstance(self.place, Path) else self.place.fetch(name)
+        except hub.Unreachable as error:
+            if is_needed or not hub.is_offline():
+                warnings.warn(f"{self.name} is loaded without {name}, if it has one. {error}", stacklevel=2)
+            return None
         return path if path and path.is_file() else None
 
 
-def open_checkpoint(checkpoint: str | os.PathLike[str]) -> Checkpoint:
+def open_checkpoint(
+    checkpoint: str | os.PathLike[str],
+    revision: str | None = None,
+    subfolder: str | None = None,
+    variant: str | None = None,
+    resolve: Resolve = operator.call,
+) -> Checkpoint:
     name, path = os.fspath(checkpoint), Path(os.path.expanduser(checkpoint))
     if not name:
         raise TracefitError(f"The checkpoint's name is empty. {_KINDS}")
+    usual = _USUAL if variant is None else tuple(f".{variant}.".join(each.rsplit(".", 1)) for each in _USUAL)
     if os.path.exists(path):
-        folder, files = (path, _pick(path)) if path.is_dir() else (path.parent, [path])
-        if files[0].name == distributed.METADATA:
-            return Checkpoint(name, distributed.Folder(folder).tensors, folder.absolute(), is_native=True)
-        return Checkpoint(name, _merged(files, folder.joinpath), folder.absolute())
-    if isinstance(checkpoint, str) and _HUB_NAME.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
-        first = hub.fetch_first(name, _USUAL)
-        return Checkpoint(name, _merged([first], lambda file: hub.fetch(name, file) or first.parent / file), name)
-    raise TracefitError(f"The checkpoint {path} does not exist. {_KINDS}")
+        return _local(name, path / (subfolder or ""), usual)
+    if not is_on_hub(checkpoint):
+        raise TracefitError(f"The checkpoint {path} does not exist. {_KINDS}")
+    repository, first = resolve(lambda: hub.Repository(name, revision, subfolder or "").first_of(usual))
+
+    def fetch(file: str) -> Path:
+        if (found := repository.fetch(file)) is None:
+            raise TracefitError(f"{repository} lacks {file}, which its index names.")
+        return found
+
+    return Checkpoint(name, _merged([fetch(first)], fetch), repository, is_whole_folder=True)
+
+
+def is_on_hub(checkpoint: str | os.PathLike[str]) -> bool:
+    if not isinstance(checkpoint, str) or os.path.exists(os.path.expanduser(checkpoint)):
+        return False
+    return bool(_HUB_NAME.fullmatch(checkpoint)) and not checkpoint.endswith(_FILE_SUFFIXES)
+
+
+def _local(name: str, path: Path, usual: Sequence[str]) -> Checkpoint:
+    if not os.path.exists(path):
+        raise TracefitError(f"The checkpoint {path} does not exist. {_KINDS}")
+    folder, files = (path, _pick(path, usual)) if path.is_dir() else (path.parent, [path])
+    if files[0].name == distributed.METADATA:
+        saved = distributed.Folder(folder)
+        return Checkpoint(name, saved.tensors, folder.absolute(), is_native=True, identity=saved.digest)
+    return Checkpoint(name, _merged(files, folder.joinpath), folder.absolute(), is_whole_folder=path.is_dir())
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -65,8 +101,12 @@ def read_json(path: Path) -> dict[str, Any]:
     return value
 
 
-def _pick(folder: Path) -> list[Path]:
-    usual = [folder / name for name in (*_USUAL, distributed.METADATA) if os.path.lexists(folder / name)]
+def _pick(folder: Path, names: Sequence[str]) -> list[Path]:
+    """A link that leads nowhere is named in an error, unless there is something else. A killed export leaves some."""
+    usual = [folder / name for name in (*names, distributed.METADATA) if os.path.lexists(folder / name)]
+    usual = [each for each in usual if each.exists()] or usual
+    if names != _USUAL and (not usual or usual[0].name == distributed.METADATA):
+        raise TracefitError(f"{folder} has no weights of that variant: none of {listing(names)}.")
     if len(usual) > 1 and usual[-1].name == distributed.METADATA:
         raise TracefitError(
             f"The checkpoint is ambiguous: there are {usual[0]} and {usual[-1]}. Name the file to load."

@@ -1,51 +1,92 @@
 """Files of a model on the Hugging Face Hub, through its client and that client's cache."""
 
 import contextlib
+import dataclasses
 from collections.abc import Iterator, Sequence
-from pathlib import Path
+from dataclasses import dataclass
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 from tracefit.errors import TracefitError, listing
 
 
-@contextlib.contextmanager
-def _client(name: str) -> Iterator[Any]:
-    try:
-        import huggingface_hub.errors
-    except ImportError:
-        raise TracefitError(
-            f"{name} is not a file or folder. To load it from the Hugging Face Hub, install tracefit's `hf` extra."
-        ) from None
-    try:
-        yield huggingface_hub
-    except Exception as error:  # The client's errors share no base class.
-        cause = str(error).strip().partition("\n")[0]
-        raise TracefitError(
-            f"{name} is not a file or folder, and could not be fetched from the Hugging Face Hub. "
-            f"Check the name, and log in if the model is gated. ({type(error).__name__}: {cause})"
-        ) from error
+class Unreachable(TracefitError):
+    """The Hub has not answered, and the cache does not say whether the file exists."""
 
 
-def fetch(name: str, file: str) -> Path | None:
-    """None if the model has no such file, or if the Hub is out of reach and the cache has none."""
-    with _client(name) as hub:
+@dataclass(frozen=True)
+class Repository:
+    name: str
+    revision: str | None = None
+    subfolder: str = ""
+
+    def __str__(self) -> str:
+        return f"{PurePosixPath(self.name, self.subfolder)}{f' at {self.revision}' if self.revision else ''}"
+
+    def fetch(self, file: str, is_from_cache: bool = False) -> Path | None:
+        """None if the model has no such file."""
+        file = str(PurePosixPath(self.subfolder, file))
+        with self._client() as hub:
+            try:
+                return Path(
+                    hub.hf_hub_download(self.name, file, revision=self.revision, local_files_only=is_from_cache)
+                )
+            except hub.errors.LocalEntryNotFoundError as error:
+                cause = error.__cause__
+            except hub.errors.EntryNotFoundError:
+                return None
+            is_missing = getattr(getattr(cause, "response", None), "status_code", None) == 404  # From a mirror.
+            if is_missing or hub.try_to_load_from_cache(self.name, file, revision=self.revision) is not None:
+                return None
+        raise Unreachable(
+            f"Neither the Hugging Face Hub nor its cache gave {file} of {self}, and the Hub has not said that it is "
+            f"missing. Check the name and the connection. ({_first_line(cause) if cause else 'The client is offline.'})"
+        )
+
+    def first_of(self, files: Sequence[str]) -> tuple["Repository", str]:
+        """At the commit that its revision stands for now. Once the Hub has failed, only the cache is asked."""
+        outage = None
+        for file in files:
+            try:
+                if path := self.fetch(file, is_from_cache=outage is not None):
+                    commit = path.parents[len(PurePosixPath(self.subfolder).parts)].name
+                    return dataclasses.replace(self, revision=commit), file
+            except Unreachable as error:
+                outage = outage or error
+        raise outage or TracefitError(
+            f"{self} is not a file or folder, and the Hub has none of {listing(files)} for it."
+        )
+
+    def fetch_matching(self, globs: Sequence[str]) -> Path:
+        """A folder with its files that match, or with those that the cache has if the Hub is out of reach."""
+        patterns = [str(PurePosixPath(self.subfolder, each)) for each in globs]
+        with self._client() as hub:
+            return Path(
+                hub.snapshot_download(self.name, revision=self.revision, allow_patterns=patterns), self.subfolder
+            )
+
+    @contextlib.contextmanager
+    def _client(self) -> Iterator[Any]:
         try:
-            return Path(hub.hf_hub_download(name, file))
-        except hub.errors.EntryNotFoundError:
-            return None
+            import huggingface_hub.errors
+        except ImportError:
+            raise TracefitError(
+                f"{self} is not a file or folder. To load it from the Hugging Face Hub, install tracefit's `hf` extra."
+            ) from None
+        try:
+            yield huggingface_hub
+        except Exception as error:  # The client's errors share no base class.
+            raise TracefitError(
+                f"{self} is not a file or folder, and could not be fetched from the Hugging Face Hub. "
+                f"Check the name, and log in if the model is gated. ({_first_line(error)})"
+            ) from error
 
 
-def fetch_first(name: str, files: Sequence[str]) -> Path:
-    for file in files:
-        if path := fetch(name, file):
-            return path
-    raise TracefitError(
-        f"{name} is not a file or folder, and neither the Hugging Face Hub nor its cache gave any of {listing(files)} "
-        "for it. Check the name and the connection."
-    )
+def _first_line(error: BaseException) -> str:
+    return f"{type(error).__name__}: " + str(error).strip().partition("\n")[0]
 
 
-def fetch_matching(name: str, globs: Sequence[str]) -> Path:
-    """A folder with the model's files that match, or with those that the cache has if the Hub is out of reach."""
-    with _client(name) as hub:
-        return Path(hub.snapshot_download(name, allow_patterns=list(globs)))
+def is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE

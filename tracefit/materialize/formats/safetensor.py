@@ -53,6 +53,11 @@ def tensors_in(path: Path, file: BinaryIO) -> dict[str, Stored]:
     return {key: stored(key, entry) for key, entry in header.items() if key != "__metadata__"}
 
 
+def check_dtype(key: str, tensor: torch.Tensor) -> None:
+    if tensor.dtype not in _NAMES:
+        raise TracefitError(f"{key} is {tensor.dtype}, which safetensors cannot hold. Cast it first.")
+
+
 class Writer:
     """Writes tensors as they come, behind room for each file's header, and names the files as transformers does."""
 
@@ -63,8 +68,7 @@ class Writer:
         self._total = self._used = self._header_bytes = 0
 
     def add(self, key: str, tensor: torch.Tensor) -> None:
-        if tensor.dtype not in _NAMES:
-            raise TracefitError(f"{key} is {tensor.dtype}, which safetensors cannot hold. Cast it first.")
+        check_dtype(key, tensor)
         if tensor.nbytes % 8:  # The format allows no gaps, so this would misalign every later tensor.
             self._unaligned.append((key, tensor))
         else:

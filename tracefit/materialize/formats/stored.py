@@ -140,6 +140,7 @@ class Stored:
     shape: tuple[int, ...] = ()
     pieces: Sequence[Piece] = ()
     fault: str | None = None
+    sources: Sequence[str] = ()  # The keys that it is converted from.
 
     @classmethod
     def of(cls, key: str, region: FileRegion) -> "Stored":

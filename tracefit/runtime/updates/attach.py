@@ -11,7 +11,7 @@ from tracefit.compat import optimizers, quantized
 from tracefit.compat.accelerate import unwrapped
 from tracefit.compat.jitted import runner_of
 from tracefit.errors import TracefitError
-from tracefit.mesh.ranks import Claim
+from tracefit.mesh.claims import Claim
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.updates.backward import WITHOUT, InBackward
 from tracefit.runtime.updates.pieces import Stepper

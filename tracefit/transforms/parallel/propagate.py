@@ -28,6 +28,7 @@ class Splits(NamedTuple):
     stored: Mapping[str, Split]
     features: Mapping[str, Pattern]
     may_stay: Collection[int]  # The outputs that need not be made whole.
+    replicas: Collection[int] = ()  # The positions of the parameters that are not split.
 
 
 def parallelize(joint: TraceCtx, given: Splits) -> TraceCtx:
@@ -41,7 +42,7 @@ def parallelize(joint: TraceCtx, given: Splits) -> TraceCtx:
     Gradients come out as their arguments are stored. Outputs are whole, apart from those in `may_stay` that a DTensor
     can hold as they are.
     """
-    group, splits, features, may_stay = given
+    group, splits, features, may_stay, _ = given
     results, versions = results_of(joint), Versions(joint, group)
     args = [versions.declare(each, splits[each.name]) if each.name in splits else each for each in joint.args]
     stored = [splits.get(each.name, WHOLE) for each in joint.args]

@@ -1,0 +1,90 @@
+"""Holding back Python's signal handlers, which otherwise run between any two lines of the main thread.
+
+A handler that saves must not find stand-ins on the model, half of an update, or collectives in flight. Blocking the
+signals would not do, since another thread would then take them.
+"""
+
+import contextlib
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any
+
+_SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
+_get, _set = signal._signal.getsignal, signal._signal.signal  # type: ignore[attr-defined]  # Ten times as quick.
+_holds: list["Hold"] = []
+
+
+def _stack(frame: FrameType | None) -> list[FrameType]:
+    return [each for each, _ in traceback.walk_stack(frame)] if frame else []
+
+
+class Hold:
+    """It lasts until `release`, or until the frame `within` has returned. A second signal is handled at once.
+
+    Python's own handler of Ctrl-C is held back only if it `takes_interrupts`.
+    """
+
+    def __init__(self, takes_interrupts: bool, within: FrameType | None = None) -> None:
+        self._within, self._pending, self._handlers = within, list[int](), dict[int, Any]()
+        is_main = threading.current_thread() is threading.main_thread()
+        for number in _SIGNALS if is_main else ():
+            handler = _get(number)
+            is_held = isinstance(getattr(handler, "__self__", None), Hold)
+            if callable(handler) and not is_held and (takes_interrupts or handler is not signal.default_int_handler):
+                self._handlers[number] = _set(number, self._arrive)
+        if self._handlers:
+            _holds.append(self)
+
+    def _arrive(self, number: int, frame: FrameType | None) -> None:
+        if self._within is not None and self._within not in _stack(frame):
+            self._pending.append(number)
+            self.release()
+        elif number in self._pending:
+            self.run_pending()
+        else:
+            self._pending.append(number)
+
+    def run_pending(self) -> None:
+        while self._pending:
+            number = self._pending.pop(0)
+            _handle(self._handlers[number], number)
+
+    def release(self) -> None:
+        if self in _holds:
+            _holds.remove(self)
+            for number, handler in self._handlers.items():
+                if _get(number) == self._arrive:
+                    _set(number, handler)
+            self._within = None
+            self.run_pending()
+
+
+def _handle(handler: Any, number: int) -> None:
+    handler(number, sys._getframe(1))
+
+
+@contextlib.contextmanager
+def held(takes_interrupts: bool) -> Iterator[None]:
+    hold = Hold(takes_interrupts)
+    try:
+        yield
+    finally:
+        hold.release()
+
+
+def run_pending() -> None:
+    for hold in [*_holds] if threading.current_thread() is threading.main_thread() else ():
+        hold.run_pending()
+
+
+def is_handling() -> bool:
+    """Whether the caller runs inside a signal's handler, or has caught what one has raised."""
+    originals = (each for hold in _holds for each in hold._handlers.values())
+    handlers = (getattr(each, "func", each) for each in (*map(_get, _SIGNALS), *originals))
+    codes = {_handle.__code__, *(getattr(each, "__code__", None) for each in handlers)}
+    is_caught = isinstance(sys.exception(), KeyboardInterrupt | SystemExit)
+    return is_caught or any(each.f_code in codes for each in _stack(sys._getframe()))

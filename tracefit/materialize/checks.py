@@ -1,0 +1,60 @@
+"""What a checkpoint's files say beyond their tensors' names: an adapter, quantization, and a sample of their bytes."""
+
+import hashlib
+import re
+from collections.abc import Collection
+
+from tracefit.errors import TracefitError, listing
+from tracefit.executors.collectives import as_bytes
+from tracefit.materialize.formats.files import Checkpoint, read_json
+from tracefit.materialize.formats.stored import Stored
+
+# What the quantizers that transformers knows put beside a weight, or in its place.
+_OF_QUANTIZER = re.compile(
+    r"(?P<layer>.*)\.(weight_(scale\w*|packed|zero_point|global_scale)|scale_weight|qweight|qzeros|SCB|W_q"
+    r"|weight\.(absmax|quant_\w+)|\w+_(blocks|scales|scale_inv))(\..*)?"
+)
+_MOST_SAMPLED, _RUN = 2048, 32
+
+
+def check_no_adapter(checkpoint: Checkpoint) -> None:
+    """`from_pretrained` would put it on the model."""
+    if checkpoint.is_whole_folder and (path := checkpoint.beside("adapter_config.json", is_needed=False)):
+        raise TracefitError(
+            f"{checkpoint.name} has an adapter ({path}), which Materialize would leave out. Put it on the model first, "
+            "with peft.PeftModel.from_pretrained, or name the file of the base weights to load those alone."
+        )
+
+
+def check_not_quantized(checkpoint: Checkpoint, unused: Collection[str], has_faults: bool) -> None:
+    """A config may go on naming a quantizer after its weights have been made plain, so alone it does not count."""
+    signs = [key for key in unused if _OF_QUANTIZER.fullmatch(key)]
+    if not signs and has_faults and (path := checkpoint.beside("config.json", is_needed=False)):
+        config = read_json(path)
+        inner = config.get("text_config")
+        if any(isinstance(each, dict) and each.get("quantization_config") for each in (config, inner)):
+            signs = ["a quantization_config"]
+    if signs:
+        raise TracefitError(
+            f"The checkpoint {checkpoint.name} is quantized: it has {listing(signs, 3)}. Materialize loads only plain "
+            "weights. Name the model that it was made from, or load it with from_pretrained and leave Materialize out."
+        )
+
+
+def sample_of(checkpoint: Checkpoint, keys: Collection[str]) -> str:
+    """A digest of a few elements at the start, the middle and the end of these tensors."""
+    digest = hashlib.blake2b(checkpoint.identity, digest_size=8)
+    chosen = sorted(keys) if not checkpoint.is_native else []
+    for key in chosen[:: 1 + len(chosen) // _MOST_SAMPLED]:
+        for run in _runs_of(stored := checkpoint.tensors[key]):
+            digest.update(as_bytes(stored.read(run, stored.dtype, "cpu").reshape(-1)).numpy().data)
+    return digest.hexdigest()
+
+
+def _runs_of(stored: Stored) -> list[tuple[range, ...] | None]:
+    if not stored.shape or not all(stored.shape):
+        return [None] * (not stored.shape)
+    *outer, last = stored.shape
+    length = min(last, _RUN)
+    starts = ([(size - 1) * half // 2 for size in outer] + [(last - length) * half // 2] for half in range(3))
+    return [(*(range(x, x + 1) for x in each[:-1]), range(each[-1], each[-1] + length)) for each in starts]

@@ -1,0 +1,107 @@
+"""Replacing several files of a folder in one step.
+
+Each of them first becomes a symbolic link, through one more link, to what it held. Turning that one link to the new
+files is the step. Then the links become files again.
+"""
+
+import contextlib
+import os
+import re
+import shutil
+import socket
+import tempfile
+import time
+import warnings
+import zlib
+from collections.abc import Collection, Iterator
+from pathlib import Path
+
+import psutil
+
+from tracefit.materialize.save import sync
+
+_WORK = re.compile(r"\.export-(\d+)-(?:([0-9a-f]{8})-)?\w+")
+_OLD, _NEW, _CURRENT, _SPARE = "old", "new", "current", "spare"
+_ABANDONED_SECONDS = 24 * 3600  # For another host's, whose processes cannot be seen.
+
+
+@contextlib.contextmanager
+def draft_in(folder: Path) -> Iterator[Path]:
+    """A folder to write into. What exports that were killed have left is cleared away."""
+    folder.mkdir(parents=True, exist_ok=True)
+    host = f"{zlib.crc32(socket.gethostname().encode()):08x}"
+    for path in folder.iterdir():
+        if match := _WORK.fullmatch(path.name):
+            is_old = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+            if is_old or (match[2] in (host, None) and not psutil.pid_exists(int(match[1]))):
+                _settle(path)
+    work = Path(tempfile.mkdtemp(prefix=f".export-{os.getpid()}-{host}-", dir=folder))
+    try:
+        work.chmod(folder.stat().st_mode)
+        (work / _NEW).mkdir()
+        yield work / _NEW
+    finally:
+        _settle(work)
+
+
+def publish(draft: Path, stale: Collection[str]) -> None:
+    """The draft's files come, and the `stale` ones go."""
+    work, folder = draft.parent, draft.parent.parent
+    files = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
+    names = {*files, *map(Path, stale)}
+    for name in files:
+        sync(draft / name)
+        (folder / name).parent.mkdir(exist_ok=True)
+    try:
+        _keep_old(work, names)
+    except OSError as error:
+        if stale:
+            warnings.warn(
+                f"{folder} cannot hold links ({error.strerror}), so its files are replaced one by one. If that is cut "
+                "short, no model opens there.",
+                stacklevel=2,
+            )
+        for each in stale:
+            (folder / each).unlink(missing_ok=True)
+        for name in sorted(files, key=lambda name: ".safetensors" in name.name):
+            (draft / name).replace(folder / name)
+        return
+    for name in names:
+        _link(os.path.relpath(work / _CURRENT / name, (folder / name).parent), folder / name, work)
+    sync(folder)
+    _link(_NEW, work / _CURRENT, work)
+    sync(work)
+
+
+def _keep_old(work: Path, names: Collection[Path]) -> None:
+    (work / _OLD).mkdir()
+    (work / _CURRENT).symlink_to(_OLD)
+    (probe := work / "probe").touch()
+    os.link(probe, work / _OLD / ".probe")
+    for name in names:
+        if (present := work.parent / name).exists():
+            (kept := work / _OLD / name).parent.mkdir(exist_ok=True)
+            is_foreign = present.is_symlink() and not _WORK.search(os.readlink(present))
+            kept.symlink_to(present.resolve()) if is_foreign else os.link(present.resolve(), kept)
+    sync(work / _OLD)
+
+
+def _link(target: str, path: Path, work: Path) -> None:
+    (work / _SPARE).symlink_to(target)
+    (work / _SPARE).replace(path)
+
+
+def _settle(work: Path) -> None:
+    """Each link into `work` becomes the file that it stands for now."""
+    folder, current = work.parent, work / _CURRENT
+    names = {x.relative_to(work / side) for side in (_OLD, _NEW) for x in (work / side).rglob("*")}
+    for name in names if current.is_symlink() else ():
+        if (path := folder / name).is_symlink() and work.name in Path(os.readlink(path)).parts:
+            if os.path.lexists(current / name):
+                (work / _SPARE).unlink(missing_ok=True)
+                os.link(current / name, work / _SPARE, follow_symlinks=False)
+                (work / _SPARE).replace(path)
+            else:
+                path.unlink()
+    sync(folder)
+    shutil.rmtree(work, ignore_errors=True)

@@ -1,0 +1,46 @@
+"""Loading embeddings and heads whose vocabulary has been resized, so that the checkpoint's rows stay."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import nn
+
+from tracefit.compat import history, pretrained
+from tracefit.materialize.formats.stored import Stored
+from tracefit.materialize.slots import Slot
+
+
+class Resized(NamedTuple):
+    """`before` is the meta tensor from which `resize_token_embeddings` has made it, if that was called."""
+
+    stored: Stored
+    before: torch.Tensor | None
+
+    def filled(self, whole: torch.Tensor, with_mean: bool) -> torch.Tensor:
+        """`whole`, with the checkpoint's rows, and with their mean for the others if that is asked for."""
+        count = min(len(whole), self.stored.shape[0])
+        self.stored.read_into(whole[:count], (range(count), *map(range, whole.shape[1:])))
+        if with_mean:
+            whole[count:] = whole[:count].mean(0, dtype=torch.float32)
+        return whole
+
+
+def resized(
+    model: nn.Module, found: Mapping[Slot, Sequence[Stored]], may_differ: Callable[[Slot], bool]
+) -> dict[Slot, Resized]:
+    """Another count of rows is a sign of the wrong model, unless it was resized or the slot `may_differ`."""
+    befores, library_model = history.resized_in(model), pretrained.find(model)[1]
+    tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
+    tables.update(map(id, history.vocabulary_of(library_model) if library_model is not None else ()))
+    by_key: dict[str, Resized] = {}
+    for slot, (stored, *_) in found.items():
+        shape, before = slot.tensor.shape, befores.get(id(slot.tensor))
+        has_other_rows = stored.shape != shape and stored.shape[1:] == shape[1:] and len(stored.shape) == len(shape)
+        if has_other_rows and not stored.fault and stored.dtype.is_floating_point and stored.dtype.itemsize > 1:
+            if before is not None and before.shape == stored.shape:
+                by_key[stored.key] = Resized(stored, before)
+            elif id(slot.tensor) in tables and may_differ(slot):
+                by_key.setdefault(stored.key, Resized(stored, None))
+    # peft's copy of a layer has the same key.
+    return {slot: by_key[x.key] for slot, (x, *_) in found.items() if x.key in by_key and slot.tensor.shape != x.shape}

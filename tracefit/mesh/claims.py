@@ -1,0 +1,54 @@
+"""What a rank says that it is about to do, and the message if the ranks say different things."""
+
+import copy
+import hashlib
+import itertools
+from collections.abc import Iterable, Sequence
+
+ALL, DATA, TENSOR = range(3)
+
+
+class Near(str):
+    """A line that counts as equal to another of the same `subject` whose `numbers` are within the `tolerance`."""
+
+    subject: str
+    numbers: Sequence[float]
+    tolerance: float
+
+
+class Claim:
+    """What a rank is about to do, in `lines` that must be the same on all ranks.
+
+    Those for an axis must be the same only among the ranks that differ in that axis alone.
+    """
+
+    def __init__(self, lines: Iterable[str] = (), *, data: Iterable[str] = (), tensor: Iterable[str] = ()) -> None:
+        self.parts = tuple(lines), tuple(data), tuple(tensor)
+        self.digests = [*map(digest, self.parts)]
+
+    def extended(self, *, data: Iterable[str] = (), tensor: Iterable[str] = ()) -> "Claim":
+        """The new lines come first, as they are likelier to be the cause of a difference."""
+        claim = copy.copy(self)
+        added = (), tuple(data), tuple(tensor)
+        claim.parts = tuple((*new, *old) for new, old in zip(added, self.parts, strict=True))  # type: ignore[assignment]
+        claim.digests = [old ^ digest(new) if new else old for new, old in zip(added, self.digests, strict=True)]
+        return claim
+
+
+def digest(lines: Iterable[str]) -> int:
+    return int.from_bytes(hashlib.blake2b("\n".join(lines).encode(errors="replace"), digest_size=7).digest())
+
+
+def disagreement(lines_by_rank: Sequence[tuple[int, Sequence[str]]]) -> str | None:
+    (first, ours), *others = lines_by_rank
+    for rank, theirs in others:
+        for one, other in itertools.zip_longest(ours, theirs, fillvalue="nothing more"):
+            if one != other and not _are_near(one, other):
+                return f"The ranks differ. Where rank {first} has {one}, rank {rank} has {other}."
+    return None
+
+
+def _are_near(one: str, other: str) -> bool:
+    if not (isinstance(one, Near) and isinstance(other, Near) and one.subject == other.subject):
+        return False
+    return all(abs(x - y) <= one.tolerance for x, y in zip(one.numbers, other.numbers, strict=True))

@@ -1,0 +1,139 @@
+"""Starting, making and closing process groups, and choosing each rank's device."""
+
+import contextlib
+import os
+import warnings
+import weakref
+from collections.abc import Iterable, Iterator
+
+import torch
+import torch.distributed as dist
+
+from tracefit.compat import collectives
+from tracefit.errors import TracefitError
+
+_LOCAL_RANKS = ("LOCAL_RANK", "SLURM_LOCALID", "OMPI_COMM_WORLD_LOCAL_RANK", "MPI_LOCALRANKID")
+_INTERFACE = (
+    "If they are on several hosts, gloo may have picked an interface that the others cannot reach. Set "
+    "GLOO_SOCKET_IFNAME, and NCCL_SOCKET_IFNAME, to one that they share; `ip addr` lists them."
+)
+_in_use: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
+
+
+class LostContact(TracefitError):
+    """The groups have been closed, so no rank can go on."""
+
+
+def use(groups: Iterable[dist.ProcessGroup]) -> None:
+    _in_use.update(groups)
+
+
+def close_all() -> None:
+    """Others may be waiting for this rank, in any of the groups."""
+    for group in list(_in_use):
+        collectives.disconnect(group)
+    _in_use.clear()
+
+
+@contextlib.contextmanager
+def lost_contact() -> Iterator[None]:
+    """Around a call of a backend."""
+    try:
+        yield
+    except RuntimeError as error:
+        if isinstance(error, torch.OutOfMemoryError | TracefitError):
+            raise
+        close_all()
+        raise LostContact(
+            f"Rank {dist.get_rank()} lost contact with another rank, which has died, is cut off, or has stopped "
+            f"calling the model. The cause is in that rank's output. ({error})"
+        ) from error
+
+
+@contextlib.contextmanager
+def closing_on_error(has_others: bool = True, kind: type[BaseException] = BaseException) -> Iterator[None]:
+    """Around collectives that a rank which fails cannot finish."""
+    try:
+        yield
+    except kind as error:
+        if has_others and _in_use:
+            close_all()
+            error.add_note(
+                f"Rank {dist.get_rank()} could not finish its collectives, and has closed its process groups so that "
+                "no other rank waits for it. Start the job again."
+            )
+        raise
+
+
+@contextlib.contextmanager
+def _connecting() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        close_all()
+        raise LostContact(f"The ranks cannot connect to each other. {_INTERFACE} ({error})") from error
+
+
+def new_group(members: Iterable[int], like: dist.ProcessGroup, backend: str | None = None) -> dist.ProcessGroup:
+    """Only its members call this. It has the longer of the timeouts of `like` and of the default group."""
+    timeout = max(map(collectives.timeout_of, (like, dist.group.WORLD)))
+    with _connecting():
+        return collectives.new_group_of_members([*members], backend, timeout)
+
+
+def is_launched() -> bool:
+    if not dist.is_available():
+        return False
+    if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        return True
+    return _slurm_tasks() > 1 and "MASTER_ADDR" in os.environ
+
+
+def _slurm_tasks() -> int:
+    return 1 if "WORLD_SIZE" in os.environ else int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
+
+
+def warn_if_tasks_are_apart() -> None:
+    if (count := _slurm_tasks()) > 1:
+        warnings.warn(
+            f"srun has started {count} tasks, and each will hold and train a whole model of its own. To make ranks of "
+            "them, set MASTER_ADDR and MASTER_PORT, or call torch.distributed.init_process_group first.",
+            stacklevel=2,
+        )
+
+
+def local_device() -> torch.device:
+    """Where there is a GPU: the one that the user has chosen, or else that of the rank's number on its host."""
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    bound = getattr(dist.group.WORLD, "bound_device_id", None) if dist.is_initialized() else None
+    if (chosen := torch.cuda.current_device()) or bound is not None:
+        return bound or torch.device("cuda", chosen)
+    count = torch.cuda.device_count()
+    if count == 1 and "CUDA_VISIBLE_DEVICES" in os.environ and "TORCHELASTIC_RUN_ID" not in os.environ:
+        return torch.device("cuda", 0)  # The launcher has given each rank its own.
+    otherwise = dist.get_rank() if dist.is_initialized() else int(os.environ.get("RANK", "0"))
+    index = next((int(os.environ[name]) for name in _LOCAL_RANKS if name in os.environ), otherwise % count)
+    if index >= count:
+        raise TracefitError(
+            f"Local rank {index} has no GPU: this machine has {count}. "
+            "Start fewer ranks, or hide the GPUs with CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    return torch.device("cuda", index)
+
+
+def start_process_group(device: torch.device, also_for_cpu: bool) -> None:
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    if dist.is_initialized():
+        return
+    backend = dist.get_default_backend_for_device(device)
+    backend = f"cpu:gloo,{device.type}:{backend}" if also_for_cpu and backend != "gloo" else backend
+    rank, count = (int(os.environ["SLURM_PROCID"]), tasks) if (tasks := _slurm_tasks()) > 1 else (-1, -1)
+    try:
+        with _connecting():
+            dist.init_process_group(backend, rank=rank, world_size=count)
+    except ValueError as error:
+        raise TracefitError(
+            f"Several ranks were launched, but no process group could be started: {error}. Launch them with torchrun."
+        ) from error

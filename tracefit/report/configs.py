@@ -1,0 +1,72 @@
+"""Reading a model's config for a dry run, within limits that keep the answer quick."""
+
+import codecs
+import contextlib
+import itertools
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from torch.nn.modules.module import register_module_module_registration_hook
+
+from tracefit.errors import TracefitError
+
+_MOST_BYTES, _MOST_LAYERS, _MOST_MODULES = 10**7, 512, 100_000
+_DEPTH = re.compile(r"(num_|n_|\w+coder_)(\w+_)?(layers?|blocks)|depth")
+
+
+def read_config(name: str) -> Any:
+    import transformers
+
+    path = Path(os.path.expanduser(name))
+    if path.is_dir() and not (path / "config.json").is_file():
+        raise TracefitError(f"The folder {name!r} has no config.json.")
+    if not os.path.exists(path) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
+        raise TracefitError(f"There is no folder {name!r}.")
+    try:
+        if os.path.exists(path):
+            _check_file(path / "config.json" if path.is_dir() else path)
+        _check_depth(transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(name))[0])
+        return transformers.AutoConfig.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+    except Exception as error:  # They differ by cause, and by the version of transformers.
+        is_found = os.path.exists(path) or isinstance(error, TracefitError)
+        what = "has a config that cannot be read" if is_found else "is no folder, nor a model on the Hub"
+        raise TracefitError(f"{name!r} {what}: {first_line(error)}") from error
+
+
+def _check_file(path: Path) -> None:
+    if (size := path.stat().st_size) > _MOST_BYTES:
+        raise TracefitError(f"It takes {size:,} bytes, and the limit is {_MOST_BYTES:,}.")
+    with path.open("rb") as file:
+        if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+            raise TracefitError(
+                "It starts with a byte order mark (BOM), which transformers refuses. Save it as plain UTF-8."
+            )
+
+
+def _check_depth(settings: dict[str, Any]) -> None:
+    for key, value in settings.items():
+        if isinstance(value, dict):
+            _check_depth(value)
+        elif type(value) is int and value > _MOST_LAYERS and _DEPTH.fullmatch(key):
+            raise TracefitError(
+                f"Its {key} is {value:,}, and the limit is {_MOST_LAYERS}. tracefit.plan takes any model."
+            )
+
+
+@contextlib.contextmanager
+def few_modules(name: str) -> Iterator[None]:
+    count = itertools.count(1)
+
+    def note(*_: Any) -> None:
+        if next(count) > _MOST_MODULES:
+            raise TracefitError(f"{name!r} has more than {_MOST_MODULES:,} modules, which is the limit.")
+
+    with register_module_module_registration_hook(note):
+        yield
+
+
+def first_line(error: Exception) -> str:
+    return " ".join(str(error).split())[:200] or type(error).__name__
