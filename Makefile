@@ -28,7 +28,7 @@ test-architectures: $(VENV)/installed
 	$(BIN)/python -m benchmarks.architectures $(ARGS)
 
 test-faults: $(VENV)/installed
-	$(BIN)/python -m tests.mesh.faults $(ARGS)
+	TQDM_DISABLE=1 $(BIN)/python -m tests.mesh.faults $(ARGS)
 
 test-gpu: $(VENV)/installed
 	$(BIN)/pytest -n 6 tests/test_cuda.py tests/capture/test_kernels.py $(ARGS)
@@ -47,7 +47,7 @@ lint: $(VENV)/installed
 
 bench: $(VENV)/installed
 	$(BIN)/python -m benchmarks.fit
-	for name in planning fusion compile overhead dry_run beyond; do $(BIN)/python -m benchmarks.$$name || exit; done
+	for name in planning fusion compile overhead dry_run beyond soak; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.overhead --pythonpath
 	for n in 1 2 4; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$n -m benchmarks.fsdp || exit; done
 	for name in parallel dry_run beyond; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.$$name || exit; done

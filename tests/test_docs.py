@@ -2,6 +2,7 @@
 
 import re
 import shlex
+import signal
 from pathlib import Path
 
 import datasets
@@ -48,7 +49,9 @@ def run(code, folder):
     if "thunder.jit(" not in code and "tracefit.plan(" not in code:
         backward_on(inputs)(model := jit(model, tracefit.FSDP()))
     scope |= {"model": model, "optimizer": torch.optim.AdamW(model.parameters())}
+    handler = signal.getsignal(signal.SIGTERM)
     exec(code.replace(HUB_NAME, folder), scope)
+    signal.signal(signal.SIGTERM, handler)
     return scope
 
 

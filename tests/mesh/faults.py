@@ -128,6 +128,9 @@ def rank_main(seed, folder):
     ticks, limit = 0, 1 + int(share * ticks) if rank == victim else None
 
     def faulty():
+        (folder / f"{rank}.ready").touch()
+        while rank == victim and len([*folder.glob("*.ready")]) < len(processes):  # Others may still gather those.
+            time.sleep(0.01)
         with watching(tick):
             actions[phase]()
 

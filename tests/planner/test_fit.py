@@ -1,4 +1,6 @@
 import functools
+import gc
+import linecache
 import re
 import types
 
@@ -246,3 +248,15 @@ def test_budgets_as_people_type_them():
     for bad in ("", "GB", "-1GB", "1,5GB", "20 GiB RAM", "80%", 0, 0.9, True, float("inf"), float("nan")):
         with pytest.raises(TracefitError, match="A budget is"):
             Fit(bad)
+
+
+def test_the_source_of_a_program_goes_with_it():
+    def sources():
+        gc.collect()
+        return {name for name in linecache.cache if name.startswith(("thunder.forward", "thunder.backward"))}
+
+    before, jitted = sources(), jit(mlp(), Fit(PLENTY))
+    jitted(rows(width=8)).sum().backward()
+    assert len(sources() - before) == 2
+    del jitted
+    assert not sources() - before

@@ -22,6 +22,7 @@ from tracefit.capture import replay
 from tracefit.capture.function import Function
 from tracefit.capture.origins import Line, Origins
 from tracefit.compat import fake, functional
+from tracefit.compat.generated import function_of
 from tracefit.compat.interpreter import operations
 from tracefit.compat.interpreter import run as interpreter
 from tracefit.errors import TracefitError, listing
@@ -81,9 +82,7 @@ class Interpretation:
         """What the model's own code would have done to the stand-ins, and returned."""
         with interpreter.in_context(self._jitted):
             inputs, others = self._entry.prologue_fn(*self._roots["args"], **self._roots["kwargs"])
-        computed = self._placer.run(
-            self._entry.computation_traces[-1].python_callable(include_decorators=False), inputs
-        )
+        computed = self._placer.run(function_of(self._entry.computation_traces[-1]), inputs)
         values = self._entry.epilogue_fn(*others, *computed)
         new = dict(zip(map(id, self._proxies), values, strict=True))
         new |= {identity: original for identity, (_, original) in self._originals.items()}

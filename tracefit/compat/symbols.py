@@ -17,6 +17,7 @@ from thunder.executors.passes import transform_for_execution
 from thunder.extend import get_always_executors
 
 from tracefit.compat.functional import all_replaced
+from tracefit.compat.generated import function_of
 from tracefit.compat.interpreter import operations
 from tracefit.compat.proxies import QuickTensorProxy
 from tracefit.compat.trees import leaves_in, map_leaves
@@ -107,4 +108,4 @@ def as_function(trace: TraceCtx) -> Callable[..., Any]:
     while pending:  # New proxies must not get the names of these.
         pending += (op := pending.pop()).subsymbols
         trace.names.update(each.name for each in (*op.flat_proxy_args, *op.flat_proxy_outs))
-    return transform_for_execution(trace, get_always_executors()).python_callable(include_decorators=False)
+    return function_of(transform_for_execution(trace, get_always_executors()))

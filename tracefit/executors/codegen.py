@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from thunder.core.trace import TraceCtx
 
+from tracefit.compat.generated import function_of
 from tracefit.executors.rules.elementwise import VIEW
 from tracefit.executors.symbols import Operator
 
@@ -35,6 +36,6 @@ def as_written() -> Iterator[None]:
 def to_function(trace: TraceCtx, bindings: Mapping[str, object] | None = None) -> Callable[..., Any]:
     """`bindings` has the objects for which the trace's arguments only stand, by their names."""
     # Thunder's own decorator would put back the autocast state of compile time after each call.
-    function = trace.python_callable(include_decorators=False)
+    function = function_of(trace)
     function.__globals__.update(bindings or {})
     return as_written()(function)

@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
 
 from tracefit.errors import TracefitError
 from tracefit.executors.tiles import tile_sizes
@@ -51,6 +51,7 @@ class Fitter:
         self._chosen: dict[CallSizes, Choice] = {}
         self._checked: dict[tuple[CallSizes, int], Fitted] = {}
         self._other_passes: set[tuple[Plan, CallSizes, int, Sync]] = set()
+        self._equal: dict[Hashable, Any] = {}  # Many calls have equal choices and plans, which are large.
         self._after_moving: list[Choice] = []
         self._recent: deque[Lowered] = deque(maxlen=_MOST_PROGRAMS)  # Held, so that they are not lowered again.
         self.unsaved_bytes = functools.lru_cache(_MOST_CALLS)(self._unsaved_bytes)
@@ -61,13 +62,14 @@ class Fitter:
                 self._chosen.clear()
                 self._checked.clear()
                 self._other_passes.clear()
+                self._equal.clear()
             choice, timeline = self._choose(call)
             while self._has_grown(timeline):
                 choice, timeline = self._choose(call)
             if failure := self._failure(timeline, call):
                 return failure
             self._hold(timeline.lowered)
-            self._chosen[call] = choice
+            self._chosen[call] = self._equal.setdefault(choice, choice)
         return self._chosen[call].level
 
     def homes_for(self, homes: Homes, call_with: Callable[[Homes], CallSizes]) -> Homes | NoPlan | None:
@@ -91,7 +93,8 @@ class Fitter:
         if (call, level) not in self._checked:
             lowered = self._hold(lower(self._joint, self._options.plan(call, self._chosen[call].saving, level)))
             timeline = self._check(lowered, call)
-            self._checked[call, level] = Fitted(lowered.plan, timeline.own_need, timeline.saved_bytes)
+            plan = self._equal.setdefault(lowered.plan, lowered.plan)
+            self._checked[call, level] = Fitted(plan, timeline.own_need, timeline.saved_bytes)
         return self._checked[call, level]
 
     def check_other(self, lowered: Lowered, call: CallSizes, present: int, sync: Sync) -> None:

@@ -18,6 +18,7 @@ from thunder.executors.passes import del_last_used, transform_for_execution
 from thunder.executors.torch_compile import TorchCompileExecutor
 from thunder.extend import Executor, FusionExecutor
 
+from tracefit.compat.generated import function_of
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.rules.base import Rules, overload_of, tensors_of
 from tracefit.executors.symbols import Operator
@@ -70,7 +71,7 @@ class Executors(Fuser):
     def _define(self, region: Region, number: int) -> Operator:
         trace, taken = self._claimed(_lowered(region))
         name = re.sub(r"\d+$|\W", "", taken[0].name if taken else "region") + str(number)
-        kernel = _Kernel(name, trace.python_callable(include_decorators=False))
+        kernel = _Kernel(name, function_of(trace))
         return Operator(name, kernel, rules=_RULES, compiled=taken[0].executor if taken else None)
 
     def _claimed(self, trace: TraceCtx) -> tuple[TraceCtx, list[Symbol]]:

@@ -9,6 +9,7 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.executors.torch_compile import torch_compile_ex
 
+from tracefit.compat.generated import function_of
 from tracefit.compat.inductor import TensorLayout
 from tracefit.compat.symbolic import evaluated
 from tracefit.executors import sizes as arithmetic
@@ -77,7 +78,7 @@ class _Runner:
         ]
         args = [*region.symbols, *region.inputs]
         trace = make_trace("region", "tracefit's fuse", args, [*numbers, *region.ops], tuple(region.outputs))
-        return del_last_used(trace).python_callable(include_decorators=False)
+        return function_of(del_last_used(trace))
 
     def _compute(self, values: Mapping[str, Any], *inputs: torch.Tensor) -> list[torch.Tensor]:
         region, targets = self._region, dict(self._region.overwrites)
