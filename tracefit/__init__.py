@@ -15,7 +15,16 @@ with _collector.rare_collections():
     from tracefit.report.explain import explain
     from tracefit.runtime.setup import hook_into_jit as _hook_into_jit
     from tracefit.runtime.updates.attach import attach
-    from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, Rematerialize, TensorParallel
+    from tracefit.transforms.requests import (
+        FSDP,
+        ChunkedLoss,
+        ContextParallel,
+        Fit,
+        Materialize,
+        Offload,
+        Rematerialize,
+        TensorParallel,
+    )
     from tracefit.transforms.sharding.custom import Float8Gather, Gather
 
 _hook_into_jit()
@@ -25,6 +34,7 @@ _keep_history()
 __all__ = [
     "FSDP",
     "ChunkedLoss",
+    "ContextParallel",
     "Fit",
     "Float8Gather",
     "Gather",

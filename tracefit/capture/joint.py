@@ -92,6 +92,7 @@ class Capture:
     earlier: Sequence[TraceCtx]  # The traces that this one was made from.
     interpreter: Interpreter | None
     lacks_loss: bool  # ChunkedLoss has found none.
+    is_of_root: bool  # The call is one of the model itself.
 
 
 def capture(
@@ -147,7 +148,7 @@ def capture(
             snapshot = Snapshot(_lookups(roots, traced))
             state = State(roots, traced.attributes, snapshot=snapshot)
             if not (traced.calls and retry.for_writes(state, snapshot, traced.calls)):
-                return _finished(traced, tracer.recorder, state, snapshot, options, executed, with_gaps, model)
+                return _finished(traced, tracer.recorder, state, snapshot, options, executed, with_gaps, roots)
 
 
 def _finished(
@@ -158,8 +159,9 @@ def _finished(
     options: Options,
     executed: frozenset[CodeType],
     with_gaps: Collection[str],
-    model: torch.nn.Module,
+    roots: dict[str, Any],
 ) -> Capture:
+    model = roots["self"]
     held = zip(state.store_paths, state.contents, strict=True)
     _check_no_iterators(
         model, ((join(path, key), x) for path, own in held for key, x in own.items() if isinstance(x, Iterator))
@@ -199,6 +201,7 @@ def _finished(
         traces[:-1],
         options.interpreter,
         traced.lacks_loss,
+        not isinstance(roots.get("entry"), torch.nn.Module),
     )
 
 

@@ -40,22 +40,22 @@ def adapt(accelerator: Any, training: Any, prepared: Callable[[nn.Module], nn.Mo
 @functools.cache
 def _for_jitted(cls: Any) -> type:
     class ForJitted(cls):
-        """Tensor-parallel ranks count as one process: they take the same batch, and their results are gathered once."""
+        """Ranks that take the same batch count as one process, and their results are gathered once."""
 
         training: Any
         prepared: Callable[[nn.Module], nn.Module]
 
         @property
         def num_processes(self) -> int:
-            return super().num_processes // self.training.tensor_ranks
+            return super().num_processes // self.training.batch_ranks
 
         @property
         def process_index(self) -> int:
-            return self.training.data_rank if self.training.tensor_ranks > 1 else super().process_index
+            return self.training.data_rank if self.training.batch_ranks > 1 else super().process_index
 
         def gather(self, tensor: Any) -> Any:
             gathered, count = super().gather(tensor), self.state.num_processes
-            if self.training.tensor_ranks == 1:
+            if self.training.batch_ranks == 1:
                 return gathered
             return map_leaves(
                 torch.Tensor, lambda x: x.unflatten(0, (count, -1))[self.training.leaders].flatten(0, 1), gathered

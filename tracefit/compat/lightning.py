@@ -77,9 +77,9 @@ def _for_jitted(cls: Any) -> type:
 
         @property
         def distributed_sampler_kwargs(self) -> dict[str, int]:
-            if self.training.tensor_ranks == 1:
+            if self.training.batch_ranks == 1:
                 return super().distributed_sampler_kwargs
-            return {"num_replicas": self.world_size // self.training.tensor_ranks, "rank": self.training.data_rank}
+            return {"num_replicas": self.world_size // self.training.batch_ranks, "rank": self.training.data_rank}
 
         def model_to_device(self) -> None:
             if not self.training.holds_weights:

@@ -22,7 +22,7 @@ _ATTRIBUTE = "_tracefit_training"
 _CONTRADICTING = {
     "fsdp": "Use tracefit's FSDP() instead.",
     "deepspeed": "Use tracefit's FSDP() and Offload() instead.",
-    "parallelism_config": "Use tracefit's FSDP(mesh) and TensorParallel(mesh) instead.",
+    "parallelism_config": "Use tracefit's FSDP(mesh), TensorParallel(mesh) and ContextParallel(mesh) instead.",
     "torch_compile": "Under Fit, tracefit compiles the model's kernels itself.",
     "use_liger_kernel": "ChunkedLoss() and Fit fuse the same layers.",
     "activation_offloading": "Use tracefit's Offload(), or Fit(offload_to=...), instead.",
@@ -44,7 +44,7 @@ def _patch(cls: Any, training_of: Callable[[Any], Any]) -> None:
         vars(trainer)[_ATTRIBUTE] = training = training_of(model)
         if training is not None:
             _check_settings(trainer, training)
-            if training.tensor_ranks > 1:  # The default for an iterable dataset would deal each rank its own rows.
+            if training.batch_ranks > 1:  # The default for an iterable dataset would deal each rank its own rows.
                 trainer.args.accelerator_config.dispatch_batches = False
         return training
 
@@ -86,8 +86,8 @@ def _check_settings(trainer: Any, training: Any) -> None:
     refused = {name: advice for name, advice in _CONTRADICTING.items() if getattr(args, name, None)}
     if training.is_sharded and args.save_on_each_node:
         refused["save_on_each_node"] = "Each rank writes its own shards, so save to a folder that all nodes share."
-    if training.tensor_ranks > 1:
-        config, advice = args.accelerator_config, "Tensor-parallel ranks must take the same batch."
+    if training.batch_ranks > 1:
+        config, advice = args.accelerator_config, "Tensor-parallel and context-parallel ranks must take the same batch."
         refused |= {name: advice for name in ("eval_use_gather_object", "num_generations") if getattr(args, name, None)}
         refused |= {"dispatch_batches": advice} if config.dispatch_batches else {}
     if "lomo" in args.optim:
@@ -151,7 +151,7 @@ def _move_model(trainer: Any, training: Any, usual: Any, model: Any, device: Any
 
 
 def _total_batch(trainer: Any, training: Any, usual: Any, args: Any) -> int:
-    return usual(args) // training.tensor_ranks
+    return usual(args) // training.batch_ranks
 
 
 def _evaluate(trainer: Any, training: Any, usual: Any, *args: Any, **kwargs: Any) -> Any:

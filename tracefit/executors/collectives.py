@@ -60,6 +60,17 @@ def exchange(
     return Messages(works, result, [*sources.values(), *targets.values()])
 
 
+def start_all_to_all(
+    outgoing: Sequence[torch.Tensor], incoming: Sequence[torch.Tensor], group: Any, result: Callable[[], torch.Tensor]
+) -> Messages:
+    """Each list has a contiguous tensor for each rank. Only a native collective moves those for this rank."""
+    if not has_native_collectives(outgoing[0].device, group):
+        return exchange(outgoing, incoming, group, result)
+    with lost_contact():
+        work = dist.all_to_all([*map(as_bytes, incoming)], [*map(as_bytes, outgoing)], group, async_op=True)
+    return Messages([work], result)
+
+
 def start_all_gather(shard: torch.Tensor, rows: int, group: dist.ProcessGroup) -> Messages:
     counts = rows_by_rank(rows, group.size())
     if len(counts) == 1:

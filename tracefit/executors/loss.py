@@ -12,6 +12,7 @@ from thunder.core.symbol import BoundSymbol
 from tracefit.compat.allocator import cpu_widens_products
 from tracefit.executors.cross_entropy import CrossEntropy, Recipe, Targets, slice_rows, summed_dtype
 from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time
+from tracefit.executors.rules.dimensions import by_row
 from tracefit.executors.rules.products import product_time
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Tag
@@ -225,5 +226,10 @@ scale_gradient = Operator(
     [Tag.VIEW, Tag.OVERWRITES],
     rules=Rules(lambda op, x: kernel_time(x.profile, 4 * x.bytes(op.args[0]), launches=_SCALED_PARTS), _scale_scratch),
 )
-RULES = Rules(_time, _scratch, has_workspace=True)
+RULES = Rules(
+    _time,
+    _scratch,
+    tokens=lambda op: by_row(op, (op.args[1], op.args[4], op.args[7], op.output[0], op.output[1][0])),
+    has_workspace=True,
+)
 chunked_loss = Operator("chunked_cross_entropy", in_chunks, rules=RULES)

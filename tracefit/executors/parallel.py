@@ -12,15 +12,15 @@ from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors.collectives import (
     Messages,
-    as_bytes,
     collective,
     exchange,
     has_native_collectives,
+    start_all_to_all,
     start_sum_in_place,
 )
+from tracefit.executors.rules import dimensions
 from tracefit.executors.rules.base import Footprint, Rules, Sizes
 from tracefit.executors.symbols import Named, Operator
-from tracefit.mesh.groups import lost_contact
 
 
 class Move(Named):
@@ -63,11 +63,7 @@ def _start_redistribute(own: torch.Tensor, move: Move, group: dist.ProcessGroup)
         parts = [iter(tensor.split(each, 1) if each else ()) for tensor, each in zip(incoming, lengths, strict=True)]
         return _joined([next(parts[source or 0]) for source, _ in move.needed], incoming[0])
 
-    if not is_native:
-        return exchange(outgoing, incoming, group, assemble)
-    with lost_contact():
-        work = dist.all_to_all([*map(as_bytes, incoming)], [*map(as_bytes, outgoing)], group, async_op=True)
-    return Messages([work], assemble)
+    return start_all_to_all(outgoing, incoming, group, assemble)
 
 
 def _start_sum(part: torch.Tensor, group: dist.ProcessGroup) -> Messages:
@@ -110,8 +106,11 @@ def _move_footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprin
     return Footprint(result, result + input_bytes, holds_input=True)
 
 
-own_part = Operator("own_part", _own_part)
-redistribute = collective("redistribute", _start_redistribute, Rules(footprint=_move_footprint))
-all_reduce_sum = collective("all_reduce_sum", _start_sum, Rules(footprint=_sum_footprint, trips=2))
-embed = Operator("embedding_of_own_rows", _embed)
-embed_backward = Operator("embedding_backward_of_own_rows", _embed_backward)
+_MOVE = Rules(tokens=dimensions.product("a_b->a_b"))
+own_part = Operator("own_part", _own_part, rules=_MOVE)
+redistribute = collective("redistribute", _start_redistribute, _MOVE.but(footprint=_move_footprint))
+all_reduce_sum = collective(
+    "all_reduce_sum", _start_sum, Rules(footprint=_sum_footprint, trips=2, tokens=dimensions.elementwise)
+)
+embed = Operator("embedding_of_own_rows", _embed, rules=Rules(tokens=dimensions.looked_up))
+embed_backward = Operator("embedding_backward_of_own_rows", _embed_backward, rules=Rules(tokens=dimensions.added_up))

@@ -17,7 +17,8 @@ from tracefit.executors.cross_entropy import summed_dtype
 from tracefit.executors.kernel import Kernel
 from tracefit.executors.loss import Chunking, Gradients, shape_of, spans
 from tracefit.executors.meter import Meter
-from tracefit.executors.rules.base import Rules, Sizes, Time, Trait, kernel_time
+from tracefit.executors.rules import dimensions
+from tracefit.executors.rules.base import Dimensions, Rules, Sizes, Time, Trait, kernel_time
 from tracefit.executors.rules.products import product_time
 from tracefit.executors.symbols import Named, Operator
 
@@ -194,6 +195,11 @@ def _time(op: BoundSymbol, sizes: Sizes) -> Time:
     return kernel_time(profile, 0, launches=5).then(chunk, -(-rows // max(1, step)))
 
 
+def _tokens(op: BoundSymbol) -> Dimensions:
+    (_, hidden, _, extras, by_row, gradients, _), (results, totals) = op.args, op.output
+    return dimensions.by_row(op, (hidden, by_row, gradients, results, totals[:1], totals[2 + len(extras) :]))
+
+
 chunked_rows = Operator(
-    "chunked_rows", in_chunks, rules=Rules(_time, _scratch, has_workspace=True, traits=Trait.TAKES_NONE)
+    "chunked_rows", in_chunks, rules=Rules(_time, _scratch, tokens=_tokens, has_workspace=True, traits=Trait.TAKES_NONE)
 )

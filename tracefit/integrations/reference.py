@@ -16,14 +16,14 @@ from tracefit.planner.pieces import step_cost
 from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.updates.backward import Spent
-from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Materialize, Offload, TensorParallel
+from tracefit.transforms.requests import ChunkedLoss, Fit, Materialize, Offload, Parallel
 
 
 def jitted_like(model: nn.Module, trained: nn.Module) -> nn.Module:
     compiler = runner_of(trained).compiler
     transforms: list[Any] = [Materialize(device=compiler.policy.tiers.device)]
     for each in compiler.requests:
-        if isinstance(each, FSDP | TensorParallel | ChunkedLoss) or (isinstance(each, Offload) and each.parameters):
+        if isinstance(each, Parallel | ChunkedLoss) or (isinstance(each, Offload) and each.parameters):
             transforms.append(each)
         elif isinstance(each, Fit):
             transforms.append(dataclasses.replace(each, optimizer=None, offload_to=None))

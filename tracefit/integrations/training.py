@@ -25,11 +25,13 @@ from tracefit.mesh.groups import is_launched
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.setup import set_up
-from tracefit.transforms.requests import FSDP, Fit, Materialize, TensorParallel, first_of
+from tracefit.transforms.requests import Fit, Materialize, Parallel, first_of
 
 
 class Training:
-    """The first rank of each tensor-parallel group is among the `leaders`, and `data_rank` is this one's group."""
+    """So many `batch_ranks` take one batch. The first of each such team is among the `leaders`, and `data_rank` is
+    this one's team.
+    """
 
     load_whole_state = staticmethod(optimizers.load_whole_state)
 
@@ -39,11 +41,8 @@ class Training:
         self._layout = layout = next(layouts, Layout.on(None))
         self.is_sharded, self.is_launched = layout.mesh is not None, is_launched()
         self.has_budget = any(each.compiler.budget is not None for each in self._runners)
-        self.tensor_ranks, self.leaders, self.data_rank = 1, [], 0
-        if layout.mesh is not None and layout.tensor_group is not None:
-            grid = layout.mesh.mesh.reshape(layout.mesh.size(0), -1)
-            self.tensor_ranks, self.leaders = len(grid), grid[0].tolist()
-            self.data_rank = int((grid == layout.mesh.get_rank()).nonzero()[0, 1])
+        teams, own = layout.ranks.batch_teams, layout.ranks.batch_team
+        self.batch_ranks, self.leaders, self.data_rank = len(own), [each[0] for each in teams], teams.index(own)
 
     @staticmethod
     def of(model: object) -> "Training | None":
@@ -85,7 +84,7 @@ class Training:
         """The trainer has so many `ranks`, and computes on `device`. `advice` says how to give it more of them."""
         for jitted, runner in zip(self._jitted, self._runners, strict=True):
             requests, own = runner.compiler.requests, runner.compiler.policy.tiers.device
-            if (first_of(requests, FSDP) or first_of(requests, TensorParallel)) and runner.layout.ranks.count != ranks:
+            if any(isinstance(each, Parallel) for each in requests) and runner.layout.ranks.count != ranks:
                 raise TracefitError(
                     f"The jitted model is laid out for {runner.layout.ranks.count} of the ranks, and the trainer has "
                     f"{ranks}. Start the script with torchrun or `accelerate launch`. {advice}"

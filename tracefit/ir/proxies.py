@@ -66,6 +66,11 @@ class Tensor(QuickTensorProxy):
         """Its dimensions from the outermost."""
         return sorted(range(self.ndim), key=self.strides.__getitem__, reverse=True)
 
+    def is_dense(self) -> bool:
+        """Whether it would be contiguous with its dimensions in that order."""
+        order = [dim for dim in self.memory_order() if self.shape[dim] != 1]
+        return tuple(self.strides[dim] for dim in order) == contiguous_strides([self.shape[dim] for dim in order])
+
     def is_matrix(self) -> bool:
         """Whether BLAS can read it as it lies."""
         return 1 in self.strides[-2:] and 0 not in self.strides[-2:]

@@ -21,6 +21,7 @@ class Tag(Enum):
     TRANSIENT = "its result is never saved: the backward pass makes it again"
     EXACT = "is neither fused nor tiled: a choice depends on it, and is made again in the backward pass"
     CHEAP = "its result is never saved: each fused region of the backward pass that needs it computes it"
+    MIXES = "mixes tokens, so each context-parallel rank runs it on all of them"
     RECOMPUTED = "repeats a forward op in the backward pass"
 
     __hash__ = object.__hash__  # An enum's own is written in Python.

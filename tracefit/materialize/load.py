@@ -89,7 +89,7 @@ class _Saved:
             for step in outer:
                 branch = branch.setdefault(str(step), {})
             branch[str(last)] = folder.tensors.get(key, key)
-        self._rank = layout.ranks.leader  # Tensor-parallel ranks must have the same buffers.
+        self._rank = layout.ranks.batch_team[0]  # Ranks that take one batch must have the same buffers.
         self._same_ranks = layout.ranks.count == folder.read_object("tracefit.ranks")
 
     def for_model(self, module: nn.Module) -> Callable[[], None]:

@@ -5,7 +5,7 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Sequence
 
-ALL, DATA, TENSOR = range(3)
+ALL, DATA, BATCH = range(3)
 
 
 class Near(str):
@@ -19,17 +19,17 @@ class Near(str):
 class Claim:
     """What a rank is about to do, in `lines` that must be the same on all ranks.
 
-    Those for an axis must be the same only among the ranks that differ in that axis alone.
+    Those for `data` must be the same only on FSDP's axes, and those for a `batch` among the ranks that take it.
     """
 
-    def __init__(self, lines: Iterable[str] = (), *, data: Iterable[str] = (), tensor: Iterable[str] = ()) -> None:
-        self.parts = tuple(lines), tuple(data), tuple(tensor)
+    def __init__(self, lines: Iterable[str] = (), *, data: Iterable[str] = (), batch: Iterable[str] = ()) -> None:
+        self.parts = tuple(lines), tuple(data), tuple(batch)
         self.digests = [*map(digest, self.parts)]
 
-    def extended(self, *, data: Iterable[str] = (), tensor: Iterable[str] = ()) -> "Claim":
+    def extended(self, *, data: Iterable[str] = (), batch: Iterable[str] = ()) -> "Claim":
         """The new lines come first, as they are likelier to be the cause of a difference."""
         claim = copy.copy(self)
-        added = (), tuple(data), tuple(tensor)
+        added = (), tuple(data), tuple(batch)
         claim.parts = tuple((*new, *old) for new, old in zip(added, self.parts, strict=True))  # type: ignore[assignment]
         claim.digests = [old ^ digest(new) if new else old for new, old in zip(added, self.digests, strict=True)]
         return claim

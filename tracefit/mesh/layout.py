@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -13,7 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tracefit.errors import TracefitError
-from tracefit.mesh.groups import new_group
+from tracefit.mesh.groups import new_group, use
 from tracefit.mesh.placement import Box, rows_by_rank
 from tracefit.mesh.ranks import Ranks
 
@@ -47,18 +47,28 @@ def joined_mesh(tensor: DeviceMesh, data: DeviceMesh | None) -> DeviceMesh:
     )
 
 
+def with_replicas(replicas: DeviceMesh, shards: DeviceMesh) -> DeviceMesh:
+    grid = replicas.mesh.view(-1, 1) + shards.mesh - dist.get_rank()
+    return DeviceMesh.from_group(
+        [replicas.get_group(), shards.get_group()], shards.device_type, grid, mesh_dim_names=("replicate", "shard")
+    )
+
+
 @dataclass(frozen=True)
 class Layout:
     """FSDP deals rows along the mesh's last dimension. Without a mesh, the model is whole on this one rank.
 
     `splits` has the dimension along which the tensor axis splits a parameter, by its name. Each rank holds
-    all of those that are `replicated`.
+    all of those that are `replicated`, and all of any if the layout `replicates`. The ranks of the `context_group`
+    take one batch, and are among those of FSDP's dimensions, which average their gradients.
     """
 
     ranks: Ranks
     mesh: DeviceMesh | None = None
     splits: Mapping[str, int] = field(default_factory=dict)
     replicated: frozenset[str] = frozenset()
+    context_group: Any = None
+    replicates: bool = False
 
     @classmethod
     def on(cls, mesh: DeviceMesh | None) -> "Layout":
@@ -76,6 +86,14 @@ class Layout:
         if not all(map(layout.has_placed, sharded)):
             raise TracefitError("The model is sharded by something other than tracefit. Use that library's tools.")
         return layout
+
+    def with_context(self, group: Any, replicates: bool) -> "Layout":
+        if self.ranks.group is not None:
+            self.ranks.share_batches(
+                [dist.get_group_rank(self.ranks.group, x) for x in dist.get_process_group_ranks(group)]
+            )
+            use([group])
+        return replace(self, context_group=group, replicates=replicates)
 
     @property
     def is_first(self) -> bool:
@@ -104,8 +122,8 @@ class Layout:
 
     def has_placed(self, tensor: DTensor) -> bool:
         is_on_mesh = tensor.device_mesh == self.mesh
-        usual = self.placements(tensor.shape, self.split_of(tensor))
-        return is_on_mesh and tensor.placements in (usual, self.placements(torch.Size(), None))
+        ways = (tensor.shape, self.split_of(tensor)), (torch.Size(), self.split_of(tensor))
+        return is_on_mesh and tensor.placements in [self.placements(*each) for each in ways]
 
     def placements(self, shape: torch.Size, split: int | None) -> tuple[Placement, ...]:
         """FSDP replicates a parameter when some rank would get no row: `clip_grad_norm_` fails on an empty shard."""
@@ -114,7 +132,7 @@ class Layout:
         placements: list[Placement] = [Replicate()] * self.mesh.ndim
         if split is not None:
             placements[0] = Shard(split)
-        if self.data_dims and shape and shape.numel():
+        if self.data_dims and not self.replicates and shape and shape.numel():
             rows = rows_by_rank(shape[0], self.mesh.size(0)) if split == 0 else [shape[0]]
             if all(itertools.chain(*(rows_by_rank(each, self.mesh.size(self.data_dims[-1])) for each in rows))):
                 placements[-1] = Shard(0)

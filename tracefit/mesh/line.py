@@ -33,7 +33,7 @@ class Row(NamedTuple):
     patience: int = 0  # How many more rounds it will make for ranks that stand elsewhere.
     lines: int = 0  # These three are a claim's digests.
     data: int = 0
-    tensor: int = 0
+    batch: int = 0
     setting: int = 0
     number: int = 0
     generators: int = 0

@@ -4,7 +4,7 @@ import contextlib
 import functools
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import torch.distributed as dist
@@ -12,7 +12,7 @@ import torch.distributed as dist
 from tracefit.compat import signals
 from tracefit.errors import Again, TracefitError
 from tracefit.mesh import groups
-from tracefit.mesh.claims import ALL, DATA, TENSOR, Claim, digest, disagreement
+from tracefit.mesh.claims import ALL, BATCH, DATA, Claim, digest, disagreement
 from tracefit.mesh.forecast import Pass
 from tracefit.mesh.line import Line, Row, Status, line_of
 
@@ -22,8 +22,8 @@ _END = "the end of a pass"
 # gives up on those that wait in a collective of the user's.
 _ROUNDS_FOR_SIGNAL, _PAUSE_SECONDS, _SECONDS_FOR_SIGNAL = 15, 0.2, 8
 _SAME_BATCH = (
-    "Tensor-parallel ranks each compute a part of one result, so give them the same batch, in the same mode, and "
-    "compute the same loss from it. Only ranks on FSDP's axis take different batches."
+    "Tensor-parallel and context-parallel ranks each compute a part of one result, so give them the same batch, in the "
+    "same mode, and compute the same loss from it. Only ranks that differ on FSDP's axis alone take different batches."
 )
 _SAME_CALLS = "Every rank must make the same calls, in the same order."
 T = TypeVar("T")
@@ -67,7 +67,7 @@ def _caller() -> str:
 
 
 def _key(row: Row) -> tuple[int, ...]:
-    return row.place, row.lines, row.data, row.tensor, row.setting, row.hint % 2
+    return row.place, row.lines, row.data, row.batch, row.setting, row.hint % 2
 
 
 class Ranks:
@@ -86,12 +86,26 @@ class Ranks:
         self.line: Line | None = None
         self.rank, self.count = (0, 1) if group is None else (group.rank(), group.size())
         grid = grid or [range(self.count)]
-        self._teams = [range(self.count)], grid, list(zip(*grid, strict=True))  # For each part of a claim.
-        self.data_team, self.tensor_team = (next(x for x in self._teams[at] if self.rank in x) for at in (DATA, TENSOR))
-        self.leader = self.tensor_team[0]
+        self._teams: list[Any] = [[range(self.count)], grid, [*zip(*grid, strict=True)]]  # For each part of a claim.
+        self.data_team = next(each for each in grid if self.rank in each)
         if isinstance(group, dist.ProcessGroup) and self.count > 1:  # A dry run's groups are not.
             self.line = line_of(group)
             groups.use((group, self.line.group, *subgroups))
+
+    @property
+    def batch_teams(self) -> Sequence[Sequence[int]]:
+        """Each has the ranks that take one batch."""
+        teams: Sequence[Sequence[int]] = self._teams[BATCH]
+        return teams
+
+    @property
+    def batch_team(self) -> Sequence[int]:
+        return next(each for each in self.batch_teams if self.rank in each)
+
+    def share_batches(self, others: Collection[int]) -> None:
+        """Every rank names some that take its batch too."""
+        own = sorted(rank for team in self.batch_teams if not set(team).isdisjoint(others) for rank in team)
+        self._teams[BATCH] = sorted(set(self.from_all(tuple(own))))
 
     def together(self, advice: str = "") -> contextlib.AbstractContextManager[Vote]:
         """If the block raises on any rank, or the claims that it sets differ, every rank raises."""
@@ -218,7 +232,7 @@ class Ranks:
         return Again("Another rank must capture this call anew.") if message is None else TracefitError(message)
 
     def _compare(self, vote: Vote, line: Line) -> None:
-        digests, claims = [(each.lines, each.data, each.tensor) for each in vote.rows], None
+        digests, claims = [(each.lines, each.data, each.batch) for each in vote.rows], None
         for part, teams in enumerate(self._teams):
             for team in (each for each in teams if len({digests[rank][part] for rank in each}) > 1):
                 if part == DATA and vote.data_may_differ:
@@ -226,7 +240,7 @@ class Ranks:
                     continue
                 claims = claims or line.objects(vote.claim.parts)
                 if found := disagreement([(line.members[rank], claims[rank][part]) for rank in team]):
-                    raise self._shared(TracefitError(f"{found} {_SAME_BATCH if part == TENSOR else vote.advice}"))
+                    raise self._shared(TracefitError(f"{found} {_SAME_BATCH if part == BATCH else vote.advice}"))
 
     def _shared(self, error: TracefitError) -> TracefitError:
         assert self.line is not None

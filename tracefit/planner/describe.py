@@ -10,7 +10,8 @@ from thunder.core.trace import TraceCtx
 from tracefit.executors.codegen import take
 from tracefit.executors.costs import scratch_bytes, time_of
 from tracefit.executors.rules.base import Fusion, Sizes, kernel_time, rules_of
-from tracefit.ir import Tag, Tensor, ops_of, storages_of
+from tracefit.executors.tokens import hold
+from tracefit.ir import Payload, Tag, Tensor, ops_of, storages_of, tag_of
 from tracefit.planner.segment import Op, Variant
 from tracefit.transforms.blocks import Blocks
 from tracefit.transforms.memory.reuse import overwritable
@@ -41,12 +42,14 @@ def describe(
         fresh: dict[str, Tensor] = {}
         for op, segment in zip(ops_of(trace), blocks.of(ops_of(trace), bool(is_backward)), strict=True):
             results = [each for each in op.flat_proxy_outs if isinstance(each, Tensor) and each.name not in weights]
-            if Tag.VIEW in op.tags or op.sym is take.symbol or not (results or (is_backward and Tag.ASYNC in op.tags)):
+            is_repeated = op.tags >= {Tag.ASYNC, Tag.TRANSIENT} and not tag_of(op, Payload)  # An exchange of tokens.
+            counts = results or is_repeated or (is_backward and (Tag.ASYNC in op.tags or op.sym is hold.symbol))
+            if Tag.VIEW in op.tags or op.sym is take.symbol or not counts:
                 continue
             node = tuple(each.name for each in op.flat_proxy_outs)
             storages = map(base, op.flat_proxy_args)
             read = [*dict.fromkeys(x for name in storages for x in sources.get(name, [name]) if x in graph)]
-            if not any(fused.get(name, True) for name in node):
+            if is_repeated or not any(fused.get(name, True) for name in node):
                 sources |= dict.fromkeys(node, read)
                 continue
             made = {each.name: rules_of(op).result_bytes(op, each, sizes) for each in results}

@@ -25,6 +25,7 @@ from tracefit.planner.simulate import Timeline
 from tracefit.runtime.extensions import Extensions
 from tracefit.runtime.program import Program
 from tracefit.runtime.resident import ResidentCounter
+from tracefit.runtime.same_batch import SameBatch
 from tracefit.runtime.step import Step
 from tracefit.runtime.tensor_axis import TensorAxis
 from tracefit.runtime.updates.backward import InBackward
@@ -52,6 +53,7 @@ class Compiler:
         profile: Device | None = None,
     ) -> None:
         self.policy, self.axis, self.extensions = policy, TensorAxis(policy.placed, policy.layout), extensions
+        self.batch = SameBatch(policy.layout)
         fit, tiers = first_of(requests, Fit), policy.tiers
         self.requests, self.budget, self.profile = requests, budget, profile
         self.unit = -(-budget // _STEPS) if budget and fit and fit.budget is None and profile is None else None
@@ -100,7 +102,7 @@ class Entry:
     ) -> None:
         model, parameters = updates.residence.model, updates.residence.parameters_of(captured)
         policy, axis, extensions, tiers = compiler.policy, compiler.axis, compiler.extensions, compiler.policy.tiers
-        self.compiler, self.constants = compiler, axis.constants(captured)  # Tensor-parallel ranks compare these.
+        self.compiler, self.constants = compiler, compiler.batch.constants(captured)
         self.interpreter, self.lacks_loss = captured.interpreter, captured.lacks_loss
         compiler.warn_of_eager_calls(captured)
         self.has_opaque_calls = bool(captured.calls)
@@ -125,6 +127,7 @@ class Entry:
             [each.name for each in captured.trace.args],
             parameters,
             self.has_opaque_calls,
+            policy.dealing_of(captured, compiler.budget is not None),
         )
         joint = Joint(captured, context, extensions.fuses_loss, policy.rematerialized, tiers.routes, tiers.spare)
         self.step = Step(captured, axis.wrappers(captured.trace, joint.trace))

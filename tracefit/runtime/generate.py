@@ -12,12 +12,12 @@ from tracefit.compat.routes import Routes
 from tracefit.ir import Random
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.ranks import Ranks
-from tracefit.runtime.tensor_axis import TensorAxis
+from tracefit.runtime.same_batch import SameBatch
 
 _ADVICE = "Every rank must call generate, with the same options."
 
 
-def generate(routes: Routes, axis: TensorAxis, device: torch.device | None, args: Any, kwargs: Any) -> Any:
+def generate(routes: Routes, batch: SameBatch, device: torch.device | None, args: Any, kwargs: Any) -> Any:
     """`device` is where offloaded weights are used."""
     model: Any = routes.model
     traced = routes.call()
@@ -27,14 +27,14 @@ def generate(routes: Routes, axis: TensorAxis, device: torch.device | None, args
         with generation.symbolic_counters([*args, *kwargs.values()]):
             return traced(entry, args, kwargs)
 
-    ranks, group = axis.layout.ranks, axis.layout.data_group
+    ranks, group = batch.layout.ranks, batch.layout.data_group
     with ranks.together(_ADVICE) as vote:
         vote.claim = Claim(["a call of generate"])
     devices = {each.device for each in model.parameters()} | {torch.device("cpu"), device or torch.device("cpu")}
-    axis.share_generators(map(Random, sorted(devices, key=str)))
+    batch.share_generators(map(Random, sorted(devices, key=str)))
 
     # Under FSDP a rank that has finished goes on calling the model, since the others need its shards.
-    is_sharded, is_split = group is not None and group.size() > 1, axis.layout.tensor_group is not None
+    is_sharded, is_split = group is not None and group.size() > 1, len(ranks.batch_team) > 1
     any_unfinished = (lambda x: not _on_all(ranks, "the end of a step of generate", x)) if is_sharded else None
     any_late = (lambda x: not _on_all(ranks, "a time limit in generate", not x)) if is_split else None
     with ranks.together(_ADVICE) as vote:

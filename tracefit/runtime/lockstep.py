@@ -16,7 +16,7 @@ from tracefit.executors import split_loss
 from tracefit.executors.channels import wait
 from tracefit.executors.codegen import take, to_function
 from tracefit.executors.collectives import is_collective
-from tracefit.ir import Tag, is_symbol, ops_of
+from tracefit.ir import Tag, is_symbol, map_proxies, ops_of
 from tracefit.mesh.groups import close_all, closing_on_error
 from tracefit.mesh.ranks import Ranks, Vote
 from tracefit.runtime.merged import Merged
@@ -114,17 +114,18 @@ def _free(error: BaseException | None, args: Sequence[Any]) -> None:
 
 
 def _send_zeros(collectives: Sequence[BoundSymbol], symbols: Mapping[str, int], links: Mapping[str, Any]) -> None:
+    def value(size: Any) -> int:
+        known = size if isinstance(size, int) else size.subs({x: symbols.get(x.name, x) for x in size.free_symbols})
+        if not (isinstance(known, int) or known.is_Integer):
+            raise TracefitError("The size of a collective depends on data that this rank has not computed.")
+        return int(known)
+
     for op in collectives:
         like, link = op.flat_proxy_args[0], links[op.args[-1].name]
-        sizes = [
-            size if isinstance(size, int) else size.subs({x: symbols.get(x.name, x) for x in size.free_symbols})
-            for size in like.sizes
-        ]
-        if not all(isinstance(size, int) or size.is_Integer for size in sizes):
-            raise TracefitError("The size of a collective depends on data that this rank has not computed.")
-        shape = [*map(int, sizes)]
+        shape = [*map(value, like.sizes)]
         if op.sym is split_loss.split_loss.symbol:
             split_loss.send_zeros(op.args[0], shape, like.torch_device, link)
         else:
             zeros = torch.zeros(shape, dtype=like.torch_dtype, device=like.torch_device)
-            wait.function(op._call_ctx[op.sym.name](zeros, *op.args[1:-1], link))
+            others = map_proxies(lambda each: value(each.expression), op.args[1:-1])
+            wait.function(op._call_ctx[op.sym.name](zeros, *others, link))

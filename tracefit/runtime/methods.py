@@ -15,16 +15,16 @@ from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
 from tracefit.mesh.claims import Claim
 from tracefit.runtime.generate import generate
-from tracefit.runtime.tensor_axis import TensorAxis
+from tracefit.runtime.same_batch import SameBatch
 
 
 class Methods:
     """The model computes on `device`. Its weights are elsewhere if it `offloads`."""
 
-    def __init__(self, routes: Routes, axis: TensorAxis, device: torch.device, offloads: bool) -> None:
-        self._routes, self._axis, self._device, self.offloads = routes, axis, device, offloads
+    def __init__(self, routes: Routes, batch: SameBatch, device: torch.device, offloads: bool) -> None:
+        self._routes, self._batch, self._device, self.offloads = routes, batch, device, offloads
         self._model: Any = routes.model
-        self._layout = axis.layout
+        self._layout = batch.layout
 
     def instead_of(self, name: str, value: Any) -> Any:
         """What the jitted model has in the place of the original's attribute."""
@@ -39,7 +39,7 @@ class Methods:
         if role is Role.SAVES:
             return save_pretrained(self._model, *args, **kwargs)
         if role is Role.GENERATES and self._routes.is_strict:
-            return generate(self._routes, self._axis, self._device if self.offloads else None, args, kwargs)
+            return generate(self._routes, self._batch, self._device if self.offloads else None, args, kwargs)
         if role is Role.GENERATES:
             with self._routes.plainly():
                 return self._model.generate(*args, **kwargs)

@@ -53,7 +53,7 @@ class Runner:
     def __init__(self, model: nn.Module, compiler: Compiler, stats: CompileStats) -> None:
         self._model, self.compiler, self._stats = model, compiler, stats
         self.before_compile: Callable[[], None] = lambda: None
-        self.layout, self.axis, self._ranks = compiler.policy.layout, compiler.axis, compiler.policy.layout.ranks
+        self.layout, self._batch, self._ranks = compiler.policy.layout, compiler.batch, compiler.policy.layout.ranks
         self._syncs, self._unsynced = True, Unsynced()
         self._agreement = Agreement(model, compiler.policy, self._unsynced)
         self.residence = compiler.residence_for(model)
@@ -63,7 +63,7 @@ class Runner:
         is_strict = self.holds_weights or compiler.budget is not None
         has_routes = self.holds_weights or not isinstance(model, Function)  # A function's modules are the user's own.
         self.routes, self.sharing = Routes(model, self.call, self.holds_weights, is_strict, has_routes), Sharing()
-        self.methods = Methods(self.routes, self.axis, compiler.policy.tiers.device, has_param_device)
+        self.methods = Methods(self.routes, self._batch, compiler.policy.tiers.device, has_param_device)
         self._caches: dict[bool, Cache[Entry]] = {}  # By whether a loss is chunked.
         self._chunks_loss, self._has_missed_loss = compiler.options.chunks_loss, False
         self._recent: dict[tuple[int, bool], deque[Vote]] = {}
@@ -127,7 +127,7 @@ class Runner:
             stats.last_traces, stats.last_computation = forward.traces, forward.function.function
             stats.last_backward_traces = run.program.backward(run.call.sync).traces if step.is_differentiable else []
             self.residence.tiers.on_host = sum(size for tier, _, size in run.call.resident.away if tier == HOST)
-            self.axis.share_if_different(forward.draws, promise.vote)
+            self._batch.share_if_different(forward.draws, promise.vote)
             pending = None
             if run.fitted is not None:
                 self._check_sharing(run.fitted.need, len(self.sharing.pending), not step.is_differentiable)
@@ -157,7 +157,7 @@ class Runner:
             sync, shared = self._sync(step.tensors(state)), self.sharing.bytes() + entry.reserve
             call = self._with_room(entry.counter.count(state.tensors, step.symbols(state), sync, homes, shared), entry)
             tensors = [*step.arguments(state), *((path, state.tensors[at]) for path, at in entry.unregistered)]
-            batch = [*self.axis.describe(tensors, args, kwargs), *entry.constants]
+            batch = [*self._batch.describe(tensors, args, kwargs), *entry.constants]
             level = entry.level_or_homes(call, state.tensors, may_move=not self.sharing.pending)
             if entry.fitter is None and isinstance(level, NoPlan):
                 raise TracefitError(level.message)
@@ -192,7 +192,7 @@ class Runner:
     def _propose(self, vote: Vote, entry: Entry, call: CallSizes, batch: Sequence[str]) -> Run:
         self.residence.settle()
         forward = (run := entry.run(call, vote.setting)).program.forward
-        vote.claim, vote.generators = forward.claim.extended(tensor=batch), self.axis.generators(forward.draws)
+        vote.claim, vote.generators = forward.claim.extended(batch=batch), self._batch.generators(forward.draws)
         vote.join, vote.hint = self._agreement.joining(forward), 2 * entry.step.is_differentiable + self._syncs
         if entry.step.is_differentiable:
             run.program.backward(call.sync)  # Now, while the compile's progress is shown.
@@ -271,10 +271,10 @@ class Runner:
             incoming = ((at, x) for at, x in enumerate(args[1]) if x is not None and at not in run.entry.step.wrappers)
             vote.claim = backward.claim.extended(
                 data=(f"a gradient of {name} from under no_sync()" for name in left),
-                tensor=self.axis.describe_gradients((f"a gradient for output {at}", x) for at, x in incoming),
+                batch=self._batch.describe_gradients((f"a gradient for output {at}", x) for at, x in incoming),
             )
             accumulates, before = engine.accumulates_everywhere(), self._agreement.before(backward, inputs)
-            vote.generators = self.axis.generators(backward.draws)
+            vote.generators = self._batch.generators(backward.draws)
             vote.join = self._agreement.joining(backward) if accumulates and not left else None
             sizes = backward.function.sizes_in(args[0])
         shared, merged = self._agreement.on(
@@ -282,7 +282,7 @@ class Runner:
         )
         run.present, run.sync, self._stats.last_backward_traces = present, sync, backward.traces
         with backward.function.keeping(promise := Promise(vote, merged, sizes)), self.updates.updating(updated):
-            self.axis.share_if_different(backward.draws, vote)
+            self._batch.share_if_different(backward.draws, vote)
             results = backward.function(promise, *args)
         if vote.was_early:
             shared, merged = self._agreement.rest_of(place, _ADVICE, backward)

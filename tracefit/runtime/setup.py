@@ -7,10 +7,8 @@ from typing import Any
 
 import thunder
 import torch
-import torch.distributed as dist
 from thunder.core.module import ThunderModule
 from torch import nn
-from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from tracefit.capture.function import as_module
@@ -23,16 +21,24 @@ from tracefit.materialize.build import build
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
 from tracefit.mesh.claims import Claim
-from tracefit.mesh.groups import is_launched, local_device, start_process_group, warn_if_tasks_are_apart
-from tracefit.mesh.layout import Layout, joined_mesh
+from tracefit.mesh.groups import local_device
 from tracefit.planner.capacity import check_budget, safe_budget
+from tracefit.runtime.axes import layout_for
 from tracefit.runtime.compiler import Compiler
 from tracefit.runtime.extensions import extensions_of, refuse_missing_executor
 from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.tiers import Tiers
 from tracefit.runtime.weights import WeightPolicy
-from tracefit.transforms.requests import FSDP, Fit, Materialize, Offload, Request, TensorParallel, budget_of, first_of
+from tracefit.transforms.requests import (
+    Fit,
+    Materialize,
+    Offload,
+    Parallel,
+    Request,
+    budget_of,
+    first_of,
+)
 
 
 def _has_only_passes(transforms: Sequence[object]) -> bool:
@@ -71,11 +77,9 @@ def install_function(data: Any, stats: Any) -> Callable[..., Any] | None:
 
 def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | None) -> Runner:
     transforms = list(data.transforms)
-    fsdp, materialize = first_of(transforms, FSDP), first_of(transforms, Materialize)
-    parallel = first_of(transforms, TensorParallel)
-
-    device = _device(model, [each for each in (fsdp, parallel) if each is not None], materialize)
-    layout = _layout(fsdp, parallel, device, any(map(_may_move_weights, transforms)))
+    axes, materialize = [each for each in transforms if isinstance(each, Parallel)], first_of(transforms, Materialize)
+    device = _device(model, axes, materialize)
+    layout = layout_for(axes, device, any(map(_may_move_weights, transforms)))
     with layout.ranks.together(
         "Every rank must build the same model, pass the same transforms and read the same files."
     ) as vote:
@@ -133,7 +137,7 @@ def _check_overrides(jitted: ThunderModule) -> None:
 
 def _check_function(model: nn.Module, transforms: Sequence[object]) -> None:
     """Weights are laid out once, and a call's arguments come too late for that."""
-    kinds = FSDP, TensorParallel, Materialize
+    kinds = Parallel | Materialize
     moving = [x for x in transforms if isinstance(x, kinds) or (isinstance(x, Offload) and x.parameters)]
     if moving and next(model.parameters(), None) is None:
         raise TracefitError(
@@ -158,7 +162,7 @@ def check_model(model: nn.Module, materialize: Materialize | None) -> None:
         )
 
 
-def _device(model: nn.Module, axes: Sequence[FSDP | TensorParallel], materialize: Materialize | None) -> torch.device:
+def _device(model: nn.Module, axes: Sequence[Parallel], materialize: Materialize | None) -> torch.device:
     """Where this rank's weights will be."""
     asked: Any = materialize and materialize.device
     asker = "Materialize's device"
@@ -173,39 +177,6 @@ def _device(model: nn.Module, axes: Sequence[FSDP | TensorParallel], materialize
     if asked is not None and (asked.type == "meta" or (asked.type == "cuda" and not torch.cuda.is_available())):
         raise TracefitError(f"Weights cannot be put on {asked} here. Use the CPU, or a GPU that this machine has.")
     return local_device() if asked is None or asked == torch.device("cuda") else asked
-
-
-def _layout(fsdp: FSDP | None, parallel: TensorParallel | None, device: torch.device, has_host_weights: bool) -> Layout:
-    if not (fsdp or parallel):
-        return Layout.on(None)
-    if not is_launched():
-        warn_if_tasks_are_apart()
-        return Layout.on(None)
-    start_process_group(device, has_host_weights)
-    dtensor.support_optimizers()
-    data, tensor = (None if each is None else _mesh_of(each, device) for each in (fsdp, parallel))
-    if tensor is None:
-        return Layout.on(data)
-    if data is not None and len(both := sorted({*data.mesh.flatten().tolist()} & {*tensor.mesh.tolist()})) > 1:
-        raise TracefitError(
-            f"The meshes of FSDP and TensorParallel overlap in the ranks {listing(both)}. Give each its own dimension "
-            'of one mesh: FSDP(mesh["dp"]), TensorParallel(mesh["tp"]).'
-        )
-    return Layout.on(joined_mesh(tensor, data))
-
-
-def _mesh_of(request: FSDP | TensorParallel, device: torch.device) -> DeviceMesh:
-    world: Any = dist.group.WORLD
-    if (
-        request.mesh is None and f"{device.type}:" in dist.get_backend_config()
-    ):  # A new group would have its own timeout.
-        return DeviceMesh.from_group(world, device.type)
-    mesh = request.mesh or init_device_mesh(device.type, (dist.get_world_size(),))
-    if mesh.get_coordinate() is None:
-        raise TracefitError(
-            f"Rank {dist.get_rank()} is not in {type(request).__name__}'s mesh. Give each rank one that it is part of."
-        )
-    return mesh
 
 
 def _on_jit(jitted: ThunderModule) -> None:

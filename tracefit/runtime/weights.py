@@ -20,13 +20,15 @@ from tracefit.ir import Part
 from tracefit.materialize.slots import transposed_parameters
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.tiers import Tiers
+from tracefit.transforms.context.deal import Dealing
 from tracefit.transforms.memory.recompute import rematerialized_in
 from tracefit.transforms.parallel.survey import plan_for
-from tracefit.transforms.requests import FSDP, Fit, Materialize, TensorParallel, first_of
+from tracefit.transforms.requests import FSDP, ContextParallel, Fit, Materialize, TensorParallel, first_of
 from tracefit.transforms.sharding.custom import Float8Gather
 from tracefit.transforms.sharding.sharding import Groups, Held, Sharding
 
 REPLICAS = "replicas"  # The group of the ranks that hold the same rows.
+_CONTEXT = "context_ranks"
 
 
 class WeightPolicy:
@@ -41,7 +43,7 @@ class WeightPolicy:
         self, model: nn.Module, requests: Sequence[Any], layout: Layout, tiers: Tiers, survey_on: torch.device
     ) -> None:
         self._data_group, self._tried_on = layout.data_group, None if survey_on == tiers.device else survey_on
-        for kind in (FSDP, TensorParallel, Materialize, Fit):
+        for kind in (FSDP, TensorParallel, ContextParallel, Materialize, Fit):
             if sum(isinstance(each, kind) for each in requests) > 1:
                 raise TracefitError(f"`transforms` has more than one {kind.__name__}. Keep one.")
         self.rematerialized, self.placed = rematerialized_in(model, requests), {}
@@ -57,7 +59,9 @@ class WeightPolicy:
             )
         self.layout, self.tiers = dataclasses.replace(layout, splits=splits, replicated=tied), tiers
         self.links: dict[str, Link] = {}
-        self._groups = self._linked()
+        self._groups, self._context = self._linked(), None
+        if (group := layout.context_group) is not None and group.size() > 1:
+            self._context = self.links[_CONTEXT] = Link(_CONTEXT, group)
         self._codings: dict[Weight, Coding] = {}
         self._encoded = self._chosen(model)
         dtypes = computed_dtypes(model, request.param_dtype)
@@ -107,6 +111,16 @@ class WeightPolicy:
                 )
         groups, request = self._groups, self._request
         return Sharding(held, groups, request.reshard_after_forward, request.reduce_dtype) if held or groups else None
+
+    def dealing_of(self, captured: Capture, is_planned: bool) -> Dealing | None:
+        if self._context is None:
+            return None
+        inputs = captured.inputs
+        own = {x.proxy.name for x in inputs if x.is_parameter() or x.path.startswith("self.")}
+        parameters = {x.proxy.name for x in inputs if x.is_parameter() and isinstance(x.real, DTensor)}
+        given = [f"{x.path} of the shape {[*x.real.shape]}" for x in inputs if x.proxy.name not in own]
+        # A submodule, such as a head, may be called on its own.
+        return Dealing(self._context.in_trace, parameters, own, given if captured.is_of_root else None, is_planned)
 
     def sent_of(self, parameter: torch.Tensor, part: Part) -> torch.Tensor:
         """What this rank gives to a gather, as a trace would make it."""

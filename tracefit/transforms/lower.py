@@ -13,7 +13,7 @@ from tracefit.executors.offload.tier import TierName
 from tracefit.executors.rows import chunked_rows
 from tracefit.executors.rules.base import Sizes
 from tracefit.executors.unsynced import Sync
-from tracefit.ir import GradientOf, Tensor, ops_of, results_of, tag_of
+from tracefit.ir import GradientOf, Tag, Tensor, ops_of, results_of, tag_of
 from tracefit.transforms.blocks import Blocks
 from tracefit.transforms.check import verify_all
 from tracefit.transforms.chunks import is_loss, loss_name
@@ -50,7 +50,11 @@ class Joint:
         self.must_move = self.is_sharded or bool(routes)
         self.losses = list(filter(is_loss, ops_of(self.trace)))
         self.values, self.is_rematerialized = ForwardValues(self.trace, rematerialized), bool(rematerialized)
-        self.transient, self.fixed = self.values.transient(), self.values.fixed()
+        exchanged = {x.name for op in ops_of(whole) if Tag.TRANSIENT in op.tags for x in op.flat_proxy_outs}
+        self.transient, self.fixed = (
+            self.values.transient(exchanged),
+            self.values.fixed(),
+        )  # The first has only weights.
         self._effective = functools.lru_cache(16)(self._find_effective)
         self._lowered: weakref.WeakValueDictionary[Plan, Lowered] = weakref.WeakValueDictionary()
 

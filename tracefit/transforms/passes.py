@@ -12,6 +12,7 @@ from tracefit.executors.offload.tier import TierName
 from tracefit.executors.unsynced import Sync
 from tracefit.transforms.absent import flag_absent_gradients
 from tracefit.transforms.chunks import scale_in_place, size_chunks
+from tracefit.transforms.context.deal import Dealing, deal_tokens
 from tracefit.transforms.deliver import deliver_gradients
 from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.fusion.marks import mark_cheap, mark_exact
@@ -58,6 +59,7 @@ class Context:
     arguments: Sequence[str] = ()  # Those of the captured trace.
     parameters: Mapping[str, Parameter] = field(default_factory=dict)  # If any is attached or offloaded.
     has_opaque_calls: bool = False
+    dealing: Dealing | None = None
     tileable: Tileable | None = None  # If the plan has loops.
     # These four are by the position of an argument, and follow from the plan.
     fetched: Mapping[int, Moved] = field(default_factory=dict)
@@ -92,6 +94,7 @@ class Pass(NamedTuple):
 
 PASSES = (
     Pass(Stage.CAPTURED, parallelize, lambda x: x.splits, lambda x: [x.splits]),
+    Pass(Stage.CAPTURED, deal_tokens, lambda x: x.dealing, lambda x: [x.dealing]),
     Pass(Stage.CAPTURED, gather_weights, lambda x: x.sharding, lambda x: [x.sharding]),
     Pass(Stage.JOINT, size_chunks, lambda x: x.plan.chunkings, lambda x: [dict(x.plan.chunkings), x.plan.fuses_loss]),
     Pass(Stage.JOINT, mark_cheap, lambda x: x.plan.cheap, lambda x: [x.plan.cheap]),

@@ -86,7 +86,23 @@ class TensorParallel(Request):
             raise TracefitError(f'`plan` maps globs on names to "column", "row" or "replicate", but is {self.plan!r}.')
 
 
-def _check_mesh(request: FSDP | TensorParallel, most_dims: int, advice: str) -> None:
+@dataclass(frozen=True)
+class ContextParallel(Request):
+    """Split each sequence across the ranks of `mesh`, by default all of them. They must all be given the same batch.
+
+    Each rank holds all weights, unless `FSDP` shards them over the same ranks or over more.
+    """
+
+    mesh: DeviceMesh | None = None
+
+    def __post_init__(self) -> None:
+        _check_mesh(self, 1, 'Pass one of them: `mesh["cp"]`.')
+
+
+Parallel = FSDP | TensorParallel | ContextParallel
+
+
+def _check_mesh(request: Parallel, most_dims: int, advice: str) -> None:
     mesh, name = request.mesh, type(request).__name__
     if not isinstance(mesh, DeviceMesh | None):
         raise TracefitError(f"{name}'s mesh must be a DeviceMesh or None, not {type(mesh).__name__}.")

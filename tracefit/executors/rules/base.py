@@ -174,7 +174,8 @@ class Rules:
     """`scratch` is what a kernel allocates and frees again before it returns.
 
     Without a `fusion` an op is never fused, and without `dimensions` it runs on whole tensors. `rows` takes the
-    place of those for a product that a loop can cut into tiles, though ranks cannot split it so.
+    place of those for a product that a loop can cut into tiles, though ranks cannot split it so. `tokens` takes the
+    place of both where ranks each have a part of the sequence.
     """
 
     time: Callable[[BoundSymbol, Sizes], Time] = plain_time
@@ -183,6 +184,7 @@ class Rules:
     fusion: Fusion | None = None
     dimensions: Callable[[BoundSymbol], Dimensions | None] | None = None
     rows: Callable[[BoundSymbol], Dimensions | None] | None = None
+    tokens: Callable[[BoundSymbol], Dimensions | None] | None = None
     traits: Trait = Trait(0)  # noqa: RUF009
     has_workspace: bool = False  # It calls the library of products.
     footprint: Callable[[BoundSymbol, Sizes, int], Footprint] | None = None  # If asynchronous, by its input's bytes.

@@ -130,6 +130,55 @@ def lookup_backward(op: BoundSymbol) -> Dimensions:
     return Dimensions([(*places, "feature"), places], [(None, "feature")])
 
 
+def looked_up(op: BoundSymbol) -> Dimensions | None:
+    """As `lookup`, with the dimensions of the indices too."""
+    table, *indices = tensors_of(op)
+    is_list = isinstance(op.args[1], list | tuple)
+    if (is_list and len(op.args[1]) > len(indices)) or any(x.torch_dtype in (torch.bool, torch.uint8) for x in indices):
+        return None
+    rest = tuple(range(len(indices), table.ndim))
+    places = tuple(("place", dim) for dim in range(op.output.ndim - len(rest)))
+    return Dimensions([(None,) * len(indices) + rest, *(_aligned(each, places) for each in indices)], [places + rest])
+
+
+def added_up(op: BoundSymbol) -> Dimensions | None:
+    """An embedding's backward pass, unless it scales by how often an index occurs."""
+    places = tuple(range(op.args[1].ndim))
+    return None if op.args[-1] else Dimensions([(*places, None), places], [(None, None)])
+
+
+def selected(op: BoundSymbol) -> Dimensions:
+    source, (dim,) = along(op).operands[0], dims_of(op)
+    index = ("place",)[: op.args[2].ndim]
+    return Dimensions([source, index], [tuple((*index, None)[0] if at == dim else x for at, x in enumerate(source))])
+
+
+def filled(op: BoundSymbol) -> Dimensions:
+    return Dimensions([(None,) * op.args[0].ndim], [tuple(range(op.output.ndim))])
+
+
+def by_target(op: BoundSymbol) -> Dimensions | None:
+    """A negative log-likelihood or its gradient. The mean over all targets is no sum of the means over parts."""
+    arguments = arguments_of(op)
+    logs = tuple(None if dim == 1 else dim for dim in range(arguments["self"].ndim))
+    rows, is_backward = (0, *logs[2:]), "grad_output" in arguments
+    if len(logs) < 2 or (arguments["reduction"] == 1 and not is_backward):
+        return None
+    own = {"self": logs, "target": rows, "weight": (None,), "grad_output": () if arguments["reduction"] else rows}
+    operands = [own.get(name, ()) for name, each in arguments.items() if isinstance(each, Tensor)]
+    return Dimensions(operands, [logs] if is_backward else [own["grad_output"], ()])
+
+
+def by_row(op: BoundSymbol, with_rows: object) -> Dimensions:
+    """The tensors in the tree `with_rows` have a row for each token."""
+    names = {each.name for each in leaves_in(Tensor, with_rows)}
+
+    def factors(tensor: Tensor) -> Factors:
+        return tuple("row" if dim == 0 and tensor.name in names else None for dim in range(tensor.ndim))
+
+    return Dimensions([*map(factors, tensors_of(op))], [*map(factors, op.flat_proxy_outs)])
+
+
 def has_constant_tensor(op: BoundSymbol) -> bool:
     return any(each.dim() for each in leaves_in(torch.Tensor, (op.args, op.kwargs)))
 

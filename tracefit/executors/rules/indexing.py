@@ -55,16 +55,21 @@ def _index_put_scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 RULES = {
-    "embedding index": Rules(_lookup_time, _index_copies, dimensions=dimensions.lookup),
-    "index_select": Rules(_lookup_time, dimensions=dimensions.along),
-    "gather nll_loss_forward": Rules(_lookup_time),
+    "embedding index": Rules(_lookup_time, _index_copies, dimensions=dimensions.lookup, tokens=dimensions.looked_up),
+    "index_select": Rules(_lookup_time, dimensions=dimensions.along, tokens=dimensions.selected),
+    "gather": Rules(_lookup_time, tokens=dimensions.along),
+    "nll_loss_forward": Rules(_lookup_time, tokens=dimensions.by_target),
+    "nll_loss2d_forward nll_loss2d_backward": Rules(scratch=two_temporaries, tokens=dimensions.by_target),
+    "topk": Rules(scratch=two_temporaries, tokens=dimensions.along),
+    "argmax argmin max.dim min.dim": Rules(scratch=two_temporaries, tokens=dimensions.dropping),
     "index_add": Rules(dimensions=dimensions.along),
     "index_copy flip": Rules(scratch=two_temporaries, dimensions=dimensions.along),
-    "scatter scatter_add max_pool2d_with_indices": Rules(),
+    "scatter scatter_add": Rules(tokens=dimensions.along),
+    "max_pool2d_with_indices": Rules(),
     "max_pool2d_with_indices_backward": Rules(scratch=contiguous_copies),
     "embedding_dense_backward": Rules(
-        _sorting_time, _embedding_backward_scratch, dimensions=dimensions.lookup_backward
+        _sorting_time, _embedding_backward_scratch, dimensions=dimensions.lookup_backward, tokens=dimensions.added_up
     ),
     "index_put": Rules(_sorting_time, _index_put_scratch),
-    "sort": Rules(_sorting_time, _sort_scratch),
+    "sort": Rules(_sorting_time, _sort_scratch, tokens=dimensions.along),
 }

@@ -1,26 +1,23 @@
 """Each value of a captured trace in the placements that its users need, and the ops that make them."""
 
 import math
-from collections.abc import Iterable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.compat.trees import map_leaves
-from tracefit.executors import parallel, sizes
-from tracefit.executors.aten import operator_for
+from tracefit.executors import parallel
 from tracefit.executors.channels import awaited
 from tracefit.executors.collectives import Group
 from tracefit.executors.rules.base import Trait, has, kind_of, tensors_of
-from tracefit.executors.symbols import Operator
-from tracefit.ir import Names, Size, Tag, Tensor, Value, is_symbol, map_proxies, must_run, normal, placed_like
+from tracefit.ir import Tag, Tensor, map_proxies, must_run, normal, placed_like
 from tracefit.mesh.placement import PARTIAL, WHOLE, Pattern, Placement, Split, overlaid
+from tracefit.transforms.emitter import Emitter, Tags, memory_order
 from tracefit.transforms.parallel.ways import Way, way_to
 
 aten = torch.ops.aten
-Tags = set[object]
 _ALIGNMENT = 16
 
 
@@ -39,18 +36,14 @@ def is_cheap_to_repeat(op: BoundSymbol) -> bool:
     return is_cheap and len(tensors_of(op)) == 1 and not must_run(op)
 
 
-class Versions:
+class Versions(Emitter):
     """A value's first version keeps its name. Versions that nothing uses are dropped with the dead code."""
 
     def __init__(self, joint: TraceCtx, group: Group) -> None:
-        self.group, self.rank, self.ranks = group, group.rank, group.size
-        self.ops: list[BoundSymbol] = []
+        super().__init__(joint, group)
         self.placed: dict[str, Placement] = {}  # Where its users should look for it.
-        self._names = Names(joint)
         self._versions: dict[str, dict[Placement, Tensor]] = {}
         self._repeatable: dict[str, BoundSymbol] = {}
-        self._symbols = {each.name: each for each in joint.args if is_symbol(each)}
-        self._numbers: dict[Size, Value] = {}
 
     def placement_of(self, tensor: Tensor) -> Placement:
         """A sum that has been reduced for one user is whole for all."""
@@ -61,13 +54,12 @@ class Versions:
         """The proxy of a new version."""
         versions = self._versions.setdefault(tensor.name, {})
         self.placed.setdefault(tensor.name, placement)
-        part = part_of(tensor, placement, self.rank, self._names.like(tensor.name) if versions else tensor.name)
+        part = part_of(tensor, placement, self.rank, self.names.like(tensor.name) if versions else tensor.name)
         versions.setdefault(placement, part)
         return part
 
     def note(self, op: BoundSymbol) -> None:
-        """Of each op of the captured trace, in turn."""
-        self._symbols.update((each.name, each) for each in op.flat_proxy_outs if is_symbol(each))
+        super().note(op)
         if is_cheap_to_repeat(op):
             self._repeatable.update((each.name, op) for each in op.flat_proxy_outs)
 
@@ -85,7 +77,7 @@ class Versions:
         )
         first = way.results[0] if way.results else WHOLE
         if isinstance(first, Split) and has(op, Trait.RESHAPE):  # A squeeze could take a rank's only head for a blank.
-            self.ops.append(self._view(args[0], output, op.tags))
+            self.view(args[0], output, op.tags)
             return
         if isinstance(first, Split) and has(op, Trait.SIZED):
             shape = list(args[1])
@@ -115,7 +107,7 @@ class Versions:
         self.emit(aten.constant_pad_nd.default, (wide, _padding(wide, split.dim, -extra)), result, tags)
 
     def _padded(self, tensor: Tensor, dim: int, extra: int, tags: Tags) -> Tensor:
-        order = _memory_order(tensor)
+        order = memory_order(tensor)
         dense, at = self._permuted(tensor, order, tags), order.index(dim)
         wide = self._widened(dense, at, extra)
         self.emit(aten.constant_pad_nd.default, (dense, _padding(dense, at, extra)), wide, tags)
@@ -139,28 +131,7 @@ class Versions:
 
     def blank(self, tensor: Tensor, tags: Tags) -> Tensor:
         """A whole tensor of its layout, without its values."""
-        if self.placement_of(tensor) is WHOLE:
-            return self.get(tensor, WHOLE, tags)
-        result = tensor.renamed(self._names.like("blank"))
-        options = {"dtype": tensor.torch_dtype, "device": tensor.torch_device}
-        shape = [self.number(size, tags) for size in tensor.sizes]
-        self.emit(aten.empty_permuted.default, (shape, _memory_order(tensor)), result, tags, options)
-        return result
-
-    def number(self, size: Size, tags: Iterable[object]) -> int | Value:
-        if not isinstance(size, int) and size not in self._numbers:
-            self.ops.append(sizes.evaluate(size, self._symbols, self._names.numbered("n"), tags))
-            self._numbers[size] = self.ops[-1].output
-        return size if isinstance(size, int) else self._numbers[size]
-
-    def emit(self, operator: Any, args: Sequence[Any], result: Any, tags: Iterable[object], kwargs: Any = None) -> Any:
-        operator = operator if isinstance(operator, Operator) else operator_for(operator)
-        self.ops.append(operator.bind(args, result, tags, kwargs))
-        return result
-
-    def new(self, like: Tensor, sizes: Sequence[Size] | None = None, shape: Sequence[int] = ()) -> Tensor:
-        name = self._names.numbered("t")
-        return like.renamed(name) if sizes is None else Tensor(name, sizes, shape, like.torch_dtype, like.torch_device)
+        return self.get(tensor, WHOLE, tags) if self.placement_of(tensor) is WHOLE else self.empty_like(tensor, tags)
 
     def _convert(self, tensor: Tensor, target: Placement, tags: Tags) -> None:
         versions = self._versions[tensor.name]
@@ -173,13 +144,13 @@ class Versions:
             self.emit(aten.zeros_like.default if self.rank else aten.clone.default, [given], result, tags)
             return
         # Collectives see a tensor in the order of its memory, which the result then has too.
-        order = _memory_order(tensor)
+        order = memory_order(tensor)
         is_permuted = order != sorted(order)
         ordered = self._permuted(given, order, tags) if is_permuted else given
         dense = [[each[dim] for dim in order] for each in (result.sizes, result.shape)]
         made = self.new(result, *dense) if is_permuted else result
         if source is PARTIAL:
-            self.ops += awaited(parallel.all_reduce_sum, (ordered, self.group), made, self._names, tags, None)
+            self.ops += awaited(parallel.all_reduce_sum, (ordered, self.group), made, self.names, tags, None)
         else:
             self._move(ordered, made, source, target, order, tags)
         if is_permuted:
@@ -197,7 +168,7 @@ class Versions:
         else:
             units = split.pattern
             runs = [(owner, None, n) if split is source else (None, owner, n) for owner, n in units.runs]
-        move = parallel.Move(self._names.numbered("move"), runs, self.rank)
+        move = parallel.Move(self.names.numbered("move"), runs, self.rank)
         dim = order.index(split.dim)
         before = normal(math.prod(given.sizes[:dim]) * units.outer)
         after = normal(units.inner * math.prod(given.sizes[dim + 1 :]))
@@ -207,29 +178,21 @@ class Versions:
             return self.new(tensor, (before, length, after), (math.prod(tensor.shape) // max(1, length), length, 1))
 
         held, needed = flat(given, move.held), flat(result, move.needed)
-        self.ops.append(self._view(given, held, tags))
+        self.view(given, held, tags)
         if source is WHOLE:
             self.emit(parallel.own_part, (held, move), needed, tags)
         else:
-            self.ops += awaited(parallel.redistribute, (held, move, self.group), needed, self._names, tags, None)
-        self.ops.append(self._view(needed, result, tags))
-
-    def _view(self, tensor: Tensor, result: Tensor, tags: Tags) -> BoundSymbol:
-        shape = [self.number(size, tags & {Tag.BACKWARD}) for size in result.sizes]
-        return operator_for(aten.view.default).bind((tensor, shape), result, tags | {Tag.VIEW})
+            self.ops += awaited(parallel.redistribute, (held, move, self.group), needed, self.names, tags, None)
+        self.view(needed, result, tags)
 
     def _permuted(self, tensor: Tensor, order: list[int], tags: Tags) -> Tensor:
         sizes, shape, strides = ([each[dim] for dim in order] for each in (tensor.sizes, tensor.shape, tensor.strides))
-        result = Tensor(self._names.numbered("t"), sizes, shape, tensor.torch_dtype, tensor.torch_device, strides)
+        result = Tensor(self.names.numbered("t"), sizes, shape, tensor.torch_dtype, tensor.torch_device, strides)
         return self.emit(aten.permute.default, (tensor, order), result, tags | {Tag.VIEW})
 
 
 def _padding(tensor: Tensor, dim: int, extra: int) -> list[int]:
     return [0, 0] * (tensor.ndim - 1 - dim) + [0, extra]
-
-
-def _memory_order(tensor: Tensor) -> list[int]:
-    return [*range(tensor.ndim)] if tensor.is_contiguous() or 0 in tensor.strides else tensor.memory_order()
 
 
 def _are_comparable(source: Placement, target: Placement) -> bool:

@@ -1,0 +1,65 @@
+"""From the meshes of a model's requests to the layout of its ranks."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+
+from tracefit.compat import dtensor
+from tracefit.errors import TracefitError, listing
+from tracefit.mesh.groups import is_launched, start_process_group, warn_if_tasks_are_apart
+from tracefit.mesh.layout import Layout, joined_mesh, with_replicas
+from tracefit.transforms.requests import FSDP, ContextParallel, Parallel, TensorParallel, first_of
+
+
+def layout_for(axes: Sequence[Parallel], device: torch.device, has_host_weights: bool) -> Layout:
+    if not axes:
+        return Layout.on(None)
+    if not is_launched():
+        warn_if_tasks_are_apart()
+        return Layout.on(None)
+    start_process_group(device, has_host_weights)
+    dtensor.support_optimizers()
+    requests: list[Any] = [first_of(axes, kind) for kind in (FSDP, TensorParallel, ContextParallel)]
+    shards, tensor, context = (None if each is None else _mesh_of(each, device) for each in requests)
+    for name, short, mesh in ("FSDP", "dp", shards), ("ContextParallel", "cp", context):
+        if mesh is not None and tensor is not None and len(both := _shared_ranks(mesh, tensor)) > 1:
+            raise TracefitError(
+                f"The meshes of {name} and TensorParallel overlap in the ranks {listing(both)}. Give each its own "
+                f'dimension of one mesh: {name}(mesh["{short}"]), TensorParallel(mesh["tp"]).'
+            )
+    data = shards if context is None else context if shards is None else _including(shards, context)
+    layout = Layout.on(data if tensor is None else joined_mesh(tensor, data))
+    return layout if context is None else layout.with_context(context.get_group(), replicates=shards is None)
+
+
+def _shared_ranks(one: DeviceMesh, other: DeviceMesh) -> list[int]:
+    return sorted({*one.mesh.flatten().tolist()} & {*other.mesh.flatten().tolist()})
+
+
+def _including(shards: DeviceMesh, context: DeviceMesh) -> DeviceMesh:
+    """Context-parallel ranks that FSDP's mesh does not have hold replicas of its shards."""
+    if len(both := _shared_ranks(shards, context)) == context.size():
+        return shards
+    if len(both) > 1 or shards.ndim > 1:
+        raise TracefitError(
+            f"FSDP's mesh has only the ranks {listing(both)} of ContextParallel's. Give FSDP a mesh that has all of "
+            'them, or another single dimension of the same mesh: FSDP(mesh["dp"]), ContextParallel(mesh["cp"]).'
+        )
+    return with_replicas(context, shards)
+
+
+def _mesh_of(request: Parallel, device: torch.device) -> DeviceMesh:
+    world: Any = dist.group.WORLD
+    if (
+        request.mesh is None and f"{device.type}:" in dist.get_backend_config()
+    ):  # A new group would have its own timeout.
+        return DeviceMesh.from_group(world, device.type)
+    mesh = request.mesh or init_device_mesh(device.type, (dist.get_world_size(),))
+    if mesh.get_coordinate() is None:
+        raise TracefitError(
+            f"Rank {dist.get_rank()} is not in {type(request).__name__}'s mesh. Give each rank one that it is part of."
+        )
+    return mesh

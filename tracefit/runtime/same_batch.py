@@ -1,0 +1,67 @@
+"""Keeping the ranks that compute one result together on the same inputs and the same random numbers."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves
+
+from tracefit.capture.joint import Capture
+from tracefit.executors.rng import default_generator
+from tracefit.executors.rules.base import overload_of
+from tracefit.ir import Random, ops_of, origin_of
+from tracefit.mesh.layout import Layout
+from tracefit.mesh.ranks import Ranks, Vote
+from tracefit.runtime.checksums import Checksums, checksum
+
+
+class SameBatch:
+    """Those are the ranks of the tensor axis and of the context axis. Without either, this does nothing."""
+
+    def __init__(self, layout: Layout) -> None:
+        self.layout, self._checksums = layout, Checksums()
+        self._axes = [Ranks(x) for x in (layout.tensor_group, layout.context_group) if x is not None and x.size() > 1]
+
+    def describe_gradients(self, gradients: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
+        return self._checksums.lines(gradients, are_exact=False) if self._axes else []
+
+    def describe(self, tensors: Iterable[tuple[str, torch.Tensor]], args: Any, kwargs: Any) -> Iterator[str]:
+        """Lines that differ between ranks that were given different values."""
+        if self._axes:
+            yield from self._checksums.lines(tensors, are_exact=True)
+            for name, given in (*enumerate(args), *sorted(kwargs.items())):
+                if plain := [each for each in tree_leaves(given) if isinstance(each, int | float | str)]:
+                    yield f"the argument [{name!r}]={', '.join(map(repr, plain))}"
+
+    def constants(self, captured: Capture) -> list[str]:
+        """The numbers and arrays that the model's code has put into a trace, apart from sizes."""
+        lines: dict[str, None] = {}
+        for op in ops_of(captured.trace) if self._axes else ():
+            is_arithmetic = torch.Tag.pointwise in getattr(overload_of(op), "tags", ())
+            where = f"in {origin_of(op).module or 'the model'}"
+            for value in tree_leaves((op.args, op.kwargs)):
+                if isinstance(value, torch.Tensor):
+                    lines[f"a constant with the checksum {checksum(value):08x} {where}"] = None
+                elif type(value) is float or (
+                    type(value) is int and is_arithmetic and op.flat_proxy_outs[0].torch_dtype.is_floating_point
+                ):
+                    lines[f"the number {value!r} {where}"] = None
+        return [*lines]
+
+    def generators(self, draws: Iterable[Random]) -> int:
+        """A digest of their states."""
+        own = (x.generator or default_generator(x.device) for x in draws) if self._axes else ()
+        return zlib.crc32(b"".join(each.get_state().numpy().tobytes() for each in own))
+
+    def share_if_different(self, draws: Iterable[Random], vote: Vote) -> None:
+        if len({vote.rows[rank].generators for rank in self.layout.ranks.batch_team if vote.rows}) > 1:
+            self.share_generators(draws)
+
+    def share_generators(self, draws: Iterable[Random]) -> None:
+        """The ranks take the first one's states, so that what is whole stays the same on all of them."""
+        generators = [each.generator or default_generator(each.device) for each in draws]
+        for ranks in self._axes if generators else ():
+            states = ranks.from_first([each.get_state().numpy() for each in generators])
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(torch.from_numpy(state))

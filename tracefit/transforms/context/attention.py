@@ -1,0 +1,68 @@
+"""Fused attention across ranks that each have a stretch of the tokens."""
+
+from thunder.core.symbol import BoundSymbol
+
+from tracefit.executors.own_queries import MASKS, own_queries
+from tracefit.executors.rules.base import arguments_of, overload_of
+from tracefit.executors.rules.dimensions import has_constant_tensor
+from tracefit.ir import Tag, Tensor
+from tracefit.mesh.placement import PARTIAL, WHOLE
+from tracefit.transforms.context.versions import Versions
+from tracefit.transforms.context.ways import Dealt, Placement, Way, results_in
+from tracefit.transforms.tiles.cuts import Length
+
+_GRADIENTS = "query", "key", "value", "attn_bias"
+
+
+def place_attention(op: BoundSymbol, versions: Versions, shows_normalisers: bool) -> bool:
+    """Each rank takes all tokens of some heads or, if the keys' heads do not divide, its own queries and all keys.
+
+    False if neither can be: a kernel draws its dropout for all heads and tokens, and may pad its normalisers.
+    """
+    arguments = arguments_of(op)
+    query, key = arguments["query"], arguments["key"]
+    if arguments["dropout_p"] != 0 or arguments.get("return_debug_mask") or has_constant_tensor(op) or query.ndim != 4:
+        return False
+    if isinstance(length := query.sizes[2], int) and length < versions.ranks:
+        return False
+    names = _GRADIENTS if "out" in arguments else ("out", "logsumexp")
+    named = {each.name: name for name, each in zip(names, op.output, strict=False) if isinstance(each, Tensor)}
+    operands = [(name, each) for name, each in arguments.items() if isinstance(each, Tensor)]
+    results = [(named.get(each.name, ""), each) for each in results_in(op)]
+
+    if isinstance(heads := key.sizes[1], int) and heads % versions.ranks == 0 and arguments["value"].sizes[1] == heads:
+        way = Way(
+            [_by_heads(*each, heads, WHOLE) for each in operands],
+            [_by_heads(*each, heads, PARTIAL) for each in results],
+        )
+        versions.run(op, way)
+        for name, each in results:
+            if name in ("out", "query", "key", "value") and each.sizes[2] != 1:
+                versions.move_home(each, Dealt.along(each, 2))
+        return True
+
+    has_mask = any(name in MASKS for name, _ in operands)
+    if shows_normalisers or (arguments["is_causal"] and (has_mask or key.sizes[2] != length)):
+        return False
+    tokens = Dealt.along(query, 2)
+    way = Way(
+        [_by_queries(*each, tokens, WHOLE) for each in operands],
+        [_by_queries(*each, tokens, PARTIAL) for each in results],
+    )
+    own = versions.on_versions(op, way)
+    tags = op.tags - {Tag.VIEW}
+    versions.emit(own_queries(overload_of(op)), (versions.rank, versions.ranks), own.output, tags, arguments_of(own))
+    return True
+
+
+def _by_heads(name: str, tensor: Tensor, heads: int, otherwise: Placement) -> Placement:
+    dim = tensor.ndim - 3 if name in MASKS else 1
+    if tensor.ndim < 3 or not name:
+        return otherwise if name in MASKS else WHOLE
+    return otherwise if tensor.sizes[dim] == 1 else Dealt(dim, Length(heads, heads))
+
+
+def _by_queries(name: str, tensor: Tensor, tokens: Dealt, otherwise: Placement) -> Placement:
+    if name in MASKS:
+        return tokens._replace(dim=tensor.ndim - 2) if tensor.ndim > 1 and tensor.sizes[-2] != 1 else otherwise
+    return otherwise if name in ("key", "value") else tokens if name and tensor.ndim > 2 else WHOLE
