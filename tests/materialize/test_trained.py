@@ -1,5 +1,8 @@
 """No trained value is replaced or dropped in silence, and all ranks read one checkpoint."""
 
+import contextlib
+import copy
+import errno
 import itertools
 import json
 import os
@@ -61,10 +64,83 @@ def test_a_head_from_a_state_dict_survives_and_an_assigned_one_is_named(base):
         assert_equal(jit(model, Materialize(base, device="cpu")).lm_head.weight, head)
 
 
+@pytest.mark.parametrize("is_inside", [True, False])
+def test_a_loaded_head_follows_copies_and_new_tokens(is_inside, base):
+    head = torch.randn(97, 32)
+
+    def made(change):
+        with meta_init():
+            model = construct("llama")
+        with meta_init() if is_inside else contextlib.nullcontext():
+            model.load_state_dict({"lm_head.weight": head}, strict=False)
+            return jit(change(model) or model, Materialize(base, device="cpu"))
+
+    def grow(model):
+        model.resize_token_embeddings(100)
+
+    assert_equal(made(copy.deepcopy).lm_head.weight, head)
+    adapted = made(meta_init()(lambda model: peft.get_peft_model(model, peft.LoraConfig(modules_to_save=["lm_head"]))))
+    assert_equal(adapted.base_model.model.lm_head.modules_to_save["default"].weight, head)
+    with contextlib.nullcontext() if is_inside else pytest.raises(TracefitError, match=r"lm_head\.weight is unknown"):
+        assert_equal(made(grow).lm_head.weight[:97], head)
+
+
+def test_a_real_model_with_new_tokens_and_a_load_that_failed(base):
+    (model := build("llama")).resize_token_embeddings(100)
+    with pytest.raises(RuntimeError, match="size mismatch"):
+        model.load_state_dict({"lm_head.weight": torch.ones(3, 32)}, strict=False)
+    assert_equal(jit(model, Materialize(base)).lm_head.weight[:97], build("llama", seed=7).lm_head.weight)
+
+
+@pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
+def test_a_merged_adapter_is_not_dropped(merge, base, trained, tmp_path):
+    with meta_init():
+        model = peft.PeftModel.from_pretrained(construct("llama"), tmp_path / "adapter")
+        model = getattr(model, merge)() or model
+    with pytest.raises(TracefitError, match=r"has been merged into .*q_proj"):
+        jit(model, Materialize(base, device="cpu"))
+
+
+class WithBackbone(torch.nn.Sequential):
+    backbone = mlp()[1].state_dict()
+
+    def __init__(self):
+        super().__init__(*mlp())
+        self[0].load_state_dict(self.backbone)
+
+
+def test_a_checkpoint_of_the_model_wins_over_its_constructor(tmp_path):
+    torch.save((tuned := mlp()).state_dict(), tmp_path / "tuned.pt")
+    save(tmp_path / "run", tuned)
+    for name in ("tuned.pt", "run"):
+        with pytest.warns(UserWarning, match="has replaced the values"):
+            assert_equal(full_state_dict(loaded(WithBackbone, tmp_path / name)), tuned.state_dict())
+    (model := mlp())[0].load_state_dict(tuned[1].state_dict())
+    with pytest.raises(TracefitError, match="Both an earlier load and the training checkpoint"):
+        jit(model, Materialize(tmp_path / "run"))
+
+
+def test_an_export_removes_only_what_it_replaces(tmp_path, monkeypatch):
+    for name in ("default", "other"):
+        export(tmp_path, peft.get_peft_model(build("llama"), peft.LoraConfig(), adapter_name=name))
+    assert len([*tmp_path.rglob("adapter_model.safetensors")]) == 2
+
+    def full(*_, **__):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    export(tmp_path / "model", mlp())
+    monkeypatch.setattr(os, "link", full)
+    with pytest.raises(TracefitError, match="No space left"):
+        export(tmp_path / "model", mlp(1))
+    assert_equal(load_file(tmp_path / "model" / "model.safetensors"), mlp().state_dict())
+
+
 def test_a_folder_with_a_model_and_an_adapter(base, trained):
     trained.save_pretrained(base)
     with pytest.raises(TracefitError, match=r"has an adapter .*adapter_config.json"):
         loaded(lambda: construct("llama"), base)
+    with pytest.raises(TracefitError, match="has an adapter"):
+        loaded(lambda: peft.get_peft_model(construct("llama"), peft.LoraConfig()), base)
     jitted = loaded(lambda: construct("llama"), base / "model.safetensors")
     assert_equal(full_state_dict(jitted), build("llama", seed=7).state_dict())
 
@@ -86,7 +162,7 @@ def test_a_grown_vocabulary_keeps_its_rows(name, tmp_path):
     with meta_init():
         (inside := construct(name)).resize_token_embeddings(100)
         inside.get_input_embeddings().weight.data[99] = 5
-    (after := on_meta(construct, name)).resize_token_embeddings(100, mean_resizing=False)
+    (after := on_meta(construct, name)).resize_token_embeddings(100)
     larger = on_meta(construct, name, vocab_size=100)
     eager.resize_token_embeddings(100)
     for model, allowed in (inside, []), (after, []), (larger, ["*embed_tokens", "lm_head"]):
@@ -194,8 +270,8 @@ def test_an_export_that_stops_anywhere_leaves_the_old_model_or_the_new(sizes, tm
         sys.setprofile(None)
     assert not any(each.is_symlink() or each.name.startswith(".") for each in folder.iterdir())
     found = []
-    for copy in sorted(tmp_path.glob("[0-9]*"), key=lambda path: int(path.name)):
-        opened = AutoModelForCausalLM.from_pretrained(copy)
+    for each in sorted(tmp_path.glob("[0-9]*"), key=lambda path: int(path.name)):
+        opened = AutoModelForCausalLM.from_pretrained(each)
         found.append(opened.config.intermediate_size == 40)
         assert_equal(opened.state_dict(), models[found[-1]].state_dict())
     assert found == sorted(found) and len(set(found)) == 2

@@ -1,5 +1,6 @@
 """A fault on one rank, or a signal to all, leaves no rank waiting and no checkpoint mixed."""
 
+import contextlib
 import os
 import signal
 import time
@@ -16,6 +17,7 @@ from tests.models import Apply, mlp
 from tests.parity import assert_ranks_train_alike, assert_same, gradients, jit, on_every_rank, pair, rows
 from tests.ranks import on_ranks
 from tracefit import FSDP, Fit, TracefitError
+from tracefit.compat import signals
 from tracefit.compat.jitted import runner_of
 
 
@@ -149,3 +151,47 @@ def test_a_rank_that_saves_in_the_place_of_a_routine_step(tmp_path):
     with pytest.raises(TracefitError, match=r"a forward pass of Sequential.*a call of save"):
         tracefit.save(tmp_path, jitted) if dist.get_rank() else jitted(rows(width=8))
     assert jitted(rows(width=8)).shape == (3, 8)
+
+
+@pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
+@on_ranks(2)
+def test_two_signals_in_an_optimizers_step_save_no_half_of_it(number, tmp_path):
+    class Interrupted(torch.optim.SGD):
+        def step(self):
+            for at, each in enumerate(self.param_groups[0]["params"]):
+                each.data.zero_()
+                for _ in range(2 * (at == 1)):
+                    signal.raise_signal(number)
+
+    jitted = jit(mlp(), FSDP())
+    tracefit.save(tmp_path, jitted)
+    signal.signal(number, lambda *_: tracefit.save(tmp_path, jitted))
+    with pytest.raises(TracefitError, match="second Ctrl-C") if number == signal.SIGINT else contextlib.nullcontext():
+        Interrupted(jitted.parameters()).step()
+    tracefit.load(tmp_path, jitted)
+    assert {bool(each.any()) for each in tracefit.full_state_dict(jitted).values()} == {number == signal.SIGINT}
+    tracefit.save(tmp_path, jitted)
+
+
+def test_a_handler_that_the_program_calls_itself_is_handling_no_signal():
+    def handler(*_):
+        seen.append(signals.is_handling())
+
+    seen, before = [], signal.signal(signal.SIGUSR1, handler)
+    handler()
+    signal.raise_signal(signal.SIGUSR1)
+    signal.signal(signal.SIGUSR1, before)
+    assert seen == [False, True]
+
+
+@on_ranks(2)
+def test_a_load_makes_up_for_a_step_that_one_rank_has_missed(tmp_path):
+    optimizer = torch.optim.SGD((jitted := jit(mlp(), FSDP())).parameters())
+    tracefit.save(tmp_path, jitted)
+    jitted(rows(width=8)).sum().backward()
+    if dist.get_rank():
+        optimizer.step()
+    with pytest.raises(TracefitError, match="shards after 0 steps"):
+        tracefit.save(tmp_path, jitted)
+    tracefit.load(tmp_path, jitted)
+    tracefit.save(tmp_path, jitted)

@@ -21,7 +21,7 @@ from tracefit.compat.signals import Hold
 from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError
 
-_VIEWS = ("__getitem__", "select", "narrow", "split", "chunk", "unbind", "diagonal", "view", "flatten")
+_VIEWS = "__getitem__ select narrow split tensor_split vsplit chunk unbind diagonal unfold view flatten unflatten"
 _WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
 _meshes: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _holds: "weakref.WeakKeyDictionary[Any, Hold]" = weakref.WeakKeyDictionary()
@@ -39,9 +39,24 @@ def steps_on(mesh: Any) -> int:
     return _steps[mesh]
 
 
+def start_anew(mesh: Any) -> None:
+    """All ranks have loaded one state."""
+    _steps.pop(mesh, None)
+    for hold in _holds.values():
+        hold.was_broken = False
+
+
+def check_no_half_step(mesh: Any) -> None:
+    if any(hold.was_broken and _mesh_of(optimizer) == mesh for optimizer, hold in _holds.items()):
+        raise TracefitError(
+            "A second Ctrl-C has come in the middle of the optimizer's step, so only some weights are updated. "
+            "The last checkpoint stays, and tracefit.load goes back to it."
+        )
+
+
 @functools.cache
 def _patch() -> None:
-    for name in _VIEWS:
+    for name in _VIEWS.split():
         around(DTensor, name, _view)
     around(DTensor, "__setitem__", _set_item)
     DTensor.data = property(_data.__get__, _set_data)  # type: ignore[assignment]
@@ -68,7 +83,9 @@ def _before_step(optimizer: Any, *_: Any) -> None:
 
 def _after_step(optimizer: Any, *_: Any) -> None:
     if hold := _holds.pop(optimizer, None):
-        _steps[_mesh_of(optimizer)] += 1
+        _steps[_mesh_of(optimizer)] += any(
+            x.grad is not None for each in optimizer.param_groups for x in each["params"]
+        )
         hold.release()
 
 

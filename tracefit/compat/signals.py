@@ -23,13 +23,14 @@ def _stack(frame: FrameType | None) -> list[FrameType]:
 
 
 class Hold:
-    """It lasts until `release`, or until the frame `within` has returned. A second signal is handled at once.
+    """It lasts until `release`, or until the frame `within` has returned. A second Ctrl-C is handled at once.
 
     Python's own handler of Ctrl-C is held back only if it `takes_interrupts`.
     """
 
     def __init__(self, takes_interrupts: bool, within: FrameType | None = None) -> None:
         self._within, self._pending, self._handlers = within, list[int](), dict[int, Any]()
+        self.was_broken = False
         is_main = threading.current_thread() is threading.main_thread()
         for number in _SIGNALS if is_main else ():
             handler = _get(number)
@@ -43,9 +44,10 @@ class Hold:
         if self._within is not None and self._within not in _stack(frame):
             self._pending.append(number)
             self.release()
-        elif number in self._pending:
+        elif number in self._pending and number == signal.SIGINT:
+            self.was_broken = True
             self.run_pending()
-        else:
+        elif number not in self._pending:  # A scheduler and a launcher may each send it.
             self._pending.append(number)
 
     def run_pending(self) -> None:
@@ -85,6 +87,13 @@ def is_handling() -> bool:
     """Whether the caller runs inside a signal's handler, or has caught what one has raised."""
     originals = (each for hold in _holds for each in hold._handlers.values())
     handlers = (getattr(each, "func", each) for each in (*map(_get, _SIGNALS), *originals))
-    codes = {_handle.__code__, *(getattr(each, "__code__", None) for each in handlers)}
+    codes = {getattr(each, "__code__", None) for each in handlers}
+    frames = _stack(sys._getframe())
     is_caught = isinstance(sys.exception(), KeyboardInterrupt | SystemExit)
-    return is_caught or any(each.f_code in codes for each in _stack(sys._getframe()))
+    return is_caught or any(x.f_code is _handle.__code__ or (x.f_code in codes and _has_interrupted(x)) for x in frames)
+
+
+def _has_interrupted(frame: FrameType) -> bool:
+    """A handler is given the frame that it interrupts. The program may also call that function itself."""
+    values = (x for each in frame.f_locals.values() for x in (each if type(each) is tuple else [each]))
+    return any(each is frame.f_back for each in values)

@@ -29,6 +29,7 @@ from tracefit.mesh.layout import Layout
 from tracefit.progress import progress
 
 _MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_PICKLED = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
 _CARD = "README.md"
 _WEIGHTS = re.compile(rf"(adapter_)?{_MODEL_FILES.pattern}")
 
@@ -90,7 +91,7 @@ def _export(folder: object, model: nn.Module, merge: bool, has_tokenizer: bool) 
                 if has_tokenizer or (path / _CARD).exists():  # peft's is an empty template.
                     (draft / _CARD).unlink(missing_ok=True)
                 _add_companions(draft, path, tokenizer_files(module) if has_tokenizer else {})
-                publish(draft, [name for name in os.listdir(path) if _WEIGHTS.fullmatch(name)])
+                publish(draft, _WEIGHTS)
                 stack.close()
 
 
@@ -198,7 +199,8 @@ class _Model:
 def _check_not_mixed(folder: Path, is_adapter: bool) -> None:
     """`from_pretrained` would apply the adapter to the model, even if that has it merged in."""
     names = [each.name for each in folder.iterdir() if each.exists()] if folder.is_dir() else []
-    if any(map(_MODEL_FILES.fullmatch, names)) if is_adapter else "adapter_config.json" in names:
+    has_model = any(_MODEL_FILES.fullmatch(name) or _PICKLED.fullmatch(name) for name in names)
+    if has_model if is_adapter else "adapter_config.json" in names:
         raise TracefitError(
             f"{folder} already holds {'a model' if is_adapter else 'an adapter'}. Export to another folder."
         )

@@ -10,7 +10,7 @@ from torch import nn
 from torch.distributed.tensor import Replicate, Shard
 from torch.utils._pytree import tree_map
 
-from tracefit.compat import dtensor, quantized
+from tracefit.compat import dtensor, quantized, shards
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.formats.distributed import METADATA, Folder
 from tracefit.materialize.formats.files import open_checkpoint
@@ -18,7 +18,7 @@ from tracefit.materialize.formats.stored import Stored, damaged
 from tracefit.materialize.save import FORMAT_VERSION, as_folder, generators, parameter_names
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source, misfit
-from tracefit.materialize.state_dict import original, residences_of
+from tracefit.materialize.state_dict import layout_of, original, residences_of
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.placement import Box
@@ -31,8 +31,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
 
     Nothing is changed until every rank has checked all that it will read, checksums included.
     """
-    module = original(model)
-    layout = Layout.of(module)
+    module, layout = original(model), layout_of(model)
     with layout.ranks.together("Every rank must call load, with the same checkpoint.") as vote:
         saved = _Saved(as_folder(folder), layout)
         actions = [saved.for_model(module), saved.for_generators(module)]
@@ -42,6 +41,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
     with layout.ranks.signals_held(), layout.ranks.together(), torch.no_grad():
         for action in actions:
             action()
+        shards.start_anew(layout.mesh)
 
 
 def load_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:

@@ -90,6 +90,11 @@ def is_stale(tensor: torch.Tensor) -> bool:
     return tensor in _stamps and _stamps[tensor] != _stamp(tensor)
 
 
+def was_written(tensor: torch.Tensor) -> bool:
+    """Since its recording ended. A cast does not count."""
+    return is_stale(tensor) and _stamps[tensor][1] is _stamp(tensor)[1]
+
+
 def up_to_date() -> list[weakref.ref[torch.Tensor]]:
     """The tensors of earlier recordings that a new one can go on with."""
     return [weakref.ref(tensor) for tensor in list(_stamps) if not is_stale(tensor)]

@@ -5,6 +5,8 @@ files is the step. Then the links become files again.
 """
 
 import contextlib
+import errno
+import fcntl
 import os
 import re
 import shutil
@@ -30,11 +32,12 @@ def draft_in(folder: Path) -> Iterator[Path]:
     """A folder to write into. What exports that were killed have left is cleared away."""
     folder.mkdir(parents=True, exist_ok=True)
     host = f"{zlib.crc32(socket.gethostname().encode()):08x}"
-    for path in folder.iterdir():
-        if match := _WORK.fullmatch(path.name):
-            is_old = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
-            if is_old or (match[2] in (host, None) and not psutil.pid_exists(int(match[1]))):
-                _settle(path)
+    with _turn(folder):
+        for path in folder.iterdir():
+            if match := _WORK.fullmatch(path.name):
+                is_old = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
+                if is_old or (match[2] in (host, None) and not psutil.pid_exists(int(match[1]))):
+                    _settle(path)
     work = Path(tempfile.mkdtemp(prefix=f".export-{os.getpid()}-{host}-", dir=folder))
     try:
         work.chmod(folder.stat().st_mode)
@@ -44,8 +47,29 @@ def draft_in(folder: Path) -> Iterator[Path]:
         _settle(work)
 
 
-def publish(draft: Path, stale: Collection[str]) -> None:
-    """The draft's files come, and the `stale` ones go."""
+def publish(draft: Path, weights: re.Pattern[str]) -> None:
+    """The draft's files come. If it has `weights` at its top, the folder's go. Exports to one folder take turns."""
+    with _turn(folder := draft.parent.parent):
+        has_weights = any(map(weights.fullmatch, os.listdir(draft)))
+        try:
+            _replace(draft, [name for name in os.listdir(folder) if has_weights and weights.fullmatch(name)])
+        finally:
+            _settle(draft.parent)
+
+
+@contextlib.contextmanager
+def _turn(folder: Path) -> Iterator[None]:
+    """A lock on the folder itself leaves no file in it, and goes with its process. It holds within one host."""
+    handle = os.open(folder, os.O_RDONLY)
+    try:
+        with contextlib.suppress(OSError):  # Some network file systems lock only files.
+            fcntl.flock(handle, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(handle)
+
+
+def _replace(draft: Path, stale: Collection[str]) -> None:
     work, folder = draft.parent, draft.parent.parent
     files = [path.relative_to(draft) for path in draft.rglob("*") if path.is_file()]
     names = {*files, *map(Path, stale)}
@@ -55,6 +79,8 @@ def publish(draft: Path, stale: Collection[str]) -> None:
     try:
         _keep_old(work, names)
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EIO):
+            raise
         if stale:
             warnings.warn(
                 f"{folder} cannot hold links ({error.strerror}), so its files are replaced one by one. If that is cut "

@@ -13,11 +13,11 @@ from tracefit.compat import history, peft, pretrained
 from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import as_bytes
-from tracefit.materialize import checks, names, streams
+from tracefit.materialize import checks, names, precedence, streams
 from tracefit.materialize.companions import Companions
 from tracefit.materialize.formats.files import Checkpoint, is_on_hub, open_checkpoint
 from tracefit.materialize.formats.stored import Stored
-from tracefit.materialize.log import view_of, was_never_recorded
+from tracefit.materialize.log import view_of, was_never_recorded, was_written
 from tracefit.materialize.replay import Replay
 from tracefit.materialize.scheme import initialised_by_scheme
 from tracefit.materialize.slots import Slot
@@ -35,8 +35,8 @@ class Source:
         self._recorded: dict[Slot, torch.Tensor] = {}
         self._replay = Replay()
         self._companions: Companions | None = None
-        self._starts_afresh = False
-        self._loaded: dict[Slot, torch.Tensor | None] = {}  # By the user.
+        self._starts_afresh = self._is_first_load = False
+        self._loaded: dict[Slot, history.Loaded] = {}  # By the user.
         self._resized: dict[Slot, Resized] = {}
         self._checkpoint: Checkpoint | None = None
         self._ignored: list[str] = []
@@ -57,20 +57,18 @@ class Source:
 
     def plan(self, checkpoint: Checkpoint | None, allow_missing: Sequence[str], seed: int | None) -> None:
         """Check the whole checkpoint against the model. This allocates nothing, and leaves the model as it is."""
-        loads = history.loaded_into(self._model)
-        values = {id(x): each.value for x, each in loads if not each.is_from_meta or self._has_real_source(x)}
-        self._loaded = {slot: values[id(slot.tensor)] for slot in self._slots if id(slot.tensor) in values}
+        self._is_first_load = True
+        self._loaded = precedence.loaded_slots(self._model, self._slots, self._has_real_source)
         if checkpoint is not None:
-            if not peft.has_adapters(self._model):
-                checks.check_no_adapter(checkpoint)
-            self.plan_to_replace(checkpoint, allow_missing)
+            precedence.check_adapter(self._model, self._loaded, checkpoint)
+            self._stored = self._matched(checkpoint, allow_missing)
             self._companions = Companions(self._model, checkpoint)
         self._checkpoint, self._starts_afresh = checkpoint, checkpoint is None
         self._plan_initialisation(seed)
 
-    def plan_to_replace(self, checkpoint: Checkpoint, allow_missing: Sequence[str] = ()) -> None:
+    def plan_to_replace(self, checkpoint: Checkpoint) -> None:
         """For a model that has its values already."""
-        self._stored = self._matched(checkpoint, allow_missing)
+        self._stored = self._matched(checkpoint, ())
 
     def is_stored(self, slot: Slot) -> bool:
         return slot in self._stored
@@ -97,10 +95,10 @@ class Source:
     def initial_value(self, slot: Slot) -> torch.Tensor:
         recorded, resized = self._recorded[slot], self._resized.get(slot)
         try:
-            if resized and resized.before is not None and self._replay.steps_for(recorded) is None:
+            if resized and resized.before is not None and not (recorded.is_meta and self._replay.steps_for(recorded)):
                 return resized.filled(torch.empty(recorded.shape, dtype=recorded.dtype, device="cpu"), with_mean=True)
-            whole = (self._replay.value_of(recorded) if recorded.is_meta else recorded).to(slot.tensor.dtype)
-            return resized.filled(whole, with_mean=False) if resized and resized.before is None else whole
+            whole = (self._replay.value_of(recorded) if recorded.is_meta else recorded.detach()).to(slot.tensor.dtype)
+            return resized.filled(whole.cpu(), with_mean=False) if resized and resized.before is None else whole
         except TracefitError:
             raise
         except Exception as error:  # The constructor's ops meet real values only now.
@@ -111,8 +109,14 @@ class Source:
             self._companions.attach()
         if self._checkpoint is not None and self._layout.is_first and (notes := [*self._notes()]):
             warnings.warn(f"Loading {self._checkpoint.name}: {'; '.join(notes)}.", stacklevel=2)
+        if self._checkpoint is not None and self._layout.is_first and (lost := self._replaced()):
+            warnings.warn(
+                f"{self._checkpoint.name} has replaced the values that the model had for {lost}.", stacklevel=2
+            )
         if self._starts_afresh and self._recorded:
             self._move_generator()
+        if self._is_first_load:
+            history.forget(self._model)
 
     def _move_generator(self) -> None:
         """To where ordinary construction would have left it, on the ranks that were seeded like the first."""
@@ -124,17 +128,19 @@ class Source:
 
     def _notes(self) -> Iterator[str]:
         made = [x for x in self._recorded if (x.keys or x.is_parameter) and x not in {*self._loaded, *self._resized}]
-        is_partly_meta = any(each.tensor.is_meta for each in self._slots)
-        replaced = [x for x in self._stored if x in self._loaded or (is_partly_meta and self._was_assigned(x))]
         kinds = {
             "initialised {}": made,
             "kept what was loaded into {} before": [each for each in self._loaded if each not in self._stored],
             "kept the checkpoint's rows in the resized {}": [*self._resized],
-            "replaced the values that the model had for {}": replaced,
         }
         yield from (text.format(listing(x.name for x in slots)) for text, slots in kinds.items() if slots)
         if self._ignored:
             yield f"ignored {listing(self._ignored)}, which the model lacks"
+
+    def _replaced(self) -> str:
+        is_partly_meta = any(each.tensor.is_meta for each in self._slots)
+        assigned = [x for x in self._stored if is_partly_meta and self._was_assigned(x)]
+        return listing(x.name for x in dict.fromkeys([*filter(self.is_stored, self._loaded), *assigned]))
 
     def _has_real_source(self, tensor: torch.Tensor) -> bool:
         """Inside `meta_init`, a file's tensors may come out on the meta device too."""
@@ -143,7 +149,7 @@ class Source:
 
     def _was_assigned(self, slot: Slot) -> bool:
         writes = view_of(slot.tensor).memory.writes if slot.tensor.is_meta else None
-        return slot.is_parameter and (writes is None or any(each.copies_real for each in writes))
+        return slot.is_parameter and (writes is None or was_written(slot.tensor) or any(x.copies_real for x in writes))
 
     def _matched(self, checkpoint: Checkpoint, allow_missing: Sequence[str]) -> names.Match:
         saved = [slot for slot in self._slots if slot.keys or slot.is_parameter]
@@ -152,9 +158,10 @@ class Source:
         unused = [key for key in checkpoint.tensors if key not in used]
         known_as = {slot: [slot.name, *slot.keys, *in_base.get(id(slot.tensor), ())] for slot in saved}
         allowed = {x for x in saved if any(_is_selected(name, glob) for name in known_as[x] for glob in allow_missing)}
-        if found.keys() - self._loaded.keys():  # Otherwise the checkpoint can only be meant to replace them.
-            found = {slot: tensors for slot, tensors in found.items() if slot not in self._loaded}
-        self._resized = {x: y for x, y in resized(self._model, found, allowed.__contains__).items() if x.tensor.is_meta}
+        found = (
+            precedence.without_loaded(self._model, found, self._loaded, checkpoint) if self._is_first_load else found
+        )
+        self._resized = resized(self._model, found, allowed.__contains__) if self._is_first_load else {}
         has_adapters = any(".base_layer." in key for key in checkpoint.tensors)
         missing: list[str] = []
         faults: list[str] = []
@@ -195,11 +202,13 @@ class Source:
         return found
 
     def _plan_initialisation(self, seed: int | None) -> None:
-        self._recorded = {each: each.tensor for each in self._slots if each.tensor.is_meta and each not in self._stored}
+        made = (each for each in self._slots if each.tensor.is_meta or each in self._resized)
+        self._recorded = {each: each.tensor for each in made if each not in self._stored}
         loaded = self._loaded.keys() & self._recorded.keys()
-        for slot in loaded:  # Inside meta_init, the load is part of the record.
-            if (value := self._loaded[slot]) is not None and self._replay.steps_for(slot.tensor) is None:
-                self._recorded[slot] = value
+        for slot in loaded:
+            value, is_recorded = self._loaded[slot].value, self._loaded[slot].is_recorded
+            if not is_recorded or self._replay.steps_for(slot.tensor) is None:  # Without a value, it is unknown.
+                self._recorded[slot] = torch.empty_like(slot.tensor) if value is None else value
         for slot, (stored, before) in self._resized.items():
             if before is not None:
                 self._replay.override(before, functools.partial(stored.read, None, slot.tensor.dtype, "cpu"))

@@ -54,9 +54,16 @@ def residences_of(model: nn.Module) -> list[Any]:
     return [each.residence for each in map(runner_of, model.modules()) if each is not None]
 
 
+def layout_of(model: nn.Module) -> Layout:
+    """Only a jitted model knows which ranks take one batch."""
+    shown, runner = Layout.of(original(model)), runner_of(model)
+    return runner.layout if runner is not None and runner.layout.mesh == shown.mesh else shown
+
+
 def steps_taken(layout: Layout) -> str:
     """A signal may find one rank before an optimizer's step and another after it."""
-    return f"shards after {shards.steps_on(layout.mesh)} steps of an optimizer"
+    shards.check_no_half_step(layout.mesh)
+    return f"shards after {shards.steps_on(layout.mesh)} steps of an optimizer since the start or the last load"
 
 
 def check_whole(model: nn.Module) -> None:

@@ -75,7 +75,9 @@ def _candidates(job: Job, failure: NoPlan) -> Iterator[tuple[str, Job]]:
         yield "--chunked-loss", changed(chunks_loss=True)
     if job.executors == ["torch"] and is_gpu:
         yield "Leaving out --no-fuse", changed(executors=None)
-    if job.ranks > 1 == job.tensor_ranks and job.ranks % 2 == 0:
+    if job.ranks > job.batch_ranks:
+        yield f"--context-parallel {(count := job.ranks // job.tensor_ranks)}", changed(context_ranks=count)
+    if job.tensor_ranks == 1 and job.ranks % (2 * job.context_ranks) == 0:
         yield "--tensor-parallel 2", changed(tensor_ranks=2)
     share = 0.9 * (1 - excess / activations)  # Some buffers do not shrink with the batch.
     if batch := int(share * job.batch):

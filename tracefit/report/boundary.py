@@ -79,13 +79,13 @@ def ranks_for(job: Job, failure: NoPlan) -> int | None:
     """An estimate, from the part of the peak that is sharded. None if the rest alone is too much."""
     sharded = sum(size for kind, size in failure.kinds if kind in ("weights", "gradients", "optimizer"))
     room = parse_bytes(job.budget) - (failure.need - sharded)
-    count = math.ceil(job.ranks * sharded / room / job.tensor_ranks) * job.tensor_ranks if room > 0 else 0
+    count = math.ceil(job.ranks * sharded / room / job.batch_ranks) * job.batch_ranks if room > 0 else 0
     return count if job.ranks < count <= _MOST_RANKS else None
 
 
 def fewest_ranks(job: Job) -> Job:
     """If none fits, the most that were tried. It starts low, since a weight with too few rows stays whole."""
-    budget, step = parse_bytes(job.budget), job.tensor_ranks
+    budget, step = parse_bytes(job.budget), job.batch_ranks
     smallest = functools.cache(lambda ranks: _smallest(dataclasses.replace(job, ranks=ranks)))
     too_few, ranks = 0, step
     while (failure := smallest(ranks)).need > budget:

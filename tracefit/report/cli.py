@@ -23,6 +23,7 @@ from tracefit.report.devices import device_for, typed_bytes, usable_bytes
 from tracefit.report.dry_run import Attach
 from tracefit.report.explain import Report, checked_path
 from tracefit.report.job import OPTIMIZERS, Job, check_installed, meta_model
+from tracefit.report.splits import fastest_split
 from tracefit.transforms.budget import enough_for
 
 NOTHING_FITS, BAD_INPUT, INTERNAL_FAULT = 1, 2, 3
@@ -69,7 +70,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--seq", type=_count("max"), required=True, metavar="S", help="tokens in each sequence, or max for the most")
     add("--budget", metavar="X", help="memory for each rank, such as 70GiB (default: nine tenths of a named GPU's)")
     add("--device", help=f"{', '.join(NAMED)}, or a profile's file (default: this machine's kind)")
-    add("--tensor-parallel", "--tp", type=_count(), default=1, metavar="T", help="ranks that split each layer")
+    add("--tensor-parallel", "--tp", type=_count(), metavar="T", help="ranks that split each layer (default: 1)")
+    add(
+        "--context-parallel",
+        "--cp",
+        type=_count("auto"),
+        default=1,
+        metavar="C",
+        help="ranks that split each sequence, or auto for the fastest split of --ranks",
+    )
     add("--dtype", choices=_DTYPES, type=str.lower, help="of the weights (default: the config's)")
     add("--param-dtype", choices=_DTYPES, type=str.lower, help="to compute in, as FSDP's param_dtype")
     add("--optimizer", choices=OPTIMIZERS, type=str.lower, default="none", help="whose memory counts (default: none)")
@@ -88,7 +97,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _job(options: argparse.Namespace) -> Job:
     """What is quick to check comes first."""
-    device, budget, across = device_for(options.device), options.budget, options.tensor_parallel
+    device, budget, across = device_for(options.device), options.budget, options.tensor_parallel or 1
+    context = options.context_parallel or 1
     if budget is not None:
         typed_bytes(budget, "--budget")
     elif (usable := usable_bytes(device)) is not None:
@@ -99,13 +109,19 @@ def _job(options: argparse.Namespace) -> Job:
         device = dataclasses.replace(device, host_memory=typed_bytes(options.host_memory, "--host-memory"))
     if (searches := [options.ranks, options.batch, options.seq].count(None)) > 1:
         raise TracefitError("Either --ranks is min, or --batch or --seq is max. Give the others a number.")
+    if options.context_parallel is None and (searches or budget is None):
+        raise TracefitError(
+            "--context-parallel auto needs numbers for --ranks, --batch and --seq, and a --budget or a --device whose "
+            "memory is known."
+        )
     if options.in_backward and options.optimizer == "none":
         raise TracefitError("--in-backward needs an --optimizer, such as adamw-fused.")
     if budget is None and searches:
         raise TracefitError("To find what fits, give --budget, or a --device whose memory is known.")
-    if (options.ranks or 0) % across:
+    if (options.ranks or 0) % (across * context):
+        names = " times ".join(["--tensor-parallel"] * (across > 1) + ["--context-parallel"] * (context > 1))
         raise TracefitError(
-            f"--ranks counts all ranks, so it must be a multiple of --tensor-parallel, which is {across}."
+            f"--ranks counts all ranks, so it must be a multiple of {names}, which is {across * context}."
         )
     if (options.batch or 1) * (options.seq or 1) > MOST_TOKENS:
         raise TracefitError(f"--batch times --seq is over {MOST_TOKENS} tokens. The batch is that of one rank.")
@@ -125,8 +141,9 @@ def _job(options: argparse.Namespace) -> Job:
         options.model,
         *meta_model(options.model, _DTYPES.get(options.dtype), options.lora, options.qlora is not None),
         device,
-        options.ranks or across,
+        options.ranks or across * context,
         across,
+        context,
         options.batch or 1,
         options.seq or 1,
         budget and budget.strip(),
@@ -154,10 +171,12 @@ def _refusal(job: Job, failure: NoPlan) -> tuple[list[str], dict[str, object]]:
 
 def _describe(job: Job) -> str:
     count = sum(x.numel() * (1 + quantized.is_packed(x)) for x in job.model.parameters())
+    team = f"{job.context_ranks} of them together " * (job.context_ranks > 1)
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
     return (
         f"{printable(job.name)}: {size} parameters in {_name(job.dtype)}, on {job.ranks} "
-        f"rank{'s' * (job.ranks > 1)} of {printable(job.device.name)}, each with {job.batch} x {job.length} tokens."
+        f"rank{'s' * (job.ranks > 1)} of {printable(job.device.name)}, each {team}"
+        f"with {job.batch} x {job.length} tokens."
     )
 
 
@@ -210,11 +229,14 @@ def _plan(options: argparse.Namespace) -> int:
     (job := _job(options)).check_length()
     searches = (options.batch, largest_batch), (options.ranks, fewest_ranks), (options.seq, longest_sequence)
     job = next((search(job) for given, search in searches if given is None), job)
-    result = job.run()
+    if options.context_parallel is None:
+        job, result, splits = fastest_split(job, 1 if options.qlora else options.tensor_parallel)
+    else:
+        result, splits = job.run(), []
     # A search only estimates what the host's limit leaves to the device.
     while isinstance(result, NoPlan) and result.is_tier_full and (smaller := _smaller(job, options)):
         result = (job := smaller).run()
-    notes = [*_notes(job, options)]
+    notes = [*map(str, splits), *_notes(job, options)]
     if isinstance(result, Report):
         lines = [
             repr(result),
@@ -234,6 +256,8 @@ def _plan(options: argparse.Namespace) -> int:
         lines, data = _refusal(job, result._replace(notes=(*result.notes, *notes)))
     fits = isinstance(result, Report)
     shape = {"ranks": job.ranks, "tensor_ranks": job.tensor_ranks, "batch": job.batch, "seq": job.length}
+    shape |= {"context_ranks": job.context_ranks}
+    data |= {"splits": [each._asdict() for each in splits]} if splits else {}
     if options.json:
         print(
             json.dumps({"fits": fits, **shape, "device": job.device.name, "optimizer": job.optimizer, **data}, indent=1)

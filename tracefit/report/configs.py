@@ -14,6 +14,7 @@ from torch.nn.modules.module import register_module_module_registration_hook
 from tracefit.errors import TracefitError
 
 _MOST_BYTES, _MOST_LAYERS, _MOST_MODULES = 10**7, 512, 100_000
+_MOST = {"num_labels": 10**6}  # transformers makes a name for each.
 _DEPTH = re.compile(r"(num_|n_|\w+coder_)(\w+_)?(layers?|blocks)|depth")
 
 
@@ -50,10 +51,8 @@ def _check_depth(settings: dict[str, Any]) -> None:
     for key, value in settings.items():
         if isinstance(value, dict):
             _check_depth(value)
-        elif type(value) is int and value > _MOST_LAYERS and _DEPTH.fullmatch(key):
-            raise TracefitError(
-                f"Its {key} is {value:,}, and the limit is {_MOST_LAYERS}. tracefit.plan takes any model."
-            )
+        elif type(value) is int and (most := _MOST_LAYERS if _DEPTH.fullmatch(key) else _MOST.get(key, value)) < value:
+            raise TracefitError(f"Its {key} is {value:,}, and the limit is {most:,}. tracefit.plan takes any model.")
 
 
 @contextlib.contextmanager

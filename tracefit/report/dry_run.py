@@ -16,18 +16,17 @@ from tracefit.capture.joint import capture
 from tracefit.capture.joint_passes import is_joint_pass
 from tracefit.compat import quantized
 from tracefit.compat.collector import rare_collections
-from tracefit.compat.dtensor import SimulatedMesh
 from tracefit.errors import TracefitError, printable
 from tracefit.executors.rules.device import Device
 from tracefit.executors.unsynced import Sync, Unsynced
 from tracefit.materialize.formats.stored import cut
 from tracefit.materialize.slots import slots_of
-from tracefit.mesh.layout import TENSOR_AXIS, Layout
-from tracefit.mesh.ranks import Ranks
+from tracefit.mesh.layout import Layout
 from tracefit.planner.capacity import NEEDS_A_BUDGET, safe_bytes_of
 from tracefit.planner.optimizer import MakeOptimizer
 from tracefit.planner.refusal import NoPlan
 from tracefit.progress import compiling
+from tracefit.report.axes import RankCounts, simulated_layout
 from tracefit.report.devices import device_for
 from tracefit.report.explain import Report
 from tracefit.report.facts import Facts
@@ -40,7 +39,7 @@ from tracefit.runtime.updates.trial import check_pieces
 from tracefit.runtime.weights import WeightPolicy
 from tracefit.transforms.budget import format_bytes
 from tracefit.transforms.plan import Homes
-from tracefit.transforms.requests import FSDP, Fit, Materialize, Request, TensorParallel, budget_of, first_of
+from tracefit.transforms.requests import Fit, Materialize, Parallel, Request, TensorParallel, budget_of, first_of
 
 Inputs = Mapping[str, Any] | tuple[Any, ...]
 
@@ -58,6 +57,7 @@ def plan(
     transforms: Sequence[Request] = (),
     ranks: int = 1,
     tensor_ranks: int | None = None,
+    context_ranks: int | None = None,
     device: str | os.PathLike[str] | None = None,
     optimizer: MakeOptimizer | None = None,
     executors: Sequence[str] | None = None,
@@ -67,12 +67,13 @@ def plan(
     """What `explain` would say on the first rank after one step. `model` may be on the meta device, and stays as it is.
 
     `inputs` are one rank's: a dict of keyword arguments, or a tuple. `tensor_ranks` of the `ranks` go to
-    `TensorParallel`. `device` names a profile or a file. `optimizer` is counted as that of `Fit` is. `executors`
-    may be `["torch"]` or `["torchcompile"]`, as for `thunder.jit`. `attach` and `in_backward` plan for a call of
-    `tracefit.attach` with that optimizer.
+    `TensorParallel`, and `context_ranks` to `ContextParallel`. `device` names a profile or a file. `optimizer` is
+    counted as that of `Fit` is. `executors` may be `["torch"]` or `["torchcompile"]`, as for `thunder.jit`. `attach`
+    and `in_backward` plan for a call of `tracefit.attach` with that optimizer.
     """
     way = Attach.IN_BACKWARD if in_backward else Attach.YES if attach else Attach.NO
-    result = dry_run(model, inputs, transforms, ranks, tensor_ranks, device_for(device), optimizer, executors, way)
+    counts = RankCounts(ranks, tensor_ranks, context_ranks)
+    result = dry_run(model, inputs, transforms, counts, device_for(device), optimizer, executors, way)
     if isinstance(result, NoPlan):
         raise TracefitError("\n".join([result.message, *result.notes]))
     return result
@@ -82,8 +83,7 @@ def dry_run(
     model: nn.Module,
     inputs: Inputs,
     transforms: Sequence[Request],
-    ranks: int,
-    tensor_ranks: int | None,
+    counts: RankCounts,
     device: Device,
     optimizer: MakeOptimizer | None,
     executors: Sequence[str] | None,
@@ -101,12 +101,14 @@ def dry_run(
     target, name, kernels = torch.device(device.type), type(model).__name__, GpuKernels()
     with compiling(name, is_first=True), rare_collections(), torch.enable_grad():
         quantized.keep_packing(model := _without_weights(model))
-        axes, named = _axes(transforms, ranks, tensor_ranks), executors or ()
+        layout, named, ranks = simulated_layout(transforms, counts, device), executors or (), counts.all
         extensions = Extensions(
             None, *fusion_for(transforms, [torch_compile_ex] * ("torchcompile" in named), "torch" in named, target)
         )
         budget, notes = _budget(first_of(transforms, Fit), device, ranks)
-        compiler = Compiler(_laid_out(model, inputs, transforms, axes, device), transforms, extensions, budget, device)
+        compiler = Compiler(
+            _laid_out(model, inputs, transforms, layout, device), transforms, extensions, budget, device
+        )
         if optimizer is not None and compiler.optimizer not in (None, optimizer):
             raise TracefitError("Both Fit and `optimizer` name an optimizer. Keep one.")
         compiler.optimizer = compiler.optimizer or optimizer
@@ -118,7 +120,7 @@ def dry_run(
                     "Only an optimizer can be attached. Name one, for a model that has weights to train."
                 )
             stepper, in_backward = compiler.optimizer(trained), attach is Attach.IN_BACKWARD
-            residence.add(stepper, in_backward, check_pieces(stepper, by_rows=in_backward and bool(axes)))
+            residence.add(stepper, in_backward, check_pieces(stepper, by_rows=in_backward and ranks > 1))
         roots = {"self": model, "entry": None, "args": args, "kwargs": kwargs}
         with kernels if target != CPU else contextlib.nullcontext():
             captured = capture(roots, {}, dataclasses.replace(compiler.options, dry_run_on=CPU))
@@ -169,32 +171,15 @@ def _check(model: nn.Module, inputs: Inputs, transforms: Sequence[Request]) -> N
         raise TracefitError(
             f"A dry run takes a list of tracefit's own transforms, and passes on the joint trace, not {transforms!r}."
         )
-    if any(isinstance(each, FSDP | TensorParallel) and each.mesh is not None for each in transforms):
-        raise TracefitError("A dry run has no meshes. Leave them out, and pass `ranks` and `tensor_ranks`.")
+    if any(isinstance(each, Parallel) and each.mesh is not None for each in transforms):
+        raise TracefitError(
+            "A dry run has no meshes. Leave them out, and pass `ranks`, `tensor_ranks` or `context_ranks`."
+        )
     check_model(model, Materialize())
 
 
 def _can_be_planned(transform: Any) -> bool:
     return isinstance(transform, Request) or (is_joint_pass(transform) and not rewrites_early(transform))
-
-
-def _axes(transforms: Sequence[Request], ranks: int, tensor_ranks: int | None) -> dict[str, int]:
-    is_sharded, is_split = (first_of(transforms, kind) is not None for kind in (FSDP, TensorParallel))
-    for name, count in {"ranks": ranks, "tensor_ranks": 1 if tensor_ranks is None else tensor_ranks}.items():
-        if type(count) is not int or count < 1:
-            raise TracefitError(f"`{name}` must be a positive integer, not {count!r}.")
-    if is_split and is_sharded and tensor_ranks is None:
-        raise TracefitError(
-            "With both FSDP and TensorParallel, `tensor_ranks` must say how many ranks the latter gets."
-        )
-    across = tensor_ranks or (ranks if is_split else 1)
-    if ranks % across or (across > 1 and not is_split) or (ranks > across and not is_sharded):
-        raise TracefitError(
-            f"These transforms cannot use {ranks} ranks, {across} of them for tensor parallelism. TensorParallel() "
-            "takes `tensor_ranks`, which must divide `ranks`, and FSDP() takes the rest."
-        )
-    sizes = ({TENSOR_AXIS: across} if is_split else {}) | ({"shard": ranks // across} if is_sharded else {})
-    return sizes if ranks > 1 else {}
 
 
 def _without_weights(model: nn.Module) -> nn.Module:
@@ -210,7 +195,7 @@ def _without_weights(model: nn.Module) -> nn.Module:
 
 
 def _laid_out(
-    model: nn.Module, inputs: Inputs, transforms: Sequence[Request], axes: Mapping[str, int], device: Device
+    model: nn.Module, inputs: Inputs, transforms: Sequence[Request], layout: Layout, device: Device
 ) -> WeightPolicy:
     """Lays out the weights of `model`."""
     has_example = hasattr(model, "dummy_inputs")
@@ -220,9 +205,8 @@ def _laid_out(
         else each
         for each in transforms
     ]
-    layout = Layout(Ranks(), SimulatedMesh(device.type, axes) if axes else None)
     policy = WeightPolicy(model, transforms, layout, SimulatedTiers(model, transforms, device), CPU)
-    for slot in slots_of(model) if axes else ():
+    for slot in slots_of(model) if layout.mesh else ():
         if slot.is_parameter:
             shard = slot.as_parameter(cut(slot.tensor.detach(), slot.box(policy.layout)), policy.layout)
             vars(shard).update(vars(slot.tensor))

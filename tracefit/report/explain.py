@@ -11,6 +11,7 @@ from tracefit.errors import TracefitError
 from tracefit.executors.opaque import calls_in
 from tracefit.planner.room import on_host_and_disk
 from tracefit.report import text
+from tracefit.report.context import mixing_ops
 from tracefit.report.facts import Facts
 from tracefit.runtime.runner import Runner
 
@@ -77,6 +78,7 @@ class Report:
             "modules": facts.modules,
             "collectives": facts.collectives,
             "eager_calls": [{"name": x.title, "reason": x.reason} for x in calls_in(timeline.forward_ops) if x.reason],
+            "mixing_ops": mixing_ops(facts),
             "plan": facts.plan.as_json(),
         }
         if with_steps:

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import json
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,6 +16,7 @@ from tracefit.errors import TracefitError, listing, printable
 from tracefit.executors.rules.device import Device
 from tracefit.planner.capacity import safe_bytes_of
 from tracefit.planner.refusal import NoPlan
+from tracefit.report.axes import RankCounts
 from tracefit.report.configs import few_modules, first_line, read_config
 from tracefit.report.dry_run import Attach, dry_run
 from tracefit.report.explain import Report
@@ -134,6 +135,7 @@ class Job:
     device: Device
     ranks: int
     tensor_ranks: int
+    context_ranks: int
     batch: int
     length: int
     budget: str | None
@@ -149,6 +151,11 @@ class Job:
     def attach(self) -> Attach:
         may_move = self.offload is not None and self.budget is not None and self.optimizer != "none"
         return Attach.IN_BACKWARD if self.in_backward else Attach.YES if may_move else Attach.NO
+
+    @property
+    def batch_ranks(self) -> int:
+        """So many take one batch."""
+        return self.tensor_ranks * self.context_ranks
 
     @property
     def dtype(self) -> torch.dtype:
@@ -186,8 +193,7 @@ class Job:
             self.model,
             inputs,
             transforms,
-            self.ranks,
-            self.tensor_ranks,
+            RankCounts(self.ranks, self.tensor_ranks, self.context_ranks),
             self.device,
             optimizer,
             self.executors,
@@ -205,6 +211,7 @@ class Job:
         chosen: list[tuple[Any, str, tuple[Any, ...], dict[str, Any]]] = [
             (self.ranks > self.tensor_ranks or self.param_dtype, "FSDP", (), {"param_dtype": self.param_dtype}),
             (self.tensor_ranks > 1, "TensorParallel", (), {}),
+            (self.context_ranks > 1, "ContextParallel", (), {}),
             (not any(map(quantized.is_packed, self.model.parameters())), "Materialize", (self.name,), {}),
             (self.chunks_loss, "ChunkedLoss", (), {}),
             (self.builds_on_tier or (self.offload and not self.budget), "Offload", (), offload),
@@ -224,17 +231,30 @@ class Job:
 
     def code(self) -> list[str]:
         """The last line has the arguments of `thunder.jit`."""
-        calls = self._requests()
-        has_mesh = self.tensor_ranks > 1 and calls[0][0] == "FSDP"
-        axes = {"FSDP": ['mesh["dp"]'], "TensorParallel": ['mesh["tp"]']} if has_mesh else {}
-        texts = []
+        calls, texts = self._requests(), []
+        lines, meshes = self._meshes({name for name, _, _ in calls})
         for name, args, kwargs in calls:
             named = (f"{key}={_literal(value)}" for key, value in kwargs.items())
-            texts.append(f"{name}({', '.join([*axes.get(name, ()), *map(_literal, args), *named])})")
-        shape = self.ranks // self.tensor_ranks, self.tensor_ranks
-        mesh = f'mesh = init_device_mesh("{self.device.type}", {shape}, mesh_dim_names=("dp", "tp"))'
+            texts.append(f"{name}({', '.join([*filter(None, [meshes.get(name)]), *map(_literal, args), *named])})")
         executors = f", executors={json.dumps(self.executors)}" * bool(self.executors)
-        return [*[mesh] * has_mesh, f"transforms=[{', '.join(texts)}]{executors}"]
+        return [*lines, f"transforms=[{', '.join(texts)}]{executors}"]
+
+    def _meshes(self, names: Collection[str]) -> tuple[list[str], dict[str, str]]:
+        """The lines that make them, and each request's own. FSDP shards over the context-parallel ranks too."""
+
+        def line(name: str, **sizes: int) -> str:
+            dims = ", ".join(f'"{each}"' for each in sizes)
+            return f'{name} = init_device_mesh("{self.device.type}", {(*sizes.values(),)}, mesh_dim_names=({dims}))'
+
+        data, context, tensor = self.ranks // self.batch_ranks, self.context_ranks, self.tensor_ranks
+        lines, meshes = [], dict[str, str]()
+        if tensor > 1 and "FSDP" in names:
+            lines.append(line("mesh", dp=data * context, tp=tensor))
+            meshes |= {"FSDP": 'mesh["dp"]', "TensorParallel": 'mesh["tp"]', "ContextParallel": 'mesh["dp"]'}
+        if context > 1 and data > 1:
+            lines.append(line("parts", dp=data, cp=context, **{"tp": tensor} if tensor > 1 else {}))
+            meshes["ContextParallel"] = 'parts["cp"]'
+        return lines, meshes
 
 
 def _literal(value: Any) -> str:

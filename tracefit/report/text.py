@@ -19,6 +19,7 @@ from tracefit.executors.tiles import tile_sizes
 from tracefit.ir import Region, Tag, loops_in, ops_of, tag_of, unfused
 from tracefit.planner.room import describe_away
 from tracefit.planner.simulate import Timeline
+from tracefit.report.context import describe_context
 from tracefit.report.facts import Facts
 from tracefit.report.modules import describe_placement, gathered
 from tracefit.report.names import alike, folded
@@ -51,6 +52,7 @@ def summary(facts: Facts) -> Iterator[str]:
         yield f"Gathered again in backward: {len(weights[1])} of {len(weights[0])} weights."
     if plan := compiler.axis.plan:
         yield f"Tensor parallel: {sum(x.dim is not None for x in plan.values())} of {len(plan)} weights are split."
+    yield from describe_context(facts)
     yield from (line for tier in compiler.policy.tiers.all() for line in _describe_tier(tier, timeline))
     yield from _describe_parameters(facts)
     yield from _describe_loops(timeline)

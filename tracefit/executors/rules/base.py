@@ -221,6 +221,11 @@ def kind_of(op: BoundSymbol) -> Any:
     return getattr(overload_of(op), "overloadpacket", None)
 
 
+def name_of(op: BoundSymbol) -> str:
+    """For a message."""
+    return str(getattr(kind_of(op), "__name__", op.sym.name))
+
+
 def arguments_of(op: BoundSymbol) -> dict[str, Any]:
     """Those of an aten op by their names, defaults included."""
     defaults = {each.name: each.default_value for each in overload_of(op)._schema.arguments}

@@ -11,7 +11,7 @@ from tracefit.errors import TracefitError, listing, printable
 from tracefit.executors import tokens
 from tracefit.executors.aten import operator_for
 from tracefit.executors.collectives import Group
-from tracefit.executors.rules.base import Trait, arguments_of, has, kind_of, tensors_of
+from tracefit.executors.rules.base import Trait, arguments_of, has, kind_of, name_of, tensors_of
 from tracefit.executors.rules.dimensions import dims_of, has_constant_tensor
 from tracefit.ir import (
     Random,
@@ -99,16 +99,12 @@ def _nothing_to_split(forward: Sequence[BoundSymbol], sequences: Sequences, inpu
     for op in forward:
         if (rows := sequences.rows_of(op)) is not None:
             where = printable(origin_of(op).module or "the model")
-            reason = f"The first product with a weight, {_name(op)} in {where}, takes a batch of {[*rows.shape]}"
+            reason = f"The first product with a weight, {name_of(op)} in {where}, takes a batch of {[*rows.shape]}"
             break
     return (
         f"ContextParallel finds no sequence to split in {listing(inputs, 3) or 'this call'}. {reason}. It needs "
         "one that takes [batch, tokens, features]. To split a batch, give each rank its own, and use FSDP() alone."
     )
-
-
-def _name(op: BoundSymbol) -> str:
-    return str(getattr(kind_of(op), "__name__", op.sym.name))
 
 
 class _Placer:

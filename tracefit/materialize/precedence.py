@@ -1,0 +1,53 @@
+"""Which value a tensor gets if both the user and the checkpoint have given it one."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import nn
+
+from tracefit.compat import history, peft
+from tracefit.errors import TracefitError, listing
+from tracefit.materialize import checks, names
+from tracefit.materialize.formats.files import Checkpoint
+from tracefit.materialize.slots import Slot
+
+
+def loaded_slots(
+    model: nn.Module, slots: Sequence[Slot], has_real_source: Callable[[torch.Tensor], bool]
+) -> dict[Slot, history.Loaded]:
+    loads = {id(x): each for x, each in history.loaded_into(model) if not each.is_from_meta or has_real_source(x)}
+    return {slot: loads[id(slot.tensor)] for slot in slots if id(slot.tensor) in loads}
+
+
+def check_adapter(model: nn.Module, loaded: dict[Slot, history.Loaded], checkpoint: Checkpoint) -> None:
+    """One that lies beside the weights must be on the model already."""
+    in_base = peft.base_names(model)
+    if not (peft.has_adapters(model) and any(id(slot.tensor) not in in_base for slot in loaded)):
+        checks.check_no_adapter(checkpoint)
+
+
+def without_loaded(
+    model: nn.Module, found: names.Match, loaded: dict[Slot, history.Loaded], checkpoint: Checkpoint
+) -> names.Match:
+    """What the user has loaded stays, and the checkpoint gives the rest.
+
+    It wins where it can only be meant to: if it has nothing else, or was saved from a model whose constructor loads.
+    """
+    merged = history.merged_into(model)
+    if lost := [slot.name for slot in found if id(slot.tensor) in merged]:
+        raise TracefitError(
+            f"An adapter has been merged into {listing(lost, 3)}, and {checkpoint.name} would replace that. Leave the "
+            "adapter on the model, write the merged one with tracefit.export(..., merge=True), and load that folder."
+        )
+    if found.keys() <= loaded.keys():
+        return found
+    is_of_model = checkpoint.is_native or all(tensors[0].key in slot.keys for slot, tensors in found.items())
+    own = set(model.modules() if is_of_model else ())
+    kept = [slot for slot in found if slot in loaded and own.isdisjoint(loaded[slot].constructing)]
+    if (stays := set(kept)) and checkpoint.is_native:
+        raise TracefitError(
+            f"Both an earlier load and the training checkpoint {checkpoint.name} have values for "
+            f"{listing((slot.name for slot in kept), 3)}. To resume, leave that load out, or call tracefit.load. "
+            "To keep its values, make it after thunder.jit."
+        )
+    return {slot: found[slot] for slot in found if slot not in stays}

@@ -1,0 +1,61 @@
+"""The split of a job's ranks among data, context and tensor parallelism that trains on most tokens in a second."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from tracefit.errors import InternalError, TracefitError
+from tracefit.planner.refusal import NoPlan
+from tracefit.report.explain import Report
+from tracefit.report.job import Job
+
+_MOST_TENSOR_RANKS = 8  # They wait for each other in every layer, and so must share a machine.
+
+
+class Split(NamedTuple):
+    """`peak_bytes` is that of the smallest plan if none `fits`."""
+
+    data_ranks: int
+    context_ranks: int
+    tensor_ranks: int
+    fits: bool
+    peak_bytes: int
+    tokens_per_second: float | None
+
+    def __str__(self) -> str:
+        result = f"about {self.tokens_per_second:,.0f} tokens a second" if self.fits else "does not fit"
+        return f"Data {self.data_ranks} x context {self.context_ranks} x tensor {self.tensor_ranks}: {result}."
+
+
+def fastest_split(job: Job, tensor_ranks: int | None) -> tuple[Job, Report | NoPlan, list[Split]]:
+    """With all that were tried. If none fits, the one that needs least."""
+    tried = [*_dry_runs(job, tensor_ranks)]
+    own, result, _ = max(tried, key=lambda each: (each[2].tokens_per_second or 0, -each[2].peak_bytes))
+    return own, result, [each[2] for each in tried]
+
+
+def _dry_runs(job: Job, tensor_ranks: int | None) -> Iterator[tuple[Job, Report | NoPlan, Split]]:
+    """For each count of tensor ranks, fewer and fewer context ranks, until the sequence no longer fits."""
+    for tensor in [tensor_ranks] if tensor_ranks else [x for x in _divisors(job.ranks) if x <= _MOST_TENSOR_RANKS]:
+        for context in (each for each in reversed(_divisors(job.ranks // tensor)) if each <= job.length):
+            own, data = (
+                dataclasses.replace(job, tensor_ranks=tensor, context_ranks=context),
+                job.ranks // tensor // context,
+            )
+            print(f"Trying --context-parallel {context} --tensor-parallel {tensor}.", file=sys.stderr)
+            try:
+                result = own.run()
+            except TracefitError as error:  # The model cannot be split so.
+                if isinstance(error, InternalError) or (context == 1 and tensor == (tensor_ranks or 1)):
+                    raise
+                continue
+            if isinstance(result, NoPlan):
+                yield own, result, Split(data, context, tensor, False, result.need, None)
+                break
+            rate = data * job.batch * job.length / result._data(with_steps=False)["estimated_seconds"]["step"]
+            yield own, result, Split(data, context, tensor, True, result.peak_bytes, rate)
+
+
+def _divisors(count: int) -> list[int]:
+    return [each for each in range(1, count + 1) if count % each == 0]
