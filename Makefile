@@ -50,7 +50,7 @@ bench: $(VENV)/installed
 	for name in planning fusion compile overhead dry_run beyond soak; do $(BIN)/python -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.overhead --pythonpath
 	for n in 1 2 4; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node $$n -m benchmarks.fsdp || exit; done
-	for name in parallel dry_run beyond; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.$$name || exit; done
+	for name in parallel context dry_run beyond; do $(BIN)/torchrun --standalone --local-addr 127.0.0.1 --nproc-per-node 2 -m benchmarks.$$name || exit; done
 	$(BIN)/python -m benchmarks.load
 	$(BIN)/python -m benchmarks.offload
 

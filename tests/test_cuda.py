@@ -27,6 +27,7 @@ from tests.transforms.test_log_probabilities import Policy
 from tracefit import (
     FSDP,
     ChunkedLoss,
+    ContextParallel,
     Fit,
     Materialize,
     Offload,
@@ -173,6 +174,19 @@ def test_tensor_parallel_training_and_generate(name):
     assert_trains_alike(eager, jitted, [on_gpu(batch(name, seed, length=10 + seed)) for seed in range(2)])
     ids = batch(name)["input_ids"].cuda()
     assert torch.equal(*(model.eval().generate(ids, max_new_tokens=5) for model in (eager, jitted)))
+
+
+@pytest.mark.parametrize("key_heads", [2, 1], ids=["heads", "gathered keys"])
+@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+@on_ranks(2, on_gpu=True, timeout=250)
+def test_context_parallel_attention(kernel, key_heads):
+    """The efficient kernel takes no grouped heads."""
+    heads = 2 * key_heads if kernel != "EFFICIENT_ATTENTION" else key_heads
+    sizes = {"hidden_size": 64 * heads, "num_attention_heads": heads, "num_key_value_heads": key_heads}
+    model, inputs = build("llama", attention_dropout=0.0, **sizes).cuda(), on_gpu(batch("llama", length=301))
+    only = torch.nn.attention.sdpa_kernel([getattr(torch.nn.attention.SDPBackend, each) for each in (kernel, "MATH")])
+    with only:
+        assert_as_close_to_float32(model, lambda x: jit(x, FSDP(), ContextParallel(), ChunkedLoss()), inputs)
 
 
 def gpu_vectors(seed):

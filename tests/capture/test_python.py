@@ -8,6 +8,7 @@ import numpy
 import pytest
 import thunder
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import nn
 
@@ -150,3 +151,11 @@ LAYERS = {
 def test_torchs_own_layers(name):
     model = block(lambda self, x: self.layer(self.linear(x))[0], layer=LAYERS[name]())
     assert_trains_alike(*pair(model), [torch.randn(2, 3, 4), torch.randn(2, 3, 4), torch.randn(5, 3, 4)])
+
+
+def test_a_batch_norm_of_a_transposed_sequence_lies_as_in_eager():
+    def forward(self, x):
+        heads = self.norm(self.linear(x).mT).mT.unflatten(-1, (2, 2)).transpose(1, 2)
+        return F.dropout(F.scaled_dot_product_attention(heads, heads, heads) * heads)
+
+    assert_same_step(*pair(block(forward, norm=nn.BatchNorm1d(4))), backward_on(torch.randn(3, 8, 4)), atol=1e-5)

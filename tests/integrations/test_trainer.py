@@ -25,6 +25,7 @@ from tests.ranks import on_ranks
 from tracefit import (
     FSDP,
     ChunkedLoss,
+    ContextParallel,
     Fit,
     Rematerialize,
     TensorParallel,
@@ -88,19 +89,20 @@ def test_whole_weights_are_left_to_ddp(tmp_path):
     assert isinstance(ours.model_wrapped, nn.parallel.DistributedDataParallel)
 
 
-def test_tensor_parallel_ranks_are_like_one(tmp_path):
+@pytest.mark.parametrize("axis", [pytest.param(TensorParallel, marks=pytest.mark.sweep), ContextParallel])
+def test_ranks_that_take_one_batch_are_like_one(axis, tmp_path):
     trainer = trainer_for(tmp_path, causal())
     trainer.train()
     torch.save((trainer.model.state_dict(), trainer.predict(data(5))), tmp_path / "alone.pt")
     test_split = on_ranks(2)(check_split)
-    test_split(folder=tmp_path)
+    test_split(folder=tmp_path, axis=axis)
 
 
-def check_split(folder):
+def check_split(folder, axis):
     weights, expected = torch.load(folder / "alone.pt", weights_only=False)
-    trainer = trainer_for(folder, jit(causal(), TensorParallel(), ChunkedLoss()), save_strategy="steps", save_steps=2)
+    trainer = trainer_for(folder, jit(causal(), axis(), ChunkedLoss()), save_strategy="steps", save_steps=2)
     trainer.train()
-    trainer = trainer_for(folder, jit(causal(seed=1), TensorParallel(), ChunkedLoss()))
+    trainer = trainer_for(folder, jit(causal(seed=1), axis(), ChunkedLoss()))
     trainer.train(str(folder / "run/checkpoint-2"))
     (eager := causal()).load_state_dict(weights)
     assert_same_weights(trainer.model, eager)
@@ -235,6 +237,12 @@ def test_settings_that_contradict_ours_are_refused_by_name(name, tmp_path):
         Trainer(jit(causal(), Rematerialize()), arguments)
 
 
+class ByLocalMaximum(torch.optim.SGD):
+    def step(self, closure=None):
+        for each in self.param_groups[0]["params"]:
+            each.data -= each.grad / getattr(each.grad, "_local_tensor", each.grad).abs().max() ** 4
+
+
 @on_ranks(2)
 def test_what_cannot_work_on_shards_is_refused_on_every_rank(tmp_path):
     jitted = jit(causal(), FSDP())
@@ -242,8 +250,8 @@ def test_what_cannot_work_on_shards_is_refused_on_every_rank(tmp_path):
         trainer_for(tmp_path, jitted, save_on_each_node=True)
     with pytest.raises(TracefitError, match="outside the sharded model"):
         trainer_for(tmp_path, nn.Sequential(copy.deepcopy(jitted), nn.Linear(2, 2)))
-    with pytest.raises(TracefitError, match="Rprop does not work on shards"):
-        trainer_for(tmp_path, jitted, options={"optimizer_cls_and_kwargs": (torch.optim.Rprop, {})}).train()
+    with pytest.raises(TracefitError, match="ByLocalMaximum does not work on shards"):
+        trainer_for(tmp_path, jitted, options={"optimizer_cls_and_kwargs": (ByLocalMaximum, {})}).train()
     assert thunder.cache_misses(jitted) == 0
 
 

@@ -2,6 +2,7 @@ import torch
 
 from tests.parity import jit
 from tracefit import Materialize, meta_init
+from tracefit.materialize import checks
 from tracefit.materialize.formats import stored
 
 
@@ -19,7 +20,18 @@ def assert_equal(actual, expected):
 
 
 def count_reads():
-    """From now on, this process notes the size of each read of tensor data. For ranks, which are thrown away."""
+    """From now on, this process notes the size of each read of tensor data, apart from the digest's samples.
+
+    For ranks, which are thrown away.
+    """
     sizes, read = [], stored._read
     stored._read = lambda memory, *place: (sizes.append(memory.nbytes), read(memory, *place))
+    sample = checks.sample_of
+
+    def sample_unnoted(*args):
+        count, digest = len(sizes), sample(*args)
+        del sizes[count:]
+        return digest
+
+    checks.sample_of = sample_unnoted
     return sizes

@@ -191,12 +191,31 @@ def test_what_a_plan_leaves_out_is_in_every_form_of_it(tmp_path, capsys):
 def test_a_config_beyond_the_limits(start, changes, message, tmp_path, capsys):
     config = construct_config("llama").to_dict() | changes
     (tmp_path / "config.json").write_text(start + json.dumps(config), encoding="utf-8")
-    assert main(["plan", str(tmp_path), "--device", "cpu"]) == 2
+    assert main(["plan", str(tmp_path), "--seq", "8", "--device", "cpu"]) == 2
     assert message in capsys.readouterr().err
 
 
 def test_a_huge_device_file(folder, tmp_path, capsys):
     with open(path := tmp_path / "device.toml", "wb") as file:
         file.truncate(5 * 10**9)
-    assert main(["plan", folder, "--device", str(path)]) == 2
+    assert main(["plan", folder, "--seq", "8", "--device", str(path)]) == 2
     assert "the limit is 100,000" in capsys.readouterr().err
+
+
+def test_context_parallel_ranks_and_the_fastest_split(run):
+    options = "--seq", 4096, "--ranks", 4, "--optimizer", "adamw"
+    alone, split = run(*options), run(*options, "--context-parallel", 2)
+    assert split["peak_bytes"] < 0.6 * alone["peak_bytes"] and split["context_ranks"] == 2
+    assert 'ContextParallel(parts["cp"])' in split["transforms"] and "(2, 2)" in split["code"]
+    found = run(*options, "--context-parallel", "auto", "--tensor-parallel", 1, "--budget", "100MiB")
+    rates = {each["context_ranks"]: each["tokens_per_second"] for each in found["splits"] if each["fits"]}
+    assert len(rates) > 1 and found["context_ranks"] == max(rates, key=rates.get)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [(["--ranks", "6", "--cp", "4"], "multiple of --context-parallel"), (["--cp", "auto"], "a --budget")],
+)
+def test_context_parallel_options_that_do_not_go_together(options, message, folder, capsys):
+    assert main(["plan", folder, "--seq", "8", "--device", "cpu", *options]) == 2
+    assert message in capsys.readouterr().err

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch._higher_order_ops import effects
 from torch._ops import OpOverload
-from torch._prims_common import is_contiguous_or_false
+from torch._prims_common import is_contiguous_or_false, suggest_memory_format
 from torch._subclasses import functional_tensor
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
@@ -43,6 +43,8 @@ def can_be_recorded(overload: OpOverload) -> bool:
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: Any, eps: Any) -> Any:
+    if x.is_cpu:  # The kernel's result has this layout, and its fake's has the input's.
+        x = x.contiguous(memory_format=suggest_memory_format(x))
     if mean is None:
         return aten._native_batch_norm_legit.no_stats(x, weight, bias, training, momentum, eps)
     if training:

@@ -9,6 +9,7 @@ from thunder.core.symbol import BoundSymbol
 from torch._ops import OpOverload
 
 from tracefit.compat.functional import IN_PLACE_DRAWS
+from tracefit.executors.rules.base import Trait
 from tracefit.executors.rules.table import rules_for
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Tensor
@@ -28,6 +29,12 @@ def blank_like(tensor: torch.Tensor) -> torch.Tensor:
 
 def _on_new_tensor(draw: Callable[..., Any], like: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return draw(blank_like(like), *args, **kwargs)
+
+
+def _with_dense_heads(attend: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The fused kernel was chosen by the fakes' strides, and does not check the real ones."""
+    inputs = (x.contiguous() if torch.is_tensor(x) and x.dim() == 4 and x.stride(-1) > 1 else x for x in args[:4])
+    return attend(*inputs, *args[4:], **kwargs)
 
 
 def _copy(like: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -69,8 +76,10 @@ def operator_for(overload: OpOverload) -> Operator:
     function = _COMPACT.get(runs) or _BINDINGS.get(runs) or runs._op
     if overload.overloadpacket in IN_PLACE_DRAWS:
         function = functools.partial(_on_new_tensor, function)
+    if (rules := rules_for(overload)).traits & Trait.ATTENTION:
+        function = functools.partial(_with_dense_heads, function)
     name = str(overload).removesuffix(".default").replace(".", "_")
-    return Operator(name, function, rules=rules_for(overload), overload=overload)
+    return Operator(name, function, rules=rules, overload=overload)
 
 
 def cast(tensor: Tensor, result: Tensor, tags: Iterable[object]) -> BoundSymbol:

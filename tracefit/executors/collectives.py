@@ -22,7 +22,8 @@ _MESSAGE_TAG = 0x7ACEF17  # Apart from the user's own messages on the same group
 
 def as_bytes(tensor: torch.Tensor) -> torch.Tensor:
     """A contiguous tensor's memory. Backends lack some dtypes, and moving bytes needs none of them."""
-    return tensor.view(-1).view(torch.uint8)
+    flat = tensor.view(-1)
+    return (flat.as_strided([1], [1]) if len(flat) == 1 else flat).view(torch.uint8)  # One element has any stride.
 
 
 @dataclass

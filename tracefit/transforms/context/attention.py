@@ -30,7 +30,8 @@ def place_attention(op: BoundSymbol, versions: Versions, shows_normalisers: bool
     operands = [(name, each) for name, each in arguments.items() if isinstance(each, Tensor)]
     results = [(named.get(each.name, ""), each) for each in results_in(op)]
 
-    if isinstance(heads := key.sizes[1], int) and heads % versions.ranks == 0 and arguments["value"].sizes[1] == heads:
+    has_fixed_heads = all(isinstance(each.sizes[1], int) for _, each in (*operands, *results) if each.ndim == 4)
+    if has_fixed_heads and (heads := key.sizes[1]) % versions.ranks == 0 and arguments["value"].sizes[1] == heads:
         way = Way(
             [_by_heads(*each, heads, WHOLE) for each in operands],
             [_by_heads(*each, heads, PARTIAL) for each in results],
@@ -64,5 +65,7 @@ def _by_heads(name: str, tensor: Tensor, heads: int, otherwise: Placement) -> Pl
 
 def _by_queries(name: str, tensor: Tensor, tokens: Dealt, otherwise: Placement) -> Placement:
     if name in MASKS:
-        return tokens._replace(dim=tensor.ndim - 2) if tensor.ndim > 1 and tensor.sizes[-2] != 1 else otherwise
-    return otherwise if name in ("key", "value") else tokens if name and tensor.ndim > 2 else WHOLE
+        return Dealt.along(tensor, tensor.ndim - 2) if tensor.ndim > 1 and tensor.sizes[-2] != 1 else otherwise
+    if name in ("key", "value") or not name or tensor.ndim < 3:
+        return otherwise if name in ("key", "value") else WHOLE
+    return tokens if name == "logsumexp" else Dealt.along(tensor, 2)

@@ -107,6 +107,10 @@ def _nothing_to_split(forward: Sequence[BoundSymbol], sequences: Sequences, inpu
     )
 
 
+def _is(value: object, number: int) -> bool:
+    return isinstance(value, int | float) and value == number
+
+
 class _Placer:
     """`shown` has the values that an op other than attention reads."""
 
@@ -184,14 +188,14 @@ class _Placer:
         versions, source, result, arguments = self._versions, op.args[0], op.output, arguments_of(op)
         if dims_of(op) != {dealt.dim} or not dealt.is_all_of(source) or way_for(op, 0, dealt):
             return False
-        start, pads = arguments.get("start") or 0, kind_of(op) is not aten.slice
+        start, pads = 0 if arguments.get("start") is None else arguments["start"], kind_of(op) is not aten.slice
         if kind_of(op) is aten.constant_pad_nd:
             widths = arguments["pad"][2 * (source.ndim - 1 - dealt.dim) :][:2]
-            if arguments["value"] != 0 or not all(isinstance(each, int) and each >= 0 for each in widths):
+            if not _is(arguments["value"], 0) or not all(isinstance(each, int) and each >= 0 for each in widths):
                 return False
             start = widths[0]
         target = Dealt.along(result, dealt.dim)
-        if arguments.get("step", 1) != 1 or not self._sequences.is_long(target) or versions.reads_strides:
+        if not _is(arguments.get("step", 1), 1) or not self._sequences.is_long(target) or versions.reads_strides:
             return False
         places = versions.place(source, dealt), versions.place(result, target)
         args = versions.get(source, dealt), (order := memory_order(result)), *places, start, pads

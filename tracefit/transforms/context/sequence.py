@@ -48,7 +48,7 @@ class Sequences:
         source, moves = rows, list[BoundSymbol]()
         while source.ndim == 2 and (op := self._makers.get(source.name)) and _only_moves(op):
             source, moves = op.args[0], [op, *moves]
-        source, moves = (source, moves) if source.ndim > 2 else (rows, [])
+        source, moves = (source, moves) if source.ndim > 2 and source.sizes[-1] == rows.sizes[-1] else (rows, [])
         self.any_found |= source.ndim > 2
         dealt = self._first_mixed(source)
         for op in moves:

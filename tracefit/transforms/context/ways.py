@@ -11,7 +11,7 @@ from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors.rules.base import Dimensions, Trait, arguments_of, has, kind_of, rules_of, tensors_of
 from tracefit.executors.rules.dimensions import GROUP_ENDS, has_constant_tensor
-from tracefit.ir import Random, Size, Tag, Tensor, tag_of
+from tracefit.ir import Random, Size, Tag, Tensor, normal, tag_of
 from tracefit.mesh.placement import PARTIAL, WHOLE, Spread, quotient
 from tracefit.transforms.tiles.cuts import Length, rule_for
 
@@ -70,8 +70,8 @@ def copied_by(op: BoundSymbol) -> Tensor | None:
 
 @functools.lru_cache(maxsize=4096)
 def _reshaped(dealt: Dealt, old: tuple[Size, ...], new: tuple[Size, ...]) -> Dealt | None:
-    """None if the axis comes to lie in several dimensions."""
-    if (inner := dealt.inner(old)) is None or 0 in new:
+    """None if the axis comes to lie in several dimensions, or if the sizes' expressions do not show where."""
+    if (inner := dealt.inner(old)) is None or 0 in new or normal(math.prod(old) - math.prod(new)) != 0:
         return None
     before, after = math.prod(old[: dealt.dim]) * dealt.outer, inner * math.prod(old[dealt.dim + 1 :])
     for dim in range(len(new)):
