@@ -67,6 +67,7 @@ def recomputed_modules(jitted):
     }
 
 
+@pytest.mark.sweep
 def test_a_transform_rewrites_a_llama_beside_rematerialize():
     model = build("llama")
     eager, jitted = halved(model), jit(model, HalveLinears(), Rematerialize("model.layers.1"), ChunkedLoss())

@@ -60,6 +60,7 @@ def test_twenty_batches_of_other_grids_and_lengths():
     assert_same(features[1], features[0], atol=1e-5)
 
 
+@pytest.mark.sweep
 def test_linear_attention_takes_any_count_of_chunks():
     heads = {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
     heads |= {f"linear_num_{side}_heads": 2 for side in ("key", "value")}

@@ -162,7 +162,7 @@ def test_a_rank_of_two_needs_little_over_half():
     inputs, peaks = batch("llama", length=4096, size=1) | {"use_cache": False}, []
     for transform in (Materialize(), ContextParallel()):
         others = live_bytes()
-        jitted = jit(llama(num_hidden_layers=4, hidden_size=64, intermediate_size=192), transform)
+        jitted = jit(llama(num_hidden_layers=4, hidden_size=64, intermediate_size=192, vocab_size=2048), transform)
         with Peak() as peak:
             backward_on(inputs)(jitted)
         peaks.append(peak.bytes - others)

@@ -17,6 +17,7 @@ from tracefit.ir import (
     Random,
     Tag,
     Tensor,
+    halves,
     needed_for,
     ops_of,
     origin_of,
@@ -24,6 +25,7 @@ from tracefit.ir import (
     proxies_in,
     results_of,
     rewritten,
+    storages_of,
 )
 from tracefit.mesh.placement import PARTIAL, WHOLE
 from tracefit.transforms.context.attention import place_attention
@@ -62,8 +64,11 @@ def deal_tokens(joint: TraceCtx, given: Dealing) -> TraceCtx:
     sequences = Sequences(forward, weights_in(joint, given.own), given.group.size)
     others = [op.flat_proxy_args for op in ops if not has(op, Trait.ATTENTION)]
     placer = _Placer(versions, sequences, {each.name for each in proxies_in((others, results))})
+    unsaved = _unsaved_outputs(joint)
     for op in ops:
         placer.place(op)
+        for each in (each for each in results_in(op) if each.name in unsaved):
+            versions.cut_from_whole(each)
     if not sequences.any_found and given.inputs is not None:
         raise TracefitError(_nothing_to_split(forward, sequences, given.inputs))
 
@@ -83,8 +88,16 @@ def deal_tokens(joint: TraceCtx, given: Dealing) -> TraceCtx:
         "written": tuple(map(whole, results["written"])),
     }
     placed = awaited_late(needed_for(results, versions.all_ops()))
-    placed = repeated_in_backward(placed, given.parameters, versions.names, given.is_planned)
+    placed = repeated_in_backward(placed, given.parameters, versions.cut_again, versions.names, given.is_planned)
     return rewritten(joint, placed, results=results)
+
+
+def _unsaved_outputs(joint: TraceCtx) -> set[str]:
+    """Those, such as logits, that the model goes on with, and whose memory its backward pass does not read."""
+    (forward, backward), base = halves(joint), storages_of(ops_of(joint))
+    saved = {base(each) for op in backward for each in op.flat_proxy_args}
+    read = {each.name for op in forward for each in op.flat_proxy_args}
+    return {x.name for x in proxies_in(results_of(joint)["outputs"]) if x.name in read and base(x) not in saved}
 
 
 def _with_waits_joined(ops: Sequence[BoundSymbol]) -> Iterator[BoundSymbol]:

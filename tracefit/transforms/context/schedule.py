@@ -48,12 +48,12 @@ def _is_inner(op: BoundSymbol, first: BoundSymbol) -> bool:
 
 
 def repeated_in_backward(
-    ops: Sequence[BoundSymbol], parameters: Collection[str], names: Names, is_planned: bool
+    ops: Sequence[BoundSymbol], parameters: Collection[str], outputs: Collection[str], names: Names, is_planned: bool
 ) -> list[BoundSymbol]:
     """What an exchange brings is not saved, so that a block can be recomputed and no rank keeps others' tokens.
 
     If each rank `is_planned` for itself, they must still repeat the same exchanges in one order. So all do that where
-    the block's backward pass starts.
+    the block's backward pass starts. The `outputs` are not gathered again.
     """
     blocks, forward = Blocks(ops, parameters), [op for op in ops if Tag.BACKWARD not in op.tags]
     backward = ops[len(forward) :]
@@ -66,7 +66,7 @@ def repeated_in_backward(
 
     # Whether a value's segment could need it in backward, and whether it or a copy of it is read by another segment.
     is_needed: dict[str, bool] = defaultdict(bool)
-    is_shared: dict[str, bool] = defaultdict(bool)
+    is_shared: dict[str, bool] = defaultdict(bool, dict.fromkeys(outputs, True))
     for op in reversed(forward):
         for each in op.flat_proxy_outs:
             for user in users[each.name]:

@@ -38,6 +38,7 @@ class Versions(Emitter):
         super().__init__(joint, group)
         self.home: dict[str, Placement] = {}
         self.dealt_by_sizes: dict[tuple[Size, ...], Dealt] = {}
+        self.cut_again: set[str] = set()
         self._slots: list[tuple[list[BoundSymbol], Tags]] = [(self.ops, set())]  # One for each of the given ops.
         self._slot_of: dict[str, int] = {}
         self._versions: dict[str, dict[Placement, Tensor]] = {}
@@ -77,6 +78,20 @@ class Versions(Emitter):
     def move_home(self, tensor: Tensor, placement: Placement) -> None:
         self.get(tensor, placement)
         self.home[tensor.name] = placement
+
+    def cut_from_whole(self, tensor: Tensor) -> None:
+        """Its later users get a view of the whole, if that is dense, so that no rank holds its stretch twice."""
+        home = self.home_of(tensor)
+        if not isinstance(home, Dealt) or not (home.is_all_of(tensor) and tensor.is_contiguous()):
+            return
+        if any(size != 1 for size in tensor.sizes[: home.dim]):
+            return
+        whole, (start, count) = self.get(tensor, WHOLE), self._own_stretch(home)
+        args = whole, home.dim, self.number(start), self.number(normal(start + count))
+        own = self._versions[tensor.name][home] = self.declare(tensor, home)
+        with self.after(tensor.name) as tags:
+            self.emit(aten.slice.Tensor, args, own, tags | {Tag.VIEW})
+        self.cut_again.add(whole.name)
 
     def has(self, tensor: Tensor, placement: Placement) -> bool:
         """Without an exchange."""
@@ -201,8 +216,12 @@ class Versions(Emitter):
         assert inner is not None
         return placement.dim, *map(self.number, (placement.outer, placement.axis.size, inner))
 
+    def _own_stretch(self, dealt: Dealt) -> tuple[Size, Size]:
+        """Its start and its length."""
+        *earlier, own = (tokens.own_length(dealt.axis.size, rank, self.ranks) for rank in range(self.rank + 1))
+        return normal(sum(earlier)), own
+
     def _own_ends(self, ends: Tensor, rows: Dealt, user: BoundSymbol) -> Tensor:
-        *earlier, own = (tokens.own_length(rows.axis.size, rank, self.ranks) for rank in range(self.rank + 1))
-        args = self.get(ends, WHOLE), self.number(normal(sum(earlier))), self.number(own)
+        args = self.get(ends, WHOLE), *map(self.number, self._own_stretch(rows))
         result: Tensor = self.emit(tiles.ends_within, args, self.new(ends), placed_like(user))
         return result
