@@ -137,3 +137,13 @@ def test_a_profiles_number_that_lacks_its_unit_is_refused(line, message, tmp_pat
     (path := tmp_path / "gpu.toml").write_text(line)
     with pytest.raises(TracefitError, match=message):
         plan(mlp(), (rows(width=8),), device=path)
+
+
+def test_a_gpus_attention_with_dropout_is_not_split_and_few_key_heads_need_no_gpu():
+    def summary(dropout, transform, ranks):
+        model = build("llama", attention_dropout=dropout, num_hidden_layers=1).bfloat16()
+        return repr(tracefit.plan(model, batch("llama", length=16), transforms=[transform], ranks=ranks, device="h100"))
+
+    assert "exchanges tokens for heads" in summary(0.0, tracefit.ContextParallel(), 2)
+    assert "whole inputs: _scaled_dot_product" in summary(0.1, tracefit.ContextParallel(), 2)
+    assert "over 4 ranks" in summary(0.0, tracefit.TensorParallel(), 4)

@@ -24,7 +24,7 @@ def _run(kernel: OpOverload, arguments: dict[str, Any], keys: slice, is_causal: 
     key, value = (arguments[name][:, :, keys] for name in ("key", "value"))
     sizes = {"max_q": arguments["query"].size(2), "max_k": key.size(2), "compute_log_sumexp": True}
     changes = {name: each for name, each in sizes.items() if name in arguments}
-    return kernel(**arguments | changes | {"key": key, "value": value, "is_causal": is_causal})
+    return operator_for(kernel).function(**arguments | changes | {"key": key, "value": value, "is_causal": is_causal})
 
 
 def _parts(arguments: dict[str, Any], rank: int, ranks: int) -> list[tuple[slice, bool]]:

@@ -85,9 +85,13 @@ class Training:
         for jitted, runner in zip(self._jitted, self._runners, strict=True):
             requests, own = runner.compiler.requests, runner.compiler.policy.tiers.device
             if any(isinstance(each, Parallel) for each in requests) and runner.layout.ranks.count != ranks:
+                way_out = f"Start the script with torchrun or `accelerate launch`. {advice}"
+                way_out = (
+                    "Give FSDP a mesh that has the others too." if 1 < runner.layout.ranks.count < ranks else way_out
+                )
                 raise TracefitError(
                     f"The jitted model is laid out for {runner.layout.ranks.count} of the ranks, and the trainer has "
-                    f"{ranks}. Start the script with torchrun or `accelerate launch`. {advice}"
+                    f"{ranks}. {way_out}"
                 )
             if device is not None and own.type != device.type:
                 if runner.holds_weights or first_of(requests, Materialize):

@@ -171,7 +171,7 @@ def _refusal(job: Job, failure: NoPlan) -> tuple[list[str], dict[str, object]]:
 
 def _describe(job: Job) -> str:
     count = sum(x.numel() * (1 + quantized.is_packed(x)) for x in job.model.parameters())
-    team = f"{job.context_ranks} of them together " * (job.context_ranks > 1)
+    team = f"team of {job.batch_ranks} " * (job.context_ranks > 1)
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
     return (
         f"{printable(job.name)}: {size} parameters in {_name(job.dtype)}, on {job.ranks} "

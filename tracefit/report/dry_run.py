@@ -125,6 +125,7 @@ def dry_run(
         with kernels if target != CPU else contextlib.nullcontext():
             captured = capture(roots, {}, dataclasses.replace(compiler.options, dry_run_on=CPU))
         move_to(captured, target)
+        kernels.restore_dropout(captured)
         entry = Entry(compiler, InBackward(residence), name, Unsynced(), captured)
         tensors = captured.state.tensors
         level: int | Homes | NoPlan = residence.homes

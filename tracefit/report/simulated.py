@@ -15,8 +15,9 @@ from tracefit.compat import dtensor
 from tracefit.executors.offload.copier import Copier
 from tracefit.executors.offload.pool import Pool
 from tracefit.executors.offload.tier import HOST, HostTier, Tier
+from tracefit.executors.rules.base import Trait, has
 from tracefit.executors.rules.device import Device
-from tracefit.ir import Tensor, values_of
+from tracefit.ir import Tensor, ops_of, values_of
 from tracefit.runtime.tiers import Tiers, check_tier
 
 CPU = torch.device("cpu")
@@ -56,6 +57,13 @@ class GpuKernels(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.notes: dict[str, None] = {}
+        self._dropout = 0.0
+
+    def restore_dropout(self, captured: Capture) -> None:
+        """The passes split no fused attention that has it."""
+        for op in ops_of(captured.trace) if self._dropout else ():
+            if has(op, Trait.ATTENTION):
+                op.kwargs = {**op.kwargs, "dropout_p": self._dropout}
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         own: Any = {F.scaled_dot_product_attention: self._attention, F.dropout: _dropout}.get(func)
@@ -78,6 +86,7 @@ class GpuKernels(TorchFunctionMode):
         elif query.size(-1) != value.size(-1):
             cause = "values of another width than the keys"
         else:
+            self._dropout = max(self._dropout, dropout_p)
             return F.scaled_dot_product_attention(query, key, value, attn_mask, 0.0, *args, **kwargs)
         if cause is not None:
             note = f"A dry run cannot tell what a GPU's attention saves for {cause}. It counts all the scores."

@@ -1,5 +1,6 @@
 """From the meshes of a model's requests to the layout of its ranks."""
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -32,7 +33,15 @@ def layout_for(axes: Sequence[Parallel], device: torch.device, has_host_weights:
             )
     data = shards if context is None else context if shards is None else _including(shards, context)
     layout = Layout.on(data if tensor is None else joined_mesh(tensor, data))
-    return layout if context is None else layout.with_context(context.get_group(), replicates=shards is None)
+    if context is None:
+        return layout
+    if layout.ranks.count < dist.get_world_size():
+        warnings.warn(
+            f"This model's meshes have {layout.ranks.count} of the {dist.get_world_size()} ranks, and its gradients "
+            "are not averaged with the others'. To train one model on all, give FSDP a mesh that has the others too.",
+            stacklevel=2,
+        )
+    return layout.with_context(context.get_group(), replicates=shards is None)
 
 
 def _shared_ranks(one: DeviceMesh, other: DeviceMesh) -> list[int]:

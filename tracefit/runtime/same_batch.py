@@ -9,11 +9,13 @@ from torch.utils._pytree import tree_leaves
 
 from tracefit.capture.joint import Capture
 from tracefit.executors.rng import default_generator
-from tracefit.executors.rules.base import overload_of
+from tracefit.executors.rules.base import arguments_of, kind_of, overload_of
 from tracefit.ir import Random, ops_of, origin_of
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.ranks import Ranks, Vote
 from tracefit.runtime.checksums import Checksums, checksum
+
+_PLACES = {torch.ops.aten.roll: "shifts", torch.ops.aten.slice: "start", torch.ops.aten.select: "index"}
 
 
 class SameBatch:
@@ -40,6 +42,10 @@ class SameBatch:
         for op in ops_of(captured.trace) if self._axes else ():
             is_arithmetic = torch.Tag.pointwise in getattr(overload_of(op), "tags", ())
             where = f"in {origin_of(op).module or 'the model'}"
+            if self.layout.context_group is not None and (name := _PLACES.get(kind_of(op))):
+                lines |= {
+                    f"the {name} {x} {where}": None for x in tree_leaves(arguments_of(op)[name]) if type(x) is int and x
+                }
             for value in tree_leaves((op.args, op.kwargs)):
                 if isinstance(value, torch.Tensor):
                     lines[f"a constant with the checksum {checksum(value):08x} {where}"] = None

@@ -3,6 +3,7 @@
 import pytest
 import thunder
 import torch
+import torch.nn.functional as F
 from torch import nn
 
 from tests.models import Apply
@@ -16,6 +17,7 @@ aten = torch.ops.aten
 def scores_of(given):
     query, key = given["query"], given["key"]
     assert (given.get("max_q", query.size(2)), given.get("max_k", key.size(2))) == (query.size(2), key.size(2))
+    assert given.get("attn_bias") is None or given["attn_bias"].stride(2) % 8 == 0
     scores = query @ key.mT / query.size(3) ** 0.5 + (0 if given.get("attn_bias") is None else given["attn_bias"])
     assert not given["is_causal"] or query.size(2) == key.size(2)
     return scores.masked_fill(given["is_causal"] & torch.ones_like(scores, dtype=torch.bool).triu(1), -torch.inf)
@@ -55,6 +57,7 @@ def attend(self, x):
         (x[:, None, :, :1] * self.slope * x[:, None, None, :, 0]).expand(-1, self.heads, -1, -1) if self.bias else None
     )
     operator = getattr(aten, f"_scaled_dot_product_{self.kernel}_attention")
+    bias = F.pad(bias, (0, 8 - x.size(1) % 8))[..., : x.size(1)] if self.bias else None  # As sdpa does.
     return operator(query, key.sin(), key.cos(), bias, True, is_causal=not self.bias)[0]
 
 

@@ -66,4 +66,6 @@ def test_a_llama_on_three_ranks_at_any_length(heads):
     assert names.count("all_to_all") == 4 * (heads == 3) and not whole_ops(jitted)
     made = (each for op in trace.bound_symbols for each in op.flat_proxy_outs if hasattr(each, "sizes"))
     assert all(sum(not isinstance(size, int) for size in each.sizes) < 2 for each in made), "It has made a mask."
-    assert_same_step(eager, jitted, backward_on(packed("llama")))
+    assert_same_step(eager, jitted, backward_on(packed("llama", length=13)))
+    made = (each for op in thunder.last_traces(jitted)[-1].bound_symbols for each in op.flat_proxy_outs)
+    assert all(getattr(each, "shape", ()).count(13) < 2 for each in made), "It has made the whole mask."

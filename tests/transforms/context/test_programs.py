@@ -156,6 +156,11 @@ def test_refusals():
         jit(mlp(), ContextParallel())(rows(width=8))
     with pytest.raises(TracefitError, match=r"no sequence to split in .*pixel_values"):
         jit(build("resnet"), ContextParallel())(**batch("resnet"))
+    pooled = Apply(lambda self, x: self.linear(self.conv(x).mean(2, keepdim=True).mT), conv=nn.Conv1d(4, 4, 3))
+    with pytest.raises(TracefitError, match="no sequence to split"):
+        jit(pooled, ContextParallel())(torch.ones(2, 4, 16))
+    with pytest.raises(TracefitError, match="the shifts 1"):
+        jit(Apply(lambda self, x: self.linear(x).roll(1 + dist.get_rank(), 1)), ContextParallel())(torch.ones(2, 6, 4))
     eager, jitted = pair(build("llama", num_hidden_layers=1), ContextParallel())
     for inputs in (batch("llama", dist.get_rank()), batch("llama", length=10 + dist.get_rank())):
         with pytest.raises(TracefitError, match=r"input_ids.*same batch"):

@@ -15,7 +15,7 @@ _GRADIENTS = "query", "key", "value", "attn_bias"
 
 
 def place_attention(op: BoundSymbol, versions: Versions, shows_normalisers: bool) -> bool:
-    """Each rank takes all tokens of some heads or, if the keys' heads do not divide, its own queries and all keys.
+    """Each rank takes all tokens of some heads, or else its own queries and all keys.
 
     False if neither can be: a kernel draws its dropout for all heads and tokens, and may pad its normalisers.
     """
@@ -31,7 +31,10 @@ def place_attention(op: BoundSymbol, versions: Versions, shows_normalisers: bool
     results = [(named.get(each.name, ""), each) for each in results_in(op)]
 
     has_fixed_heads = all(isinstance(each.sizes[1], int) for _, each in (*operands, *results) if each.ndim == 4)
-    if has_fixed_heads and (heads := key.sizes[1]) % versions.ranks == 0 and arguments["value"].sizes[1] == heads:
+    heads, mask = key.sizes[1], next((each for name, each in operands if name in MASKS), None)
+    by_heads = has_fixed_heads and heads % versions.ranks == 0 and arguments["value"].sizes[1] == heads
+    by_queries = not (shows_normalisers or (arguments["is_causal"] and (mask is not None or key.sizes[2] != length)))
+    if by_heads and not (by_queries and mask is not None and _is_square_for_all_heads(mask)):
         way = Way(
             [_by_heads(*each, heads, WHOLE) for each in operands],
             [_by_heads(*each, heads, PARTIAL) for each in results],
@@ -42,8 +45,7 @@ def place_attention(op: BoundSymbol, versions: Versions, shows_normalisers: bool
                 versions.move_home(each, Dealt.along(each, 2))
         return True
 
-    has_mask = any(name in MASKS for name, _ in operands)
-    if shows_normalisers or (arguments["is_causal"] and (has_mask or key.sizes[2] != length)):
+    if not by_queries:
         return False
     tokens = Dealt.along(query, 2)
     way = Way(
@@ -54,6 +56,12 @@ def place_attention(op: BoundSymbol, versions: Versions, shows_normalisers: bool
     tags = op.tags - {Tag.VIEW}
     versions.emit(own_queries(overload_of(op)), (versions.rank, versions.ranks), own.output, tags, arguments_of(own))
     return True
+
+
+def _is_square_for_all_heads(mask: Tensor) -> bool:
+    """Then each rank that took some heads would need all of it."""
+    varies = [size != 1 and step != 0 for size, step in zip(mask.sizes, mask.strides, strict=True)]
+    return all(varies[-2:]) and mask.ndim > 1 and not any(varies[-3:-2])
 
 
 def _by_heads(name: str, tensor: Tensor, heads: int, otherwise: Placement) -> Placement:

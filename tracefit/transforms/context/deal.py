@@ -8,7 +8,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.errors import TracefitError, listing, printable
-from tracefit.executors import tokens
+from tracefit.executors import opaque, tokens
 from tracefit.executors.aten import operator_for
 from tracefit.executors.collectives import Group
 from tracefit.executors.rules.base import Trait, arguments_of, has, kind_of, name_of, tensors_of
@@ -69,7 +69,8 @@ def deal_tokens(joint: TraceCtx, given: Dealing) -> TraceCtx:
         placer.place(op)
         for each in (each for each in results_in(op) if each.name in unsaved):
             versions.cut_from_whole(each)
-    if not sequences.any_found and given.inputs is not None:
+    has_one_token = any(getattr(x, "sizes", ())[1:2] == (1,) and x.name not in given.own for x in joint.args)
+    if not (sequences.any_found or has_one_token) and given.inputs is not None:
         raise TracefitError(_nothing_to_split(forward, sequences, given.inputs))
 
     def whole(value: object) -> object:
@@ -120,6 +121,11 @@ def _nothing_to_split(forward: Sequence[BoundSymbol], sequences: Sequences, inpu
     )
 
 
+def _is_whole_layer(op: BoundSymbol) -> bool:
+    """Worth naming even where its inputs are whole already."""
+    return kind_of(op) is aten.convolution or op.sym is opaque.forward.symbol
+
+
 def _is(value: object, number: int) -> bool:
     return isinstance(value, int | float) and value == number
 
@@ -148,7 +154,7 @@ class _Placer:
             way = min(ways, key=lambda each: self._cost(op, each), default=None)
             if not dealt and Tag.BACKWARD not in op.tags:
                 way = self._sequences.way_to_start(op)
-            if way is None and any(at or not has(op, Trait.BLIND) for at, _ in dealt):
+            if way is None and (any(at or not has(op, Trait.BLIND) for at, _ in dealt) or _is_whole_layer(op)):
                 op = op.from_bsym(tags=op.tags | {Tag.MIXES})
             versions.run(op, way or uniform(op, WHOLE))
         for each in results_in(op) if Tag.BACKWARD not in op.tags else ():
@@ -186,10 +192,10 @@ class _Placer:
         return True
 
     def _mean_loss(self, op: BoundSymbol, dealt: Dealt) -> bool:
-        """The sum over all ranks' tokens, by their count."""
+        """The sum over all ranks' tokens, by their count. In half precision, that sum could overflow."""
         versions, (mean, count) = self._versions, op.output
         summed = op.from_bsym(args=(*op.args[:3], _SUM, *op.args[4:]), output=(total := versions.new(mean), count))
-        if op.args[3] != _MEAN or (way := way_for(summed, 0, dealt)) is None:
+        if op.args[3] != _MEAN or mean.torch_dtype is torch.float16 or (way := way_for(summed, 0, dealt)) is None:
             return False
         versions.run(summed, way)
         quotient = operator_for(aten.div.Tensor).bind((total, count), mean, op.tags)

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 class Sequences:
-    """`forward` has a trace's forward ops. `any_found` counts a sequence that is too short to deal out, too."""
+    """`forward` has a trace's forward ops. `any_found` counts one that is too short to deal out, from two tokens on."""
 
     def __init__(self, forward: Sequence[BoundSymbol], weights: Collection[str], ranks: int) -> None:
         self._ops, self._weights, self._ranks = forward, weights, ranks
@@ -49,7 +49,6 @@ class Sequences:
         while source.ndim == 2 and (op := self._makers.get(source.name)) and _only_moves(op):
             source, moves = op.args[0], [op, *moves]
         source, moves = (source, moves) if source.ndim > 2 and source.sizes[-1] == rows.sizes[-1] else (rows, [])
-        self.any_found |= source.ndim > 2
         dealt = self._first_mixed(source)
         for op in moves:
             way = dealt and way_for(op, 0, dealt)

@@ -144,7 +144,8 @@ class IrregularOps:
         if split.pattern.resized(query.sizes[1], key.sizes[1]) is not None:
             return False
         heads = numpy.flatnonzero(split.pattern.owners() == versions.rank) * key.sizes[1] // query.sizes[1]
-        index = torch.tensor(heads.tolist(), dtype=torch.int64, device=key.torch_device)
+        is_there = key.torch_device.type != "cuda" or torch.cuda.is_available()  # A dry run's GPU need not be.
+        index = torch.tensor(heads.tolist(), dtype=torch.int64, device=key.torch_device if is_there else "cpu")
 
         def is_shared(tensor: Tensor, factors: Any) -> bool:
             return "head" in (factors or ()) and tensor.sizes[factors.index("head")] != query.sizes[1]
