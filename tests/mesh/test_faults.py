@@ -21,7 +21,7 @@ from tracefit.compat import signals
 from tracefit.compat.jitted import runner_of
 
 
-@pytest.mark.parametrize("seed", [1, 2, 9, 11, 18, 29])
+@pytest.mark.parametrize("seed", [1, 2, 9, 11, 18, 29, 106])
 def test_a_random_fault(seed, tmp_path):
     trial(seed, tmp_path)
 

@@ -14,7 +14,7 @@ from tracefit.compat.collectives import all_gather_single, await_release, reduce
 from tracefit.executors.channels import Channel, asynchronous
 from tracefit.executors.rules.base import Footprint, Rules, Sizes
 from tracefit.executors.symbols import Named, Operator
-from tracefit.mesh.groups import lost_contact
+from tracefit.mesh.groups import closing_on_error, lost_contact
 from tracefit.mesh.placement import rows_by_rank
 
 _MESSAGE_TAG = 0x7ACEF17  # Apart from the user's own messages on the same group.
@@ -55,7 +55,7 @@ def exchange(
     sources, targets = (
         {peer: as_bytes(tensors[peer]) for peer in peers if tensors[peer].numel()} for tensors in (outgoing, incoming)
     )
-    with lost_contact():
+    with closing_on_error(), lost_contact():  # Half of an exchange can be neither taken back nor made again.
         works = [group.recv([target], peer, _MESSAGE_TAG) for peer, target in targets.items()]
         works += [group.send([source], peer, _MESSAGE_TAG) for peer, source in sources.items()]
     return Messages(works, result, [*sources.values(), *targets.values()])
