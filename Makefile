@@ -31,7 +31,7 @@ test-faults: $(VENV)/installed
 	TQDM_DISABLE=1 $(BIN)/python -m tests.mesh.faults $(ARGS)
 
 test-gpu: $(VENV)/installed
-	$(BIN)/pytest -n 6 tests/test_cuda.py tests/capture/test_kernels.py $(ARGS)
+	$(BIN)/pytest -n 6 -m '' tests/test_cuda.py tests/capture/test_kernels.py $(ARGS)
 
 # The two ends of the `tested` range in pyproject.toml. Each installs several GB.
 test-oldest:

@@ -139,6 +139,7 @@ def test_flex_attention_with_a_mask_and_scores_that_hold_tensors():
     assert thunder.cache_misses(jitted) == 2
 
 
+@pytest.mark.sweep
 def test_a_llama_with_flex_attention():
     model = build("llama", **WITHOUT_DROPOUT, head_dim=16).to(DEVICE)
     eager, inputs = copy.deepcopy(model), on_device(batch("llama"))

@@ -47,6 +47,7 @@ def test_qwens_vision_models(name):
     assert_trains_alike(*pair(qwen(name), Fit("64MiB")), batches)
 
 
+@pytest.mark.sweep
 def test_twenty_batches_of_other_grids_and_lengths():
     (eager, jitted), draw = pair(qwen("qwen2_5_vl"), Fit("64MiB")), random.Random(0)
     for seed in range(20):

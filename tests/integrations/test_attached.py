@@ -26,6 +26,7 @@ def check_offloaded_run(folder, *transforms, ranks=1):
     assert_same_weights(resumed.model, eager.model)
 
 
+@pytest.mark.sweep
 def test_the_trainers_optimizer_is_attached_and_resumes(tmp_path):
     check_offloaded_run(tmp_path)
 

@@ -144,6 +144,7 @@ def in_8_bits(folder):
 
 
 @pytest.mark.filterwarnings("ignore:MatMul8bitLt")
+@pytest.mark.sweep
 def test_lora_on_8_bits(tmp_path):
     eager, model = (with_adapters(in_8_bits(tmp_path)) for _ in range(2))
     jitted = jit(model, Fit("64MiB"))

@@ -199,7 +199,8 @@ def test_saving_and_resuming_on_shards(kind, tmp_path):
     check_saving_and_resuming(tmp_path, kind, FSDP(), ChunkedLoss())
 
 
-@pytest.mark.parametrize("kind", ["tied", pytest.param("lora", marks=pytest.mark.sweep)])
+@pytest.mark.parametrize("kind", ["tied", "lora"])
+@pytest.mark.sweep
 @on_ranks(2)
 def test_the_best_model_comes_back_at_the_end(kind, tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}

@@ -101,6 +101,7 @@ def test_on_shards(name, tmp_path):
     check(tmp_path, name, FSDP(), ChunkedLoss(), Fit("30MiB"))
 
 
+@pytest.mark.sweep
 def test_its_own_chunks_need_no_chunked_loss(tmp_path):
     check(tmp_path, "sft", Rematerialize())
 

@@ -70,9 +70,8 @@ def test_a_gpus_plan_is_fused_unless_that_is_turned_off(run):
     assert 'executors=["torch"]' in unfused["code"] and "executors" not in fused["code"]
 
 
-@pytest.mark.parametrize(
-    ("option", "word", "harder"), [pytest.param("batch", "max", 1, marks=pytest.mark.sweep), ("ranks", "min", -1)]
-)
+@pytest.mark.parametrize(("option", "word", "harder"), [("batch", "max", 1), ("ranks", "min", -1)])
+@pytest.mark.sweep
 def test_it_finds_the_boundary(run, option, word, harder):
     common = "--optimizer", "adamw", "--budget", "24MiB" if option == "batch" else "8MiB"
     found = run(f"--{option}", word, *common)

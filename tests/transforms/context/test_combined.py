@@ -25,7 +25,7 @@ from tests.parity import (
     suggested_budget,
 )
 from tests.ranks import on_ranks
-from tests.transforms.context.test_models import packed, padded
+from tests.transforms.context.test_models import TEXT, packed, padded
 from tracefit import (
     FSDP,
     ChunkedLoss,
@@ -97,6 +97,21 @@ def test_the_smallest_plan_has_tiles_and_holds_its_budget_where_ranks_plan_diffe
     with Peak() as peak:
         backward_on(inputs)(jitted)
     assert peak.bytes - peak.start < explain(jitted).peak_bytes <= budget * (1 + 19 * dist.get_rank())
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", TEXT)
+@on_ranks(2, timeout=400)
+def test_every_text_model_where_one_rank_recomputes_all_and_the_other_nothing(name):
+    model, inputs = build(name, **WITHOUT_DROPOUT), padded(name, length=61)
+    transforms = FSDP(), ContextParallel(), ChunkedLoss()
+    budget = smallest(model, inputs, *transforms) * (1 + 19 * dist.get_rank())
+    eager, jitted = pair(model, *transforms, Fit(budget))
+    assert_same_step(eager, jitted, backward_on(inputs))
+    jitted.zero_grad()
+    with Peak() as peak:
+        backward_on(inputs)(jitted)
+    assert peak.bytes - peak.start + sum(each.to_local().nbytes for each in jitted.parameters()) <= budget
 
 
 @pytest.mark.parametrize("way", ["offload", "adapters", pytest.param("fused", marks=pytest.mark.sweep), "in backward"])

@@ -33,7 +33,7 @@ def whole_ops(jitted):
     return next((line for line in repr(explain(jitted)).splitlines() if "mix tokens" in line), "")
 
 
-QUICK = "llama", "mistral", "mixtral", "gpt2", "bloom", "falcon", "t5"
+QUICK = "mistral", "mixtral", "bloom"
 
 
 @pytest.mark.parametrize("name", [pytest.param(x, marks=[pytest.mark.sweep] * (x not in QUICK)) for x in TEXT])

@@ -117,7 +117,7 @@ def check_programs(seeds):
 
 @on_ranks(3)
 def test_random_programs():
-    check_programs(range(16))
+    check_programs(range(8))
 
 
 @pytest.mark.sweep

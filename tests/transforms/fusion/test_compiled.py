@@ -63,7 +63,7 @@ def test_the_smallest_plan_matches_eager_within_its_budget(name):
     assert "Given to torchcompile" in str(explain(jitted))
 
 
-@pytest.mark.parametrize("name", mostly_in_the_sweep(ARCHITECTURES, "qwen2"))
+@pytest.mark.parametrize("name", mostly_in_the_sweep(ARCHITECTURES))
 def test_bfloat16_is_as_close_to_float32_as_eager_within_the_budget(name):
     model, inputs, jitted = build(name, **WITHOUT_DROPOUT), batch(name, length=48, size=8), []
     narrow = {key: x.bfloat16() if x.is_floating_point() else x for key, x in inputs.items()}

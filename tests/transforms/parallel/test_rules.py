@@ -119,10 +119,10 @@ def check_programs(seeds):
 
 @on_ranks(2)
 def test_random_programs_on_two_ranks():
-    check_programs(range(30))
+    check_programs(range(12))
 
 
 @pytest.mark.sweep
 @on_ranks(3)
 def test_random_programs_on_three_ranks():
-    check_programs(range(30, 50))
+    check_programs(range(12, 50))
