@@ -17,7 +17,7 @@ import time
 import types
 import weakref
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy
 import pandas
@@ -97,6 +97,8 @@ def ways():
     getter, records, waiting = table.get, numpy.ones(1, dtype=[("scale", "f8")]), queue.Queue()
     parser["train"], slotted.value, namespace.scale = {"scale": "1"}, 1, 1
     series, dispatched = pandas.Series({"a": 1.0}), functools.singledispatch(lambda _: 1)
+    variable, window = TypeVar("variable"), memoryview(behind := bytearray([1]))
+    variable.scale = 1
     waiting.put(int(series["a"]))  # The first look makes its index.
     return {
         "computed name": (lambda: getattr(HERE, "computed".upper()), setting("COMPUTED")),
@@ -117,6 +119,8 @@ def ways():
         "weak dict": (lambda: weak[slotted], functools.partial(weak.__setitem__, slotted)),
         "ChainMap": (lambda: chain["a"], functools.partial(chain.__setitem__, "a")),
         "dict view": (lambda: view["a"], functools.partial(hidden.__setitem__, "a")),
+        "memoryview": (lambda: window[0], functools.partial(behind.__setitem__, 0)),
+        "TypeVar": (lambda: variable.scale, lambda x: setattr(variable, "scale", x)),
         "bound builtin": (lambda: getter("scale"), functools.partial(table.__setitem__, "scale")),
         "attrgetter": (lambda: operator.attrgetter("first")(Numbers), lambda x: setattr(Numbers, "first", x)),
         "logger": (lambda: logger.getEffectiveLevel(), logger.setLevel),

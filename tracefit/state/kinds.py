@@ -10,7 +10,7 @@ from collections import UserDict, UserList, deque
 from collections.abc import Hashable
 from contextvars import ContextVar
 from enum import Enum
-from types import MethodType, SimpleNamespace
+from types import MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from torch import nn
 from tracefit.compat.jitted import JittedModule
 
 _PLAIN_HOLDERS = (nn.Module, SimpleNamespace, argparse.Namespace, UserDict, UserList, threading.local)
+_VIEWS = MappingProxyType, memoryview  # Their types have a hash, but what they show may change.
 _TORCH_HOLDERS = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.optim.")
 
 
@@ -27,9 +28,15 @@ def holds_state(cls: type) -> bool:
     """Whether to look inside instances. Loggers, locks and process groups count by identity instead."""
     if issubclass(cls, (*_PLAIN_HOLDERS, dict, list, set, deque)) or cls.__module__.startswith(_TORCH_HOLDERS):
         return True
-    if issubclass(cls, Enum | type) or not (cls.__dictoffset__ or slots_of(cls)):
+    if issubclass(cls, Enum | type) or not (has_dict(cls) or slots_of(cls)):
         return False
     return cls.__module__.partition(".")[0] not in {*sys.stdlib_module_names, "torch", "thunder", "tracefit", "numpy"}
+
+
+@functools.lru_cache(maxsize=4096)
+def has_dict(cls: type) -> bool:
+    """Whether instances show their attributes as `__dict__`. Some built-in types, such as `TypeVar`, hide theirs."""
+    return bool(cls.__dictoffset__) and any("__dict__" in vars(base) for base in cls.__mro__)
 
 
 def slots_of(cls: type) -> list[str]:
@@ -54,7 +61,7 @@ def is_constant(value: Any) -> bool:
     return (
         isinstance(value, Hashable)
         and cls.__eq__ is not object.__eq__
-        and not (isinstance(value, torch.Tensor) or holds_state(cls))
+        and not (isinstance(value, (torch.Tensor, *_VIEWS)) or holds_state(cls))
     )
 
 

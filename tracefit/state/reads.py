@@ -32,7 +32,7 @@ import torch
 
 from tracefit.state.checks import PLAIN, Checks, Read
 from tracefit.state.code import Author, author_of, author_of_module, names_in
-from tracefit.state.kinds import holds_state, is_constant, parts_of
+from tracefit.state.kinds import has_dict, holds_state, is_constant, parts_of
 from tracefit.state.stores import Fields, join
 from tracefit.state.walk import State
 
@@ -258,9 +258,12 @@ class _Walk:
         elif not (self._buffer(value, path) or cls.__dictoffset__):  # A view of a dict, for one.
             for inner in gc.get_referents(value) if hasattr(cls, "__iter__") else ():
                 self._follow(inner, path)
-        if cls.__dictoffset__ and not issubclass(cls, BuiltinFunctionType):
+        if has_dict(cls):
             contents = object.__getattribute__(value, "__dict__")
             self._namespace(value, contents, self._named_in(contents), path)
+        elif cls.__dictoffset__:  # Only asking shows which attributes it has.
+            for name in sorted(Fields(value, self._users_names.difference(dir(cls))).read()):
+                self._place(object.__getattribute__, value, name, join(path, name))
         self._fields(value, path, MemberDescriptorType | GetSetDescriptorType)
         self._settings(value, path)
         if self._is_users and author_of_module(cls.__module__) is not Author.FRAMEWORK and cls.__module__ != "_thread":

@@ -20,7 +20,7 @@ from torch import nn
 
 from tracefit.state.checks import PLAIN, Checks, Read
 from tracefit.state.code import is_users_file, is_users_module
-from tracefit.state.kinds import Identity, has_attributes, holds_state, is_constant, parts_of, slots_of
+from tracefit.state.kinds import Identity, has_attributes, has_dict, holds_state, is_constant, parts_of, slots_of
 from tracefit.state.lookups import Lookups, Namespace, public_names
 from tracefit.state.stores import Fields, join
 
@@ -213,7 +213,7 @@ class _Description:
         attributes = None
         if has_attributes(cls):
             self.checks.same(object.__getattribute__, value, "__class__", cls)
-            if cls.__dictoffset__:
+            if has_dict(cls):
                 self.checks.same(object.__getattribute__, value, "__dict__", vars(value))
                 attributes = self._token(vars(value), path)
         return cls, tuple(key for key, _ in items), attributes
@@ -245,6 +245,6 @@ def _inside(value: Any) -> Collection[Any] | None:
     inner += value if isinstance(value, list | set | deque) else ()
     if not has_attributes(cls):
         return inner
-    if slots_of(cls) or (cls.__dictoffset__ and vars(value) is not object.__getattribute__(value, "__dict__")):
+    if slots_of(cls) or (has_dict(cls) and vars(value) is not object.__getattribute__(value, "__dict__")):
         return None
-    return [*inner, vars(value)] if cls.__dictoffset__ else inner
+    return [*inner, vars(value)] if has_dict(cls) else inner

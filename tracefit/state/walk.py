@@ -21,7 +21,7 @@ import torch
 from torch import nn
 
 from tracefit.state.code import is_users_file
-from tracefit.state.kinds import Identity, has_attributes, holds_state, is_constant, parts_of, slots_of
+from tracefit.state.kinds import Identity, has_attributes, has_dict, holds_state, is_constant, parts_of, slots_of
 from tracefit.state.lookups import Lookups
 from tracefit.state.signature import global_hooks, tensor_signature
 from tracefit.state.snapshot import Snapshot
@@ -211,7 +211,7 @@ class State:
         if not has_attributes(cls):
             return
         names = self._attributes if isinstance(value, nn.Module) else None
-        if cls.__dictoffset__ or isinstance(value, threading.local):
+        if has_dict(cls) or isinstance(value, threading.local):
             self._add_dict(vars(value), names, path)
         if slots := slots_of(cls):
             self._add(Fields(value, slots), path)

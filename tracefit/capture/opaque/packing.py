@@ -18,7 +18,7 @@ import torch
 from tracefit.capture.epilogue import BY_REFERENCE, Referring, Unpacker
 from tracefit.compat import functional
 from tracefit.compat.symbolic import Symbolic
-from tracefit.state.kinds import has_attributes, slots_of
+from tracefit.state.kinds import has_attributes, has_dict, slots_of
 from tracefit.state.stores import Elements, Fields, Items, Store
 
 
@@ -126,6 +126,6 @@ def stores_of(holder: Any) -> list[Store]:
     stores: list[Store] = [Items(holder)] if isinstance(holder, dict) else []
     stores += [Elements(holder)] if isinstance(holder, list | set | deque) else []
     if has_attributes(cls):
-        stores += [Items(vars(holder))] if cls.__dictoffset__ else []
+        stores += [Items(vars(holder))] if has_dict(cls) else []
         stores += [Fields(holder, slots)] if (slots := slots_of(cls)) else []
     return stores
