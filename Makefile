@@ -38,7 +38,7 @@ test-oldest:
 	$(MAKE) test VENV=.venv-oldest TORCH=torch==2.10.0 TRANSFORMERS=transformers==5.23.0
 
 test-newest:
-	$(MAKE) test VENV=.venv-newest TORCH='torch==2.14.*' TRANSFORMERS='transformers==5.27.*'
+	$(MAKE) test VENV=.venv-newest TORCH='torch==2.16.*' TRANSFORMERS='transformers==5.27.*'
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check .

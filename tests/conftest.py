@@ -4,6 +4,9 @@ import pytest
 import torch
 from hypothesis import settings
 
+from tests import phantom
+from tests.phantom.races import assert_no_races
+
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each run.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
@@ -18,6 +21,15 @@ def _seeded():
     torch.manual_seed(0)
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call():
+    result = yield
+    assert_no_races()
+    return result
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("cuda") and not torch.cuda.is_available():
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("phantom") and not phantom.IS_ACTIVE:
+        pytest.skip("tests the phantom GPU")

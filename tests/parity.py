@@ -111,13 +111,14 @@ def assert_as_close_to_float32(model, jit_of, inputs):
     """The gradients of a jitted `model` in bfloat16 miss those in float32 by about as much as eager's do."""
     narrow = model.bfloat16()
     wide, found = copy.deepcopy(narrow).float(), []
-    for each in (wide, copy.deepcopy(narrow), jit_of(narrow)):
+    for each in (wide, copy.deepcopy(narrow), jitted := jit_of(narrow)):
         dtype = next(each.parameters()).dtype
         torch.manual_seed(0)
         backward_on({name: x.to(dtype) if x.is_floating_point() else x for name, x in inputs.items()})(each)
         found.append(torch.cat([x.flatten().float() for x in gradients(each).values() if x is not None]))
     eager, ours = ((each - found[0]).norm() for each in found[1:])
     assert ours <= 1.25 * eager
+    return jitted
 
 
 def suggested_budget(refusal):

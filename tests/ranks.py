@@ -14,6 +14,8 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.phantom.races import assert_no_races
+
 # Ranks are forked from one process that has done the slow imports.
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
@@ -29,12 +31,13 @@ _context.set_forkserver_preload(
 )
 
 
-def on_ranks(count, *, start_group=True, timeout=120, on_gpu=False):
+def on_ranks(count, *, start_group=True, timeout=None, on_gpu=False):
     """Run the test's body on `count` ranks. Its arguments must be picklable, and `torch.empty` gives NaN.
 
     Ranks `on_gpu` are not forked, since importing Thunder starts CUDA, and they start their own group.
     """
     context = multiprocessing.get_context("spawn") if on_gpu else _context
+    timeout = timeout or (280 if on_gpu else 120)
 
     def decorate(test):
         @functools.wraps(test)
@@ -96,6 +99,7 @@ def _rank_main(module, name, arguments, rank, environment, start_group, on_gpu, 
         elif start_group:
             dist.init_process_group("gloo")
         inspect.unwrap(getattr(importlib.import_module(module), name))(**arguments)
+        assert_no_races()
         _report(None)
     except BaseException:
         _report(traceback.format_exc())

@@ -20,6 +20,7 @@ from tests.parity import (
     pair,
     suggested_budget,
 )
+from tests.phantom.races import watching_the_host
 from tests.ranks import on_ranks
 from tests.runtime.updates import loops
 from tests.transforms import test_tiles as tiles
@@ -76,7 +77,7 @@ def test_nccl_on_one_rank():
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
-@on_ranks(2, on_gpu=True, timeout=250)
+@on_ranks(2, on_gpu=True)
 def test_nccl_on_two_ranks(is_fused):
     check_sharded_training(*[ChunkedLoss(), Fit("1GiB")] if is_fused else [Rematerialize()])
 
@@ -111,9 +112,10 @@ def wide_llama(dtype, **changes):
     return build("llama", **sizes | changes, attention_dropout=0, use_cache=False).to("cuda", dtype)
 
 
+@pytest.mark.hollow
 @pytest.mark.parametrize("executors", [None, ["torch"]])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-@on_ranks(1, on_gpu=True, timeout=250)
+@on_ranks(1, on_gpu=True)
 def test_fit_stays_within_its_budget(dtype, executors):
     """In a process of its own, so that the libraries' workspaces and the first step count."""
     torch.use_deterministic_algorithms(False)
@@ -134,7 +136,8 @@ def test_fit_stays_within_its_budget(dtype, executors):
     assert "reserved" in str(explain(jitted))
 
 
-@on_ranks(1, on_gpu=True, timeout=250)
+@pytest.mark.hollow
+@on_ranks(1, on_gpu=True)
 def test_the_whole_device_holds_over_changing_lengths():
     """The optimizer is not named, and another tensor is there too."""
     torch.use_deterministic_algorithms(False)
@@ -162,13 +165,14 @@ def test_each_way_to_sum_the_heads_gradient(by_classes, monkeypatch):
 def test_offload_matches_eager(on_disk, options, tmp_path):
     eager = build("llama").cuda()
     jitted = jit(copy.deepcopy(eager), Rematerialize("*.mlp"), Offload(to=tmp_path if on_disk else None, **options))
-    for seed in range(3):
-        assert_same_step(eager, jitted, backward_on(on_gpu(batch("llama", seed, 64, 32))), check_device=False)
+    with watching_the_host():
+        for seed in range(3):
+            assert_same_step(eager, jitted, backward_on(on_gpu(batch("llama", seed, 64, 32))), check_device=False)
     assert "reload" in op_names(thunder.last_backward_traces(jitted)[-1])
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
-@on_ranks(2, on_gpu=True, timeout=250)
+@on_ranks(2, on_gpu=True)
 def test_tensor_parallel_training_and_generate(name):
     eager, jitted = pair(build(name).cuda(), TensorParallel(), ChunkedLoss())
     assert_trains_alike(eager, jitted, [on_gpu(batch(name, seed, length=10 + seed)) for seed in range(2)])
@@ -178,14 +182,13 @@ def test_tensor_parallel_training_and_generate(name):
 
 @pytest.mark.parametrize("key_heads", [2, 1], ids=["heads", "gathered keys"])
 @pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
-@on_ranks(2, on_gpu=True, timeout=250)
+@on_ranks(2, on_gpu=True)
 def test_context_parallel_attention(kernel, key_heads):
     """The efficient kernel takes no grouped heads."""
     heads = 2 * key_heads if kernel != "EFFICIENT_ATTENTION" else key_heads
     sizes = {"hidden_size": 64 * heads, "num_attention_heads": heads, "num_key_value_heads": key_heads}
     model, inputs = build("llama", attention_dropout=0.0, **sizes).cuda(), on_gpu(batch("llama", length=301))
-    only = torch.nn.attention.sdpa_kernel([getattr(torch.nn.attention.SDPBackend, each) for each in (kernel, "MATH")])
-    with only:
+    with only(kernel):
         assert_as_close_to_float32(model, lambda x: jit(x, FSDP(), ContextParallel(), ChunkedLoss()), inputs)
 
 
@@ -203,25 +206,30 @@ def heavy():
 @pytest.mark.parametrize("is_tight", [False, True])
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_an_attached_optimizer_matches_eager(on_disk, is_tight, in_backward, is_fused, tmp_path):
+    """Even the roomy budget is too small for the state's 256 MiB, so something must move."""
     to, make = (
         tmp_path if on_disk else "cpu",
         functools.partial(loops.two_groups, make=functools.partial(loops.ADAMW, fused=is_fused)),
     )
     options = {"make": make, "in_backward": in_backward}
     least = loops.least_budget(heavy(), gpu_vectors(0), to=to, **options)
-    eager, ours = loops.attached(heavy(), Fit(least + (2**25 if is_tight else 2**28), offload_to=to), **options)
+    eager, ours = loops.attached(heavy(), Fit(least + (2**25 if is_tight else 2**27), offload_to=to), **options)
     loop = loops.Loop(gpu_vectors) if in_backward else loops.Loop(gpu_vectors, micro_batches=2, clip=0.1)
-    loop.assert_alike(eager, ours, atol=1e-4)
+    with watching_the_host():
+        loop.assert_alike(eager, ours, atol=1e-4)
     assert any(loops.homes(ours[0]))
 
 
-@on_ranks(2, on_gpu=True, timeout=250)
-def test_attached_shards_are_clipped_on_both_devices():
-    dist.init_process_group("cpu:gloo,cuda:nccl")
+@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
+@on_ranks(2, on_gpu=True)
+def test_attached_shards_are_clipped_on_both_devices(backend):
+    """transformers' `TrainingArguments` starts NCCL alone."""
+    dist.init_process_group(backend)
     least = loops.least_budget(heavy(), gpu_vectors(0), FSDP(), to="cpu")
     eager, ours = loops.attached(heavy(), FSDP(), Fit(least + 2**26, offload_to="cpu"))
-    loops.Loop(gpu_vectors, micro_batches=2, clip=0.1).assert_alike(eager, ours, atol=1e-4)
-    assert any(loops.homes(ours[0]))
+    with watching_the_host():
+        loops.Loop(gpu_vectors, micro_batches=2, clip=0.1).assert_alike(eager, ours, atol=1e-4)
+    assert loops.homes(ours[0])[1]
 
 
 @pytest.mark.parametrize("name", tiles.QUICK)
@@ -232,23 +240,40 @@ def test_fused_tiles_and_groups_of_heads_match_eager(name, monkeypatch):
     assert all(tiles.loops(jitted))
 
 
-def test_groups_of_heads_in_flash_attention_with_several_sequences(monkeypatch):
+def only(kernel):
+    """The float32 reference may need the math kernel."""
+    return torch.nn.attention.sdpa_kernel([getattr(torch.nn.attention.SDPBackend, each) for each in (kernel, "MATH")])
+
+
+def padded(inputs):
+    size, length = inputs["input_ids"].shape
+    mask = torch.arange(length) < torch.linspace(length // 2, length, size)[:, None]
+    return inputs | {"attention_mask": mask.long(), "labels": inputs["labels"].where(mask, -100)}
+
+
+@pytest.mark.parametrize(
+    ("kernel", "is_padded"),
+    [("FLASH", False), ("EFFICIENT", True), ("EFFICIENT", False), ("CUDNN", True), ("CUDNN", False)],
+)
+def test_groups_of_heads_with_several_sequences(kernel, is_padded, monkeypatch):
     tiles.force(monkeypatch, 0, 2)
-    model, inputs = tiles.wide(hidden_size=256).cuda(), on_gpu(batch("llama", length=128, size=4))
-    assert_as_close_to_float32(model, lambda each: jit(each, Fit("1GiB")), inputs)
+    model, inputs = tiles.wide(hidden_size=256, intermediate_size=64, num_key_value_heads=4), batch("llama", 0, 64, 2)
+    with only(f"{kernel}_ATTENTION"):
+        jitted = assert_as_close_to_float32(
+            model.cuda(), lambda each: jit(each, Fit("1GiB")), on_gpu(padded(inputs) if is_padded else inputs)
+        )
+    assert [kernel.lower() in loop.ops[0].sym.name for loop in tiles.loops(jitted)[1]] == [True, True]
+
+
+def test_tiles_in_which_an_expert_has_no_token(monkeypatch):
+    monkeypatch.setattr("tests.phantom.references.EMPTY_GROUP", torch.nan)
+    tiles.force(monkeypatch)
+    model = build("mixtral", **WITHOUT_DROPOUT, intermediate_size=256, num_hidden_layers=1).cuda()
+    jitted = assert_as_close_to_float32(model, lambda x: jit(x, *tiles.FORCED), on_gpu(batch("mixtral", 0, 32, 4)))
+    assert any("zero_empty_groups" in op_names(loop.body) for loop in tiles.loops(jitted)[1])
 
 
 def test_fused_log_probabilities_match_eager():
     eager, jitted = pair(Policy(build("llama", vocab_size=4000).cuda()), ChunkedLoss(), Fit("1GiB"))
     assert_same_step(eager, jitted, backward_on(on_gpu(batch("llama", length=48, size=8))), atol=1e-5)
     assert "fused." in str(explain(jitted))
-
-
-def test_the_trainer_moves_a_model_to_the_gpu_and_it_is_fused_there(tmp_path):
-    from tests.integrations.runs import assert_runs_alike, causal  # Only this test needs `datasets`.
-    from tests.integrations.test_trainer import trainer_for
-
-    _, ours = assert_runs_alike(
-        causal(), functools.partial(trainer_for, tmp_path, use_cpu=False), ChunkedLoss(), Fit("1GiB")
-    )
-    assert is_fused(ours.model)

@@ -9,15 +9,15 @@ import thunder
 import torch
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from tests.models import WITHOUT_DROPOUT, batch, block, build
-from tests.parity import assert_same, assert_trains_alike, jit, op_names, pair
-from tracefit import Fit, Materialize, Rematerialize, explain, plan
+from tests.models import WITHOUT_DROPOUT, batch, block, build, construct
+from tests.parity import assert_same, assert_same_step, assert_trains_alike, jit, op_names, pair
+from tracefit import Fit, Materialize, Rematerialize, explain, meta_init, plan
 from tracefit.compat.triton import function_of, written_by
 
 triton = pytest.importorskip("triton")
 tl, interpreter = triton.language, pytest.importorskip("triton.runtime.interpreter")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-pytestmark = pytest.mark.filterwarnings("error:.*eagerly, as one op")
+pytestmark = [pytest.mark.filterwarnings("error:.*eagerly, as one op"), *[pytest.mark.cuda] * (DEVICE == "cuda")]
 
 
 @triton.jit
@@ -111,7 +111,9 @@ def test_a_llama_patched_by_liger(monkeypatch):
 
     for name in ("apply_rotary_pos_emb", "LlamaRMSNorm", "LlamaMLP"):
         monkeypatch.setattr(modeling_llama, name, getattr(modeling_llama, name))
-    if DEVICE == "cpu":  # The interpreter lacks CUDA's library of functions, and leaves a float argument a Python one.
+    if (
+        triton.knobs.runtime.interpret
+    ):  # It lacks CUDA's library of functions, and leaves a float argument a Python one.
         monkeypatch.setattr(interpreter, "_implicit_cvt", functools.partial(with_floats, interpreter._implicit_cvt))
         monkeypatch.setattr("liger_kernel.ops.rms_norm.rsqrt", inverse_root)
     eager, model = (build("llama", **WITHOUT_DROPOUT).to(DEVICE) for _ in range(2))
@@ -124,6 +126,13 @@ def test_a_llama_patched_by_liger(monkeypatch):
     assert planned.peak_bytes >= explain(jitted).peak_bytes > 0
 
 
+def backward_twice(inputs, model):
+    (loss := model(**inputs).square().mean()).backward(retain_graph=True)
+    loss.backward()
+    return loss
+
+
+@(pytest.mark.sweep if DEVICE == "cuda" else lambda test: test)  # Interpreting its kernels takes minutes.
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
 def test_flex_attention_with_a_mask_and_scores_that_hold_tensors():
     def forward(self, x, documents):
@@ -132,10 +141,13 @@ def test_flex_attention_with_a_mask_and_scores_that_hold_tensors():
         return flex_attention(heads, heads, heads, lambda score, b, h, q, k: score + slope * (q - k), mask)
 
     eager, jitted = pair(block(forward).to(DEVICE), Fit("256MiB"))
-    with torch.set_grad_enabled(DEVICE != "cpu"):  # torch has no backward pass for it on a CPU.
-        for length in (6, 9, 12):
-            inputs = on_device({"x": torch.randn(length, 4), "documents": torch.arange(length) // 4})
-            assert_same(jitted(**inputs), eager(**inputs), atol=1e-5)
+    for length in (6, 9, 12):
+        inputs = on_device({"x": torch.randn(length, 4), "documents": torch.arange(length) // 4})
+        if DEVICE == "cpu":  # torch has no backward pass for it there.
+            with torch.no_grad():
+                assert_same(jitted(**inputs), eager(**inputs), atol=1e-5)
+        else:
+            assert_same_step(eager, jitted, functools.partial(backward_twice, inputs), atol=1e-4)
     assert thunder.cache_misses(jitted) == 2
 
 
@@ -149,3 +161,15 @@ def test_a_llama_with_flex_attention():
         assert_trains_alike(eager, jitted, [inputs])
     with torch.no_grad():
         assert_same(jitted(**inputs).logits, eager(**inputs).logits, atol=1e-5)
+
+
+@pytest.mark.parametrize("device", ["cpu", "h100"])
+def test_a_dry_run_of_flex_attention_computes_nothing(device):
+    """The scores of these 131,072 tokens would take 256 GiB for each layer."""
+    with meta_init():
+        model = construct("llama", **WITHOUT_DROPOUT, head_dim=16, num_key_value_heads=4, use_cache=False)
+    ids = torch.zeros(1, 2**17, dtype=torch.long)
+    fused = plan(model, {"input_ids": ids, "labels": ids}, device=device).peak_bytes
+    model.set_attn_implementation("flex_attention")
+    peak = plan(model, {"input_ids": ids, "labels": ids}, device=device).peak_bytes
+    assert peak > 2**38 if device == "cpu" else peak == pytest.approx(fused, rel=0.1)

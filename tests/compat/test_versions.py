@@ -13,7 +13,7 @@ def test_the_range_is_the_one_in_pyproject():
     assert project["optional-dependencies"]["tested"] == stated
 
 
-@pytest.mark.parametrize(("version", "count"), [("2.9.1", 1), ("2.10.0+cu128", 0), ("2.14.1", 0), ("2.15.0a0+git1", 1)])
+@pytest.mark.parametrize(("version", "count"), [("2.9.1", 1), ("2.10.0+cu128", 0), ("2.14.1", 0), ("2.17.0a0+git1", 1)])
 def test_a_version_outside_it_is_named(version, count, monkeypatch):
     monkeypatch.setattr(versions.metadata, "version", {"torch": version, "transformers": "5.27.0"}.get)
     with warnings.catch_warnings(record=True) as caught:

@@ -51,7 +51,7 @@ def fitted(model, folder, resume=None, **options):
         "enable_progress_bar": False,
         "callbacks": [ModelCheckpoint(folder, "{epoch}", save_top_k=-1)],
     }
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, **usual | quiet | options)
+    trainer = lightning.Trainer(**{"accelerator": "cpu", "max_epochs": 2} | usual | quiet | options)
     trainer.fit(model, loader(), loader(), ckpt_path=resume)
     wait_for_all()
     return trainer

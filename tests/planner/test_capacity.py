@@ -39,19 +39,19 @@ def card(monkeypatch):
 )
 def test_without_a_budget_it_takes_nearly_all_that_can_be_reserved(card, state, reservable, reserve):
     card(**state)
-    assert reservable - 1 <= reserve * capacity.safe_budget(None, GPU, has_ranks=False) / GIB <= reservable
+    assert reservable - 1 <= reserve * capacity.safe_budget(None, GPU, reserve=0) / GIB <= reservable
 
 
 def test_nccl_gets_room(card):
     card()
-    assert capacity.safe_budget(None, GPU, has_ranks=True) < capacity.safe_budget(None, GPU, has_ranks=False)
+    assert capacity.safe_budget(None, GPU, reserve=GIB) < capacity.safe_budget(None, GPU, reserve=0)
 
 
 def test_a_budget_without_room_for_the_reserve_is_lowered_with_a_warning(card):
     card(is_expandable=False)
-    assert capacity.safe_budget(60 * GIB, GPU, has_ranks=False) == 60 * GIB
+    assert capacity.safe_budget(60 * GIB, GPU, reserve=0) == 60 * GIB
     with pytest.warns(UserWarning, match="not 75.0 GiB.*expandable_segments:True"):
-        assert capacity.safe_budget(75 * GIB, GPU, has_ranks=False) < 70 * GIB
+        assert capacity.safe_budget(75 * GIB, GPU, reserve=0) < 70 * GIB
 
 
 def test_a_budget_that_other_processes_have_taken_is_refused(card):
@@ -63,6 +63,6 @@ def test_a_budget_that_other_processes_have_taken_is_refused(card):
 
 def test_a_named_budget_leaves_room_for_the_tensors_that_are_not_the_models(card):
     card()
-    assert capacity.safe_budget(70 * GIB, GPU, has_ranks=False, own_bytes=10 * GIB) == 70 * GIB
+    assert capacity.safe_budget(70 * GIB, GPU, reserve=0, own_bytes=10 * GIB) == 70 * GIB
     with pytest.warns(UserWarning, match="not 70.0 GiB.*other tensors"):
-        assert capacity.safe_budget(70 * GIB, GPU, has_ranks=False, own_bytes=GIB) < 69 * GIB
+        assert capacity.safe_budget(70 * GIB, GPU, reserve=0, own_bytes=GIB) < 69 * GIB

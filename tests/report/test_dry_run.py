@@ -94,7 +94,7 @@ def test_a_profile_file_sets_the_estimate(tmp_path):
         ("Did you mean h100", {"device": "h10"}),
         ("Did you mean h100[?]", {"device": "H100-80GB"}),
         ("Did you mean a100-40gb or a100-80gb", {"device": "a100"}),
-        ("more than the 24.0 GiB", {"device": "rtx4090", "transforms": [Fit("30GiB")]}),
+        ("more than the 23.6 GiB", {"device": "rtx4090", "transforms": [Fit("30GiB")]}),
         ("No plan fits", {"transforms": [Fit(1)]}),
         ("Keep one", {"transforms": [Fit("1GB", optimizer=torch.optim.SGD)], "optimizer": torch.optim.Adam}),
     ],

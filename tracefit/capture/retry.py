@@ -15,11 +15,12 @@ from tracefit.capture.origins import Line, last_model_line
 from tracefit.capture.refusal import reason_for
 from tracefit.capture.tracing import Tracer
 from tracefit.compat import symbolic
-from tracefit.errors import InternalError, Unsupported
+from tracefit.errors import InternalError, TracefitError, Unsupported
 from tracefit.ir import Origin, origin_of
 from tracefit.state.snapshot import Snapshot
 from tracefit.state.walk import State
 
+_MOST_ROUNDS = 8
 _UNBOUNDED = "It makes a tensor whose size depends on weights or on chance, and that has no bound to plan with."
 
 
@@ -79,6 +80,13 @@ class Retry:
             each.is_seen = is_seen
         new = {*filter(is_seen, self._tracer.own_writes)} - self._findings.sites.followed
         self._findings.sites.followed |= new
+        self._findings.sites.rounds_of_writes += bool(new)
+        if self._findings.sites.rounds_of_writes > _MOST_ROUNDS:
+            raise TracefitError(
+                f"Cannot capture {type(self._roots['self']).__name__}. A part of it that runs eagerly stores values "
+                "under new keys in every call, as registering a hook does, and the code around that part reads them. "
+                "Call the model once before thunder.jit, or return those values."
+            )
         return bool(new)
 
     def _modules_of(self, origin: Origin | None) -> list[nn.Module]:

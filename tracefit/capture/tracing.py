@@ -202,7 +202,7 @@ class Tracer:
                     precision.matching_weights(options.param_dtype),
                     followed_lists(recorder, values, findings.generalises, list_varies),
                     symbolic.noting_fixed_sizes(size_is_fixed),
-                    opaque.active(),
+                    opaque.active(is_dry_run=options.dry_run_on is not None),
                     traced_kernels(recorder, scene),
                 ):
                     yield

@@ -72,9 +72,10 @@ def _for_jitted(cls: Any) -> type:
                 self.training.count_buckets()
             return result
 
-        def prepare_optimizer(self, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-            self.training.take_optimizers([unwrapped(optimizer)])
-            return super().prepare_optimizer(optimizer, *args, **kwargs)
+        def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+            """Placing an optimizer moves all the state that it has to the device."""
+            self.training.take_optimizers([own := unwrapped(optimizer)])
+            return super().prepare_optimizer(optimizer, False if self.training.loads_state(own) else device_placement)
 
         def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
             """Gradients accumulate in their shards. Whole ones would not fit."""

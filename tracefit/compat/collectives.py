@@ -5,6 +5,7 @@ import hashlib
 import time
 from collections import Counter
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from datetime import timedelta
 from typing import Any
 
@@ -29,16 +30,39 @@ def await_release(tensors: Sequence[Any]) -> None:
         time.sleep(1e-5)
 
 
-def disconnect(group: Any) -> None:
+def disconnect(groups: Sequence[Any]) -> None:
+    """Closes the groups' connections, so that no other rank waits in them."""
+    backends = {}
+    for group in groups:
+        with contextlib.suppress(RuntimeError, ValueError):  # It has been destroyed.
+            backends[group] = [group._get_backend(device).name() for device in group._device_types]
+    for group in (each for each, names in backends.items() if "gloo" in names):
+        _disconnect_gloo(group)
+    _abort_together([each for each, names in backends.items() if "nccl" in names])
+
+
+def _disconnect_gloo(group: Any) -> None:
     """gloo's `abort` does nothing, but a receive that times out closes all of the group's connections."""
-    with contextlib.suppress(RuntimeError, ValueError), without_callers_hooks():  # The group has been destroyed.
-        for peer in range(group.size()) if "gloo" in dist.get_backend_config(group) else ():
-            if peer != group.rank():
-                with contextlib.suppress(RuntimeError):
-                    group.recv([torch.from_numpy(numpy.empty(1))], peer, 0xDEAD).wait(timedelta(milliseconds=1))
-    with contextlib.suppress(RuntimeError, ValueError):
-        if "nccl" in dist.get_backend_config(group):
-            group.abort()
+    for peer in {*range(group.size())} - {group.rank()}:
+        with contextlib.suppress(RuntimeError), without_callers_hooks():
+            group.recv([torch.from_numpy(numpy.empty(1))], peer, 0xDEAD).wait(timedelta(milliseconds=1))
+
+
+def _abort_together(groups: Sequence[Any]) -> None:
+    """NCCL's abort waits for the device, where a kernel of another group may be waiting for that group's abort."""
+    with ThreadPoolExecutor(max(1, len(groups))) as threads:  # A group that has failed already may raise here.
+        for group in groups:
+            threads.submit(group.abort)
+
+
+def takes_cpu_tensors(group: Any) -> bool:
+    return any(device.type == "cpu" for device in group._device_types)
+
+
+def add_cpu_backend(group: Any, gloo: Any) -> None:
+    """Makes `group` what "cpu:gloo,cuda:nccl" would have made it. `gloo` is a group of the same ranks."""
+    cpu = torch.device("cpu")
+    group._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, gloo._get_backend(cpu))
 
 
 def timeout_of(group: Any) -> timedelta:

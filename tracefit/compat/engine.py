@@ -60,6 +60,25 @@ def skip_hooks_without_gradient(leaf: Any) -> None:
                 table[key] = functools.partial(gate.guard, hook)
 
 
+def order_after_current_stream(accumulators: Iterable[Any]) -> None:
+    """Makes these nodes wait, in this run of the engine, for what has been queued on the current stream.
+
+    A leaf's node runs on the stream on which it was made, and DDP makes them on a side stream under Lightning. The
+    engine orders that stream after a gradient's kernel only if a gradient is passed, and not if it was added in place.
+    """
+    stream, waited = torch.cuda.current_stream(), set[int]()
+    done, index = stream.record_event(), stream.device.index
+    waited.add(stream.cuda_stream)
+
+    def wait(_: Any) -> None:
+        if (own := torch._C._cuda_getCurrentRawStream(index)) not in waited:
+            waited.add(own)
+            torch.cuda.current_stream(index).wait_event(done)
+
+    handles = [each.register_prehook(wait) for each in accumulators]
+    torch.autograd.Variable._execution_engine.queue_callback(lambda: [each.remove() for each in handles])
+
+
 def has_hooks(leaf: Any) -> bool:
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
 

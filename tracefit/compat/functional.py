@@ -267,4 +267,8 @@ def put(target: Any, value: torch.Tensor) -> None:
 
 def as_compiler(is_compiling: bool) -> contextlib.AbstractContextManager[None]:
     """Libraries keep to traceable code while `torch.compiler.is_compiling()`."""
-    return replaced(torch.compiler, "_is_compiling_flag", is_compiling)
+    compiler: Any = torch.compiler
+    if hasattr(compiler, "_is_compiling_flag"):  # Before torch 2.16, which keeps it for each thread.
+        return replaced(compiler, "_is_compiling_flag", is_compiling)
+    session, flags = contextlib.ExitStack(), [compiler._IS_COMPILING] * is_compiling
+    return swapped(lambda: session.enter_context(compiler._session_flags(*flags)), session.close)

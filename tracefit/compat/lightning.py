@@ -55,10 +55,8 @@ def _adapt(trainer: Any, training: Any, package: str) -> None:
     if getattr(strategy, "_start_method", "popen") != "popen":
         raise TracefitError("A jitted model cannot be sent to a new process. Start the script with torchrun.")
     count = trainer.num_devices * trainer.num_nodes
-    device = strategy.root_device
-    if count > 1 and not training.is_launched:  # The device is that of the first process until the others start.
-        device = None
-    training.start(device, count, "Give Lightning's Trainer as many `devices` as torchrun starts on each node.")
+    advice = "Give Lightning's Trainer as many `devices` as torchrun starts on each node."
+    training.start(strategy.root_device, count, advice)
     strategy.__class__, strategy.training = _for_jitted(strategy.__class__), training
 
 
@@ -125,13 +123,10 @@ def _for_jitted(cls: Any) -> type:
 
         def load_optimizer_state_dict(self, checkpoint: Any) -> None:
             """Lightning's moves all of the state to the device."""
-            if not (self.training.is_sharded or all(map(self.training.places_state, self.optimizers))):
+            if not all(map(self.training.loads_state, self.optimizers)):
                 return super().load_optimizer_state_dict(checkpoint)
             for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
-                if self.training.is_sharded:
-                    self.training.load_whole_state(optimizer, state)
-                else:
-                    optimizer.load_state_dict(state)
+                self.training.load_whole_state(optimizer, state)
 
         def teardown(self) -> None:
             """Lightning's moves the model and the optimizers' state to the CPU."""

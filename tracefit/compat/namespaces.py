@@ -49,9 +49,11 @@ def watching_modules(modules: Iterable[ModuleType], note: Note, is_users_file: C
     def watching(cls: Any) -> type:
         def get(module: ModuleType, name: str) -> Any:
             namespace = ModuleType.__getattribute__(module, "__dict__")
-            if name == "__dict__":
-                return opened(sys._getframe(1), namespace)
-            note(sys._getframe(1), namespace, name)
+            # C++ code asks from threads that run no Python, such as autograd's for a GPU.
+            if (frame := sys._getframe().f_back) is not None:
+                if name == "__dict__":
+                    return opened(frame, namespace)
+                note(frame, namespace, name)
             return cls.__getattribute__(module, name)
 
         return type(cls.__name__, (cls,), {"__getattribute__": get, "__module__": cls.__module__, "__slots__": ()})

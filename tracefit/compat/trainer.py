@@ -190,11 +190,12 @@ def _save_optimizer(trainer: Any, training: Any, usual: Any, folder: str) -> Non
 
 def _load_optimizer(trainer: Any, training: Any, usual: Any, folder: str | None) -> None:
     ours, whole = (os.path.join(folder or "", name) for name in (_OPTIMIZER_FOLDER, "optimizer.pt"))
+    own = accelerate.unwrapped(trainer.optimizer)
     if folder is not None and os.path.isdir(ours):
-        training.load_optimizer(ours, accelerate.unwrapped(trainer.optimizer))
-    elif folder is not None and training.is_sharded and os.path.isfile(whole):
-        state = torch.load(whole, map_location="cpu", mmap=True, weights_only=True)
-        training.load_whole_state(accelerate.unwrapped(trainer.optimizer), state)
+        training.load_optimizer(ours, own)
+    elif folder is not None and training.loads_state(own) and os.path.isfile(whole):
+        state = torch.load(whole, map_location="cpu", mmap=training.is_sharded, weights_only=True)
+        training.load_whole_state(own, state)
     else:
         return usual(folder)
     trainer.lr_scheduler.load_state_dict(torch.load(os.path.join(folder, "scheduler.pt"), weights_only=True))

@@ -7,7 +7,7 @@ from importlib import metadata
 from tracefit.errors import TracefitError
 
 # The first and the last, as in `tested` in pyproject.toml.
-TESTED = {"torch": ((2, 10), (2, 14)), "transformers": ((5, 23), (5, 27))}
+TESTED = {"torch": ((2, 10), (2, 16)), "transformers": ((5, 23), (5, 27))}
 # These matter only once such a trainer gets a jitted model.
 TRAINERS = {"trl": ((1, 17), (1, 20)), "lightning": ((2, 6), (2, 6))}
 

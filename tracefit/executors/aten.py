@@ -9,13 +9,13 @@ from thunder.core.symbol import BoundSymbol
 from torch._ops import OpOverload
 
 from tracefit.compat.functional import IN_PLACE_DRAWS
+from tracefit.executors.attention import checking_strides
 from tracefit.executors.rules.base import Trait
 from tracefit.executors.rules.table import rules_for
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Tensor
 
 aten = torch.ops.aten
-_ALIGNMENT = 8  # Of the rows of a GPU's attention bias, in elements.
 
 # In a functional trace a view and a copy mean the same, and `reshape` also works where a kernel's real strides are not
 # those that its fake promised. Unlike `_unsafe_view` it shares the version counter, which is how a saved tensor that
@@ -30,34 +30,6 @@ def blank_like(tensor: torch.Tensor) -> torch.Tensor:
 
 def _on_new_tensor(draw: Callable[..., Any], like: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     return draw(blank_like(like), *args, **kwargs)
-
-
-def _with_dense_rows(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.stride(-1) <= 1 else tensor.contiguous()
-
-
-def _with_aligned_rows(bias: Any) -> Any:
-    if bias is None or not any(n > 1 and x % _ALIGNMENT for n, x in zip(bias.shape[:-1], bias.stride(), strict=False)):
-        return bias
-    stored = bias[tuple(slice(None if step else 1) for step in bias.stride()[:-1])].contiguous()
-    return torch.constant_pad_nd(stored, [0, -bias.size(-1) % _ALIGNMENT])[..., : bias.size(-1)].expand(bias.shape)
-
-
-def _checking_strides(kernel: OpOverload) -> Callable[..., Any]:
-    """A fused attention was chosen by the fakes' strides, and does not check the real ones, nor those of a part."""
-    fixes = {**dict.fromkeys(("query", "key", "value"), _with_dense_rows), "attn_bias": _with_aligned_rows}
-    own = [(at, each.name, fixes[each.name]) for at, each in enumerate(kernel._schema.arguments) if each.name in fixes]
-
-    def attend(*args: Any, **kwargs: Any) -> Any:
-        given = [*args]
-        for at, name, fix in own:
-            if at < len(given):
-                given[at] = fix(given[at])
-            else:
-                kwargs[name] = fix(kwargs[name])
-        return kernel._op(*given, **kwargs)
-
-    return attend
 
 
 def _copy(like: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -100,7 +72,7 @@ def operator_for(overload: OpOverload) -> Operator:
     if overload.overloadpacket in IN_PLACE_DRAWS:
         function = functools.partial(_on_new_tensor, function)
     if (rules := rules_for(overload)).traits & Trait.ATTENTION:
-        function = _checking_strides(overload)
+        function = checking_strides(overload)
     name = str(overload).removesuffix(".default").replace(".", "_")
     return Operator(name, function, rules=rules, overload=overload)
 

@@ -7,10 +7,11 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tracefit.compat import dtensor, quantized
-from tracefit.compat.jitted import JittedModule, cut_like, runner_of
+from tracefit.compat.jitted import JittedModule, runner_of
 from tracefit.errors import TracefitError
 from tracefit.materialize.formats.stored import cut
 from tracefit.mesh.layout import Layout
+from tracefit.mesh.ranks import Ranks
 from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.updates.attach import attach
 from tracefit.runtime.updates.trial import maker_of
@@ -67,8 +68,8 @@ def check_on_shards(optimizer: torch.optim.Optimizer, layout: Layout, device: to
             raise TracefitError(refusal.format(": it gives other numbers there"))
 
 
-def load_whole_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-    """From the `state_dict` of an optimizer of whole tensors."""
+def cut_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """A copy of this rank's part of the `state_dict` of an optimizer of whole tensors, on the same devices."""
     if quantized.is_low_bit(optimizer):
         raise TracefitError(
             "A quantized optimizer's state from whole tensors cannot be cut into shards. Resume without FSDP(), or "
@@ -81,9 +82,13 @@ def load_whole_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) ->
 
     def part(parameter: Any, key: str, value: Any) -> Any:
         is_alike = isinstance(parameter, DTensor) and key != "step" and getattr(value, "shape", None) == parameter.shape
-        return cut_like(parameter, value) if is_alike else value
+        if not is_alike:
+            return value.clone() if isinstance(value, torch.Tensor) else value
+        mesh, placements = parameter.device_mesh, parameter.placements
+        own = cut(value, Layout(Ranks(), mesh).box(value.shape, placements)).clone()
+        return dtensor.wrap(own, mesh, placements, value.shape)
 
     state = {
         at: {key: part(parameters.get(at), key, x) for key, x in own.items()} for at, own in saved["state"].items()
     }
-    optimizer.load_state_dict(saved | {"state": state})
+    return saved | {"state": state}

@@ -21,7 +21,6 @@ from tracefit.materialize.export import save_pretrained, save_shards_of
 from tracefit.materialize.load import load_optimizer, load_weights
 from tracefit.materialize.save import save_optimizer
 from tracefit.materialize.state_dict import whole
-from tracefit.mesh.groups import is_launched
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.setup import set_up
@@ -33,13 +32,11 @@ class Training:
     this one's team.
     """
 
-    load_whole_state = staticmethod(optimizers.load_whole_state)
-
     def __init__(self, model: nn.Module, jitted: Sequence[JittedModule]) -> None:
         self._model, self._jitted = model, jitted
         layouts = (each.layout for each in self._runners if each.layout.mesh is not None)
         self._layout = layout = next(layouts, Layout.on(None))
-        self.is_sharded, self.is_launched = layout.mesh is not None, is_launched()
+        self.is_sharded = layout.mesh is not None
         self.has_budget = any(each.compiler.budget is not None for each in self._runners)
         teams, own = layout.ranks.batch_teams, layout.ranks.batch_team
         self.batch_ranks, self.leaders, self.data_rank = len(own), [each[0] for each in teams], teams.index(own)
@@ -69,8 +66,13 @@ class Training:
     def updates_in_backward(self) -> bool:
         return any(x.in_backward and x.optimizer for each in self._runners for x in each.residence.attached)
 
-    def places_state(self, optimizer: torch.optim.Optimizer) -> bool:
-        return any(each.residence.has(optimizer) for each in self._runners)
+    def loads_state(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether tracefit decides where this optimizer's state lies, so that the trainer must not move it."""
+        return self.holds_weights or any(each.residence.has(optimizer) for each in self._runners)
+
+    def load_whole_state(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
+        """From the `state_dict` of an optimizer of whole tensors."""
+        optimizer.load_state_dict(optimizers.cut_state(optimizer, saved) if self.is_sharded else saved)
 
     def check_loop(self, settings: Mapping[str, object]) -> None:
         """Those of the trainer's that need the gradients after the backward pass, each with whether it is on."""
@@ -80,7 +82,7 @@ class Training:
                 "Turn that off in the trainer, or attach the optimizer without in_backward."
             )
 
-    def start(self, device: torch.device | None, ranks: int, advice: str) -> None:
+    def start(self, device: torch.device, ranks: int, advice: str) -> None:
         """The trainer has so many `ranks`, and computes on `device`. `advice` says how to give it more of them."""
         for jitted, runner in zip(self._jitted, self._runners, strict=True):
             requests, own = runner.compiler.requests, runner.compiler.policy.tiers.device
@@ -93,11 +95,13 @@ class Training:
                     f"The jitted model is laid out for {runner.layout.ranks.count} of the ranks, and the trainer has "
                     f"{ranks}. {way_out}"
                 )
-            if device is not None and own.type != device.type:
+            if ranks > 1 and not self.is_sharded:
+                runner.check_ddp()
+            if own.type != device.type or (own.type == "cuda" and device.index not in (None, own.index)):
                 if runner.holds_weights or first_of(requests, Materialize):
                     raise TracefitError(
                         f"The jitted model's weights are laid out for {own}, and the trainer computes on {device}. "
-                        f'Give thunder.jit Materialize(device="{device.type}"), or tell the trainer to use {own}.'
+                        f'Give thunder.jit Materialize(device="{device}"), or tell the trainer to use {own}.'
                     )
                 set_up(jitted.to(device))
             runner_of(jitted).methods.adopt_new_modules()

@@ -4,7 +4,7 @@ import contextlib
 import os
 import warnings
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -30,8 +30,7 @@ def use(groups: Iterable[dist.ProcessGroup]) -> None:
 
 def close_all() -> None:
     """Others may be waiting for this rank, in any of the groups."""
-    for group in list(_in_use):
-        collectives.disconnect(group)
+    collectives.disconnect([*_in_use])
     _in_use.clear()
 
 
@@ -81,12 +80,37 @@ def new_group(members: Iterable[int], like: dist.ProcessGroup, backend: str | No
         return collectives.new_group_of_members([*members], backend, timeout)
 
 
+def take_cpu_tensors(group: dist.ProcessGroup) -> None:
+    """Gives a gloo backend to a group that was started with NCCL alone. All its members call this."""
+    if not collectives.takes_cpu_tensors(group):
+        collectives.add_cpu_backend(group, new_group(dist.get_process_group_ranks(group), group, "gloo"))
+
+
+def connect(group: dist.ProcessGroup, device: torch.device) -> None:
+    """Runs each kind of collective once, since NCCL allocates its buffers for one only when it first runs."""
+    whole = torch.zeros(group.size(), device=device)
+    part, received = whole.new_zeros(1), torch.empty_like(whole)
+    with _connecting():
+        dist.all_reduce(whole, group=group)
+        collectives.all_gather_single(whole, part, group=group)
+        collectives.reduce_scatter_single(part, whole, group=group)
+        dist.all_to_all_single(received, whole, group=group)
+        torch.cuda.synchronize(device)
+
+
 def is_launched() -> bool:
     if not dist.is_available():
         return False
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) > 1:
         return True
     return _slurm_tasks() > 1 and "MASTER_ADDR" in os.environ
+
+
+def has_unconnected_world(connected: Collection[dist.ProcessGroup]) -> bool:
+    """Whether there are other ranks, and the default group, which DDP and trainers use, may still take memory."""
+    return is_launched() and not (
+        dist.is_initialized() and (dist.get_world_size() == 1 or dist.group.WORLD in connected)
+    )
 
 
 def _slurm_tasks() -> int:
@@ -122,13 +146,12 @@ def local_device() -> torch.device:
     return torch.device("cuda", index)
 
 
-def start_process_group(device: torch.device, also_for_cpu: bool) -> None:
+def start_process_group(device: torch.device) -> None:
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if dist.is_initialized():
         return
     backend = dist.get_default_backend_for_device(device)
-    backend = f"cpu:gloo,{device.type}:{backend}" if also_for_cpu and backend != "gloo" else backend
     rank, count = (int(os.environ["SLURM_PROCID"]), tasks) if (tasks := _slurm_tasks()) > 1 else (-1, -1)
     try:
         with _connecting():

@@ -116,6 +116,14 @@ class Layout:
     def shard_group(self) -> Any:
         return self.mesh.get_group(self.data_dims[-1]) if self.mesh is not None and self.data_dims else None
 
+    @property
+    def groups(self) -> list[Any]:
+        """Those in which the model's collectives run, in an order in which all ranks can visit theirs."""
+        if self.mesh is None:
+            return []
+        roles = *self.mesh.get_all_groups(), self.data_group, self.context_group, self.ranks.group
+        return [*dict.fromkeys(each for each in roles if each is not None)]
+
     def split_of(self, tensor: torch.Tensor) -> int | None:
         is_split = isinstance(tensor, DTensor) and _has_tensor_axis(tensor.device_mesh)
         return getattr(tensor.placements[0], "dim", None) if is_split else None  # type: ignore[attr-defined]

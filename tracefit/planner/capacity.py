@@ -9,8 +9,10 @@ from tracefit.errors import TracefitError
 from tracefit.executors.rules.device import Device
 from tracefit.transforms.budget import format_bytes
 
-# Outside torch's allocator: the context, the kernels that are loaded as they are first used, and NCCL's buffers.
-_CONTEXT, _KERNELS, _NCCL = 2**29, 3 * 2**28, 2**30
+# Outside torch's allocator: the context, and the kernels that are loaded as they are first used.
+_CONTEXT, _KERNELS = 2**29, 3 * 2**28
+# NCCL's buffers for a group: all of them, and those that it adds when large messages take other routes.
+_NCCL_GROUP, _NCCL_GROWTH = 2**30, 2**28
 # What the allocator reserves for each live byte. Expandable segments waste only parts of pages.
 _EXPANDABLE, _PLAIN = 1.02, 1.17
 _PAGES = 12 * 20 * 2**20  # Those that are partly used, however few tensors there are.
@@ -34,15 +36,21 @@ def _limits(device: torch.device) -> tuple[int, int]:
     return free + torch.cuda.memory_reserved(device), int(total * torch.cuda.get_per_process_memory_fraction(device))
 
 
-def _safe(usable: int, allowed: int, has_ranks: bool, is_expandable: bool) -> int:
-    reservable = min(usable - _KERNELS - has_ranks * _NCCL, allowed) - _PAGES
+def nccl_reserve(connected: int, unconnected: int) -> int:
+    """The bytes that NCCL may still take, for so many groups that have run their first collectives or have not."""
+    return connected * _NCCL_GROWTH + unconnected * _NCCL_GROUP
+
+
+def _safe(usable: int, allowed: int, reserve: int, is_expandable: bool) -> int:
+    reservable = min(usable - _KERNELS - reserve, allowed) - _PAGES
     return max(1, int(reservable / (_EXPANDABLE if is_expandable else _PLAIN)))
 
 
-def safe_budget(budget: int | None, device: torch.device, has_ranks: bool, own_bytes: int | None = None) -> int:
+def safe_budget(budget: int | None, device: torch.device, reserve: int, own_bytes: int | None = None) -> int:
     """`budget`, or less if the allocator's reserve and other tensors would not fit beside it.
 
     The model must be in place, where it takes `own_bytes`. Without a budget, each call counts the other tensors.
+    `reserve` is left free outside the allocator.
     """
     if device.type != "cuda":
         assert budget is not None
@@ -52,7 +60,7 @@ def safe_budget(budget: int | None, device: torch.device, has_ranks: bool, own_b
     usable, allowed = _limits(device)
     # Only tensors that happen to fit can use the gaps in the segments that there are.
     gaps = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    safe = _safe(usable - gaps, allowed - gaps, has_ranks, is_expandable)
+    safe = _safe(usable - gaps, allowed - gaps, reserve, is_expandable)
     if budget is not None and own_bytes is not None:
         safe = max(1, safe - max(0, torch.cuda.memory_allocated(device) - own_bytes))
     if budget is not None and budget > safe:
@@ -69,4 +77,4 @@ def safe_bytes_of(profile: Device, has_ranks: bool) -> int | None:
     """The same for a device that has nothing else on it."""
     if profile.memory is None or profile.type != "cuda":
         return profile.memory
-    return _safe(profile.memory - _CONTEXT, profile.memory, has_ranks, is_expandable=True)
+    return _safe(profile.memory - _CONTEXT, profile.memory, nccl_reserve(0, has_ranks), is_expandable=True)

@@ -46,16 +46,19 @@ def _link(device: torch.device) -> torch.Tensor:
 class _Inputs(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, backward: Backward, handover: _Handover, device: torch.device, *inputs: Any) -> Any:
-        ctx.run, ctx.handover = backward, handover
+        ctx.run, ctx.handover, ctx.is_cuda = backward, handover, device.type == "cuda"
         ctx.set_materialize_grads(False)
         return _link(device)
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> Any:
         gradients = ctx.run(ctx.handover.saved, ctx.handover.gradients)
-        for (node, _), gradient in zip(ctx.next_functions, gradients, strict=True):
-            if gradient is None and hasattr(node, "variable"):
-                engine.skip_hooks_without_gradient(node.variable)
+        pairs = zip(ctx.next_functions, gradients, strict=True)
+        skipped = [node for (node, _), gradient in pairs if gradient is None and hasattr(node, "variable")]
+        for node in skipped:
+            engine.skip_hooks_without_gradient(node.variable)
+        if skipped and ctx.is_cuda:
+            engine.order_after_current_stream(skipped)
         return None, None, None, *gradients
 
 

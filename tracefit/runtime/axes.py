@@ -15,13 +15,13 @@ from tracefit.mesh.layout import Layout, joined_mesh, with_replicas
 from tracefit.transforms.requests import FSDP, ContextParallel, Parallel, TensorParallel, first_of
 
 
-def layout_for(axes: Sequence[Parallel], device: torch.device, has_host_weights: bool) -> Layout:
+def layout_for(axes: Sequence[Parallel], device: torch.device) -> Layout:
     if not axes:
         return Layout.on(None)
     if not is_launched():
         warn_if_tasks_are_apart()
         return Layout.on(None)
-    start_process_group(device, has_host_weights)
+    start_process_group(device)
     dtensor.support_optimizers()
     requests: list[Any] = [first_of(axes, kind) for kind in (FSDP, TensorParallel, ContextParallel)]
     shards, tensor, context = (None if each is None else _mesh_of(each, device) for each in requests)

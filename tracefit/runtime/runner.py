@@ -17,7 +17,7 @@ from torch import nn
 from tracefit.capture.cache import Cache
 from tracefit.capture.function import Function
 from tracefit.capture.joint import Capture
-from tracefit.compat import engine
+from tracefit.compat import engine, optimizers
 from tracefit.compat.collector import rare_collections
 from tracefit.compat.routes import Routes
 from tracefit.errors import Again, TracefitError
@@ -83,6 +83,14 @@ class Runner:
         self.compiler = copy.copy(self.compiler)  # Copies of the model share it.
         self.compiler.optimizer = make
         self._caches.clear()
+
+    def check_ddp(self) -> None:
+        """DDP would look for the gradients of offloaded weights on the GPU."""
+        if self.compiler.options.param_device not in (None, torch.device("cpu")):
+            raise TracefitError(
+                "This model's weights are offloaded, and DistributedDataParallel needs them on the GPU. Add FSDP() to "
+                "the transforms, which averages the gradients in DDP's place, and takes offloaded weights."
+            )
 
     def _move_to(self, homes: Homes) -> None:
         self.residence.move_to(homes)
@@ -201,6 +209,8 @@ class Runner:
     def _find(self, roots: dict[str, Any], waiting: contextlib.ExitStack) -> tuple[Entry, State]:
         if engine.in_forward_mode():
             raise TracefitError("Forward-mode AD and torch.func are not supported. Use an eager copy of the model.")
+        if self.holds_weights and optimizers.is_under_ddp():
+            self.check_ddp()
         if self.residence.attached:
             self.updates.check_call()
             if self._signature != (signature := self.residence.signature()):

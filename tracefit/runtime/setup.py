@@ -20,9 +20,9 @@ from tracefit.errors import TracefitError, listing
 from tracefit.materialize.build import build
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
+from tracefit.mesh import groups
 from tracefit.mesh.claims import Claim
-from tracefit.mesh.groups import local_device
-from tracefit.planner.capacity import check_budget, safe_budget
+from tracefit.planner.capacity import check_budget, nccl_reserve, safe_budget
 from tracefit.runtime.axes import layout_for
 from tracefit.runtime.compiler import Compiler
 from tracefit.runtime.extensions import extensions_of, refuse_missing_executor
@@ -79,7 +79,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
     transforms = list(data.transforms)
     axes, materialize = [each for each in transforms if isinstance(each, Parallel)], first_of(transforms, Materialize)
     device = _device(model, axes, materialize)
-    layout = layout_for(axes, device, any(map(_may_move_weights, transforms)))
+    layout = layout_for(axes, device)
     with layout.ranks.together(
         "Every rank must build the same model, pass the same transforms and read the same files."
     ) as vote:
@@ -109,11 +109,18 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
 
     if layout.mesh is not None:
         shards.protect(layout.mesh)
+    with layout.ranks.or_closing():
+        for group in layout.groups if any(map(_may_move_weights, transforms)) else ():
+            groups.take_cpu_tensors(group)  # Clipping sums the norms of gradients that lie on the host.
+        connected = [each for each in layout.groups if fit is not None and device.type == "cuda" and each.size() > 1]
+        for group in connected:
+            groups.connect(group, device)
     release_weights(jitted)
     quantized.keep_packing(model)
     build(slots, layout, source, device, tiers.of_parameter)
     own = sum(x.nbytes for x in map(dtensor.local, (*model.parameters(), *model.buffers())) if x.is_cuda)
-    budget = None if fit is None else safe_budget(budget_of(fit), device, layout.ranks.count > 1, own)
+    reserve = nccl_reserve(len(connected), unconnected=int(groups.has_unconnected_world(connected)))
+    budget = None if fit is None else safe_budget(budget_of(fit), device, reserve, own)
     if budget is not None and device.type == "cuda":
         least = layout.ranks.least(budget)
         budget = least if fit and fit.budget is None else budget
@@ -176,7 +183,7 @@ def _device(model: nn.Module, axes: Sequence[Parallel], materialize: Materialize
         asked = next((each.device for each in model.parameters() if not each.is_meta), torch.device("cpu"))
     if asked is not None and (asked.type == "meta" or (asked.type == "cuda" and not torch.cuda.is_available())):
         raise TracefitError(f"Weights cannot be put on {asked} here. Use the CPU, or a GPU that this machine has.")
-    return local_device() if asked is None or asked == torch.device("cuda") else asked
+    return groups.local_device() if asked is None or asked == torch.device("cuda") else asked
 
 
 def _on_jit(jitted: ThunderModule) -> None:

@@ -43,11 +43,11 @@ class OpaqueCalls:
         return [call for call, *_ in made]
 
     @contextlib.contextmanager
-    def active(self) -> Iterator[None]:
+    def active(self, is_dry_run: bool) -> Iterator[None]:
         chosen = self._sites.chosen
         with contextlib.ExitStack() as stack:
-            for function, instead in flex.functions().items():
-                handler = functools.partial(self._by_design, instead)
+            for function, instead in (flex.planned_functions() if is_dry_run else flex.functions()).items():
+                handler = functools.partial(_traced if is_dry_run else self._by_design, instead)
                 stack.enter_context(calls.function_through(function, handler))
             for site in chosen:
                 if isinstance(site, CodeType) and (function := calls.function_of(site)):
@@ -118,6 +118,10 @@ class OpaqueCalls:
             with torch.set_grad_enabled(value.requires_grad):
                 tensors[at].copy_(value)
         return result
+
+
+def _traced(instead: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return instead(*args, **kwargs)
 
 
 class _Emitter:

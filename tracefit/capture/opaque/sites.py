@@ -61,6 +61,7 @@ class Sites:
     banned: dict[Hashable, str] = field(default_factory=dict)  # Rejected for good, by a run.
     last_rejection: str | None = None
     is_hopeless: bool = False  # The error is the model's own.
+    rounds_of_writes: int = 0  # The captures that have added to `followed`.
 
     def copy(self) -> "Sites":
         last = next(reversed(self.banned.values()), None)

@@ -1,5 +1,6 @@
 """What the trials of an opaque call say: its results' sizes, what it saves and writes, and what it costs."""
 
+import contextvars
 import gc
 import itertools
 import math
@@ -65,7 +66,8 @@ class Study:
     def run(self, function: Any, may_fix_sizes: bool) -> None:
         call, known = self._call, [at for at, each in enumerate(self._proxies) if self._values.knows(each)]
         self._reals = dict(zip(known, self._values.real([self._proxies[at] for at in known]), strict=True))
-        trials = self._scene.apart(lambda: self._trials(may_fix_sizes))
+        # Inductor and Triton leave ContextVars set, which the next opaque call would take for the model's.
+        trials = self._scene.apart(lambda: contextvars.copy_context().run(self._trials, may_fix_sizes))
         self.trial, self.answer, self._reals = trials[0], trials[0].answer, {}
         own_writes = [each for trial in trials for each in trial.answer.own_writes]
         watched = {at for at, _ in (*own_writes, *self.answer.keys)} | self._scene.within_reach(function)

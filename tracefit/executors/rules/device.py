@@ -78,12 +78,14 @@ _H100 = Device(
 )
 
 
-def _scaled(name: str, gibibytes: int, tflops: float, half_tflops: float, memory_gbs: int, network_gbs: int) -> Device:
+def _scaled(
+    name: str, gibibytes: float, tflops: float, half_tflops: float, memory_gbs: int, network_gbs: int
+) -> Device:
     """A GPU that reaches the same shares of its maker's dense peak rates as an H100 does, on PCIe 4."""
     return dataclasses.replace(
         _H100,
         name=name,
-        memory=gibibytes * 2**30,
+        memory=int(gibibytes * 2**30),
         flops=_H100.flops * tflops / 67,
         half_flops=_H100.half_flops * half_tflops / 989,
         memory_bandwidth=_H100.memory_bandwidth * memory_gbs / 3350,
@@ -93,18 +95,19 @@ def _scaled(name: str, gibibytes: int, tflops: float, half_tflops: float, memory
     )
 
 
+# The memory is what each card reports to CUDA, which is less than its name says.
 # The network is one direction of NVLink, or else of PCIe. Between machines it is slower.
 NAMED = {
     each.name: each
     for each in (
         _ONE_CORE,
         dataclasses.replace(_H100, name="cuda", memory=None),
-        _scaled("a100-40gb", 40, 19.5, 312, 1555, 300),
-        _scaled("a100-80gb", 80, 19.5, 312, 2039, 300),
+        _scaled("a100-40gb", 39.5, 19.5, 312, 1555, 300),
+        _scaled("a100-80gb", 79.15, 19.5, 312, 2039, 300),
         _H100,
         dataclasses.replace(_H100, name="h200", memory=140 * 2**30, memory_bandwidth=4.3e12),
-        _scaled("l40s", 45, 91.6, 362, 864, 32),
-        _scaled("rtx4090", 24, 82.6, 165, 1008, 32),
+        _scaled("l40s", 44.4, 91.6, 362, 864, 32),
+        _scaled("rtx4090", 23.65, 82.6, 165, 1008, 32),
     )
 }
 

@@ -1,10 +1,12 @@
 """The rules of matrix products, of attention, and of recurrent layers."""
 
 import functools
+import math
 
 import torch
 from thunder.core.symbol import BoundSymbol
 
+from tracefit.compat import flex
 from tracefit.compat.allocator import cpu_widens_products
 from tracefit.executors.rules import dimensions
 from tracefit.executors.rules.base import (
@@ -14,6 +16,7 @@ from tracefit.executors.rules.base import (
     Trait,
     arguments_of,
     kernel_time,
+    kind_of,
     moved_bytes,
     rate_for,
     tensors_of,
@@ -23,6 +26,10 @@ from tracefit.executors.rules.device import Device
 from tracefit.ir import Tensor
 
 _PRODUCT_LAUNCHES, _ATTENTION_LAUNCHES = 1.5, 7
+_TOKENS_OUTERMOST = (  # These kernels need the result and its gradient dense, in that order.
+    torch.ops.aten._scaled_dot_product_flash_attention_backward,
+    torch.ops.aten._scaled_dot_product_efficient_attention_backward,
+)
 _UNALIGNED = 6  # How many times as long a GPU's half-precision product takes if its rows are not multiples of 16 bytes.
 
 
@@ -83,9 +90,23 @@ def _gpu_attention_scratch(op: BoundSymbol, sizes: Sizes) -> int:
     summed = heads * -(-rows // 128) * 128 * (4 * -(-width // 32) * 32 + 12)
     is_grouped = outer != sizes.shape(key)[:-2]
     repeated = is_grouped * heads * columns * (width + sizes.shape(value)[-1]) * key.torch_dtype.itemsize
+    return summed + repeated + _copies_of_result(op, sizes) * sizes.bytes(gradient) + 2**11
+
+
+def _copies_of_result(op: BoundSymbol, sizes: Sizes) -> int:
+    """How many tensors of the result's size a GPU's backward kernel makes of the result and of its gradient."""
+    gradient, kernel = op.args[0], kind_of(op)
     result = next((each for each in op.args[4:6] if getattr(each, "sizes", None) == gradient.sizes), gradient)
-    is_copied = any(n > 1 and x != y for n, x, y in zip(result.shape, gradient.strides, result.strides, strict=True))
-    return summed + repeated + is_copied * sizes.bytes(gradient) + 2**11
+    if kernel not in _TOKENS_OUTERMOST:
+        return any(n > 1 and x != y for n, x, y in zip(result.shape, gradient.strides, result.strides, strict=True))
+    return sum(not _has_tokens_outermost(each, sizes.shape(each)[1]) for each in (gradient, result))
+
+
+def _has_tokens_outermost(tensor: Tensor, heads: int) -> bool:
+    """A group of heads has the strides of the whole, and in its example it may also have all the heads."""
+    _, _, tokens, width = tensor.shape
+    usual = tokens * heads * width, width, heads * width, 1
+    return all(n == 1 or x == y for n, x, y in zip(tensor.shape, tensor.strides, usual, strict=True))
 
 
 def _cpu_attention_scratch(op: BoundSymbol, sizes: Sizes, is_backward: bool) -> int:
@@ -98,6 +119,23 @@ def _cpu_attention_scratch(op: BoundSymbol, sizes: Sizes, is_backward: bool) -> 
         is_backward and gradient.ndim == 4 and gradient.strides[1] != gradient.shape[3] and gradient.shape[1] > 1
     )
     return torch.get_num_threads() * per_thread + is_copied * sizes.bytes(query)
+
+
+def _flex_attention(is_backward: bool) -> Rules:
+    """For a dry run. Which blocks its mask leaves out is not known, and a CPU holds all the scores."""
+
+    def scores(op: BoundSymbol, sizes: Sizes) -> int:
+        return math.prod(sizes.shape(op.args[0])[:3]) * sizes.shape(op.args[1])[2]
+
+    def time(op: BoundSymbol, sizes: Sizes) -> Time:
+        query, _, value = op.args[:3]
+        flops = (1 + is_backward) * flex.flops_of(scores(op, sizes), query.shape[3], value.shape[3])
+        return kernel_time(sizes.profile, moved_bytes(op, sizes), flops / rate_for(query.torch_dtype, sizes.profile))
+
+    def scratch(op: BoundSymbol, sizes: Sizes) -> int:
+        return sizes.is_cpu * flex.CPU_BYTES_PER_SCORE * scores(op, sizes) + is_backward * sizes.bytes(op.args[0])
+
+    return Rules(time, scratch, traits=Trait.NO_CHOICE)
 
 
 def unknown_time(op: BoundSymbol, sizes: Sizes) -> Time:
@@ -128,6 +166,7 @@ def _product(left: int, formula: str) -> Rules:
 
 _ATTENTIONS = "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"
 UNKNOWN = Rules(unknown_time, two_temporaries)
+PLANNED_FLEX = {flex.PLANNED: _flex_attention(False), f"{flex.PLANNED}_backward": _flex_attention(True)}
 RULES = {
     "mm": _product(0, "mk,kn->mn").but(Trait.PRODUCT | Trait.FRESH),
     "bmm": _product(0, "bmk,bkn->bmn").but(Trait.PRODUCT | Trait.FRESH),

@@ -18,7 +18,7 @@ _BY_NAME = {
     name: products.UNKNOWN.but(dimensions=dimensions.product(split), rows=dimensions.product(tiled))
     for name, (split, tiled) in PRODUCT_FORMULAS.items()
 }
-_BY_NAME |= quantized.RULES
+_BY_NAME |= quantized.RULES | products.PLANNED_FLEX
 
 
 def has_own_rules(overload: OpOverload) -> bool:

@@ -11,7 +11,7 @@ from thunder.core.trace import TraceCtx
 from tracefit.compat.trees import map_leaves
 from tracefit.executors import sizes, tiles
 from tracefit.executors.aten import operator_for
-from tracefit.executors.rules.base import Trait, has, tensors_of
+from tracefit.executors.rules.base import Trait, has, kind_of, tensors_of
 from tracefit.ir import Names, Size, Tensor, Value, is_symbol, make_trace, normal, placed_like, substitute
 from tracefit.transforms.tiles.cuts import Cut, Length, Role, Roles, Uncut, reshaped, roles_along, rule_for
 from tracefit.transforms.tiles.groups import Group
@@ -66,6 +66,9 @@ class Body:
         if has(op, Trait.RESHAPE | Trait.SIZED):
             args = args[0], [*map(self._number, output.sizes)], *args[2:]
         self._ops.append(op := op.from_bsym(args=args, kwargs=kwargs, output=output))
+        if kind_of(op) is torch.ops.aten._grouped_mm and [*roles.results] == [Uncut.SUM]:
+            self._ops[-1] = op.from_bsym(output=(term := output.renamed(self._names.like(output.name))))
+            self._ops.append(tiles.zero_empty_groups.bind((term, tensors_of(op)[2]), output, placed_like(op)))
         own = {each.name for each in self._numbers.values()}
         values = [x for x in op.flat_proxy_args if isinstance(x, Value) and x.name not in own]
         self._need(each.expression for each in values)
