@@ -4,6 +4,7 @@ import functools
 import resource
 import statistics
 import time
+import timeit
 from dataclasses import dataclass
 
 import thunder
@@ -16,6 +17,8 @@ from torch.utils.checkpoint import checkpoint
 
 import tracefit
 from benchmarks.workloads import Workload, checkpointed
+from tests import phantom
+from tests.phantom.work import Work
 
 ADAMW = functools.partial(torch.optim.AdamW, lr=1e-5, fused=True)
 GIB, WARM_STEPS, LOSS_PARTS, TILE_TOKENS = 2**30, 2, 8, 4096
@@ -25,25 +28,30 @@ GIB, WARM_STEPS, LOSS_PARTS, TILE_TOKENS = 2**30, 2, 8, 4096
 class Case:
     """`way` is "eager", or lists options.
 
-    The peers' are: Liger, checkpointing, torch.compile, in backward, host checkpoints, tiles, FSDP2 offload.
-    After "tracefit" may come: in backward, offload.
+    The peers' are: Liger, checkpointing, torch.compile, in backward, host checkpoints, tiles, FSDP2 offload, and
+    bfloat16 adapters in the place of peft's float32 ones. After "tracefit" may come: in backward, offload, nvFuser.
     """
 
     workload: Workload
     way: str
     budget: str | None = None
     lora: bool = False
-    executors: tuple[str, ...] | None = None
     device: str = "cuda"
 
     def has(self, option):
         return option in self.way.split(", ")
 
+    @property
+    def uses_the_host(self):
+        """The phantom does not time copies, so its estimate would flatter such a step."""
+        return any(map(self.has, ("offload", "FSDP2 offload", "host checkpoints")))
 
-def with_adapters(model):
+
+def with_adapters(model, is_wide):
     import peft
 
-    return peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"), autocast_adapter_dtype=False)
+    config = peft.LoraConfig(r=16, target_modules="all-linear")
+    return peft.get_peft_model(model, config, autocast_adapter_dtype=is_wide)
 
 
 def model_for(case):
@@ -54,11 +62,12 @@ def model_for(case):
     torch.manual_seed(0)
     with torch.device(case.device):
         llama = transformers.AutoModelForCausalLM.from_config(case.workload.config(), dtype=torch.bfloat16)
-    model = with_adapters(llama) if case.lora else llama
+    model = with_adapters(llama, not case.has("bfloat16 adapters")) if case.lora else llama
     model.train()
     if case.has("tracefit"):
         fit = tracefit.Fit(case.budget, optimizer=ADAMW, offload_to="cpu" if case.has("offload") else None)
-        return thunder.jit(model, transforms=[tracefit.ChunkedLoss(), fit], executors=case.executors)
+        executors = ["nvfuser"] if case.has("nvFuser") else None
+        return thunder.jit(model, transforms=[tracefit.ChunkedLoss(), fit], executors=executors)
     if case.has("torch.compile"):
         compile_in_parts(llama)
     for layer in llama.model.layers if case.has("tiles") else ():
@@ -138,34 +147,49 @@ class Training:
         self.losses.append(round(loss.item(), 4))
         return time.perf_counter() - start
 
-    def measure(self, seconds=2.5):
-        """The median of the steps in so many seconds, and the peaks since before the first step.
+    def measure(self):
+        """The time of a step, and the peaks since before the first one.
 
         With offload, they are since the second: until the first has moved them, all weights are on the device.
         """
         torch.cuda.reset_peak_memory_stats()
-        first_seconds = self.step()
+        result = {"first_step_s": round(self.step(), 1)}
         if self.case.has("offload"):
             torch.cuda.reset_peak_memory_stats()
-        times = [self.step() for _ in range(WARM_STEPS + 1)]
-        while sum(times) < seconds or (len(times) < WARM_STEPS + 3 and sum(times) < 30):
-            times.append(self.step())
-        result = {
-            "step_ms": round(1000 * statistics.median(times[WARM_STEPS:]), 1),
+        for _ in range(WARM_STEPS):
+            self.step()
+        result |= {
             "peak_gib": round(torch.cuda.max_memory_allocated() / GIB, 3),
             "reserved_gib": round(torch.cuda.max_memory_reserved() / GIB, 3),
-            "first_step_s": round(first_seconds, 1),
-            "host_gib": round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 1),
-            "losses": self.losses[:3],
+            **(self._estimated() if phantom.IS_ACTIVE else self._timed()),
         }
         if self.case.has("tracefit"):
             report = tracefit.explain(self.model)
             result["predicted_gib"] = round(report.peak_bytes / GIB, 3)
-            result["estimated_ms"] = round(1000 * report._data(False)["estimated_seconds"]["step"], 1)
+            result["predicted_ms"] = round(1000 * report._data(False)["estimated_seconds"]["step"], 1)
         return result
+
+    def _timed(self, seconds=2.5):
+        times = [self.step()]
+        while sum(times) < seconds or (len(times) < 3 and sum(times) < 30):
+            times.append(self.step())
+        host_gib = round(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20, 1)
+        return {"step_ms": round(1000 * statistics.median(times), 1), "host_gib": host_gib, "losses": self.losses[:3]}
+
+    def _estimated(self):
+        """A step takes as long as its kernels, or as this machine's processor takes to start them."""
+        host_ms = round(1000 * min(timeit.repeat(self.step, timer=time.process_time, number=1, repeat=7)))
+        with Work() as work:
+            self.step()
+        kernels_ms = round(1000 * work.seconds)
+        return {"step_ms": max(kernels_ms, host_ms), "kernels_ms": kernels_ms, "host_ms": host_ms}
 
     def kernels(self, most=30):
         """The name, count and milliseconds of those that take longest in a step."""
+        if phantom.IS_ACTIVE:
+            with Work() as work:
+                self.step()
+            return work.top(most)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self.step()
         rows = [(each.key[:100], each.count, each.self_device_time_total / 1000) for each in profile.key_averages()]

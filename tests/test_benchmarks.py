@@ -23,5 +23,5 @@ def test_a_contender_trains_as_eager_does(way, monkeypatch):
 
 def test_the_plot_has_every_contender(tmp_path):
     rows = [{"workload": name, **vars(case), "peak_gib": 1, "step_ms": 1} for name, case in gpu.cases()]
-    gpu.draw(rows, path := tmp_path / "gpu.svg")
-    assert all(f">{'tracefit' if each['budget'] else each['way']}<" in path.read_text() for each in rows)
+    gpu.draw(rows, path := tmp_path / "gpu.svg", is_estimated=True)
+    assert all(f">{gpu.label_of(each)}<" in path.read_text() for each in rows) and "estimated" in path.read_text()

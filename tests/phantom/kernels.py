@@ -1,8 +1,11 @@
 """Triton's kernels. Without values they are compiled, checked and counted; with values they are interpreted."""
 
+import contextlib
 import inspect
 import math
 import re
+import sys
+from unittest import mock
 
 import numpy as np
 import torch
@@ -57,6 +60,20 @@ def _watch():
         return run_written(self, *args, **kwargs)
 
     CachingAutotuner.run, JITFunction.run = generated, written
+
+
+def watching_nvfuser():
+    """Its kernels are priced by their bytes, as Triton's are."""
+    if (nvfuser := sys.modules.get("nvfuser_direct")) is None:
+        return contextlib.nullcontext()
+    usual = nvfuser.FusionDefinition.execute
+
+    def execute(self, inputs, **options):
+        results = usual(self, inputs, **options)
+        work.add("nvFusion", sum(map(work.touched, tensors(inputs, results))) / work.BANDWIDTH)
+        return results
+
+    return mock.patch.object(nvfuser.FusionDefinition, "execute", execute)
 
 
 def _with_larger_blocks(kernel, grid, options):

@@ -1,6 +1,7 @@
 """Counts what a stretch of code asks of the GPU, and turns that into an estimate of an H100's time."""
 
 import collections
+import contextlib
 import math
 
 import torch
@@ -31,11 +32,13 @@ class Work:
     """
 
     def __enter__(self):
-        from tests.phantom import ops
+        from tests.phantom import kernels, ops
 
         torch.cuda.init()
         self.kernels = collections.defaultdict(lambda: [0, 0.0])
-        self._watch = ops.install(counting=True)
+        self._watches = contextlib.ExitStack()
+        self._watches.callback(ops.install(counting=True)._destroy)
+        self._watches.enter_context(kernels.watching_nvfuser())
         active.append(self)
         torch.cuda.reset_peak_memory_stats()
         self._before = {name: driver.phantom_count(at) for name, at in _COUNTS.items()}
@@ -43,7 +46,7 @@ class Work:
 
     def __exit__(self, *_):
         active.remove(self)
-        self._watch._destroy()
+        self._watches.close()
         for name, at in _COUNTS.items():
             setattr(self, name, driver.phantom_count(at) - self._before[name])
         self.pinned_bytes = driver.phantom_count(PINNED)

@@ -1,4 +1,4 @@
-"""Turning on the expandable segments of CUDA's allocator in a running process, which torch has no public call for."""
+"""CUDA's allocator, where torch has no public call: turning on expandable segments, and the sizes of its blocks."""
 
 import functools
 import sys
@@ -21,6 +21,15 @@ def expand_segments() -> bool:
     # The call resets the options that it does not name.
     torch._C._accelerator_setAllocatorSettings(",".join(filter(None, [given, "expandable_segments:True"])))
     return True
+
+
+def unused_bytes_by_address(device: torch.device) -> dict[int, int]:
+    """What each block has beyond the 512-byte units of its tensor. A plain segment gives away up to 1 MiB so."""
+    if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
+        return {}
+    segments = (each for each in torch.cuda.memory_snapshot() if each["device"] == device.index)
+    blocks = (each for segment in segments for each in segment["blocks"] if each["state"] == "active_allocated")
+    return {each["address"]: (each["size"] - each["requested_size"]) // 512 * 512 for each in blocks}
 
 
 @functools.cache

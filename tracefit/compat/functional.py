@@ -84,6 +84,15 @@ class Functionalize(FunctionalTensorMode):
         self._label = label
         self._made: list[tuple[weakref.ref[torch.Tensor], object]] = []
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """Dynamo is off during a capture, and torch's wrapper that keeps it out costs time in every op."""
+        return False
+
+    def _can_decompose(self, func: OpOverload, *args: Any) -> bool:
+        """torch 2.14 asks this of every op, and looks at all its arguments before it looks for a decomposition."""
+        return _has_decomposition(func) and super()._can_decompose(func, *args)
+
     def survivors(self) -> list[object]:
         return [label for tensor, label in self._made if tensor() is not None]
 
@@ -131,6 +140,11 @@ class Functionalize(FunctionalTensorMode):
             value = aten.copy.default(before, value)
         put(target, value)
         return result
+
+
+@functools.cache
+def _has_decomposition(func: OpOverload) -> bool:
+    return torch._C._dispatch_has_kernel(func.name()) and func._can_decompose()
 
 
 def _same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:

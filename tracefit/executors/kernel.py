@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import sympy
@@ -15,7 +15,7 @@ from tracefit.compat.symbolic import evaluated
 from tracefit.ir import Size
 from tracefit.progress import compiling, stage
 
-_MOST_CALLS = 1024
+_MOST_CALLS, _MOST_LAYOUTS = 1024, 16
 Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
@@ -81,22 +81,28 @@ class Kernel:
         self._name, self._function, self._plain = name, function, plain or function
         self._symbols, self._sizes, self._options = symbols, sizes, options or {}
         self._variants: list[_Variant] = []
-        self._runs: dict[Hashable, Run] = {}
+        self._runs: dict[tuple[int, ...], list[tuple[Callable[..., bool], Run]]] = {}
 
     def __call__(self, values: tuple[int, ...], tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if inductor.is_suspended():
             return self._plain(dict(zip(self._symbols, values, strict=True)), *tensors)
-        key = values, *[(each.shape, each.stride(), each.dtype, each.device) for each in tensors]
-        if (run := self._runs.get(key)) is None:
-            if len(self._runs) >= _MOST_CALLS:
-                self._runs.clear()
-            run = self._runs[key] = self._run_for(dict(zip(self._symbols, values, strict=True)), tensors)
+        for lie_as_before, run in self._runs.get(values, ()):
+            if lie_as_before(*tensors):
+                return run(tensors)
+        if len(self._runs) >= _MOST_CALLS:
+            self._runs.clear()
+        run = self._run_for(dict(zip(self._symbols, values, strict=True)), tensors)
+        self._runs[values] = [(inductor.layout_check(tensors), run), *self._runs.get(values, ())][:_MOST_LAYOUTS]
         return run(tensors)
 
-    def prepare(self, values: Mapping[str, int], examples: Sequence[TensorLayout]) -> None:
-        """Compiles ahead of a call with these `values`. The `examples` may have the sizes of another call."""
-        if self.allocations(values) is None and not (self.has_failed or inductor.is_suspended()):
-            self._compile({name: values[name] for name in self._symbols}, _Variant(self._sizes, examples))
+    def prepare(self, values: Mapping[str, int], examples: Sequence[TensorLayout]) -> Callable[[], object]:
+        """Starts to compile for a call with these `values`, and gives the function that waits for the end of that.
+
+        The `examples` may have the sizes of another call.
+        """
+        if self.allocations(values) is not None or self.has_failed or inductor.is_suspended():
+            return lambda: None
+        return self._start({name: values[name] for name in self._symbols}, _Variant(self._sizes, examples))
 
     def allocations(self, values: Mapping[str, int]) -> list[int] | None:
         """The bytes of each buffer and result that a call would make, if that has been compiled."""
@@ -112,7 +118,7 @@ class Kernel:
             # A kernel's real result may have another shape than its fake had.
             pairs = zip(self._sizes, actual, strict=True)
             sizes = [x if tuple(evaluated(n, values) for n in x) == real.sizes else real.sizes for x, real in pairs]
-            variant = self._compile(values, _Variant(sizes, actual))
+            variant = self._start(values, _Variant(sizes, actual))()
         if variant is None:
             return lambda tensors: self._plain(values, *tensors)
         known, run = values | variant.strides_in(actual), variant.compiled.run
@@ -130,11 +136,24 @@ class Kernel:
 
         return apart
 
-    def _compile(self, values: Mapping[str, int], variant: _Variant) -> _Variant | None:
-        examples = {**values, **variant.example_strides}
+    def _start(self, values: Mapping[str, int], variant: _Variant) -> Callable[[], _Variant | None]:
+        def generate() -> None:
+            examples = {**values, **variant.example_strides}
+            variant.compiled = inductor.compile_function(self._function, variant.layouts, examples, self._options)
+
+        def finish() -> _Variant | None:
+            if not (is_generated and self._succeeds(variant.compiled.finish)):
+                return None
+            self._variants.append(variant)
+            return variant
+
+        is_generated = self._succeeds(generate)
+        return finish
+
+    def _succeeds(self, step: Callable[[], None]) -> bool:
         try:
             with compiling(self._name, os.environ.get("RANK", "0") == "0"), stage(lambda: f"making {self._name}"):
-                variant.compiled = inductor.compile_function(self._function, variant.layouts, examples, self._options)
+                step()
         except Exception as error:  # Inductor's are of many kinds.
             self.has_failed = True
             warnings.warn(
@@ -142,6 +161,5 @@ class Kernel:
                 f'executors=["torch"] turns all fusion off. ({inductor.first_line(error)})',
                 stacklevel=2,
             )
-            return None
-        self._variants.append(variant)
-        return variant
+            return False
+        return True

@@ -43,16 +43,16 @@ def check_on_shards(optimizer: torch.optim.Optimizer, layout: Layout, device: to
     shape = torch.Size([4 * layout.ranks.count, 8])
     placements = layout.placements(shape, None if layout.tensor_group is None else 0)
     box, make = layout.box(shape, placements), maker_of(optimizer)
-    start, *gradients = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0), device="cpu").to(device) / 99
+    start, *gradients = torch.randn(3, *shape, generator=torch.Generator().manual_seed(0), device="cpu") / 99
 
     def moved(lay_out: Any) -> torch.Tensor:
-        parameter = lay_out(start.clone()).requires_grad_()
+        parameter = lay_out(start.to(device, copy=True)).requires_grad_()
         stepper = make([parameter])
         getattr(stepper, "train", bool)()  # Schedule-free optimizers need it.
         for each in gradients:
-            parameter.grad = lay_out(each.clone())
+            parameter.grad = lay_out(each.to(device, copy=True))
             stepper.step()
-        return dtensor.local(parameter).detach() - dtensor.local(lay_out(start))
+        return dtensor.local(parameter).detach().cpu() - dtensor.local(lay_out(start))
 
     refusal = f"{type(optimizer).__name__} does not work on shards{{}}. Choose an elementwise optimizer, such as AdamW."
     with layout.ranks.together(), torch.random.fork_rng([]):

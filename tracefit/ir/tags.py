@@ -22,6 +22,7 @@ class Tag(Enum):
     EXACT = "is neither fused nor tiled: a choice depends on it, and is made again in the backward pass"
     CHEAP = "its result is never saved: each fused region of the backward pass that needs it computes it"
     MIXES = "mixes tokens, so each context-parallel rank runs it on all of them"
+    ADAPTER = "is a matmul of a low-rank adapter, and runs in bfloat16 whatever the adapter's dtype"
     RECOMPUTED = "repeats a forward op in the backward pass"
 
     __hash__ = object.__hash__  # An enum's own is written in Python.

@@ -130,8 +130,7 @@ class Fitter:
             return False
         ops = [*timeline.forward_ops, *timeline.backward_ops]
         tiles = [(ops_of(each.body), tile_sizes(each, timeline.sizes)[0]) for each in loops_in(ops)]
-        grown = [self._fuser.prepare(*each) for each in ((ops, timeline.sizes), *tiles)]
-        return any(grown)
+        return self._fuser.prepare([(ops, timeline.sizes), *tiles])
 
     def _hold(self, lowered: Lowered) -> Lowered:
         if lowered not in self._recent:

@@ -64,6 +64,8 @@ def summary(facts: Facts) -> Iterator[str]:
         fused = [each.ops for op in own if (each := tag_of(op, Region))]
         count = sum(computes(op) for ops in fused for op in ops)
         yield f"Given to {compiler.extensions.fuser}: {count} ops in {len(fused)} regions."
+    if count := sum(Tag.ADAPTER in op.tags for op in unfused(timeline.forward_ops)) // 2:
+        yield f"Low-rank adapters: the matmuls of {count} run in bfloat16, as under autocast."
     losses = filter(is_loss, (*timeline.forward_ops, *timeline.backward_ops))
     yield from dict.fromkeys(_describe_loss(op, timeline.sizes) for op in losses)
     yield from _describe_time(facts)

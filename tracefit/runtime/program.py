@@ -21,6 +21,7 @@ from tracefit.runtime.lockstep import Lockstep
 from tracefit.runtime.merged import Transfer, transfers_in
 from tracefit.transforms.check import verify_all
 from tracefit.transforms.lower import Lowered
+from tracefit.transforms.views import merge_views
 
 
 @dataclass(frozen=True)
@@ -66,7 +67,7 @@ class Program:
 
     @stage(lambda: "writing code")
     def _compiled(self, what: str, verified: Sequence[TraceCtx], own: Sequence[TraceCtx]) -> Compiled:
-        traces = [*own, del_last_used(own[-1])]
+        traces = [*own, merged := merge_views(own[-1]), del_last_used(merged)]
         verify_all(traces)
         last, ops = traces[-1], ops_of(traces[-1])
         for loop in loops_in(ops):

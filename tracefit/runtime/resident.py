@@ -11,6 +11,7 @@ import torch
 from tracefit.capture.function import Function
 from tracefit.capture.joint import Capture
 from tracefit.compat import dtensor
+from tracefit.compat.allocator import unused_bytes_by_address
 from tracefit.executors.gradients import can_add_in_place
 from tracefit.executors.offload.tier import HOST
 from tracefit.executors.rules.device import Device, profile_of
@@ -65,6 +66,9 @@ class ResidentCounter:
         self.device = tiers.device if residence.homes.weights else next(devices, torch.device("cpu"))
         self.profile = profile or profile_of(self.device)
         self._weights = {name: self._size(tensors[at]) for at, name in self._names.items()}
+        unused = {} if profile else unused_bytes_by_address(self.device)
+        for at, name in self._names.items() if unused else ():
+            self._weights[name] += unused.pop(dtensor.local(tensors[at]).data_ptr(), 0)
 
         attached = {at for at, name in self._names.items() if name in parameters and parameters[name].stepping}
         stepped = [

@@ -15,6 +15,7 @@ from tracefit.capture.function import as_module
 from tracefit.capture.joint_passes import is_joint_pass
 from tracefit.compat import dtensor, quantized, routes, shards
 from tracefit.compat import module as thunder_module
+from tracefit.compat.collector import rare_collections
 from tracefit.compat.jitted import JittedModule, release_weights, take_over
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.build import build
@@ -75,6 +76,7 @@ def install_function(data: Any, stats: Any) -> Callable[..., Any] | None:
     return call
 
 
+@rare_collections()
 def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | None) -> Runner:
     transforms = list(data.transforms)
     axes, materialize = [each for each in transforms if isinstance(each, Parallel)], first_of(transforms, Materialize)

@@ -8,7 +8,7 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.executors.rules.base import Trait, has, kind_of, rules_of, tensors_of
+from tracefit.executors.rules.base import Trait, has, kind_of, overload_of, rules_of, tensors_of
 from tracefit.executors.rules.dimensions import dimensions_of
 from tracefit.ir import Tag, Tensor, normal, ops_of
 from tracefit.ir.verify import InvalidTrace, type_of, verify, verify_effects
@@ -41,6 +41,8 @@ def _fault_in(op: BoundSymbol) -> str | None:
     source, rule = operands[0], dimensions_of(op)
     if kind_of(op) is torch.ops.aten._to_copy:
         dtypes = {op.kwargs.get("dtype") or source.torch_dtype}
+    elif overload_of(op) is torch.ops.aten.mm.dtype:
+        dtypes = {op.args[2]}
     elif rules_of(op).has_workspace and rule is not None:
         dtypes = {each.torch_dtype for each in operands if each.torch_dtype.is_floating_point}
     else:

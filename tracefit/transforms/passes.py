@@ -1,6 +1,6 @@
 """The passes, in their order."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Flag, auto
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from tracefit.transforms.absent import flag_absent_gradients
 from tracefit.transforms.chunks import scale_in_place, size_chunks
 from tracefit.transforms.context.deal import Dealing, deal_tokens
 from tracefit.transforms.deliver import deliver_gradients
+from tracefit.transforms.fusion.adapters import narrow_adapters
 from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.fusion.marks import mark_cheap, mark_exact
 from tracefit.transforms.fusion.order import input_gradients_first
@@ -60,6 +61,7 @@ class Context:
     parameters: Mapping[str, Parameter] = field(default_factory=dict)  # If any is attached or offloaded.
     has_opaque_calls: bool = False
     dealing: Dealing | None = None
+    own: Collection[str] = ()  # The arguments that are the model's own tensors.
     tileable: Tileable | None = None  # If the plan has loops.
     # These four are by the position of an argument, and follow from the plan.
     fetched: Mapping[int, Moved] = field(default_factory=dict)
@@ -95,6 +97,7 @@ class Pass(NamedTuple):
 PASSES = (
     Pass(Stage.CAPTURED, parallelize, lambda x: x.splits, lambda x: [x.splits]),
     Pass(Stage.CAPTURED, deal_tokens, lambda x: x.dealing, lambda x: [x.dealing]),
+    Pass(Stage.CAPTURED, narrow_adapters, lambda x: x.fuses_in_registers, lambda x: [x.own]),
     Pass(Stage.CAPTURED, gather_weights, lambda x: x.sharding, lambda x: [x.sharding]),
     Pass(Stage.JOINT, size_chunks, lambda x: x.plan.chunkings, lambda x: [dict(x.plan.chunkings), x.plan.fuses_loss]),
     Pass(Stage.JOINT, mark_cheap, lambda x: x.plan.cheap, lambda x: [x.plan.cheap]),
@@ -128,8 +131,10 @@ def run_passes(stages: Stage, trace: TraceCtx, context: Context) -> list[TraceCt
         if each.stage & stages and each.applies(context):
             name = f"tracefit's {each.function.__name__}"
             try:
-                traces.append(each.function(traces[-1], *each.arguments(context)))
+                result = each.function(traces[-1], *each.arguments(context))
             except (AssertionError, AttributeError, LookupError, TypeError, ValueError) as error:
                 raise InternalError(f"{name} raised {type(error).__name__}: {error}.") from error
-            traces[-1].get_provenance().pss = traces[-1].get_provenance().pss or name
+            if result is not traces[-1]:
+                result.get_provenance().pss = result.get_provenance().pss or name
+                traces.append(result)
     return traces

@@ -46,7 +46,7 @@ def _time(op: BoundSymbol, sizes: Sizes, left: int) -> Time:
     flops = 2 * sizes.elements(op.output) * depth
     if len(factors) == 2 and factors[0].ndim == factors[1].ndim < op.output.ndim:  # Each group has a part of the depth.
         flops //= max(1, sizes.shape(op.output)[0])
-    return product_time(sizes.profile, flops, moved_bytes(op, sizes), op.output.torch_dtype, is_aligned)
+    return product_time(sizes.profile, flops, moved_bytes(op, sizes), [*factors, op.output][0].torch_dtype, is_aligned)
 
 
 def _scratch(op: BoundSymbol, sizes: Sizes) -> int:

@@ -2,6 +2,7 @@
 
 import os
 import re
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -18,8 +19,10 @@ from thunder.executors.passes import del_last_used, transform_for_execution
 from thunder.executors.torch_compile import TorchCompileExecutor
 from thunder.extend import Executor, FusionExecutor
 
+from tracefit.compat import nvfuser
 from tracefit.compat.generated import function_of
 from tracefit.errors import TracefitError, listing
+from tracefit.executors import tiles
 from tracefit.executors.rules.base import Rules, overload_of, tensors_of
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Region, substitute
@@ -46,7 +49,8 @@ class Executors(Fuser):
                     f"The executor {each.name} implements none of Thunder's symbols, so it would do nothing here. "
                     "Leave it out."
                 )
-        self._executors = executors
+        nvfuser.mend_if_among(executors)
+        self._executors, self._has_warned = executors, False
         self._fuses = any(isinstance(each, FusionExecutor) for each in executors)
         self.least_ops = 2 if all(isinstance(each, FusionExecutor) for each in executors) else 1
         # The others work on primitives, whose arguments hold sizes.
@@ -60,13 +64,25 @@ class Executors(Fuser):
         inputs = tensors_of(op)
         if overload_of(op) not in RULES or len(inputs) < len(op.flat_proxy_args) or not super().takes(op):
             return False
-        if not (self._takes_symbols or all(isinstance(size, int) for x in (*inputs, op.output) for size in x.sizes)):
+        sizes = (size for each in (*inputs, op.output) for size in each.sizes if not isinstance(size, int))
+        if not self._takes_symbols and (symbols := {x.name for size in sizes for x in size.free_symbols}):
+            if symbols != {tiles.ROWS}:  # The planner also tries loops that it then does not use.
+                self._warn_of_symbols()
             return False
         alone = Region((), [*{each.name: each for each in inputs}.values()], [op], [op.output])
         if alone.signature not in self._takes:
             trace = _lowered(alone)
             self._takes[alone.signature] = trace is not None and (self._fuses or bool(self._claimed(trace)[1]))
         return self._takes[alone.signature]
+
+    def _warn_of_symbols(self) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            warnings.warn(
+                f"The executor {self} takes only tensors of fixed sizes, so ops whose sizes change from call to call "
+                'run unfused. Pad the batches to one size, or use executors=["torchcompile"].',
+                stacklevel=2,
+            )
 
     def _define(self, region: Region, number: int) -> Operator:
         trace, taken = self._claimed(_lowered(region))

@@ -50,8 +50,8 @@ class Fuser(abc.ABC):
         args = *region.symbols, *region.inputs
         return self._operators[region.signature].bind(args, tuple(region.outputs), {*tags, region})
 
-    def prepare(self, ops: Sequence[BoundSymbol], sizes: Sizes) -> bool:
-        """Compiles the regions among `ops`. True if one of them turns out to need more bytes than was assumed."""
+    def prepare(self, traces: Iterable[tuple[Sequence[BoundSymbol], Sizes]]) -> bool:
+        """Compiles the regions among these ops, side by side. True if one needs more bytes than was assumed."""
         return False
 
     @abc.abstractmethod

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from tracefit.ir import Region, Tensor, Value, make_trace, normal
 from tracefit.ir.free import del_last_used
 from tracefit.transforms.fusion.fuser import Fuser, fused_time, new_bytes, unfused_bytes
 
-_MANY_RESULTS, _MOST_PARTS = 2**16, 2**22
+_MANY_RESULTS, _MOST_PARTS, _MOST_CALLS = 2**16, 2**22, 64
 
 
 class Inductor(Fuser):
@@ -33,9 +33,10 @@ class Inductor(Fuser):
     def __str__(self) -> str:
         return "torchcompile"
 
-    def prepare(self, ops: Sequence[BoundSymbol], sizes: Sizes) -> bool:
-        names = dict.fromkeys(op.sym.name for op in ops if op.sym.name in self._runners)
-        grown = [self._runners[name].prepare(sizes) for name in names]
+    def prepare(self, traces: Iterable[tuple[Sequence[BoundSymbol], Sizes]]) -> bool:
+        wanted = dict.fromkeys((op.sym.name, sizes) for ops, sizes in traces for op in ops)
+        started = [self._runners[name].prepare(sizes) for name, sizes in wanted if name in self._runners]
+        grown = [finish() for finish in started]
         return any(grown)
 
     def _define(self, region: Region, number: int) -> Operator:
@@ -56,17 +57,29 @@ class _Runner:
         symbols = [each.name for each in region.symbols]
         self._kernel = Kernel(name, self._compute, symbols, [each.sizes for each in self._shown])
         self._scratch: tuple[Sizes | None, int] = None, 0
+        self._shapes = functools.lru_cache(_MOST_CALLS)(self._find_shapes)
 
     def __call__(self, *args: Any) -> Sequence[torch.Tensor]:
         region, values, inputs = self._region, args[: self._count], args[self._count :]
         if not region.overwrites:
             return self._kernel(values, inputs)
-        known = {each.name: value for each, value in zip(region.symbols, values, strict=True)}
-        shown = [*map(functools.partial(_reshaped, known), inputs, region.inputs, self._shown)]
+        shown, (shapes, result_shapes) = [*inputs], self._shapes(values)
+        for at, shape in shapes:
+            shown[at] = inputs[at].reshape(shape)
         results = [*self._kernel(values, shown)]
-        for output, source in region.overwrites:
-            results.insert(output, _reshaped(known, shown[source], self._shown[source], region.outputs[output]))
+        for (output, source), shape in zip(region.overwrites, result_shapes, strict=True):
+            results.insert(output, shown[source] if shape is None else shown[source].reshape(shape))
         return results
+
+    def _find_shapes(self, values: tuple[int, ...]) -> tuple[list[tuple[int, Any]], list[Any]]:
+        """Those in which the kernel takes some inputs, by position, and those of the results that lie in inputs."""
+        region, known = self._region, {x.name: value for x, value in zip(self._region.symbols, values, strict=True)}
+
+        def shape(old: Tensor, new: Tensor) -> list[int] | None:
+            return None if old.sizes == new.sizes else [evaluated(each, known) for each in new.sizes]
+
+        inputs = [(at, own) for at, own in enumerate(map(shape, region.inputs, self._shown)) if own is not None]
+        return inputs, [shape(self._shown[source], region.outputs[at]) for at, source in region.overwrites]
 
     @functools.cached_property
     def _body(self) -> Callable[..., Any]:
@@ -88,12 +101,18 @@ class _Runner:
             inputs[source].copy_(results[output].reshape(inputs[source].shape))
         return [_laid_out(x, region.outputs[at].memory_order()) for at, x in enumerate(results) if at not in targets]
 
-    def prepare(self, sizes: Sizes) -> bool:
+    def prepare(self, sizes: Sizes) -> Callable[[], bool]:
+        """The result waits for the compiler, and tells whether the code needs more bytes than was assumed."""
         assumed = self.scratch(sizes)
         examples = [TensorLayout(x.shape, x.strides, x.torch_dtype, x.torch_device) for x in self._shown]
-        self._kernel.prepare(sizes.symbols, examples)
-        self._scratch = None, 0
-        return self.scratch(sizes) > assumed
+        await_kernel = self._kernel.prepare(sizes.symbols, examples)
+
+        def finish() -> bool:
+            await_kernel()
+            self._scratch = None, 0
+            return self.scratch(sizes) > assumed
+
+        return finish
 
     def scratch(self, sizes: Sizes) -> int:
         """What its sums are expected to need, or the buffers in its code if that exists and has more."""

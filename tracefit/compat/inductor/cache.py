@@ -1,0 +1,104 @@
+"""Keeping Inductor's code on disk, under the graph that it was made from.
+
+Inductor's own cache is asked only after AOTAutograd has traced the graph twice more, and after seconds of imports that
+running the code does not need. This one lies in the same folder, and the same settings turn it off.
+"""
+
+import contextlib
+import functools
+import hashlib
+import json
+import os
+import re
+from collections.abc import Callable, Iterator, Sequence
+from importlib import metadata
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+_IMPORT = re.compile(r"^from torch\._inductor\S* import (?:\w+ as )?(\w+)\n", re.MULTILINE)
+
+
+class Code(NamedTuple):
+    """A Python module's `source`, for the sizes for which the expression `guards` holds.
+
+    Its kernels take the inputs at the positions `realigned` to be aligned, and write to those that are `written`.
+    """
+
+    source: str
+    guards: str
+    realigned: list[int]
+    written: list[int]
+
+    @staticmethod
+    def of(graph: Any, guards: str) -> "Code":
+        """From the result of `compile_fx_inner`."""
+        source, written = graph.source_code, [*graph.mutated_input_idxs]
+        source = _IMPORT.sub(lambda line: line[0] * (len(re.findall(rf"\b{line[1]}\b", source)) > 1), source)
+        aligns_itself = getattr(graph, "_defers_input_alignment", False)  # Since torch 2.12, what it only reads.
+        return Code(source, guards, [at for at in graph.inputs_to_check if at in written or not aligns_itself], written)
+
+    def load(self) -> Callable[[list[Any]], Sequence[torch.Tensor]]:
+        from torch._inductor.codecache import PyCodeCache
+        from torch._inductor.utils import align_inputs_from_check_idxs
+
+        written: Any = set(self.written)
+        return align_inputs_from_check_idxs(PyCodeCache.load(self.source).call, self.realigned, written)
+
+
+class Shelf:
+    """The code that has been made from one graph. Inductor's settings must be in force as it is made."""
+
+    def __init__(self, graph: torch.fx.GraphModule, inputs: object, devices: Sequence[torch.device]) -> None:
+        from torch._inductor import config
+        from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+        self._folder: Path | None = None
+        is_on = config.fx_graph_cache and not config.force_disable_caches
+        if is_on and not graph.graph.find_nodes(op="get_attr"):  # The values of constants are not in its text.
+            settings = config.get_config_copy(), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
+            facts = graph.code, inputs, settings, [*map(_describe, devices)], _versions(), os.getenv("TRITON_INTERPRET")
+            self._folder = Path(cache_dir(), "tracefit", _digest(json.dumps(facts, default=_as_text)))
+
+    def __iter__(self) -> Iterator[Code]:
+        for path in sorted(self._folder.glob("*.json")) if self._folder else ():
+            with contextlib.suppress(OSError, ValueError):  # It is being cleared away, and is simply made again.
+                if _digest(text := path.read_text()) == path.stem:
+                    yield Code(*json.loads(text))
+
+    def add(self, code: Code) -> None:
+        from torch._inductor.codecache import write_atomic
+
+        if self._folder is not None:
+            text = json.dumps(code)
+            write_atomic(str(self._folder / f"{_digest(text)}.json"), text, make_dirs=True)
+
+
+def _digest(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()[:32]
+
+
+def _as_text(value: object) -> object:
+    return sorted(map(repr, value)) if isinstance(value, set | frozenset) else repr(value)
+
+
+def _describe(device: torch.device) -> object:
+    if device.type != "cuda":
+        return device, torch.backends.cpu.get_cpu_capability(), torch.get_num_threads(), _instruction_sets()
+    own = torch.cuda.get_device_properties(device)
+    return device, own.name, own.major, own.minor, own.multi_processor_count
+
+
+@functools.cache
+def _instruction_sets() -> str:
+    from torch._inductor.cpu_vec_isa import pick_vec_isa
+
+    return str(pick_vec_isa())
+
+
+@functools.cache
+def _versions() -> object:
+    """This file is among them, since it decides what is stored."""
+    triton = next((each.version for each in metadata.distributions(name="triton")), None)
+    return torch.__version__, torch.version.git_version, triton, _digest(Path(__file__).read_text())
