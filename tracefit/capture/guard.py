@@ -1,5 +1,7 @@
 """The conditions on a call's objects, sizes and values under which a capture is right for it."""
 
+import itertools
+import operator
 from typing import Any
 
 import torch
@@ -9,6 +11,8 @@ from tracefit.state.signature import as_captured, gaps, switches
 from tracefit.state.stores import join
 from tracefit.state.walk import State
 
+_SHAPE = operator.attrgetter("shape")
+
 
 class Guard:
     """The conditions for reusing a capture, apart from its snapshot. It holds no tensor of the captured call."""
@@ -16,7 +20,7 @@ class Guard:
     def __init__(self, captured: Capture) -> None:
         self.attributes = captured.attributes
         self.switches = switches()
-        self._key, self._pinned = captured.state.key, captured.pinned
+        self._key, self._pinned = [*captured.state.key], captured.pinned
         self._symbols, self._size_guard = captured.symbols, captured.size_guard
         self._values = captured.values
         self._gaps = {at: gaps(captured.state.tensors[at]) for at in captured.strided}
@@ -25,6 +29,7 @@ class Guard:
             tuple(None if (index, dim) in symbolic else size for dim, size in enumerate(_sizes(tensor)))
             for index, tensor in enumerate(captured.state.tensors)
         ]
+        self._has_nested = any(each.is_nested for each in captured.state.tensors)
         self._read = {x.proxy.name: x.position for x in captured.inputs if x.proxy.name in captured.values.inputs}
 
     def objection(self, state: State, now: dict[str, Any]) -> str | None:
@@ -33,12 +38,13 @@ class Guard:
             return next(name for name in now if now[name] != self.switches[name])
         if state.key != self._key:
             return self._first_difference(state)
+        self._key[0] = state.key[0]  # The modules' part. Later walks share it, so it then compares by identity.
         if any(state.objects[at] is not each for at, each in self._pinned.items()):
             return "an object that code which runs eagerly is given"
-        for tensor, path, sizes in zip(state.tensors, state.tensor_paths, self._sizes, strict=True):
-            actual = _sizes(tensor)
-            if actual != sizes and any(size not in (None, real) for size, real in zip(sizes, actual, strict=True)):
-                return f"the size of {path}"
+        actual = [*map(_sizes if self._has_nested else _SHAPE, state.tensors)]
+        for at in itertools.compress(itertools.count(), map(operator.ne, actual, self._sizes)):
+            if any(size not in (None, real) for size, real in zip(self._sizes[at], actual[at], strict=True)):
+                return f"the size of {state.tensor_paths[at]}"
         for at, strides in self._gaps.items():
             if gaps(state.tensors[at]) != strides:
                 return f"the strides of {state.tensor_paths[at]}"

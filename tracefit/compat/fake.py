@@ -29,6 +29,14 @@ class ListenedFakeMode(FakeTensorMode):
         self.listener: Listener | None = None
         self._results = RepeatedResults(self)
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """As for `Functionalize`."""
+        return False
+
+    def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.dispatch(func, types, args, kwargs)
+
     def dispatch(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         listener, dispatch = self.listener, super().dispatch
         if listener is None or func.namespace in ("prim", "profiler"):

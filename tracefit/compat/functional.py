@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import operator
 import threading
 import weakref
@@ -72,6 +73,9 @@ _REWRITES: dict[OpOverload, Callable[..., Any]] = {
 }
 
 
+_FUNCTIONALIZE = inspect.unwrap(FunctionalTensorMode.__torch_dispatch__)  # See `_should_skip_dynamo`.
+
+
 class Functionalize(FunctionalTensorMode):
     """Notes `label()` beside each tensor that it makes, to tell later which of them something still holds."""
 
@@ -125,7 +129,7 @@ class Functionalize(FunctionalTensorMode):
             raise TracefitError(f"{func} writes to its arguments. Register a variant that returns its results.")
         if args and is_wrapped(args[0]) and func._schema.is_mutable and not is_contiguous_or_false(args[0]):
             return self._keeping_strides(func, types, args, kwargs)
-        return super().__torch_dispatch__(func, types, args, kwargs)
+        return _FUNCTIONALIZE(self, func, types, args, kwargs)
 
     def _keeping_strides(self, func: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
         """The pure twin of an in-place op may lay out its result anew, and random ops fill a tensor in memory order."""
@@ -133,7 +137,7 @@ class Functionalize(FunctionalTensorMode):
         if func.overloadpacket in IN_PLACE_DRAWS:
             result, value = target, func(*tree_map_only(FunctionalTensor, unwrap, args), **(kwargs or {}))
         else:
-            result = super().__torch_dispatch__(func, types, args, kwargs)
+            result = _FUNCTIONALIZE(self, func, types, args, kwargs)
             value = unwrap(target)
             if torch.Tag.inplace_view in func.tags or not target.is_base_tensor() or _same_strides(value, before):
                 return result

@@ -31,8 +31,7 @@ def can_add_in_place(tensor: torch.Tensor) -> bool:
 
 
 def laid_out_like(tensor: torch.Tensor | None, gradient: torch.Tensor) -> torch.Tensor:
-    like = None if tensor is None else dtensor.local(tensor)
-    if like is None or like.is_contiguous():
+    if tensor is None or (like := dtensor.local(tensor)).is_contiguous():
         return gradient.contiguous()
     if gradient.stride() == like.stride():
         return gradient

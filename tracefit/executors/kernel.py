@@ -126,7 +126,10 @@ class Kernel:
 
         def apart(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
             """Inductor may drop a copy and give two results one buffer, which a later op would write over."""
-            results = [*run([*numbers, *tensors])]
+            results = run([*numbers, *tensors])
+            if variant.shared == []:
+                return results
+            results = [*results]
             if variant.shared is None:
                 ids = [*map(storage_id, (*tensors, *results))]
                 variant.shared = [at for at, x in enumerate(ids[len(tensors) :]) if x in ids[: len(tensors) + at]]

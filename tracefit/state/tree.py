@@ -31,9 +31,9 @@ class _Node(NamedTuple):
     absent: frozenset[str]
     plain: Getter
     tables: Getter  # The registries, and the dicts of hooks that are empty.
-    others: Getter
-    children: Getter
-    other_children: Getter | None  # None, or met before, or not plain.
+    others: Getter | None  # These three are None where there is nothing to get.
+    children: Getter | None
+    strangers: Getter | None  # The children that are None, or met before, or not plain.
 
 
 def is_plain_module(value: object) -> bool:
@@ -92,8 +92,8 @@ class Tree:
         leaves = *others, *module._parameters, *module._buffers, *strangers
         self._paths += [self._note(f"{path}.{name}", None) for name in leaves]
         absent = frozenset(names).difference(vars(module))
-        getters = map(_getter, (plain, [*tables], others, children))
-        self._nodes.append(_Node(type(module), absent, *getters, _getter(strangers) if strangers else None))  # type: ignore[call-arg]
+        getters = (_getter(each) if each else None for each in (others, children, strangers))
+        self._nodes.append(_Node(type(module), absent, _getter(plain), _getter([*tables]), *getters))
 
     def _note(self, path: str, token: Any) -> str:
         while path in self.key:
@@ -110,15 +110,22 @@ class Tree:
         leaves: list[Any] = []
         try:
             for module, node in zip(modules, self._nodes, strict=True):  # The first grows as the loop runs.
-                if type(module) is not node.cls or not node.absent.isdisjoint(own := module.__dict__):
+                cls, absent, plain_of, tables_of, others_of, children_of, strangers_of = node
+                if type(module) is not cls or not absent.isdisjoint(own := module.__dict__):
                     return None
                 objects.append(own)
-                plain += node.plain(own)
-                tables += node.tables(own)
-                leaves += (*node.others(own), *own["_parameters"].values(), *own["_buffers"].values())
-                modules += node.children(own["_modules"])
-                if node.other_children is not None:
-                    leaves += node.other_children(own["_modules"])
+                plain += plain_of(own)
+                tables += tables_of(own)
+                if others_of:
+                    leaves += others_of(own)
+                if table := own["_parameters"]:
+                    leaves += table.values()
+                if table := own["_buffers"]:
+                    leaves += table.values()
+                if children_of:
+                    modules += children_of(own["_modules"])
+                if strangers_of:
+                    leaves += strangers_of(own["_modules"])
             if not all(map(is_, plain, self._plain)) or _shapes(tables) != self._tables:
                 return None
         except (KeyError, AttributeError, TypeError):

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch._dynamo.source import ConstantSource
+from torch._guards import SLoc
 from torch._subclasses import FakeTensorMode
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
@@ -66,6 +67,12 @@ class Compiled(NamedTuple):
     was_stored: bool  # An earlier process has compiled it to the end.
 
 
+class _ShapeEnv(ShapeEnv):
+    def _get_sloc(self, framework_loc: str | None = None) -> SLoc:
+        """Finding the line behind a guard, which is only for logs, imports much of the compiler."""
+        return SLoc(framework_loc, None)
+
+
 def compile_function(
     function: Callable[..., Sequence[torch.Tensor]],
     layouts: Sequence[TensorLayout],
@@ -75,7 +82,7 @@ def compile_function(
     """`function` takes the symbols' values as a dict, and then the tensors. It may write to those, but returns none."""
     from torch._inductor import config
 
-    shapes = ShapeEnv(duck_shape=False)
+    shapes = _ShapeEnv(duck_shape=False)
     fixed = {name: value for name, value in examples.items() if value < 2}
     sizes = {name: _new_size(shapes, name, value) for name, value in examples.items() if name not in fixed}
     inner_names = {name: str(size.node._expr) for name, size in sizes.items()}
