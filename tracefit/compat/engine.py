@@ -4,6 +4,7 @@ import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
@@ -75,8 +76,10 @@ def order_after_current_stream(accumulators: Iterable[Any]) -> None:
             waited.add(own)
             torch.cuda.current_stream(index).wait_event(done)
 
-    handles = [each.register_prehook(wait) for each in accumulators]
-    torch.autograd.Variable._execution_engine.queue_callback(lambda: [each.remove() for each in handles])
+    hooks = ExitStack()
+    for each in accumulators:
+        hooks.enter_context(each.register_prehook(wait))
+    torch.autograd.Variable._execution_engine.queue_callback(hooks.close)
 
 
 def has_hooks(leaf: Any) -> bool:

@@ -7,7 +7,7 @@ import sys
 import threading
 import weakref
 from collections import UserDict, UserList, deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from contextvars import ContextVar
 from enum import Enum
 from types import MappingProxyType, MethodType, SimpleNamespace
@@ -33,10 +33,12 @@ def holds_state(cls: type) -> bool:
     return cls.__module__.partition(".")[0] not in {*sys.stdlib_module_names, "torch", "thunder", "tracefit", "numpy"}
 
 
-@functools.lru_cache(maxsize=4096)
-def has_dict(cls: type) -> bool:
+def _has_dict(cls: type) -> bool:
     """Whether instances show their attributes as `__dict__`. Some built-in types, such as `TypeVar`, hide theirs."""
     return bool(cls.__dictoffset__) and any("__dict__" in vars(base) for base in cls.__mro__)
+
+
+has_dict: Callable[[type], bool] = functools.lru_cache(maxsize=4096)(_has_dict)
 
 
 def slots_of(cls: type) -> list[str]:

@@ -91,7 +91,7 @@ def compile_function(
         return tuple(function(fixed | dict(zip(sizes, args, strict=False)), *args[len(sizes) :]))
 
     def suits(guards: Any, values: Mapping[str, int]) -> bool:
-        return bool(shapes.evaluate_guards_expression(guards, [values[name] for name in sizes]))  # type: ignore[arg-type]
+        return bool(shapes.evaluate_guards_expression(guards, [values[name] for name in sizes]))
 
     def guards_so_far() -> str:
         return shapes.produce_guards_expression([*sizes.values()]) or "True"
@@ -191,7 +191,8 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
     It is Dynamo's own, which takes a tenth of the time of asking each tensor in Python.
     """
-    sizes, strides = [[*each.shape] for each in tensors], [[*each.stride()] for each in tensors]
+    sizes: Any = [[*each.shape] for each in tensors]
+    strides: Any = [[*each.stride()] for each in tensors]
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check
 
 

@@ -120,7 +120,7 @@ class _Narrowing:
         returned, same = {each.name for each in proxies_in(results_of(joint))}, dict[str, Tensor]()
 
         for original in ops_of(joint):
-            op, name = with_inputs(original, same), getattr(original.output, "name", None)
+            op, name = with_inputs(original, same), getattr(original.output, "name", "")
             if name in matmuls or (overload_of(op) is aten.mm.default and self._is_adapters_backward(original)):
                 if Tag.BACKWARD in op.tags and not ups.isdisjoint(map(self._base, original.args)):
                     self._small.add(name)
