@@ -1,5 +1,6 @@
 """The exception types, and the wording that refusals share."""
 
+import traceback
 from collections.abc import Iterable
 
 
@@ -20,6 +21,13 @@ class InternalError(TracefitError):
 
     def __init__(self, fault: str) -> None:
         super().__init__(f"{fault} This is a fault in tracefit; please report it with the model.")
+
+
+def clear_frames(error: BaseException | None) -> None:
+    """Drops the locals, and so the tensors, of the calls that it and the errors before it have ended."""
+    while error is not None:
+        traceback.clear_frames(error.__traceback__)
+        error = error.__context__
 
 
 def listing(names: Iterable[object], most: int = 8) -> str:

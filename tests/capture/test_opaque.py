@@ -156,6 +156,15 @@ def test_what_it_stores_reaches_the_code_around_it():
     assert_trains_alike(*pair(block(outer, inner=Apply(inner))), [rows(0), -rows(0), rows(1)])
 
 
+def test_new_keys_in_every_call_are_refused_and_do_not_hang():
+    def inner(self, x):
+        self.linear.register_forward_hook(lambda *_: None)
+        return branch(self, x)
+
+    with pytest.raises(TracefitError, match="under new keys in every call"):
+        jit(with_inner(Apply(inner)))(rows())
+
+
 def test_it_sees_what_the_code_around_it_has_stored():
     def outer(self, x):
         self.inner.shift = self.linear(x)

@@ -2,7 +2,6 @@
 
 import contextlib
 import gc
-import traceback
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +10,7 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
-from tracefit.errors import TracefitError
+from tracefit.errors import TracefitError, clear_frames
 from tracefit.executors import split_loss
 from tracefit.executors.channels import wait
 from tracefit.executors.codegen import take, to_function
@@ -105,11 +104,8 @@ def _free(error: BaseException | None, args: Sequence[Any]) -> None:
     for each in args[:2]:
         if isinstance(each, list):
             each.clear()
-    is_out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
-    while error is not None:
-        traceback.clear_frames(error.__traceback__)
-        error = error.__context__
-    if is_out_of_memory:
+    clear_frames(error)
+    if isinstance(error, torch.OutOfMemoryError | MemoryError):
         gc.collect()
 
 

@@ -87,8 +87,9 @@ def test_a_step_that_has_changed_nothing_can_be_made_again(tmp_path, monkeypatch
     before = copy.deepcopy(eager[0].state_dict())
     with monkeypatch.context() as patch:
         fill_disk_after(patch, 3)
-        with pytest.raises(TracefitError, match="the weights are still whole"):
+        with pytest.raises(TracefitError) as kept:  # As in a handler that tries again.
             ours[1].step()
+    assert "the weights are still whole" in str(kept.value)
     assert_same(ours[0].state_dict(), before)
     for _, optimizer in (eager, ours):
         optimizer.step()

@@ -10,7 +10,7 @@ import torch
 from torch.distributed.tensor import DTensor
 
 from tracefit.compat import dtensor, optimizers
-from tracefit.errors import TracefitError
+from tracefit.errors import TracefitError, clear_frames
 from tracefit.executors.costs import rate_of
 from tracefit.executors.offload.tier import TierName
 from tracefit.executors.rules.device import Device
@@ -130,6 +130,7 @@ def all_or_told(attached: Sequence[Attached], count: int, if_untouched: str) -> 
             each.fault = Fault(verdict, {id(weight): weight._version for weight in each.begun})
         if not attached:
             raise
+        clear_frames(error)  # Their views would keep a second try from moving those tensors.
         if isinstance(error, Exception) and not isinstance(error, torch.OutOfMemoryError):
             cause = str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}"
             raise TracefitError(f"{cause}\n{verdict}") from error
