@@ -121,6 +121,7 @@ def ways():
         "dict view": (lambda: view["a"], functools.partial(hidden.__setitem__, "a")),
         "memoryview": (lambda: window[0], functools.partial(behind.__setitem__, 0)),
         "TypeVar": (lambda: variable.scale, lambda x: setattr(variable, "scale", x)),
+        "TypeVar, later": (lambda: getattr(variable, "later", 1), lambda x: setattr(variable, "later", x)),
         "bound builtin": (lambda: getter("scale"), functools.partial(table.__setitem__, "scale")),
         "attrgetter": (lambda: operator.attrgetter("first")(Numbers), lambda x: setattr(Numbers, "first", x)),
         "logger": (lambda: logger.getEffectiveLevel(), logger.setLevel),

@@ -79,7 +79,8 @@ def order_after_current_stream(accumulators: Iterable[Any]) -> None:
     hooks = ExitStack()
     for each in accumulators:
         hooks.enter_context(each.register_prehook(wait))
-    torch.autograd.Variable._execution_engine.queue_callback(hooks.close)
+    weakref.finalize(end := functools.partial(hooks.close), hooks.close)  # A run that fails only drops its callbacks.
+    torch.autograd.Variable._execution_engine.queue_callback(end)
 
 
 def has_hooks(leaf: Any) -> bool:

@@ -10,7 +10,6 @@ import torch
 
 from tracefit.compat.functional import replaced
 
-PLANNED = "tracefit::flex_attention"  # The operator of a dry run, which has no kernel.
 CPU_BYTES_PER_SCORE = 5 * 4
 _MODULE = "torch.nn.attention.flex_attention"
 
@@ -19,12 +18,6 @@ def functions() -> dict[Any, Callable[..., Any]]:
     """What a trace calls in the place of each, if the model can have imported them."""
     module = sys.modules.get(_MODULE)
     return {} if module is None else {module.flex_attention: attend, module.create_block_mask: make_mask}
-
-
-def planned_functions() -> dict[Any, Callable[..., Any]]:
-    """The same for a dry run. These work on fake tensors alone."""
-    _planned_operator()
-    return dict(zip(functions(), (_planned_attention, _planned_mask), strict=False))
 
 
 def _call_flex_attention(*args: Any, **kwargs: Any) -> Any:
@@ -81,46 +74,4 @@ def with_scores(work: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> 
     scratch = CPU_BYTES_PER_SCORE * count * int(query.is_cpu)
     return tuple(
         x._replace(flops=flops * times, scratch=x.scratch + scratch) for x, times in zip(work, (1, 2), strict=True)
-    )
-
-
-@functools.cache
-def _planned_operator() -> Callable[..., Any]:
-    """It saves what the real kernel saves: its operands, its result, and each row's log-sum-exp."""
-    inputs = "Tensor query, Tensor key, Tensor value"
-    torch.library.define(PLANNED, f"({inputs}) -> (Tensor, Tensor)")
-    torch.library.define(f"{PLANNED}_backward", f"({inputs}, Tensor[] others) -> (Tensor, Tensor, Tensor)")
-
-    def forward(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-        batch, heads, tokens, _ = query.shape
-        result = query.new_empty(batch, tokens, heads, value.size(3)).transpose(1, 2)
-        return result, query.new_empty(batch, heads, tokens, dtype=torch.float32)
-
-    def backward(ctx: Any, *gradients: torch.Tensor) -> Any:
-        query, key, value, *results = ctx.saved_tensors
-        return torch.ops.tracefit.flex_attention_backward(query, key, value, [*results, *gradients])
-
-    torch.library.register_fake(PLANNED, forward)
-    torch.library.register_fake(f"{PLANNED}_backward", lambda *args: tuple(map(torch.empty_like, args[:3])))
-    torch.library.register_autograd(
-        PLANNED, backward, setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*inputs, *output)
-    )
-    return torch.ops.tracefit.flex_attention
-
-
-def _planned_attention(
-    query: Any, key: Any, value: Any, *args: Any, return_lse: bool = False, return_aux: Any = None, **_: Any
-) -> Any:
-    result, statistics = _planned_operator()(query, key, value)
-    if return_aux is not None:
-        asked = {name: statistics for name, is_asked in return_aux._asdict().items() if is_asked}
-        return result, sys.modules[_MODULE].AuxOutput(**asked)
-    return (result, statistics) if return_lse or any(args[4:5]) else result
-
-
-def _planned_mask(mask_mod: Any, B: Any, H: Any, Q_LEN: int, KV_LEN: int, *_: Any, **options: Any) -> Any:
-    """With a single block, since only `_planned_attention` reads it."""
-    counts = torch.ones(B or 1, H or 1, 1, dtype=torch.int32, device="cpu")
-    return sys.modules[_MODULE].BlockMask.from_kv_blocks(
-        counts, counts[..., None], mask_mod=mask_mod, seq_lengths=(Q_LEN, KV_LEN), compute_q_blocks=False
     )

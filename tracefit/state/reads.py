@@ -81,6 +81,10 @@ def _called(function: Callable[[], Any], _: None) -> Any:
     return function()
 
 
+def _names_in(fields: Fields, _: None) -> tuple[str, ...]:
+    return tuple(sorted(fields.read()))
+
+
 def _bytes(value: Any, _: None) -> bytes:
     with memoryview(value) as view:
         return view.tobytes()
@@ -262,7 +266,9 @@ class _Walk:
             contents = object.__getattribute__(value, "__dict__")
             self._namespace(value, contents, self._named_in(contents), path)
         elif cls.__dictoffset__:  # Only asking shows which attributes it has.
-            for name in sorted(Fields(value, self._users_names.difference(dir(cls))).read()):
+            fields = Fields(value, self._users_names.difference(dir(cls)))
+            self._check(path, Checks.same, _names_in, fields, None, _names_in(fields, None))
+            for name in _names_in(fields, None):
                 self._place(object.__getattribute__, value, name, join(path, name))
         self._fields(value, path, MemberDescriptorType | GetSetDescriptorType)
         self._settings(value, path)

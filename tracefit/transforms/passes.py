@@ -14,8 +14,8 @@ from tracefit.transforms.absent import flag_absent_gradients
 from tracefit.transforms.chunks import scale_in_place, size_chunks
 from tracefit.transforms.context.deal import Dealing, deal_tokens
 from tracefit.transforms.deliver import deliver_gradients
-from tracefit.transforms.fusion.adapters import narrow_adapters
 from tracefit.transforms.fusion.fuser import Fuser
+from tracefit.transforms.fusion.lora import narrow_adapters
 from tracefit.transforms.fusion.marks import mark_cheap, mark_exact
 from tracefit.transforms.fusion.order import input_gradients_first
 from tracefit.transforms.fusion.regions import fuse

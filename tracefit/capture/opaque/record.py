@@ -17,7 +17,7 @@ from tracefit.capture.opaque.study import Study, Unfit
 from tracefit.capture.origins import Origins
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.values import ValueReader
-from tracefit.compat import calls, flex, functional
+from tracefit.compat import calls, flex, flex_plan, functional
 from tracefit.errors import TracefitError, printable
 from tracefit.executors import opaque, sizes
 from tracefit.ir import Tag, Tensor, Value
@@ -46,7 +46,7 @@ class OpaqueCalls:
     def active(self, is_dry_run: bool) -> Iterator[None]:
         chosen = self._sites.chosen
         with contextlib.ExitStack() as stack:
-            for function, instead in (flex.planned_functions() if is_dry_run else flex.functions()).items():
+            for function, instead in (flex_plan if is_dry_run else flex).functions().items():
                 handler = functools.partial(_traced if is_dry_run else self._by_design, instead)
                 stack.enter_context(calls.function_through(function, handler))
             for site in chosen:

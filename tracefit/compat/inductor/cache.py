@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 _IMPORT = re.compile(r"^from torch\._inductor\S* import (?:\w+ as )?(\w+)\n", re.MULTILINE)
 
@@ -50,13 +51,15 @@ class Code(NamedTuple):
 class Shelf:
     """The code that has been made from one graph. Inductor's settings must be in force as it is made."""
 
-    def __init__(self, graph: torch.fx.GraphModule, inputs: object, devices: Sequence[torch.device]) -> None:
+    def __init__(self, graph: torch.fx.GraphModule, inputs: object) -> None:
         from torch._inductor import config
         from torch._inductor.runtime.cache_dir_utils import cache_dir
 
         self._folder: Path | None = None
         is_on = config.fx_graph_cache and not config.force_disable_caches
         if is_on and not graph.graph.find_nodes(op="get_attr"):  # The values of constants are not in its text.
+            values = tree_leaves([node.meta.get("val") for node in graph.graph.nodes])
+            devices = dict.fromkeys(each.device for each in values if isinstance(each, torch.Tensor))
             settings = config.get_config_copy(), torch.get_default_dtype(), torch.are_deterministic_algorithms_enabled()
             facts = graph.code, inputs, settings, [*map(_describe, devices)], _versions(), os.getenv("TRITON_INTERPRET")
             self._folder = Path(cache_dir(), "tracefit", _digest(json.dumps(facts, default=_as_text)))

@@ -101,7 +101,7 @@ def compile_function(
             inputs = [*sizes.values(), *(_blank(each, fixed | sizes) for each in layouts)]
         graph = make_fx(flat, tracing_mode="symbolic")(*inputs)
         facts = layouts, inner_names, fixed, guards_so_far()
-        shelf = Shelf(graph, facts, [*dict.fromkeys(each.device for each in layouts)])
+        shelf = Shelf(graph, facts)
         code = next((each for each in shelf if suits(each.guards, examples)), None)
         if is_stored := code is not None:
             run = code.load()
@@ -191,6 +191,9 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
     It is Dynamo's own, which takes a tenth of the time of asking each tensor in Python.
     """
+    if len({*map(id, tensors)}) < len(tensors):  # It rejects a tensor that comes twice.
+        checks = [layout_check([each]) for each in tensors]
+        return lambda *given: all(check(each) for check, each in zip(checks, given, strict=True))
     sizes: Any = [[*each.shape] for each in tensors]
     strides: Any = [[*each.stride()] for each in tensors]
     return torch._C._dynamo.guards.TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check

@@ -6,7 +6,7 @@ import math
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.compat import flex
+from tracefit.compat import flex, flex_plan
 from tracefit.compat.allocator import cpu_widens_products
 from tracefit.executors.rules import dimensions
 from tracefit.executors.rules.base import (
@@ -166,7 +166,7 @@ def _product(left: int, formula: str) -> Rules:
 
 _ATTENTIONS = "flash_attention_for_cpu", "flash_attention", "efficient_attention", "cudnn_attention"
 UNKNOWN = Rules(unknown_time, two_temporaries)
-PLANNED_FLEX = {flex.PLANNED: _flex_attention(False), f"{flex.PLANNED}_backward": _flex_attention(True)}
+PLANNED_FLEX = {flex_plan.PLANNED: _flex_attention(False), f"{flex_plan.PLANNED}_backward": _flex_attention(True)}
 RULES = {
     "mm": _product(0, "mk,kn->mn").but(Trait.PRODUCT | Trait.FRESH),
     "bmm": _product(0, "bmk,bkn->bmn").but(Trait.PRODUCT | Trait.FRESH),

@@ -5,6 +5,7 @@ narrows it again. On a GPU those passes over memory take several times as long a
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
@@ -43,7 +44,7 @@ def narrow_adapters(joint: TraceCtx, own: Collection[str]) -> TraceCtx:
 
     In backward, the scale multiplies the matmuls' small results in the place of the layer's gradient.
     """
-    if not (adapters := [*_adapters_in(ops_of(joint), weights_in(joint, own))]):
+    if not (adapters := [*_adapters_in(joint, weights_in(joint, own))]):
         return joint
     return rewritten(joint, needed_for(results_of(joint), _Narrowing(joint, adapters).ops))
 
@@ -74,12 +75,32 @@ def _is_plain_view(op: BoundSymbol) -> bool:
     return has(op, Trait.RESHAPE) or kind_of(op) is aten.t
 
 
-def _adapters_in(ops: Sequence[BoundSymbol], weights: Collection[str]) -> Iterator[_Adapter]:
-    """Two matmuls by weights, through fewer features, whose result is added to a bfloat16 tensor.
+def _adapters_in(joint: TraceCtx, weights: Collection[str]) -> Iterator[_Adapter]:
+    """Two matmuls by weights, through fewer features, from a bfloat16 tensor to a sum that is rounded to bfloat16.
 
-    A router's float32 matmul has few features too, but no second one follows it.
+    Where either end has float32's precision, the model may need it. A router has few features too, but one matmul.
     """
-    makers = producers(ops)
+    ops = ops_of(joint)
+    makers, returned = producers(ops), {each.name for each in proxies_in(results_of(joint))}
+    users: defaultdict[str, list[BoundSymbol]] = defaultdict(list)
+    for op in ops:
+        for each in op.flat_proxy_args:
+            users[each.name].append(op)
+
+    def was_narrow(tensor: Tensor) -> bool:
+        if tensor.torch_dtype is _NARROW or (op := makers.get(tensor.name)) is None:
+            return tensor.torch_dtype is _NARROW
+        keeps_values = _is_plain_view(op) or kind_of(op) in (aten._to_copy, aten.clone, aten.native_dropout)
+        return keeps_values and was_narrow(op.args[0])
+
+    def is_rounded(tensor: Tensor) -> bool:
+        """At once, or after further adapters have added to it."""
+
+        def rounds(op: BoundSymbol) -> bool:
+            is_next = overload_of(op) is aten.add.Tensor and matmul_behind(op.args[1])[0] is not None
+            return (is_next or _is_plain_view(op) or kind_of(op) is aten._to_copy) and is_rounded(op.output)
+
+        return tensor.torch_dtype is _NARROW or (tensor.name not in returned and all(map(rounds, users[tensor.name])))
 
     def matmul_behind(tensor: object) -> tuple[BoundSymbol | None, list[BoundSymbol]]:
         steps: list[BoundSymbol] = []
@@ -99,7 +120,7 @@ def _adapters_in(ops: Sequence[BoundSymbol], weights: Collection[str]) -> Iterat
         up, steps = matmul_behind(op.args[1])
         if up is not None and up.output.torch_dtype in (_NARROW, _WIDE) and (down := matmul_behind(up.args[0])[0]):
             (features, rank), (_, results) = down.args[1].shape, up.args[1].shape
-            if rank < min(features, results):
+            if rank < min(features, results) and was_narrow(down.args[0]) and is_rounded(op.output):
                 yield _Adapter(down, up, steps, op)
 
 
@@ -117,7 +138,8 @@ class _Narrowing:
         matmuls = {op.output.name for each in adapters for op in (each.down, each.up)}
         ups = {self._base(each.up.args[1]) for each in adapters}
         adds = {each.add.output.name: each for each in adapters}
-        returned, same = {each.name for each in proxies_in(results_of(joint))}, dict[str, Tensor]()
+        tensors = (each for each in proxies_in(results_of(joint)) if isinstance(each, Tensor))
+        returned, same = {*map(self._base, tensors)}, dict[str, Tensor]()  # A copy that the caller gets must stay one.
 
         for original in ops_of(joint):
             op, name = with_inputs(original, same), getattr(original.output, "name", "")

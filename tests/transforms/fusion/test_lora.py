@@ -6,8 +6,9 @@ import peft
 import pytest
 import thunder
 import torch
+import torch.nn.functional as F
 
-from tests.models import WITHOUT_DROPOUT, batch, build
+from tests.models import WITHOUT_DROPOUT, Apply, batch, build
 from tests.parity import backward_on, gradients, jit
 from tests.ranks import on_ranks
 from tests.transforms import test_tiles as tiles
@@ -53,18 +54,36 @@ def test_other_adapters_stay_as_they_are(dtype, device, executors):
     assert not any(Tag.ADAPTER in op.tags for op in found) and torch.float32 in {op.output.torch_dtype for op in found}
 
 
-class Routed(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.layer, self.router = torch.nn.Linear(64, 64).bfloat16(), torch.nn.Linear(64, 4, bias=False)
-        self.experts = torch.nn.Linear(4, 64, bias=False)
-
-    def forward(self, x):
-        return (self.layer(x) + self.experts(self.router(x.float()).softmax(-1))).sum()
+def by_hand(forward):
+    down, up = torch.nn.Linear(64, 4, bias=False), torch.nn.Linear(4, 64, bias=False)
+    return Apply(forward, layer=torch.nn.Linear(64, 64).bfloat16(), down=down, up=up)
 
 
-def test_a_float32_router_is_no_adapter():
-    assert "Low-rank" not in str(plan(Routed(), (torch.ones(8, 64).bfloat16(),), transforms=FIT[1:], device="h100"))
+SIDE_PATHS = {
+    "adapter": lambda m, x, _: (m.layer(x) + m.up(m.down(x.float()))).bfloat16(),
+    "adapter with dropout": lambda m, x, _: (m.layer(x) + m.up(m.down(F.dropout(x.float())))).bfloat16(),
+    "adapter of two": lambda m, x, _: (m.layer(x) + m.up(m.down(x.float())) + m.up(m.down(x.float()))).bfloat16(),
+    "router": lambda m, x, _: (m.layer(x) + m.up(m.down(x.float()).softmax(-1))).bfloat16(),
+    "float32 input": lambda m, x, wide: (m.layer(x) + m.up(m.down(wide))).bfloat16(),
+    "float32 term in the input": lambda m, x, wide: (m.layer(x) + m.up(m.down(x + wide))).bfloat16(),
+    "float32 result": lambda m, x, _: m.layer(x) + m.up(m.down(x.float())),
+    "sum that cancels": lambda m, x, _: ((y := m.layer(x)) + m.up(m.down(x.float())) + -y).bfloat16(),
+}
+
+
+@pytest.mark.parametrize("name", SIDE_PATHS)
+def test_a_path_that_may_need_float32_is_no_adapter(name):
+    inputs = torch.ones(8, 64).bfloat16(), torch.ones(8, 64)
+    report = plan(by_hand(SIDE_PATHS[name]), inputs, transforms=FIT[1:], device="h100")
+    assert ("Low-rank" in str(report)) == name.startswith("adapter")
+
+
+@pytest.mark.cuda
+def test_a_copy_through_float32_stays_a_copy():
+    model = by_hand(lambda m, x: (SIDE_PATHS["adapter"](m, x, None), x.float().bfloat16().flatten())).cuda()
+    _, copied = jit(model, *FIT[1:])(x := torch.ones(8, 64, device="cuda").bfloat16())
+    x.zero_()
+    assert copied.sum() == 8 * 64
 
 
 def assert_close_to_float32(model, jitted, lengths=(24,), autocast=False):
