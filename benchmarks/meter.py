@@ -15,7 +15,8 @@ def _is_real(value):
 
 
 def _live_storages():
-    gc.collect()
+    while gc.collect():  # A finalizer may drop the last reference to another cycle.
+        pass
     tensors = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
     tensors += [each.grad for each in tensors if type(each) in (torch.nn.Parameter, DTensor) and each.is_leaf]
     tensors += [each._local_tensor for each in tensors if type(each) is DTensor]
