@@ -50,8 +50,8 @@ test-phantom:
 	$(IN_CUDA) phantom-tests
 
 phantom-tests: $(VENV)/installed
-	$(PHANTOM) --gpus 2 --values $(BIN)/pytest -n 2 --dist worksteal -m 'cuda and not hollow and ($(PART))' $(ARGS)
-	$(PHANTOM) --gpus 2 $(BIN)/pytest -n 2 --dist worksteal -m 'cuda and hollow and ($(PART))' $(ARGS)
+	$(PHANTOM) --gpus 2 --values $(BIN)/pytest -n 2 --dist worksteal --timeout 900 -m 'cuda and not hollow and ($(PART))' $(ARGS)
+	$(PHANTOM) --gpus 2 $(BIN)/pytest -n 2 --dist worksteal --timeout 900 -m 'cuda and hollow and ($(PART))' $(ARGS)
 
 test-nvfuser:
 	$(IN_NVFUSER) nvfuser-tests

@@ -3,6 +3,7 @@
 import copy
 import re
 
+import pytest
 import thunder
 import torch
 from torch.distributed.tensor import DTensor
@@ -119,6 +120,10 @@ def assert_as_close_to_float32(model, jit_of, inputs):
     eager, ours = ((each - found[0]).norm() for each in found[1:])
     assert ours <= 1.25 * eager
     return jitted
+
+
+def mostly_in_the_sweep(names, *quick):
+    return [name if name in quick else pytest.param(name, marks=pytest.mark.sweep) for name in names]
 
 
 def suggested_budget(refusal):

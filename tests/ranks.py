@@ -14,6 +14,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests import phantom
 from tests.phantom.races import assert_no_races
 
 # Ranks are forked from one process that has done the slow imports.
@@ -37,7 +38,7 @@ def on_ranks(count, *, start_group=True, timeout=None, on_gpu=False):
     Ranks `on_gpu` are not forked, since importing Thunder starts CUDA, and they start their own group.
     """
     context = multiprocessing.get_context("spawn") if on_gpu else _context
-    timeout = timeout or (280 if on_gpu else 120)
+    timeout = timeout or (840 if phantom.IS_ACTIVE else 280 if on_gpu else 120)
 
     def decorate(test):
         @functools.wraps(test)

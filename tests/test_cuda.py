@@ -16,6 +16,7 @@ from tests.parity import (
     assert_trains_alike,
     backward_on,
     jit,
+    mostly_in_the_sweep,
     op_names,
     pair,
     suggested_budget,
@@ -49,7 +50,7 @@ def on_gpu(inputs):
     return {name: tensor.cuda() for name, tensor in inputs.items()}
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "resnet"])
+@pytest.mark.parametrize("name", mostly_in_the_sweep(["llama", "gpt2", "t5", "resnet"], "llama", "gpt2"))
 def test_rematerialized_training_matches_eager(name):
     batches = [on_gpu(batch(name, seed, length=10 + seed)) for seed in range(2)]
     assert_trains_alike(*pair(build(name).cuda()), batches)
@@ -86,7 +87,7 @@ def is_fused(jitted):
     return any(op.sym.is_fusion for op in thunder.last_traces(jitted)[-1].bound_symbols)
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
+@pytest.mark.parametrize("name", mostly_in_the_sweep(ARCHITECTURES, "llama", "mixtral", "gpt2", "bert", "resnet"))
 def test_fit_fuses_and_matches_eager(name):
     eager, jitted = pair(build(name).cuda(), ChunkedLoss(), Fit("1GiB"))
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
@@ -94,7 +95,7 @@ def test_fit_fuses_and_matches_eager(name):
     assert is_fused(jitted)
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2", "bert"])
+@pytest.mark.parametrize("name", mostly_in_the_sweep(["llama", "gemma2", "gpt2", "bert"], "llama"))
 def test_fused_bfloat16_is_as_close_to_float32_as_eager(name):
     model, inputs = build(name, **WITHOUT_DROPOUT).cuda(), on_gpu(batch(name, length=48, size=8))
     assert_as_close_to_float32(model, lambda each: jit(each, ChunkedLoss(), Fit("1GiB")), inputs)
@@ -113,7 +114,7 @@ def wide_llama(dtype, **changes):
 
 
 @pytest.mark.hollow
-@pytest.mark.parametrize("executors", [None, ["torch"]])
+@pytest.mark.parametrize("executors", mostly_in_the_sweep([None, ["torch"]], None))
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @on_ranks(1, on_gpu=True)
 def test_fit_stays_within_its_budget(dtype, executors):
@@ -137,6 +138,7 @@ def test_fit_stays_within_its_budget(dtype, executors):
 
 
 @pytest.mark.hollow
+@pytest.mark.sweep
 @on_ranks(1, on_gpu=True)
 def test_the_whole_device_holds_over_changing_lengths():
     """The optimizer is not named, and another tensor is there too."""
@@ -171,7 +173,7 @@ def test_offload_matches_eager(on_disk, options, tmp_path):
     assert "reload" in op_names(thunder.last_backward_traces(jitted)[-1])
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2"])
+@pytest.mark.parametrize("name", mostly_in_the_sweep(["llama", "gpt2"], "llama"))
 @on_ranks(2, on_gpu=True)
 def test_tensor_parallel_training_and_generate(name):
     eager, jitted = pair(build(name).cuda(), TensorParallel(), ChunkedLoss())
@@ -181,7 +183,9 @@ def test_tensor_parallel_training_and_generate(name):
 
 
 @pytest.mark.parametrize("key_heads", [2, 1], ids=["heads", "gathered keys"])
-@pytest.mark.parametrize("kernel", ["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"])
+@pytest.mark.parametrize(
+    "kernel", mostly_in_the_sweep(["FLASH_ATTENTION", "EFFICIENT_ATTENTION", "CUDNN_ATTENTION"], "EFFICIENT_ATTENTION")
+)
 @on_ranks(2, on_gpu=True)
 def test_context_parallel_attention(kernel, key_heads):
     """The efficient kernel takes no grouped heads."""
@@ -203,7 +207,7 @@ def heavy():
 
 @pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("in_backward", [False, True])
-@pytest.mark.parametrize("is_tight", [False, True])
+@pytest.mark.parametrize("is_tight", mostly_in_the_sweep([False, True], True))
 @pytest.mark.parametrize("on_disk", [False, True])
 def test_an_attached_optimizer_matches_eager(on_disk, is_tight, in_backward, is_fused, tmp_path):
     """Even the roomy budget is too small for the state's 256 MiB, so something must move."""
@@ -220,7 +224,7 @@ def test_an_attached_optimizer_matches_eager(on_disk, is_tight, in_backward, is_
     assert any(loops.homes(ours[0]))
 
 
-@pytest.mark.parametrize("backend", ["nccl", "cpu:gloo,cuda:nccl"])
+@pytest.mark.parametrize("backend", mostly_in_the_sweep(["nccl", "cpu:gloo,cuda:nccl"], "nccl"))
 @on_ranks(2, on_gpu=True)
 def test_attached_shards_are_clipped_on_both_devices(backend):
     """transformers' `TrainingArguments` starts NCCL alone."""
@@ -232,7 +236,7 @@ def test_attached_shards_are_clipped_on_both_devices(backend):
     assert loops.homes(ours[0])[1]
 
 
-@pytest.mark.parametrize("name", tiles.QUICK)
+@pytest.mark.parametrize("name", mostly_in_the_sweep(tiles.QUICK, "llama"))
 def test_fused_tiles_and_groups_of_heads_match_eager(name, monkeypatch):
     tiles.force(monkeypatch, head_groups=2)
     eager, jitted = pair(build(name).cuda(), *tiles.FORCED)

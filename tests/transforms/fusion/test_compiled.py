@@ -19,6 +19,7 @@ from tests.parity import (
     assert_same_step,
     assert_trains_alike,
     backward_on,
+    mostly_in_the_sweep,
     suggested_budget,
 )
 from tests.ranks import on_ranks
@@ -31,10 +32,6 @@ pytestmark = [pytest.mark.filterwarnings("error:Inductor cannot compile"), pytes
 
 def fused(model, *transforms):
     return thunder.jit(model, transforms=[ChunkedLoss(), *transforms], executors=["torchcompile"])
-
-
-def mostly_in_the_sweep(names, *quick):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.sweep) for name in names]
 
 
 def smallest_fit(model, inputs):
