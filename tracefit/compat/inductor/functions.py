@@ -70,7 +70,7 @@ class Compiled(NamedTuple):
 class _ShapeEnv(ShapeEnv):
     def _get_sloc(self, framework_loc: str | None = None) -> SLoc:
         """Finding the line behind a guard, which is only for logs, imports much of the compiler."""
-        return SLoc(framework_loc, None)
+        return SLoc(framework_loc or "a region", None)
 
 
 def compile_function(
