@@ -178,7 +178,7 @@ class Training:
 
     def _estimated(self):
         """A step takes as long as its kernels, or as this machine's processor takes to start them."""
-        host_ms = round(1000 * min(timeit.repeat(self.step, timer=time.process_time, number=1, repeat=7)))
+        host_ms = round(1000 * min(timeit.repeat(self.step, timer=time.process_time, number=1, repeat=25)))
         with Work() as work:
             self.step()
         kernels_ms = round(1000 * work.seconds)
