@@ -90,7 +90,7 @@ def draw(rows, path, is_estimated):
         axes.margins(0.12)
         axes.set(title=name, xlabel="peak (GiB)", xlim=0, ylim=0)
         axes.grid(alpha=0.3)
-    grid[0][0].set_ylabel("step (ms), estimated on the phantom GPU" if is_estimated else "step (ms)")
+    grid[0][0].set_ylabel("estimated step (ms)" if is_estimated else "step (ms)")
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tracefit"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})
