@@ -3,7 +3,6 @@
 from tracefit.compat import collector as _collector  # First, because `compat` is what lets Thunder import.
 
 with _collector.rare_collections():
-    from tracefit.compat.history import keep_history as _keep_history
     from tracefit.errors import TracefitError
     from tracefit.integrations.training import hook_into_trainers as _hook_into_trainers
     from tracefit.materialize.export import export
@@ -27,9 +26,7 @@ with _collector.rare_collections():
     )
     from tracefit.transforms.sharding.custom import Float8Gather, Gather
 
-_hook_into_jit()
-_hook_into_trainers()
-_keep_history()
+_hook_into_jit(on_set_up=_hook_into_trainers)
 
 __all__ = [
     "FSDP",

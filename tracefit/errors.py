@@ -3,6 +3,11 @@
 import traceback
 from collections.abc import Iterable
 
+OWN_PART = (
+    "torch.save writes only the part that the saving rank has. Use tracefit.save and tracefit.load, which work on any "
+    "number of ranks, or let each rank save and load a file of its own."
+)
+
 
 class TracefitError(RuntimeError):
     """A request that tracefit refuses. The message names the cause and the way out."""

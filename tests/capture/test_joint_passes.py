@@ -280,3 +280,19 @@ def test_a_faulty_pass_is_named_and_is_no_fault_of_tracefits(fault):
         jit(Apply(forward, linear=nn.Linear(4, 4)), FAULTS[fault], Fit("1GiB"))(rows())
     assert f"{type(FAULTS[fault]).__name__}.transform_joint_trace" in str(refusal.value)
     assert not isinstance(refusal.value, InternalError) and "report" not in str(refusal.value)
+
+
+def test_a_pass_runs_again_when_anything_that_it_names_has_changed():
+    chosen = ["tanh"]
+
+    class Approximate(thunder.Transform):
+        def transform_joint_trace(self, trace):
+            for at, op in enumerate(trace.bound_symbols):
+                if op.sym.name == "aten_gelu":
+                    trace.bound_symbols[at] = op.from_bsym(kwargs={"approximate": chosen[0]})
+            return trace
+
+    jitted = thunder.jit(torch.nn.GELU(), transforms=[Approximate()])
+    for chosen[0] in ("tanh", "none", "none"):
+        assert torch.equal(jitted(rows()), torch.nn.functional.gelu(rows(), approximate=chosen[0]))
+    assert thunder.cache_misses(jitted) == 2

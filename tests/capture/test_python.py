@@ -159,8 +159,3 @@ def test_a_batch_norm_of_a_transposed_sequence_lies_as_in_eager():
         return F.dropout(F.scaled_dot_product_attention(heads, heads, heads) * heads)
 
     assert_same_step(*pair(block(forward, norm=nn.BatchNorm1d(4))), backward_on(torch.randn(3, 8, 4)), atol=1e-5)
-
-
-def test_libraries_are_told_that_a_compiler_runs_them():
-    seen = Apply(lambda self, x: self.linear(x) * 0 + torch.compiler.is_compiling())
-    assert jit(seen, Materialize())(rows()).eq(1).all() and not torch.compiler.is_compiling()

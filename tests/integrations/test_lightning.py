@@ -5,11 +5,11 @@ import pytest
 import thunder
 import torch
 import torch.nn.functional as F
-from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.callbacks import ModelCheckpoint, WeightAveraging
 from torch import nn
 
 from tests.integrations.runs import assert_same_weights, wait_for_all
-from tests.parity import jit
+from tests.parity import assert_same, jit
 from tests.ranks import on_ranks
 from tracefit import FSDP, Fit, Rematerialize, TracefitError
 
@@ -95,3 +95,18 @@ def test_its_steps_do_not_get_around_the_budget(tmp_path):
 def test_ranks_that_lightning_would_start_are_refused(options, tmp_path):
     with pytest.raises(TracefitError, match="torchrun"):
         fitted(jit(Classifier(), FSDP()), tmp_path, **options)
+
+
+@on_ranks(2, start_group=False)
+def test_averaged_weights_are_saved_whole_and_resume(tmp_path):
+    os.environ.update(TORCHELASTIC_RUN_ID="test", GROUP_RANK="0", LOCAL_WORLD_SIZE="2")
+
+    def run(model, name, resume=None):
+        callbacks = [WeightAveraging(), ModelCheckpoint(tmp_path / name, "{epoch}", save_top_k=-1)]
+        fitted(model, tmp_path, resume, callbacks=callbacks)
+        saved = torch.load(tmp_path / name / "epoch=1.ckpt")
+        return saved["state_dict"], saved["current_model_state"]
+
+    expected = run(Classifier(), "eager")
+    assert_same(run(jit(Classifier(), FSDP()), "ours"), expected, atol=1e-5)
+    assert_same(run(jit(Classifier(), FSDP()), "again", tmp_path / "ours/epoch=0.ckpt"), expected, atol=1e-5)

@@ -1,6 +1,9 @@
 import copy
 import functools
 import os
+import subprocess
+import sys
+from pathlib import Path
 
 import datasets
 import peft
@@ -188,7 +191,7 @@ def check_saving_and_resuming(folder, kind, *transforms):
     assert_same_weights(resumed.model, opened)
 
 
-@pytest.mark.parametrize("kind", [pytest.param("tied", marks=pytest.mark.sweep), "lora"])
+@pytest.mark.parametrize("kind", [pytest.param("tied", marks=pytest.mark.sweep), "lora", "experts"])
 def test_saving_and_resuming(kind, tmp_path):
     check_saving_and_resuming(tmp_path, kind, ChunkedLoss())
 
@@ -213,6 +216,25 @@ def test_the_best_model_comes_back_at_the_end(kind, tmp_path):
     }
     _, ours = assert_runs_alike(MODELS[kind](), functools.partial(trainer_for, tmp_path, **best, **steps), FSDP())
     assert ours.state.best_global_step < 3
+
+
+def test_the_best_experts_come_back_on_one_rank(tmp_path):
+    best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
+    steps = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}
+    (trainer := trainer_for(tmp_path, jit(MODELS["experts"]()), **best, **steps)).train()
+    assert trainer.state.best_global_step < 3
+    assert_same_weights(trainer.model, AutoModelForCausalLM.from_pretrained(trainer.state.best_model_checkpoint))
+
+
+@pytest.mark.sweep
+def test_the_first_model_of_a_process_may_come_from_model_init(tmp_path):
+    code = (
+        "import sys, pathlib; from tests.integrations.test_trainer import *\n"
+        "options = {'model_init': lambda: jit(causal(), Fit('1GiB'))}\n"
+        "(trainer := trainer_for(pathlib.Path(sys.argv[1]), None, options=options, max_steps=1)).train()\n"
+        "assert trainer.model._forward_fn.residence.attached"
+    )
+    subprocess.run([sys.executable, "-c", code, tmp_path], check=True, cwd=Path(__file__).parents[2])
 
 
 def test_fit_counts_the_trainers_optimizer(tmp_path):

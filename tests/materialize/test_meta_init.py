@@ -1,3 +1,7 @@
+import contextlib
+import copy
+
+import numpy
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -5,6 +9,7 @@ from torch import nn
 
 from benchmarks.meter import Peak
 from benchmarks.workloads import WIDE
+from tests.materialize.loading import assert_equal, on_meta
 from tests.models import Apply
 from tests.parity import jit
 from tracefit import Materialize, TracefitError, meta_init
@@ -78,3 +83,73 @@ def test_a_buffer_that_was_not_recorded_is_refused(checkpoint):
     for model in (plain, changed_afterwards):
         with pytest.raises(TracefitError, match=r"computed.*meta_init"):
             jit(model, checkpoint)
+
+
+def _normal(module):
+    module.weight.data.normal_(0, 0.02)
+
+
+LATER_CHANGES = {
+    "data": _normal,
+    "a function that skips meta tensors": lambda module: torch.nn.init.orthogonal_(module.weight),
+    "the same on data": lambda module: torch.nn.init.trunc_normal_(module.weight.data, std=0.02),
+    "the same on a part": lambda module: torch.nn.init.orthogonal_(module.weight.chunk(2)[1]),
+    "the data of a row": lambda module: module.weight[0].data.zero_(),
+    "new data": lambda module: setattr(module.weight, "data", module.weight.data * 2),
+}
+
+
+@pytest.mark.parametrize("is_copied", [False, True])
+@pytest.mark.parametrize("name", LATER_CHANGES)
+def test_a_change_after_the_block_is_refused_and_one_in_a_second_block_is_made(name, is_copied):
+    def made(first, second):
+        torch.manual_seed(0)
+        with first():
+            model = torch.nn.Linear(4, 4)
+        model = copy.deepcopy(model) if is_copied else model
+        with second(), torch.no_grad():
+            model.apply(LATER_CHANGES[name])
+        return copy.deepcopy(model)
+
+    with pytest.raises(TracefitError, match=r"weight is unknown.*inside `with tracefit.meta_init"):
+        jit(made(meta_init, contextlib.nullcontext), Materialize(device="cpu"))
+    jitted = jit(made(meta_init, meta_init), Materialize(device="cpu"))
+    assert_equal(jitted.state_dict(), made(contextlib.nullcontext, contextlib.nullcontext).state_dict())
+    assert type(jitted.weight) is torch.nn.Parameter and "_load_from_state_dict" not in vars(jitted)
+
+
+def test_a_write_to_a_plain_meta_model_is_refused():
+    with torch.device("meta"):
+        model = torch.nn.Linear(4, 4)
+    torch.nn.init.normal_(model.weight, std=0.02)
+    with pytest.raises(TracefitError, match="has written to weight, and the meta device has dropped that"):
+        jit(model, Materialize(device="cpu"))
+
+
+class Wary(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.skipped = torch.nn.utils.skip_init(torch.nn.Linear, 4, 4, bias=False)
+        self.other = torch.nn.Linear(4, 4)
+        if not self.skipped.weight.is_meta:
+            torch.nn.init.normal_(self.skipped.weight)
+        if self.other.weight.device.type != "meta":
+            torch.nn.init.ones_(self.other.bias)
+
+
+def test_a_constructor_that_skips_work_on_the_meta_device():
+    torch.manual_seed(0)
+    expected = Wary().state_dict()
+    torch.manual_seed(0)
+    assert_equal(jit(on_meta(Wary), Materialize(device="cpu")).state_dict(), expected)
+
+
+def test_an_array_that_changes_under_its_tensor_is_refused():
+    array = numpy.zeros(3)
+    with meta_init():
+        copied = torch.from_numpy(array).clone()
+        array += 1
+    with pytest.raises(TracefitError, match="NumPy array has changed"), meta_init():
+        shared = torch.from_numpy(array)
+        array += 1
+    assert copied.is_meta and shared.is_meta

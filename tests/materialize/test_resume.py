@@ -16,7 +16,7 @@ from tests.materialize.loading import assert_equal, loaded
 from tests.models import mlp
 from tests.parity import backward_on, jit, rows, whole
 from tests.ranks import die, on_ranks
-from tracefit import FSDP, Rematerialize, TracefitError, full_state_dict, load, save
+from tracefit import FSDP, Materialize, Rematerialize, TracefitError, full_state_dict, load, save
 
 FIXTURE = Path(__file__).parent / "format_1"
 
@@ -227,3 +227,17 @@ def test_a_wrong_bit_in_the_metadata(tmp_path):
         (tmp_path / ".metadata").write_bytes(data[:position] + bytes([data[position] ^ 1]) + data[position + 1 :])
         with pytest.raises(TracefitError, match="checksum"):
             load(tmp_path, model, optimizer)
+
+
+@pytest.mark.parametrize("size", [600, 700, 5000])
+def test_a_full_disk_is_named_wherever_it_cuts_a_file(size, tmp_path):
+    with files_of_at_most(size), pytest.raises(TracefitError, match=r"cannot write.*(too large|full disk)"):
+        save(tmp_path, torch.nn.Linear(64, 64))
+
+
+def test_a_copy_without_its_hidden_file(tmp_path):
+    save(tmp_path, model := torch.nn.Linear(4, 4))
+    (tmp_path / ".metadata").unlink()
+    for attempt in lambda: load(tmp_path, model), lambda: jit(model, Materialize(tmp_path)):
+        with pytest.raises(TracefitError, match=r"not its hidden file \.metadata"):
+            attempt()

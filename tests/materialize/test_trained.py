@@ -85,17 +85,35 @@ def test_a_loaded_head_follows_copies_and_new_tokens(is_inside, base):
         assert_equal(made(grow).lm_head.weight[:97], head)
 
 
-def test_a_real_model_with_new_tokens_and_a_load_that_failed(base):
-    (model := build("llama")).resize_token_embeddings(100)
+def test_new_tokens_and_a_load_that_failed(base):
+    (model := on_meta(construct, "llama")).resize_token_embeddings(100)
     with pytest.raises(RuntimeError, match="size mismatch"):
         model.load_state_dict({"lm_head.weight": torch.ones(3, 32)}, strict=False)
-    assert_equal(jit(model, Materialize(base)).lm_head.weight[:97], build("llama", seed=7).lm_head.weight)
+    jitted = jit(model, Materialize(base, device="cpu"))
+    assert_equal(jitted.lm_head.weight[:97], build("llama", seed=7).lm_head.weight)
+    (real := build("llama")).resize_token_embeddings(100)
+    with pytest.raises(TracefitError, match=r"build it inside meta_init\(\) and then call resize"):
+        jit(real, Materialize(base))
+
+
+@pytest.mark.parametrize("is_assigned", [False, True])
+def test_a_trained_adapter_on_a_plain_meta_model_is_refused(is_assigned, base, tmp_path):
+    peft.get_peft_model(build("llama"), peft.LoraConfig(init_lora_weights=False)).save_pretrained(tmp_path / "adapter")
+    with torch.device("meta"):
+        model = construct("llama")
+    model = peft.PeftModel.from_pretrained(
+        model, tmp_path / "adapter", is_trainable=True, low_cpu_mem_usage=is_assigned
+    )
+    with pytest.raises(TracefitError, match=r"lora_A.*meta_init"):
+        jit(model, Materialize(base, device="cpu"))
 
 
 @pytest.mark.parametrize("merge", ["merge_and_unload", "merge_adapter"])
-def test_a_merged_adapter_is_not_dropped(merge, base, trained, tmp_path):
+@pytest.mark.parametrize("block", [meta_init, contextlib.nullcontext])
+def test_a_merged_adapter_is_not_dropped(merge, block, base, trained, tmp_path):
     with meta_init():
         model = peft.PeftModel.from_pretrained(construct("llama"), tmp_path / "adapter")
+    with block():
         model = getattr(model, merge)() or model
     with pytest.raises(TracefitError, match=r"has been merged into .*q_proj"):
         jit(model, Materialize(base, device="cpu"))
@@ -115,7 +133,7 @@ def test_a_checkpoint_of_the_model_wins_over_its_constructor(tmp_path):
     for name in ("tuned.pt", "run"):
         with pytest.warns(UserWarning, match="has replaced the values"):
             assert_equal(full_state_dict(loaded(WithBackbone, tmp_path / name)), tuned.state_dict())
-    (model := mlp())[0].load_state_dict(tuned[1].state_dict())
+    (model := on_meta(mlp))[0].load_state_dict(tuned[1].state_dict())
     with pytest.raises(TracefitError, match="Both an earlier load and the training checkpoint"):
         jit(model, Materialize(tmp_path / "run"))
 
@@ -214,10 +232,24 @@ def cache(tmp_path, monkeypatch):
     ],
 )
 def test_revisions_subfolders_and_variants(cache, of_config, options, seed):
-    config = AutoConfig.from_pretrained("tests/llama", revision=of_config)
+    config = on_meta(lambda: AutoConfig.from_pretrained("tests/llama", revision=of_config))
     jitted = loaded(lambda: AutoModelForCausalLM.from_config(config), "tests/llama", **options)
     assert_equal(full_state_dict(jitted), build("llama", seed).state_dict())
     assert "commit" not in jitted.config.to_json_string()
+
+
+def test_the_revision_of_a_config_from_outside_meta_init(cache):
+    def weights():
+        config = AutoConfig.from_pretrained("tests/llama", revision="step1")
+        return full_state_dict(loaded(lambda: AutoModelForCausalLM.from_config(config), "tests/llama"))
+
+    with pytest.warns(UserWarning, match="from main, though the cache also has step1"):
+        weights()
+    (cache / "snapshots" / ("0" * 40)).rename(cache / "snapshots" / ("2" * 40))
+    with pytest.raises(TracefitError, match="one of 2 revisions"):
+        weights()
+    shutil.rmtree(cache / "snapshots" / ("2" * 40))
+    assert_equal(weights(), build("llama", 1).state_dict())
 
 
 def test_an_outage_is_no_missing_file(cache, monkeypatch):

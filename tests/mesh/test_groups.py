@@ -10,7 +10,7 @@ import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 import tracefit
 from tests.models import Apply, mlp
@@ -49,7 +49,7 @@ def test_an_interface_that_does_not_work_is_named():
 def test_under_srun():
     os.environ.update(SLURM_PROCID=os.environ.pop("RANK"), SLURM_STEP_NUM_TASKS=os.environ.pop("WORLD_SIZE"))
     address = os.environ.pop("MASTER_ADDR")
-    with pytest.warns(UserWarning, match="srun has started 2 tasks"):
+    with pytest.raises(TracefitError, match="srun has started 2 tasks"):
         jit(mlp(), FSDP())
     os.environ["MASTER_ADDR"] = address
     assert next(jit(mlp(), FSDP()).parameters()).to_local().shape == (8, 8)
@@ -127,6 +127,10 @@ def test_writes_to_shards_take_effect_or_are_refused():
             lambda x: x[0].zero_(),
             lambda x: nn.init.ones_(x.data[2:5].T),
             lambda x: x.narrow(0, 1, 2).mul_(2),
+            lambda x: torch.narrow(x, 0, 5, 2).zero_(),
+            lambda x: torch.chunk(x, 3)[1].fill_(1),
+            lambda x: torch.unbind(x)[1].fill_(1),
+            lambda x: torch.ops.aten.select(x, 0, 1).zero_(),
         ):
             with pytest.raises(TracefitError, match="a write to it would be lost"):
                 write(jitted[0][0].weight)
@@ -197,3 +201,14 @@ def test_two_hosts_of_which_one_is_cut_off(hosts):
         for each in processes:
             each.kill()
             each.communicate()
+
+
+@on_ranks(2)
+def test_replicas_that_nothing_averages_may_compute_and_not_train():
+    mesh = init_device_mesh("cpu", (2, 1), mesh_dim_names=("rest", "own"))
+    x = torch.ones(2, 8)
+    for transform in FSDP(mesh["own"]), tracefit.TensorParallel(mesh["own"], example_inputs=(x,)):
+        assert_same(result := jit(mlp(), transform)(x), mlp()(x))
+        with pytest.raises(TracefitError, match=r"on 1 of its parent mesh's 2 ranks.*drift apart.*from_group"):
+            result.sum().backward()
+    jit(mlp(), FSDP(DeviceMesh.from_group(mesh["own"].get_group(), "cpu")))(x).sum().backward()

@@ -260,3 +260,31 @@ def test_the_source_of_a_program_goes_with_it():
     assert len(sources() - before) == 2
     del jitted
     assert not sources() - before
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_optimizer_that_is_not_named_counts_from_its_first_step_on():
+    make, inputs = functools.partial(build, "llama"), inputs_for("llama")
+    budget = measured(make, inputs, Fit(PLENTY), optimizer=torch.optim.SGD)[0]
+    assert measured(make, inputs, Fit(PLENTY))[0] > 1.05 * budget
+    peak, jitted = measured(make, inputs, Fit(budget))
+    assert peak <= budget and thunder.cache_misses(jitted) == 1
+
+
+def test_a_step_that_no_plan_can_shrink_is_named():
+    jitted = jit(model := mlp(8, 64), Fit(3 * sum(each.nbytes for each in mlp(8, 64).parameters())))
+    jitted(rows(width=64)).sum().backward()
+    with pytest.warns(UserWarning, match=r"The step of AdamW exceeds Fit's budget.*tracefit\.attach"):
+        (optimizer := torch.optim.AdamW(model.parameters())).step()
+    with pytest.warns(UserWarning, match=r"exceeds Fit's budget.*the optimizer's state"):
+        optimizer.zero_grad(), jitted(rows(width=64))
+
+
+def test_a_hook_on_a_weights_node_gets_each_gradient_as_they_accumulate():
+    def run(model):
+        node = torch.autograd.graph.get_gradient_edge(model[0][0].weight).node
+        with node.register_prehook(lambda gradients: (gradients[0] * 2,)):
+            for step in range(2):
+                model(rows(step, width=8)).sum().backward()
+
+    assert_same_step(*pair(mlp(), Fit(PLENTY)), run)

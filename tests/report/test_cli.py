@@ -184,8 +184,14 @@ def test_what_a_plan_leaves_out_is_in_every_form_of_it(tmp_path, capsys):
 
 @pytest.mark.parametrize(
     ("start", "changes", "message"),
-    [("\ufeff", {}, "BOM"), ("", {"num_hidden_layers": 10_000}, "the limit is 512"), (" " * 10**7, {}, "the limit is")],
-    ids=["BOM", "deep", "large"],
+    [
+        ("\ufeff", {}, "BOM"),
+        ("", {"num_hidden_layers": 10_000}, "the limit is 512"),
+        (" " * 10**7, {}, "the limit is"),
+        ("", {"num_hidden_layers": -1}, "cannot be negative"),
+        ("", {"model_type": "gpt_neo", "attention_types": [[["global", "local"], 10**9]]}, "repeat something"),
+    ],
+    ids=["BOM", "deep", "large", "negative", "repeated"],
 )
 def test_a_config_beyond_the_limits(start, changes, message, tmp_path, capsys):
     config = construct_config("llama").to_dict() | changes
@@ -218,3 +224,8 @@ def test_context_parallel_ranks_and_the_fastest_split(run):
 def test_context_parallel_options_that_do_not_go_together(options, message, folder, capsys):
     assert main(["plan", folder, "--seq", "8", "--device", "cpu", *options]) == 2
     assert message in capsys.readouterr().err
+
+
+def test_the_command_ends_in_silence():
+    result = subprocess.run([sys.executable, "-m", "tracefit", "plan", "--help"], capture_output=True, text=True)
+    assert (result.returncode, result.stderr) == (0, "")

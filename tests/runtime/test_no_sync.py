@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import itertools
 import re
 
 import pytest
@@ -160,3 +161,28 @@ def test_explain_goes_by_where_backward_is_called():
             loss.backward()
         peaks.append(explain(jitted).peak_bytes)
     assert peaks[0] == peaks[1]
+
+
+EDITS = [
+    lambda parameter: setattr(parameter, "grad", None),
+    lambda parameter: parameter.grad.zero_(),
+    lambda parameter: parameter.grad.mul_(0.5),
+    lambda parameter: setattr(parameter, "grad", torch.ones_like(parameter)),
+    lambda parameter: parameter.square().sum().backward(),
+]
+
+
+@on_ranks(2)
+def test_an_edit_to_a_gradient_acts_on_what_has_not_been_reduced_too():
+    eager, jitted = pair(Apply(lambda self, x: self.linear(x).tanh()), FSDP())
+    for edit, has_earlier in itertools.product(EDITS, (False, True)):
+        for step, syncs in enumerate([True] * has_earlier + [False]):
+            micro_batch(eager, jitted, step, syncs)
+        with pytest.raises(TracefitError, match="have not been reduced"):
+            nn.utils.clip_grad_norm_(jitted.parameters(), 1)
+        for model in (eager, jitted):
+            edit(model.linear.weight)
+        micro_batch(eager, jitted, 2, syncs=True)
+        assert_same(gradients(jitted), gradients(eager))
+        for model in (eager, jitted):
+            model.zero_grad()

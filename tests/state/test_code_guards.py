@@ -239,11 +239,9 @@ def test_a_branch_that_runs_later_is_guarded_from_then_on(package):
 
 
 @pytest.mark.parametrize("name", ["Threaded", "Unhooked"])
-def test_code_that_runs_unseen_is_guarded(package, name):
-    module = package()
-    jitted = jit(model := getattr(module, name)())
-    for module.IN_THREAD in (1.0, 2.0):
-        assert_agree(model, jitted)
+def test_code_that_would_run_unseen_is_refused(package, name):
+    with pytest.raises(TracefitError, match="no guard can check"):
+        jit(getattr(package(), name)())(torch.ones(2))
 
 
 @contextlib.contextmanager
@@ -260,7 +258,7 @@ def debugger():
 @pytest.mark.parametrize("tools", [[debugger], [cProfile.Profile], [debugger, cProfile.Profile]])
 def test_a_debugger_and_a_profiler_go_on_working(package, work, tools):
     module = package()
-    jitted, has_hook = jit(model := module.Model()), sys.gettrace() is not None
+    jitted = jit(model := module.Model())
     with contextlib.ExitStack() as stack:
         for tool in tools:
             stack.enter_context(tool())
@@ -269,7 +267,7 @@ def test_a_debugger_and_a_profiler_go_on_working(package, work, tools):
         assert (sys.gettrace(), sys.getprofile()) == hooks
     for module.SCALE in (1.0, 2.0):
         assert_agree(model, jitted)
-    assert work["compared"] < 200 or len(tools) + has_hook > 1
+    assert work["compared"] < 200
 
 
 def test_a_compile_at_a_debuggers_prompt(package):

@@ -1,17 +1,15 @@
 """The cache of what was compiled from a model's captures.
 
-A call that passes an entry's `Guard` may still be in doubt: its `ReadGuard` objects, or an audit is due. It is then
-captured again, and compiled only if the trace differs.
+A call that passes an entry's `Guard` may still be in doubt: its `ReadGuard` objects, or was made after a capture that
+may have written to what it compares. The call is then captured again, and compiled only if the trace differs.
 """
 
 import itertools
-import time
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
-from tracefit.capture.audit import Audit
 from tracefit.capture.captures import Captures, Varying
 from tracefit.capture.findings import Findings
 from tracefit.capture.fingerprint import Fingerprint, fingerprint
@@ -44,7 +42,7 @@ class _Entry(Generic[T]):
     varying: Varying
     findings: Findings
     fingerprint: Fingerprint
-    audit: Audit
+    is_confirmed: bool  # A capture leaves what `reads` compares as it is.
     calls: Sequence[Call]
 
 
@@ -58,7 +56,6 @@ class Cache(Generic[T]):
         self._last_snapshot: Snapshot | None = None
         self._captures = Captures(options)
         self._doubted: list[_Entry[T]] = []
-        self._unguarded: set[object] = set()
 
     def find(self, roots: dict[str, Any]) -> tuple[T, State] | None:
         if self._options.passes and self._settings != settings_of(self._options.passes):
@@ -89,7 +86,7 @@ class Cache(Generic[T]):
                 self._trees[attributes] = states[scope].tree
             if entry in self._doubted or entry.guard.objection(states[scope], now) is not None:
                 continue
-            if entry.reads.objection() is None and not entry.audit.is_due():
+            if entry.is_confirmed and entry.reads.objection() is None:
                 entry.last_use, self._last_snapshot = next(self._clock), snapshot
                 return entry.compiled, states[scope]
             self._doubted.append(entry)
@@ -97,44 +94,31 @@ class Cache(Generic[T]):
 
     def add(self, roots: dict[str, Any], compile: Callable[[Capture], T]) -> tuple[T, State]:
         """After `find` has found nothing."""
-        doubted, self._doubted, started = self._doubted, [], time.monotonic()
-        audited = next((each for each in doubted if each.reads.objection() is None), None)
+        doubted, self._doubted, name = self._doubted, [], type(roots["self"]).__name__
+        unconfirmed = next((each for each in doubted if each.reads.objection() is None), None)
         if doubted:
-            latest = audited or max(doubted, key=lambda entry: entry.last_use)
+            latest = unconfirmed or max(doubted, key=lambda entry: entry.last_use)
             objection, varying, findings = latest.reads.objection(), latest.varying, latest.findings.copy()
             captured = self._captures.like(roots, varying, findings)
         else:
             objection = self._learn_from_miss(roots)
             captured, varying, findings = self._captures.new(roots)
-        self._settings = settings_of(self._options.passes)
-        reads, found, name = (
-            ReadGuard(captured.reads, captured.state),
-            fingerprint(captured),
-            type(roots["self"]).__name__,
-        )
-        self._warn_of_unguarded(name, reads)
-        seconds, is_suspect = time.monotonic() - started, reads.sees_foreign_state or bool(reads.unguarded)
+        self._settings, reads, found = settings_of(self._options.passes), captured.reads, fingerprint(captured)
+        written = None if unconfirmed is None else unconfirmed.reads.objection()
+        is_confirmed = not reads.may_have_written if unconfirmed is None else written is None
+        if unconfirmed is None or written is not None:
+            self._warn_if_frequent(name, objection or written)
+        same = next((each for each in doubted if each.fingerprint.whole == found.whole), None)
+        compiled = compile(captured) if same is None else same.compiled
 
-        if same := next((each for each in doubted if each.fingerprint.whole == found.whole), None):
-            compiled, audit = same.compiled, same.audit.passed(seconds)
-            is_suspect = audited is not None and audited is not same
-        else:
-            self._warn_if_frequent(name, objection)
-            compiled, audit = compile(captured), Audit(seconds)
-            self._compiles += 1
-        if audited is not None and audited is not same:
-            is_suspect = audited.fingerprint.math != found.math or bool(reads.unguarded)
-            if audited.fingerprint.math != found.math:
-                audited.audit.warn_of_difference(name)
-        audit.is_urgent = is_suspect
-
-        self._entries = [each for each in self._entries if each is not same and each is not audited]
+        self._entries = [each for each in self._entries if each is not same and each is not unconfirmed]
         if len(self._entries) == MOST_ENTRIES:
             del self._entries[min(range(MOST_ENTRIES), key=lambda index: self._entries[index].last_use)]
         earlier = (entry.snapshot for entry in self._entries)
         snapshot = next((each for each in earlier if each.can_replace(captured.snapshot)), captured.snapshot)
         guard, now, calls = Guard(captured), next(self._clock), same.calls if same else captured.calls
-        self._entries.append(_Entry(guard, snapshot, reads, compiled, now, varying, findings, found, audit, calls))
+        entry = _Entry(guard, snapshot, reads, compiled, now, varying, findings, found, is_confirmed, calls)
+        self._entries.append(entry)
         return compiled, captured.state
 
     def _drop_failed(self) -> None:
@@ -154,18 +138,8 @@ class Cache(Generic[T]):
         self._captures.note_miss(state, latest.guard)
         return latest.snapshot.first_difference(snapshot) or latest.guard.objection(state, switches())
 
-    def _warn_of_unguarded(self, name: str, reads: ReadGuard) -> None:
-        for line, what in reads.unguarded.items():
-            if line not in self._unguarded:
-                self._unguarded.add(line)
-                warnings.warn(
-                    f"{name} reads {what} at {line}, which no guard can check. Python runs only while a call is "
-                    "captured, so later calls may use the old value. Read it outside, and pass it as an argument.",
-                    stacklevel=2,
-                )
-
     def _warn_if_frequent(self, name: str, objection: str | None) -> None:
-        count = self._compiles + 1
+        count = self._compiles = self._compiles + 1
         if objection is not None and count >= FIRST_WARNING and count.bit_count() == 1:
             warnings.warn(
                 f"{name} has needed {count} compiles, the last because of a change in "

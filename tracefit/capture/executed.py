@@ -1,113 +1,118 @@
-"""Which Python code runs during a capture, and what it asks for beyond the objects that it can name."""
+"""Which Python code runs during a capture, what it asks for beyond the objects that it can name, and what it calls."""
 
 import concurrent.futures
-import contextlib
 import dis
+import functools
+import gc
 import inspect
-import itertools
 import os
+import queue
 import re
 import sys
 import threading
-import traceback
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import Any, NoReturn, Protocol
 
 from thunder.core import interpreter
 
-from tracefit.capture.origins import Line
-from tracefit.compat import namespaces
-from tracefit.compat.calls import MODULE_CALL
-from tracefit.state.code import Author, author_of, author_of_module, is_own_file, is_users_file, is_users_module
-from tracefit.state.reads import Reads
+from tracefit.capture import unguarded
+from tracefit.compat import namespaces, profiling
+from tracefit.state import natives
+from tracefit.state.checks import PLAIN
+from tracefit.state.code import Author, author_of, author_of_module, is_users_file, is_users_module, names_in
+from tracefit.state.nearby import stores_near
+from tracefit.state.reads import Reached, Reads
+from tracefit.state.stores import Contents, Items, Store, changes_between
 
-# The first also sees calls of C functions.
-_HOOKS: tuple[tuple[Any, Any], ...] = (sys.getprofile, sys.setprofile), (sys.gettrace, sys.settrace)
 # The hook sees one thread. These are how code starts work on another, or waits for its result.
-_HANDOVERS = frozenset(
-    each.__code__
-    for each in (
-        threading.Thread.start,
-        threading.Thread.join,
-        threading.Event.wait,
-        threading.Condition.wait,
-        threading.Condition.notify,
-        concurrent.futures.Future.result,
-    )
+_HANDOVERS = {
+    each.__code__: f"{each.__module__}.{each.__qualname__}"
+    for each in (threading.Thread.start, threading.Condition.wait, concurrent.futures.Future.result, queue.Queue.get)
+}
+# Thunder's interpreter runs each function through the first, whose argument `frame` has the function's code, and
+# calls native ones from the second.
+_INTERPRETS, _DISPATCHES = interpreter._run_frame.__code__, interpreter._call_dispatch.__code__
+# Nothing inside these functions counts. They import, show messages, read source code or clean up.
+_ASIDE = re.compile(
+    r"(importlib|_frozen_importlib\w*|linecache|traceback|tokenize|inspect|platform|sysconfig|bdb|pdb"
+    r"|tqdm|rich|loguru|absl|structlog)\..*"
+    r"|.*\._?Lazy\w*Module\.__getattr__|logging\.Logger\._log|warnings\._showwarnmsg|weakref\.finalize\.__call__|.*\.__del__"
 )
-# Thunder's interpreter runs each function through this one, whose argument `frame` has the function's code.
-_INTERPRETS = getattr(getattr(interpreter, "_run_frame", None), "__code__", None)
-# The C functions by which a process learns of the world around it.
-_WORLD = re.compile(
-    r"(time|_socket|select|_sqlite3|_posixsubprocess|resource)\..*|(posix|nt)\.(?!fspath|_path).*"
-    r"|_?io\.open|builtins\.input|datetime\.(now|utcnow|today)"
+_GETTER = re.compile(r"(torch[\w.]*\.((get|is|are)_\w+|initial_seed|device_count|current_device)|sys\.get\w+)")
+# torch's Python functions that read a file or the state of a device.
+_IMPURE = re.compile(
+    r"torch\.(serialization\.load|hub\.\w+|(cuda|accelerator)\.memory\.\w*mem\w*|cuda\.streams\.\w+\.(query|elapsed_time)"
+    r"|cuda\.(utilization|memory_usage|device_memory_used|temperature|power_draw|clock_rate))"
 )
-# The standard library's modules whose C functions read only their arguments, or nothing that a model computes with.
-_PURE = re.compile(
-    r"_?(abc|binascii|bisect|builtins|c?math|codecs|collections|contextvars|datetime|functools|gc|hashlib|heapq"
-    r"|itertools|json|nt|operator|pickle|posix|struct|sys|thread|unicodedata|warnings|weakref|zlib)\..*"
-)
-_GETTER = re.compile(r"(torch[\w.]*\.(get_\w+|is_\w+|initial_seed)|sys\.get\w+)")
 _CACHE, _POP_TOP = dis.opmap["CACHE"], dis.opmap["POP_TOP"]
 _MODELS = Author.USER, Author.LIBRARY, Author.LAYER
 
 
-class Executed:
-    """`code` is all that ran, natively or in Thunder's interpreter. It is None unless that is known for sure.
+class Listener(Protocol):
+    def entering(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """One of the model's functions is about to run for the first time."""
 
-    `entering` is told of each of the user's functions before it first runs.
+    def unguarded(self, name: str) -> BaseException:
+        """What to raise in the place of a call that no guard could check."""
+
+    def has_set_precision(self) -> None: ...
+
+
+class Executed:
+    """`code` is all that ran, natively or in Thunder's interpreter, and `reads` what that has asked for.
+
+    The `unseen_calls` are functions that may use native code without an event for the hook, each with its name.
     """
 
-    def __init__(self, interpreted: bool, entering: Callable[[CodeType, dict[str, Any]], None]) -> None:
-        self.code: frozenset[CodeType] | None = None
-        self.reads = Reads()
-        self._is_interpreted, self._entering = interpreted, entering
+    def __init__(self, interpreted: bool, listener: Listener, unseen_calls: dict[CodeType, str]) -> None:
+        self.reads, self.is_in_backward = Reads(), False
+        self._is_interpreted, self._listener = interpreted, listener
+        self._unseen_calls = {id(code): name for code, name in unseen_calls.items()}
         self._seen: dict[int, CodeType] = {}  # Hashing code is slow.
-        self._interpreted: list[CodeType | None] = []
-        self._importing: FrameType | None = None
-        self._is_paused = False
-        self._switch: tuple[Any, Any] | None = None
+        self._is_aside: dict[int, bool] = {}
+        self._aside: tuple[FrameType, tuple[str, ...]] | None = None  # Until this frame has one of these events.
+        self._is_paused = self._is_collecting = False
+        self._found: list[tuple[Store, Contents]] = []  # Near each of a library's functions that writes, as it began.
+        self._stop: BaseException | None = None
         self._hook = self._note
 
-    @contextlib.contextmanager
-    def watching(self, modules: Iterable[ModuleType]) -> Iterator[None]:
-        """Uses whichever of Python's two hooks is free, so a debugger, a profiler or coverage goes on working.
+    @property
+    def code(self) -> frozenset[CodeType]:
+        return frozenset(self._seen.values())
 
-        The attributes that code asks of the user's modules are noted, and of the libraries among `modules`.
-        """
+    def run(self, function: Callable[[], Any], modules: Iterable[ModuleType]) -> Any:
+        """The attributes that it asks of the user's modules are noted, and of the libraries among `modules`."""
+        with self._watching(modules):
+            try:
+                return profiling.run_with(self._hook, function)
+            finally:
+                self.reads.changed = _changed_since(self._found)
+                self._aside, self._found = None, []
+                if self._stop is not None:  # Even if the model has caught it.
+                    stop, self._stop = self._stop, None
+                    raise stop
+
+    @contextmanager
+    def _watching(self, modules: Iterable[ModuleType]) -> Iterator[None]:
         users = (each for name, each in list(sys.modules.items()) if is_users_module(name))
         libraries = (each for each in modules if author_of_module(each.__name__) is Author.LIBRARY)
         watched = [each for each in (*users, *libraries) if isinstance(each, ModuleType)]
-        with contextlib.ExitStack() as stack:
+        with ExitStack() as stack:
             stack.enter_context(namespaces.watching_environment(self._asked))
             if not self._is_interpreted:  # It tells modules and builtins by their identity.
                 stack.enter_context(namespaces.watching_modules(watched, self._asked, is_users_file))
-            self._switch = next(((get, put) for get, put in _HOOKS if get() is None), None)
-            if self._switch is None:
-                yield
-                return
-            get, put = self._switch
-            put(self._hook)
-            try:
-                _probe()
-                yield
-            finally:
-                if undisturbed := get() is self._hook:  # A `breakpoint()` takes the hook over.
-                    put(None)
-                self._switch = self._importing = None
-        code = frozenset([*self._seen.values(), *filter(None, self._interpreted)])
-        saw_interpreter = bool(self._interpreted) and all(self._interpreted)
-        if undisturbed and _is_complete(code, put.__name__) and (saw_interpreter or not self._is_interpreted):
-            self.code = code
+            gc.callbacks.append(self._collecting)
+            stack.callback(gc.callbacks.remove, self._collecting)
+            yield
 
     def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
         """For code that is not the model's, such as a fake kernel. With the hook it runs half as fast."""
         if self._is_paused:
             return function(*args)
         # From Python 3.12 on, each switch rewrites all bytecode that runs afterwards.
-        is_own = self._switch is not None and self._switch[0]() is self._hook and sys.version_info < (3, 12)
-        put = self._switch[1] if self._switch and is_own else lambda hook: None
+        put = sys.setprofile if sys.version_info < (3, 12) and sys.getprofile() is self._hook else lambda hook: None
         put(None)
         self._is_paused = True
         try:
@@ -116,102 +121,142 @@ class Executed:
             self._is_paused = False
             put(self._hook)
 
-    def _note(self, frame: FrameType, event: str, argument: Any) -> Any:
-        if self._is_paused:
-            return None
-        if self._importing is not None:
-            if frame is self._importing and event == "return":
-                self._importing = None
-        elif event == "call":
-            code = self._seen[id(frame.f_code)] = frame.f_code
-            if (author := author_of(code.co_filename)) in _MODELS:
-                self._ran(code, frame.f_globals)
-            elif author is Author.PYTHON:
-                if code.co_name == "_find_and_load":
-                    self._importing = frame
-                    return self._hook
-                if id(code) not in self.reads.helpers and _reader(frame) is not None:
-                    self.reads.helpers[id(code)] = code
-            elif code is _INTERPRETS:
-                inner = frame.f_locals.get("frame")
-                self._interpreted.append(interpreted := getattr(inner, "code", None))
-                if inner is not None and interpreted and author_of(interpreted.co_filename) in _MODELS:
-                    self._ran(interpreted, getattr(inner.globals, "value", inner.globals))
-            elif not code.co_argcount and _is_users_call_of_getter(frame):
-                self.reads.getters[code.co_name] = frame.f_globals.get(code.co_name)
-        elif event == "c_call" and argument is open:
-            if (reader := _user_behind(frame)) is not None:
-                self.reads.unguarded.setdefault(Line(reader.f_code.co_filename, reader.f_lineno), "io.open()")
-        elif event == "c_call" and author_of(frame.f_code.co_filename) in (Author.USER, Author.PYTHON):
-            self._called(argument, frame)
-        return None
+    def _collecting(self, phase: str, _: Any) -> None:
+        self._is_collecting = phase == "start"
 
-    def _ran(self, code: CodeType, namespace: dict[str, Any]) -> None:
+    def _note(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._is_paused or self._is_collecting:
+            return
+        if self._aside is not None:
+            if frame is self._aside[0] and event in self._aside[1]:
+                self._aside = None
+        elif event == "call":
+            self._entered(frame)
+        elif event == "c_call":
+            self._called(argument, frame)
+        elif event == "c_return" and unguarded.sets_precision(argument):
+            self._listener.has_set_precision()
+
+    def _entered(self, frame: FrameType) -> None:
+        code, namespace = frame.f_code, frame.f_globals
+        if code is _INTERPRETS:
+            inner = frame.f_locals["frame"]
+            code, namespace = inner.code, getattr(inner.globals, "value", inner.globals)
+        if (is_aside := self._is_aside.get(id(code))) is None:
+            self._seen[id(code)] = code
+            is_aside = self._is_aside[id(code)] = bool(_ASIDE.fullmatch(_name_of(code, namespace)))
+        if is_aside or (code.co_name in ("write", "flush") and _is_of_standard_output(frame)):
+            self._aside = frame, ("return",)
+        elif (author := author_of(code.co_filename)) in _MODELS:
+            self._ran(code, namespace, frame)
+        elif author is Author.PYTHON:
+            if code in _HANDOVERS and (code is not frame.f_code or _model_behind(frame) is not None):
+                self._refuse(_HANDOVERS[code])
+            if id(code) not in self.reads.helpers and _is_result_used(_model_behind(frame)):
+                self.reads.helpers[id(code)] = code
+        elif frame.f_back is not None and author_of(frame.f_back.f_code.co_filename) in _MODELS:
+            self._entered_torch(frame)
+
+    def _ran(self, code: CodeType, namespace: dict[str, Any], frame: FrameType) -> None:
+        if id(code) in self._unseen_calls:
+            self._refuse(self._unseen_calls[id(code)])
+        is_function = bool(code.co_flags & inspect.CO_NEWLOCALS)
         if id(code) not in self.reads.functions:
             self.reads.functions[id(code)] = code, namespace
-            if code.co_flags & inspect.CO_NEWLOCALS and author_of(code.co_filename) is Author.USER:
-                self._entering(code, namespace)
+            if is_function:
+                self.unseen(self._listener.entering, code, namespace)
+            if is_function and names_in(code).may_write and author_of(code.co_filename) is Author.LIBRARY:
+                self._found += self.unseen(lambda: [(x, x.read()) for x in _stores_for(code, namespace, frame)])
+        if self.is_in_backward and is_function:
+            is_users = author_of(code.co_filename) is Author.USER
+            stores = self.unseen(_stores_for, code, namespace, frame)
+            self.reads.in_backward.update((Reached.of(each, is_users), None) for each in stores)
+
+    def _entered_torch(self, frame: FrameType) -> None:
+        code, name = frame.f_code, _name_of(frame.f_code, frame.f_globals)
+        if _IMPURE.fullmatch(name) and _is_result_used(frame.f_back):
+            self._refuse(name)
+        if _GETTER.fullmatch(name) and callable(getter := frame.f_globals.get(code.co_name)):
+            arguments = [*map(frame.f_locals.get, code.co_varnames[: code.co_argcount])]
+            if all(type(each) in PLAIN for each in arguments):
+                self.reads.getters[f"{name}({repr(arguments)[1:-1]})"] = functools.partial(getter, *arguments)
 
     def _called(self, function: Any, frame: FrameType) -> None:
-        owner = function.__self__
-        if type(owner).__module__ == "builtins" and not (owner is None or isinstance(owner, type | ModuleType)):
+        author = author_of(frame.f_code.co_filename)
+        if author is Author.FRAMEWORK and frame.f_code is not _DISPATCHES:
             return
-        if (reader := _reader(frame)) is None or author_of(reader.f_code.co_filename) is not Author.USER:
+        if function is print:
+            self._aside = frame, ("c_return", "c_exception")
             return
-        line = Line(reader.f_code.co_filename, reader.f_lineno)
-        name = f"{owner.__module__ if isinstance(owner, type) else function.__module__}.{function.__name__}"
-        if not (owner is None or isinstance(owner, type | ModuleType)):
-            self.reads.receivers.setdefault(id(owner), line)
-        elif _WORLD.fullmatch(name):
-            self.reads.unguarded.setdefault(line, f"{name}()")
-        elif reader is frame and _GETTER.fullmatch(name):
-            self.reads.getters[function.__name__] = function
-        elif reader is frame and name.partition(".")[0] in sys.stdlib_module_names and not _PURE.fullmatch(name):
-            self.reads.unguarded.setdefault(line, f"{name}()")
+        name = natives.name_of(function)
+        if natives.is_understood(name):
+            owner = function.__self__
+            if author in _MODELS and _GETTER.fullmatch(name):
+                self.reads.getters[f"{name}()"] = function
+            elif name.count(".") == 2 and not (name.startswith(("builtins.", "torch.")) or isinstance(owner, type)):
+                self.reads.receivers.setdefault(id(owner), name) if _is_result_used(_model_behind(frame)) else None
+        elif author is Author.FRAMEWORK:
+            self._refuse(name)
+        elif (caller := _model_behind(frame)) is not None:
+            # A statement that calls Python's library, such as `queue.put(x)`, is an effect. It may still read a file.
+            is_effect = (caller is not frame and not _is_result_used(caller)) and name != "io.open"
+            if not (is_effect or (name.endswith("Lock.acquire") and not _is_result_used(frame))):
+                self._refuse(name)
+
+    def _refuse(self, name: str) -> NoReturn:
+        self._stop = self._listener.unguarded(name)
+        raise self._stop
 
     def _asked(self, frame: FrameType, namespace: Any, name: Any) -> None:
-        if self._is_paused or self._importing is not None:
+        if self._is_paused or self._aside is not None:
             return
-        asker = _outside_python(frame)
-        if self._is_interpreted or (asker is not None and author_of(asker.f_code.co_filename) in _MODELS):
+        if self._is_interpreted or _model_behind(frame) is not None:
             names = self.reads.variables if namespace is os.environ else self.reads.asked_of(namespace)
             names.add(name)
+            if self.is_in_backward and name is not None:
+                self.reads.in_backward[Reached.of(Items(namespace, [name]), True)] = None
 
 
-def _is_users_call_of_getter(frame: FrameType) -> bool:
-    is_users = frame.f_back is not None and author_of(frame.f_back.f_code.co_filename) is Author.USER
-    return is_users and bool(_GETTER.fullmatch(f"{frame.f_globals.get('__name__')}.{frame.f_code.co_name}"))
+def _name_of(code: CodeType, namespace: dict[str, Any]) -> str:
+    return f"{namespace.get('__name__')}.{code.co_qualname}"
 
 
-def _outside_python(frame: FrameType | None) -> FrameType | None:
+def _is_of_standard_output(frame: FrameType) -> bool:
+    owner = frame.f_locals.get("self")
+    return owner is sys.stdout or owner is sys.stderr
+
+
+def _stores_for(code: CodeType, namespace: dict[str, Any], frame: FrameType) -> list[Store]:
+    names = names_in(code)
+    own = Items(namespace, names.globals)
+    variables = frame.f_locals.values() if frame.f_code is code else ()
+    return [own, *stores_near([*own.read().values(), *variables], dict.fromkeys((*names.mentioned, *names.strings)))]
+
+
+def _changed_since(found: Iterable[tuple[Store, Contents]]) -> set[int]:
+    """The ids of the targets that differ from how they were first found. A flag may have been set and reset."""
+    first: dict[tuple[int, Any], Contents] = {}
+    changed = set()
+    for store, old in found:
+        now, identity = store.read(), id(store.target)
+        for key in [None] if (names := getattr(store, "names", None)) is None else names:
+            if first.setdefault((identity, key), old) is old:
+                is_same = not changes_between(old, now) if key is None else old.get(key) is now.get(key)
+                changed |= set() if is_same else {identity}
+    return changed
+
+
+def _model_behind(inner: FrameType) -> FrameType | None:
+    """This frame if it is the model's, or else the model's frame for which Python's own library is working."""
+    frame: FrameType | None = inner
     while frame is not None and author_of(frame.f_code.co_filename) is Author.PYTHON:
         frame = frame.f_back
-    return frame
+    return frame if frame is not None and author_of(frame.f_code.co_filename) in _MODELS else None
 
 
-def _reader(inner: FrameType) -> FrameType | None:
-    """The model's frame for which the standard library is working, unless it drops the result, as of a log message."""
-    if (frame := _outside_python(inner)) is None or author_of(frame.f_code.co_filename) not in _MODELS:
-        return None
+def _is_result_used(frame: FrameType | None) -> bool:
+    """Of the call that this frame is making."""
+    if frame is None:
+        return False
     following = frame.f_code.co_code[frame.f_lasti + 2 : frame.f_lasti + 42 : 2]
-    return None if next((op for op in following if op != _CACHE), None) == _POP_TOP else frame
-
-
-def _user_behind(inner: FrameType) -> FrameType | None:
-    """The user's frame that has called a library's function, such as `numpy.load`. A library's model is not one."""
-    frames = (frame for frame, _ in traceback.walk_stack(inner))
-    inside = itertools.takewhile(
-        lambda x: x.f_code is not MODULE_CALL and not is_own_file(x.f_code.co_filename), frames
-    )
-    outer = next((each for each in inside if author_of(each.f_code.co_filename) is Author.USER), None)
-    return None if outer is None else _reader(outer)
-
-
-def _probe() -> None:
-    """Python calls no hook from inside another, as at a debugger's prompt. Then this call goes unseen."""
-
-
-def _is_complete(code: frozenset[CodeType], setter: str) -> bool:
-    """Code that names the hook's `setter` may have taken it away for a while, and `torch.compile` inlines calls."""
-    hides_calls = (setter in each.co_names or each.co_name == "compile_wrapper" for each in code)
-    return _probe.__code__ in code and code.isdisjoint(_HANDOVERS) and not any(hides_calls)
+    return next((op for op in following if op != _CACHE), None) != _POP_TOP

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import CodeType
 from typing import Any
 
 from tracefit.capture.opaque.sites import Sites
@@ -23,6 +24,7 @@ class Findings:
     lists_are_lazy: bool = True
     is_compiling: bool = True  # What libraries are told.
     failed_as_compiler: set[Line | None] = field(default_factory=set)
+    unseen_calls: dict[CodeType, str] = field(default_factory=dict)  # The native code that each may use unseen.
     sites: Sites = field(default_factory=Sites)
 
     def copy(self, **changes: Any) -> "Findings":

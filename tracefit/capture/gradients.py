@@ -16,7 +16,8 @@ from thunder.core.symbol import BoundSymbol
 from torch.autograd.graph import Node, get_gradient_edge
 
 from tracefit.capture.recorder import Place, Recorder
-from tracefit.compat import fake, functional
+from tracefit.compat import engine, fake, functional
+from tracefit.errors import TracefitError
 from tracefit.executors.aten import operator_for
 from tracefit.executors.codegen import take
 from tracefit.ir import GradientOf, Origin, Tag, Tensor, Value
@@ -47,6 +48,25 @@ class Output:
     retains_grad: bool
 
 
+@dataclass(frozen=True)
+class TakesNone:
+    """A custom function whose backward asks for None in the place of a missing gradient. It was captured with all.
+
+    `outputs` has a bit mask for each of its results: the model's outputs that give that one a gradient.
+    """
+
+    name: str
+    outputs: frozenset[int]
+
+    def check(self, present: int) -> None:
+        if len({bool(each & present) for each in self.outputs}) > 1:
+            raise TracefitError(
+                f"This loss gives only some results of {self.name} a gradient. Its backward asks for None for the "
+                "others, and the trace has its code for tensors. Leave out its set_materialize_grads(False), or let "
+                "the loss use the model's other outputs too, times 0 if need be."
+            )
+
+
 class Backward:
     def __init__(self, recorder: Recorder, outputs: Sequence[Any]) -> None:
         self._recorder = recorder
@@ -62,12 +82,27 @@ class Backward:
         self._finished: Node | None = None
         self._force = False
 
-    def describe(self, aliased: Collection[int]) -> tuple[Output, ...]:
-        """The differentiable outputs, each after those that it was computed from."""
+    def _passing(self) -> dict[tuple[Node | None, int], int]:
+        """For each input of a node, the bit mask of the outputs from which other nodes lead there."""
         passing: dict[tuple[Node | None, int], int] = defaultdict(int)
         for node, outputs in self._reach.items():
             for edge in node.next_functions:
                 passing[edge] |= outputs
+        return passing
+
+    def taking_none(self) -> list[TakesNone]:
+        passing, masks = self._passing(), defaultdict[Any, set[int]](set)
+        for index, output in self.outputs.items():
+            passing[get_gradient_edge(output)[:2]] |= 1 << index
+        for (node, _), outputs in passing.items():
+            if engine.takes_none(node):
+                masks[node].add(outputs)
+        found = (TakesNone(node.name().removesuffix("Backward"), frozenset(x)) for node, x in masks.items())
+        return [*{each for each in found if len(each.outputs) > 1}]
+
+    def describe(self, aliased: Collection[int]) -> tuple[Output, ...]:
+        """The differentiable outputs, each after those that it was computed from."""
+        passing = self._passing()
         users = {index: passing[get_gradient_edge(output)[:2]] for index, output in self.outputs.items()}
         sources = {index: {inner for inner in users if users[inner] >> index & 1} for index in users}
 

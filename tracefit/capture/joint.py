@@ -13,7 +13,6 @@ import contextlib
 import dataclasses
 import functools
 import gc
-import queue
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -25,10 +24,11 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.capture import joint_passes
+from tracefit.capture.backward_reads import BackwardReads
 from tracefit.capture.epilogue import Epilogue
 from tracefit.capture.findings import Findings
 from tracefit.capture.function import Function
-from tracefit.capture.gradients import INCOMING, Output
+from tracefit.capture.gradients import INCOMING, Output, TakesNone
 from tracefit.capture.interpreted import Interpreter
 from tracefit.capture.loss import HeadsFound
 from tracefit.capture.opaque.call import Call
@@ -37,6 +37,7 @@ from tracefit.capture.recorder import Recorder
 from tracefit.capture.refusal import cannot_capture, refusal
 from tracefit.capture.retry import Retry
 from tracefit.capture.tracing import FixedSizes, Input, Options, Traced, Tracer
+from tracefit.capture.unguarded import WAY_OUT, Unguarded
 from tracefit.capture.values import ValueGuard
 from tracefit.compat import functional
 from tracefit.compat.symbols import noting_calls
@@ -58,7 +59,7 @@ from tracefit.ir import (
 )
 from tracefit.progress import stage
 from tracefit.state.lookups import Lookups, Narrowing
-from tracefit.state.reads import Reads
+from tracefit.state.reads import ReadGuard
 from tracefit.state.signature import gaps
 from tracefit.state.snapshot import Snapshot
 from tracefit.state.stores import join
@@ -82,7 +83,9 @@ class Capture:
     values: ValueGuard
     fixed_sizes: FixedSizes
     calls: Sequence[Call]
-    reads: Reads
+    reads: ReadGuard
+    backward_reads: BackwardReads
+    taking_none: Sequence[TakesNone]
     pinned: Mapping[int, Any]  # By their positions, the objects that opaque calls refer to.
     epilogue: Epilogue
     output_count: int
@@ -125,6 +128,12 @@ def capture(
         except HeadsFound as found:
             options = dataclasses.replace(options, heads=found.heads)
             continue
+        except Unguarded as read:
+            retry = Retry(roots, tracer, findings, has_sites=options.interpreter is None)
+            if retry.for_unguarded(read, takes_large=not any(varying.values())):
+                continue
+            reasons = filter(None, (read.cause.reason, findings.sites.last_rejection, WAY_OUT))
+            raise cannot_capture(model, read.cause.line, "\n".join(reasons)) from None
         except Exception as error:
             failure = error
         # Thunder's symbols work only in its interpreter, and so do its dtypes, on which torch's calls fail.
@@ -147,8 +156,10 @@ def capture(
                 executed = traced.executed = executed | traced.executed
             snapshot = Snapshot(_lookups(roots, traced))
             state = State(roots, traced.attributes, snapshot=snapshot)
-            if not (traced.calls and retry.for_writes(state, snapshot, traced.calls)):
-                return _finished(traced, tracer.recorder, state, snapshot, options, executed, with_gaps, roots)
+            if (guard := ReadGuard(traced.reads, state)).unseen:
+                retry.for_unseen(guard.unseen, traced.reads)
+            elif not (traced.calls and retry.for_writes(state, snapshot, traced.calls)):
+                return _finished(traced, tracer.recorder, state, snapshot, guard, options, executed, with_gaps, roots)
 
 
 def _finished(
@@ -156,6 +167,7 @@ def _finished(
     recorder: Recorder,
     state: State,
     snapshot: Snapshot,
+    guard: ReadGuard,
     options: Options,
     executed: frozenset[CodeType],
     with_gaps: Collection[str],
@@ -170,7 +182,7 @@ def _finished(
     # A tensor that no code looked at has no guard, and its symbols appear nowhere.
     traced.inputs = [dataclasses.replace(x, position=index[id(x.real)]) for x in traced.inputs if id(x.real) in index]
     symbols = {name: (each.position, dim) for each in traced.inputs for dim, name in each.symbols.items()}
-    guards = (guard for guard in recorder.symbols.guards() if {str(s) for s in guard.free_symbols} <= symbols.keys())
+    guards = (each for each in recorder.symbols.guards() if {str(s) for s in each.free_symbols} <= symbols.keys())
     state.derived = dict(traced.values.derived)
     trace, inputs = _assemble(traced, [recorder.bound[name] for name in (*symbols, *state.derived)], recorder)
     _settle_sizes(trace, recorder.symbols.equalities([*symbols, *state.derived]))
@@ -191,7 +203,9 @@ def _finished(
         traced.values,
         traced.fixed_sizes,
         traced.calls,
-        traced.reads,
+        guard,
+        BackwardReads(traced.reads.in_backward, state, guard, traced.written),
+        traced.taking_none,
         {state.position[id(each)]: each for each in traced.pinned if id(each) in state.position},
         traced.epilogue.located_in(state),
         len(traced.outputs),
@@ -213,8 +227,6 @@ def _lookups(roots: dict[str, Any], traced: Traced) -> Lookups:
     functions = [each for each in wide.objects if type(each) is FunctionType]
     narrow = State(roots, traced.attributes, lookups=Lookups(Narrowing(traced.executed, wide.lookups, functions)))
     narrow.lookups.narrowing = None  # It would keep each function alive, with its closure.
-    if any(type(each) is queue.SimpleQueue for each in narrow.objects):  # It hands work to other threads unseen.
-        return wide.lookups
     if lost := set(map(id, wide.tensors)).difference(map(id, narrow.tensors)):
         used = {proxy.name for proxy in proxies_in([traced.outputs, [op.flat_proxy_args for op in traced.ops]])}
         used.update(traced.values.inputs)

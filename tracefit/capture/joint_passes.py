@@ -6,7 +6,7 @@ symbolic sizes, whichever symbol it was written in, and its shapes and dtypes ar
 
 import functools
 import operator
-from collections.abc import Hashable, Iterable
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -42,6 +42,7 @@ from tracefit.ir import (
     values_of,
 )
 from tracefit.ir.verify import InvalidTrace, type_of, verify, verify_effects
+from tracefit.state.walk import State
 
 aten = torch.ops.aten
 _WRITES = "a trace's ops do not write to their inputs"
@@ -55,9 +56,9 @@ def is_joint_pass(transform: object) -> bool:
     return hasattr(transform, "transform_joint_trace") and not isinstance(transform, type)
 
 
-def settings_of(passes: Iterable[object]) -> list[str]:
-    """Their attributes that are numbers, flags or text. When one changes, what they made is out of date."""
-    return [f"{name}={x!r}" for each in passes for name, x in vars(each).items() if isinstance(x, int | float | str)]
+def settings_of(passes: Sequence[object]) -> object:
+    """Their attributes, and what their code can name. When that changes, what they made is out of date."""
+    return State({"passes": (*passes,)}).key if passes else None
 
 
 def apply(transform: Any, joint: TraceCtx, recorder: Recorder) -> TraceCtx:

@@ -41,6 +41,11 @@ class _Lazy(UserList[Any]):
         return self.recipe if self.is_unopened() else (self._kind, (self.data,))
 
 
+def class_of_list(value: Any) -> type:
+    """The class of any value, and for a lazy list the one that it passes for."""
+    return value._kind if type(value) is _Lazy else type(value)
+
+
 def _is_unopened(value: Any, maker: Callable[..., Any]) -> bool:
     return type(value) is _Lazy and value.is_unopened() and value.recipe[0] is maker
 

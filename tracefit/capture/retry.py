@@ -1,7 +1,7 @@
 """What to change for the next attempt at a capture. Each method says whether one is worth making."""
 
 import functools
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import CodeType
 from typing import Any
 
@@ -12,11 +12,13 @@ from tracefit.capture.findings import Findings
 from tracefit.capture.opaque.call import Call
 from tracefit.capture.opaque.sites import Cause, callers_in, frames_of, kind_of
 from tracefit.capture.origins import Line, last_model_line
-from tracefit.capture.refusal import reason_for
+from tracefit.capture.refusal import cannot_capture, reason_for
 from tracefit.capture.tracing import Tracer
+from tracefit.capture.unguarded import WAY_OUT, Unguarded
 from tracefit.compat import symbolic
 from tracefit.errors import InternalError, TracefitError, Unsupported
 from tracefit.ir import Origin, origin_of
+from tracefit.state.reads import Reads
 from tracefit.state.snapshot import Snapshot
 from tracefit.state.walk import State
 
@@ -58,6 +60,18 @@ class Retry:
         findings.failed_as_compiler.add(line)
         findings.is_compiling = not findings.is_compiling
         return True
+
+    def for_unguarded(self, read: Unguarded, takes_large: bool) -> bool:
+        return self._choose(read.modules, read.cause, takes_large)
+
+    def for_unseen(self, unseen: Mapping[str, str], reads: Reads) -> None:
+        """The next attempt stops at the functions that can reach this native code, which is by these names."""
+        known = self._findings.unseen_calls
+        for name, use in unseen.items():
+            if not (found := [each for each in reads.naming(name) if each not in known]):
+                reason = f"It can reach {use}, whose result no guard can check. {WAY_OUT}"
+                raise cannot_capture(self._roots["self"], name, reason)
+            self._findings.unseen_calls = self._findings.unseen_calls | dict.fromkeys(found, use)
 
     def for_unbounded(self, ops: Iterable[BoundSymbol]) -> bool:
         symbols = self._tracer.recorder.symbols

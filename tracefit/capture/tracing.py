@@ -12,12 +12,12 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from torch.distributed.tensor import DTensor
 
-from tracefit.capture import precision, randomness
+from tracefit.capture import answers, precision, randomness
 from tracefit.capture.epilogue import Epilogue, Packer
 from tracefit.capture.executed import Executed
 from tracefit.capture.findings import Findings
 from tracefit.capture.function import Function
-from tracefit.capture.gradients import Backward, Output
+from tracefit.capture.gradients import Backward, Output, TakesNone
 from tracefit.capture.inputs import StandIn, stand_in
 from tracefit.capture.interpreted import Interpretation, Interpreter
 from tracefit.capture.kernels import traced_kernels
@@ -28,13 +28,13 @@ from tracefit.capture.opaque.record import OpaqueCalls
 from tracefit.capture.opaque.scene import Scene
 from tracefit.capture.origins import Line, Origins
 from tracefit.capture.recorder import Recorder
+from tracefit.capture.unguarded import Unguarded, precision_settings
 from tracefit.capture.values import ValueGuard, ValueReader
-from tracefit.compat import calls, fake, functional, liger, routes, symbolic, transformers
-from tracefit.compat.answers import eager_answers
+from tracefit.compat import calls, classes, engine, fake, functional, liger, routes, symbolic, transformers
 from tracefit.compat.attributes import AttributeUse
 from tracefit.errors import TracefitError
 from tracefit.ir import Tensor
-from tracefit.state.code import is_model_file, is_users_file
+from tracefit.state.code import Author, author_of, is_model_file, names_in
 from tracefit.state.reads import Reads
 from tracefit.state.signature import as_captured, is_traceable
 from tracefit.state.stores import REGISTRIES, Contents, Items, Store, changes_between, join
@@ -95,6 +95,8 @@ class Traced:
     ops: list[BoundSymbol] = field(default_factory=list)
     values: ValueGuard = field(init=False)
     reads: Reads = field(init=False)
+    written: Collection[tuple[int, Any]] = ()  # Python state, by the id of a store's target and a key.
+    taking_none: Sequence[TakesNone] = ()
     pinned: Collection[Any] = ()
     calls: Sequence[Call] = ()
     fixed_sizes: FixedSizes = field(default_factory=dict)
@@ -118,6 +120,20 @@ class Tracer:
         self.inner = set(map(id, inner))
         self.used: set[str] = set()  # The modules' attributes that were read or written.
         self.could_follow_sizes = self.has_lazy_lists = False
+        self._is_inference = torch.is_inference_mode_enabled()  # The capture itself runs outside that mode.
+        self._precisions: list[tuple[Any, Unguarded]] = []  # Each that the model has set, with where it did.
+        self._entering: Callable[[CodeType, dict[str, Any]], None] | None = None
+
+    def entering(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        if self._entering is not None:
+            self._entering(code, namespace)
+
+    def unguarded(self, name: str) -> Unguarded:
+        return Unguarded.of_call(name, self.origins.frames(), self.inner)
+
+    def has_set_precision(self) -> None:
+        reason = "It changes one of torch's settings of precision for a while, and a trace runs under a single one."
+        self._precisions.append((precision_settings(), Unguarded(reason, self.origins.frames(), self.inner)))
 
     def trace(self, varying: Mapping[str, Collection[int]], with_gaps: Collection[str]) -> Traced:
         """`varying` gives the symbolic dimensions by a tensor's path."""
@@ -129,12 +145,13 @@ class Tracer:
             self._chunker.clear()
             self.used = self.use.read | {name for _, name in self.use.written}
             self.use.written.clear()
+            self._entering = None
 
     def _trace(self, varying: Mapping[str, Collection[int]], with_gaps: Collection[str]) -> Traced:
         roots, options, findings, recorder, use = self._roots, self._options, self._findings, self.recorder, self.use
         state, outside = State(roots), functional.outside_from_now()
         has_many_functions = len(state.lookups.code) > FEW_FUNCTIONS
-        executed = Executed(options.interpreter is not None, state.follow)
+        executed = Executed(options.interpreter is not None, self, findings.unseen_calls)
         dtypes = precision.computed_dtypes(roots["self"], options.param_dtype)
         devices = {id(each): options.param_device for each in roots["self"].parameters()}
         fixed_sizes: FixedSizes = {}
@@ -195,7 +212,9 @@ class Tracer:
                     randomness.traced_generator_calls(recorder),
                     transformers.eager_attention_masks(values.assume),
                     transformers.without_reading_addresses(),
-                    eager_answers(stand_ins, is_model_file, is_users_file),
+                    answers.eager_answers(stand_ins, recorder, findings.is_compiling),
+                    answers.in_inference_mode(self._is_inference),
+                    engine.noting_none_gradients(is_model_file),
                     liger.without_shortcut(),
                     use.watching(),
                     self._chunker.active(self.mode),
@@ -207,15 +226,47 @@ class Tracer:
                 ):
                     yield
 
-            with executed.watching(each for each in state.objects if isinstance(each, ModuleType)):
-                traced = _run(roots, state, stand_ins, recorder, self.origins, use, as_model, self._chunker, options)
+            self._entering = stack.enter_context(self._following(state, stand_ins))
+            parts = roots, state, stand_ins, recorder, self.origins, use, as_model, self._chunker, options, executed
+            modules = [each for each in state.objects if isinstance(each, ModuleType)]
+            traced = executed.run(functools.partial(_run, *parts), modules)
+            for _, temporary in (each for each in self._precisions if each[0] != precision_settings()):
+                raise temporary
             traced.calls = opaque.finish()
         randomness.check_generators_are_held(recorder, state.objects)
         traced.attributes = tuple(sorted(use.read - {routes.ATTRIBUTE}))
         traced.executed = executed.code if has_many_functions or scene.own_writes else None
         traced.ops, traced.values = recorder.ops, values.guard(recorder.symbols.guards())
+        if self._is_inference and any(
+            "is_inference_mode_enabled" in x.co_names for x, _ in executed.reads.functions.values()
+        ):
+            executed.reads.getters["inference mode"] = torch.is_inference_mode_enabled
         traced.reads, traced.pinned, traced.fixed_sizes = executed.reads, [*scene.pinned.values()], fixed_sizes
         return traced
+
+    @contextlib.contextmanager
+    def _following(
+        self, state: State, stand_ins: list[StandIn]
+    ) -> Iterator[Callable[[CodeType, dict[str, Any]], None]]:
+        """Gives what prepares for one of the model's functions, before it first runs."""
+        real = {id(each.visible): each.real for each in stand_ins}
+        with contextlib.ExitStack() as stack:
+            lend_type = stack.enter_context(classes.answering(functools.partial(answers.class_of, real=real)))
+
+            def entering(code: CodeType, namespace: dict[str, Any]) -> None:
+                names = names_in(code)
+                if "type" in names.globals and self._options.interpreter is None:
+                    lend_type(namespace)
+                if author_of(code.co_filename) is Author.USER:
+                    state.follow(code, namespace)
+                    if "__class__" in names.mentioned:
+                        stack.enter_context(answers.posing_tensors(real))
+                if not {"__getattribute__", "getattr_static"}.isdisjoint(
+                    names.mentioned
+                ):  # These pass `AttributeUse` by.
+                    self.use.read.update(names.strings)
+
+            yield entering
 
     def _follow(self, values: ValueReader, op: BoundSymbol, unknowns: list[Any]) -> dict[str, Any]:
         """A size with a bound needs no guard, and so no wait for the GPU, unless the code then asks for it."""
@@ -236,6 +287,7 @@ def _run(
     as_model: Callable[[], contextlib.AbstractContextManager[None]],
     chunker: Chunker,
     options: Options,
+    executed: Executed,
 ) -> Traced:
     """`as_model` is open while the model's code runs."""
     before = [store.read() for store in state.stores]
@@ -251,10 +303,11 @@ def _run(
     before += state.contents[len(before) :]  # The walk has followed code that nothing names.
 
     packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker.is_dropped)
-    packer.pack(result, _writes(state, before, after, use))
+    packer.pack(result, writes := _writes(state, before, after, use))
     inputs = [_after_forward(each, packer) for each in stand_ins]
     values = [functional.unwrap(out) if isinstance(out, torch.Tensor) else out for out in packer.outputs]
     traced = Traced(inputs, packer.epilogue(), recorder.proxy(values), earlier=seen.traces if seen else ())
+    traced.written = {(id(store.target), key) for store, changes in writes for key in changes}
     reachable = State({"result": result, "args": args, "kwargs": kwargs}, code=False).objects
     cached = set(map(id, transformers.cached_tensors(reachable)))
     traced.cached_outputs = frozenset(index for index, each in enumerate(packer.outputs) if id(each) in cached)
@@ -270,8 +323,10 @@ def _run(
         backward = Backward(recorder, packer.outputs)
         traced.differentiable_outputs = backward.describe(_aliased(packer.outputs, [s.visible for s in stand_ins]))
         needing = [(each, stand) for each, stand in needing if stand.leaf.requires_grad]
+        traced.taking_none, executed.is_in_backward = backward.taking_none(), True
         with as_model():  # A checkpoint runs the code again.
             gradients = backward.record([stand.leaf for _, stand in needing])
+        executed.is_in_backward = False
         for (each, _), gradient in zip(needing, gradients, strict=True):
             each.gradient = gradient
         for each, stand in zip(inputs, stand_ins, strict=True):

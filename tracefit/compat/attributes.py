@@ -6,11 +6,14 @@ Only what it reads needs a guard, so a step counter or a trainer that hangs on t
 import contextlib
 import sys
 from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 from torch import nn
 
 from tracefit.compat.functional import replaced
+
+ALL_NAMES = "*"  # Among the names that were read: code has seen which attributes a module has.
 
 
 class AttributeUse:
@@ -32,8 +35,8 @@ class AttributeUse:
             if (id(module), name) not in self.written:
                 self.read.add(name)
             value = object.__getattribute__(module, name)
-            if name == "__dict__" and sys._getframe(1).f_globals.get("__name__") not in _BOOKKEEPERS:
-                self.read.update(value)
+            if name == "__dict__" and not _is_bookkeeping(sys._getframe(1)):
+                self.read.update(value, [ALL_NAMES])
             return value
 
         def put(module: nn.Module, name: str, value: Any) -> None:
@@ -44,5 +47,9 @@ class AttributeUse:
             yield
 
 
-# These open a module's `__dict__` only to reach its registries.
-_BOOKKEEPERS = (nn.Module.__module__,)
+def _is_bookkeeping(frame: FrameType) -> bool:
+    """`Module`'s own methods open its `__dict__` only to reach its registries, apart from the one that lists it."""
+    module = frame.f_globals.get("__name__", "")
+    return module.startswith("tracefit.state.") or (
+        module == nn.Module.__module__ and frame.f_code.co_name != "__dir__"
+    )

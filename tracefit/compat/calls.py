@@ -38,7 +38,7 @@ def function_of(code: CodeType) -> FunctionType | None:
 
 
 @contextlib.contextmanager
-def function_through(function: FunctionType, handler: Handler) -> Iterator[None]:
+def function_through(function: Any, handler: Handler) -> Iterator[None]:
     """Its code is swapped for one with as many free variables: none, or a method's `__class__`."""
     cell = None
 

@@ -16,12 +16,22 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils._pytree import tree_map_only
 
 from tracefit.compat import quantized
+from tracefit.compat.fake import is_wrapper
 from tracefit.compat.functional import pose_as_parameter
 from tracefit.errors import TracefitError
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+
+
+def plain_parts(tensor: Any) -> list[torch.Tensor]:
+    """The dense tensors that hold this rank's values of a shard, or of a quantized or sparse tensor."""
+    if isinstance(tensor, DTensor):
+        return plain_parts(tensor._local_tensor)
+    if hasattr(tensor, "__tensor_flatten__"):
+        return [x for name in tensor.__tensor_flatten__()[0] for x in plain_parts(getattr(tensor, name))]
+    return [tensor._indices(), tensor._values()] if tensor.is_sparse else [] if is_wrapper(tensor) else [tensor]
 
 
 def like(model: torch.Tensor | None, part: torch.Tensor | None) -> torch.Tensor | None:
@@ -35,6 +45,11 @@ def wrap(part: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequen
     """What `DTensor.from_local` gives, without an autograd function and a dispatch."""
     meta = TensorMeta(torch.Size(shape), make_contiguous_strides_for(tuple(shape)), part.dtype)
     return DTensor(part.detach().contiguous(), DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
+
+
+def parent_of(mesh: DeviceMesh) -> DeviceMesh:
+    """The mesh from which it was sliced, or itself."""
+    return mesh._get_root_mesh()
 
 
 def among_plain_tensors() -> contextlib.AbstractContextManager[None]:

@@ -3,14 +3,16 @@
 import functools
 import weakref
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-_CPU = torch.device("cpu")
+from tracefit.compat.functional import replaced
+
+_CPU, _TAKES_NONE = torch.device("cpu"), "_tracefit_takes_none"
+_with_node_hooks: set[int] = set()  # The ids of leaves.
 
 
 def current_run() -> int:
@@ -83,8 +85,42 @@ def order_after_current_stream(accumulators: Iterable[Any]) -> None:
     torch.autograd.Variable._execution_engine.queue_callback(end)
 
 
+def noting_none_gradients(counts: Callable[[str], bool]) -> AbstractContextManager[None]:
+    """A custom function's `materialize_grads` cannot be read back. `counts` is given the file of that function."""
+    usual = vars(torch._C._FunctionBase)["materialize_grads"]
+
+    def put(context: Any, value: bool) -> None:
+        usual.__set__(context, value)
+        code = getattr(context._forward_cls.backward, "__code__", None)
+        vars(context)[_TAKES_NONE] = not value and code is not None and counts(code.co_filename)
+
+    return replaced(torch.autograd.function.BackwardCFunction, "materialize_grads", property(None, put))
+
+
+def takes_none(node: Any) -> bool:
+    return getattr(node, _TAKES_NONE, False)
+
+
 def has_hooks(leaf: Any) -> bool:
-    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks) or id(leaf) in _with_node_hooks
+
+
+def has_node_hooks(accumulator: Any) -> bool:
+    """Whether a leaf's node has pre-hooks. Only the handle of another leads to them."""
+    with accumulator.register_prehook(lambda _: None) as handle:
+        return any(getattr(each, "__module__", None) != __name__ for each in handle.hooks_dict_ref().values())
+
+
+@contextmanager
+def minding_node_hooks(nodes: Iterable[Any]) -> Iterator[None]:
+    """In this block they count for `has_hooks`, where a leaf has a gradient to which a new one could be added."""
+    leaves = ((each, leaf) for each in nodes if (leaf := getattr(each, "variable", None)) is not None)
+    hooked = {id(leaf) for each, leaf in leaves if leaf.grad is not None and has_node_hooks(each)} - _with_node_hooks
+    _with_node_hooks.update(hooked)
+    try:
+        yield
+    finally:
+        _with_node_hooks.difference_update(hooked)
 
 
 def accumulates_everywhere() -> bool:
@@ -99,37 +135,3 @@ def will_run(node: Any) -> bool:
 
 def keeps_graph() -> bool:
     return torch._C._autograd._get_current_graph_task_keep_graph()
-
-
-def watch_gradients(watcher: Any) -> None:
-    """While it lives, it gets `forget(parameter)` from `zero_grad`, and `before_step(parameters)` from optimizers."""
-    _watchers().add(watcher)
-
-
-@functools.cache
-def _watchers() -> "weakref.WeakSet[Any]":
-    """Optimizers and modules have no hook for `zero_grad`."""
-    watchers: weakref.WeakSet[Any] = weakref.WeakSet()
-
-    def stepped(optimizer: Any) -> Iterable[torch.Tensor]:
-        return (each for group in optimizer.param_groups for each in group["params"])
-
-    def wrap(owner: Any, parameters_of: Callable[[Any], Iterable[torch.Tensor]]) -> None:
-        original = owner.zero_grad
-
-        @functools.wraps(original)
-        def zero_grad(self: Any, *args: Any, **kwargs: Any) -> None:
-            for watcher, parameter in ((x, each) for x in filter(None, watchers) for each in parameters_of(self)):
-                watcher.forget(parameter)
-            original(self, *args, **kwargs)
-
-        owner.zero_grad = zero_grad
-
-    def before_step(optimizer: Any, *_: Any) -> None:
-        for watcher in watchers:
-            watcher.before_step(stepped(optimizer))
-
-    wrap(torch.optim.Optimizer, stepped)
-    wrap(torch.nn.Module, lambda module: module.parameters())
-    register_optimizer_step_pre_hook(before_step)
-    return watchers

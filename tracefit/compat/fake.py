@@ -71,6 +71,15 @@ def is_fake(tensor: torch.Tensor) -> bool:
     return isinstance(tensor, FakeTensor)
 
 
+def is_plain(value: Any) -> bool:
+    """Whether it is a tensor whose class adds nothing to what its ops do."""
+    return (
+        isinstance(value, torch.Tensor)
+        and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
+        and (type(value) is torch.Tensor or type(value).__torch_function__ is torch.nn.Parameter.__torch_function__)
+    )
+
+
 def is_wrapper(tensor: torch.Tensor) -> bool:
     """Whether it has no values of its own, as a shard or a meta tensor has not."""
     return tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

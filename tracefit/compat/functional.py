@@ -262,6 +262,10 @@ def without_callers_hooks() -> Iterator[None]:
             yield
 
 
+def is_in_dispatch_mode() -> bool:
+    return bool(torch._C._len_torch_dispatch_stack())
+
+
 def outside_from_now() -> Callable[[Callable[[], Any]], Any]:
     """Gives a way to run a function on real tensors, without the modes and patches that begin after this call."""
     undone, depth = patches_from_now(), torch._C._len_torch_function_stack()

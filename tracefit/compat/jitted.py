@@ -40,12 +40,14 @@ class Role(Enum):
     SAVES = auto()
     ADDS_PARAMETERS = auto()
     UNWRAPS = auto()
+    RESIZES = auto()
 
 
 ROLES = {
     "device": Role.DEVICE,
     "generate": Role.GENERATES,
     "save_pretrained": Role.SAVES,
+    "resize_token_embeddings": Role.RESIZES,
     **dict.fromkeys(("add_adapter", "load_adapter"), Role.ADDS_PARAMETERS),
     **dict.fromkeys(("merge_and_unload", "unload"), Role.UNWRAPS),
 }
@@ -98,9 +100,10 @@ class JittedModule(ThunderModule):
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
         """Whole tensors, as from `full_state_dict`, are cut to this rank's shards."""
-        for name, shard in self._model.named_parameters(remove_duplicate=False):
-            if prefix + name in state_dict:
-                state_dict[prefix + name] = cut_like(shard, state_dict[prefix + name])
+        self._forward_fn.updates.forget_all()
+        named = self._model.named_parameters(remove_duplicate=False)
+        shards = {prefix + name: each for name, each in named if prefix + name in state_dict}
+        state_dict.update(self._forward_fn.methods.own_parts(shards, state_dict))
         self._model._load_from_state_dict(state_dict, prefix, *args)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "JittedModule":

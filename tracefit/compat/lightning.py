@@ -121,6 +121,10 @@ def _for_jitted(cls: Any) -> type:
             state = super().optimizer_state(optimizer)
             return self.training.on_first_rank(state) if self.training.is_sharded else state
 
+        def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
+            """Callbacks and the module's own hook may have added shards, such as those of averaged weights."""
+            super().save_checkpoint(self.training.on_first_rank(checkpoint), *args, **kwargs)
+
         def load_optimizer_state_dict(self, checkpoint: Any) -> None:
             """Lightning's moves all of the state to the device."""
             if not all(map(self.training.loads_state, self.optimizers)):

@@ -4,6 +4,7 @@ import copy
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -118,13 +119,28 @@ def initialise_adapters(model: nn.Module) -> None:
         layer.reset_lora_parameters(name, config.init_lora_weights)
 
 
+def writes_by_construction(model: nn.Module) -> dict[int, tuple[int, ...]]:
+    """By the id of an adapter's meta tensor, the versions that it has if nothing was loaded into it.
+
+    peft initialises it twice, on the meta device or before it moves there.
+    """
+    parts = (x for layer, *_ in _lora_layers(model) for x in (layer.lora_A, layer.lora_B))
+    embeddings = (x for layer, *_ in _lora_layers(model) for x in (layer.lora_embedding_A, layer.lora_embedding_B))
+    counts = (parts, (0, 2)), (embeddings, (0, 1))
+    return {id(each): versions for modules, versions in counts for part in modules for each in part.parameters()}
+
+
+def _is_from_file(config: Any) -> bool:
+    return config.inference_mode or config.auto_mapping is not None or "_peft_version_missing" in vars(config)
+
+
 def unknown_without_recording(model: nn.Module) -> set[int]:
     """The ids of the adapters' tensors that `initialise_adapters` does not set."""
     in_base = base_names(model)
     plain = (
         each
         for layer, _, config in _lora_layers(model)
-        if not config.inference_mode  # As `from_pretrained` sets it, whose weights the meta device has dropped.
+        if not _is_from_file(config)  # The meta device has dropped the weights that came with it.
         for part in (layer.lora_A, layer.lora_B, layer.lora_embedding_A, layer.lora_embedding_B)
         for each in part.parameters()
     )
@@ -152,6 +168,20 @@ def merged(layer: nn.Module, whole: Callable[[torch.Tensor], torch.Tensor]) -> d
     except (RuntimeError, ValueError) as error:
         raise TracefitError(f"peft cannot merge this adapter: {error} Export it without merge=True.") from error
     return twin.get_base_layer().state_dict()
+
+
+def merged_layers(model: nn.Module) -> list[nn.Module]:
+    """The model's own layers whose adapters are merged into them, and are still on the model."""
+    adapted: list[Any] = [each for each in model.modules() if _is_tuned(each)]
+    return [each.get_base_layer() for each in adapted if vars(each).get("merged_adapters")]
+
+
+def merge_in(frame: FrameType) -> tuple[nn.Module, bool] | None:
+    """If this frame merges an adapter or takes one out: the model's own layer, and whether it is a merge."""
+    name = frame.f_code.co_name
+    if name in ("merge", "unmerge") and _is_tuned(layer := frame.f_locals.get("self", nn.Module())):
+        return layer.get_base_layer(), name == "merge"
+    return None
 
 
 def adapter_keys(model: Any, state: dict[str, torch.Tensor]) -> list[str]:

@@ -3,20 +3,22 @@
 Nothing here imports transformers before the user has.
 """
 
+import contextlib
 import copy
 import functools
+import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 from typing import Any
 
 import torch
 from torch import nn
 
 from tracefit.compat import peft
-from tracefit.compat.functional import replaced
+from tracefit.compat.functional import all_replaced, replaced
 
 Tensors = dict[str, torch.Tensor]
 Convert = Callable[[Sequence[torch.Tensor]], Tensors]
@@ -125,6 +127,52 @@ class Publisher:
 
         with replaced(self._model, "_weight_conversions", self._transforms):
             return revert_weight_conversion(self._model, tensors)
+
+
+def vocabulary_of(model: Any) -> list[torch.Tensor]:
+    """The tensors of a transformers model that have a row for each token."""
+    try:
+        layers = model.get_input_embeddings(), model.get_output_embeddings()
+    except NotImplementedError:
+        return []
+    return [x for each in layers for name in ("weight", "bias") if torch.is_tensor(x := getattr(each, name, None))]
+
+
+def noting_commits() -> contextlib.AbstractContextManager[None]:
+    """In this block a config notes which commit of the Hub it has come from, as transformers no longer does."""
+    library = sys.modules.get("transformers")
+    classes = (library.PreTrainedConfig, library.AutoConfig) if library else ()
+    return all_replaced(*((each, "from_pretrained", _with_commit(each)) for each in classes))
+
+
+def _with_commit(cls: Any) -> Any:
+    usual = vars(cls)["from_pretrained"].__func__
+
+    @functools.wraps(usual)
+    def from_pretrained(owner: Any, pretrained_model_name_or_path: Any, *args: Any, **kwargs: Any) -> Any:
+        from huggingface_hub import try_to_load_from_cache
+
+        name, file = pretrained_model_name_or_path, PurePosixPath(kwargs.get("subfolder") or "", "config.json")
+        options = {key: kwargs.get(key) for key in ("revision", "cache_dir")}
+        result = usual(owner, name, *args, **kwargs)
+        config: Any = result[0] if isinstance(result, tuple) else result
+        if not (os.path.exists(name) or getattr(config, "_commit_hash", None)):
+            path = try_to_load_from_cache(str(name), str(file), **options)
+            commit = PurePosixPath(path).parents[len(file.parts) - 1].name if isinstance(path, str) else None
+            config._commit_hash = commit or options["revision"]
+            config.name_or_path = config.name_or_path or name
+        return result
+
+    return classmethod(from_pretrained)
+
+
+def is_saved_converted(model: nn.Module) -> bool:
+    """Whether `save_pretrained` writes other names than those of its state dict, as it does for stacked experts."""
+    if (library_model := find(model)[1]) is None:
+        return False
+    state = {name: torch.empty_like(x, device="meta") for name, x in library_model.state_dict().items()}
+    publisher = Publisher(library_model, state)
+    return {*publisher.add(state), *publisher.rest()} != state.keys()
 
 
 def ties(model: Any) -> dict[str, str]:

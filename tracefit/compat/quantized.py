@@ -10,9 +10,10 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tracefit.errors import TracefitError
+from tracefit.errors import OWN_PART, TracefitError
 
 _BLOCK, _LEAST_QUANTIZED, _MAP_BYTES = 256, 4096, 1024
+_OWNER = "shard"  # In the state of bitsandbytes' optimizers.
 _CPU_TEMPORARIES = 10  # In float32, of the largest parameter. On a GPU, a step is one kernel.
 
 
@@ -123,6 +124,7 @@ def step_on_shards(optimizer: Any, *_: Any) -> None:
             usual(group, part, *place)
         finally:
             del optimizer.state[part]
+        optimizer.state[parameter][_OWNER] = _owner_of(parameter)
 
     def get_config(usual: Any, group_at: int, at: int, group: Any) -> dict[str, Any]:
         config = usual(group_at, at, group)
@@ -132,9 +134,33 @@ def step_on_shards(optimizer: Any, *_: Any) -> None:
         setattr(optimizer, name, functools.partial(wrapper, getattr(optimizer, name)))
 
 
+def has_local_state(optimizer: Any) -> bool:
+    """Whether its state for a shard is in plain tensors, which do not show that they are a part."""
+    return _is_bitsandbytes(optimizer) and _has_shards(optimizer)
+
+
+def _owner_of(shard: DTensor) -> tuple[list[int], list[int]]:
+    """This rank's place in the mesh, and the mesh's shape."""
+    return [*(shard.device_mesh.get_coordinate() or ())], [*shard.device_mesh.shape]
+
+
+def check_owner(shard: DTensor, state: dict[str, Any]) -> None:
+    """For local state."""
+    if state and state.get(_OWNER) != _owner_of(shard):
+        own, saved = (
+            "the place {} in {}".format(*x) if x else "whole tensors" for x in (_owner_of(shard), state.get(_OWNER))
+        )
+        raise TracefitError(f"This quantized state is for {saved}, and this rank has {own}. {OWN_PART}")
+
+
+def entries_to_save(state: dict[str, Any]) -> dict[str, Any]:
+    """A checkpoint of tracefit's knows by itself whose they are."""
+    return {key: value for key, value in state.items() if key != _OWNER}
+
+
 def has_own_state(optimizer: Any) -> bool:
     """Each rank must save its own, as `flattened` gives it."""
-    return _is_torchao(optimizer) or (_is_bitsandbytes(optimizer) and _has_shards(optimizer))
+    return _is_torchao(optimizer) or has_local_state(optimizer)
 
 
 def flattened(value: Any) -> Any:
@@ -147,7 +173,13 @@ def flattened(value: Any) -> Any:
     )
 
 
-def restored(optimizer: Any, parameter: torch.Tensor, key: str, value: Any) -> Any:
+def restored(optimizer: Any, parameter: Any, entries: dict[str, Any]) -> dict[str, Any]:
+    """A parameter's state, from the entries that this rank has saved."""
+    owner = {_OWNER: _owner_of(parameter)} if _is_bitsandbytes(optimizer) and isinstance(parameter, DTensor) else {}
+    return {key: _restored(optimizer, parameter, key, value) for key, value in entries.items()} | owner
+
+
+def _restored(optimizer: Any, parameter: torch.Tensor, key: str, value: Any) -> Any:
     if key == "step" or not isinstance(value, torch.Tensor | dict):
         return value
     if _is_bitsandbytes(optimizer):

@@ -1,4 +1,4 @@
-"""Writes to a shard that DTensor loses in silence: to `.data`, and to a view that it has had to gather.
+"""What DTensor gets wrong in silence: writes to `.data` and to a view that it has gathered, and another rank's shard.
 
 Only tensors on tracefit's own meshes behave otherwise.
 """
@@ -11,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
@@ -18,11 +19,12 @@ from tracefit.compat import dtensor
 from tracefit.compat.fake import storage_id
 from tracefit.compat.imports import around
 from tracefit.compat.signals import Hold
+from tracefit.compat.tensors import written_by
 from tracefit.compat.trees import leaves_in
-from tracefit.errors import TracefitError
+from tracefit.errors import OWN_PART, TracefitError
 
-_VIEWS = "__getitem__ select narrow split tensor_split vsplit chunk unbind diagonal unfold view flatten unflatten"
-_WRITES = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__", "__idiv__", "__ipow__"}
+# The aten ops that may have to gather a shard to take their view.
+_VIEWS = "slice select narrow split split_with_sizes tensor_split chunk unbind diagonal unfold view as_strided squeeze"
 _meshes: "weakref.WeakSet[Any]" = weakref.WeakSet()
 _holds: "weakref.WeakKeyDictionary[Any, Hold]" = weakref.WeakKeyDictionary()
 _steps: Counter[Any] = Counter()
@@ -56,8 +58,11 @@ def check_no_half_step(mesh: Any) -> None:
 
 @functools.cache
 def _patch() -> None:
-    for name in _VIEWS.split():
-        around(DTensor, name, _view)
+    handlers = DTensor._op_dispatcher._custom_op_handlers
+    for packet in (getattr(torch.ops.aten, name) for name in _VIEWS.split()):
+        for op in (each for name in packet.overloads() if (each := getattr(packet, name)).is_view):
+            handlers[op] = functools.partial(_view, handlers.get(op))
+    around(DeviceMesh, "__eq__", _same_mesh)
     around(DTensor, "__setitem__", _set_item)
     DTensor.data = property(_data.__get__, _set_data)  # type: ignore[assignment]
     register_optimizer_step_pre_hook(_before_step)
@@ -66,6 +71,36 @@ def _patch() -> None:
 
 def is_ours(tensor: Any) -> bool:
     return isinstance(tensor, DTensor) and tensor.device_mesh in _meshes
+
+
+def on_mesh(shard: DTensor, mesh: DeviceMesh) -> DTensor:
+    """A shard from a file, which has brought its own mesh, on this rank's `mesh`. That of another rank is refused."""
+    if shard.device_mesh is mesh:
+        return shard
+    saved, is_split = shard.device_mesh, not all(each.is_replicate() for each in shard.placements)
+    if saved.shape != mesh.shape or (is_split and _place_in(saved) != _place_in(mesh)):
+        raise _misplaced(saved, mesh)
+    return dtensor.wrap(shard._local_tensor, mesh, shard.placements, shard.shape)
+
+
+def _place_in(mesh: DeviceMesh) -> list[int]:
+    return [*(mesh.get_coordinate() or ())]
+
+
+def _misplaced(saved: DeviceMesh, own: DeviceMesh) -> TracefitError:
+    return TracefitError(
+        f"This is the shard for the place {_place_in(saved)} in a mesh of the shape {[*saved.shape]}, and this rank "
+        f"has the place {_place_in(own)} in {[*own.shape]}. {OWN_PART}"
+    )
+
+
+def _same_mesh(usual: Any, one: DeviceMesh, other: Any) -> Any:
+    """Every op on shards compares their meshes, and torch leaves out on which rank a mesh was pickled."""
+    is_equal = usual(one, other)
+    if is_equal is True and type(one) is type(other) and one is not other and _place_in(one) != _place_in(other):
+        for own in (each for each in _meshes if usual(each, one)):
+            raise _misplaced(other if _place_in(one) == _place_in(own) else one, own)
+    return is_equal
 
 
 def _mesh_of(optimizer: Any) -> Any:
@@ -94,10 +129,8 @@ class _Gathered(DTensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name, kwargs = getattr(func, "__name__", ""), kwargs or {}
-        writes = name in _WRITES or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
-        targets = [kwargs.get("out"), *([*args, *kwargs.values()][:1] if writes else ())]
-        if leaves_in(cls, targets):
+        kwargs = kwargs or {}
+        if leaves_in(cls, written_by(func, args, kwargs)):
             raise TracefitError(
                 "This part of a sharded tensor had to be gathered, so a write to it would be lost. On every rank, "
                 "assign to the tensor itself: `weight[0] = 0`."
@@ -115,10 +148,19 @@ def _mark(result: Any, is_copy: Callable[[int], bool]) -> None:
             each.__class__ = _Gathered
 
 
-def _view(usual: Callable[..., Any], tensor: Any, *args: Any, **kwargs: Any) -> Any:
-    result = usual(tensor, *args, **kwargs)
-    if is_ours(tensor) and all(each._is_view() for each in leaves_in(DTensor, result)):
-        _mark(result, storage_id(tensor._local_tensor).__ne__)
+def _view(handler: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    """Runs the op as DTensor would, by its `handler` if it has one. Functions and methods alike come here."""
+    if handler is not None:
+        result = handler(op, args, kwargs)
+    else:
+        handlers = DTensor._op_dispatcher._custom_op_handlers
+        own = handlers.pop(op, None)
+        try:
+            result = op(*args, **kwargs)
+        finally:
+            handlers.update({op: own} if own else {})
+    if is_ours(args[0]):
+        _mark(result, storage_id(args[0]._local_tensor).__ne__)
     return result
 
 
@@ -151,6 +193,6 @@ def _set_data(tensor: Any, value: Any) -> None:
             "Resize or cast the model before thunder.jit."
         )
     if isinstance(value, DTensor) and value.placements == tensor.placements:
-        tensor._local_tensor.detach().copy_(value._local_tensor.detach())
+        tensor._local_tensor.detach().copy_(on_mesh(value, tensor.device_mesh)._local_tensor.detach())
     else:
         _put(tensor, _whole(value.detach()))

@@ -55,11 +55,16 @@ def _patch(cls: Any, training_of: Callable[[Any], Any]) -> None:
             _join(trainer, training)
 
     def call_model_init(usual: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        if (training := adopt(trainer, model := usual(trainer, *args, **kwargs))) is not None:
-            _join(trainer, training)
+        join(trainer, model := usual(trainer, *args, **kwargs))
         return model
 
+    def join(trainer: Any, model: Any) -> None:
+        if (training := adopt(trainer, model)) is not None:
+            _join(trainer, training)
+
     def on_jitted(wrapper: Any, usual: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        if _ATTRIBUTE not in vars(trainer):  # It is older than these patches: its `model_init` may have led to them.
+            join(trainer, args[0] if wrapper is _move_model else trainer.model)
         if (training := vars(trainer).get(_ATTRIBUTE)) is None:
             return usual(trainer, *args, **kwargs)
         return wrapper(trainer, training, functools.partial(usual, trainer), *args, **kwargs)

@@ -1,22 +1,32 @@
 """Gradients under `no_sync()`: each rank keeps its own, whole, until a later backward pass reduces them.
 
-They are kept apart from `.grad`, which must have the parameter's dtype and placements.
+A `.grad` must have the parameter's dtype and placements. So between calls it is an `Unreduced` that holds the whole
+gradient, and whatever drops or zeroes the one does the same to the other.
 """
 
+import contextlib
 import math
-from collections.abc import Iterable, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
 from enum import Enum
 from typing import Any
 
 import torch
-from torch.distributed.tensor import Partial
+from torch.distributed.tensor import DTensor, Partial
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tracefit.compat import dtensor
+from tracefit.compat import dtensor, optimizers
+from tracefit.compat.trees import leaves_in, map_leaves
 from tracefit.errors import TracefitError
 from tracefit.executors.gradients import add_gradient
 from tracefit.executors.symbols import Named, Operator
 from tracefit.mesh.groups import lost_contact
+
+aten = torch.ops.aten
+_NOT_REDUCED = (
+    "The gradients from under no_sync() have not been reduced, so a step, or anything else that reads them, would miss "
+    "the other ranks' part. Run the last micro-batch's backward() outside no_sync()."
+)
 
 
 class Sync(Enum):
@@ -27,11 +37,70 @@ class Sync(Enum):
     MERGE = "reduces its gradients with those from under no_sync()"
 
 
+class Unreduced(torch.Tensor):
+    """The sum of the `reduced` shard from earlier passes, if there is one, and of this rank's `whole` gradient."""
+
+    reduced: torch.Tensor | None
+    whole: torch.Tensor | None
+    _parameter: Any
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, parameter: torch.Tensor, whole: torch.Tensor) -> "Unreduced":
+        self = torch.Tensor._make_wrapper_subclass(cls, parameter.shape, dtype=parameter.dtype, device=parameter.device)
+        self.reduced, self.whole, self._parameter = parameter.grad, whole, weakref.ref(parameter)
+        return self
+
+    def __init__(self, *_: Any) -> None:
+        super().__init__()
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<unreduced: a gradient from under no_sync()>"
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        first, kwargs = args[0], kwargs or {}
+        if func is aten._foreach_zero_.default:
+            for each in first:
+                each.zero_()
+            return None
+        if all(each.whole is None for each in leaves_in(cls, args)):
+            result = func(*map_leaves(cls, lambda each: each.reduced, args), **kwargs)
+            return first if result is getattr(first, "reduced", None) else result
+        is_scaled = func.overloadpacket in (aten.mul_, aten.div_) and not getattr(args[1], "ndim", 0) and not kwargs
+        if not isinstance(first, cls) or not (is_scaled or func in (aten.zero_.default, aten.add_.Tensor)):
+            raise TracefitError(_NOT_REDUCED)
+        if first.reduced is None and not is_scaled:
+            first.reduced = torch.zeros_like(first._parameter())
+        if first.reduced is not None:
+            func(first.reduced, *args[1:], **kwargs)
+        if is_scaled:
+            func(first.whole, args[1].full_tensor() if isinstance(args[1], DTensor) else args[1])
+        elif func is aten.zero_.default:
+            first.whole = None
+        return first
+
+
 class Unsynced:
-    """One model's gradients from under `no_sync()`, by parameter."""
+    """One model's gradients from under `no_sync()`, by parameter. It has them only while it is `opened`."""
 
     def __init__(self) -> None:
         self._kept = WeakTensorKeyDictionary()
+        self._waiting: list[torch.Tensor] = []  # The parameters that it has left an `Unreduced`.
+
+    @contextlib.contextmanager
+    def opened(self) -> Iterator[None]:
+        """Around a pass of the model, which sees each `.grad` as the earlier reductions have left it."""
+        while self._waiting:
+            if isinstance(gradient := (parameter := self._waiting.pop()).grad, Unreduced):
+                optimizers.set_gradient(parameter, gradient.reduced)
+                self._kept.update([] if gradient.whole is None else [(parameter, gradient.whole)])
+        gradient = None
+        try:
+            yield
+        finally:
+            self._waiting += self._kept
+            for parameter in self._waiting if self._kept else ():
+                parameter.grad = Unreduced(parameter, self._kept.pop(parameter))
 
     def __bool__(self) -> bool:
         return bool(self._kept)
@@ -71,11 +140,10 @@ class Unsynced:
         self._kept.pop(parameter, None)
 
     def before_step(self, parameters: Iterable[torch.Tensor]) -> None:
-        if self.has_any(parameters):
-            raise TracefitError(
-                "The gradients from under no_sync() have not been reduced, so this step would miss them. "
-                "Run the last micro-batch's backward() outside no_sync()."
-            )
+        if self._waiting:
+            with self.opened():
+                if self.has_any(parameters):
+                    raise TracefitError(_NOT_REDUCED)
 
 
 STORE = Named("unsynced")  # The last argument of both ops, which stands for the model's `Unsynced`.

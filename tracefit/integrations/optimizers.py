@@ -4,16 +4,15 @@ import warnings
 from typing import Any
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from tracefit.compat import dtensor, quantized
 from tracefit.compat.jitted import JittedModule, runner_of
 from tracefit.errors import TracefitError
 from tracefit.materialize.formats.stored import cut
 from tracefit.mesh.layout import Layout
-from tracefit.mesh.ranks import Ranks
 from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.updates.attach import attach
+from tracefit.runtime.updates.shard_state import own_part
 from tracefit.runtime.updates.trial import maker_of
 from tracefit.transforms.requests import Fit
 
@@ -81,12 +80,8 @@ def cut_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[s
     )
 
     def part(parameter: Any, key: str, value: Any) -> Any:
-        is_alike = isinstance(parameter, DTensor) and key != "step" and getattr(value, "shape", None) == parameter.shape
-        if not is_alike:
-            return value.clone() if isinstance(value, torch.Tensor) else value
-        mesh, placements = parameter.device_mesh, parameter.placements
-        own = cut(value, Layout(Ranks(), mesh).box(value.shape, placements)).clone()
-        return dtensor.wrap(own, mesh, placements, value.shape)
+        own = own_part(parameter, key, value)
+        return value.clone() if own is value and isinstance(value, torch.Tensor) else own
 
     state = {
         at: {key: part(parameters.get(at), key, x) for key, x in own.items()} for at, own in saved["state"].items()

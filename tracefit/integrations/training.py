@@ -1,6 +1,7 @@
 """What any trainer must do differently for a model that is, or holds, a jitted one."""
 
 import contextlib
+import functools
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -9,18 +10,18 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tracefit.compat import peft, quantized, routes
+from tracefit.compat import peft, pretrained, quantized, routes
 from tracefit.compat.adapters import hook_into_peft
 from tracefit.compat.jitted import JittedModule, runner_of
 from tracefit.compat.lightning import hook_into_lightning
 from tracefit.compat.trainer import hook_into_trainer
-from tracefit.compat.trees import map_leaves
 from tracefit.errors import TracefitError, listing
 from tracefit.integrations import optimizers, reference
+from tracefit.integrations.accelerate import hook_into_accelerate
 from tracefit.materialize.export import save_pretrained, save_shards_of
 from tracefit.materialize.load import load_optimizer, load_weights
 from tracefit.materialize.save import save_optimizer
-from tracefit.materialize.state_dict import whole
+from tracefit.materialize.state_dict import on_first_rank, whole
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.setup import set_up
@@ -161,21 +162,14 @@ class Training:
     def whole(shard: DTensor) -> torch.Tensor:
         return whole(shard, Layout.on(shard.device_mesh))
 
-    def on_first_rank(self, state: Any) -> Any:
-        """With whole tensors in the place of shards. The other ranks get them empty."""
-
-        def gathered(shard: DTensor) -> torch.Tensor:
-            result = self.whole(shard)
-            return result if self._layout.is_first else result.new_empty(0)
-
-        return map_leaves(DTensor, gathered, state)
+    on_first_rank = staticmethod(on_first_rank)
 
     def export(self, folder: str) -> None:
         save_pretrained(self._model, folder)
 
     def load_weights(self, folder: str) -> bool:
-        """False where the trainer's own way is right: for whole tensors, and for adapters, which are small."""
-        if not self.is_sharded or peft.has_adapters(self._model):
+        """False where the trainer's own way is right: for adapters, and for whole tensors under their own names."""
+        if peft.has_adapters(self._model) or not (self.is_sharded or pretrained.is_saved_converted(self._model)):
             return False
         load_weights(folder, self._model, self._layout)
         return True
@@ -187,7 +181,20 @@ class Training:
         load_optimizer(folder, self._model, optimizer)
 
 
-def hook_into_trainers() -> None:
+def hook_into_trainers(is_sharded: bool) -> None:
+    """For a model that has just been jitted. The patched methods do what they did for other models."""
+    _hook_into_trainers()
+    if is_sharded:
+        _hook_into_users_of_shards()
+
+
+@functools.cache
+def _hook_into_trainers() -> None:
     hook_into_trainer(Training.of)
     hook_into_lightning(Training.of)
+
+
+@functools.cache
+def _hook_into_users_of_shards() -> None:
+    hook_into_accelerate()
     hook_into_peft()

@@ -8,7 +8,6 @@ from pathlib import Path
 from torch import nn
 
 from tracefit.compat import pretrained
-from tracefit.compat.history import revision_of
 from tracefit.errors import TracefitError
 from tracefit.materialize.formats import hub
 from tracefit.materialize.formats.files import Checkpoint, Place, read_json
@@ -52,7 +51,8 @@ def tokenizer_files(model: nn.Module) -> dict[str, Path]:
         return files
     if not named:
         return {}
-    place = Path(named) if os.path.exists(named) else hub.Repository(named, revision_of(library_model.config, named))
+    commit = getattr(library_model.config, "_commit_hash", None)
+    place = Path(named) if os.path.exists(named) else hub.Repository(named, commit)
     return {} if place == _places.get(model) else _files_in(place)
 
 

@@ -11,8 +11,9 @@ from torch.distributed.tensor import Replicate, Shard
 from torch.utils._pytree import tree_map
 
 from tracefit.compat import dtensor, quantized, shards
+from tracefit.compat.jitted import runner_of
 from tracefit.errors import TracefitError, listing
-from tracefit.materialize.formats.distributed import METADATA, Folder
+from tracefit.materialize.formats.distributed import METADATA, Folder, check_no_lost_metadata
 from tracefit.materialize.formats.files import open_checkpoint
 from tracefit.materialize.formats.stored import Stored, damaged
 from tracefit.materialize.save import FORMAT_VERSION, as_folder, generators, parameter_names
@@ -39,6 +40,8 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
             actions.append(saved.for_optimizer(model, optimizer))
         vote.claim = Claim(["a call of load", *sorted(saved.files)])
     with layout.ranks.signals_held(), layout.ranks.together(), torch.no_grad():
+        for runner in filter(None, map(runner_of, model.modules())):
+            runner.updates.forget_all()
         for action in actions:
             action()
         shards.start_anew(layout.mesh)
@@ -72,6 +75,7 @@ class _Saved:
 
     def __init__(self, path: Any, layout: Layout) -> None:
         if not (path / METADATA).exists():
+            check_no_lost_metadata(path)
             raise TracefitError(f"{path} has no checkpoint from tracefit.save. Materialize loads weights alone.")
         folder = Folder(path, checksums=True)
         if "tracefit.format_version" not in folder.objects:
@@ -172,10 +176,7 @@ class _Saved:
             ordered = [group | {"params": params} for group, params in zip(groups, names, strict=True)]
             optimizer.load_state_dict({"state": state, "param_groups": ordered})
             for name, entries in own.items():
-                parameter = parameters[name]
-                optimizer.state[parameter] = {
-                    x: quantized.restored(optimizer, parameter, x, entries[x]) for x in entries
-                }
+                optimizer.state[parameters[name]] = quantized.restored(optimizer, parameters[name], entries)
 
         return apply
 

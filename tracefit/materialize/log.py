@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from tracefit.materialize import sealed
+
 _clock = itertools.count()
 
 
@@ -84,6 +86,11 @@ def _stamp(tensor: torch.Tensor) -> tuple[int, Memory]:
 def seal(tensor: torch.Tensor) -> None:
     """Recording ends. A later write to `tensor`, or a cast of it, will make its record stale."""
     _stamps[tensor] = _stamp(tensor)
+    sealed.close(tensor)
+
+
+def is_sealed(tensor: torch.Tensor) -> bool:
+    return tensor in _stamps
 
 
 def is_stale(tensor: torch.Tensor) -> bool:
@@ -95,9 +102,9 @@ def was_written(tensor: torch.Tensor) -> bool:
     return is_stale(tensor) and _stamps[tensor][1] is _stamp(tensor)[1]
 
 
-def up_to_date() -> list[weakref.ref[torch.Tensor]]:
+def up_to_date() -> list[torch.Tensor]:
     """The tensors of earlier recordings that a new one can go on with."""
-    return [weakref.ref(tensor) for tensor in list(_stamps) if not is_stale(tensor)]
+    return [tensor for tensor in list(_stamps) if not is_stale(tensor)]
 
 
 def was_never_recorded(tensor: torch.Tensor) -> bool:

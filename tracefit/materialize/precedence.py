@@ -5,9 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from tracefit.compat import history, peft
+from tracefit.compat import peft
 from tracefit.errors import TracefitError, listing
-from tracefit.materialize import checks, names
+from tracefit.materialize import checks, history, names
 from tracefit.materialize.formats.files import Checkpoint
 from tracefit.materialize.slots import Slot
 

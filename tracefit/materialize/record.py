@@ -3,23 +3,31 @@
 import contextlib
 import functools
 import sys
+import traceback
 import weakref
 from collections.abc import Callable, Iterator
+from types import FrameType
 from typing import Any
 
 import numpy
 import torch
+from torch import nn
 from torch._ops import OpOverload
-from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.nn.modules.module import (
+    register_module_buffer_registration_hook,
+    register_module_module_registration_hook,
+    register_module_parameter_registration_hook,
+)
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
 from torch.utils._pytree import tree_map_only
 
-from tracefit.compat import draws
-from tracefit.compat.functional import without_callers_hooks
+from tracefit.compat import draws, pretrained
+from tracefit.compat.functional import replaced, without_callers_hooks
 from tracefit.compat.trees import leaves_in, map_leaves
 from tracefit.errors import TracefitError
-from tracefit.materialize.log import LoggedCall, seal, up_to_date, view_of
+from tracefit.materialize import history, sealed
+from tracefit.materialize.log import LoggedCall, is_sealed, is_stale, seal, up_to_date, view_of, was_never_recorded
 from tracefit.materialize.replay import Replay
 from tracefit.materialize.streams import Streams
 
@@ -33,6 +41,7 @@ _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape
 _READS_MEMORY = {torch.Tensor.tolist, torch.Tensor.__format__, torch.Tensor.numpy, torch.Tensor.__array__}
 _WRITES_MEMORY = {torch.Tensor.apply_, torch.Tensor.map_, torch.Tensor.map2_}
 _INDEXES = {torch.Tensor.__getitem__, torch.Tensor.__setitem__}
+_KNOW_META = ("torch", "tracefit", "transformers", "peft", "accelerate", "bitsandbytes")
 _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_tensor}
 
 
@@ -43,19 +52,78 @@ def meta_init() -> Iterator[None]:
     Unlike `torch.device("meta")`, this lets constructors read the values of their tensors, and lets `Materialize`
     give each tensor the value that ordinary construction would have.
     """
-    if any(isinstance(mode, _Recording) for mode in _get_current_dispatch_mode_stack()):
+    if _is_recording():
         yield
         return
-    recording = _Recording()
-    registration = register_module_parameter_registration_hook(recording.note_parameter)
-    try:
-        with _PythonLevel(recording.real), recording, draws.truncated_normal_through(recording.draw_into):
+    load = nn.Module.load_state_dict
+
+    def load_state_dict(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        history.watch(module)
+        return load(module, *args, **kwargs)
+
+    with (
+        pretrained.noting_commits(),
+        replaced(nn.Module, "load_state_dict", load_state_dict),
+        register_module_parameter_registration_hook(_watch),
+        register_module_buffer_registration_hook(_watch),
+        register_module_module_registration_hook(_watch),
+        recording(up_to_date()) as own,
+    ):
+        try:
             yield
+        finally:  # No op makes a parameter, or the copy of one.
+            held = (each for module in [*history.watched] for each in history.tensors_of(module).values())
+            own.made += (weakref.ref(each) for each in held if not is_sealed(each) and _has_record(each))
+    own.check_arrays()
+
+
+def _watch(module: nn.Module, *_: Any) -> None:
+    history.watch(module)
+
+
+def _is_recording() -> bool:
+    return any(isinstance(mode, _Recording) for mode in _get_current_dispatch_mode_stack())
+
+
+def _has_record(tensor: torch.Tensor) -> bool:
+    return not nn.parameter.is_lazy(tensor) and tensor.is_meta and not was_never_recorded(tensor)
+
+
+@contextlib.contextmanager
+def recording(earlier: list[torch.Tensor]) -> Iterator["_Recording"]:
+    """Records the ops in the block, also on the `earlier` tensors. Afterwards those and the new ones are sealed."""
+    if open_ones := [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, _Recording)]:
+        yield open_ones[0]
+        return
+    own = _Recording()
+    while earlier:
+        sealed.reopen(earlier[-1])
+        own.made.append(weakref.ref(earlier.pop()))
+    try:
+        with _PythonLevel(own.real), own, draws.truncated_normal_through(own.draw_into):
+            yield own
     finally:
-        registration.remove()
-        for reference in recording.made:
-            if (tensor := reference()) is not None and tensor.is_meta and not torch.nn.parameter.is_lazy(tensor):
+        for reference in own.made:
+            if (tensor := reference()) is not None and tensor.is_meta and not nn.parameter.is_lazy(tensor):
                 seal(tensor)
+
+
+def _copy_recorded(tensor: torch.Tensor, memo: dict[int, Any]) -> torch.Tensor:
+    """`copy.deepcopy` of a sealed tensor. The copy has its record, or is as stale as it is."""
+    was_stale = is_stale(tensor)
+    sealed.reopen(tensor)
+    try:
+        with recording([]):
+            result = tensor.__deepcopy__(memo)
+    finally:
+        sealed.close(tensor)
+    if result.is_meta and (was_stale or not _is_recording()):
+        seal(result)
+        torch.autograd.graph.increment_version([result] * was_stale)
+    return result
+
+
+sealed.SealedTensor.copy_recorded = _copy_recorded
 
 
 class _PythonLevel(TorchFunctionMode):
@@ -87,10 +155,27 @@ class _PythonLevel(TorchFunctionMode):
                 with without_callers_hooks():
                     real = func(*args[:first], self._real(args[first]), *args[first + 1 :], **plain)
                 return aten.lift_fresh.default(real).requires_grad_(bool(kwargs.get("requires_grad")))
-        asks_if_meta = getattr(func, "__self__", None) is torch.Tensor.is_meta
-        if asks_if_meta and sys._getframe(1).f_globals is vars(torch.nn.init):
-            return False  # Or `orthogonal_` and others would skip their work.
+        attribute = getattr(func, "__self__", None)
+        if attribute is torch.Tensor.data:
+            history.note_use_of_data(sys._getframe(1))
+        elif (attribute is torch.Tensor.is_meta or attribute is torch.Tensor.device) and _may_skip(sys._getframe(1)):
+            return False if attribute is torch.Tensor.is_meta else _CPU if args[0].is_meta else args[0].device
         return func(*args, **kwargs)
+
+
+def _may_skip(asker: FrameType) -> bool:
+    """Whether this is initialisation, which must not learn that its tensor is on the meta device and skip its work."""
+    if asker.f_globals is vars(nn.init):
+        return True
+    if asker.f_globals.get("__name__", "").partition(".")[0] in _KNOW_META:
+        return False
+    callers = (frame for frame, _ in traceback.walk_stack(asker) if frame.f_code.co_name == "__init__")
+    return any(isinstance(each.f_locals.get("self"), nn.Module) for each in callers)
+
+
+def _is_skipped() -> bool:
+    """`skip_init` builds a module on the meta device, where it draws no random numbers."""
+    return any(frame.f_code is nn.utils.skip_init.__code__ for frame, _ in traceback.walk_stack(None))
 
 
 def _as_index(index: Any) -> Any:
@@ -103,7 +188,9 @@ def _as_index(index: Any) -> Any:
 class _Recording(TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()
-        self.made = up_to_date()
+        self.made: list[weakref.ref[torch.Tensor]] = []
+        # By a meta storage, the real tensor that it stands for, and the values that have been recorded.
+        self._arrays = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[torch.Tensor, torch.Tensor]]()
         self._streams = Streams()
         self._replay = Replay()
 
@@ -112,7 +199,11 @@ class _Recording(TorchDispatchMode):
         tensors = _tensors((args, kwargs))
         if func is aten.lift_fresh.default:
             # transformers skips its initialisation if `torch.tensor([])` comes out on the meta device.
-            return args[0] if args[0].is_meta or not args[0].numel() else self._constant(args[0])
+            if args[0].is_meta or not args[0].numel():
+                return args[0]
+            storage = (constant := self._constant(args[0])).untyped_storage()
+            self._arrays[storage] = args[0], view_of(constant).memory.writes[0].args[0]
+            return constant
         if tensors and not any(tensor.is_meta for tensor in tensors) and kwargs.get("device") != _META:
             self._catch_up(func, args, kwargs)
             return func(*args, **kwargs)
@@ -135,13 +226,19 @@ class _Recording(TorchDispatchMode):
 
         name = func.overloadpacket.__name__
         only_shape = name.endswith("_like") or name.startswith("new_")
-        is_random = torch.Tag.nondeterministic_seeded in func.tags
+        if (is_random := torch.Tag.nondeterministic_seeded in func.tags) and _is_skipped():
+            return result
         unread = 1 if only_shape or (overwrites and _fills_storage(args[0])) else 0
         self._record(_Replayed(func), args, kwargs, result, written, _tensors((args[unread:], kwargs)), is_random)
         return result
 
-    def note_parameter(self, module: object, name: str, parameter: torch.Tensor) -> None:
-        self.made.append(weakref.ref(parameter))
+    def check_arrays(self) -> None:
+        """A tensor from `from_numpy` would have changed with its array."""
+        if not all(torch.allclose(now, then, 0, 0, equal_nan=True) for now, then in self._arrays.values()):
+            raise TracefitError(
+                "A NumPy array has changed after a tensor was made from it, which meta_init cannot record. "
+                "Fill the array first, or write to the tensor."
+            )
 
     def _catch_up(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
         """Before a real draw, the generator must be where the recorded ones would have left it."""

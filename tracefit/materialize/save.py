@@ -25,6 +25,7 @@ from torch.distributed.tensor import DTensor
 from torch.utils._pytree import tree_map_only
 
 from tracefit.compat import quantized
+from tracefit.compat.shards import on_mesh
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.rng import default_generator
 from tracefit.materialize.formats.distributed import METADATA, Folder, sealed
@@ -128,33 +129,33 @@ def _state(
         groups = [group | {"params": [names[index] for index in group["params"]]} for group in packed["param_groups"]]
         if quantized.has_own_state(optimizer):
             packed["state"], named = {}, dict(module.named_parameters())
-            state["ranks"][str(layout.ranks.rank)]["optimizer"] = {
-                name: {key: _own_entry(key, value) for key, value in optimizer.state[named[name]].items()}
-                for name in names
-                if optimizer.state.get(named[name])
-            }
+            stepped = (name for name in names if optimizer.state.get(named[name]))
+            own_state = {name: _own_entries(optimizer, named[name]) for name in stepped}
+            state["ranks"][str(layout.ranks.rank)]["optimizer"] = own_state
         state["optimizer"] = {
             "class": (type(optimizer).__name__,),
             "param_groups": _entry("the optimizer's param_groups", groups),
             "state": {
-                names[index]: {key: _entry(f"the optimizer's {key}", value) for key, value in values.items()}
+                names[index]: {key: _entry(f"the optimizer's {key}", x, layout.mesh) for key, x in values.items()}
                 for index, values in packed["state"].items()
             },
         }
     return state
 
 
-def _own_entry(key: str, value: Any) -> Any:
-    parts = quantized.flattened(value)
-    return parts if isinstance(parts, dict) else _entry(f"the optimizer's {key}", parts)
+def _own_entries(optimizer: torch.optim.Optimizer, parameter: Any) -> dict[str, Any]:
+    if quantized.has_local_state(optimizer) and isinstance(parameter, DTensor):
+        quantized.check_owner(parameter, optimizer.state[parameter])
+    parts = {key: quantized.flattened(x) for key, x in quantized.entries_to_save(optimizer.state[parameter]).items()}
+    return {key: x if isinstance(x, dict) else _entry(f"the optimizer's {key}", x) for key, x in parts.items()}
 
 
-def _entry(what: str, value: Any) -> Any:
+def _entry(what: str, value: Any, mesh: Any = None) -> Any:
     """A tensor, or else a tuple of the one value, which torch saves whole instead of flattening it."""
     if isinstance(value, DTensor) and any(each.is_partial() for each in value.placements):
         raise TracefitError(f"{what} is a partial sum, which cannot be saved. Use an elementwise optimizer.")
     if isinstance(value, torch.Tensor):
-        return value
+        return on_mesh(value, mesh) if isinstance(value, DTensor) and mesh is not None else value
     value = tree_map_only(numpy.generic, lambda number: number.item(), value)  # As schedulers leave them.
     try:
         data = io.BytesIO()
@@ -231,9 +232,20 @@ def _write(state: dict[str, Any], folder: Path, layout: Layout) -> None:
     except dcp.CheckpointException as error:  # All ranks get it.
         rank, (cause, _) = min(error.failures.items())
         raise TracefitError(
-            f"Rank {rank} cannot write to {folder.parent}: {cause.__context__ or cause}. "
+            f"Rank {rank} cannot write to {folder.parent}: {_cause_of(cause, folder)}. "
             "Free some space, or name another folder. What was saved there before is unchanged."
         ) from None
+
+
+def _cause_of(error: BaseException, folder: Path) -> str:
+    """torch's writer hides the system's error behind one of its own, or on another rank drops it."""
+    first: BaseException | None = error
+    while first is not None and not isinstance(first, OSError):
+        first = first.__context__
+    if first is None and "unexpected pos" in str(error):
+        free = shutil.disk_usage(folder).free
+        return f"a file was cut short, as by a full disk or a quota ({free:,} bytes are free)"
+    return str(first or error)
 
 
 def _commit(folder: Path, name: str) -> None:

@@ -1,36 +1,55 @@
 """For tensors whose construction was not recorded: recording the model's own initialisation methods instead."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 import torch
 from torch import nn
 
-from tracefit.compat import peft
-from tracefit.errors import TracefitError
-from tracefit.materialize.record import meta_init
+from tracefit.compat import peft, pretrained
+from tracefit.errors import TracefitError, listing
+from tracefit.materialize.record import recording
 from tracefit.materialize.slots import Slot
 from tracefit.state.walk import State
 
 Scheme = Callable[[nn.Module], object]
 
 
-def initialised_by_scheme(model: nn.Module, slots: Sequence[Slot]) -> dict[Slot, torch.Tensor]:
-    """For each slot, the meta tensor that the methods wrote in its place. The model stays as it is."""
+def initialised_by_scheme(model: nn.Module, fresh: Sequence[Slot], blank: Sequence[Slot]) -> dict[Slot, torch.Tensor]:
+    """For each slot, the meta tensor that the methods wrote in its place. The model stays as it is.
+
+    The `fresh` ones have no record, and the `blank` ones a record in which nothing sets them.
+    """
     state = State({"self": model}, code=False)
     blanks = {id(tensor): _blank(tensor) for tensor in state.tensors}
     with state.restoring():
         state.substitute(lambda tensor: blanks.get(id(tensor), tensor))
-        with meta_init(), torch.no_grad():
+        with recording([]), torch.no_grad():
             modules = _children_first(model, "", None, set())
             # As in construction: a layer's own values, then the model's, and then those of adapters added later.
             for name, module, _ in modules:
                 _run(name, module, _reset)
+            writes = {key: each._version for key, each in blanks.items()}
             for name, module, scheme in modules:
                 if scheme is not None:
                     _run(name, module, scheme)
             peft.initialise_adapters(model)
-        return {slot: _now_in_place_of(slot, blanks) for slot in slots}
+        found = {slot: _now_in_place_of(slot, blanks) for slot in (*fresh, *blank)}
+    if pretrained.find(model)[1] is None:  # On the meta device, transformers leaves out its own scheme.
+        writes = {key: each._version for key, each in blanks.items()}
+    _check_writes([slot for slot in fresh if slot.is_parameter], writes, peft.writes_by_construction(model))
+    return found
+
+
+def _check_writes(slots: Sequence[Slot], by_scheme: Mapping[int, int], by_peft: Mapping[int, Collection[int]]) -> None:
+    """A tensor's version counts the writes to it. Any that the model's methods do not make again would be lost."""
+    expected = {slot: by_peft.get(id(slot.tensor), range(1 + by_scheme[id(slot.tensor)])) for slot in slots}
+    if lost := [slot.name for slot in slots if slot.tensor._version not in expected[slot]]:
+        raise TracefitError(
+            f"Something other than the model's reset_parameters and _init_weights has written to {listing(lost, 3)}, "
+            "and the meta device has dropped that. Build, initialise and load the model inside "
+            "`with tracefit.meta_init():`."
+        )
 
 
 def _blank(tensor: torch.Tensor) -> torch.Tensor:

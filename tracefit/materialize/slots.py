@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from tracefit.compat import dtensor, quantized
-from tracefit.compat.fake import storage_id
+from tracefit.compat.fake import is_plain, storage_id
 from tracefit.errors import TracefitError
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.placement import Box
@@ -88,9 +88,8 @@ def slots_of(model: nn.Module) -> list[Slot]:
 
 def transposed_parameters(model: nn.Module) -> dict[str, str]:
     """The names of those that are another one's transpose, as peft ties adapters, each with the other's name."""
-    matrices = [
-        (name, x) for name, x in model.named_parameters() if type(x) is nn.Parameter and x.dim() == 2 and x.numel()
-    ]
+    plain = ((name, x) for name, x in model.named_parameters() if is_plain(x) and not nn.parameter.is_lazy(x))
+    matrices = [(name, x) for name, x in plain if x.dim() == 2 and x.numel() and not quantized.is_packed(x)]
 
     def place(tensor: torch.Tensor) -> tuple[Any, ...]:
         return storage_id(tensor), tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype

@@ -9,12 +9,13 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
-from tracefit.compat import history, peft, pretrained
+from tracefit.compat import peft, pretrained
 from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import as_bytes
-from tracefit.materialize import checks, names, precedence, streams
+from tracefit.materialize import checks, history, names, precedence, streams
 from tracefit.materialize.companions import Companions
+from tracefit.materialize.formats import hub
 from tracefit.materialize.formats.files import Checkpoint, is_on_hub, open_checkpoint
 from tracefit.materialize.formats.stored import Stored
 from tracefit.materialize.log import view_of, was_never_recorded, was_written
@@ -50,7 +51,7 @@ class Source:
         if not is_on_hub(name) and revision is not None and os.path.exists(os.path.expanduser(name)):
             raise TracefitError(f"{name} is a local path, which has no revision. Leave that out, or name a Hub model.")
         if revision is None and library_model is not None:
-            revision = history.revision_of(library_model.config, os.fspath(name))
+            revision = hub.revision_of(library_model.config, os.fspath(name))
         return open_checkpoint(
             name, revision, subfolder, variant, lambda x: ranks.from_first(None if ranks.rank else x())
         )
@@ -182,7 +183,7 @@ class Source:
         if faults:
             raise TracefitError(
                 f"The checkpoint does not fit the model: {listing(faults, 4)}. Build the model with the config that it "
-                "was saved from. For new tokens, then call resize_token_embeddings. "
+                "was saved from. For new tokens, build it inside meta_init() and then call resize_token_embeddings. "
                 "Name a new head in `allow_missing`."
             )
         if missing or (saved and not used):
@@ -224,7 +225,7 @@ class Source:
             slot for slot, x in self._recorded.items() if not slot.is_parameter and x.is_meta and self._is_blank(x)
         ]
         if fresh or blank:
-            for slot, tensor in initialised_by_scheme(self._model, [*fresh, *blank]).items():
+            for slot, tensor in initialised_by_scheme(self._model, fresh, blank).items():
                 if slot in fresh or not tensor.is_meta or self._replay.steps_for(tensor):
                     self._recorded[slot] = tensor
         if unknown := self._unknown():

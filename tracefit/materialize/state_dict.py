@@ -1,5 +1,6 @@
 """Whole tensors out of a sharded model."""
 
+import copy
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import finish, from_first_rank, start_all_gather
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
+from tracefit.state.walk import State
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -47,6 +49,25 @@ def whole(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
                 local = finish(start_all_gather(local.movedim(dim, 0), size, group)).movedim(0, dim)
         return local.contiguous().cpu()
     return (local if group is None else from_first_rank(local, group, local.device)).to("cpu", copy=True)
+
+
+def on_first_rank(state: Any) -> Any:
+    """A copy with whole tensors in the place of the shards, at any depth, or `state` itself if it has none.
+
+    Every rank must call it, and all but the first get those tensors empty.
+    """
+    memo: dict[int, Any] = {id(each): each for each in State({"state": state}, code=False).tensors}
+    found = {key: each for key, each in memo.items() if shards.is_ours(each)}
+    if not found:
+        return state
+    layout = Layout.on(next(iter(found.values())).device_mesh)
+    with layout.ranks.together("Every rank must save, also those that write nothing.") as vote:
+        vote.claim = Claim(["a save of whole tensors", *(str([*each.shape]) for each in found.values())])
+    with layout.ranks.signals_held(), layout.ranks.or_closing():
+        for key, shard in found.items():
+            result = whole(shard, Layout.on(shard.device_mesh))
+            memo[key] = result if layout.is_first else result.new_empty(0)
+    return copy.deepcopy(state, memo)
 
 
 def residences_of(model: nn.Module) -> list[Any]:

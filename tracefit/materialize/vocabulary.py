@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from tracefit.compat import history, pretrained
+from tracefit.compat import pretrained
+from tracefit.materialize import history
 from tracefit.materialize.formats.stored import Stored
 from tracefit.materialize.slots import Slot
 
@@ -32,7 +33,7 @@ def resized(
     """Another count of rows is a sign of the wrong model, unless it was resized or the slot `may_differ`."""
     befores, library_model = history.resized_in(model), pretrained.find(model)[1]
     tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
-    tables.update(map(id, history.vocabulary_of(library_model) if library_model is not None else ()))
+    tables.update(map(id, pretrained.vocabulary_of(library_model) if library_model is not None else ()))
     by_key: dict[str, Resized] = {}
     for slot, (stored, *_) in found.items():
         shape, before = slot.tensor.shape, befores.get(id(slot.tensor))

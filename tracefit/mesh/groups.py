@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import warnings
 import weakref
 from collections.abc import Collection, Iterable, Iterator
 
@@ -117,12 +116,12 @@ def _slurm_tasks() -> int:
     return 1 if "WORLD_SIZE" in os.environ else int(os.environ.get("SLURM_STEP_NUM_TASKS", "1"))
 
 
-def warn_if_tasks_are_apart() -> None:
+def check_tasks_are_ranks() -> None:
     if (count := _slurm_tasks()) > 1:
-        warnings.warn(
-            f"srun has started {count} tasks, and each will hold and train a whole model of its own. To make ranks of "
-            "them, set MASTER_ADDR and MASTER_PORT, or call torch.distributed.init_process_group first.",
-            stacklevel=2,
+        raise TracefitError(
+            f"srun has started {count} tasks, and each would hold and train a whole model of its own. To make ranks of "
+            "them, set MASTER_ADDR and MASTER_PORT, or call torch.distributed.init_process_group first. If they are "
+            "meant to train apart, leave out FSDP and the other transforms that take a mesh."
         )
 
 

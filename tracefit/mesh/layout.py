@@ -2,7 +2,7 @@
 
 import itertools
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -60,7 +60,8 @@ class Layout:
 
     `splits` has the dimension along which the tensor axis splits a parameter, by its name. Each rank holds
     all of those that are `replicated`, and all of any if the layout `replicates`. The ranks of the `context_group`
-    take one batch, and are among those of FSDP's dimensions, which average their gradients.
+    take one batch, and are among those of FSDP's dimensions, which average their gradients. So many ranks of the
+    mesh that the user has sliced are `left_out`.
     """
 
     ranks: Ranks
@@ -69,6 +70,7 @@ class Layout:
     replicated: frozenset[str] = frozenset()
     context_group: Any = None
     replicates: bool = False
+    left_out: int = 0
 
     @classmethod
     def on(cls, mesh: DeviceMesh | None) -> "Layout":
@@ -94,6 +96,16 @@ class Layout:
             )
             use([group])
         return replace(self, context_group=group, replicates=replicates)
+
+    def check_averaged(self, parameters: Iterable[torch.Tensor | None]) -> None:
+        """Before a backward pass to these. Replicas that only compute results need no averaging."""
+        if self.left_out and any(each is not None and each.requires_grad for each in parameters):
+            raise TracefitError(
+                f"This model is on {self.ranks.count} of its parent mesh's {self.ranks.count + self.left_out} ranks, "
+                "and nothing averages its gradients with the others', so their weights would drift apart. Give FSDP "
+                'the other dimensions too: FSDP(mesh["dp"]) beside TensorParallel(mesh["tp"]), or FSDP(mesh). For a '
+                'model that is meant to train apart, pass DeviceMesh.from_group(mesh["x"].get_group(), device_type).'
+            )
 
     @property
     def is_first(self) -> bool:

@@ -1,9 +1,7 @@
 """`tracefit plan`: whether a training job will fit, without its weights or its machines."""
 
 import argparse
-import atexit
 import dataclasses
-import gc
 import json
 import os
 import sys
@@ -269,7 +267,6 @@ def _plan(options: argparse.Namespace) -> int:
 
 @rare_collections()
 def main(arguments: Sequence[str] | None = None) -> int:
-    atexit.register(gc.freeze)  # Or the process would spend seconds on collecting the traces as it ends.
     try:
         return _plan(_parser().parse_args(arguments))
     except TracefitError as error:

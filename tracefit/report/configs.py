@@ -5,8 +5,10 @@ import contextlib
 import itertools
 import os
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
+from types import FrameType
 from typing import Any
 
 from torch.nn.modules.module import register_module_module_registration_hook
@@ -16,6 +18,8 @@ from tracefit.errors import TracefitError
 _MOST_BYTES, _MOST_LAYERS, _MOST_MODULES = 10**7, 512, 100_000
 _MOST = {"num_labels": 10**6}  # transformers makes a name for each.
 _DEPTH = re.compile(r"(num_|n_|\w+coder_)(\w+_)?(layers?|blocks)|depth")
+_COUNT = re.compile(r"(num|n)_(hidden_)?layers?|\w+coder_layers|num_\w+coder_layers|depth")
+_MOST_STEPS = 10**7 // 2  # Lines of Python. A million labels take two million.
 
 
 def read_config(name: str) -> Any:
@@ -30,7 +34,8 @@ def read_config(name: str) -> Any:
         if os.path.exists(path):
             _check_file(path / "config.json" if path.is_dir() else path)
         _check_depth(transformers.PreTrainedConfig.get_config_dict(os.path.expanduser(name))[0])
-        return transformers.AutoConfig.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
+        with _few_steps():
+            return transformers.AutoConfig.from_pretrained(os.path.expanduser(name), trust_remote_code=False)
     except Exception as error:  # They differ by cause, and by the version of transformers.
         is_found = os.path.exists(path) or isinstance(error, TracefitError)
         what = "has a config that cannot be read" if is_found else "is no folder, nor a model on the Hub"
@@ -53,6 +58,25 @@ def _check_depth(settings: dict[str, Any]) -> None:
             _check_depth(value)
         elif type(value) is int and (most := _MOST_LAYERS if _DEPTH.fullmatch(key) else _MOST.get(key, value)) < value:
             raise TracefitError(f"Its {key} is {value:,}, and the limit is {most:,}. tracefit.plan takes any model.")
+        elif type(value) is int and value < 0 and _COUNT.fullmatch(key):
+            raise TracefitError(f"Its {key} is {value:,}, and a count cannot be negative.")
+
+
+@contextlib.contextmanager
+def _few_steps() -> Iterator[None]:
+    """A config's constructor may spell out a pattern as often as one of its settings says, whichever that is."""
+    steps, earlier = itertools.count(), sys.gettrace()
+
+    def step(frame: FrameType, *_: Any) -> Any:
+        if next(steps) > _MOST_STEPS:
+            raise TracefitError(f"One of its settings makes {frame.f_code.co_name} repeat something without end.")
+        return step
+
+    sys.settrace(lambda frame, *_: step if "configuration_" in frame.f_code.co_filename else None)
+    try:
+        yield
+    finally:
+        sys.settrace(earlier)
 
 
 @contextlib.contextmanager

@@ -52,7 +52,8 @@ class _Inputs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> Any:
-        gradients = ctx.run(ctx.handover.saved, ctx.handover.gradients)
+        with engine.minding_node_hooks(node for node, _ in ctx.next_functions):
+            gradients = ctx.run(ctx.handover.saved, ctx.handover.gradients)
         pairs = zip(ctx.next_functions, gradients, strict=True)
         skipped = [node for (node, _), gradient in pairs if gradient is None and hasattr(node, "variable")]
         for node in skipped:

@@ -1,6 +1,6 @@
 """From the meshes of a model's requests to the layout of its ranks."""
 
-import warnings
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError, listing
-from tracefit.mesh.groups import is_launched, start_process_group, warn_if_tasks_are_apart
+from tracefit.mesh.groups import check_tasks_are_ranks, is_launched, start_process_group
 from tracefit.mesh.layout import Layout, joined_mesh, with_replicas
 from tracefit.transforms.requests import FSDP, ContextParallel, Parallel, TensorParallel, first_of
 
@@ -19,7 +19,7 @@ def layout_for(axes: Sequence[Parallel], device: torch.device) -> Layout:
     if not axes:
         return Layout.on(None)
     if not is_launched():
-        warn_if_tasks_are_apart()
+        check_tasks_are_ranks()
         return Layout.on(None)
     start_process_group(device)
     dtensor.support_optimizers()
@@ -33,15 +33,9 @@ def layout_for(axes: Sequence[Parallel], device: torch.device) -> Layout:
             )
     data = shards if context is None else context if shards is None else _including(shards, context)
     layout = Layout.on(data if tensor is None else joined_mesh(tensor, data))
-    if context is None:
-        return layout
-    if layout.ranks.count < dist.get_world_size():
-        warnings.warn(
-            f"This model's meshes have {layout.ranks.count} of the {dist.get_world_size()} ranks, and its gradients "
-            "are not averaged with the others'. To train one model on all, give FSDP a mesh that has the others too.",
-            stacklevel=2,
-        )
-    return layout.with_context(context.get_group(), replicates=shards is None)
+    parents = (dtensor.parent_of(each).size() for each in (shards, tensor, context) if each is not None)
+    layout = dataclasses.replace(layout, left_out=max(0, max(parents) - layout.ranks.count))
+    return layout if context is None else layout.with_context(context.get_group(), replicates=shards is None)
 
 
 def _shared_ranks(one: DeviceMesh, other: DeviceMesh) -> list[int]:

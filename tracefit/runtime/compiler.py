@@ -110,6 +110,8 @@ class Entry:
         # Tensors that hang on the model, and that no rank has sent to the rest.
         held = (each for each in captured.inputs if each.path.startswith("self.") and id(each.real) not in known)
         self.unregistered = [(each.path, each.position) for each in held]
+        buffers = set(map(id, model.buffers()))
+        self.buffers = [(x.path, x.position) for x in captured.inputs if id(x.real) in buffers and not x.is_written()]
         self.counter = ResidentCounter(
             updates.residence, parameters, captured, compiler.optimizer, unsynced, compiler.profile, compiler.unit
         )

@@ -1,14 +1,16 @@
 """The few methods of a model that cannot run as they are on its jitted twin."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from tracefit.compat.jitted import ROLES, Role
+from tracefit.compat import shards
+from tracefit.compat.jitted import ROLES, Role, cut_like
 from tracefit.compat.routes import Routes
+from tracefit.errors import TracefitError
 from tracefit.materialize.build import build
 from tracefit.materialize.export import save_pretrained, save_shards_of
 from tracefit.materialize.slots import slots_of
@@ -31,13 +33,15 @@ class Methods:
         role, is_sharded = ROLES.get(name), self._layout.mesh is not None
         if role is Role.DEVICE:
             return self._device if self.offloads and isinstance(value, torch.device) else value
-        if role is None or (role in (Role.SAVES, Role.UNWRAPS) and not is_sharded):
+        if role is None or (role in (Role.SAVES, Role.UNWRAPS, Role.RESIZES) and not is_sharded):
             return value
         return functools.wraps(value)(lambda *args, **kwargs: self._run(role, value, args, kwargs))
 
     def _run(self, role: Role, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if role is Role.SAVES:
             return save_pretrained(self._model, *args, **kwargs)
+        if role is Role.RESIZES:
+            return _same_embeddings(self._model, *args, **kwargs)
         if role is Role.GENERATES and self._routes.is_strict:
             return generate(self._routes, self._batch, self._device if self.offloads else None, args, kwargs)
         if role is Role.GENERATES:
@@ -50,6 +54,16 @@ class Methods:
             self.adopt_new_modules()
         return result
 
+    def own_parts(self, parameters: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> dict[str, Any]:
+        """What this rank's parameters are to load. If one rank is given the shards of another, all refuse."""
+        parts = {name: cut_like(each, values[name]) for name, each in parameters.items()}
+        mesh = self._layout.mesh
+        loaded = {name: x for name, x in parts.items() if isinstance(x, DTensor) and x.device_mesh is not mesh}
+        if mesh is not None and loaded:
+            with self._layout.ranks.together("Every rank must load its shards."):
+                parts |= {name: shards.on_mesh(each, mesh) for name, each in loaded.items()}
+        return parts
+
     def adopt_new_modules(self) -> None:
         """Parameters that have been added since `thunder.jit` become shards of the first rank's."""
         layout = self._layout
@@ -59,3 +73,13 @@ class Methods:
                 vote.claim = Claim(each.describe() for each in slots)
             build(slots, layout, Source(self._model, slots, layout), self._device, {})
         self._routes.open()
+
+
+def _same_embeddings(
+    model: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
+) -> Any:
+    """`resize_token_embeddings` on shards, which trainers also call where it changes nothing."""
+    count = len((embeddings := model.get_input_embeddings()).weight)
+    if new_num_tokens not in (None, count) or count % (pad_to_multiple_of or 1):
+        raise TracefitError("The embeddings are sharded. Call resize_token_embeddings first, and then thunder.jit.")
+    return embeddings

@@ -35,7 +35,8 @@ from tracefit.runtime.compiler import Compiler, Entry, Run
 from tracefit.runtime.lockstep import Promise
 from tracefit.runtime.methods import Methods
 from tracefit.runtime.sharing import Pending, Sharing
-from tracefit.runtime.updates.backward import InBackward
+from tracefit.runtime.updates.backward import InBackward, is_finite, possible_losses
+from tracefit.runtime.updates.observe import Observer
 from tracefit.state.walk import State
 from tracefit.transforms.plan import Homes
 
@@ -64,6 +65,8 @@ class Runner:
         has_routes = self.holds_weights or not isinstance(model, Function)  # A function's modules are the user's own.
         self.routes, self.sharing = Routes(model, self.call, self.holds_weights, is_strict, has_routes), Sharing()
         self.methods = Methods(self.routes, self._batch, compiler.policy.tiers.device, has_param_device)
+        unnamed = compiler.budget if compiler.optimizer is None else None
+        self._observer = Observer(self.residence, self.layout, self._unsynced, self.sharing, unnamed)
         self._caches: dict[bool, Cache[Entry]] = {}  # By whether a loss is chunked.
         self._chunks_loss, self._has_missed_loss = compiler.options.chunks_loss, False
         self._recent: dict[tuple[int, bool], deque[Vote]] = {}
@@ -81,7 +84,7 @@ class Runner:
 
     def count_optimizer(self, make: MakeOptimizer | None) -> None:
         self.compiler = copy.copy(self.compiler)  # Copies of the model share it.
-        self.compiler.optimizer = make
+        self.compiler.optimizer, self._observer.budget = make, None
         self._caches.clear()
 
     def check_ddp(self) -> None:
@@ -112,7 +115,7 @@ class Runner:
     def call(self, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """`entry` is a submodule or an earlier forward, or None for the model."""
         self._stats.calls += 1
-        with self._ranks.signals_held(), self.routes.plainly():
+        with self._ranks.signals_held(), self.routes.plainly(), self._unsynced.opened(), self.updates.unlocked():
             while True:
                 with contextlib.suppress(Again):
                     return self._call(entry, args, kwargs)
@@ -123,11 +126,13 @@ class Runner:
                 pass
         state, run, promise = prepared
         self.last, step, forward, stats = run, run.entry.step, run.program.forward, self._stats
+        losses: dict[int, torch.Tensor] = {}
 
         def trace(*args: Any) -> Any:
             results = forward.function(promise, *args)
             if promise.vote.was_early:
                 raise Again("Another rank must run another trace.")
+            losses.update(possible_losses(results[0]) if run.program.lowered.plan.updated else {})
             return results
 
         may_repeat = run.entry.has_opaque_calls or self._ranks.count > 1
@@ -143,7 +148,7 @@ class Runner:
             expect = functools.partial(self.updates.expect, run.program.lowered.plan.updated)
             try:
                 with rng.restored_on(Again, forward.draws if may_repeat else ()):
-                    return step(state, trace, functools.partial(self._backward, run, pending), expect)
+                    return step(state, trace, functools.partial(self._backward, run, pending, losses), expect)
             except BaseException:
                 self.sharing.pending -= {pending} if pending else set()
                 raise
@@ -166,6 +171,7 @@ class Runner:
             call = self._with_room(entry.counter.count(state.tensors, step.symbols(state), sync, homes, shared), entry)
             tensors = [*step.arguments(state), *((path, state.tensors[at]) for path, at in entry.unregistered)]
             batch = [*self._batch.describe(tensors, args, kwargs), *entry.constants]
+            batch += self._batch.describe_buffers((path, state.tensors[at]) for path, at in entry.buffers)
             level = entry.level_or_homes(call, state.tensors, may_move=not self.sharing.pending)
             if entry.fitter is None and isinstance(level, NoPlan):
                 raise TracefitError(level.message)
@@ -213,6 +219,7 @@ class Runner:
             self.check_ddp()
         if self.residence.attached:
             self.updates.check_call()
+            self._observer.before_call()
             if self._signature != (signature := self.residence.signature()):
                 self._signature, self._caches = signature, {}
         if (cache := self._caches.get(chunks := self._chunks_loss)) is None:
@@ -250,22 +257,31 @@ class Runner:
 
     def _backward(self, *args: Any) -> dict[str, Any]:
         self._agreement.forget()
-        with self._ranks.signals_held():
+        with self._ranks.signals_held(), self._unsynced.opened(), self.updates.unlocked():
             return self._run_backward(*args)
 
     def _run_backward(
-        self, run: Run, pending: Pending | None, present: int, check: Callable[[], None], *args: Any
+        self,
+        run: Run,
+        pending: Pending | None,
+        losses: dict[int, torch.Tensor],
+        present: int,
+        check: Callable[[], None],
+        *args: Any,
     ) -> dict[str, Any]:
         """`args` are the backward trace's."""
         inputs, fitter, place = args[-1], run.entry.fitter, f"a backward pass of {self._name}"
         sync = self._sync(inputs) if engine.accumulates_everywhere() else Sync.REDUCE
         with self._ranks.starting(place, _ADVICE) as vote:
             check()
+            self.layout.check_averaged(inputs)
             backward = run.program.backward(sync, present)
             if fitter is not None and backward is not run.program.backward(run.call.sync):
                 fitter.check_other(run.program.lowered, run.call, present, sync)
             updated = [inputs[index] for index in backward.updated]
             self.updates.check(updated, run.program.lowered.plan.updated, sync)
+            vote.number = -1 if updated and not is_finite(losses, args[1]) else 0
+            losses.clear()
             if pending is not None:
                 self.sharing.pending.discard(pending)
                 if pending.is_followed:
@@ -291,7 +307,8 @@ class Runner:
             vote, Shared.of(backward, left), run.program.lowered.plan.updated, accumulates
         )
         run.present, run.sync, self._stats.last_backward_traces = present, sync, backward.traces
-        with backward.function.keeping(promise := Promise(vote, merged, sizes)), self.updates.updating(updated):
+        promise, skips = Promise(vote, merged, sizes), bool(updated) and vote.least() < 0
+        with backward.function.keeping(promise), self.updates.updating(updated, skips):
             self._batch.share_if_different(backward.draws, vote)
             results = backward.function(promise, *args)
         if vote.was_early:
@@ -307,7 +324,6 @@ class Runner:
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
-        engine.watch_gradients(self._unsynced)
         before, self._syncs = self._syncs, False
         try:
             yield

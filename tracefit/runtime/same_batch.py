@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch.utils._pytree import tree_leaves
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from tracefit.capture.joint import Capture
 from tracefit.executors.rng import default_generator
@@ -15,6 +16,7 @@ from tracefit.mesh.layout import Layout
 from tracefit.mesh.ranks import Ranks, Vote
 from tracefit.runtime.checksums import Checksums, checksum
 
+_SMALL_BYTES = 2**16
 _PLACES = {torch.ops.aten.roll: "shifts", torch.ops.aten.slice: "start", torch.ops.aten.select: "index"}
 
 
@@ -23,6 +25,7 @@ class SameBatch:
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self._checksums = layout, Checksums()
+        self._buffers = WeakTensorKeyDictionary()  # The version and the checksum of each.
         self._axes = [Ranks(x) for x in (layout.tensor_group, layout.context_group) if x is not None and x.size() > 1]
 
     def describe_gradients(self, gradients: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
@@ -35,6 +38,14 @@ class SameBatch:
             for name, given in (*enumerate(args), *sorted(kwargs.items())):
                 if plain := [each for each in tree_leaves(given) if isinstance(each, int | float | str)]:
                     yield f"the argument [{name!r}]={', '.join(map(repr, plain))}"
+
+    def describe_buffers(self, buffers: Iterable[tuple[str, torch.Tensor]]) -> Iterator[str]:
+        """Those that the model only reads. One on a GPU, or a large one, is summed again only once it has changed."""
+        for path, each in buffers if self._axes else ():
+            version = None if each.is_inference() or (each.is_cpu and each.nbytes <= _SMALL_BYTES) else each._version
+            if version is None or self._buffers.get(each, (None,))[0] != version:
+                self._buffers[each] = version, checksum(each)
+            yield f"{path} with the checksum {self._buffers[each][1]:08x}"
 
     def constants(self, captured: Capture) -> list[str]:
         """The numbers and arrays that the model's code has put into a trace, apart from sizes."""

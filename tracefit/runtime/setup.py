@@ -41,6 +41,8 @@ from tracefit.transforms.requests import (
     first_of,
 )
 
+_listeners: list[Callable[[bool], None]] = []
+
 
 def _has_only_passes(transforms: Sequence[object]) -> bool:
     """Then no request of ours is told of the model."""
@@ -129,6 +131,8 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
     runner = Runner(model, Compiler(policy, transforms, extensions, budget), stats)
     if fit is not None and fit.optimizer is not None:  # Now, so that trying it out adds nothing to the first step.
         optimizer_for(fit.optimizer, list(model.parameters()), device)
+    for listener in _listeners:
+        listener(layout.mesh is not None)
     return runner
 
 
@@ -196,8 +200,12 @@ def _on_jit(jitted: ThunderModule) -> None:
         routes.close(jitted._model)
 
 
-def hook_into_jit() -> None:
-    """For what `thunder.jit` does before it tells a transform. Calls without ours stay as they are."""
+def hook_into_jit(on_set_up: Callable[[bool], None]) -> None:
+    """For what `thunder.jit` does before it tells a transform. Calls without ours stay as they are.
+
+    `on_set_up` is called after each model has been jitted with ours, and is told whether that is sharded.
+    """
+    _listeners.append(on_set_up)
     Request.transform_module = staticmethod(install)
     thunder_module.on_jit_of_module(_on_jit)
     thunder_module.on_jit_of_function(install_function)

@@ -1,6 +1,7 @@
 """One compiled call: real tensors in, through the forward trace, and on to autograd and the caller."""
 
 import dataclasses
+import functools
 import weakref
 from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
@@ -42,6 +43,7 @@ class Step:
         self._epilogue = captured.epilogue
         self._differentiable = captured.differentiable_outputs
         self._output_count = captured.output_count
+        self._backward_reads, self._taking_none = captured.backward_reads, captured.taking_none
 
     def check(self, state: State) -> None:
         """A trace treats its inputs as separate, so a write to one must not change another."""
@@ -93,7 +95,10 @@ class Step:
             call.note_versions()
         for index, wrap in self.wrappers.items():
             outputs[index] = wrap(outputs[index])
-        return self._epilogue(outputs, state)
+        result = self._epilogue(outputs, state)
+        if self.is_differentiable and self._backward_reads:
+            call.check_python_state = self._backward_reads.check_for(state)
+        return result
 
     def _prepared(self, tensor: torch.Tensor, place: Input) -> torch.Tensor:
         if isinstance(tensor, DTensor):
@@ -109,6 +114,7 @@ class _Call:
 
     def __init__(self, step: Step, tensors: Sequence[torch.Tensor], backward: Backward) -> None:
         self._step, self._backward = step, backward
+        self.check_python_state: Callable[[], None] = lambda: None
         self._parameters = [each if isinstance(each, torch.nn.Parameter) else None for each in tensors]
         # Saved tensors notice a change by themselves. A shard's local tensor does not, and an overwritten buffer is
         # not saved.
@@ -126,7 +132,7 @@ class _Call:
         incoming = [_contiguous(gradients.pop(index, None)) for index in range(step._output_count)]
         present = sum(1 << index for index, gradient in enumerate(incoming) if gradient is not None)
         callers = weakref.WeakSet(gradient.untyped_storage() for gradient in incoming if gradient is not None)
-        results = self._backward(present, self._check, saved, incoming, self._parameters)
+        results = self._backward(present, functools.partial(self._check, present), saved, incoming, self._parameters)
 
         for index, value in enumerate(results["written"]):
             if value is not None:
@@ -138,7 +144,10 @@ class _Call:
             if each.gradient is not None
         ]
 
-    def _check(self) -> None:
+    def _check(self, present: int) -> None:
+        self.check_python_state()
+        for each in self._step._taking_none:
+            each.check(present)
         for index, tensor in self._tensors.items():
             if tensor._version != self._versions[index]:
                 raise TracefitError(

@@ -82,16 +82,17 @@ def _adopt(values: Iterable[Any], held: list[Any]) -> bool:
     """Whether they differ only as equal numbers and strings can. If so, these are the ones to expect from now on."""
     now = [*values]
     others = itertools.compress(zip(now, held, strict=True), map(is_not, now, held))
-    if are_equal := all(itertools.starmap(_is_equal, others)):
+    if are_equal := all(itertools.starmap(is_equal, others)):
         held[:] = now
     return are_equal
 
 
-def _is_equal(one: Any, other: Any) -> bool:
+def is_equal(one: Any, other: Any) -> bool:
+    """The same object, or equal numbers and strings, alone or in a tuple."""
     if (cls := type(one)) is not type(other):
         return False
     if cls is tuple:
-        return len(one) == len(other) and all(map(_is_equal, one, other))
+        return len(one) == len(other) and all(map(is_equal, one, other))
     return (
         one.hex() == other.hex() if cls is float else one is other or ((cls in PLAIN or cls is bytes) and one == other)
     )

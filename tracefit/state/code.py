@@ -3,6 +3,7 @@
 import dis
 import functools
 import os
+import re
 import site
 import sys
 import sysconfig
@@ -16,6 +17,13 @@ import torch
 _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 _NAMED_OPS = frozenset(op for name, op in dis.opmap.items() if name.endswith("_GLOBAL") or name == "IMPORT_NAME")
+_WRITES = frozenset(op for name, op in dis.opmap.items() if re.fullmatch(r"(STORE|DELETE)_(?!FAST).*", name))
+_CHANGES = frozenset(
+    (
+        *("add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popleft", "remove"),
+        *("rotate", "setattr", "setdefault", "update"),
+    )
+)
 
 
 def _folders(*paths: str) -> tuple[str, ...]:
@@ -24,10 +32,6 @@ def _folders(*paths: str) -> tuple[str, ...]:
 
 _INSTALLED = _folders(sysconfig.get_path("stdlib"), *site.getsitepackages(), site.getusersitepackages())
 _FRAMEWORK = _folders(os.path.dirname(torch.__file__), _PACKAGE)
-
-
-def is_own_file(path: str) -> bool:
-    return path.startswith(_FRAMEWORK[1])
 
 
 @functools.cache
@@ -89,6 +93,7 @@ class Mentions:
     mentioned: tuple[str, ...]  # Globals, attributes and imports alike.
     imports: tuple[str, ...]
     strings: tuple[str, ...]  # The constants that could be names of attributes.
+    may_write: bool  # To an object or a variable that is not its own.
 
     def modules(self, package: str | None) -> list[str]:
         """What its import statements could mean. Whether one is relative is not worth finding out."""
@@ -122,4 +127,5 @@ def names_in(code: CodeType) -> Mentions:
         tuple(name for each in codes for name in each.co_names),
         tuple(name for op, name in ops if op == "IMPORT_NAME"),
         tuple(x for each in codes for x in each.co_consts if isinstance(x, str) and x.isidentifier()),
+        any(not (_WRITES.isdisjoint(x.co_code[::2]) and _CHANGES.isdisjoint(x.co_names)) for x in codes),
     )

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import gc
 import os
+import re
 import sys
 import warnings
 import weakref
@@ -26,19 +27,37 @@ from types import (
     MethodWrapperType,
     ModuleType,
 )
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy
 import torch
 
+from tracefit.state import natives
 from tracefit.state.checks import PLAIN, Checks, Read
 from tracefit.state.code import Author, author_of, author_of_module, names_in
 from tracefit.state.kinds import has_dict, holds_state, is_constant, parts_of
-from tracefit.state.stores import Fields, join
+from tracefit.state.stores import Fields, Store, join
 from tracefit.state.walk import State
 
 _CONTAINERS = dict, list, set, deque
 _CACHED = type(functools.cache(id))
-_MOST_ITEMS = 256  # A library's larger tables are registries, which only grow.
+_MOST_ITEMS = 256  # A library's larger tables are registries. Their entries are compared, and not looked into.
+# The objects of these have no state that their methods could return, or it is the generators' check that looks at it.
+_STATELESS = "thread.", "re.", "regex.", "struct.", "random.", "numpy.", "optree.", "pydantic_core.", "contextvars."
+
+
+class Reached(NamedTuple):
+    """A store that a function can reach. Its target is known by its id, since it may hold fake tensors."""
+
+    kind: Any
+    identity: int
+    names: tuple[str, ...] | None
+    is_by_user: bool
+
+    @classmethod
+    def of(cls, store: Store, is_by_user: bool) -> "Reached":
+        names = getattr(store, "names", None)
+        return cls(type(store), id(store.target), None if names is None else tuple(names), is_by_user)
 
 
 @dataclass
@@ -50,8 +69,9 @@ class Reads:
     asked: dict[int, tuple[dict[str, Any], set[Any]]] = field(default_factory=dict)  # Of modules.
     variables: set[str | None] = field(default_factory=set)
     getters: dict[str, Any] = field(default_factory=dict)  # Of global settings.
-    receivers: dict[int, object] = field(default_factory=dict)  # The line that called a C method of each.
-    unguarded: dict[object, str] = field(default_factory=dict)  # By the line.
+    receivers: dict[int, str] = field(default_factory=dict)  # The name of a native method that was called on each.
+    changed: set[int] = field(default_factory=set)  # The targets of the stores that a library's function has changed.
+    in_backward: dict[Reached, None] = field(default_factory=dict)
 
     def asked_of(self, namespace: dict[str, Any]) -> set[Any]:
         return self.asked.setdefault(id(namespace), (namespace, set()))[1]
@@ -60,17 +80,24 @@ class Reads:
         code = (*(each for each, _ in self.functions.values()), *self.helpers.values())
         return {name for each in code for name in (*names_in(each).mentioned, *names_in(each).strings)}
 
+    def naming(self, name: str) -> list[CodeType]:
+        """The functions that ran and have this name in their code. If the user's are among them, only those."""
+        found = [x for x, _ in self.functions.values() if name in (*x.co_names, *x.co_freevars, *x.co_consts)]
+        return [each for each in found if author_of(each.co_filename) is Author.USER] or found
+
 
 class ReadGuard:
-    """`unguarded` has what it cannot check, by the line that read it.
+    """It has the values as the capture has left them, so it says nothing yet if the capture `may_have_written`.
 
-    If it `sees_foreign_state`, the forward may also have written to that, and nothing repeats such a write.
+    `unseen` has the uses of native code that it cannot check, each with the name by which code can reach it.
+    `owners` are the dicts, containers, classes and objects in which it compares something, by their ids.
     """
 
     def __init__(self, reads: Reads, state: State) -> None:
         walk = _Walk(reads, state)
-        self._all, self._parts = walk.all, walk.parts
-        self.unguarded, self.sees_foreign_state = walk.unguarded, walk.sees_foreign_state
+        self._all, self._parts, self.owners, self.unseen = walk.all, walk.parts, walk.owners, walk.unseen
+        foreign = (reads.changed & self.owners.keys()) - state.position.keys()
+        self.may_have_written = walk.sees_foreign_state or bool(foreign)
 
     def objection(self) -> str | None:
         """What has changed."""
@@ -95,7 +122,7 @@ class _Walk:
 
     def __init__(self, reads: Reads, state: State) -> None:
         self.all, self.parts = Checks(), dict[str, Checks]()
-        self.unguarded, self.sees_foreign_state = dict(reads.unguarded), False
+        self.owners, self.unseen, self.sees_foreign_state = dict[int, Any](), dict[str, str](), False
         self._reads, self._state, self._names = reads, state, reads.names()
         self._seen: dict[int, object] = {id(sys.modules): None, id(os.environ): None}
         self._seen |= {id(array): array for _, array in state.arrays}
@@ -114,6 +141,9 @@ class _Walk:
             self._namespace(namespace, namespace, names := names_in(code).globals, "")
             added = (x for x in names if not isinstance(vars(builtins).get(x), type | BuiltinFunctionType))
             self._namespace(builtins, vars(builtins), (x for x in added if x not in namespace), "")
+            for name in filter(sys.modules.__contains__, names_in(code).modules(namespace.get("__package__"))):
+                if author_of_module(name) is Author.LIBRARY and isinstance(module := sys.modules[name], ModuleType):
+                    self._namespace(vars(module), vars(module), names_in(code).mentioned, name)
         self._is_users = True
         for namespace, asked in reads.asked.values():
             path = str(namespace.get("__name__"))
@@ -121,8 +151,9 @@ class _Walk:
             self._check(path, Checks.absent, namespace, asked - namespace.keys())
             if None in asked:
                 self._check(path, Checks.same_length, namespace)
-        for name in reads.variables:
-            self._variable(name)
+        self.owners[id(os.environ)] = os.environ
+        for variable in reads.variables:
+            self._variable(variable)
         for name, getter in reads.getters.items():
             self._getter(name, getter)
         for is_users, pending in self._pending.items():
@@ -141,6 +172,8 @@ class _Walk:
             self._pending[self._is_users].append((value, path))
 
     def _place(self, read: Read, owner: Any, name: Any, path: str) -> None:
+        holder = name if isinstance(owner, MemberDescriptorType) else owner
+        self.owners[id(holder)] = holder
         if isinstance(value := read(owner, name), torch.Tensor | torch.nn.Module):  # Too heavy to keep alive.
             held = weakref.ref(value)
             self._check(path, Checks.same, _called, lambda: read(owner, name) is held(), None, True)
@@ -160,7 +193,7 @@ class _Walk:
         except (TypeError, RuntimeError, AssertionError):  # It takes arguments, or needs a device.
             return
         if is_plain:
-            self._place(_called, getter, None, f"{name}()")
+            self._place(_called, getter, None, name)
 
     def _namespace(self, owner: Any, contents: Mapping[str, Any], names: Iterable[str], path: str) -> None:
         known = self._state.lookups.namespaces.get(id(owner))
@@ -170,6 +203,7 @@ class _Walk:
                 if known and (known.is_whole or name in known.names):
                     self._follow(contents[name], join(path, name))
                 else:
+                    self.owners[id(owner)] = owner
                     self._place(getitem, contents, name, join(path, name))
 
     def _named_in(self, contents: Mapping[str, Any]) -> list[str]:
@@ -189,6 +223,8 @@ class _Walk:
         elif isinstance(value, ContextVar):
             self._place(ContextVar.get, value, None, path) if not self._is_users else None
         elif (parts := value if isinstance(value, tuple | frozenset) else parts_of(value)) is not None:
+            if cls is functools.partial and type(value.func) is BuiltinFunctionType:
+                self._note_unseen(None if natives.is_understood(name := natives.name_of(value.func)) else name, path)
             for part in parts:
                 self._follow(part, path)
         elif cls in (BuiltinFunctionType, MethodWrapperType):
@@ -202,8 +238,15 @@ class _Walk:
                 self._follow(inner, path)
             self._buffer(value, path)
             self._fields(value, path, GetSetDescriptorType)
+            self._note_unseen(natives.unseen_use_of(value, self._names), path)
         elif not is_constant(value):
             self._instance(value, path)
+
+    def _note_unseen(self, use: str | None, path: str) -> None:
+        """Unless no code that ran names the object, which a walk through a whole holder has then led to."""
+        words = re.findall(r"[^\W\d]\w*", path) if use is not None else []
+        if use is not None and words and (self._reads.naming(words[-1]) or words[0] in ("args", "kwargs")):
+            self.unseen.setdefault(words[-1], use)
 
     def _class(self, cls: type) -> None:
         is_users = self._is_users
@@ -250,7 +293,7 @@ class _Walk:
     def _cache(self, cached: Any, path: str) -> None:
         """Its entries must stay. New ones change no answer."""
         tables = (each for each in gc.get_referents(cached) if type(each) is dict and each is not vars(cached))
-        for table in tables if self._is_users else ():
+        for table in tables:
             for key in list(table)[-_MOST_ITEMS:]:
                 self._place(getitem, table, key, f"the cache of {path}")
         self._follow(cached.__wrapped__, path)
@@ -259,6 +302,9 @@ class _Walk:
         cls, count = type(value), len(self.all)
         if isinstance(value, _CONTAINERS):
             self._container(value, path)
+        elif isinstance(value, numpy.ndarray):
+            self._check(path, Checks.same, _called, value.tobytes, None, value.tobytes())
+            self._follow(tuple(value.ravel().tolist()) if value.dtype.hasobject else None, path)
         elif not (self._buffer(value, path) or cls.__dictoffset__):  # A view of a dict, for one.
             for inner in gc.get_referents(value) if hasattr(cls, "__iter__") else ():
                 self._follow(inner, path)
@@ -274,16 +320,21 @@ class _Walk:
         self._settings(value, path)
         if self._is_users and author_of_module(cls.__module__) is not Author.FRAMEWORK and cls.__module__ != "_thread":
             self.sees_foreign_state |= len(self.all) > count and id(value) in self._state.position
-            if id(value) in self._reads.receivers and not (isinstance(value, _CONTAINERS) or _has_buffer(value)):
-                self.unguarded.setdefault(self._reads.receivers[id(value)], f"the {cls.__name__} {path}")
+        if callable(value) or not (isinstance(value, (*_CONTAINERS, numpy.ndarray)) or _has_buffer(value)):
+            method = self._reads.receivers.get(id(value), "")
+            is_stateless = method.startswith(_STATELESS)
+            self._note_unseen(
+                natives.unseen_use_of(value, self._names) or (None if is_stateless else method or None), path
+            )
 
     def _container(self, value: Any, path: str) -> None:
-        if not self._is_users and len(items := _items_of(value)) > _MOST_ITEMS:
-            return self._check(path, Checks.same_length, value)
+        self.owners[id(value)] = value
         for view in (dict.keys(value), dict.values(value)) if isinstance(value, dict) else (value,):
             self._check(path, Checks.same_elements, view)
-        for each in _items_of(value) if self._is_users else (x for x in items if not isinstance(x, type | ModuleType)):
-            self._follow(each, path)
+        items = _items_of(value)
+        if self._is_users or len(items) <= _MOST_ITEMS:
+            for each in items if self._is_users else (x for x in items if not isinstance(x, type | ModuleType)):
+                self._follow(each, path)
 
     def _buffer(self, value: Any, path: str) -> bool:
         if has_buffer := _has_buffer(value):

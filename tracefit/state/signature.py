@@ -7,7 +7,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as torch_module
 
 from tracefit.compat import engine, quantized
-from tracefit.compat.fake import storage_id
+from tracefit.compat.fake import is_plain, storage_id
 
 _GLOBAL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 
@@ -17,15 +17,7 @@ def is_traceable(tensor: torch.Tensor) -> bool:
     if isinstance(tensor, DTensor):
         return True
     cls = type(tensor)
-    plain = (
-        cls is torch.nn.Parameter
-        or cls is torch.Tensor
-        or quantized.is_4bit_class(cls)
-        or (
-            cls.__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-            and cls.__torch_function__ is torch.nn.Parameter.__torch_function__
-        )
-    )
+    plain = cls is torch.nn.Parameter or cls is torch.Tensor or quantized.is_4bit_class(cls) or is_plain(tensor)
     return plain and tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
 
 
@@ -96,5 +88,6 @@ def switches() -> dict[str, Any]:
             backends.cuda.math_sdp_enabled(),
             backends.cuda.cudnn_sdp_enabled(),
         ),
+        "the validation of distributions": torch.distributions.Distribution._validate_args,
         "the global module hooks": [tuple(hooks) for hooks in global_hooks()],
     }

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
+from tracefit.compat.classes import EagerType
+
 Contents = dict[Any, Any]
 REGISTRIES = ("_parameters", "_buffers", "_modules")
 
@@ -26,7 +28,10 @@ class Items:
     def read(self) -> Contents:
         if self.names is None:
             return dict(self._base().items(self.target))
-        return {name: self.target[name] for name in self.names if name in self.target}
+        contents = {name: self.target[name] for name in self.names if name in self.target}
+        if contents.get("type") is EagerType:  # A capture has lent it.
+            del contents["type"]
+        return contents
 
     def write(self, changes: Contents) -> None:
         for key, value in changes.items():

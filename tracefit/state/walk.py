@@ -20,6 +20,8 @@ import numpy
 import torch
 from torch import nn
 
+from tracefit.compat import routes
+from tracefit.compat.attributes import ALL_NAMES
 from tracefit.state.code import is_users_file
 from tracefit.state.kinds import Identity, has_attributes, has_dict, holds_state, is_constant, parts_of, slots_of
 from tracefit.state.lookups import Lookups
@@ -99,6 +101,9 @@ class State:
             self._walk()
         if self.tree is not None:
             self.key[0] = self.tree.key
+        if attributes is not None and ALL_NAMES in attributes:
+            modules = (each for each in self.objects if isinstance(each, nn.Module))
+            self.key.append({ALL_NAMES: [vars(each).keys() - {routes.ATTRIBUTE} for each in modules]})
 
     def follow(self, code: CodeType, its_globals: dict[str, Any]) -> None:
         """For a function that is about to run though nothing names it, such as `__enter__`."""
@@ -171,7 +176,13 @@ class State:
                 return cls, *(self._token(part, parent, key) for part in parts)
             if isinstance(value, numpy.ndarray | numpy.generic):
                 self.arrays += [(path, value)] if isinstance(value, numpy.ndarray) else []
-                return cls, value.dtype, value.shape, value.tobytes()
+                held = tuple(value.ravel().tolist()) if value.dtype.hasobject else None
+                return (
+                    cls,
+                    value.dtype,
+                    value.shape,
+                    value.tobytes() if held is None else self._token(held, parent, key),
+                )
             if is_constant(value):
                 return cls, value
 

@@ -15,6 +15,7 @@ from tests.runtime.updates.loops import ADAMW, Loop, attached, deep, vectors
 from tests.runtime.updates.test_attach import TIGHT, WEIGHTS
 from tracefit import FSDP, Fit, TracefitError, attach, load, save
 from tracefit.executors.offload import files
+from tracefit.executors.offload.disk import DiskTier
 from tracefit.runtime import tiers
 
 
@@ -27,6 +28,12 @@ def fill_disk_after(patch, writes):
         usual(*args)
 
     patch.setattr(files, "_write", write)
+
+
+def fail_after_reserving(patch, writes):
+    """As a disk does that breaks, or that copies on write."""
+    patch.setattr(DiskTier, "reserve", lambda *_: None)
+    fill_disk_after(patch, writes)
 
 
 def test_a_disk_that_is_too_small_is_refused_and_nothing_has_moved(tmp_path, monkeypatch):
@@ -55,7 +62,7 @@ def test_a_step_that_breaks_off_blocks_all_but_resuming(in_backward, tmp_path, m
     with monkeypatch.context() as patch:
         loss = loss_of(ours[0], vectors(0))
         loss.backward() if not in_backward else None
-        fill_disk_after(patch, 10)
+        fail_after_reserving(patch, 10)
         with pytest.raises(TracefitError, match=r"No space left(?s:.*)with \d+ of 32 weights updated.*no longer whole"):
             loss.backward() if in_backward else ours[1].step()
     for attempt in ours[1].step, ours[1].state_dict, lambda: ours[0](vectors(0)), lambda: save(tmp_path / "x", ours[0]):
@@ -71,7 +78,7 @@ def test_two_optimizers_give_one_verdict(tmp_path, monkeypatch):
     weights = [*(jitted := jit(deep(), Fit(TIGHT, offload_to=tmp_path))).parameters()]
     optimizers = [attach(jitted, ADAMW(each), in_backward=True) for each in (weights[:8], weights[8:])]
     loss = loss_of(jitted, vectors(0))
-    fill_disk_after(monkeypatch, 6)
+    fail_after_reserving(monkeypatch, 6)
     with pytest.raises(TracefitError, match="no longer whole") as told:
         loss.backward()
     assert "still whole" not in str(told.value) and optimizers[1].state
@@ -102,5 +109,21 @@ def test_all_ranks_learn_of_one_ranks_full_disk(tmp_path):
     loss_of(jitted, vectors(0)).backward()
     if dist.get_rank():
         fill_disk_after(pytest.MonkeyPatch(), 4)
-    with pytest.raises(TracefitError, match=r"No space left(?s:.*)no longer whole"):
+    with pytest.raises(TracefitError, match=r"No space left(?s:.*)still whole"):
         optimizer.step()
+    assert not optimizer.state
+
+
+@pytest.mark.parametrize("in_backward", [False, True])
+@pytest.mark.parametrize("writes", [0, 20])
+def test_a_disk_that_is_full_at_the_first_update_changes_no_weight(in_backward, writes, tmp_path, monkeypatch):
+    eager, (jitted, optimizer) = attached(deep(), Fit(TIGHT, offload_to=tmp_path), in_backward=in_backward)
+    loss = loss_of(jitted, vectors(0))
+    if not in_backward:
+        loss.backward()
+    with monkeypatch.context() as patch, pytest.raises(TracefitError, match=r"No space left(?s:.*)are still whole"):
+        fill_disk_after(patch, writes)
+        loss.backward() if in_backward else optimizer.step()
+    assert_same(jitted.state_dict(), eager[0].state_dict(), rtol=0, atol=0)
+    optimizer.zero_grad()
+    Loop().assert_alike(eager, (jitted, optimizer))

@@ -5,6 +5,7 @@ import pytest
 import thunder
 import torch
 from torch import nn
+from torch.distributed.tensor import DTensor
 
 from benchmarks.meter import allocator_peak
 from tests.models import ARCHITECTURES, WITHOUT_DROPOUT, Apply, batch, build, mlp, odd_shapes
@@ -12,7 +13,7 @@ from tests.parity import assert_same, loss_of, op_names, rows
 from tests.ranks import on_ranks
 from tests.runtime.updates.loops import ADAMW, Loop, attached, deep, homes, llama, text, two_groups, vectors
 from tests.runtime.updates.test_attach import OPTIMIZERS, TIGHT, WEIGHTS
-from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TensorParallel, TracefitError, attach
+from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TensorParallel, TracefitError, attach, full_state_dict
 from tracefit.executors.loss import Chunking
 
 in_backward = functools.partial(attached, in_backward=True)
@@ -128,7 +129,6 @@ def test_what_is_refused_before_any_update(attempt, message):
         (lambda model, _: nn.utils.clip_grad_norm_(model.parameters(), 1), "cannot be clipped"),
         (lambda model, _: nn.utils.clip_grad_value_(model.parameters(), 1), "cannot be clipped"),
         (lambda model, _: model(X).sum().backward(), "a second backward pass"),
-        (lambda model, x: (x.zero_grad(), model(X).sum().backward()), "a second backward pass"),
         (lambda model, x: (x.step(), model(X).sum().backward()), r"call zero_grad\(\)"),
         (lambda _, x: (x.param_groups[0].update(lr=1), x.step()), "settings have changed"),
     ],
@@ -153,3 +153,81 @@ def test_a_scaler_serves_another_model_once_the_step_is_over():
     (loss := jitted(X).sum()).backward()
     optimizer.step()
     assert torch.amp.GradScaler("cpu", init_scale=2).scale(loss.detach()) == 2 * loss
+
+
+EDITS = {
+    "no gradient": lambda model, optimizer: setattr(model[0][0].weight, "grad", None),
+    "zeroed": lambda model, optimizer: model[0][0].weight.grad.zero_(),
+    "another gradient": lambda model, optimizer: setattr(weight := model[0][0].weight, "grad", weight.detach()),
+    "decay": lambda model, optimizer: model[0][0].weight.mul_(0.9),
+    "new data": lambda model, optimizer: setattr(weight := model[0][0].weight, "data", weight.detach() * 2),
+    "foreach": lambda model, optimizer: torch._foreach_mul_([*model.parameters()], 0.9),
+    "zero_grad": lambda model, optimizer: optimizer.zero_grad(),
+    "zero_grad in place": lambda model, optimizer: optimizer.zero_grad(False),
+    "the model's zero_grad": lambda model, optimizer: model.zero_grad(),
+}
+
+
+def check_edits(*transforms):
+    eager, (jitted, optimizer) = in_backward(deep(2), Fit("1GiB"), *transforms)
+    for step, edit in enumerate(EDITS.values()):
+        Loop().step(*eager, step, is_eager=True)
+        loss_of(jitted, vectors(100 * step + (torch.distributed.get_rank() if transforms else 0))).backward()
+        with pytest.raises(TracefitError, match="That update was made"), torch.no_grad():
+            edit(jitted, optimizer)
+        optimizer.step()
+        optimizer.zero_grad()
+    assert_same(full_state_dict(jitted), eager[0].state_dict(), atol=1e-5)
+    loss_of(jitted, vectors(0)).backward()
+    jitted[0][0].weight.data.mul_(0.9)
+    with pytest.raises(TracefitError, match="That update was made"):
+        optimizer.step()
+    assert {type(each) for each in jitted.parameters()} <= {nn.Parameter, DTensor}
+
+
+def test_an_edit_between_backward_and_step_raises_there_and_changes_nothing():
+    check_edits()
+
+
+@on_ranks(2)
+def test_the_same_edits_on_shards():
+    check_edits(FSDP())
+
+
+def skipping(model, optimizer, losses):
+    for loss_with in losses:
+        (loss := loss_with(model)).backward()
+        if loss.isfinite():
+            optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_no_weight_is_touched_by_a_loss_that_is_not_finite():
+    def good(model):
+        return model(rows(), 0.0)[0]
+
+    losses = [
+        good,
+        lambda model: model(rows() * torch.nan, 0.0)[0],
+        lambda model: model(rows(), torch.inf)[0],
+        lambda model: model(rows(), 0.0)[1].square().mean() * torch.inf,
+        lambda model: model(rows() * torch.nan, 0.0)[1].mean(),
+        good,
+    ]
+    model = Apply(lambda self, x, extra: (self.linear(x).square().mean() + extra, self.linear(x)))
+    eager, ours = in_backward(model, Fit("1GiB"))
+    for each in (eager, ours):
+        skipping(*each, losses)
+    assert_same(ours[0].state_dict(), eager[0].state_dict())
+    losses[1](ours[0]).backward()
+    with pytest.raises(TracefitError, match="not finite on some rank"):
+        ours[1].step()
+    assert_same(ours[0].state_dict(), eager[0].state_dict())
+
+
+@on_ranks(2)
+def test_no_rank_updates_if_the_loss_of_one_is_not_finite():
+    eager, (jitted, optimizer) = in_backward(deep(2), FSDP(), Fit("1GiB"))
+    loss_of(jitted, vectors(0) * (torch.nan if torch.distributed.get_rank() else 1)).backward()
+    optimizer.zero_grad()
+    Loop().assert_alike(eager, (jitted, optimizer))

@@ -58,8 +58,8 @@ def smallest(model, inputs, *transforms, **options):
 def test_two_by_two_with_fsdp(way):
     """The two teams have other lengths, and one has no mask."""
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "cp"))
-    with pytest.warns(UserWarning, match="2 of the 4 ranks, and its gradients are not averaged"):
-        jit(llama(), ContextParallel(mesh["cp"]))
+    with pytest.raises(TracefitError, match="on 2 of its parent mesh's 4 ranks"):
+        jit(llama(), ContextParallel(mesh["cp"]))(**batch("llama")).loss.backward()
     shards = {"all ranks": None, "other dimension": mesh["dp"], "both dimensions": mesh}[way]
     eager, jitted = pair(llama(), FSDP(shards), ContextParallel(mesh["cp"]), ChunkedLoss(), Fit("1MiB"))
     batches = padded("llama"), batch("llama", 1, 24)

@@ -105,3 +105,13 @@ def test_a_rank_that_fails_inside_a_trace_at_symbolic_sizes():
             patch.setattr(owner, name, failing)
             jitted(**inputs)
         assert_same(jitted(**inputs).loss, expected)
+
+
+@on_ranks(2)
+def test_a_buffer_that_has_changed_on_one_rank():
+    model = Apply(lambda self, x: self.inner(x * self.scale), inner=mlp(1, 4), scale=nn.Buffer(torch.ones(4)))
+    eager, jitted = split_pair(model, rows())
+    assert_same(jitted(rows()), eager(rows()))
+    jitted.scale.data.fill_(1 + dist.get_rank())
+    with pytest.raises(TracefitError, match=r"self\.scale with the checksum"):
+        jitted(rows())

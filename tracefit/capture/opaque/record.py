@@ -96,7 +96,7 @@ class OpaqueCalls:
         call.kind = type(function).__name__ if isinstance(function, nn.Module) else "function"
         call.site, call.reason = site, None if cause is None else str(cause)
         proxies = recorder.proxy([*map(functional.unwrap, tensors)])
-        study = Study(call, tensors, proxies, numbers, recorder, self._values, scene)
+        study = Study(call, tensors, proxies, numbers, recorder, self._values, scene, bool(cause and cause.has_effect))
         study.run(function, may_fix_sizes=cause is None or cause.error is not None)
         if Tag.EFFECT in study.tags and cause is not None and cause.error is None:
             raise Unfit("it changes Python state")

@@ -25,6 +25,7 @@ class Cause:
     line: Line | None
     reason: str
     error: type | None = None  # None if it can be traced, though only for one size.
+    has_effect: bool = False  # It reads or changes the world outside, so it must run exactly once in each call.
 
     def __str__(self) -> str:
         return f"{f'At {self.line}: ' if self.line else ''}{self.reason}"

@@ -48,10 +48,12 @@ class Study:
         recorder: Recorder,
         values: ValueReader,
         scene: Scene,
+        has_effect: bool,
     ) -> None:
+        self._has_effect = has_effect
         self._call, self._proxies, self._values, self._scene = call, proxies, values, scene
         self._numbers, self._symbols = [*map(symbolic.expression_of, numbers)], recorder.symbols
-        self._is_known = values.knows([proxies, recorder.proxy(numbers)]) and not call.needs_gradient
+        self._is_known = values.knows([proxies, recorder.proxy(numbers)]) and not (call.needs_gradient or has_effect)
         self._shapes = [[*map(recorder.symbols.current, each.sizes)] for each in proxies]
         given = itertools.chain(*self._shapes, self._numbers)
         self._expressions = [*dict.fromkeys(each for each in given if not isinstance(each, int))]
@@ -89,7 +91,7 @@ class Study:
         )
         call.work = forward, backward
         draws = {each for trial in trials for each in trial.draws}
-        if own_writes or draws - {call.device}:
+        if own_writes or draws - {call.device} or self._has_effect:
             self.tags = [Tag.EFFECT]
         elif self.sizes is not None and call.reason is not None:  # It may draw on a path that no trial took.
             self.tags = [Random(call.device)]
@@ -104,9 +106,12 @@ class Study:
         if self._is_known and not (first.draws or first.answer.own_writes or self._call.written):
             self._check_nothing_stays(first)
             return [first]
+        if self._has_effect:
+            self._check_repeats(first)
         self.values, trials = (), [first]
         self._check_nothing_stays(first)
         trials += self._others(self._example, 1)
+        self.values = ()
         if any(each.structure != first.structure or each.sizes != first.sizes for each in trials):
             raise Unfit("its results' sizes, or the Python values among them, depend on its inputs' values")
         # Real indices would not suit other sizes, nor made-up ones each other, and a kernel may not check them.
@@ -137,6 +142,14 @@ class Study:
                 raise
             return []
 
+    def _check_repeats(self, first: Trial) -> None:
+        """If what it reads moves on with each run, as a counter does, the trials would put it ahead of eager's."""
+        before = self.values
+        self._trial(first.symbols, first.seed)
+        pairs = zip(before, self.values, strict=False)
+        if not all(x.shape == y.shape and torch.allclose(x, y, 1e-5, 0, equal_nan=True) for x, y in pairs):
+            raise Unfit("its results differ from one run to the next, so trying it out would change later ones")
+
     def _check_nothing_stays(self, first: Trial) -> None:
         """A cache fills only once."""
         if first.kept_bytes() and self._call.reason is not None:
@@ -159,7 +172,7 @@ class Study:
                 with self._use.watching():
                     trial, results = run_trial(call, tensors, numbers, symbols, seed, foreign)
                 trial.draws = moved()
-                if self._is_known and keeps_values and symbols == self._example:
+                if (self._is_known or self._has_effect) and keeps_values and symbols == self._example:
                     self.values = [each.clone() for each in results]
         except Unsupported:
             raise

@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy
 import torch
 
 from tracefit.errors import TracefitError
@@ -23,7 +24,7 @@ from tracefit.executors.offload.host import ranks_on_host
 from tracefit.executors.offload.pool import Pool
 from tracefit.executors.offload.tier import Tier, memory_of
 
-_THREADS = 2
+_THREADS, _ZEROS = 2, 2**20
 
 
 class DiskTier(Tier):
@@ -84,6 +85,14 @@ class DiskTier(Tier):
         with naming("write to", self._parent):
             free = shutil.disk_usage(self._parent).free
         return free // (ranks_on_host() or 1) + sum(each.written() for each in self._mapped)
+
+    def reserve(self, size: int) -> torch.Tensor:
+        """The files are sparse, so only a write takes the disk's space."""
+        file, offset = self._place_of(block := self._homes.take(size))
+        zeros = numpy.zeros(min(size, _ZEROS), numpy.uint8)
+        for start in range(0, size, _ZEROS):
+            file.write(zeros[: size - start], offset + start)
+        return block
 
     def _new_file(self, size: int) -> torch.Tensor:
         self._mapped.append(MappedFile(self._folder, f"weights-{next(self._numbers)}", size))

@@ -70,6 +70,10 @@ class Tier(Channel, ABC):
         self._fill(memory_of(housed), memory_of(shard))
         return housed
 
+    def reserve(self, size: int) -> torch.Tensor | None:
+        """Takes the room for a tensor of so many bytes, which is to be housed as soon as the result has gone."""
+        return None
+
     def _fill(self, housed: torch.Tensor, data: torch.Tensor) -> None:
         self.copier.now().synchronize()  # A copy from the block's last tenant may still be queued.
         housed.copy_(data)

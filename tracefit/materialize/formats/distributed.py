@@ -143,3 +143,13 @@ class Folder:
         if region is None or (region.shape, region.dtype) != (shape, dtype):
             raise damaged(path, f"it does not hold what {METADATA} says")
         return region
+
+
+def check_no_lost_metadata(folder: Path) -> None:
+    """For a folder without that file."""
+    if any(folder.glob("*.distcp")) or any(folder.glob("tracefit-*/*.distcp")):
+        raise TracefitError(
+            f"{folder} has a checkpoint's data, but not its hidden file {METADATA}, which says where each tensor is. "
+            "Either the first save to it was cut short, or it was copied without hidden files, as `cp folder/*` does. "
+            "Copy the folder itself."
+        )

@@ -117,6 +117,7 @@ def _pick(folder: Path, names: Sequence[str]) -> list[Path]:
         found = [path for pattern in patterns for path in folder.glob(pattern)]
         if found := sorted(path for path in found if not _NOT_WEIGHTS.fullmatch(path.name)):
             return found
+    distributed.check_no_lost_metadata(folder)
     raise TracefitError(f"{folder} has no .safetensors, .bin, .pt or {distributed.METADATA} file. {_KINDS}")
 
 

@@ -2,6 +2,8 @@
 
 import contextlib
 import dataclasses
+import os
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
@@ -80,6 +82,29 @@ class Repository:
                 f"{self} is not a file or folder, and could not be fetched from the Hugging Face Hub. "
                 f"Check the name, and log in if the model is gated. ({_first_line(error)})"
             ) from error
+
+
+def revision_of(config: Any, name: str) -> str | None:
+    """The commit of the Hub model `name` that a config has come from. None stands for the main branch.
+
+    A config says so only if it was read inside `meta_init`. Otherwise it is one of those in the Hub's cache.
+    """
+    from huggingface_hub import constants, try_to_load_from_cache
+
+    if config.name_or_path != name or os.path.exists(name):
+        return None
+    if commit := getattr(config, "_commit_hash", None):
+        return commit
+    folder = Path(constants.HF_HUB_CACHE, f"models--{name.replace('/', '--')}")
+    commits = [each.parent.name for each in folder.glob("snapshots/*/config.json")]
+    if len(commits) < 2:
+        return next(iter(commits), None)
+    advice = "Give Materialize the `revision`, or read the config inside meta_init()."
+    if not isinstance(try_to_load_from_cache(name, "config.json"), str):
+        raise TracefitError(f"The config of {name} has come from one of {len(commits)} revisions. {advice}")
+    if others := sorted({each.name for each in folder.glob("refs/*") if each.is_file()} - {"main"}):
+        warnings.warn(f"{name} is taken from main, though the cache also has {listing(others)}. {advice}", stacklevel=2)
+    return None
 
 
 def _first_line(error: BaseException) -> str:

@@ -45,6 +45,7 @@ def attach(model: Any, optimizer: AnyOptimizer, *, in_backward: bool = False) ->
         # On shards, an optimizer that needs a whole weight would issue collectives at places that differ among ranks.
         has_plain_state = check_pieces(own, by_rows=in_backward and runner.layout.mesh is not None)
         vote.claim = Claim([f"a call of attach for {type(own).__name__} with in_backward={in_backward}"])
+    runner.updates.forget_all()
     attached = runner.residence.add(own, in_backward, has_plain_state)
     stepper = runner.updates.steppers[attached.number] = Stepper(runner.residence, attached, runner.layout.ranks)
     optimizers.replace_step(own, functools.partial(_step, runner.updates, stepper))
@@ -55,7 +56,7 @@ def attach(model: Any, optimizer: AnyOptimizer, *, in_backward: bool = False) ->
         own.register_state_dict_pre_hook(lambda _: attached.check_whole()),
         own.register_load_state_dict_pre_hook(stepper.before_load),
         own.register_load_state_dict_post_hook(stepper.after_load, prepend=True),
-        own.register_load_state_dict_post_hook(functools.partial(runner.updates.forget, attached.number)),
+        own.register_load_state_dict_pre_hook(functools.partial(_before_load, runner.updates), prepend=True),
     ]
     _bonds[own] = _Bond(weakref.ref(runner), hooks)
     return optimizer
@@ -77,6 +78,10 @@ def _checked(runner: Runner, optimizer: object, in_backward: object) -> torch.op
         raise TracefitError(f"A quantized optimizer cannot update offloaded weights in backward. {WITHOUT}")
     optimizers.check_step(optimizer)
     return optimizer
+
+
+def _before_load(updates: InBackward, *_: Any) -> None:
+    updates.forget_all()
 
 
 def _step(updates: InBackward, stepper: Stepper, optimizer: Any, closure: Any = None, *args: Any, **kwargs: Any) -> Any:

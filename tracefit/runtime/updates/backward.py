@@ -1,16 +1,18 @@
 """Updates inside the backward pass, and refusing what they cannot do as eager would.
 
 Each updated weight is left a `Spent` gradient until `zero_grad()`. With None, clipping would silently do nothing.
+Until `step()` the weight is also locked, since an edit to it or to its gradient comes too late for the update.
 """
 
 import contextlib
+import math
 import weakref
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
-from tracefit.compat import dtensor, engine, optimizers
+from tracefit.compat import dtensor, engine, optimizers, tensors
 from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError
 from tracefit.executors.gradients import laid_out_like
@@ -28,12 +30,23 @@ _SPENT = (
     "be clipped, unscaled, read, or added to by a use of the weight outside the model. This step was made without "
     f"that. {WITHOUT} To move or copy the model, call zero_grad() first."
 )
+_TOO_LATE = (
+    "With in_backward=True, backward() has already updated the weights. That update was made and stays, so an edit to "
+    "a weight or a gradient before step(), or zero_grad() without step(), cannot act as it would in eager. Call step() "
+    f"first. {WITHOUT}"
+)
+_NOT_FINITE = (
+    "The loss or its gradient is not finite on some rank, so backward() has left the weights as they were, and with "
+    "in_backward=True it keeps no gradients. Leave out this step: `if loss.isfinite(): optimizer.step()`, and call "
+    "zero_grad()."
+)
+_SMALL = 2**16  # Outputs of up to so many elements may be losses.
 
 
 class Spent(torch.Tensor):
-    """It allows only what `zero_grad(set_to_none=False)` does."""
+    """It allows only what `zero_grad(set_to_none=False)` does, and that only once the step has ended."""
 
-    is_zeroed = False
+    is_zeroed = is_locked = is_skipped = False
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
     def __new__(cls, like: torch.Tensor) -> "Spent":
@@ -48,17 +61,37 @@ class Spent(torch.Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if func not in (aten.zero_.default, aten._foreach_zero_.default):
-            raise TracefitError(_SPENT)
+            raise TracefitError(_NOT_FINITE if any(each.is_skipped for each in leaves_in(cls, args)) else _SPENT)
+        if any(each.is_locked for each in leaves_in(cls, args)):
+            raise TracefitError(_TOO_LATE)
         for each in leaves_in(torch.Tensor, args):
-            vars(each).update(is_zeroed=True) if isinstance(each, cls) else each.zero_()
+            vars(each).update(is_zeroed=True, is_skipped=False) if isinstance(each, cls) else each.zero_()
         return args[0] if func is aten.zero_.default else None
 
 
 class _Unstepped(NamedTuple):
     """The weights that backward passes have updated since the last `step()`, and the settings that they had."""
 
-    ids: set[int]
+    weights: dict[int, tuple[torch.Tensor, int]]  # By their ids, each with its version.
     settings: object
+
+
+def possible_losses(outputs: Sequence[Any]) -> dict[int, torch.Tensor]:
+    """By their places among a call's outputs."""
+    found = ((at, x) for at, x in enumerate(outputs) if isinstance(x, torch.Tensor))
+    return {at: x for at, x in found if x.is_floating_point() and x.numel() <= _SMALL}
+
+
+def is_finite(losses: Mapping[int, torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> bool:
+    """Whether the outputs' `gradients` are, and the `losses` that they lead from. It waits for the device."""
+    sums = []
+    for at, gradient in enumerate(gradients):
+        if gradient is not None and gradient.numel():
+            sums.append(torch.linalg.vector_norm(own := dtensor.local(gradient), math.inf))
+            if at in losses:  # A masked score is -inf, in a loss that is finite.
+                counted = losses[at].where((own != 0) & ((losses[at] != -math.inf) | (not own.dim())), 0)
+                sums.append(counted.abs().max())
+    return not any(map(bool, [~each.isfinite() for each in sums]))
 
 
 class InBackward:
@@ -68,6 +101,24 @@ class InBackward:
         self.residence, self.steppers = residence, dict[int, Stepper]()
         self._calls: weakref.WeakKeyDictionary[Any, Collection[str]] = weakref.WeakKeyDictionary()  # By their nodes.
         self._unstepped: dict[int, _Unstepped] = {}  # By optimizer.
+        self._skips = False
+
+    @contextlib.contextmanager
+    def unlocked(self) -> Iterator[None]:
+        """Around a pass of the model. Afterwards the weights that await `step()` are locked."""
+        self._set_locks(self._unstepped.values(), False)
+        try:
+            yield
+        finally:
+            live = {each.number for each in self.residence.attached if each.optimizer}
+            self._set_locks((each for number, each in self._unstepped.items() if number in live), True)
+
+    @staticmethod
+    def _set_locks(unstepped: Iterable[_Unstepped], is_locked: bool) -> None:
+        for weight, _ in (pair for each in unstepped for pair in each.weights.values()):
+            tensors.lock(weight, _TOO_LATE) if is_locked else tensors.unlock(weight)
+            if isinstance(gradient := weight.grad, Spent):
+                gradient.is_locked = is_locked
 
     def check_call(self) -> None:
         for each in self.residence.attached:
@@ -96,7 +147,11 @@ class InBackward:
             return
         steppers = self._steppers_of(parameters)
         running = [used for node, used in self._calls.items() if engine.will_run(node)]
-        waiting = {key for number in steppers.keys() & self._unstepped for key in self._unstepped[number].ids}
+        leaves = (
+            x for node in filter(engine.will_run, self._calls) for x, _ in node.next_functions if hasattr(x, "variable")
+        )
+        own = set(map(id, parameters))
+        waiting = {key for number in steppers.keys() & self._unstepped for key in self._unstepped[number].weights}
         obstacles = {
             "torch.autograd.grad and backward(inputs=...) cannot be used": not engine.accumulates_everywhere(),
             "gradients cannot accumulate under no_sync()": sync is not Sync.REDUCE,
@@ -104,11 +159,12 @@ class InBackward:
                 not set(used).isdisjoint(names) for used in running
             )
             > 1,
-            "a second backward pass cannot come before step()": not waiting.isdisjoint(map(id, parameters)),
+            "a second backward pass cannot come before step()": not waiting.isdisjoint(own),
             "earlier gradients cannot be added to; call zero_grad() after each step": any(
                 each.grad is not None and not getattr(each.grad, "is_zeroed", False) for each in parameters
             ),
-            "hooks on the weights cannot have their gradients": any(map(engine.has_hooks, parameters)),
+            "hooks on the weights cannot have their gradients": any(map(engine.has_hooks, parameters))
+            or any(engine.has_node_hooks(x) for x in leaves if id(x.variable) in own),
             "the optimizer's hooks cannot run before the update": any(
                 optimizers.has_hooks_before_step(each.attached.optimizer) for each in steppers.values()
             ),
@@ -118,6 +174,8 @@ class InBackward:
                 f"With in_backward=True, backward() updates the weights, so {reason}. This backward pass has changed "
                 f"nothing. {WITHOUT}"
             )
+        with all_or_told([each.attached for each in steppers.values()], len(parameters), "Call the model again."):
+            self.residence.reserve_states(parameters)
 
     def _steppers_of(self, parameters: Sequence[torch.Tensor]) -> dict[int, Stepper]:
         rows = self.residence.rows() if parameters else {}
@@ -128,9 +186,9 @@ class InBackward:
         return found
 
     @contextlib.contextmanager
-    def updating(self, parameters: Sequence[torch.Tensor]) -> Iterator[None]:
-        """Around every backward trace."""
-        steppers = self._steppers_of(parameters)
+    def updating(self, parameters: Sequence[torch.Tensor], skips: bool) -> Iterator[None]:
+        """Around every backward trace. One that `skips` its updates frees the gradients all the same."""
+        steppers, self._skips = self._steppers_of(parameters), skips
         with contextlib.ExitStack() as stack:
             stack.callback(self.residence.tiers.synchronize)
             for each in steppers.values():
@@ -140,14 +198,16 @@ class InBackward:
             for one in attached:
                 stack.enter_context(optimizers.hidden_gradients(one.optimizer))
             yield
-        for one in attached:
-            own_ids = one.groups().keys() & set(map(id, parameters))
-            earlier = self._unstepped[one.number].ids if one.number in self._unstepped else set()
-            self._unstepped[one.number] = _Unstepped(earlier | own_ids, _settings(one.optimizer))
+        for one in () if skips else attached:
+            groups = one.groups()
+            own = {id(each): (each, each._version) for each in parameters if id(each) in groups}
+            earlier = self._unstepped[one.number].weights if one.number in self._unstepped else {}
+            self._unstepped[one.number] = _Unstepped(earlier | own, _settings(one.optimizer))
         for node in [*filter(engine.will_run, self._calls)] if parameters else ():
             del self._calls[node]
         for parameter in parameters:
-            parameter.grad = Spent(parameter)
+            parameter.grad = spent = Spent(parameter)
+            spent.is_skipped = skips
 
     def bring(self, parameter: torch.Tensor, tier: Tier) -> Callable[[], Visit]:
         stepper, piece = self._piece_of(parameter)
@@ -156,6 +216,8 @@ class InBackward:
         return visit.arrived
 
     def update(self, parameter: torch.Tensor, gradient: torch.Tensor, visit: Visit | None, is_shared: bool) -> None:
+        if self._skips:
+            return
         stepper, piece = self._piece_of(parameter)
         own = laid_out_like(parameter, gradient)
         own = own.clone() if is_shared and own is gradient else own  # Some optimizers write to it.
@@ -169,22 +231,32 @@ class InBackward:
     def left_for_step(self, stepper: Stepper) -> list[torch.Tensor]:
         """The parameters that the user's `step()` must still update."""
         optimizer = stepper.attached.optimizer
-        unstepped = self._unstepped.pop(stepper.attached.number, None)
+        unstepped = self.forget(stepper.attached.number)
+        if unstepped is not None and any(each._version != version for each, version in unstepped.weights.values()):
+            raise TracefitError(_TOO_LATE)
         if unstepped is not None and unstepped.settings != _settings(optimizer):
             raise TracefitError(
                 "The optimizer's settings have changed between backward() and step(). With in_backward=True, the "
                 "weights have been updated with the old ones. Set the learning rate before backward(), or after step()."
             )
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
+        if any(getattr(each.grad, "is_skipped", False) for each in parameters):
+            raise TracefitError(_NOT_FINITE)
         for each in parameters:
             # No backward pass has reached it since, and eager would step it.
             if getattr(each.grad, "is_zeroed", False):
                 each.grad = torch.zeros_like(each)
         return [each for each in parameters if each.grad is not None and not isinstance(each.grad, Spent)]
 
-    def forget(self, number: int, optimizer: torch.optim.Optimizer) -> None:
-        """Its state has been loaded."""
-        self._unstepped.pop(number, None)
+    def forget(self, number: int) -> _Unstepped | None:
+        """The step of this optimizer has ended, or a load takes its place."""
+        unstepped = self._unstepped.pop(number, None)
+        self._set_locks(filter(None, [unstepped]), False)
+        return unstepped
+
+    def forget_all(self) -> None:
+        for number in [*self._unstepped]:
+            self.forget(number)
 
 
 def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:

@@ -23,6 +23,7 @@ class Stepper:
         self.attached, self._residence, self._ranks = attached, residence, ranks
         self._pieces: list[Piece] = []
         self._cut_for: tuple[object, object] = None, None  # The rows and the homes.
+        self._has_stepped = False
         self._loading: list[tuple[torch.Tensor, str, torch.Tensor]] = []
 
     def check(self) -> None:
@@ -37,11 +38,17 @@ class Stepper:
         residence, attached, wanted = self._residence, self.attached, set(map(id, parameters))
         pieces = [*filter(None, ([pair for pair in piece if id(pair[0]) in wanted] for piece in self._all_pieces()))]
         outside = [each for each in parameters if id(each) not in residence.rows()]
+        ranks = self._ranks if any(residence.homes) else Ranks()  # Only a tier can fail on one rank alone.
         with (
             all_or_told([attached], len(parameters), "Mend the cause, and call step() again."),
-            (self._ranks if any(residence.homes) else Ranks()).together(),  # Only a tier can fail on one rank alone.
+            ranks.together(),
             self.synchronized(),
         ):
+            if not self._has_stepped:  # No rank may go ahead of one whose tier has no room for the state.
+                with ranks.together():
+                    residence.reserve_states(parameters)
+            self._has_stepped = True
+            residence.reserve_states(parameters)
             residence.house_all([pair for piece in pieces for pair in piece])
             with optimizers.hidden_gradients(attached.optimizer) as gradients, contextlib.ExitStack() as in_flight:
                 visits = (in_flight.enter_context(self._visiting(piece, gradients)) for piece in pieces)

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class Residence:
         self.homes = Homes(offloaded, *[offloaded if profile.type != "cpu" else frozenset()] * 2)
         self.attached: list[Attached] = []
         self._have_moved: set[str] = set()  # What the user assigns to the `.data` of these is copied, as for an EMA.
+        self._reserved: dict[str, list[Any]] = {}  # The room for states that do not exist yet.
         self.is_settled, self._is_planned, self._numbers = True, False, itertools.count()
         self._rows: dict[int, tuple[torch.Tensor, Parameter]] | None = None
 
@@ -142,11 +143,23 @@ class Residence:
             if row.name in self.homes.weights:
                 self._have_moved.add(row.name)
 
+    def reserve_states(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Before their first update, so that a full tier cannot stop a step midway."""
+        for tensor, row in filter(None, map(self.rows().get, map(id, parameters))) if self.homes.states else ():
+            is_first = (
+                row.name in self.homes.states and row.name not in self._reserved and not self.bulk_of(tensor, row)
+            )
+            if is_first and row.stepping and (size := dtensor.local(tensor).nbytes):
+                count = round(row.stepping.cost.state / self.profile.rounded(size))
+                self._reserved[row.name] = [self.tier_of(row).reserve(size) for _ in range(count)]
+
     def house(self, tensor: torch.Tensor, row: Parameter) -> None:
         """The host needs no pinned memory for a state that only it works on."""
         is_hosts_own = row.update(self.homes) is Update.IN_PLACE and row.tier is not None and not row.tier.is_disk
         for kind, each in self._strays(tensor, row):
             local = dtensor.local(each)
+            if kind == "state":
+                self._reserved.pop(row.name, None)
             optimizers.repoint(
                 each, local.cpu() if is_hosts_own and kind == "state" else self.tier_of(row).house(local)
             )
@@ -163,6 +176,7 @@ class Residence:
             return value
         if (self._is_planned and row.name not in self.homes.states) or not dtensor.local(value).numel():
             return value
+        self._reserved.pop(row.name, None)
         self.is_settled, tier, local = False, self.tier_of(row), dtensor.local(value)
         dtype = parameter.dtype if parameter.is_floating_point() else local.dtype  # As torch casts it.
         return value if tier.maps(local) and local.dtype == dtype else dtensor.like(value, tier.house(local.to(dtype)))

@@ -1,0 +1,46 @@
+"""`nn.TransformerEncoder`'s path for inference with padding, without the nested tensors that cannot be traced.
+
+It shows in the results: the padded positions come out as zeros.
+"""
+
+import contextlib
+from typing import Any, NoReturn
+
+import torch
+from torch import nn
+
+from tracefit.compat.functional import all_replaced
+
+
+class _Nests(Exception):
+    """Its argument is the mask of the tokens that are not padding."""
+
+
+def _nest(source: torch.Tensor, is_token: torch.Tensor, mask_check: bool = True) -> NoReturn:
+    raise _Nests(is_token)
+
+
+def _is_left_aligned(source: torch.Tensor, is_token: torch.Tensor) -> bool:
+    return not (is_token[:, 1:] & ~is_token[:, :-1]).any()
+
+
+def dense_fast_path() -> contextlib.AbstractContextManager[None]:
+    """torch's own code decides whether to take that path."""
+    usual = nn.TransformerEncoder.forward
+
+    def forward(self: nn.TransformerEncoder, src: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        checks = (
+            (torch, "_nested_tensor_from_mask", _nest),
+            (torch, "_nested_tensor_from_mask_left_aligned", _is_left_aligned),
+        )
+        try:
+            with all_replaced(*checks):
+                return usual(self, src, *args, **kwargs)
+        except _Nests as nests:
+            is_padding = torch.arange(src.size(1), device=src.device) >= nests.args[0].sum(1, keepdim=True)
+        for layer in self.layers:
+            src = layer(src, src_mask=None, is_causal=False, src_key_padding_mask=is_padding)
+        src = src.masked_fill(is_padding[..., None], 0)
+        return src if self.norm is None else self.norm(src)
+
+    return all_replaced((nn.TransformerEncoder, "forward", forward))

@@ -1,0 +1,169 @@
+"""What was done to a model from `meta_init` and leaves no mark on its tensors: loads, merges and new tokens.
+
+On the meta device `load_state_dict` even drops its values. So each such module has a `History` among its attributes, in
+the place of the method that loads it, until `Materialize` has built the model. No other module is affected.
+"""
+
+import copy
+import functools
+import traceback
+import weakref
+from collections.abc import Iterator
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from tracefit.compat import peft, pretrained
+from tracefit.compat.fake import is_plain
+from tracefit.compat.functional import is_in_dispatch_mode, without_callers_hooks
+
+_LOAD, _RESIZE = "_load_from_state_dict", "resize_token_embeddings"
+watched: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
+
+
+class Loaded(NamedTuple):
+    """One load into a `tensor`, or with None into whichever takes its place. `value` is kept for a meta tensor."""
+
+    tensor: torch.Tensor | None
+    version: int
+    value: torch.Tensor | None
+    is_from_meta: bool
+    is_recorded: bool  # By `meta_init`.
+    constructing: "weakref.WeakSet[nn.Module]"  # The modules whose constructors have made the load.
+
+
+class History:
+    """One module's loads, merges and resizes. A copy of the module has them too."""
+
+    def __init__(self, module: nn.Module) -> None:
+        self._module: Any = weakref.ref(module)
+        self.loads: dict[str, Loaded] = {}
+        self.resizes: list[tuple[torch.Tensor, torch.Tensor]] = []  # Each with a meta tensor for what it was before.
+        self.is_merged = False
+        watched.add(module)
+
+    def __getstate__(self) -> tuple[Any, ...]:
+        loads = {name: (tensor, each.value, each.is_from_meta, each.is_recorded) for name, tensor, each in self.valid()}
+        return self._module(), loads, self.resizes, self.is_merged
+
+    def __setstate__(self, state: tuple[Any, ...]) -> None:
+        History.__init__(self, state[0])
+        loads, self.resizes, self.is_merged = state[1:]
+        for name, (tensor, value, is_from_meta, is_recorded) in loads.items():
+            self.loads[name] = Loaded(tensor, _version(tensor), value, is_from_meta, is_recorded, weakref.WeakSet())
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "History":
+        """The copy shares the loaded values, which nothing writes to."""
+        memo.update((id(each.value), each.value) for each in self.loads.values())
+        twin = memo[id(self)] = History.__new__(History)
+        twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        return twin
+
+    def valid(self) -> Iterator[tuple[str, torch.Tensor, Loaded]]:
+        """The loads whose tensors the module still has. If one has changed since, its `value` is gone."""
+        own = tensors_of(self._module())
+        for name, each in self.loads.items():
+            if name in own and (each.tensor is None or each.tensor is own[name]):
+                has_changed = each.tensor is not None and _version(each.tensor) != each.version
+                yield name, own[name], each._replace(value=None) if has_changed else each
+
+    def __call__(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
+        """The module's `_load_from_state_dict`."""
+        module, callers = self._module(), list[FrameType]()
+        for child in module.children():  # They load next. An adapter's may have been made outside `meta_init`.
+            watch(child)
+        getattr(type(module), _LOAD)(module, state_dict, prefix, *args, **kwargs)
+        for name, tensor in tensors_of(module).items():
+            value = state_dict.get(prefix + name)
+            if is_plain(value) and not nn.parameter.is_lazy(tensor) and value.shape == tensor.shape:
+                callers = callers or [frame for frame, _ in traceback.walk_stack(None)]
+                self.loads[name] = _loaded(tensor, value, callers)
+
+    def resize(self, *args: Any, **kwargs: Any) -> Any:
+        """The model's `resize_token_embeddings`."""
+        model = self._module()
+        before, first = pretrained.vocabulary_of(model), {id(new): old for new, old in self.resizes}
+        with without_callers_hooks():
+            olds = [first.get(id(x), x.detach() if x.is_meta else torch.empty_like(x, device="meta")) for x in before]
+        loads = {id(tensor): each for tensor, each in loaded_into(model)}
+        if any(each.is_meta for each in before) and not is_in_dispatch_mode():  # Nothing knows the values yet.
+            args, kwargs = args[:2], kwargs | {"mean_resizing": False}
+        result = getattr(type(model), _RESIZE)(model, *args, **kwargs)
+        if len(olds) == len(after := pretrained.vocabulary_of(model)):
+            self.resizes = [*zip(after, olds, strict=True)]
+            pairs = zip(before, after, olds, strict=True)
+            grown = {id(new): loads[id(x)] for x, new, old in pairs if id(x) in loads and new.shape != old.shape}
+            for module, (name, tensor) in ((x, item) for x in model.modules() for item in tensors_of(x).items()):
+                if id(tensor) in grown:
+                    watch(module).loads[name] = grown[id(tensor)]._replace(
+                        tensor=tensor, version=_version(tensor), value=None
+                    )
+        return result
+
+
+def watch(module: nn.Module) -> History:
+    """The module's history, which starts now if it has none."""
+    if not isinstance(history := vars(module).get(_LOAD), History):
+        history = vars(module)[_LOAD] = History(module)
+        if hasattr(type(module), _RESIZE):
+            vars(module)[_RESIZE] = functools.partial(History.resize, history)
+    return history
+
+
+def forget(model: nn.Module) -> None:
+    """The model has its real tensors, and is an ordinary one from now on."""
+    for module, _ in [*_histories(model)]:
+        watched.discard(module)
+        del vars(module)[_LOAD]
+        vars(module).pop(_RESIZE, None)
+
+
+def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    return {name: each for name, each in (module._parameters | module._buffers).items() if each is not None}
+
+
+def note_use_of_data(caller: FrameType) -> None:
+    """peft merges an adapter into a weight, and takes it out again, through the weight's `.data`."""
+    if merge := peft.merge_in(caller):
+        layer, is_merged = merge
+        watch(layer).is_merged = is_merged
+
+
+def loaded_into(model: nn.Module) -> Iterator[tuple[torch.Tensor, Loaded]]:
+    """Each tensor that `load_state_dict` has set."""
+    return ((tensor, each) for _, history in _histories(model) for _, tensor, each in history.valid())
+
+
+def merged_into(model: nn.Module) -> set[int]:
+    """The ids of the weights that an adapter has been merged into, and not taken out again."""
+    layers = [*peft.merged_layers(model), *(module for module, history in _histories(model) if history.is_merged)]
+    return {id(tensor) for each in layers for tensor in tensors_of(each).values()}
+
+
+def resized_in(model: nn.Module) -> dict[int, torch.Tensor]:
+    """By the id of a tensor, a meta tensor for what it was before `resize_token_embeddings`."""
+    return {id(new): old for _, each in _histories(model) for new, old in each.resizes if new.shape != old.shape}
+
+
+def _histories(model: nn.Module) -> Iterator[tuple[nn.Module, History]]:
+    return ((x, history) for x in model.modules() if isinstance(history := vars(x).get(_LOAD), History))
+
+
+def _version(tensor: torch.Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _loaded(tensor: torch.Tensor, value: torch.Tensor, callers: list[FrameType]) -> Loaded:
+    is_by_peft = any(each.f_code.co_name == "set_peft_model_state_dict" for each in callers)
+    owners = (x.f_locals.get("self") for x in callers if x.f_code.co_name == "__init__" and not is_by_peft)
+    constructing = weakref.WeakSet(each for each in owners if isinstance(each, nn.Module))
+    # peft moves an adapter that it has assigned to its base layer's device, and so may drop its values.
+    may_move = is_by_peft and type(tensor) is nn.Parameter and tensor.device == value.device and not value.is_meta
+    with without_callers_hooks():
+        is_dropped = tensor.is_meta and not value.is_meta
+        is_assigned = may_move and tensor.is_set_to(value)
+        kept = value.detach().clone() if is_dropped else value.detach() if is_assigned else None
+    target = None if is_assigned else tensor
+    return Loaded(target, _version(tensor), kept, value.is_meta, is_in_dispatch_mode(), constructing)
