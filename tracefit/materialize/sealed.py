@@ -64,11 +64,13 @@ for _name in _VIEWS:
     setattr(SealedTensor, _name, _sealing(_name))
 
 
+_SEALED: dict[Any, type] = {torch.Tensor: SealedTensor, nn.Parameter: SealedParameter}
+_PLAIN: dict[Any, type] = {new: old for old, new in _SEALED.items()}
+
+
 def close(tensor: Any) -> None:
-    if cls := {torch.Tensor: SealedTensor, nn.Parameter: SealedParameter}.get(type(tensor)):
-        tensor.__class__ = cls
+    tensor.__class__ = _SEALED.get(type(tensor), type(tensor))
 
 
 def reopen(tensor: Any) -> None:
-    if cls := {SealedTensor: torch.Tensor, SealedParameter: nn.Parameter}.get(type(tensor)):
-        tensor.__class__ = cls
+    tensor.__class__ = _PLAIN.get(type(tensor), type(tensor))
