@@ -226,7 +226,10 @@ def test_two_ranks_with_different_lengths_and_padding(name):
 @on_ranks(2)
 def test_spare_bytes_keep_weights_gathered():
     x = rows(width=64)
-    smallest, gathers = smallest_budget(mlp(8, 64), x, FSDP()), []
+    smallest, gathers = (
+        smallest_budget(mlp(8, 64), x, FSDP(), optimizer=functools.partial(torch.optim.SGD, momentum=0.9)),
+        [],
+    )
     for budget in (smallest, 1.6 * smallest, PLENTY):
         jitted = assert_ranks_train_alike(mlp(8, 64), functools.partial(rows, width=64), FSDP(), Fit(budget))
         gathers.append(op_names(thunder.last_backward_traces(jitted)[-1]).count("all_gather"))
@@ -264,7 +267,7 @@ def test_the_source_of_a_program_goes_with_it():
 
 @pytest.mark.filterwarnings("error")
 def test_an_optimizer_that_is_not_named_counts_from_its_first_step_on():
-    make, inputs = functools.partial(build, "llama"), inputs_for("llama")
+    make, inputs = functools.partial(build, "llama", use_cache=False), inputs_for("llama")
     budget = measured(make, inputs, Fit(PLENTY), optimizer=torch.optim.SGD)[0]
     assert measured(make, inputs, Fit(PLENTY))[0] > 1.05 * budget
     peak, jitted = measured(make, inputs, Fit(budget))

@@ -7,7 +7,7 @@ import thunder
 import torch
 import torch.distributed as dist
 from torch import nn
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.tensor import DTensor
 
 from benchmarks.meter import Peak, live_bytes
@@ -77,7 +77,7 @@ def test_a_launched_job_starts_its_own_process_group():
 def test_a_mesh_of_some_ranks():
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("job", "shard"))
     job = mesh["job"].get_local_rank()
-    eager, jitted = pair(mlp(), FSDP(mesh["shard"]))
+    eager, jitted = pair(mlp(), FSDP(DeviceMesh.from_group(mesh["shard"].get_group(), "cpu")))
     backward_on(rows(job, mesh["shard"].get_local_rank(), width=8))(jitted)
     (sum(eager(rows(job, rank, width=8)).square().mean() for rank in range(2)) / 2).backward()
     assert_same(gradients(jitted), gradients(eager))

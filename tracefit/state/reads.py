@@ -151,7 +151,7 @@ class _Walk:
             self._check(path, Checks.absent, namespace, asked - namespace.keys())
             if None in asked:
                 self._check(path, Checks.same_length, namespace)
-        self.owners[id(os.environ)] = os.environ
+        self._own(os.environ)
         for variable in reads.variables:
             self._variable(variable)
         for name, getter in reads.getters.items():
@@ -167,13 +167,15 @@ class _Walk:
         add(self.all, *args)
         add(self.parts.setdefault(path, Checks()), *args)
 
+    def _own(self, *owners: Any) -> None:
+        """Never what the walk itself has made, which could have the id of something that has died with the capture."""
+        self.owners.update((id(each), each) for each in owners)
+
     def _follow(self, value: Any, path: str) -> None:
         if type(value) not in PLAIN:
             self._pending[self._is_users].append((value, path))
 
     def _place(self, read: Read, owner: Any, name: Any, path: str) -> None:
-        holder = name if isinstance(owner, MemberDescriptorType) else owner
-        self.owners[id(holder)] = holder
         if isinstance(value := read(owner, name), torch.Tensor | torch.nn.Module):  # Too heavy to keep alive.
             held = weakref.ref(value)
             self._check(path, Checks.same, _called, lambda: read(owner, name) is held(), None, True)
@@ -203,7 +205,7 @@ class _Walk:
                 if known and (known.is_whole or name in known.names):
                     self._follow(contents[name], join(path, name))
                 else:
-                    self.owners[id(owner)] = owner
+                    self._own(owner, *[contents] * (type(contents) is dict))
                     self._place(getitem, contents, name, join(path, name))
 
     def _named_in(self, contents: Mapping[str, Any]) -> list[str]:
@@ -284,6 +286,7 @@ class _Walk:
             is_users, self._is_users = self._is_users, author_of(code.co_filename) is Author.USER and self._is_users
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 if name != "__class__" and Fields(cell, ("cell_contents",)).read():
+                    self._own(cell)
                     self._place(getattr, cell, "cell_contents", name)
             for name in ("__defaults__", "__kwdefaults__") if self._is_users else ():
                 self._place(getattr, function, name, join(path, "defaults"))
@@ -328,7 +331,7 @@ class _Walk:
             )
 
     def _container(self, value: Any, path: str) -> None:
-        self.owners[id(value)] = value
+        self._own(value)
         for view in (dict.keys(value), dict.values(value)) if isinstance(value, dict) else (value,):
             self._check(path, Checks.same_elements, view)
         items = _items_of(value)
@@ -363,6 +366,7 @@ class _Walk:
         except Exception:  # It is unset, or its object is closed.
             return
         if not name.startswith("__") and (one is other or (type(one) in PLAIN and one == other)):
+            self._own(value)
             self._place(type(member).__get__, member, value, join(path, name))
 
 

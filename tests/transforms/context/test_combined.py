@@ -1,6 +1,7 @@
 """Context parallelism with the other transforms, and its memory."""
 
 import copy
+import traceback
 
 import peft
 import pytest
@@ -166,7 +167,8 @@ def test_an_error_on_one_rank_reaches_the_other_and_the_next_call_works():
     for count in (120, 400):
 
         def tick(ticks=iter(range(999)), count=count):  # noqa: B008
-            if next(ticks, None) == count and dist.get_rank():
+            is_sending = any(each.f_code.co_name == "exchange" for each, _ in traceback.walk_stack(None))
+            if not is_sending and next(ticks, None) == count and dist.get_rank():
                 raise torch.OutOfMemoryError("injected")
 
         with pytest.raises((TracefitError, torch.OutOfMemoryError), match="injected"), AtOp(tick):
