@@ -1,8 +1,13 @@
 """The model's code cannot tell a capture from eager, and what its backward pass reads cannot go stale."""
 
+import contextvars
+import threading
+
+import numpy
 import pytest
 import thunder
 import torch
+import transformers
 from torch import nn
 from torch.distributions import Bernoulli, Distribution, Normal
 from torch.utils.checkpoint import checkpoint
@@ -11,14 +16,18 @@ from tests.models import Apply, block
 from tests.parity import assert_same, assert_same_step, backward_on, pair, rows
 from tracefit import Fit, Materialize, TracefitError
 
-SCALE = 1.0
+SCALE, VARIABLE, LOCAL = 1.0, contextvars.ContextVar("scale"), threading.local()
+METACLASSES = {type: 1}
 QUESTIONS = {
     "tensor": lambda self, x: type(x) is torch.Tensor and type(x + 1) == torch.Tensor,  # noqa: E721
     "parameter": lambda self, x: type(self.linear.weight) is nn.Parameter,
     "size": lambda self, x: type(x.shape[0]) is int and type(x.shape[0] / 2) is float,
+    "a method": lambda self, x: (x + 1).is_contiguous(),
     "__class__": lambda self, x: x.__class__ is torch.Tensor,
     "list": lambda self, x: type(torch.arange(x.shape[0]).tolist()) is list,
     "type itself": lambda self, x: isinstance(int, type) and type(int) is type and type("A", (), {})() is not None,
+    "type as a key": lambda self, x: type(int) in METACLASSES and type("A", (), {}).__module__ == __name__,
+    "transformers' compiler": lambda self, x: not transformers.utils.is_torchdynamo_compiling(),
     "compiler": lambda self, x: not (torch.compiler.is_compiling() or torch._dynamo.is_compiling()),
 }
 
@@ -116,6 +125,11 @@ IN_BACKWARD = {
         hooked(lambda self: self.made["scale"]),
         lambda own, x: vars(own).get("made", {}).update(scale=x),
     ),
+    "by an index": (hooked(lambda self: self.held[0].scale), lambda own, x: setattr(own.held[0], "scale", x)),
+    "computed name": (hooked(lambda self: getattr(self, "SCALE".lower())), lambda own, x: setattr(own, "scale", x)),
+    "array": (hooked(lambda self: float(self.array[0])), lambda own, x: own.array.fill(x)),
+    "context": (hooked(lambda self: VARIABLE.get()), lambda own, x: VARIABLE.set(x)),
+    "thread's own": (hooked(lambda self: LOCAL.scale), lambda own, x: setattr(LOCAL, "scale", x)),
     "function": (lambda self, x: Scaled.apply(self.linear(x), self), lambda own, x: own.settings.update(scale=x)),
     "checkpoint": (
         lambda self, x: checkpoint(lambda x: (self.linear(x) * self.scale).tanh(), x, use_reentrant=False),
@@ -127,12 +141,16 @@ IN_BACKWARD = {
 @pytest.mark.parametrize("name", IN_BACKWARD)
 def test_what_backward_reads_may_change_between_steps_and_not_within_one(name):
     forward, write = IN_BACKWARD[name]
-    eager, jitted = pair(block(forward, scale=1.0, settings={"scale": 1.0}, factor=nn.Buffer(torch.ones(())), step=0))
+    held = {"held": nn.ModuleList([nn.Identity()]), "array": numpy.ones(1)}
+    eager, jitted = pair(
+        block(forward, **held, scale=1.0, settings={"scale": 1.0}, factor=nn.Buffer(torch.ones(())), step=0)
+    )
 
     def run(value, model):
         write(model.blocks[0], value)
         loss = model(rows()).sum()
         model.blocks[0].step += 1
+        model.blocks[0].settings["last loss"] = loss.item()
         loss.backward()
 
     for value in (2.0, 3.0, 3.0):

@@ -6,6 +6,7 @@ import decimal
 import functools
 import importlib
 import io
+import linecache
 import logging
 import multiprocessing
 import os
@@ -15,8 +16,10 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy
+import pandas
 import pytest
 import safetensors.numpy
 import thunder
@@ -104,14 +107,39 @@ def test_it_is_not_read_again_for_the_backward_pass(tmp_path):
 def test_what_a_read_uses_up_is_refused_and_left_as_it_was(tmp_path):
     (path := tmp_path / "lines").write_text("1\n2\n")
     (waiting := queue.Queue()).put(1)
-    text = io.StringIO("12")
     with path.open() as file:
-        for read in (waiting.get, lambda: float(file.readline()), lambda: len(text.getvalue())):
+        for read in (waiting.get, lambda: float(file.readline())):
             with pytest.raises(TracefitError, match="no guard can check"):
                 jit(block(scaled_by(read)))(rows())
         assert (waiting.qsize(), file.readline()) == (1, "1\n")
         with pytest.raises(TracefitError, match=r"TextIOWrapper\.__next__"):
             jit(block(scaled_by(lambda: float(next(file)))))(rows())
+
+
+def exists(path):
+    try:
+        path.stat()
+    except OSError:
+        return False
+    return True
+
+
+@pytest.mark.parametrize(
+    "read",
+    [
+        lambda: exists(Path(__file__)),
+        lambda: len(linecache.updatecache(__file__)),
+        lambda: len([*io.FileIO(__file__)]),
+        lambda: len([*map(os.stat, [__file__])]),
+        lambda: pandas.Timestamp.now().year,
+        lambda store=torch.distributed.HashStore(): store.num_keys(),  # noqa: B008
+        lambda lock=threading.Lock(): lock.locked(),  # noqa: B008
+        lambda text=io.StringIO("12"): len(text.getvalue()),  # noqa: B008
+    ],
+)
+def test_a_read_by_a_detour_is_refused(read):
+    with pytest.raises(TracefitError, match="no guard can check"):
+        jit(Apply(scaled_by(read)), Materialize())(rows())
 
 
 @pytest.mark.parametrize("read", [time.perf_counter_ns, lambda: datetime.datetime.now().microsecond])
@@ -141,13 +169,14 @@ def test_messages_locks_and_pure_functions_are_traced(tmp_path, capsys):
 
     def read():
         print("traced", flush=True)
+        print("also here", file=file, end=io.StringIO("!").getvalue())
         log.warning("at %s", "this time")
         warnings.warn("once", stacklevel=1)
         sent.put(1)
         with lock:
             return sum(tqdm([numpy.linalg.norm([3, 4]), int(datetime.date(2, 1, 1).year), len(os.path.join("a", "b"))]))
 
-    with warnings.catch_warnings(record=True) as caught:
+    with warnings.catch_warnings(record=True) as caught, open(tmp_path / "log", "w+") as file:
         assert_same_step(
             *pair(Apply(lambda self, x: self.linear(x) * float(read())), Materialize()), backward_on(rows())
         )

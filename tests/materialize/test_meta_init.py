@@ -1,5 +1,6 @@
 import contextlib
 import copy
+import pickle
 
 import numpy
 import pytest
@@ -95,6 +96,7 @@ LATER_CHANGES = {
     "the same on data": lambda module: torch.nn.init.trunc_normal_(module.weight.data, std=0.02),
     "the same on a part": lambda module: torch.nn.init.orthogonal_(module.weight.chunk(2)[1]),
     "the data of a row": lambda module: module.weight[0].data.zero_(),
+    "the data of any view": lambda module: torch.narrow(module.weight.T.flatten(0, 0), 0, 1, 2).data.zero_(),
     "new data": lambda module: setattr(module.weight, "data", module.weight.data * 2),
 }
 
@@ -115,7 +117,7 @@ def test_a_change_after_the_block_is_refused_and_one_in_a_second_block_is_made(n
         jit(made(meta_init, contextlib.nullcontext), Materialize(device="cpu"))
     jitted = jit(made(meta_init, meta_init), Materialize(device="cpu"))
     assert_equal(jitted.state_dict(), made(contextlib.nullcontext, contextlib.nullcontext).state_dict())
-    assert type(jitted.weight) is torch.nn.Parameter and "_load_from_state_dict" not in vars(jitted)
+    assert type(jitted.weight) is torch.nn.Parameter and not jitted._load_state_dict_pre_hooks
 
 
 def test_a_write_to_a_plain_meta_model_is_refused():
@@ -153,3 +155,11 @@ def test_an_array_that_changes_under_its_tensor_is_refused():
         shared = torch.from_numpy(array)
         array += 1
     assert copied.is_meta and shared.is_meta
+
+
+def test_a_pickle_loses_the_record_and_a_shallow_copy_loads_into_itself():
+    with pytest.raises(TracefitError, match="is unknown"):
+        jit(pickle.loads(pickle.dumps(on_meta(nn.Linear, 4, 4))), Materialize(device="cpu"))
+    (twin := copy.copy(on_meta(nn.Linear, 4, 4)))._parameters = dict((other := nn.Linear(4, 4))._parameters)
+    twin.load_state_dict(state := nn.Linear(4, 4).state_dict())
+    assert_equal(other.state_dict(), state)

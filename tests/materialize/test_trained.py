@@ -56,6 +56,15 @@ def test_a_trained_adapter_and_its_head_survive(way, base, trained, tmp_path):
     assert_same(jitted(**batch("llama")).logits, trained(**batch("llama")).logits)
 
 
+@pytest.mark.parametrize("way", ["adapter", "merged", "other base"])
+def test_what_a_real_model_has_loaded_survives(way, base, trained, tmp_path):
+    start = build("llama", seed=3) if way == "other base" else AutoModelForCausalLM.from_pretrained(base)
+    model = peft.PeftModel.from_pretrained(start, tmp_path / "adapter")
+    with pytest.warns(UserWarning, match="kept what was loaded"):
+        jitted = jit(model.merge_and_unload() if way == "merged" else model, Materialize(base)).eval()
+    assert_same(jitted(**batch("llama")).logits, trained(**batch("llama")).logits, atol=1e-5)
+
+
 def test_a_head_from_a_state_dict_survives_and_an_assigned_one_is_named(base):
     head, model = torch.randn(97, 32), on_meta(construct, "llama")
     model.load_state_dict({"lm_head.weight": head}, strict=False)

@@ -129,6 +129,7 @@ def test_writes_to_shards_take_effect_or_are_refused():
             lambda x: x.narrow(0, 1, 2).mul_(2),
             lambda x: torch.narrow(x, 0, 5, 2).zero_(),
             lambda x: torch.chunk(x, 3)[1].fill_(1),
+            lambda x: nn.functional.relu(x[2:6], inplace=True),
             lambda x: torch.split(x, 3)[1].fill_(1),
             lambda x: torch.ops.aten.select(x, 0, 1).zero_(),
         ):

@@ -166,7 +166,8 @@ def test_explain_goes_by_where_backward_is_called():
 EDITS = [
     lambda parameter: setattr(parameter, "grad", None),
     lambda parameter: parameter.grad.zero_(),
-    lambda parameter: parameter.grad.mul_(0.5),
+    lambda parameter: parameter.grad.data.mul_(0.5),
+    lambda parameter: setattr(parameter.grad, "data", torch.zeros_like(parameter)),
     lambda parameter: setattr(parameter, "grad", torch.ones_like(parameter)),
     lambda parameter: parameter.square().sum().backward(),
 ]
@@ -186,3 +187,10 @@ def test_an_edit_to_a_gradient_acts_on_what_has_not_been_reduced_too():
         assert_same(gradients(jitted), gradients(eager))
         for model in (eager, jitted):
             model.zero_grad()
+    held = []
+    for step, syncs in enumerate([False, False, True]):
+        micro_batch(eager, jitted, step, syncs)
+        held = held or [model.linear.weight.grad for model in (eager, jitted)]
+        for each in held if step else ():
+            each.mul_(0.5)
+    assert_same(gradients(jitted), gradients(eager))

@@ -63,9 +63,9 @@ def _is_told_of_compiler(frame: FrameType) -> bool:
 
 
 def _passes_question_on(frame: FrameType) -> bool:
-    """torch has several names for `is_compiling`, some of them deprecated."""
+    """torch and transformers have several names for `is_compiling`, some of them deprecated."""
     code, is_deprecation = frame.f_code, _package_of(frame) in ("typing_extensions", "warnings")
-    return code.co_name == "is_compiling" or code.co_filename == calls.__file__ or is_deprecation
+    return code.co_name.endswith("_compiling") or code.co_filename == calls.__file__ or is_deprecation
 
 
 def _package_of(frame: FrameType) -> str:

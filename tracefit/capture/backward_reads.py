@@ -5,7 +5,7 @@ In eager they read it during the backward pass. A trace has the values that they
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Mapping
 from operator import is_
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -30,13 +30,13 @@ class BackwardReads:
     """
 
     def __init__(
-        self, reached: Iterable[Reached], state: State, guard: ReadGuard, written: Collection[tuple[int, Any]]
+        self, reached: Mapping[Reached, Any], state: State, guard: ReadGuard, written: Collection[tuple[int, Any]]
     ) -> None:
         items: dict[tuple[int, Any], None] = {}  # In the dicts of the state, which are nearly all.
         self._others: dict[tuple[int, Any], tuple[int | None, Any]] = {}
-        for kind, identity, keys, is_users in reached:
-            at, names = state.position.get(identity), keys and [*keys]
-            if (target := guard.owners.get(identity) if at is None else state.objects[at]) is None:
+        for (kind, identity, keys, is_users), own_target in reached.items():
+            at, names = state.position.get(identity), None if keys is None else [*keys]
+            if (target := guard.owners.get(identity, own_target) if at is None else state.objects[at]) is None:
                 continue  # The call has made it.
             store = kind(target) if names is None else kind(target, names)
             contents = store.read()
@@ -47,7 +47,7 @@ class BackwardReads:
                 items |= dict.fromkeys((at, name) for name in (contents if names is None else names))
             elif names is None or names:
                 own = (target if at is None else None, *[names] * (names is not None))
-                self._others[identity, names and tuple(names)] = at, kind(*own)
+                self._others[identity, None if names is None else tuple(names)] = at, kind(*own)
         self._positions, self._names = [at for at, _ in items], [name for _, name in items]
         self._made = [index for index, (at, name) in enumerate(items) if (id(state.objects[at]), name) in written]
 

@@ -22,7 +22,7 @@ from tracefit.compat import namespaces, profiling
 from tracefit.state import natives
 from tracefit.state.checks import PLAIN
 from tracefit.state.code import Author, author_of, author_of_module, is_users_file, is_users_module, names_in
-from tracefit.state.nearby import stores_near
+from tracefit.state.nearby import Value, class_stores, stores_near
 from tracefit.state.reads import Reached, Reads
 from tracefit.state.stores import Contents, Items, Store, changes_between
 
@@ -36,7 +36,7 @@ _HANDOVERS = {
 _INTERPRETS, _DISPATCHES = interpreter._run_frame.__code__, interpreter._call_dispatch.__code__
 # Nothing inside these functions counts. They import, show messages, read source code or clean up.
 _ASIDE = re.compile(
-    r"(importlib|_frozen_importlib\w*|linecache|traceback|tokenize|inspect|platform|sysconfig|bdb|pdb"
+    r"(importlib(?!\.resources)|_frozen_importlib\w*|traceback|inspect|platform|sysconfig|bdb|pdb"
     r"|tqdm|rich|loguru|absl|structlog)\..*"
     r"|.*\._?Lazy\w*Module\.__getattr__|logging\.Logger\._log|warnings\._showwarnmsg|weakref\.finalize\.__call__|.*\.__del__"
 )
@@ -168,9 +168,17 @@ class Executed:
             if is_function and names_in(code).may_write and author_of(code.co_filename) is Author.LIBRARY:
                 self._found += self.unseen(lambda: [(x, x.read()) for x in _stores_for(code, namespace, frame)])
         if self.is_in_backward and is_function:
-            is_users = author_of(code.co_filename) is Author.USER
-            stores = self.unseen(_stores_for, code, namespace, frame)
-            self.reads.in_backward.update((Reached.of(each, is_users), None) for each in stores)
+            self._reached(self.unseen(_stores_for, code, namespace, frame), code)
+
+    def note_attribute(self, module: Any, name: str, frame: FrameType) -> None:
+        """This frame reads a module's attribute."""
+        if self.is_in_backward and not self._is_paused and author_of(frame.f_code.co_filename) in _MODELS:
+            self._reached(self.unseen(_stores_of_attribute, module, name, frame.f_code), frame.f_code)
+
+    def _reached(self, stores: Iterable[Store], code: CodeType) -> None:
+        is_users = author_of(code.co_filename) is Author.USER
+        for each in stores:
+            self.reads.in_backward[Reached.of(each, is_users)] = each.target if isinstance(each, Value) else None
 
     def _entered_torch(self, frame: FrameType) -> None:
         code, name = frame.f_code, _name_of(frame.f_code, frame.f_globals)
@@ -191,15 +199,15 @@ class Executed:
         name = natives.name_of(function)
         if natives.is_understood(name):
             owner = function.__self__
-            if author in _MODELS and _GETTER.fullmatch(name):
+            if author in _MODELS and name.count(".") == 1 and _GETTER.fullmatch(name):
                 self.reads.getters[f"{name}()"] = function
             elif name.count(".") == 2 and not (name.startswith(("builtins.", "torch.")) or isinstance(owner, type)):
                 self.reads.receivers.setdefault(id(owner), name) if _is_result_used(_model_behind(frame)) else None
         elif author is Author.FRAMEWORK:
             self._refuse(name)
         elif (caller := _model_behind(frame)) is not None:
-            # A statement that calls Python's library, such as `queue.put(x)`, is an effect. It may still read a file.
-            is_effect = (caller is not frame and not _is_result_used(caller)) and name != "io.open"
+            # A statement that calls Python's library, such as `queue.put(x)`, is an effect, unless it looks at a file.
+            is_effect = caller is not frame and not (_is_result_used(caller) or name.startswith(("io.", "posix.")))
             if not (is_effect or (name.endswith("Lock.acquire") and not _is_result_used(frame))):
                 self._refuse(name)
 
@@ -227,10 +235,16 @@ def _is_of_standard_output(frame: FrameType) -> bool:
 
 
 def _stores_for(code: CodeType, namespace: dict[str, Any], frame: FrameType) -> list[Store]:
-    names = names_in(code)
-    own = Items(namespace, names.globals)
+    own = Items(namespace, names_in(code).globals)
     variables = frame.f_locals.values() if frame.f_code is code else ()
-    return [own, *stores_near([*own.read().values(), *variables], dict.fromkeys((*names.mentioned, *names.strings)))]
+    return [own, *stores_near([*own.read().values(), *variables], code)]
+
+
+def _stores_of_attribute(module: Any, name: str, code: CodeType) -> list[Store]:
+    own = object.__getattribute__(module, "__dict__")
+    stores = [*(Items(each, [name]) for each in (own, own["_buffers"])), *class_stores(type(module), [name])]
+    values = [own] if name == "__dict__" else [value for each in stores for value in each.read().values()]
+    return [*stores, *stores_near(values, code)]
 
 
 def _changed_since(found: Iterable[tuple[Store, Contents]]) -> set[int]:

@@ -324,7 +324,10 @@ def _run(
         traced.differentiable_outputs = backward.describe(_aliased(packer.outputs, [s.visible for s in stand_ins]))
         needing = [(each, stand) for each, stand in needing if stand.leaf.requires_grad]
         traced.taking_none, executed.is_in_backward = backward.taking_none(), True
-        with as_model():  # A checkpoint runs the code again.
+        with (
+            as_model(),
+            functional.replaced(use, "on_read", executed.note_attribute),
+        ):  # A checkpoint runs the code again.
             gradients = backward.record([stand.leaf for _, stand in needing])
         executed.is_in_backward = False
         for (each, _), gradient in zip(needing, gradients, strict=True):

@@ -5,7 +5,7 @@ Only what it reads needs a guard, so a step counter or a trainer that hangs on t
 
 import contextlib
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import FrameType
 from typing import Any
 
@@ -20,6 +20,7 @@ class AttributeUse:
     def __init__(self, always_read: Iterable[str]) -> None:
         self.read = set(always_read)
         self.written: dict[tuple[int, str], nn.Module] = {}
+        self.on_read: Callable[[nn.Module, str, FrameType], None] | None = None
         self._is_paused = False
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
@@ -34,6 +35,8 @@ class AttributeUse:
                 return object.__getattribute__(module, name)
             if (id(module), name) not in self.written:
                 self.read.add(name)
+            if self.on_read is not None:
+                self.on_read(module, name, sys._getframe(1))
             value = object.__getattribute__(module, name)
             if name == "__dict__" and not _is_bookkeeping(sys._getframe(1)):
                 self.read.update(value, [ALL_NAMES])

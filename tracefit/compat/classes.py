@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from types import GenericAlias
@@ -17,9 +18,16 @@ class _LikeType(type):
         if cls is not EagerType:  # A metaclass that the model has derived from it.
             return super().__call__(*args, **kwargs)
         if len(args) != 1 or kwargs:
-            return type(*args, **kwargs)
+            caller = sys._getframe(1).f_globals.get("__name__")
+            return type(*args[:2], *({"__module__": caller, **each} for each in args[2:]), **kwargs)
         found = getattr(_answers, "class_of", type)(args[0])
         return EagerType if found is type else found
+
+    def __eq__(cls, other: object) -> bool:
+        return cls is other or (cls is EagerType and other is type)
+
+    def __hash__(cls) -> int:
+        return hash(type) if cls is EagerType else id(cls)
 
     def __instancecheck__(cls, value: Any) -> bool:
         return isinstance(value, type) if cls is EagerType else super().__instancecheck__(value)
@@ -33,6 +41,9 @@ class EagerType(type, metaclass=_LikeType):
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
         return GenericAlias(type, item)
+
+
+EagerType.__name__ = EagerType.__qualname__ = "type"
 
 
 @contextlib.contextmanager

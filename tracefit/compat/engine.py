@@ -1,6 +1,8 @@
 """torch's autograd engine, where it has no public interface."""
 
 import functools
+import sys
+import traceback
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator
@@ -131,6 +133,15 @@ def accumulates_everywhere() -> bool:
 def will_run(node: Any) -> bool:
     """In the backward pass that is under way."""
     return torch._C._will_engine_execute_node(node)
+
+
+def roots() -> list[torch.Tensor]:
+    """The tensors that `backward` was called on. On a GPU, that call is waiting in another thread."""
+    code = torch.autograd.graph._engine_run_backward.__code__
+    for top in (sys._getframe(), *sys._current_frames().values()):
+        if calls := [frame for frame, _ in traceback.walk_stack(top) if frame.f_code is code]:
+            return [x for each in calls for x in each.f_locals["t_outputs"] if isinstance(x, torch.Tensor)]
+    return []
 
 
 def keeps_graph() -> bool:

@@ -76,7 +76,11 @@ def is_plain(value: Any) -> bool:
     return (
         isinstance(value, torch.Tensor)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
-        and (type(value) is torch.Tensor or type(value).__torch_function__ is torch.nn.Parameter.__torch_function__)
+        and (
+            type(value) is torch.Tensor
+            or type(value).__torch_function__ is torch.nn.Parameter.__torch_function__
+            or hasattr(type(value), "only_observes")
+        )
     )
 
 

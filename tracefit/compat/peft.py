@@ -134,6 +134,19 @@ def _is_from_file(config: Any) -> bool:
     return config.inference_mode or config.auto_mapping is not None or "_peft_version_missing" in vars(config)
 
 
+def has_adapter_from_file(model: nn.Module) -> bool:
+    return any(_is_from_file(config) for *_, config in _lora_layers(model))
+
+
+def trained_copies(model: nn.Module) -> set[int]:
+    """The ids of the real tensors in `modules_to_save` that differ from those of the layer that they copy."""
+    found = set()
+    for own, *copies in map(_replaced_by, filter(is_adapted, model.modules())):
+        pairs = (pair for twin in copies for pair in zip(twin.parameters(), own.parameters(), strict=False))
+        found |= {id(new) for new, old in pairs if not (new.is_meta or old.is_meta or torch.equal(new, old))}
+    return found
+
+
 def unknown_without_recording(model: nn.Module) -> set[int]:
     """The ids of the adapters' tensors that `initialise_adapters` does not set."""
     in_base = base_names(model)

@@ -166,6 +166,14 @@ def _with_commit(cls: Any) -> Any:
     return classmethod(from_pretrained)
 
 
+def was_loaded_from(model: nn.Module, name: str) -> bool:
+    """By `from_pretrained`, which alone notes the conversions that it has made."""
+    library_model = find(model)[1]
+    if library_model is None or "_weight_conversions" not in vars(library_model):
+        return False
+    return os.path.realpath(library_model.config.name_or_path) == os.path.realpath(name)
+
+
 def is_saved_converted(model: nn.Module) -> bool:
     """Whether `save_pretrained` writes other names than those of its state dict, as it does for stacked experts."""
     if (library_model := find(model)[1]) is None:

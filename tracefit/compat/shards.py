@@ -19,7 +19,7 @@ from tracefit.compat import dtensor
 from tracefit.compat.fake import storage_id
 from tracefit.compat.imports import around
 from tracefit.compat.signals import Hold
-from tracefit.compat.tensors import written_by
+from tracefit.compat.tensors import with_views_as, written_by
 from tracefit.compat.trees import leaves_in
 from tracefit.errors import OWN_PART, TracefitError
 
@@ -63,6 +63,7 @@ def _patch() -> None:
         for op in (each for name in packet.overloads() if (each := getattr(packet, name)).is_view):
             handlers[op] = functools.partial(_view, handlers.get(op))
     around(DeviceMesh, "__eq__", _same_mesh)
+    around(DTensor, "redistribute", _redistribute)
     around(DTensor, "__setitem__", _set_item)
     DTensor.data = property(_data.__get__, _set_data)  # type: ignore[assignment]
     register_optimizer_step_pre_hook(_before_step)
@@ -70,6 +71,7 @@ def _patch() -> None:
 
 
 def is_ours(tensor: Any) -> bool:
+    """It raises for another rank's shard."""
     return isinstance(tensor, DTensor) and tensor.device_mesh in _meshes
 
 
@@ -101,6 +103,12 @@ def _same_mesh(usual: Any, one: DeviceMesh, other: Any) -> Any:
         for own in (each for each in _meshes if usual(each, one)):
             raise _misplaced(other if _place_in(one) == _place_in(own) else one, own)
     return is_equal
+
+
+def _redistribute(usual: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> DTensor:
+    """`full_tensor()` compares no meshes, and would join one rank's shard with itself."""
+    is_ours(tensor)
+    return usual(tensor, *args, **kwargs)
 
 
 def _mesh_of(optimizer: Any) -> Any:
@@ -135,17 +143,7 @@ class _Gathered(DTensor):
                 "This part of a sharded tensor had to be gathered, so a write to it would be lost. On every rank, "
                 "assign to the tensor itself: `weight[0] = 0`."
             )
-        with torch._C.DisableTorchFunctionSubclass():
-            result = func(*args, **kwargs)
-            copies = {storage_id(each._local_tensor) for each in leaves_in(cls, args)}
-            _mark(result, lambda storage: storage in copies)
-        return result
-
-
-def _mark(result: Any, is_copy: Callable[[int], bool]) -> None:
-    for each in leaves_in(DTensor, result):
-        if is_copy(storage_id(dtensor.local(each))):
-            each.__class__ = _Gathered
+        return with_views_as(cls, DTensor, func, args, kwargs)
 
 
 def _view(handler: Any, op: Any, args: Any, kwargs: Any) -> Any:
@@ -159,8 +157,9 @@ def _view(handler: Any, op: Any, args: Any, kwargs: Any) -> Any:
             result = op(*args, **kwargs)
         finally:
             handlers.update({op: own} if own else {})
-    if is_ours(args[0]):
-        _mark(result, storage_id(args[0]._local_tensor).__ne__)
+    for each in leaves_in(DTensor, result) if is_ours(args[0]) else ():
+        if storage_id(each._local_tensor) != storage_id(args[0]._local_tensor):
+            each.__class__ = _Gathered
     return result
 
 

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 
 import torch
 
+from tracefit.compat.fake import storage_id
 from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError
 
@@ -18,7 +19,23 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tenso
     """The tensors that a call in `__torch_function__` writes to."""
     name = getattr(func, "__name__", "").partition(".")[0]
     writes = name in _OPERATORS or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
+    writes |= bool(kwargs.get("inplace"))
     return leaves_in(torch.Tensor, [kwargs.get("out"), *([*args, *kwargs.values()][:1] if writes else ())])
+
+
+def with_views_as(cls: type, plain: type, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """Makes a call in `__torch_function__`. Its `plain` results that view an argument of `cls` get that class."""
+    with torch._C.DisableTorchFunctionSubclass():
+        result = func(*args, **kwargs)
+        if new := [each for each in leaves_in(torch.Tensor, result) if type(each) is plain]:
+            given = {_memory_of(each) for each in leaves_in(cls, (args, kwargs))}
+            for each in (each for each in new if each.layout is torch.strided and _memory_of(each) in given):
+                each.__class__ = cls
+    return result
+
+
+def _memory_of(tensor: torch.Tensor) -> int:
+    return storage_id(getattr(tensor, "_local_tensor", tensor))
 
 
 class _Locked:

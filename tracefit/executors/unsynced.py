@@ -40,15 +40,27 @@ class Sync(Enum):
 class Unreduced(torch.Tensor):
     """The sum of the `reduced` shard from earlier passes, if there is one, and of this rank's `whole` gradient."""
 
-    reduced: torch.Tensor | None
-    whole: torch.Tensor | None
-    _parameter: Any
+    reduced: torch.Tensor | None = None
+    whole: torch.Tensor | None = None
+    parameter: Any
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, parameter: torch.Tensor, whole: torch.Tensor) -> "Unreduced":
+    def __new__(cls, parameter: torch.Tensor) -> "Unreduced":
         self = torch.Tensor._make_wrapper_subclass(cls, parameter.shape, dtype=parameter.dtype, device=parameter.device)
-        self.reduced, self.whole, self._parameter = parameter.grad, whole, weakref.ref(parameter)
+        self.parameter = weakref.ref(parameter)
         return self
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        self.reduced, self.whole = value, None
+
+    def _as_shard(self) -> Any:
+        """Without a whole part. Someone may still hold it after the reduction, when it stands for the `.grad`."""
+        return self.parameter().grad if self.reduced is None else self.reduced
 
     def __init__(self, *_: Any) -> None:
         super().__init__()
@@ -64,13 +76,13 @@ class Unreduced(torch.Tensor):
                 each.zero_()
             return None
         if all(each.whole is None for each in leaves_in(cls, args)):
-            result = func(*map_leaves(cls, lambda each: each.reduced, args), **kwargs)
-            return first if result is getattr(first, "reduced", None) else result
+            result = func(*map_leaves(cls, cls._as_shard, args), **kwargs)
+            return first if isinstance(first, cls) and result is first._as_shard() else result
         is_scaled = func.overloadpacket in (aten.mul_, aten.div_) and not getattr(args[1], "ndim", 0) and not kwargs
         if not isinstance(first, cls) or not (is_scaled or func in (aten.zero_.default, aten.add_.Tensor)):
             raise TracefitError(_NOT_REDUCED)
         if first.reduced is None and not is_scaled:
-            first.reduced = torch.zeros_like(first._parameter())
+            first.reduced = torch.zeros_like(first.parameter())
         if first.reduced is not None:
             func(first.reduced, *args[1:], **kwargs)
         if is_scaled:
@@ -85,22 +97,25 @@ class Unsynced:
 
     def __init__(self) -> None:
         self._kept = WeakTensorKeyDictionary()
-        self._waiting: list[torch.Tensor] = []  # The parameters that it has left an `Unreduced`.
+        self._left = WeakTensorKeyDictionary()  # Each `Unreduced` that is alive and has not been reduced, as a key.
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
         """Around a pass of the model, which sees each `.grad` as the earlier reductions have left it."""
-        while self._waiting:
-            if isinstance(gradient := (parameter := self._waiting.pop()).grad, Unreduced):
-                optimizers.set_gradient(parameter, gradient.reduced)
-                self._kept.update([] if gradient.whole is None else [(parameter, gradient.whole)])
-        gradient = None
+        taken: dict[int, Unreduced] = {}
+        for each in [*self._left]:
+            if (parameter := each.parameter()) is not None and parameter.grad is each:
+                optimizers.set_gradient(parameter, each.reduced)
+                self._kept.update([] if each.whole is None else [(parameter, each.whole)])
+                taken[id(parameter)], each.reduced, each.whole = each, None, None
+                del self._left[each]
         try:
             yield
         finally:
-            self._waiting += self._kept
-            for parameter in self._waiting if self._kept else ():
-                parameter.grad = Unreduced(parameter, self._kept.pop(parameter))
+            for parameter in [*self._kept]:
+                each = taken[id(parameter)] if id(parameter) in taken else Unreduced(parameter)
+                each.reduced, each.whole, self._left[each] = parameter.grad, self._kept.pop(parameter), None
+                parameter.grad = each
 
     def __bool__(self) -> bool:
         return bool(self._kept)
@@ -140,7 +155,7 @@ class Unsynced:
         self._kept.pop(parameter, None)
 
     def before_step(self, parameters: Iterable[torch.Tensor]) -> None:
-        if self._waiting:
+        if self._left:
             with self.opened():
                 if self.has_any(parameters):
                     raise TracefitError(_NOT_REDUCED)

@@ -1,7 +1,7 @@
 """What was done to a model from `meta_init` and leaves no mark on its tensors: loads, merges and new tokens.
 
-On the meta device `load_state_dict` even drops its values. So each such module has a `History` among its attributes, in
-the place of the method that loads it, until `Materialize` has built the model. No other module is affected.
+On the meta device `load_state_dict` even drops its values. So each such module has a `History`, with hooks on its
+loads, until `Materialize` has built the model. No other module is affected.
 """
 
 import copy
@@ -19,7 +19,7 @@ from tracefit.compat import peft, pretrained
 from tracefit.compat.fake import is_plain
 from tracefit.compat.functional import is_in_dispatch_mode, without_callers_hooks
 
-_LOAD, _RESIZE = "_load_from_state_dict", "resize_token_embeddings"
+_HISTORY, _RESIZE = "_tracefit_history", "resize_token_embeddings"
 watched: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
@@ -41,7 +41,8 @@ class History:
         self._module: Any = weakref.ref(module)
         self.loads: dict[str, Loaded] = {}
         self.resizes: list[tuple[torch.Tensor, torch.Tensor]] = []  # Each with a meta tensor for what it was before.
-        self.is_merged = False
+        self.is_merged = self.was_pickled = False
+        self._loading: tuple[Any, str] | None = None
         watched.add(module)
 
     def __getstate__(self) -> tuple[Any, ...]:
@@ -51,6 +52,7 @@ class History:
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         History.__init__(self, state[0])
         loads, self.resizes, self.is_merged = state[1:]
+        self.was_pickled = True
         for name, (tensor, value, is_from_meta, is_recorded) in loads.items():
             self.loads[name] = Loaded(tensor, _version(tensor), value, is_from_meta, is_recorded, weakref.WeakSet())
 
@@ -59,6 +61,7 @@ class History:
         memo.update((id(each.value), each.value) for each in self.loads.values())
         twin = memo[id(self)] = History.__new__(History)
         twin.__setstate__(copy.deepcopy(self.__getstate__(), memo))
+        twin.was_pickled = self.was_pickled
         return twin
 
     def valid(self) -> Iterator[tuple[str, torch.Tensor, Loaded]]:
@@ -69,12 +72,16 @@ class History:
                 has_changed = each.tensor is not None and _version(each.tensor) != each.version
                 yield name, own[name], each._replace(value=None) if has_changed else each
 
-    def __call__(self, state_dict: Any, prefix: str, *args: Any, **kwargs: Any) -> None:
-        """The module's `_load_from_state_dict`."""
-        module, callers = self._module(), list[FrameType]()
-        for child in module.children():  # They load next. An adapter's may have been made outside `meta_init`.
+    def before_load(self, state_dict: Any, prefix: str, *_: Any) -> None:
+        self._loading = state_dict, prefix
+        for child in getattr(self._module(), "children", tuple)():  # An adapter's may be from outside `meta_init`.
             watch(child)
-        getattr(type(module), _LOAD)(module, state_dict, prefix, *args, **kwargs)
+
+    def after_load(self, module: nn.Module, _: Any) -> None:
+        loading, self._loading, callers = self._loading, None, list[FrameType]()
+        if loading is None or module is not self._module():  # A shallow copy shares the hooks.
+            return
+        state_dict, prefix = loading
         for name, tensor in tensors_of(module).items():
             value = state_dict.get(prefix + name)
             if is_plain(value) and not nn.parameter.is_lazy(tensor) and value.shape == tensor.shape:
@@ -105,8 +112,10 @@ class History:
 
 def watch(module: nn.Module) -> History:
     """The module's history, which starts now if it has none."""
-    if not isinstance(history := vars(module).get(_LOAD), History):
-        history = vars(module)[_LOAD] = History(module)
+    if (history := vars(module).get(_HISTORY)) is None:
+        history = vars(module)[_HISTORY] = History(module)
+        for table, hook in zip(_hooks_of(module), (history.before_load, history.after_load), strict=True):
+            table[_HISTORY] = hook
         if hasattr(type(module), _RESIZE):
             vars(module)[_RESIZE] = functools.partial(History.resize, history)
     return history
@@ -116,8 +125,13 @@ def forget(model: nn.Module) -> None:
     """The model has its real tensors, and is an ordinary one from now on."""
     for module, _ in [*_histories(model)]:
         watched.discard(module)
-        del vars(module)[_LOAD]
+        for table in (vars(module), *_hooks_of(module)):
+            table.pop(_HISTORY, None)
         vars(module).pop(_RESIZE, None)
+
+
+def _hooks_of(module: nn.Module) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    return module._load_state_dict_pre_hooks, module._load_state_dict_post_hooks
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
@@ -147,8 +161,13 @@ def resized_in(model: nn.Module) -> dict[int, torch.Tensor]:
     return {id(new): old for _, each in _histories(model) for new, old in each.resizes if new.shape != old.shape}
 
 
+def with_lost_records(model: nn.Module) -> set[int]:
+    """The ids of the parameters that have been through a pickle, which does not hold what `meta_init` recorded."""
+    return {id(x) for module, each in _histories(model) if each.was_pickled for x in module.parameters(recurse=False)}
+
+
 def _histories(model: nn.Module) -> Iterator[tuple[nn.Module, History]]:
-    return ((x, history) for x in model.modules() if isinstance(history := vars(x).get(_LOAD), History))
+    return ((x, history) for x in model.modules() if isinstance(history := vars(x).get(_HISTORY), History))
 
 
 def _version(tensor: torch.Tensor) -> int:

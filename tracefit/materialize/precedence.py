@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from tracefit.compat import peft
+from tracefit.compat import peft, pretrained
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize import checks, history, names
 from tracefit.materialize.formats.files import Checkpoint
@@ -19,10 +19,24 @@ def loaded_slots(
     return {slot: loads[id(slot.tensor)] for slot in slots if id(slot.tensor) in loads}
 
 
+def already_there(model: nn.Module, slots: Sequence[Slot], checkpoint: Checkpoint) -> set[Slot]:
+    """The real tensors that can differ from the checkpoint only by the user's doing, though no load was seen.
+
+    They are those of a model that `from_pretrained` has loaded from the same place, and the layers that peft trains.
+    """
+    trained, is_same = peft.trained_copies(model), pretrained.was_loaded_from(model, checkpoint.name)
+    real = (slot for slot in slots if slot.keys and not slot.tensor.is_meta)
+    return set() if checkpoint.is_native else {slot for slot in real if is_same or id(slot.tensor) in trained}
+
+
 def check_adapter(model: nn.Module, loaded: dict[Slot, history.Loaded], checkpoint: Checkpoint) -> None:
     """One that lies beside the weights must be on the model already."""
     in_base = peft.base_names(model)
-    if not (peft.has_adapters(model) and any(id(slot.tensor) not in in_base for slot in loaded)):
+    is_real = any(id(each) not in in_base and not each.is_meta for each in model.parameters())
+    is_loaded = any(id(slot.tensor) not in in_base for slot in loaded) or (
+        is_real and peft.has_adapter_from_file(model)
+    )
+    if not (peft.has_adapters(model) and is_loaded):
         checks.check_no_adapter(checkpoint)
 
 

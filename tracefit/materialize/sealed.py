@@ -11,18 +11,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracefit.compat.trees import leaves_in
+from tracefit.compat.tensors import with_views_as
 from tracefit.materialize import history
 
-_VIEWS = ("__getitem__", "chunk", "detach", "narrow", "select", "split", "t", "transpose", "unbind", "view", "view_as")
 _DATA = vars(torch._C.TensorBase)["data"]
 
 
 class SealedTensor(torch.Tensor):
     """`copy_recorded` is given by `meta_init`."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
     copy_recorded: Callable[[torch.Tensor, dict[int, Any]], torch.Tensor]
+    only_observes = True
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Its views are sealed too. `nn.Parameter(tensor)` insists on getting the very same class from `detach`."""
+        is_for_parameter = sys._getframe(1).f_code is nn.Parameter.__new__.__code__
+        return with_views_as(cls if is_for_parameter else SealedTensor, torch.Tensor, func, args, kwargs or {})
 
     @property
     def data(self) -> torch.Tensor:
@@ -46,22 +51,6 @@ class SealedTensor(torch.Tensor):
 
 class SealedParameter(SealedTensor, nn.Parameter):
     pass
-
-
-def _sealing(name: str) -> Callable[..., Any]:
-    def view(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-        result = getattr(torch.Tensor, name)(tensor, *args, **kwargs)
-        # `nn.Parameter(tensor)` insists on getting the same class from `detach`.
-        is_for_parameter = sys._getframe(1).f_code is nn.Parameter.__new__.__code__
-        for each in leaves_in(torch.Tensor, result):
-            each.__class__ = type(tensor) if is_for_parameter else SealedTensor
-        return result
-
-    return view
-
-
-for _name in _VIEWS:
-    setattr(SealedTensor, _name, _sealing(_name))
 
 
 _SEALED: dict[Any, type] = {torch.Tensor: SealedTensor, nn.Parameter: SealedParameter}

@@ -38,6 +38,7 @@ class Source:
         self._companions: Companions | None = None
         self._starts_afresh = self._is_first_load = False
         self._loaded: dict[Slot, history.Loaded] = {}  # By the user.
+        self._kept: set[Slot] = set()
         self._resized: dict[Slot, Resized] = {}
         self._checkpoint: Checkpoint | None = None
         self._ignored: list[str] = []
@@ -131,7 +132,9 @@ class Source:
         made = [x for x in self._recorded if (x.keys or x.is_parameter) and x not in {*self._loaded, *self._resized}]
         kinds = {
             "initialised {}": made,
-            "kept what was loaded into {} before": [each for each in self._loaded if each not in self._stored],
+            "kept what was loaded into {} before": [
+                x for x in self._slots if x in self._kept or (x in self._loaded and x not in self._stored)
+            ],
             "kept the checkpoint's rows in the resized {}": [*self._resized],
         }
         yield from (text.format(listing(x.name for x in slots)) for text, slots in kinds.items() if slots)
@@ -162,6 +165,8 @@ class Source:
         found = (
             precedence.without_loaded(self._model, found, self._loaded, checkpoint) if self._is_first_load else found
         )
+        self._kept = precedence.already_there(self._model, [*found], checkpoint) if self._is_first_load else set()
+        found = {slot: tensors for slot, tensors in found.items() if slot not in self._kept}
         self._resized = resized(self._model, found, allowed.__contains__) if self._is_first_load else {}
         has_adapters = any(".base_layer." in key for key in checkpoint.tensors)
         missing: list[str] = []
@@ -169,7 +174,7 @@ class Source:
         for slot in saved:
             if slot not in found:
                 is_adapter = bool(in_base) and id(slot.tensor) not in in_base and not has_adapters
-                is_spared = slot in allowed or slot in self._loaded or is_adapter
+                is_spared = slot in allowed or slot in self._loaded or slot in self._kept or is_adapter
                 if not (is_spared or pretrained.may_be_missing(self._model, known_as[slot])):
                     missing.append(slot.name)
             elif slot in self._resized:
@@ -220,6 +225,7 @@ class Source:
                     self._replay.override(slot.tensor, functools.partial(stored.read, None, slot.tensor.dtype, "cpu"))
         # A record with a gap is not replaced by the model's scheme, which would silently undo what fills the gap.
         special = peft.unknown_without_recording(self._model) | {id(slot.tensor) for slot in loaded}
+        special |= history.with_lost_records(self._model)
         fresh = [each for each in self._unknown() if was_never_recorded(each.tensor) and id(each.tensor) not in special]
         blank = [
             slot for slot, x in self._recorded.items() if not slot.is_parameter and x.is_meta and self._is_blank(x)

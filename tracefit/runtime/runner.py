@@ -35,7 +35,7 @@ from tracefit.runtime.compiler import Compiler, Entry, Run
 from tracefit.runtime.lockstep import Promise
 from tracefit.runtime.methods import Methods
 from tracefit.runtime.sharing import Pending, Sharing
-from tracefit.runtime.updates.backward import InBackward, is_finite, possible_losses
+from tracefit.runtime.updates.backward import InBackward, is_finite
 from tracefit.runtime.updates.observe import Observer
 from tracefit.state.walk import State
 from tracefit.transforms.plan import Homes
@@ -126,13 +126,11 @@ class Runner:
                 pass
         state, run, promise = prepared
         self.last, step, forward, stats = run, run.entry.step, run.program.forward, self._stats
-        losses: dict[int, torch.Tensor] = {}
 
         def trace(*args: Any) -> Any:
             results = forward.function(promise, *args)
             if promise.vote.was_early:
                 raise Again("Another rank must run another trace.")
-            losses.update(possible_losses(results[0]) if run.program.lowered.plan.updated else {})
             return results
 
         may_repeat = run.entry.has_opaque_calls or self._ranks.count > 1
@@ -148,7 +146,7 @@ class Runner:
             expect = functools.partial(self.updates.expect, run.program.lowered.plan.updated)
             try:
                 with rng.restored_on(Again, forward.draws if may_repeat else ()):
-                    return step(state, trace, functools.partial(self._backward, run, pending, losses), expect)
+                    return step(state, trace, functools.partial(self._backward, run, pending), expect)
             except BaseException:
                 self.sharing.pending -= {pending} if pending else set()
                 raise
@@ -261,13 +259,7 @@ class Runner:
             return self._run_backward(*args)
 
     def _run_backward(
-        self,
-        run: Run,
-        pending: Pending | None,
-        losses: dict[int, torch.Tensor],
-        present: int,
-        check: Callable[[], None],
-        *args: Any,
+        self, run: Run, pending: Pending | None, present: int, check: Callable[[], None], *args: Any
     ) -> dict[str, Any]:
         """`args` are the backward trace's."""
         inputs, fitter, place = args[-1], run.entry.fitter, f"a backward pass of {self._name}"
@@ -280,8 +272,7 @@ class Runner:
                 fitter.check_other(run.program.lowered, run.call, present, sync)
             updated = [inputs[index] for index in backward.updated]
             self.updates.check(updated, run.program.lowered.plan.updated, sync)
-            vote.number = -1 if updated and not is_finite(losses, args[1]) else 0
-            losses.clear()
+            vote.number = -1 if updated and not is_finite(args[1]) else 0
             if pending is not None:
                 self.sharing.pending.discard(pending)
                 if pending.is_followed:

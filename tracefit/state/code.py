@@ -2,6 +2,7 @@
 
 import dis
 import functools
+import itertools
 import os
 import re
 import site
@@ -18,6 +19,24 @@ _PACKAGE = os.path.dirname(os.path.dirname(__file__))
 _LOAD_GLOBAL = dis.opmap["LOAD_GLOBAL"]
 _NAMED_OPS = frozenset(op for name, op in dis.opmap.items() if name.endswith("_GLOBAL") or name == "IMPORT_NAME")
 _WRITES = frozenset(op for name, op in dis.opmap.items() if re.fullmatch(r"(STORE|DELETE)_(?!FAST).*", name))
+_ON_ALL_KEYS = frozenset(
+    (
+        *(
+            "GET_ITER",
+            "CONTAINS_OP",
+            "DICT_MERGE",
+            "DICT_UPDATE",
+            "get",
+            "items",
+            "keys",
+            "values",
+            "copy",
+            "len",
+            "itemgetter",
+        ),
+        *("dict", "list", "sorted", "min", "max", "sum", "any", "all", "reduce", "map"),
+    )
+)
 _CHANGES = frozenset(
     (
         *("add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popleft", "remove"),
@@ -93,6 +112,7 @@ class Mentions:
     mentioned: tuple[str, ...]  # Globals, attributes and imports alike.
     imports: tuple[str, ...]
     strings: tuple[str, ...]  # The constants that could be names of attributes.
+    computes_keys: bool  # It may read an item that no constant in its code names.
     may_write: bool  # To an object or a variable that is not its own.
 
     def modules(self, package: str | None) -> list[str]:
@@ -118,6 +138,12 @@ def _named_ops(code: CodeType) -> Iterator[tuple[str, str]]:
         high = (high | low) << 8 if op == dis.EXTENDED_ARG else 0
 
 
+def _computes_keys(code: CodeType) -> bool:
+    ops = [dis.opname[op] for op in code.co_code[::2] if op]  # Without the inline caches.
+    pairs = (before for before, op in itertools.pairwise(ops) if op == "BINARY_SUBSCR")
+    return not (_ON_ALL_KEYS.isdisjoint((*ops, *code.co_names)) and all(each == "LOAD_CONST" for each in pairs))
+
+
 @functools.lru_cache(maxsize=1 << 16)
 def names_in(code: CodeType) -> Mentions:
     codes = list(_with_inner(code))
@@ -127,5 +153,6 @@ def names_in(code: CodeType) -> Mentions:
         tuple(name for each in codes for name in each.co_names),
         tuple(name for op, name in ops if op == "IMPORT_NAME"),
         tuple(x for each in codes for x in each.co_consts if isinstance(x, str) and x.isidentifier()),
+        any(map(_computes_keys, codes)),
         any(not (_WRITES.isdisjoint(x.co_code[::2]) and _CHANGES.isdisjoint(x.co_names)) for x in codes),
     )

@@ -20,16 +20,16 @@ _PURE_LIBRARIES = "numpy scipy pandas pyarrow regex optree pydantic_core yaml wr
 _PURE = frozenset(f"{_PURE_PYTHON} {_PURE_LIBRARIES} pybind11_builtins".split())
 # The exceptions in those packages.
 _IMPURE = re.compile(
-    r"builtins\.input|datetime\.\w+\.(now|utcnow|today)|thread\.start_\w+|ctypes\.(dlopen|call_\w+)"
+    r"builtins\.input|datetime\.\w+\.(now|utcnow|today)|thread\.(start_\w+|\w+\.locked)|ctypes\.(dlopen|call_\w+)"
     r"|pyarrow\..*(read|open|memory_map|File|Reader|Dataset).*"
-    r"|numpy\.(fromfile|_load_from_filelike)|torch\.(\w+\.)?(from_file|_cuda_\w*([mM]em|Stats)\w*)"
+    r"|pandas\..*\.(now|utcnow|today)|numpy\.(fromfile|_load_from_filelike)|torch\.(\w+\.)?(from_file|_cuda_\w*([mM]em|Stats)\w*)"
 )
 # What is understood in other packages. Output is not repeated, and neither are locks or pauses.
 _HARMLESS = re.compile(
-    r"sys\.(_getframe\w*|exc_info|exception|intern|get\w+|audit|is_finalizing|breakpointhook)|gc\.(?!get_).*"
+    r"sys\.(_getframe\w*|exc_info|exception|intern|get\w+|audit|is_finalizing|breakpointhook)|gc\.(collect|enable|disable)"
     r"|(posix|nt)\.(fspath|_path_\w+|getpid|cpu_count|putenv|unsetenv)|time\.sleep|stat\..*|imp\..*"
     r"|io\.(\w+\.(write\w*|flush|isatty|fileno)|(String|Bytes)IO\.\w+|text_encoding)"
-    r"|multiprocessing\.SemLock\.(release|__enter__|__exit__)|decimal\.Decimal\.\w+"
+    r"|c10d\.(rank|size|name|_get_backend\w*)|multiprocessing\.SemLock\.(release|__enter__|__exit__)|decimal\.Decimal\.\w+"
 )
 # Each call of these uses up what it returns.
 _CONSUMES = re.compile(r".*\.(read(?!link)\w*|recv\w*|get|get_nowait|fetch\w*|accept|input|__next__)")
@@ -63,7 +63,7 @@ def _package_of(cls: type) -> str:
 
 
 def _package(module: str) -> str:
-    return module.partition(".")[0].lstrip("_")
+    return "c10d" if module.endswith("_c10d") else module.partition(".")[0].lstrip("_")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -80,7 +80,7 @@ def unseen_use_of(value: Any, names: Collection[str]) -> str | None:
     """A way to read this object that neither a guard nor a profiler would see, for code that has these `names`."""
     cls = type(value)
     if isinstance(value, IOBase):
-        is_input = value not in (sys.stdin, sys.stdout, sys.stderr) and not value.closed and value.readable()
+        is_input = value is not sys.stdin and not value.closed and value.readable() and not value.writable()
         return f"io.{cls.__name__}.__next__" if is_input else None
     if isinstance(value, Iterator):
         return f"{_package(cls.__module__)}.{cls.__name__}.__next__"
@@ -94,6 +94,19 @@ def unseen_use_of(value: Any, names: Collection[str]) -> str | None:
             slots = (name for name in _SLOTS if name in own and _is_native(own[name]))
             if member := next(slots, None) or next(hidden, None):
                 return f"{package}.{base.__name__}.{member}"
+    return None
+
+
+def unseen_use_of_class(cls: type, names: Collection[str]) -> str | None:
+    """The same for a class, which makes instances without an event for a profiler."""
+    for base in cls.__mro__:
+        named = (
+            name for name, x in vars(base).items() if name in names and _is_compiled_method(getattr(x, "__func__", x))
+        )
+        slots = (name for name in ("__next__", "__getitem__") if _is_native(vars(base).get(name)))
+        uses = (f"{_package_of(cls)}.{cls.__name__}.{name}" for name in (*named, *slots))
+        if found := next((each for each in uses if not is_understood(each)), None):
+            return found if _package_of(cls) == _package_of(base) else None
     return None
 
 

@@ -41,6 +41,7 @@ from tracefit.state.walk import State
 
 _CONTAINERS = dict, list, set, deque
 _CACHED = type(functools.cache(id))
+_UNNAMED = {"args", "kwargs", "defaults"}  # What lies under these reaches code by the name of a parameter.
 _MOST_ITEMS = 256  # A library's larger tables are registries. Their entries are compared, and not looked into.
 # The objects of these have no state that their methods could return, or it is the generators' check that looks at it.
 _STATELESS = "thread.", "re.", "regex.", "struct.", "random.", "numpy.", "optree.", "pydantic_core.", "contextvars."
@@ -71,7 +72,7 @@ class Reads:
     getters: dict[str, Any] = field(default_factory=dict)  # Of global settings.
     receivers: dict[int, str] = field(default_factory=dict)  # The name of a native method that was called on each.
     changed: set[int] = field(default_factory=set)  # The targets of the stores that a library's function has changed.
-    in_backward: dict[Reached, None] = field(default_factory=dict)
+    in_backward: dict[Reached, Any] = field(default_factory=dict)  # With the target, if no guard can supply it.
 
     def asked_of(self, namespace: dict[str, Any]) -> set[Any]:
         return self.asked.setdefault(id(namespace), (namespace, set()))[1]
@@ -126,7 +127,7 @@ class _Walk:
         self._reads, self._state, self._names = reads, state, reads.names()
         self._seen: dict[int, object] = {id(sys.modules): None, id(os.environ): None}
         self._seen |= {id(array): array for _, array in state.arrays}
-        self._places: set[tuple[int, str]] = set()
+        self._places, self._in_modules = set[tuple[int, str]](), set[str]()
         users = [code for code, _ in reads.functions.values() if author_of(code.co_filename) is Author.USER]
         self._users_strings = {name for code in users for name in names_in(code).strings}
         self._users_names = self._users_strings.union(*(names_in(code).mentioned for code in users))
@@ -202,6 +203,7 @@ class _Walk:
         for name in names:
             if name in contents and (id(owner), name) not in self._places and not name.startswith("__"):
                 self._places.add((id(owner), name))
+                self._in_modules.update([join(path, name)] * ("__builtins__" in contents or "__spec__" in contents))
                 if known and (known.is_whole or name in known.names):
                     self._follow(contents[name], join(path, name))
                 else:
@@ -214,6 +216,8 @@ class _Walk:
     def _look_into(self, value: Any, path: str) -> None:
         cls: Any = type(value)
         is_known = id(value) in self._state.position
+        if issubclass(cls, type) and self._is_users_word(path):
+            self._note_unseen(natives.unseen_use_of_class(value, self._users_names), path)
         if issubclass(cls, type | ModuleType):
             return self._class(value) if issubclass(cls, type) else self._module(value)
         self._follow(cls, path)
@@ -230,6 +234,12 @@ class _Walk:
             for part in parts:
                 self._follow(part, path)
         elif cls in (BuiltinFunctionType, MethodWrapperType):
+            if (
+                cls is BuiltinFunctionType
+                and self._is_mapped(path)
+                and not natives.is_understood(x := natives.name_of(value))
+            ):
+                self._note_unseen(x, path)
             self._follow(None if isinstance(value.__self__, ModuleType) else value.__self__, path)
         elif cls is _CACHED:
             self._cache(value, path)
@@ -244,10 +254,19 @@ class _Walk:
         elif not is_constant(value):
             self._instance(value, path)
 
+    def _is_users_word(self, path: str) -> bool:
+        """Whether the path ends in a global, or a module's attribute, that the user's own code names."""
+        return path.rpartition(".")[2] in self._users_names and path in self._in_modules
+
+    def _is_mapped(self, path: str) -> bool:
+        """Whether the user's code names it beside a function that would call it from C."""
+        users = self._reads.naming(path.rpartition(".")[2]) if self._is_users_word(path) else ()
+        return any(not {"map", "filter", "starmap", "iter"}.isdisjoint(each.co_names) for each in users)
+
     def _note_unseen(self, use: str | None, path: str) -> None:
         """Unless no code that ran names the object, which a walk through a whole holder has then led to."""
         words = re.findall(r"[^\W\d]\w*", path) if use is not None else []
-        if use is not None and words and (self._reads.naming(words[-1]) or words[0] in ("args", "kwargs")):
+        if use is not None and words and (self._reads.naming(words[-1]) or {words[0], words[-1]} & _UNNAMED):
             self.unseen.setdefault(words[-1], use)
 
     def _class(self, cls: type) -> None:

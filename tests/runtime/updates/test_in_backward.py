@@ -159,6 +159,7 @@ EDITS = {
     "no gradient": lambda model, optimizer: setattr(model[0][0].weight, "grad", None),
     "zeroed": lambda model, optimizer: model[0][0].weight.grad.zero_(),
     "another gradient": lambda model, optimizer: setattr(weight := model[0][0].weight, "grad", weight.detach()),
+    "its data": lambda model, optimizer: model[0][0].weight.grad.data.zero_(),
     "decay": lambda model, optimizer: model[0][0].weight.mul_(0.9),
     "new data": lambda model, optimizer: setattr(weight := model[0][0].weight, "data", weight.detach() * 2),
     "foreach": lambda model, optimizer: torch._foreach_mul_([*model.parameters()], 0.9),
@@ -210,6 +211,7 @@ def test_no_weight_is_touched_by_a_loss_that_is_not_finite():
         good,
         lambda model: model(rows() * torch.nan, 0.0)[0],
         lambda model: model(rows(), torch.inf)[0],
+        lambda model: model(rows(), 0.0)[0] + torch.nan,
         lambda model: model(rows(), 0.0)[1].square().mean() * torch.inf,
         lambda model: model(rows() * torch.nan, 0.0)[1].mean(),
         good,
@@ -231,3 +233,10 @@ def test_no_rank_updates_if_the_loss_of_one_is_not_finite():
     loss_of(jitted, vectors(0) * (torch.nan if torch.distributed.get_rank() else 1)).backward()
     optimizer.zero_grad()
     Loop().assert_alike(eager, (jitted, optimizer))
+
+
+def test_a_step_after_a_batch_without_labels_is_eagers():
+    def inputs(seed):
+        return text(seed) | {"labels": torch.full_like(text(seed)["labels"], -100)} if seed == 100 else text(seed)
+
+    Loop(inputs).assert_alike(*in_backward(llama(), Fit("1GiB")))

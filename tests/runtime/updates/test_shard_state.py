@@ -73,7 +73,12 @@ def test_the_first_ranks_weights_are_refused(tmp_path):
     with pytest.raises(TracefitError, match=OTHERS):
         jitted.load_state_dict(saved)
     weight, shard = jitted[0][0].weight.detach(), saved["0.0.weight"]
-    writes = weight.copy_, lambda x: weight.lerp_(x, 0.5), lambda x: setattr(jitted[0][0].weight, "data", x)
+    writes = (
+        lambda x: x.full_tensor(),
+        weight.copy_,
+        lambda x: weight.lerp_(x, 0.5),
+        lambda x: setattr(jitted[0][0].weight, "data", x),
+    )
     for write in writes * 2 if dist.get_rank() else ():
         with pytest.raises(RuntimeError, match=OTHERS):  # torch may wrap it.
             write(shard)

@@ -88,5 +88,6 @@ def _step(updates: InBackward, stepper: Stepper, optimizer: Any, closure: Any = 
     stepper.check()
     with torch.enable_grad():
         loss = None if closure is None else closure()
+    updates.make_up_for_skip(stepper)
     stepper.step(updates.left_for_step(stepper), *(None, *args) if args else (), **kwargs)
     return loss

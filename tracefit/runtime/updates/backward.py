@@ -7,7 +7,7 @@ Until `step()` the weight is also locked, since an edit to it or to its gradient
 import contextlib
 import math
 import weakref
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -40,7 +40,6 @@ _NOT_FINITE = (
     "in_backward=True it keeps no gradients. Leave out this step: `if loss.isfinite(): optimizer.step()`, and call "
     "zero_grad()."
 )
-_SMALL = 2**16  # Outputs of up to so many elements may be losses.
 
 
 class Spent(torch.Tensor):
@@ -54,6 +53,14 @@ class Spent(torch.Tensor):
 
     def __init__(self, like: torch.Tensor) -> None:
         super().__init__()
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        raise TracefitError(_TOO_LATE if self.is_locked else _SPENT)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return "<freed: backward() has updated this weight>"
@@ -76,22 +83,11 @@ class _Unstepped(NamedTuple):
     settings: object
 
 
-def possible_losses(outputs: Sequence[Any]) -> dict[int, torch.Tensor]:
-    """By their places among a call's outputs."""
-    found = ((at, x) for at, x in enumerate(outputs) if isinstance(x, torch.Tensor))
-    return {at: x for at, x in found if x.is_floating_point() and x.numel() <= _SMALL}
-
-
-def is_finite(losses: Mapping[int, torch.Tensor], gradients: Sequence[torch.Tensor | None]) -> bool:
-    """Whether the outputs' `gradients` are, and the `losses` that they lead from. It waits for the device."""
-    sums = []
-    for at, gradient in enumerate(gradients):
-        if gradient is not None and gradient.numel():
-            sums.append(torch.linalg.vector_norm(own := dtensor.local(gradient), math.inf))
-            if at in losses:  # A masked score is -inf, in a loss that is finite.
-                counted = losses[at].where((own != 0) & ((losses[at] != -math.inf) | (not own.dim())), 0)
-                sums.append(counted.abs().max())
-    return not any(map(bool, [~each.isfinite() for each in sums]))
+def is_finite(gradients: Sequence[torch.Tensor | None]) -> bool:
+    """Whether this backward pass's loss is, and the `gradients` of the model's outputs. It waits for the device."""
+    losses = (each.detach() for each in engine.roots() if each.numel() == 1)
+    parts = (dtensor.local(each) for each in (*losses, *gradients) if each is not None)
+    return not any(map(bool, [~torch.linalg.vector_norm(x, math.inf).isfinite() for x in parts if x.numel()]))
 
 
 class InBackward:
@@ -102,6 +98,7 @@ class InBackward:
         self._calls: weakref.WeakKeyDictionary[Any, Collection[str]] = weakref.WeakKeyDictionary()  # By their nodes.
         self._unstepped: dict[int, _Unstepped] = {}  # By optimizer.
         self._skips = False
+        self._nonzero: list[torch.Tensor] = []  # For each gradient that the last pass has skipped, whether it was.
 
     @contextlib.contextmanager
     def unlocked(self) -> Iterator[None]:
@@ -189,6 +186,7 @@ class InBackward:
     def updating(self, parameters: Sequence[torch.Tensor], skips: bool) -> Iterator[None]:
         """Around every backward trace. One that `skips` its updates frees the gradients all the same."""
         steppers, self._skips = self._steppers_of(parameters), skips
+        self._nonzero = [] if parameters else self._nonzero
         with contextlib.ExitStack() as stack:
             stack.callback(self.residence.tiers.synchronize)
             for each in steppers.values():
@@ -217,7 +215,7 @@ class InBackward:
 
     def update(self, parameter: torch.Tensor, gradient: torch.Tensor, visit: Visit | None, is_shared: bool) -> None:
         if self._skips:
-            return
+            return self._nonzero.append(gradient.any())
         stepper, piece = self._piece_of(parameter)
         own = laid_out_like(parameter, gradient)
         own = own.clone() if is_shared and own is gradient else own  # Some optimizers write to it.
@@ -227,6 +225,18 @@ class InBackward:
         tensor, row = self.residence.rows()[id(parameter)]
         assert row.stepping is not None
         return self.steppers[row.stepping.optimizer], [(tensor, row)]
+
+    def make_up_for_skip(self, stepper: Stepper) -> None:
+        """`step()` follows a loss that was not finite. That of a batch without labels has gradients of zero."""
+        weights = (each for group in stepper.attached.optimizer.param_groups for each in group["params"])
+        if skipped := [each for each in weights if getattr(each.grad, "is_skipped", False)]:
+            with stepper.ranks.together("Every rank must call step(), or none."):
+                if any(map(bool, self._nonzero)):
+                    raise TracefitError(_NOT_FINITE)
+        for each in skipped:
+            each.grad = torch.zeros_like(each)
+            stepper.step([each])
+            each.grad = Spent(each)
 
     def left_for_step(self, stepper: Stepper) -> list[torch.Tensor]:
         """The parameters that the user's `step()` must still update."""
@@ -240,8 +250,6 @@ class InBackward:
                 "weights have been updated with the old ones. Set the learning rate before backward(), or after step()."
             )
         parameters = [each for group in optimizer.param_groups for each in group["params"]]
-        if any(getattr(each.grad, "is_skipped", False) for each in parameters):
-            raise TracefitError(_NOT_FINITE)
         for each in parameters:
             # No backward pass has reached it since, and eager would step it.
             if getattr(each.grad, "is_zeroed", False):

@@ -20,7 +20,7 @@ Piece = Sequence[tuple[torch.Tensor, Parameter]]
 
 class Stepper:
     def __init__(self, residence: Residence, attached: Attached, ranks: Ranks) -> None:
-        self.attached, self._residence, self._ranks = attached, residence, ranks
+        self.attached, self._residence, self.ranks = attached, residence, ranks
         self._pieces: list[Piece] = []
         self._cut_for: tuple[object, object] = None, None  # The rows and the homes.
         self._has_stepped = False
@@ -38,7 +38,7 @@ class Stepper:
         residence, attached, wanted = self._residence, self.attached, set(map(id, parameters))
         pieces = [*filter(None, ([pair for pair in piece if id(pair[0]) in wanted] for piece in self._all_pieces()))]
         outside = [each for each in parameters if id(each) not in residence.rows()]
-        ranks = self._ranks if any(residence.homes) else Ranks()  # Only a tier can fail on one rank alone.
+        ranks = self.ranks if any(residence.homes) else Ranks()  # Only a tier can fail on one rank alone.
         with (
             all_or_told([attached], len(parameters), "Mend the cause, and call step() again."),
             ranks.together(),
