@@ -53,7 +53,7 @@ def test_no_class_or_function_of_another_library_changes():
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script", "ignore:.*copying from a non-meta")
 def test_loading_is_torchs_own_and_keeps_no_copy():
     jit(mlp())
-    scripted, state = torch.jit.script(nn.Linear(4, 4)), nn.Linear(4, 4).state_dict()
+    scripted, state = torch.jit._script.script(nn.Linear(4, 4)), nn.Linear(4, 4).state_dict()
     scripted.load_state_dict(state)
     assert torch.equal(scripted.weight, state["weight"])
     with torch.device("meta"):

@@ -92,7 +92,7 @@ def eager_answers(stand_ins: Sequence[StandIn], recorder: Recorder, is_compiling
         frame = sys._getframe(1)
         if frame.f_globals is not vars(torch.distributions.distribution) or not functional.is_wrapped(valid):
             return is_all_true(valid)
-        own = frame.f_locals
+        own = frame.f_locals if "self" in frame.f_locals else sys._getframe(2).f_locals  # torch 2.16 has a helper.
         what = f"parameter {own['param']}" if "param" in own else "value argument"
         message = (
             f"Expected {what} of distribution {type(own['self']).__name__} to satisfy the constraint "

@@ -242,7 +242,10 @@ def _stores_for(code: CodeType, namespace: dict[str, Any], frame: FrameType) -> 
 
 def _stores_of_attribute(module: Any, name: str, code: CodeType) -> list[Store]:
     own = object.__getattribute__(module, "__dict__")
-    stores = [*(Items(each, [name]) for each in (own, own["_buffers"])), *class_stores(type(module), [name])]
+    stores: list[Store] = [
+        *(Items(each, [name]) for each in (own, own["_buffers"])),
+        *class_stores(type(module), [name]),
+    ]
     values = [own] if name == "__dict__" else [value for each in stores for value in each.read().values()]
     return [*stores, *stores_near(values, code)]
 

@@ -136,7 +136,6 @@ class _Walk:
 
         for path, contents in zip(state.store_paths, state.contents, strict=True):
             self._pending[True] += ((x, join(path, key)) for key, x in contents.items() if type(x) not in PLAIN)
-        self._pending[True] += ((each, type(each).__name__) for each in state.objects)
         for code, namespace in reads.functions.values():
             self._is_users = author_of(code.co_filename) is Author.USER
             self._namespace(namespace, namespace, names := names_in(code).globals, "")
@@ -157,7 +156,9 @@ class _Walk:
             self._variable(variable)
         for name, getter in reads.getters.items():
             self._getter(name, getter)
-        for is_users, pending in self._pending.items():
+        rest = [(each, type(each).__name__) for each in state.objects]  # Last, since these have no path.
+        for is_users, pending in (True, self._pending[True]), (True, rest), (False, self._pending[False]):
+            self._pending[is_users] = pending
             self._is_users = is_users
             for value, path in pending:  # It grows as the loop runs.
                 if id(value) not in self._seen:
@@ -310,6 +311,8 @@ class _Walk:
             for name in ("__defaults__", "__kwdefaults__") if self._is_users else ():
                 self._place(getattr, function, name, join(path, "defaults"))
             self._is_users = is_users
+        elif id(code) in self._reads.functions:
+            self._follow((function.__defaults__, *(function.__kwdefaults__ or {}).values()), join(path, "defaults"))
         self._follow(vars(function).get("__wrapped__"), path)
 
     def _cache(self, cached: Any, path: str) -> None:
