@@ -27,10 +27,10 @@ def with_views_as(cls: type, plain: type, func: Any, args: Any, kwargs: dict[str
     """Makes a call in `__torch_function__`. Its `plain` results that view an argument of `cls` get that class."""
     with torch._C.DisableTorchFunctionSubclass():
         result = func(*args, **kwargs)
-        new: list[Any]
-        if new := [each for each in leaves_in(torch.Tensor, result) if type(each) is plain]:
-            given = {_memory_of(each) for each in leaves_in(cls, (args, kwargs))}
-            for each in (each for each in new if each.layout is torch.strided and _memory_of(each) in given):
+        new: list[Any] = [each for each in leaves_in(torch.Tensor, result) if type(each) is plain]
+        given = {_memory_of(each) for each in leaves_in(cls, (args, kwargs))} if new else set()
+        for each in new:
+            if each.layout is torch.strided and _memory_of(each) in given:
                 each.__class__ = cls
     return result
 
