@@ -40,7 +40,7 @@ from tracefit import (
     full_state_dict,
     meta_init,
 )
-from tracefit.executors.loss import Chunking
+from tracefit.executors.loss.chunks import Chunking
 
 pytestmark = pytest.mark.cuda
 ADAMW = functools.partial(torch.optim.AdamW, fused=True)
@@ -155,9 +155,9 @@ def test_the_whole_device_holds_over_changing_lengths():
     assert thunder.cache_misses(jitted) == 2
 
 
-@pytest.mark.parametrize("by_classes", [False, True])
-def test_each_way_to_sum_the_heads_gradient(by_classes, monkeypatch):
-    monkeypatch.setattr("tracefit.planner.options.chunkings_for", lambda *_: [Chunking(128, by_classes)])
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_each_way_to_sum_the_heads_gradient(by_columns, monkeypatch):
+    monkeypatch.setattr("tracefit.planner.options.chunkings_for", lambda *_: [Chunking(128, by_columns)])
     model, inputs = build("qwen2", vocab_size=1000, **WITHOUT_DROPOUT).cuda(), batch("qwen2", length=60, size=8)
     assert_as_close_to_float32(model, lambda each: jit(each, ChunkedLoss(), Fit("1GiB")), on_gpu(inputs))
 

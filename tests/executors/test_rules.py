@@ -14,6 +14,7 @@ import pytest
 import torch
 
 from tracefit.executors.aten import operator_for
+from tracefit.executors.attention import as_attention
 from tracefit.executors.costs import scratch_bytes, time_of
 from tracefit.executors.rules.base import Sizes
 from tracefit.executors.rules.device import NAMED
@@ -38,7 +39,7 @@ def op_for(row):
 
     options = {name: value(each) for name, each in row["kwargs"].items()}
     overload = operator.attrgetter(row["op"])(torch.ops)
-    return operator_for(overload).bind(value(row["args"]), value(row["results"]), kwargs=options)
+    return as_attention(operator_for(overload).bind(value(row["args"]), value(row["results"]), kwargs=options))
 
 
 def test_no_kernel_took_more_bytes_than_its_rule_gives():

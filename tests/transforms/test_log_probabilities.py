@@ -28,6 +28,7 @@ from tests.parity import (
 from tests.ranks import on_ranks
 from tests.transforms.test_chunked_loss import Reversed
 from tracefit import FSDP, ChunkedLoss, Fit, TracefitError
+from tracefit.transforms.chunks import is_cross_entropy, is_loss
 
 CLASSES = 37
 
@@ -138,7 +139,7 @@ def test_however_they_are_written(name):
     for length, used in (7, slice(None)), (9, slice(1)), (6, slice(None)):
         assert_same_step(eager, jitted, step_on(length, used=used), atol=2e-5)
         assert not holds_logits(jitted)
-    assert passes is None or [op.sym.name for op in ops_in(jitted)].count("chunked_rows") == 2 * passes
+    assert passes is None or sum(is_loss(op) and not is_cross_entropy(op) for op in ops_in(jitted)) == 2 * passes
     assert name == "in_slices" or thunder.cache_misses(jitted) == 2
 
 
@@ -228,7 +229,7 @@ def test_the_fused_steps():
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "Inductor cannot")
         assert_same_step(eager, jitted, step_on(100), atol=2e-4)
-    assert all(op.kwargs["is_fused"] for op in ops_in(jitted) if op.sym.name == "chunked_rows")
+    assert all(op.kwargs["is_fused"] for op in ops_in(jitted) if op.sym.name == "chunked_loss")
 
 
 def test_fit_counts_the_chunks():

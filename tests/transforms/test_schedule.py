@@ -17,7 +17,7 @@ from tests.ranks import on_ranks
 from tests.transforms.traffic import collectives_in, last_traces, most_gathered_bytes
 from tracefit import FSDP, Fit, Materialize, Rematerialize, explain, full_state_dict
 from tracefit.executors import buckets
-from tracefit.mesh.placement import rows_by_rank
+from tracefit.mesh.shards import rows_by_rank
 
 
 @given(st.integers(1, 4), st.lists(st.lists(st.integers(1, 9), min_size=1, max_size=3), min_size=1, max_size=4))

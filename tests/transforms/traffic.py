@@ -41,4 +41,5 @@ def most_gathered_bytes(trace):
 
 def exchanges(trace):
     """The numbers of tensor-parallel sums and of other exchanges."""
-    return len(collectives_in(trace, "all_reduce_sum")), len(collectives_in(trace, "redistribute"))
+    others = "all_gather_shards", "reduce_scatter_shards", "all_to_all"
+    return len(collectives_in(trace, "all_reduce_sum")), sum(len(collectives_in(trace, name)) for name in others)

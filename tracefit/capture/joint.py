@@ -30,7 +30,7 @@ from tracefit.capture.findings import Findings
 from tracefit.capture.function import Function
 from tracefit.capture.gradients import INCOMING, Output, TakesNone
 from tracefit.capture.interpreted import Interpreter
-from tracefit.capture.loss import HeadsFound
+from tracefit.capture.loss.chunker import HeadsFound
 from tracefit.capture.opaque.call import Call
 from tracefit.capture.opaque.sites import Restart
 from tracefit.capture.recorder import Recorder
@@ -45,6 +45,7 @@ from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError
 from tracefit.executors import sizes
 from tracefit.executors.aten import operator_for
+from tracefit.executors.attention import as_attention
 from tracefit.ir import (
     Tag,
     Tensor,
@@ -189,6 +190,7 @@ def _finished(
     traces = [*traced.earlier, trace]
     for transform in options.passes:
         traces.append(joint_passes.apply(transform, traces[-1], recorder))
+    traces[-1].bound_symbols = [*map(as_attention, traces[-1].bound_symbols)]  # A user's pass sees torch's own ops.
     return Capture(
         traces[-1],
         state,

@@ -22,7 +22,7 @@ from tracefit.capture.inputs import StandIn, stand_in
 from tracefit.capture.interpreted import Interpretation, Interpreter
 from tracefit.capture.kernels import traced_kernels
 from tracefit.capture.lists import followed_lists
-from tracefit.capture.loss import Chunker
+from tracefit.capture.loss.chunker import Chunker
 from tracefit.capture.opaque.call import Call
 from tracefit.capture.opaque.record import OpaqueCalls
 from tracefit.capture.opaque.scene import Scene

@@ -20,10 +20,10 @@ from tracefit.compat.functional import replaced
 Assume = Callable[[torch.Tensor, Callable[[], bool]], bool]
 
 
-# Its products for experts, as the rules write them: for tensor parallelism, and for tiles.
-PRODUCT_FORMULAS = {
-    "transformers::grouped_mm_fallback": ("_k,_kn,_->_n", "m_,___,e->m_"),
-    "transformers::grouped_mm_fallback_backward": ("_k,_kn,_,_n->_k,_kn", "m_,___,e,m_->m_,___"),
+# The sharding rules of its matmuls for experts.
+MATMUL_FORMULAS = {
+    "transformers::grouped_mm_fallback": "mk,_kn,e->mn",
+    "transformers::grouped_mm_fallback_backward": "mk,_kn,e,mn->mk,_kn",
 }
 
 

@@ -9,8 +9,6 @@ from thunder.core.symbol import BoundSymbol
 from torch._ops import OpOverload
 
 from tracefit.compat.functional import IN_PLACE_DRAWS
-from tracefit.executors.attention import checking_strides
-from tracefit.executors.rules.base import Trait
 from tracefit.executors.rules.table import rules_for
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Tensor
@@ -71,10 +69,8 @@ def operator_for(overload: OpOverload) -> Operator:
     function = _COMPACT.get(runs) or _BINDINGS.get(runs) or runs._op
     if overload.overloadpacket in IN_PLACE_DRAWS:
         function = functools.partial(_on_new_tensor, function)
-    if (rules := rules_for(overload)).traits & Trait.ATTENTION:
-        function = checking_strides(overload)
     name = str(overload).removesuffix(".default").replace(".", "_")
-    return Operator(name, function, rules=rules, overload=overload)
+    return Operator(name, function, rules=rules_for(overload), overload=overload)
 
 
 def cast(tensor: Tensor, result: Tensor, tags: Iterable[object]) -> BoundSymbol:

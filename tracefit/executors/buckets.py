@@ -10,7 +10,7 @@ import torch
 
 from tracefit.executors.collectives import as_bytes
 from tracefit.executors.symbols import Named, Operator
-from tracefit.mesh.placement import rows_by_rank
+from tracefit.mesh.shards import rows_by_rank
 
 
 class Bucket(Named):

@@ -12,7 +12,7 @@ from tracefit.errors import TracefitError
 from tracefit.executors.collectives import padded
 from tracefit.executors.meter import Meter
 from tracefit.executors.symbols import Named, Operator
-from tracefit.mesh.placement import rows_by_rank
+from tracefit.mesh.shards import rows_by_rank
 
 
 class Weight(NamedTuple):

@@ -15,7 +15,7 @@ from tracefit.executors.channels import Channel, asynchronous
 from tracefit.executors.rules.base import Footprint, Rules, Sizes
 from tracefit.executors.symbols import Named, Operator
 from tracefit.mesh.groups import closing_on_error, lost_contact
-from tracefit.mesh.placement import rows_by_rank
+from tracefit.mesh.shards import rows_by_rank
 
 _MESSAGE_TAG = 0x7ACEF17  # Apart from the user's own messages on the same group.
 

@@ -10,7 +10,7 @@ from thunder.core.symbol import BoundSymbol
 from tracefit.compat.symbolic import evaluated
 from tracefit.executors.codegen import to_function
 from tracefit.executors.costs import peak_bytes, time_of
-from tracefit.executors.cross_entropy import summed_dtype
+from tracefit.executors.loss.formula import summed_dtype
 from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time
 from tracefit.executors.rules.elementwise import VIEW
 from tracefit.executors.symbols import Named, Operator
@@ -70,12 +70,6 @@ def _keep(value: torch.Tensor, results: Results, index: int) -> None:
     results[index] = value
 
 
-def _zero_empty_groups(term: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Most groups have no row in a tile, and some GPUs' grouped kernels leave the sum over no rows unwritten."""
-    is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
-    return term.masked_fill_(is_empty.view(-1, *[1] * (term.ndim - 1)), 0)
-
-
 def _copy_time(op: BoundSymbol, sizes: Sizes) -> Time:
     return kernel_time(sizes.profile, 2 * sizes.bytes(op.args[0] if op.output is None else op.output), launches=2)
 
@@ -95,8 +89,6 @@ def _widened_bytes(tensor: Any, sizes: Sizes) -> int:
 
 view = Operator("view_tile", _view, [Tag.VIEW], rules=VIEW)
 copy = Operator("copy_tile", _copy, rules=Rules(_copy_time))
-ends_within = Operator("ends_within_tile", lambda ends, start, rows: (ends - start).clamp_(0, rows))
-zero_empty_groups = Operator("zero_empty_groups", _zero_empty_groups, [Tag.VIEW, Tag.OVERWRITES])
 put = Operator("put_tile", _put, [Tag.EFFECT], rules=Rules(_copy_time))
 add = Operator(
     "add_tile", _add, [Tag.EFFECT], rules=Rules(_add_time, lambda op, x: x.is_cpu * _widened_bytes(op.args[0], x))

@@ -34,5 +34,6 @@ from tracefit.ir.traces import (
     storages_of,
     substitute,
     values_of,
+    weights_in,
     with_inputs,
 )

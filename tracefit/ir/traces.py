@@ -11,7 +11,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx, TraceProvenance
 
 from tracefit.compat.bound import map_proxies, proxies_in
-from tracefit.ir.proxies import Tensor
+from tracefit.ir.proxies import Tensor, Value
 from tracefit.ir.tags import Tag, must_run
 
 
@@ -37,6 +37,16 @@ def storages_of(ops: Iterable[BoundSymbol]) -> Callable[[Proxy], str]:
             source: str = op.args[0].name
             base.update((each.name, base.get(source, source)) for each in op.flat_proxy_outs)
     return lambda value: base.get(value.name, value.name)
+
+
+def weights_in(joint: TraceCtx, own: Iterable[str]) -> set[str]:
+    """The names of the model's `own` tensors, and of all values that are made from those alone."""
+    found = set(own)
+    for op in ops_of(joint):
+        read = [x.name for x in op.flat_proxy_args if not isinstance(x, Value) or x.expression is None]
+        if read and found.issuperset(read):
+            found.update(each.name for each in op.flat_proxy_outs)
+    return found
 
 
 def in_order(ops: Sequence[BoundSymbol]) -> list[BoundSymbol]:

@@ -16,7 +16,7 @@ from tracefit.materialize.formats.stored import cut
 from tracefit.materialize.slots import Slot
 from tracefit.materialize.source import Source
 from tracefit.mesh.layout import Layout
-from tracefit.mesh.placement import Box
+from tracefit.mesh.shards import Box
 from tracefit.progress import progress
 from tracefit.state.signature import overlap
 

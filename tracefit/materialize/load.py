@@ -22,7 +22,7 @@ from tracefit.materialize.source import Source, misfit
 from tracefit.materialize.state_dict import layout_of, original, residences_of
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
-from tracefit.mesh.placement import Box
+from tracefit.mesh.shards import Box
 
 Tree = dict[str, Any]
 

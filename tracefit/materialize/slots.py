@@ -12,7 +12,7 @@ from tracefit.compat import dtensor, quantized
 from tracefit.compat.fake import is_plain, storage_id
 from tracefit.errors import TracefitError
 from tracefit.mesh.layout import Layout
-from tracefit.mesh.placement import Box
+from tracefit.mesh.shards import Box
 from tracefit.state.signature import is_traceable, overlap
 from tracefit.state.stores import Store
 from tracefit.state.walk import State, map_tensors

@@ -24,7 +24,7 @@ from tracefit.materialize.scheme import initialised_by_scheme
 from tracefit.materialize.slots import Slot
 from tracefit.materialize.vocabulary import Resized, resized
 from tracefit.mesh.layout import Layout
-from tracefit.mesh.placement import Box
+from tracefit.mesh.shards import Box
 
 _COMPARED_BYTES = 2**22
 

@@ -14,8 +14,8 @@ from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
 from tracefit.errors import TracefitError
 from tracefit.mesh.groups import new_group, use
-from tracefit.mesh.placement import Box, rows_by_rank
 from tracefit.mesh.ranks import Ranks
+from tracefit.mesh.shards import Box, rows_by_rank
 
 TENSOR_AXIS = "tracefit_tensor"  # The name by which a mesh shows that its first dimension is tensor-parallel.
 Placements = Sequence[Placement]

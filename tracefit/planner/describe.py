@@ -9,8 +9,8 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors.codegen import take
 from tracefit.executors.costs import scratch_bytes, time_of
+from tracefit.executors.reshard import hold
 from tracefit.executors.rules.base import Fusion, Sizes, kernel_time, rules_of
-from tracefit.executors.tokens import hold
 from tracefit.ir import Payload, Tag, Tensor, ops_of, storages_of, tag_of
 from tracefit.planner.segment import Op, Variant
 from tracefit.transforms.blocks import Blocks

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors.costs import copy_seconds, scratch_bytes, time_of
-from tracefit.executors.loss import Chunking, chunkings_for
+from tracefit.executors.loss.chunks import Chunking, chunkings_for
 from tracefit.executors.rules.base import Sizes
 from tracefit.ir import Loop, Region, Tag, is_view, ops_of, tag_of
 from tracefit.planner.call import CallSizes

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.errors import listing, printable
+from tracefit.executors.rules.attention import Attention
 from tracefit.executors.rules.base import Trait, has, name_of
 from tracefit.ir import Tag, halves, origin_of
 from tracefit.report.facts import Facts
@@ -29,15 +30,15 @@ def mixing_ops(facts: Facts) -> list[MixingRow]:
 
 
 def describe_context(facts: Facts) -> Iterator[str]:
-    if (dealing := facts.run.program.lowered.joint.context.dealing) is None:
+    if (context_axis := facts.run.program.lowered.joint.context.context_axis) is None:
         return
-    forward = _forward(facts)
+    attention = [Attention.of(op) for op in _forward(facts) if has(op, Trait.ATTENTION) and Tag.MIXES not in op.tags]
     calls = {
-        "exchanges tokens for heads": sum(has(op, Trait.ATTENTION) and Tag.MIXES not in op.tags for op in forward),
-        "gathers the keys and values": sum(op.sym.name.endswith("_of_own_queries") for op in forward),
+        "exchanges tokens for heads": sum(not each.query_shard for each in attention),
+        "gathers the keys and values": sum(bool(each.query_shard) for each in attention),
     }
     ways = " and ".join(f"{way} in {count} call{'s' * (count > 1)}" for way, count in calls.items() if count)
-    yield f"Context parallel over {dealing.group.size} ranks." + f" Fused attention {ways}." * bool(ways)
+    yield f"Context parallel over {context_axis.group.size} ranks." + f" Fused attention {ways}." * bool(ways)
     if rows := mixing_ops(facts):
         found = (f"{' '.join(x.ops)} in {printable(x.modules) or 'the model'}" for x in rows)
         yield f"These ops mix tokens, so every rank runs them on whole inputs: {listing(found)}."

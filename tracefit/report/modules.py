@@ -10,8 +10,8 @@ from tracefit.ir import Tag, origin_of, unfused
 from tracefit.planner.simulate import Kind, Timeline
 from tracefit.report.names import alike, folded
 from tracefit.runtime.compiler import Run
-from tracefit.transforms.parallel.plan import Placed
 from tracefit.transforms.sharding.bucket import weight_gathers
+from tracefit.transforms.tensor_parallel.plan import Placed
 
 
 class ModuleRow(NamedTuple):

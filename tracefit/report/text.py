@@ -10,7 +10,7 @@ from thunder.core.symbol import BoundSymbol
 
 from tracefit.errors import printable
 from tracefit.executors.costs import computes
-from tracefit.executors.loss import shape_of
+from tracefit.executors.loss.chunks import Shape
 from tracefit.executors.offload.ops import fetch
 from tracefit.executors.offload.tier import HOST, Tier
 from tracefit.executors.opaque import describe_calls
@@ -98,8 +98,8 @@ def _describe_loops(timeline: Timeline) -> Iterator[str]:
 
 
 def _describe_loss(op: BoundSymbol, sizes: Sizes) -> str:
-    shape = shape_of(op, sizes)
-    again = " A second pass over the classes makes the head's gradient." * shape.has_second_pass
+    shape = Shape.of(op, sizes)
+    again = " A second pass over the vocabulary makes the head's gradient." * shape.has_second_pass
     return f"Loss: {shape.rows} rows in chunks of {shape.step}{', fused' * op.kwargs.get('is_fused', False)}.{again}"
 
 

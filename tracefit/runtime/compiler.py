@@ -129,7 +129,7 @@ class Entry:
             [each.name for each in captured.trace.args],
             parameters,
             self.has_opaque_calls,
-            policy.dealing_of(captured, compiler.budget is not None),
+            policy.context_axis_of(captured, compiler.budget is not None),
             {each.proxy.name for each in captured.inputs if each.is_models_own()},
         )
         joint = Joint(captured, context, extensions.fuses_loss, policy.rematerialized, tiers.routes, tiers.spare)

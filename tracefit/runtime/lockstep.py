@@ -11,10 +11,10 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.errors import TracefitError, clear_frames
-from tracefit.executors import split_loss
 from tracefit.executors.channels import wait
 from tracefit.executors.codegen import take, to_function
 from tracefit.executors.collectives import is_collective
+from tracefit.executors.loss import vocabulary
 from tracefit.ir import Tag, is_symbol, map_proxies, ops_of
 from tracefit.mesh.groups import close_all, closing_on_error
 from tracefit.mesh.ranks import Ranks, Vote
@@ -119,8 +119,8 @@ def _send_zeros(collectives: Sequence[BoundSymbol], symbols: Mapping[str, int], 
     for op in collectives:
         like, link = op.flat_proxy_args[0], links[op.args[-1].name]
         shape = [*map(value, like.sizes)]
-        if op.sym is split_loss.split_loss.symbol:
-            split_loss.send_zeros(op.args[0], shape, like.torch_device, link)
+        if op.sym is vocabulary.vocabulary_parallel_loss.symbol:
+            vocabulary.send_zeros(op, shape, link)
         else:
             zeros = torch.zeros(shape, dtype=like.torch_dtype, device=like.torch_device)
             others = map_proxies(lambda each: value(each.expression), op.args[1:-1])

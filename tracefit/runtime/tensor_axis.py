@@ -15,9 +15,9 @@ from tracefit.errors import TracefitError
 from tracefit.executors.collectives import Link
 from tracefit.ir import contiguous_strides, results_of
 from tracefit.mesh.layout import Layout
-from tracefit.mesh.placement import Split, chunks
-from tracefit.transforms.parallel.plan import Placed
-from tracefit.transforms.parallel.propagate import Splits
+from tracefit.transforms.spmd.placement import chunked
+from tracefit.transforms.tensor_parallel.partition import WeightShards
+from tracefit.transforms.tensor_parallel.plan import Placed
 
 Wrappers = dict[int, Callable[[torch.Tensor], torch.Tensor]]
 
@@ -30,7 +30,7 @@ class TensorAxis:
         group = layout.tensor_group
         self.link = None if group is None or group.size() == 1 else Link("tensor_ranks", group)
 
-    def splits_of(self, captured: Capture, model: nn.Module) -> Splits | None:
+    def splits_of(self, captured: Capture, model: nn.Module) -> WeightShards | None:
         if self.link is None:
             return None
         names = {id(each): name for name, each in model.named_parameters()}
@@ -39,11 +39,11 @@ class TensorAxis:
             if (dim := self.layout.split_of(each.real)) is not None:
                 if not isinstance(each.proxy.sizes[dim], int):
                     raise TracefitError(f"{each.path} changes its size where it is split. Pass its full_tensor().")
-                splits[each.proxy.name] = Split(dim, stored := chunks(each.real.size(dim), self.link.in_trace.size))
+                splits[each.proxy.name] = stored = chunked(dim, each.real.size(dim), self.link.in_trace.size)
                 if placed := self.plan.get(names.get(id(each.real), "")):
                     features[each.proxy.name] = (placed.dim == dim and placed.features) or stored
         replicas = [at for at, x in enumerate(captured.inputs) if x.is_parameter() and x.proxy.name not in splits]
-        return Splits(self.link.in_trace, splits, features, captured.cached_outputs, frozenset(replicas))
+        return WeightShards(self.link.in_trace, splits, features, captured.cached_outputs, frozenset(replicas))
 
     def wrappers(self, captured: TraceCtx, own: TraceCtx) -> Wrappers:
         """What makes DTensors of the outputs that are smaller in this rank's `own` trace."""

@@ -20,12 +20,12 @@ from tracefit.ir import Part
 from tracefit.materialize.slots import transposed_parameters
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.tiers import Tiers
-from tracefit.transforms.context.deal import Dealing
+from tracefit.transforms.context_parallel.partition import ContextAxis
 from tracefit.transforms.memory.recompute import rematerialized_in
-from tracefit.transforms.parallel.survey import plan_for
 from tracefit.transforms.requests import FSDP, ContextParallel, Fit, Materialize, TensorParallel, first_of
 from tracefit.transforms.sharding.custom import Float8Gather
 from tracefit.transforms.sharding.sharding import Groups, Held, Sharding
+from tracefit.transforms.tensor_parallel.survey import plan_for
 
 REPLICAS = "replicas"  # The group of the ranks that hold the same rows.
 _CONTEXT = "context_ranks"
@@ -112,7 +112,7 @@ class WeightPolicy:
         groups, request = self._groups, self._request
         return Sharding(held, groups, request.reshard_after_forward, request.reduce_dtype) if held or groups else None
 
-    def dealing_of(self, captured: Capture, is_planned: bool) -> Dealing | None:
+    def context_axis_of(self, captured: Capture, is_planned: bool) -> ContextAxis | None:
         if self._context is None:
             return None
         inputs = captured.inputs
@@ -120,7 +120,7 @@ class WeightPolicy:
         parameters = {x.proxy.name for x in inputs if x.is_parameter() and isinstance(x.real, DTensor)}
         given = [f"{x.path} of the shape {[*x.real.shape]}" for x in inputs if x.proxy.name not in own]
         # A submodule, such as a head, may be called on its own.
-        return Dealing(self._context.in_trace, parameters, own, given if captured.is_of_root else None, is_planned)
+        return ContextAxis(self._context.in_trace, parameters, own, given if captured.is_of_root else None, is_planned)
 
     def sent_of(self, parameter: torch.Tensor, part: Part) -> torch.Tensor:
         """What this rank gives to a gather, as a trace would make it."""

@@ -9,7 +9,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors.rules.base import Trait, has, kind_of, overload_of, rules_of, tensors_of
-from tracefit.executors.rules.dimensions import dimensions_of
+from tracefit.executors.rules.sharding import rule_of
 from tracefit.ir import Tag, Tensor, normal, ops_of
 from tracefit.ir.verify import InvalidTrace, type_of, verify, verify_effects
 
@@ -41,12 +41,12 @@ def _fault_in(op: BoundSymbol) -> str | None:
     operands, result = tensors_of(op), op.flat_proxy_outs[0]
     if not operands or not isinstance(result, Tensor):
         return None
-    source, rule = operands[0], dimensions_of(op)
+    source, rule = operands[0], rule_of(op)
     if kind_of(op) is torch.ops.aten._to_copy:
         dtypes = {op.kwargs.get("dtype") or source.torch_dtype}
     elif overload_of(op) is torch.ops.aten.mm.dtype:
         dtypes = {op.args[2]}
-    elif rules_of(op).has_workspace and rule is not None:
+    elif rule is not None and rule.is_matmul and overload_of(op).namespace == "aten":
         dtypes = {each.torch_dtype for each in operands if each.torch_dtype.is_floating_point}
     else:
         keeps_dtype = Tag.OVERWRITES in op.tags or (Tag.VIEW in op.tags and rules_of(op).fusion)

@@ -9,17 +9,24 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors.aten import operator_for
-from tracefit.executors.loss import Chunking, chunked_loss, scale_gradient
-from tracefit.executors.rows import chunked_rows
+from tracefit.executors.loss.chunks import Chunking, chunked_loss
+from tracefit.executors.loss.cross_entropy import CrossEntropy
+from tracefit.executors.loss.scale import scale_gradient
+from tracefit.executors.loss.vocabulary import vocabulary_parallel_loss
 from tracefit.executors.rules.base import overload_of
-from tracefit.executors.split_loss import split_loss
 from tracefit.ir import Names, Tensor, ops_of, placed_like, rewritten, substitute, with_inputs
 
 _CAST, _MUL = torch.ops.aten._to_copy.default, torch.ops.aten.mul.Tensor
 
 
 def is_loss(op: BoundSymbol) -> bool:
-    return any(op.sym is each.symbol for each in (chunked_loss, split_loss, chunked_rows))
+    """Whether it is a chunked loss."""
+    return op.sym is chunked_loss.symbol or op.sym is vocabulary_parallel_loss.symbol
+
+
+def is_cross_entropy(loss: BoundSymbol) -> bool:
+    """Whether a chunked loss is the fast case."""
+    return isinstance(loss.args[0], CrossEntropy)
 
 
 def loss_name(op: BoundSymbol) -> str:
@@ -28,7 +35,7 @@ def loss_name(op: BoundSymbol) -> str:
 
 def chunked(op: BoundSymbol, chunking: Chunking, is_fused: bool) -> BoundSymbol:
     options = {name: value for name, value in (*chunking._asdict().items(), ("is_fused", is_fused)) if value}
-    if not chunking.by_classes:
+    if not chunking.by_columns:
         return op.from_bsym(kwargs=options)
     wide = op.output[1][1]
     narrow = Tensor(wide.name, wide.sizes, wide.shape, op.args[2].torch_dtype, wide.torch_device, wide.strides)
@@ -38,7 +45,7 @@ def chunked(op: BoundSymbol, chunking: Chunking, is_fused: bool) -> BoundSymbol:
 def size_chunks(joint: TraceCtx, chunkings: Mapping[str, Chunking], is_fused: bool) -> TraceCtx:
     """Tell each loss how to run. A gradient that it makes in the weight's dtype is widened where it is scaled.
 
-    (loss, dw) = chunked_cross_entropy(...)          (loss, dw) = chunked_cross_entropy(..., by_classes=True)
+    (loss, dw) = chunked_loss(...)                   (loss, dw) = chunked_loss(..., by_columns=True)
     dw_scaled = mul(dw, g)                     ->    dw_wide = to(dw, float32)
                                                      dw_scaled = mul(dw_wide, g)
     """
@@ -53,7 +60,7 @@ def size_chunks(joint: TraceCtx, chunkings: Mapping[str, Chunking], is_fused: bo
                 ops.append(operator_for(_CAST).bind(args, wide[each.name], placed_like(op), options))
         if is_loss(op):
             op = chunked(op, chunkings.get(loss_name(op), Chunking()), is_fused)
-            narrowed |= {op.output[1][1].name: op.output[1][1]} if op.kwargs.get("by_classes") else {}
+            narrowed |= {op.output[1][1].name: op.output[1][1]} if op.kwargs.get("by_columns") else {}
         ops.append(with_inputs(op, wide))
     return rewritten(joint, ops)
 

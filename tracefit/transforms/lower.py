@@ -8,15 +8,14 @@ from collections.abc import Iterable, Sequence
 from thunder.core.trace import TraceCtx
 
 from tracefit.capture.joint import Capture
-from tracefit.executors.loss import Chunking
+from tracefit.executors.loss.chunks import Chunking
 from tracefit.executors.offload.tier import TierName
-from tracefit.executors.rows import chunked_rows
 from tracefit.executors.rules.base import Sizes
 from tracefit.executors.unsynced import Sync
-from tracefit.ir import GradientOf, Tag, Tensor, ops_of, results_of, tag_of
+from tracefit.ir import GradientOf, Tag, Tensor, ops_of, results_of, tag_of, weights_in
 from tracefit.transforms.blocks import Blocks
 from tracefit.transforms.check import verify_all
-from tracefit.transforms.chunks import is_loss, loss_name
+from tracefit.transforms.chunks import is_cross_entropy, is_loss, loss_name
 from tracefit.transforms.memory.offload import Movable, Route
 from tracefit.transforms.memory.recompute import ForwardValues, Rematerialized
 from tracefit.transforms.memory.weights import Moved, Updated, aliases_in
@@ -24,7 +23,7 @@ from tracefit.transforms.parameters import Parameter
 from tracefit.transforms.passes import Context, Stage, run_passes
 from tracefit.transforms.plan import Homes, InFlight, Plan
 from tracefit.transforms.split import split
-from tracefit.transforms.tiles.loops import Tileable, tileable_tensors, weights_in
+from tracefit.transforms.tiles.loops import Tileable, tileable_tensors
 
 
 class Joint:
@@ -65,7 +64,7 @@ class Joint:
         losses = [index for index in self.scalars if index in differentiable]
         reaches = [reach.outputs for op in ops_of(self.trace) if (reach := tag_of(op, GradientOf))]
         losses.sort(key=lambda index: -sum(mask >> index & 1 for mask in reaches))
-        if any(op.sym is chunked_rows.symbol for op in self.losses):  # The loss may be made of these outside.
+        if not all(map(is_cross_entropy, self.losses)):  # The loss may be made of these outside.
             losses[1:] = (index for index in differentiable if len(outputs[index].sizes) < 3)
         else:
             del losses[1:]
@@ -134,7 +133,7 @@ class Joint:
                 updates[each.position] = Updated(each.name, cost, each.brought(homes), each.tier)
             elif each.name in homes.gradients and each.tier:
                 stored[each.position] = each.tier
-        ready = (op.output[1][1] for op in self.losses if updates and op.sym is not chunked_rows.symbol)
+        ready = (op.output[1][1] for op in self.losses if updates and is_cross_entropy(op))
         spent, fetched = [each.name for each in ready if each is not None], self.fetched(homes)
         return dataclasses.replace(
             self.context, plan=plan, fetched=fetched, stored=stored, updates=updates, spent=spent

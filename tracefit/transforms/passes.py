@@ -12,7 +12,7 @@ from tracefit.executors.offload.tier import TierName
 from tracefit.executors.unsynced import Sync
 from tracefit.transforms.absent import flag_absent_gradients
 from tracefit.transforms.chunks import scale_in_place, size_chunks
-from tracefit.transforms.context.deal import Dealing, deal_tokens
+from tracefit.transforms.context_parallel.partition import ContextAxis, shard_sequence
 from tracefit.transforms.deliver import deliver_gradients
 from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.fusion.lora import narrow_adapters
@@ -25,8 +25,6 @@ from tracefit.transforms.memory.recompute import rematerialize
 from tracefit.transforms.memory.reuse import reuse_buffers
 from tracefit.transforms.memory.weights import Moved, Updated, fetch_weights, update_weights
 from tracefit.transforms.overlap import overlap_collectives, overlap_copies, overlap_updates
-from tracefit.transforms.parallel.propagate import Splits, parallelize
-from tracefit.transforms.parallel.replicas import average_replicas
 from tracefit.transforms.parameters import Parameter
 from tracefit.transforms.plan import Plan
 from tracefit.transforms.prune import prune_gradients
@@ -34,6 +32,8 @@ from tracefit.transforms.sharding.bucket import bucket_gathers
 from tracefit.transforms.sharding.gather import gather_weights
 from tracefit.transforms.sharding.reduce import reduce_gradients
 from tracefit.transforms.sharding.sharding import Sharding
+from tracefit.transforms.tensor_parallel.partition import WeightShards, shard_features
+from tracefit.transforms.tensor_parallel.replicas import average_replicas
 from tracefit.transforms.tiles.loops import Tileable, run_in_tiles
 
 
@@ -53,14 +53,14 @@ class Stage(Flag):
 class Context:
     """What the passes read beside their trace."""
 
-    splits: Splits | None = None
+    splits: WeightShards | None = None
     sharding: Sharding | None = None
     places: Mapping[str, TierName] = field(default_factory=dict)
     fuser: Fuser | None = None
     arguments: Sequence[str] = ()  # Those of the captured trace.
     parameters: Mapping[str, Parameter] = field(default_factory=dict)  # If any is attached or offloaded.
     has_opaque_calls: bool = False
-    dealing: Dealing | None = None
+    context_axis: ContextAxis | None = None
     own: Collection[str] = ()  # The arguments that are the model's own tensors.
     tileable: Tileable | None = None  # If the plan has loops.
     # These four are by the position of an argument, and follow from the plan.
@@ -95,8 +95,8 @@ class Pass(NamedTuple):
 
 
 PASSES = (
-    Pass(Stage.CAPTURED, parallelize, lambda x: x.splits, lambda x: [x.splits]),
-    Pass(Stage.CAPTURED, deal_tokens, lambda x: x.dealing, lambda x: [x.dealing]),
+    Pass(Stage.CAPTURED, shard_features, lambda x: x.splits, lambda x: [x.splits]),
+    Pass(Stage.CAPTURED, shard_sequence, lambda x: x.context_axis, lambda x: [x.context_axis]),
     Pass(Stage.CAPTURED, narrow_adapters, lambda x: x.fuses_in_registers, lambda x: [x.own]),
     Pass(Stage.CAPTURED, gather_weights, lambda x: x.sharding, lambda x: [x.sharding]),
     Pass(Stage.JOINT, size_chunks, lambda x: x.plan.chunkings, lambda x: [dict(x.plan.chunkings), x.plan.fuses_loss]),

@@ -6,7 +6,7 @@ from enum import Enum
 from typing import Any, NamedTuple
 
 from tracefit.errors import listing
-from tracefit.executors.loss import Chunking
+from tracefit.executors.loss.chunks import Chunking
 from tracefit.transforms.budget import format_bytes
 
 _LABELS = {

@@ -14,7 +14,7 @@ from tests.ranks import on_ranks
 from tests.runtime.updates.loops import ADAMW, Loop, attached, deep, homes, llama, text, two_groups, vectors
 from tests.runtime.updates.test_attach import OPTIMIZERS, TIGHT, WEIGHTS
 from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TensorParallel, TracefitError, attach, full_state_dict
-from tracefit.executors.loss import Chunking
+from tracefit.executors.loss.chunks import Chunking
 
 in_backward = functools.partial(attached, in_backward=True)
 QUICK = ("qwen2", "t5", "resnet")

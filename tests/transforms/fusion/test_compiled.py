@@ -25,7 +25,7 @@ from tests.parity import (
 from tests.ranks import on_ranks
 from tests.transforms.test_chunked_loss import LOSSES, examples, flat, headed, scaled_backward
 from tracefit import ChunkedLoss, Fit, TensorParallel, TracefitError, explain
-from tracefit.executors.loss import Chunking
+from tracefit.executors.loss.chunks import Chunking
 
 pytestmark = [pytest.mark.filterwarnings("error:Inductor cannot compile"), pytest.mark.timeout(900)]
 
@@ -111,9 +111,9 @@ def test_kinds_of_loss(name):
 
 
 @pytest.mark.parametrize("is_fused", [False, True])
-@pytest.mark.parametrize("by_classes", [False, True])
-def test_each_way_to_sum_the_heads_gradient(by_classes, is_fused, monkeypatch):
-    monkeypatch.setattr("tracefit.planner.options.chunkings_for", lambda *_: [Chunking(24, by_classes)])
+@pytest.mark.parametrize("by_columns", [False, True])
+def test_each_way_to_sum_the_heads_gradient(by_columns, is_fused, monkeypatch):
+    monkeypatch.setattr("tracefit.planner.options.chunkings_for", lambda *_: [Chunking(24, by_columns)])
 
     def forward(self, x, y):
         return types.SimpleNamespace(loss=flat(self.head(x).float(), y, label_smoothing=0.1))

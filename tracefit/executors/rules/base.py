@@ -151,40 +151,39 @@ class Trait(Flag):
     LINEAR = auto()  # Its result is zero if its first argument is.
     PRODUCT = auto()  # If either is.
     SUM = auto()  # If both are.
-    TAKES_NONE = auto()  # In the place of a gradient that is absent.
+    TAKES_NONE = auto()  # It accepts None in the place of a gradient that is absent.
+    UNTILED = auto()  # Tiles would only slow it down: it has its own loop, or each tile would make a whole table.
 
 
 Factors = tuple[Hashable, ...]
 
 
-class Dimensions(NamedTuple):
-    """Which dimensions of an op's tensors go together: each has a factor, as the letters of an einsum are.
+class ShardingRule(NamedTuple):
+    """Which dimensions of an op's tensors go together. Each dimension has a factor, like the letters of an einsum.
 
-    The op can run on any part of a factor, taken from each operand that has it. A result that lacks the factor is then
-    a partial sum. A dimension whose factor is None cannot be split.
+    The op can run on any shard of a factor, taken from each operand that has it. A result that lacks the factor is
+    then a partial sum. A dimension whose factor is None cannot be sharded. The one rule serves tensor parallelism,
+    context parallelism and tiles.
     """
 
     operands: Sequence[Factors]
-    results: Sequence[Factors | None]  # None for one that does not depend on the split.
-    is_product: bool = False
+    results: Sequence[Factors | None]  # None for one that is the same on every shard.
+    is_matmul: bool = False
+    addends: int = 0  # So many of the first operands are added to the result, as a bias is.
 
 
 @dataclass(frozen=True)
 class Rules:
-    """`scratch` is what a kernel allocates and frees again before it returns.
+    """What passes and the planner know of an op. `scratch` is what its kernel allocates and frees before it returns.
 
-    Without a `fusion` an op is never fused, and without `dimensions` it runs on whole tensors. `rows` takes the
-    place of those for a product that a loop can cut into tiles, though ranks cannot split it so. `tokens` takes the
-    place of both where ranks each have a part of the sequence.
+    Without a `fusion` an op is never fused, and without a `sharding` rule it runs on whole tensors.
     """
 
     time: Callable[[BoundSymbol, Sizes], Time] = plain_time
     scratch: Callable[[BoundSymbol, Sizes], int] = no_bytes
     result_bytes: Callable[[BoundSymbol, Tensor, Sizes], int] = declared_bytes
     fusion: Fusion | None = None
-    dimensions: Callable[[BoundSymbol], Dimensions | None] | None = None
-    rows: Callable[[BoundSymbol], Dimensions | None] | None = None
-    tokens: Callable[[BoundSymbol], Dimensions | None] | None = None
+    sharding: Callable[[BoundSymbol], ShardingRule | None] | None = None
     traits: Trait = Trait(0)  # noqa: RUF009
     has_workspace: bool = False  # It calls the library of products.
     footprint: Callable[[BoundSymbol, Sizes, int], Footprint] | None = None  # If asynchronous, by its input's bytes.

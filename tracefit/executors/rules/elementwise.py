@@ -2,7 +2,7 @@
 
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.rules import dimensions
+from tracefit.executors.rules import sharding
 from tracefit.executors.rules.base import (
     Fusion,
     Rules,
@@ -68,13 +68,13 @@ def contiguous_copies(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 VIEW = Rules(_view_time)
-ELEMENTWISE = Rules(_time, dimensions=dimensions.elementwise)
+ELEMENTWISE = Rules(_time, sharding=sharding.elementwise)
 FILL = Rules(_fill_time)
 DRAW = Rules(_draw_time)
 _VIEW = VIEW.but(fusion=Fusion.VIEW)
 _FUSED = ELEMENTWISE.but(fusion=Fusion.ELEMENTWISE)
 _ARITHMETIC = _FUSED.but(scratch=promoted_copies)
-_PIECES = Rules(_piecewise_time, dimensions=dimensions.along)
+_PIECES = Rules(_piecewise_time, sharding=sharding.along)
 _FUSED_PIECES = _PIECES.but(fusion=Fusion.MOVING)
 
 RULES = {
@@ -83,10 +83,10 @@ RULES = {
     "view.dtype": VIEW,
     "as_strided as_strided_": VIEW.but(Trait.STRIDED),
     "as_strided_copy as_strided_scatter": Rules(scratch=two_temporaries, traits=Trait.STRIDED),
-    "t transpose permute": _VIEW.but(dimensions=dimensions.permuting),
-    "expand": _VIEW.but(Trait.SIZED, dimensions=dimensions.elementwise),
-    "slice split split_with_sizes": _VIEW.but(dimensions=dimensions.along),
-    "select unbind": _VIEW.but(dimensions=dimensions.dropping),
+    "t transpose permute": _VIEW.but(sharding=sharding.permuting),
+    "expand": _VIEW.but(Trait.SIZED, sharding=sharding.elementwise),
+    "slice split split_with_sizes": _VIEW.but(sharding=sharding.along),
+    "select unbind": _VIEW.but(sharding=sharding.dropping),
     "add sub": _ARITHMETIC.but(Trait.SUM),
     "mul": _ARITHMETIC.but(Trait.PRODUCT),
     "div": _ARITHMETIC.but(Trait.LINEAR),
@@ -104,17 +104,17 @@ RULES = {
     "tril triu": Rules(_time, traits=Trait.LINEAR),
     "cat constant_pad_nd": _FUSED_PIECES,
     "slice_backward": _FUSED_PIECES.but(Trait.SIZED),
-    "select_backward": _FUSED_PIECES.but(Trait.SIZED, dimensions=dimensions.dropping),
+    "select_backward": _FUSED_PIECES.but(Trait.SIZED, sharding=sharding.dropping),
     "slice_scatter": _PIECES,
-    "stack select_scatter": _PIECES.but(dimensions=dimensions.dropping),
+    "stack select_scatter": _PIECES.but(sharding=sharding.dropping),
     "repeat": Rules(_piecewise_time),
     "scalar_tensor zeros ones full": FILL.but(fusion=Fusion.ELEMENTWISE),
-    "empty_like zeros_like ones_like full_like": FILL.but(Trait.BLIND, dimensions=dimensions.elementwise),
-    "new_empty new_zeros new_ones new_full": FILL.but(Trait.BLIND | Trait.SIZED, tokens=dimensions.filled),
+    "empty_like zeros_like ones_like full_like": FILL.but(Trait.BLIND, sharding=sharding.elementwise),
+    "new_empty new_zeros new_ones new_full": FILL.but(Trait.BLIND | Trait.SIZED, sharding=sharding.filled),
     "new_empty_strided": FILL.but(Trait.BLIND | Trait.SIZED),
-    "fill": FILL.but(dimensions=dimensions.elementwise),
+    "fill": FILL.but(sharding=sharding.elementwise),
     "arange": FILL,
-    "nll_loss_backward": FILL.but(tokens=dimensions.by_target),
+    "nll_loss_backward": FILL.but(sharding=sharding.nll_loss),
     "bernoulli": DRAW,
     "bernoulli.p rand_like randn_like randint_like": DRAW.but(Trait.BLIND),
     "native_dropout": DRAW.but(Trait.NO_CHOICE),

@@ -2,8 +2,17 @@
 
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.rules import dimensions
-from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time, moved_bytes, tensors_of, two_temporaries
+from tracefit.executors.rules import sharding
+from tracefit.executors.rules.base import (
+    Rules,
+    Sizes,
+    Time,
+    Trait,
+    kernel_time,
+    moved_bytes,
+    tensors_of,
+    two_temporaries,
+)
 from tracefit.executors.rules.elementwise import contiguous_copies
 from tracefit.ir import Tensor
 
@@ -55,21 +64,21 @@ def _index_put_scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 RULES = {
-    "embedding index": Rules(_lookup_time, _index_copies, dimensions=dimensions.lookup, tokens=dimensions.looked_up),
-    "index_select": Rules(_lookup_time, dimensions=dimensions.along, tokens=dimensions.selected),
-    "gather": Rules(_lookup_time, tokens=dimensions.along),
-    "nll_loss_forward": Rules(_lookup_time, tokens=dimensions.by_target),
-    "nll_loss2d_forward nll_loss2d_backward": Rules(scratch=two_temporaries, tokens=dimensions.by_target),
-    "topk": Rules(scratch=two_temporaries, tokens=dimensions.along),
-    "argmax argmin max.dim min.dim": Rules(scratch=two_temporaries, tokens=dimensions.dropping),
-    "index_add": Rules(dimensions=dimensions.along),
-    "index_copy flip": Rules(scratch=two_temporaries, dimensions=dimensions.along),
-    "scatter scatter_add": Rules(tokens=dimensions.along),
+    "embedding index": Rules(_lookup_time, _index_copies, sharding=sharding.lookup),
+    "index_select": Rules(_lookup_time, sharding=sharding.index_select),
+    "gather": Rules(_lookup_time, sharding=sharding.along),
+    "nll_loss_forward": Rules(_lookup_time, sharding=sharding.nll_loss),
+    "nll_loss2d_forward nll_loss2d_backward": Rules(scratch=two_temporaries, sharding=sharding.nll_loss),
+    "topk": Rules(scratch=two_temporaries, sharding=sharding.along),
+    "argmax argmin max.dim min.dim": Rules(scratch=two_temporaries, sharding=sharding.dropping),
+    "index_add": Rules(sharding=sharding.along),
+    "index_copy flip": Rules(scratch=two_temporaries, sharding=sharding.along),
+    "scatter scatter_add": Rules(sharding=sharding.along),
     "max_pool2d_with_indices": Rules(),
     "max_pool2d_with_indices_backward": Rules(scratch=contiguous_copies),
     "embedding_dense_backward": Rules(
-        _sorting_time, _embedding_backward_scratch, dimensions=dimensions.lookup_backward, tokens=dimensions.added_up
+        _sorting_time, _embedding_backward_scratch, sharding=sharding.lookup_backward, traits=Trait.UNTILED
     ),
     "index_put": Rules(_sorting_time, _index_put_scratch),
-    "sort": Rules(_sorting_time, _sort_scratch, tokens=dimensions.along),
+    "sort": Rules(_sorting_time, _sort_scratch, sharding=sharding.along),
 }

@@ -5,8 +5,8 @@ import math
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors.rules.base import Rules, Sizes, Time, kernel_time, moved_bytes
-from tracefit.executors.rules.dimensions import leading_rows
-from tracefit.executors.rules.products import product_time
+from tracefit.executors.rules.matmul import matmul_time
+from tracefit.executors.rules.sharding import packed_matmul
 
 _CPU_BYTES = 4  # For each weight. A CPU may unpack in float32, and cast that.
 
@@ -17,7 +17,7 @@ def _unpacked_bytes(op: BoundSymbol) -> int:
 
 def _product_time(op: BoundSymbol, sizes: Sizes) -> Time:
     flops, weight = 2 * sizes.elements(op.output) * op.args[2][1], _unpacked_bytes(op)
-    product = product_time(sizes.profile, flops, moved_bytes(op, sizes) + weight, op.output.torch_dtype)
+    product = matmul_time(sizes.profile, flops, moved_bytes(op, sizes) + weight, op.output.torch_dtype)
     return kernel_time(sizes.profile, weight, launches=4).then(product)
 
 
@@ -32,7 +32,7 @@ def _unpacking_scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 RULES = {
-    "bitsandbytes::gemm_4bit": Rules(_product_time, _product_scratch, rows=leading_rows, has_workspace=True),
+    "bitsandbytes::gemm_4bit": Rules(_product_time, _product_scratch, sharding=packed_matmul, has_workspace=True),
     "bitsandbytes::dequantize_4bit": Rules(scratch=_unpacking_scratch),
     "bitsandbytes::dequantize_blockwise": Rules(),
 }

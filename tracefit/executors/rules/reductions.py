@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.rules import dimensions
+from tracefit.executors.rules import sharding
 from tracefit.executors.rules.base import (
     Fusion,
     Rules,
@@ -86,15 +86,15 @@ def _norm_sums_scratch(op: BoundSymbol, sizes: Sizes) -> int:
     return contiguous_copies(op, sizes) + 8 * width * parts
 
 
-_OVER = Rules(dimensions=dimensions.dropping)
-_ROWS = Rules(scratch=contiguous_copies, fusion=Fusion.ROWWISE, dimensions=dimensions.along)
+_OVER = Rules(sharding=sharding.dropping)
+_ROWS = Rules(scratch=contiguous_copies, fusion=Fusion.ROWWISE, sharding=sharding.along)
 
 RULES = {
     "sum": _OVER.but(Trait.LINEAR, scratch=_sum_scratch, fusion=Fusion.REDUCING),
     "mean": _OVER.but(scratch=_mean_scratch, fusion=Fusion.REDUCING),
     "amax amin any all": _OVER.but(scratch=_partial_sums),
     "var logsumexp linalg_vector_norm": _OVER.but(scratch=two_temporaries),
-    "cumsum": Rules(scratch=_scan_scratch, dimensions=dimensions.along),
+    "cumsum": Rules(scratch=_scan_scratch, sharding=sharding.along),
     "_softmax _log_softmax _log_softmax_backward_data": _ROWS.but(time=_softmax_time),
     "_softmax_backward_data": _ROWS.but(time=_in_passes(2, 2), scratch=_softmax_backward_scratch),
     "_safe_softmax": _ROWS.but(time=_in_passes(3.3, 5), scratch=_safe_softmax_scratch),

@@ -4,21 +4,27 @@ import torch
 from torch._ops import OpOverload
 
 from tracefit.compat.functional import IN_PLACE_DRAWS
-from tracefit.compat.transformers import PRODUCT_FORMULAS
-from tracefit.executors.rules import convolution, dimensions, elementwise, indexing, products, quantized, reductions
+from tracefit.compat.transformers import MATMUL_FORMULAS
+from tracefit.executors.rules import (
+    attention,
+    convolution,
+    elementwise,
+    indexing,
+    matmul,
+    quantized,
+    reductions,
+    sharding,
+)
 from tracefit.executors.rules.base import Rules, Trait, two_temporaries
 
 # A name stands for all overloads of an operator, apart from those that are named themselves, as `view.dtype` is.
 _BY_NAME = {
     f"aten::{name}": rules
-    for family in (elementwise, reductions, indexing, products, convolution)
+    for family in (elementwise, reductions, indexing, matmul, convolution)
     for names, rules in family.RULES.items()
     for name in names.split()
-} | {
-    name: products.UNKNOWN.but(dimensions=dimensions.product(split), rows=dimensions.product(tiled))
-    for name, (split, tiled) in PRODUCT_FORMULAS.items()
-}
-_BY_NAME |= quantized.RULES | products.PLANNED_FLEX
+} | {name: matmul.UNKNOWN.but(sharding=sharding.matmul(formula)) for name, formula in MATMUL_FORMULAS.items()}
+_BY_NAME |= quantized.RULES | attention.PLANNED_FLEX
 
 
 def has_own_rules(overload: OpOverload) -> bool:
@@ -34,4 +40,4 @@ def rules_for(overload: OpOverload) -> Rules:
         return elementwise.VIEW
     if torch.Tag.pointwise in overload.tags:
         return elementwise.ELEMENTWISE
-    return Rules(scratch=two_temporaries) if overload.namespace == "aten" else products.UNKNOWN
+    return Rules(scratch=two_temporaries) if overload.namespace == "aten" else matmul.UNKNOWN

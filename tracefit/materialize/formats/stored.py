@@ -15,7 +15,7 @@ import torch
 
 from tracefit.errors import TracefitError
 from tracefit.ir import contiguous_strides
-from tracefit.mesh.placement import Box
+from tracefit.mesh.shards import Box
 
 MOST_HEADER_BYTES = 100_000_000  # For an index or a header. It is also the limit of the safetensors library.
 _CHUNK_BYTES = 2**18  # Small enough to stay in the processor's cache until it is cast.

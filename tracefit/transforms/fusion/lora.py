@@ -28,9 +28,9 @@ from tracefit.ir import (
     results_of,
     rewritten,
     storages_of,
+    weights_in,
     with_inputs,
 )
-from tracefit.transforms.tiles.loops import weights_in
 
 aten = torch.ops.aten
 _NARROW, _WIDE = torch.bfloat16, torch.float32  # float16 is left alone: an adapter's gradients may underflow in it.

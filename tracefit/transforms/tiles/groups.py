@@ -12,51 +12,43 @@ from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors.collectives import is_collective
 from tracefit.executors.rules.base import Trait, has, rules_of, tensors_of
-from tracefit.ir import Tag, Tensor, is_view, must_run
-from tracefit.transforms.tiles.cuts import (
-    Cut,
-    Length,
-    Narrowed,
-    Role,
-    Roles,
-    Uncut,
-    can_tile,
-    first_roles,
-    reshaped,
-    roles_along,
-    rule_for,
-    shared_part,
-)
+from tracefit.executors.rules.sharding import rule_of
+from tracefit.ir import Tag, is_view, must_run
+from tracefit.transforms.spmd.placement import GroupEnds, Length, Placement, Shard, narrowed, reshaped
+from tracefit.transforms.spmd.strategy import Strategy, strategy_for
+from tracefit.transforms.tiles.strategies import can_tile, first_strategy, suits_tiles
 
 
 @dataclass(eq=False)
 class Group:
-    """Its `members` are in their order, and `made` has the roles of their results."""
+    """The ops that share a loop over an axis, in their order. `made` has the placements of their results."""
 
     axis: Length
-    members: list[tuple[BoundSymbol, Roles]] = field(default_factory=list)
-    made: dict[str, Role] = field(default_factory=dict)
-    is_rigid: bool = False  # A tile must be one stretch of rows.
+    members: list[tuple[BoundSymbol, Strategy]] = field(default_factory=list)
+    made: dict[str, Placement] = field(default_factory=dict)
+    is_rigid: bool = False  # It has a grouped matmul, so a tile must be one range of rows.
 
-    def add(self, op: BoundSymbol, roles: Roles) -> None:
-        self.members.append((op, roles))
-        self.made.update(zip((each.name for each in op.flat_proxy_outs), roles.results, strict=True))
-        self.is_rigid |= Uncut.ENDS in roles.operands
+    def add(self, op: BoundSymbol, strategy: Strategy) -> None:
+        """Make an op the last member."""
+        self.members.append((op, strategy))
+        self.made.update(zip((each.name for each in op.flat_proxy_outs), strategy.results, strict=True))
+        self.is_rigid |= any(isinstance(each, GroupEnds) for each in strategy.operands)
 
-    def allows(self, part: Narrowed | None) -> bool:
+    def allows(self, part: Shard | None) -> bool:
+        """Whether its axis can be narrowed to that of `part`."""
         return part is not None and (part.axis == self.axis or not self.is_rigid)
 
-    def narrow(self, part: Narrowed) -> None:
-        """Rows that are independent stay so if a tile takes only some of them."""
-        if part.axis == self.axis:
+    def narrow(self, shard: Shard, part: Shard) -> None:
+        """Loop over only a factor of the axis, by which `shard` becomes `part`. Independent rows stay so."""
+        if part.axis == self.axis or (before := part.outer.over(shard.outer)) is None:
             return
 
-        def moved(roles: Iterable[Role]) -> list[Role]:
-            return [Cut(x.dim, x.outer.times(part.outer)) if isinstance(x, Cut) else x for x in roles]
+        def moved(placements: Iterable[Placement]) -> list[Placement]:
+            return [Shard(x.dim, part.axis, x.outer.times(before)) if isinstance(x, Shard) else x for x in placements]
 
         members, self.members, self.axis = self.members, [], part.axis
-        for op, roles in members:
-            self.add(op, Roles(*map(moved, roles)))
+        for op, strategy in members:
+            self.add(op, Strategy(*map(moved, strategy)))
 
 
 def grouped(ops: Sequence[BoundSymbol], segments: Sequence[int], weights: Collection[str]) -> list[BoundSymbol | Group]:
@@ -72,7 +64,8 @@ def grouped(ops: Sequence[BoundSymbol], segments: Sequence[int], weights: Collec
 
 
 def is_heavy(op: BoundSymbol) -> bool:
-    return rules_of(op).has_workspace or rules_of(op).rows is not None or has(op, Trait.ATTENTION)
+    """Whether it is a matmul, a convolution or attention."""
+    return rules_of(op).has_workspace or has(op, Trait.ATTENTION) or getattr(rule_of(op), "is_matmul", False)
 
 
 class _Grouping:
@@ -91,7 +84,7 @@ class _Grouping:
 
     def visit(self, op: BoundSymbol) -> None:
         names = [each.name for each in op.flat_proxy_args]
-        tiled = [x for x in names if x in self._open and isinstance(self._open[x].made[x], Cut)]
+        tiled = [x for x in names if x in self._open and isinstance(self._open[x].made[x], Shard)]
         later = {x for name in names if name not in tiled for x in self._awaits.get(name, {name} & self._open.keys())}
         is_ordered = is_collective(op) or (Tag.WAIT in op.tags and names[0] in self._in_flight)
         later |= self._last_collective if is_ordered else set()
@@ -107,59 +100,57 @@ class _Grouping:
             self._start(op)
 
     def _start(self, op: BoundSymbol) -> None:
-        if Tag.VIEW not in op.tags and can_tile(op) and (first := first_roles(op, self._weights)):
+        if Tag.VIEW not in op.tags and can_tile(op) and (first := first_strategy(op, self._weights)):
             self._add(Group(first[1]), op, first[0])
         else:
             self.placed.append(op)
 
-    def _add(self, group: Group, op: BoundSymbol, roles: Roles) -> None:
-        group.add(op, roles)
+    def _add(self, group: Group, op: BoundSymbol, strategy: Strategy) -> None:
+        group.add(op, strategy)
         self._open |= {each.name: group for each in op.flat_proxy_outs}
 
-    def _cut_of(self, name: str) -> Cut:
-        cut = self._open[name].made[name]
-        assert isinstance(cut, Cut)
-        return cut
+    def _shard_of(self, name: str) -> Shard:
+        shard = self._open[name].made[name]
+        assert isinstance(shard, Shard)
+        return shard
 
     def _join(self, op: BoundSymbol, tiled: Sequence[str]) -> Sequence[str]:
-        """Returns the values that it needs whole, if it cannot."""
-        group, cut, operands = self._open[tiled[0]], self._cut_of(tiled[0]), tensors_of(op)
+        """Add an op to the group of its `tiled` operands. If it cannot join, return those that it needs whole."""
+        group, shard, operands = self._open[tiled[0]], self._shard_of(tiled[0]), [x.name for x in tensors_of(op)]
         if not can_tile(op) or has(op, Trait.ATTENTION):
             return tiled
         if has(op, Trait.RESHAPE):
-            if not (found := reshaped(operands[0], cut, group.axis, op.output)) or not group.allows(found[1]):
+            if not (found := reshaped(shard, op.args[0], op.output)) or not group.allows(found[0]):
                 return tiled
-            group.narrow(found[1])
-            self._add(group, op, Roles([self._cut_of(tiled[0])], [found[0]]))
-            return ()
-
-        rule = rule_for(op)
-        assert rule is not None
-        factors = [(x, own) for x, own in zip(operands, rule.operands, strict=False) if x.name in tiled]
-        factor = factors[0][1][cut.dim]
-        if others := [x.name for x, own in factors if own[self._cut_of(x.name).dim] != factor]:
-            return others
-        if others := [name for name in tiled if not self._merge(tiled[0], name)]:
-            return others
-        roles = roles_along(op, rule, factor, self._cut_of(tiled[0]).outer, self._weights)
-        if roles is None or (Uncut.ENDS in roles.operands and not _is_all_of(factors[0][0], cut, group.axis)):
+            group.narrow(shard, found[0])
+        elif rule := rule_of(op):
+            pairs = zip(operands, rule.operands, strict=True)
+            factors = [(name, own[self._shard_of(name).dim]) for name, own in pairs if name in tiled]
+            others = [name for name, factor in factors if factor != factors[0][1]]
+            if others := others or [name for name in tiled if not self._merge(tiled[0], name)]:
+                return others
+        strategy = strategy_for(op, operands.index(tiled[0]), self._shard_of(tiled[0]))
+        if strategy is None or not suits_tiles(op, strategy, self._weights):
             return tiled
-        self._add(group, op, roles)
+        if any(
+            name in tiled and x != self._shard_of(name) for name, x in zip(operands, strategy.operands, strict=True)
+        ):
+            return tiled
+        self._add(group, op, strategy)
         return ()
 
     def _merge(self, name: str, other_name: str) -> bool:
-        """Two tensors that an op needs in the same tiles."""
+        """Unite the groups of two tensors that an op needs in the same tiles, if they share a part of their axes."""
         group, other = self._open[name], self._open[other_name]
-        own, theirs = (self._cut_of(name).outer, group.axis), (self._cut_of(other_name).outer, other.axis)
+        own, theirs = self._shard_of(name), self._shard_of(other_name)
         if group is other:
-            return own == theirs
-        part, other_part = shared_part(*own, *theirs), shared_part(*theirs, *own)
-        if not (part and other_part and group.allows(part) and other.allows(other_part)):
+            return own.outer == theirs.outer
+        if not ((part := narrowed(own, theirs)) and group.allows(part) and other.allows(part)):
             return False
-        group.narrow(part)
-        other.narrow(other_part)
-        for op, roles in other.members:
-            self._add(group, op, roles)
+        group.narrow(own, part)
+        other.narrow(theirs, part)
+        for op, strategy in other.members:
+            self._add(group, op, strategy)
         group.members.sort(key=lambda each: self._position[id(each[0])])
         return True
 
@@ -170,7 +161,3 @@ class _Grouping:
         waiting, self._waiting, self._awaits, self._last_collective = self._waiting, [], {}, set()
         for op in waiting:
             self.visit(op)
-
-
-def _is_all_of(tensor: Tensor, cut: Cut, axis: Length) -> bool:
-    return tensor.sizes[cut.dim] == axis.size

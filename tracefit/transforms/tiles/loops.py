@@ -14,7 +14,6 @@ from tracefit.ir import (
     Names,
     Tag,
     Tensor,
-    Value,
     is_symbol,
     is_view,
     must_run,
@@ -27,13 +26,15 @@ from tracefit.ir import (
     rewritten,
     storages_of,
     values_of,
+    weights_in,
 )
 from tracefit.transforms.blocks import Blocks
 from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.plan import Plan
-from tracefit.transforms.tiles.body import Body
-from tracefit.transforms.tiles.cuts import Cut, Uncut, can_tile, head_roles
+from tracefit.transforms.spmd.placement import PARTIAL, Shard
+from tracefit.transforms.tiles.body import OWN_ARGUMENTS, Body
 from tracefit.transforms.tiles.groups import Group, grouped, is_heavy
+from tracefit.transforms.tiles.strategies import by_heads, can_tile
 
 _NO_LARGER, _MUCH_SMALLER = 1.125, 0.5  # The first has room for a norm's statistics.
 
@@ -45,15 +46,6 @@ class Tileable(NamedTuple):
     weights: Collection[str]  # The model's own tensors, and all that is made of them alone.
     largest: int  # The example bytes of the largest tensor that a loop could hold in tiles.
     fuser: Fuser | None  # If it keeps a region's values in registers, where tiles save nothing.
-
-
-def weights_in(joint: TraceCtx, own: Collection[str]) -> set[str]:
-    found = set(own)
-    for op in ops_of(joint):
-        read = [x.name for x in op.flat_proxy_args if not isinstance(x, Value) or x.expression is None]
-        if read and found.issuperset(read):
-            found.update(each.name for each in op.flat_proxy_outs)
-    return found
 
 
 def tileable_tensors(joint: TraceCtx, own: Collection[str]) -> list[Tensor]:
@@ -100,7 +92,7 @@ class _Loops:
     def ops_for(self, item: BoundSymbol | Group, needed: Collection[str]) -> list[BoundSymbol]:
         if not isinstance(item, Group):
             is_wanted = self._plan.head_groups and is_attention_backward(item)
-            if not (is_wanted and (found := head_roles(item))) or found[1].example < 2:
+            if not (is_wanted and (found := by_heads(item))) or found[1].example < 2:
                 return [item]
             (group := Group(found[1])).add(item, found[0])
             return [self._loop(group, item.flat_proxy_outs, self._plan.head_groups, lambda _: None)]
@@ -110,7 +102,7 @@ class _Loops:
         outputs = [self._tensors[name] for name in dict.fromkeys(map(self._base, wanted))]
         leaving = {each.name for each in outputs}
         inner = (x for op in ops if not is_view(op) for x in op.flat_proxy_outs if x.name not in leaving)
-        largest = max((x.example_bytes for x in inner if isinstance(item.made[x.name], Cut)), default=0)
+        largest = max((x.example_bytes for x in inner if isinstance(item.made[x.name], Shard)), default=0)
         is_one_kernel = (fuser := self._step.fuser) is not None and all(map(fuser.takes, ops))
         if (count := -(-self._plan.tiles * largest // self._step.largest)) < 2 or is_one_kernel:
             return ops
@@ -118,18 +110,17 @@ class _Loops:
         views = [op for op in ops if is_view(op) and self._base(op.args[0]) in leaving]
         computing = set(map(id, needed_for(outputs, ops)))
         group = Group(item.axis)
-        for op, roles in item.members:
+        for op, strategy in item.members:
             if id(op) in computing:
-                group.add(op, roles)
+                group.add(op, strategy)
         return [self._loop(group, outputs, count, self._repeats), *views]
 
     def _loop(
         self, group: Group, outputs: Sequence[Tensor], count: int, repeats: Callable[[Tensor], BoundSymbol | None]
     ) -> BoundSymbol:
-        ops, body = [op for op, _ in group.members], Body(group, count, self._symbols, self._step.weights, repeats)
-        trace = self._finish(body.trace(outputs))
-        inputs = [*body.inputs.values()]
-        sums = tuple(at for at, each in enumerate(outputs) if group.made[each.name] is Uncut.SUM)
+        body = Body(group, count, self._names, self._symbols, self._step.weights, repeats).trace(outputs)
+        ops, trace, inputs = [op for op, _ in group.members], self._finish(body), body.args[len(OWN_ARGUMENTS) :]
+        sums = tuple(at for at, each in enumerate(outputs) if group.made[each.name] is PARTIAL)
         loop = Loop((), inputs, ops, outputs, body=trace, length=group.axis.size, count=count, sums=sums)
         widest = max(ops, key=lambda op: op.flat_proxy_outs[0].example_bytes)
         return tiles.bind(loop, self._names.numbered("loop"), placed_like(widest))

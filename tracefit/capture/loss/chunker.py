@@ -1,0 +1,163 @@
+"""Deciding, while a call is traced, which losses and reductions of logits to chunk."""
+
+import contextlib
+import dataclasses
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from thunder.core.symbol import BoundSymbol
+from torch.overrides import TorchFunctionMode
+
+from tracefit.capture.loss import cross_entropy
+from tracefit.capture.loss.heads import Heads, Wanted, cannot_chunk
+from tracefit.capture.loss.terms import Applied, Given, Matmul, TermFollower
+from tracefit.capture.recorder import Recorder
+from tracefit.compat import functional, losses, trl
+from tracefit.ir import needed_for, producers
+
+aten = torch.ops.aten
+_MATMULS = ("aten_mm", "aten_addmm", "aten_bmm", "aten_convolution")
+_PICKS = (aten.gather.default, aten.index.Tensor)
+
+
+class HeadsFound(Exception):
+    """The call must be traced again, now that it is known which of its matmuls, by their order, are heads."""
+
+    def __init__(self, heads: frozenset[int]) -> None:
+        self.heads = heads
+
+
+class _Reductions(TorchFunctionMode):
+    def __init__(self, instead: Callable[[torch.Tensor], torch.Tensor]) -> None:
+        super().__init__()
+        self._instead = instead
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if type(result).__module__ == "torch.return_types":
+            return type(result)([*map(self._instead, result)])
+        return self._instead(result)
+
+
+class Chunker:
+    """Unless it `is_asked`, it only stands in for a library's own chunks."""
+
+    def __init__(self, recorder: Recorder, is_asked: bool, heads: Collection[int]) -> None:
+        self._recorder, self._is_asked, self._known_heads = recorder, is_asked, heads
+        self._terms, self._heads = TermFollower(), Heads(recorder)
+        self._chunked: dict[int, Any] = {}  # The results of the matmuls, by id.
+        self._paths: list[torch.Tensor] = []
+        self._has_loss = False
+
+    @contextlib.contextmanager
+    def active(self, mode: functional.Functionalize) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(trl.with_our_chunks(self._of_rows))
+            if self._is_asked:
+                stack.enter_context(functional.replaced(mode, "observer", self._terms.before))
+                stack.enter_context(losses.intercepted(self._loss))
+            if self._known_heads:
+                stack.enter_context(_Reductions(self._reduction))
+            yield
+
+    def clear(self) -> None:
+        for each in (self._terms, self._heads, self._chunked, self._paths):
+            each.clear()
+
+    def lacks_loss(self) -> bool:
+        return self._is_asked and not (self._has_loss or self._heads)
+
+    def is_dropped(self, value: object) -> bool:
+        """Whether an output is logits that are never made, and so is returned as None."""
+        found, allowed = self._terms.of(value), aten._log_softmax.default if self._has_loss else None
+        return bool(found and found.is_logits(allowed) and all(id(x.result) in self._chunked for x in found.matmuls))
+
+    def check(self, ops: Sequence[BoundSymbol], outputs: Sequence[Any], values: Sequence[Any]) -> None:
+        """Once the forward pass has been traced. `outputs` are the proxies of its `values`."""
+        if not self._is_asked:
+            return
+        pairs = zip(outputs, values, strict=True)
+        scalars = [each for each, value in pairs if _is_scalar(value)]
+        if not self._known_heads and (heads := self._find_heads(ops, outputs, values, scalars)):
+            raise HeadsFound(heads)
+        if any(tensor._backward_hooks or tensor.retains_grad for tensor in self._paths):
+            raise cannot_chunk("a hook is set on the logits")
+        trained = [x for x, value in zip(outputs, values, strict=True) if _is_scalar(value) and value.requires_grad]
+        needed = producers(needed_for(outputs, ops))
+        if (self._has_loss or trained) and any(self._recorder.proxy(x).name in needed for x in self._chunked.values()):
+            raise cannot_chunk("the model also uses the logits for something else")
+        last = [op for op in ops if op.sym.name in _MATMULS][-1:]
+        if self.lacks_loss() and last and last[0].output.name in producers(needed_for(trained, ops, _nothing)):
+            raise cannot_chunk("it is not torch's cross_entropy, nor made of log-probabilities that an index picks")
+
+    def _find_heads(
+        self, ops: Sequence[BoundSymbol], outputs: Sequence[Any], values: Sequence[Any], scalars: Sequence[Any]
+    ) -> frozenset[int]:
+        """The matmuls whose logits only a loss and reductions need, among them a log-probability."""
+        name_of, by_matmul = lambda x: self._recorder.proxy(x).name, defaultdict(list)
+        for _, value, found in self._terms.reductions.values():
+            for matmul in found.matmuls:
+                by_matmul[matmul].append((value, found))
+        heads, later = set(), [op.args for op in ops if op.sym.name in _MATMULS]
+        for matmul, reductions in by_matmul.items():
+            has_loss, name = id(matmul.result) in self._chunked, name_of(matmul.result)
+            is_picked = any(found.ops[-1] in _PICKS for _, found in reductions)
+            if not (has_loss or (is_picked and any(found.is_normalised() for _, found in reductions))):
+                continue
+            reduced = {name_of(value) for value, _ in reductions}
+            rest = [op for op in ops if not any(each.name in reduced for each in op.flat_proxy_outs)]
+            kept = outputs
+            if has_loss or name in producers(needed_for(scalars, ops)):  # Then the logits are not returned.
+                found_in = (self._terms.of(value) for value in values)
+                kept = [x for x, own in zip(outputs, found_in, strict=True) if not (own and own.is_logits())]
+            if all(name not in producers(each) for each in (needed_for(kept, rest), needed_for(later, ops, _nothing))):
+                heads.add(self._terms.matmuls.index(matmul))
+        return frozenset(heads)
+
+    def _note(self, matmuls: Iterable[Matmul], path: Sequence[torch.Tensor]) -> None:
+        self._chunked |= {id(each.result): each.result for each in matmuls}
+        self._paths += path
+
+    def _reduction(self, result: Any) -> Any:
+        """A reduction of a head's logits is computed in chunks instead."""
+        if id(result) not in self._terms.reductions or (found := self._terms.of(result)) is None:
+            return result
+        heads = [self._terms.matmuls[at] for at in self._known_heads if at < len(self._terms.matmuls)]
+        if found.matmuls.isdisjoint(heads) or not found.is_current():
+            return result
+        del self._terms.reductions[id(result)]
+        self._note(found.matmuls, found.path)
+        has_classes = result.dim() > len(found.rows)
+        count = result.size(found.class_dim) if has_classes else 1
+        wanted = Wanted(found.term, result.dtype, result.requires_grad, count)
+        (new,) = self._heads.compute([wanted], found.class_dim)
+        new = new.reshape(*found.rows, count).movedim(-1, found.class_dim).reshape(result.shape).contiguous()
+        self._terms.note(new, dataclasses.replace(found, path=(*found.path, new)))
+        return new
+
+    def _of_rows(self, function: Any, likes: Any, hidden: Any, weight: Any, bias: Any, targets: Any) -> Any:
+        matmul = Matmul(hidden, weight, bias, is_cut_off=not torch.is_grad_enabled())
+        is_trained = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
+        term = Applied(function, (matmul, Given(targets[:, None], (targets.size(0), 1))))
+        wanted = (Wanted(Applied(operator.getitem, (term, at)), x, y and is_trained) for at, (x, y) in enumerate(likes))
+        return self._heads.compute([*wanted], 1)
+
+    def _loss(self, call: losses.LossCall) -> torch.Tensor:
+        self._has_loss = True
+        if (found := self._terms.of(call.input)) is None:
+            if obstacle := self._terms.obstacle(call.input):
+                raise cannot_chunk(f"between the projection and the loss, the logits go through {obstacle}")
+            raise cannot_chunk("its logits do not come from a linear projection")
+        self._note(found.matmuls, found.path)
+        return cross_entropy.chunked(self._heads, call, found)
+
+
+def _is_scalar(value: object) -> bool:
+    return isinstance(value, torch.Tensor) and value.is_floating_point() and value.dim() == 0
+
+
+def _nothing(op: BoundSymbol) -> bool:
+    return False

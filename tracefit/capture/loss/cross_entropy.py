@@ -1,0 +1,100 @@
+"""What a call of `cross_entropy` or `nll_loss` on a head's logits is traced as."""
+
+import dataclasses
+from typing import Any
+
+import torch
+
+from tracefit.capture.loss.heads import Heads, cannot_chunk, check_first_order
+from tracefit.capture.loss.terms import Applied, Followed, Moved, Term
+from tracefit.compat.losses import LossCall
+from tracefit.executors.loss.cross_entropy import CrossEntropy
+from tracefit.executors.loss.formula import summed_dtype
+
+aten = torch.ops.aten
+
+
+def chunked(heads: Heads, call: LossCall, logits: Followed) -> torch.Tensor:
+    """The loss, computed from the head's inputs."""
+    _check(call, logits)
+    plain = _without_log_softmax(logits.term) if call.is_nll else logits.term
+    is_autocast = torch.is_autocast_enabled(call.input.device.type)
+    dtype, wide = summed_dtype(call.input.dtype) if is_autocast else call.input.dtype, summed_dtype(call.input.dtype)
+    is_trained = torch.is_grad_enabled() and call.input.requires_grad
+    with heads.apart_from_model(is_trained):
+        target, columns = call.target.long().reshape(-1), call.input.size(logits.class_dim)
+        weights = target.new_ones(columns, dtype=wide) if call.weight is None else call.weight.detach().to(wide)
+        is_counted = target != call.ignore_index
+        counts, indices = is_counted.to(wide), target * is_counted
+        counted = weights.index_select(0, indices) * counts  # This also refuses a target that is out of range.
+        hits, scales, smoothing = counted, counted if plain else torch.zeros_like(counted), call.label_smoothing
+        if smoothing:
+            hits, spread = hits * (1 - smoothing), weights * (smoothing / columns)
+            scales = hits + counts * spread.sum()
+
+        head = heads.new([term := plain or logits.term], logits.class_dim, CrossEntropy)
+        head.results += head.ref(term), *(head.input("row", each[:, None]) for each in (indices, hits, scales))
+        head.results += (head.input("row", counts[:, None]), head.input("extra", spread)) if smoothing else ()
+
+        def losses(wanted: list[bool], incoming: Any) -> tuple[torch.Tensor, list[Any]]:
+            """Each row's loss, and with their `incoming` gradient the wanted ones of the head's inputs."""
+            values = [head.inputs()[0].new_empty(target.size(0), 1, dtype=wide) for _ in range(2)]
+            gradients = head.emit([] if incoming is None else [(counts * incoming)[:, None]], wanted, values)
+            return torch.where(is_counted, scales * values[0][:, 0] - values[1][:, 0], 0).to(dtype), gradients
+
+        if call.reduction == "none":
+            return _ByRow.apply(losses, *head.inputs()).reshape(call.target.shape)
+        total = _Summed.apply(losses, is_trained, *head.inputs())
+        if call.reduction == "mean":  # If every label is ignored, eager's loss is NaN but its gradients are zero.
+            count = counted.sum()
+            total = total / torch.where(count == 0, 1, count) + torch.where(count == 0, torch.nan, 0)
+        return total.to(dtype)
+
+
+def _check(call: LossCall, logits: Followed) -> None:
+    if not logits.is_current():
+        raise cannot_chunk("a tensor that the logits are computed from is overwritten before the loss")
+    if call.target.is_floating_point():
+        raise cannot_chunk("its targets are probabilities, which are as large as the logits")
+    if logits.is_reduced or logits.class_dim != min(1, call.input.dim() - 1):
+        raise cannot_chunk("its classes are not the outputs of the projection")
+    for size, expected in zip(call.target.shape, logits.rows, strict=True):
+        torch._check(size == expected, lambda: "The targets' shape does not fit the logits'.")
+
+
+def _without_log_softmax(term: Term) -> Term | None:
+    """The logits whose `log_softmax` a term is, if it is one. Its `nll_loss` is their cross entropy."""
+    if isinstance(term, Moved) and term.move.columns is None:
+        return (inner := _without_log_softmax(term.term)) and dataclasses.replace(term, term=inner)
+    if isinstance(term, Applied) and term.op is aten._to_copy.default:
+        return (inner := _without_log_softmax(term.args[0])) and dataclasses.replace(term, args=(inner,))
+    return term.args[0] if isinstance(term, Applied) and term.op is aten._log_softmax.default else None
+
+
+class _Summed(torch.autograd.Function):
+    """The sum of the rows' losses. Its gradients are computed along with it, so the head's matmul runs only once."""
+
+    @staticmethod
+    def forward(ctx: Any, losses: Any, is_trained: bool, *inputs: torch.Tensor) -> torch.Tensor:
+        wanted = [is_trained and wants for wants in ctx.needs_input_grad[2:]]
+        by_row, ctx.gradients = losses(wanted, 1 if any(wanted) else None)
+        return by_row.sum(dtype=summed_dtype(by_row.dtype))
+
+    @staticmethod
+    def backward(ctx: Any, scale: torch.Tensor) -> Any:
+        check_first_order()
+        return None, None, *(None if each is None else each.to(scale.dtype) * scale for each in ctx.gradients)
+
+
+class _ByRow(torch.autograd.Function):
+    """Each row's loss. Their gradient is known only in the backward pass, so the logits are made again there."""
+
+    @staticmethod
+    def forward(ctx: Any, losses: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        ctx.losses = losses
+        return losses([False] * len(inputs), None)[0]
+
+    @staticmethod
+    def backward(ctx: Any, rows: torch.Tensor) -> Any:
+        check_first_order()
+        return None, *ctx.losses([*ctx.needs_input_grad[1:]], rows)[1]

@@ -1,0 +1,306 @@
+"""Following what is computed from each row of a matmul, in case it turns out to be a head's log-probabilities.
+
+A tensor that is followed has a term: the ops that make it from the matmul, as if each had only rows and classes.
+"""
+
+import dataclasses
+import operator
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.fx.experimental.symbolic_shapes import guard_or_false
+from torch.utils._pytree import tree_leaves
+
+from tracefit.capture.loss.moves import Move, changes_nothing, move_of, moves_to_parts, same
+from tracefit.compat import functional
+from tracefit.compat.symbolic import Symbolic
+
+aten = torch.ops.aten
+_SOFTMAXES = (aten._softmax.default, aten._log_softmax.default)
+_NORMALISING = (*_SOFTMAXES, aten.logsumexp.default, aten.exp.default)
+_REDUCTIONS = (
+    *(aten.logsumexp.default, aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default),
+    *(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.all.dim, aten.any.dim),
+)
+_MOST_OPS = 128  # A longer chain is the model's residual stream.
+
+
+@dataclass(frozen=True, eq=False)
+class Matmul:
+    """The term `hidden @ weight + bias`, where all following starts."""
+
+    hidden: torch.Tensor
+    weight: torch.Tensor
+    bias: torch.Tensor | None
+    result: torch.Tensor | None = None  # Below autograd.
+    is_cut_off: bool = False
+
+
+@dataclass(frozen=True, eq=False)
+class Applied:
+    """An op on terms, which are among its `args`."""
+
+    op: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
+class Moved:
+    """A term whose rows are rearranged."""
+
+    term: Any
+    move: Move
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """A tensor that goes in. It is the same for all rows, unless it is to be expanded to a `shape`."""
+
+    tensor: torch.Tensor
+    shape: Sequence[Any] | None = None
+
+
+Term = Applied | Moved | Given | Matmul
+
+
+@dataclass(frozen=True, eq=False)
+class Followed:
+    """`rows` is its shape, apart from `class_dim`. If it `is_reduced`, that dimension is gone or has few entries."""
+
+    term: Term
+    class_dim: int
+    rows: tuple[Any, ...]
+    matmuls: frozenset[Matmul]
+    ops: tuple[Any, ...] = ()
+    is_cut_off: bool = False  # No gradient flows through it.
+    is_reduced: bool = False
+    is_elementwise: bool = True  # Each column is computed from the same column of the matmuls.
+    operands: tuple[tuple[torch.Tensor, torch.Tensor], ...] = ()  # All else that went in, with its value then.
+    path: tuple[torch.Tensor, ...] = ()
+
+    def is_current(self) -> bool:
+        return all(functional.unwrap(tensor) is value for tensor, value in self.operands)
+
+    def is_logits(self, apart_from: Any = None) -> bool:
+        """Whether no op has normalised or reduced it, `apart_from` this one."""
+        return not self.is_reduced and {*self.ops} & {*_NORMALISING, *_REDUCTIONS} <= {apart_from}
+
+    def is_normalised(self) -> bool:
+        return any(each in self.ops for each in _NORMALISING)
+
+
+class TermFollower:
+    """`reductions` has each result that is small, and that needs a whole row. `matmuls` are in their order."""
+
+    def __init__(self) -> None:
+        self.matmuls: list[Matmul] = []
+        self.reductions: dict[int, tuple[torch.Tensor, torch.Tensor, Followed]] = {}
+        self._known: dict[int, tuple[torch.Tensor, torch.Tensor, Followed]] = {}
+        self._lost: dict[int, tuple[torch.Tensor, str]] = {}
+
+    def clear(self) -> None:
+        """Let go of all tensors."""
+        for each in (self.matmuls, self.reductions, self._known, self._lost):
+            each.clear()
+
+    def of(self, tensor: Any) -> Followed | None:
+        if id(tensor) not in self._known:
+            return None
+        _, value, found = self._known[id(tensor)]
+        has_own_backward = found.is_cut_off and tensor.grad_fn is not None  # It has left a custom Function.
+        return None if has_own_backward or functional.unwrap(tensor) is not value else found
+
+    def obstacle(self, tensor: Any) -> str | None:
+        """Why a tensor that is computed from a matmul has no term."""
+        if id(tensor) in self._known and self.of(tensor) is None:
+            is_written = functional.unwrap(tensor) is not self._known[id(tensor)][1]
+            return "a write to a part of them" if is_written else "a custom autograd.Function"
+        return self._lost[id(tensor)][1] if id(tensor) in self._lost else None
+
+    def note(self, tensor: torch.Tensor, found: Followed) -> None:
+        self._known[id(tensor)] = tensor, functional.unwrap(tensor), found
+        self._lost.pop(id(tensor), None)
+
+    def before(self, func: Any, args: Any, kwargs: Any) -> Callable[[Any], None]:
+        """The function to call with the op's result."""
+        sources = {at: found for at, arg in enumerate(args) if (found := self.of(arg))}
+        for each in args[1] if sources and func is aten.index.Tensor else ():
+            if each is not None and each.dtype is torch.bool:
+                functional.unwrap(each).nonzero()  # So that the trace does not read the count of rows off the logits.
+        obstacle = str(func) if sources else next(filter(None, map(self.obstacle, args)), None)
+        is_cut_off = not torch.is_grad_enabled() or func is aten.detach.default
+
+        def after(result: Any) -> None:
+            results = result if isinstance(result, tuple | list) else [result]
+            if not (results and all(map(functional.is_wrapped, results))):
+                return
+            for each in results if obstacle else ():  # Unless it gets a term below.
+                self._known.pop(id(each), None)
+                self._lost[id(each)] = each, str(obstacle)
+            if (matmul := _matmul_of(func, args, kwargs, result)) is not None:
+                self.matmuls.append(matmul := dataclasses.replace(matmul, is_cut_off=is_cut_off))
+                made: Sequence[Followed | None] = [Followed(matmul, 1, (result.size(0),), frozenset([matmul]))]
+                used: dict[int, Followed] = {}
+            elif sources:
+                made, used = _follow(func, args, kwargs or {}, results, sources)
+            else:
+                return
+            others = (x for at, arg in enumerate(args) if at not in used for x in tree_leaves(arg))
+            operands = [(x, functional.unwrap(x)) for x in others if functional.is_wrapped(x)]
+            for each, found in zip(results, made, strict=False):
+                if found is not None and len(found.ops) < _MOST_OPS:
+                    self._add(each, func, found, [*used.values()], operands, is_cut_off)
+
+        return after
+
+    def _add(
+        self, result: torch.Tensor, func: Any, found: Followed, used: list[Followed], operands: Any, is_cut_off: bool
+    ) -> None:
+        was_cut_off = bool(used) and all(each.is_cut_off for each in used)
+        was_cut_off &= not any(each.requires_grad for each, _ in operands)
+        needs_detach = is_cut_off and bool(used) and not was_cut_off
+        found = dataclasses.replace(
+            found,
+            term=Applied(torch.detach, (found.term,)) if needs_detach else found.term,
+            matmuls=found.matmuls.union(*(each.matmuls for each in used)),
+            ops=(*(op for each in used for op in each.ops), func),
+            is_cut_off=is_cut_off or was_cut_off,
+            is_elementwise=all(x.is_elementwise for x in used) and not (found.is_reduced or func in _SOFTMAXES),
+            operands=(*(pair for each in used for pair in each.operands), *operands),
+            path=(*(tensor for each in used for tensor in each.path), result),
+        )
+        self.note(result, found)
+        if found.is_reduced and not all(each.is_reduced for each in used):
+            self.reductions[id(result)] = self._known[id(result)]
+
+
+def _matmul_of(func: Any, args: Any, kwargs: Any, result: Any) -> Matmul | None:
+    if func is aten.mm.default:
+        return Matmul(args[0], args[1], None, functional.unwrap(result))
+    if func is aten.addmm.default and args[0].dim() == 1 and not kwargs and same(len(args[0]), result.size(1)):
+        return Matmul(args[1], args[2], args[0], functional.unwrap(result))
+    return None
+
+
+def _pure_pointwise(func: Any, args: Any, kwargs: Any, result: torch.Tensor) -> tuple[Any, Any] | None:
+    """For a pointwise op, the one that gives the same without writing in place, and its keyword arguments."""
+    if func is aten._to_copy.default and result.device == args[0].device:
+        return func, {"dtype": result.dtype}
+    if torch.Tag.pointwise not in func.tags or torch.Tag.nondeterministic_seeded in func.tags:
+        return None
+    if func._schema.is_mutable:
+        func = getattr(getattr(aten, func.overloadpacket.__name__.removesuffix("_"), None), func._overloadname, None)
+        tensors = (each for each in args if isinstance(each, torch.Tensor) and each.dim())
+        if any(torch.promote_types(each.dtype, result.dtype) != result.dtype for each in tensors):
+            return None
+    return None if func is None or any(isinstance(x, torch.Tensor) for x in kwargs.values()) else (func, kwargs)
+
+
+def _rows(tensor: torch.Tensor, dim: int) -> tuple[Any, ...]:
+    return tuple(size for at, size in enumerate(tensor.shape) if at != dim)
+
+
+def _moved(source: Followed, move: Move | None, result: torch.Tensor) -> Followed | None:
+    return move and dataclasses.replace(
+        source, term=Moved(source.term, move), class_dim=move.class_dim, rows=_rows(result, move.class_dim)
+    )
+
+
+def _follow(
+    func: Any, args: Any, kwargs: Any, results: Sequence[torch.Tensor], sources: dict[int, Followed]
+) -> tuple[Sequence[Followed | None], dict[int, Followed]]:
+    """What each result is, and the sources that it is made of."""
+    source, result = sources.get(0), results[0]
+    if (pointwise := _pure_pointwise(func, args, kwargs, result)) is not None and len(results) == 1:
+        return _pointwise(*pointwise, args, result, sources)
+    if source is None:
+        return [], {}
+    dim, first = source.class_dim, {0: source}
+    if func is aten.detach.default or changes_nothing(func, args, result):
+        return [source], first
+    if source.is_reduced:  # Only the dimension that it has lost may come back.
+        is_back = func is aten.unsqueeze.default and args[0].dim() == len(source.rows) and args[1] % result.dim() == dim
+        return [source] * is_back, first
+    if parts := moves_to_parts(func, args, results, dim):
+        return [_moved(source, *each) for each in zip(parts, results, strict=True)], first
+    if (move := move_of(func, args, result, dim)) is not None:
+        return [_moved(source, move, result)], first
+    if func is aten.index.Tensor:
+        return [_picked_by_indices(source, args[0], args[1], result)], first
+
+    along = args[1] if args[1:] else kwargs.get("dim")
+    along = along[0] if isinstance(along, list | tuple) and len(along) == 1 else along
+    if type(along) is not int or along % args[0].dim() != dim:
+        return [], {}
+    if func is aten.slice.Tensor and source.is_elementwise:
+        columns = slice(*args[2:]) if args[3:] else slice(args[2], None)
+        return [_moved(source, Move(f"columns{columns}", lambda x: x, dim, columns), result)], first
+    if func in (*_SOFTMAXES, aten.slice.Tensor) and not any(isinstance(each, Symbolic) for each in args):
+        return [dataclasses.replace(source, term=Applied(func, (source.term, 1, *args[2:])))], first
+    if func is aten.gather.default:
+        return [_gathered(source, args[0], args[2])], first
+    if func not in _REDUCTIONS:
+        return [], {}
+    options = {"dtype": kwargs["dtype"]} if kwargs.get("dtype") else {}
+    term = Applied(func, (source.term, [1] if isinstance(args[1], list | tuple) else 1, True), options)
+    terms = [term] if len(results) == 1 else [Applied(operator.getitem, (term, at)) for at in range(len(results))]
+    return [dataclasses.replace(source, term=each, is_reduced=True) for each in terms], first
+
+
+def _gathered(source: Followed, tensor: torch.Tensor, index: torch.Tensor) -> Followed:
+    """An index may have fewer rows than the logits."""
+    term, dim = source.term, source.class_dim
+    for at, (size, own) in enumerate(zip(index.shape, tensor.shape, strict=True)):
+        if at != dim and not guard_or_false(size == own):
+            term = Moved(term, Move(f"first{at, size!r}", operator.methodcaller("narrow", at, 0, size), dim))
+    picked = Applied(aten.gather.default, (term, 1, Given(index, index.shape)))
+    return dataclasses.replace(source, term=picked, rows=_rows(index, dim), is_reduced=True)
+
+
+def _picked_by_indices(source: Followed, tensor: torch.Tensor, indices: Any, result: torch.Tensor) -> Followed | None:
+    """As in `logits[arange(n), labels]`."""
+    is_whole = len(indices) == tensor.dim() == source.class_dim + 1 > 1
+    if not is_whole or any(each is None or each.dtype in (torch.bool, torch.uint8) for each in indices):
+        return None
+    shape, count = result.shape, tensor.size(-1)
+    key = f"pick{[id(functional.unwrap(each)) for each in indices]}"
+    rows = Moved(source.term, Move(key, lambda x: x[tuple(each.expand(shape) for each in indices[:-1])], len(shape)))
+    classes = Moved(Given(indices[-1], shape), Move("last", lambda x: x[..., None], len(shape)))
+    term = Applied(_pick, (rows, classes, count))
+    return Followed(term, len(shape), tuple(shape), source.matmuls, is_reduced=True) if type(count) is int else None
+
+
+def _pick(rows: torch.Tensor, classes: torch.Tensor, count: int) -> torch.Tensor:
+    return rows.gather(1, torch.where(classes < 0, classes + count, classes).long())
+
+
+def _pointwise(
+    func: Any, kwargs: Any, args: Any, result: torch.Tensor, sources: dict[int, Followed]
+) -> tuple[list[Followed], dict[int, Followed]]:
+    def fits(at: int, found: Followed, dim: int) -> bool:
+        has_rows = args[at].dim() == result.dim() == len(found.rows) + 1 and found.class_dim == dim
+        return has_rows and all(map(same, found.rows, _rows(result, dim)))
+
+    dim = min(sources.values(), key=lambda each: each.is_reduced).class_dim
+    used = {at: found for at, found in sources.items() if fits(at, found, dim)}
+    if not used or any(isinstance(each, Symbolic) for each in args):
+        return [], {}
+    operands = []
+    for at, arg in enumerate(args):
+        if at in used:
+            arg = used[at].term
+        elif isinstance(arg, torch.Tensor):
+            sizes = [*[1] * (result.dim() - arg.dim()), *arg.shape]
+            if all(same(size, 1) for own, size in enumerate(sizes) if own != dim):
+                arg = Given(arg)
+            elif same(sizes[dim], 1):
+                arg = Given(arg, [1 if own == dim else size for own, size in enumerate(result.shape)])
+            else:
+                return [], {}
+        operands.append(arg)
+    is_reduced = all(each.is_reduced for each in used.values())
+    term = Applied(func, tuple(operands), dict(kwargs))
+    return [Followed(term, dim, _rows(result, dim), frozenset(), is_reduced=is_reduced)], used

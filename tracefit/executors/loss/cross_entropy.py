@@ -1,0 +1,73 @@
+"""The cross entropy, as the formula whose gradient needs no autograd.
+
+With z for a row's logits, its loss is `scale * logsumexp(z) - linear(z)`. The linear part is the target's logit and,
+with label smoothing, a little of every other. Both parts add up over the vocabulary, so ranks can share that.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tracefit.compat import inductor
+from tracefit.executors.loss.formula import Formula, Ref, Request, Step, Tensors, summed_dtype
+
+_CAST = torch.ops.aten._to_copy.default
+
+
+class CrossEntropy(Formula):
+    """Its `results` name its operands: the logits, and for each row the target, that logit's factor, and the scale.
+
+    With smoothing, two more follow: each row's factor and each column's. It returns the log-sum-exp and the linear
+    part. It is given one gradient, that of the rows' losses. A request for no values takes the log-sum-exp after that.
+    """
+
+    description = "the cross entropy"
+
+    def __init__(self, name: str, has_bias: bool, steps: Sequence[Step], results: Sequence[Ref]) -> None:
+        super().__init__(name, has_bias, steps, results)
+        self.adjusts = any(each.op is not _CAST for each in steps)  # As a scale or a soft cap does.
+        ops = (each.op for each in steps if each.op not in (_CAST, torch.detach))
+        self.is_by_columns = all(torch.Tag.pointwise in getattr(each, "tags", ()) for each in ops)
+        self.fused_slices = 1 if self.is_by_columns else Formula.fused_slices
+
+    def request(self, extras: Sequence[Any], gradients: Sequence[Any], wanted: Sequence[bool]) -> Request:
+        """Its gradient needs its values, so it always has those."""
+        return super().request(extras, gradients, wanted)._replace(values=2)
+
+    def from_column(self, by_row: Tensors, first: int) -> Tensors:
+        """The tensors by row for logits that start at this column of the vocabulary."""
+        return [each - first if first and at == self.results[1].at else each for at, each in enumerate(by_row)]
+
+    def compute(self, request: Request, is_traced: bool, chunk: torch.Tensor, *tensors: torch.Tensor) -> Tensors:
+        """A row whose target is not among the chunk's columns has no such logit. Only adjustments need autograd."""
+        with torch.set_grad_enabled(self.adjusts and bool(request.given)):
+            (adjusted, targets, hits, scales, *smoothing), sources = self.evaluate(request, chunk, tensors)
+            adjusted = adjusted.to(summed_dtype(adjusted.dtype))
+        logits, made = adjusted.detach(), list[torch.Tensor]()
+        if is_traced:
+            is_target = torch.arange(chunk.size(1), device=chunk.device, dtype=torch.int32) == targets.int()
+        else:
+            is_own = (places := targets.clamp(0, chunk.size(1) - 1)) == targets
+
+        if request.values:
+            own = torch.where(is_target, logits, 0) if is_traced else torch.where(is_own, logits.gather(1, places), 0)
+            linear = own.sum(1, keepdim=True) * hits
+            linear = linear + (logits * smoothing[1]).sum(1, keepdim=True) * smoothing[0] if smoothing else linear
+            made += (inductor.logsumexp_in_one_pass(logits) if is_traced else logits.logsumexp(1))[:, None], linear
+        if not request.given:
+            return made
+
+        incoming, logsumexp, *_ = *tensors[len(request.wanted) :], *made
+        gradient, hits = (logits - logsumexp).exp_().mul_(scales * incoming), hits * incoming
+        if is_traced:
+            gradient = torch.where(is_target, gradient - hits, gradient)
+        else:
+            gradient.scatter_(1, places, gradient.gather(1, places) - hits * is_own)
+        if smoothing:
+            gradient.addcmul_(smoothing[0] * incoming, smoothing[1], value=-1)
+        if self.adjusts:
+            gradient, *others = torch.autograd.grad(adjusted, sources, gradient, materialize_grads=True)
+            made += others
+        chunk.copy_(gradient)
+        return made

@@ -1,0 +1,163 @@
+"""What an attention op computes, and the rules that follow from that."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from thunder.core.symbol import BoundSymbol
+
+from tracefit.compat import flex, flex_plan
+from tracefit.executors.rules.base import (
+    Factors,
+    Rules,
+    ShardingRule,
+    Sizes,
+    Time,
+    Trait,
+    kernel_time,
+    moved_bytes,
+    rate_for,
+)
+from tracefit.ir import Tensor
+
+HEAD = "head"  # The factor by which attention can be sharded.
+_LAUNCHES = 7
+
+
+class Attention(NamedTuple):
+    """The arguments of an `attention` or `attention_backward` op. Tensors are [batch, heads, tokens, features].
+
+    The `mask` is added to the scores. With a `query_shard` of (rank, ranks), the queries are only that rank's part of
+    the keys' tokens. `kernel` names the one of torch's kernels that eager chose.
+    """
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    # These three are given only in the backward pass.
+    out: Tensor | None = None
+    logsumexp: Tensor | None = None
+    grad_out: Tensor | None = None
+
+    is_causal: bool = False
+    dropout_p: float = 0.0
+    scale: float | None = None
+    query_shard: tuple[int, int] | None = None
+    kernel: str = ""
+
+    @staticmethod
+    def of(op: BoundSymbol) -> "Attention":
+        """Without the keyword arguments that matter to the kernel alone, such as its random seed."""
+        return Attention(*op.args, **{name: each for name, each in op.kwargs.items() if name in Attention._fields})
+
+    @property
+    def is_backward(self) -> bool:
+        """Whether it computes the gradients."""
+        return self.grad_out is not None
+
+
+def named_tensors(op: BoundSymbol) -> tuple[list[tuple[str, Tensor]], list[tuple[str, Tensor]]]:
+    """An attention op's operands and results. A gradient has its operand's name, and the kernel's own tensors none."""
+
+    def named(names: tuple[str, ...], values: Any) -> list[tuple[str, Tensor]]:
+        return [(names[at] if names[at:] else "", x) for at, x in enumerate(values) if isinstance(x, Tensor)]
+
+    inputs = Attention._fields[: len(op.args)]
+    outputs = inputs[:4] if Attention.of(op).is_backward else ("out", "logsumexp")
+    return named(inputs, (*op.args, *op.kwargs.values())), named(outputs, op.output)
+
+
+def _by_heads(op: BoundSymbol) -> ShardingRule | None:
+    own = Attention.of(op)
+    if own.dropout_p != 0 or own.query.ndim != 4 or own.query_shard:
+        return None
+
+    def factors(name: str, tensor: Tensor) -> Factors:
+        dim = tensor.ndim - 3 if name == "mask" else 1 if name else -1
+        return tuple(HEAD if at == dim and size != 1 else None for at, size in enumerate(tensor.sizes))
+
+    operands, results = named_tensors(op)
+    return ShardingRule([factors(*x) for x in operands], [factors(*x) if x[0] else None for x in results])
+
+
+def _time(op: BoundSymbol, sizes: Sizes) -> Time:
+    """With a `query_shard` it is the last rank's time, whose queries see nearly all keys."""
+    own, profile = Attention.of(op), sizes.profile
+    flops = (10.0 if own.is_backward else 4) * sizes.elements(own.query) * sizes.shape(own.key)[-2]
+    if sizes.is_cpu:
+        return kernel_time(profile, moved_bytes(op, sizes), flops / profile.flops)
+    flops /= 2 if own.is_causal and not own.query_shard else 1
+    # The share of the matmuls' rate. Narrow heads leave the exponentials more of the time.
+    is_wide = sizes.shape(own.query)[-1] >= 128 and own.query.torch_dtype.itemsize < 4
+    share = (0.64 if own.is_backward else 0.76) if is_wide else (0.48 if own.is_backward else 0.55)
+    computing = flops / share / rate_for(own.query.torch_dtype, profile)
+    summing = _gpu_backward_scratch(own, sizes) / profile.memory_bandwidth if own.is_backward else 0
+    return kernel_time(profile, moved_bytes(op, sizes), computing + summing, _LAUNCHES)
+
+
+def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
+    own = Attention.of(op)
+    usual = (
+        _cpu_scratch(own, sizes) if sizes.is_cpu else _gpu_backward_scratch(own, sizes) if own.is_backward else 2**10
+    )
+    if not (own.query_shard and own.is_causal):
+        return usual
+    # The kernel runs twice, and its results are combined in float32.
+    return usual + sum(map(sizes.bytes, op.flat_proxy_outs)) + (not own.is_backward) * 8 * sizes.elements(op.output[0])
+
+
+def _gpu_backward_scratch(own: Attention, sizes: Sizes) -> int:
+    """The queries' gradient is summed in float32. Grouped keys and values get one for each head of the queries."""
+    (*outer, rows, width), columns = sizes.shape(own.query), sizes.shape(own.key)[-2]
+    heads = sizes.elements(own.query) // max(1, rows * width)
+    summed = heads * -(-rows // 128) * 128 * (4 * -(-width // 32) * 32 + 12)
+    is_grouped = outer != sizes.shape(own.key)[:-2]
+    repeated = is_grouped * heads * columns * (width + sizes.shape(own.value)[-1]) * own.key.torch_dtype.itemsize
+    return summed + repeated + _copies_of_result(own, sizes) * sizes.bytes(own.grad_out) + 2**11
+
+
+def _copies_of_result(own: Attention, sizes: Sizes) -> int:
+    """How many copies a GPU's backward kernel makes of the result and of its gradient."""
+    result, gradient = own.out, own.grad_out
+    assert result is not None and gradient is not None
+    if own.kernel in ("flash", "efficient"):
+        return sum(not _has_tokens_outermost(each, sizes.shape(each)[1]) for each in (gradient, result))
+    return any(n > 1 and x != y for n, x, y in zip(result.shape, gradient.strides, result.strides, strict=True))
+
+
+def _has_tokens_outermost(tensor: Tensor, heads: int) -> bool:
+    """A group of heads has the strides of the whole, and in its example it may also have all the heads."""
+    _, _, tokens, width = tensor.shape
+    usual = tokens * heads * width, width, heads * width, 1
+    return all(n == 1 or x == y for n, x, y in zip(tensor.shape, tensor.strides, usual, strict=True))
+
+
+def _cpu_scratch(own: Attention, sizes: Sizes) -> int:
+    (*_, rows, width), columns, gradient = sizes.shape(own.query), sizes.shape(own.key)[-2], own.grad_out
+    tile = min(rows, 256 if rows >= 768 else 64 if rows >= 192 else 32)
+    scores = tile * min(columns, 512) * (1 + own.is_backward)
+    per_thread = 4 * (scores + tile * (width + 2)) + 2 * scores * (own.query.torch_dtype.itemsize < 4)
+    is_copied = gradient is not None and gradient.shape[1] > 1 and gradient.strides[1] != gradient.shape[-1]
+    return torch.get_num_threads() * per_thread + is_copied * sizes.bytes(own.query)
+
+
+def _flex_attention(is_backward: bool) -> Rules:
+    """For `flex_attention` in a dry run. Which blocks its mask skips is not known, and a CPU holds all scores."""
+
+    def scores(op: BoundSymbol, sizes: Sizes) -> int:
+        return math.prod(sizes.shape(op.args[0])[:3]) * sizes.shape(op.args[1])[2]
+
+    def time(op: BoundSymbol, sizes: Sizes) -> Time:
+        query, _, value = op.args[:3]
+        flops = (1 + is_backward) * flex.flops_of(scores(op, sizes), query.shape[3], value.shape[3])
+        return kernel_time(sizes.profile, moved_bytes(op, sizes), flops / rate_for(query.torch_dtype, sizes.profile))
+
+    def scratch(op: BoundSymbol, sizes: Sizes) -> int:
+        return sizes.is_cpu * flex.CPU_BYTES_PER_SCORE * scores(op, sizes) + is_backward * sizes.bytes(op.args[0])
+
+    return Rules(time, scratch, traits=Trait.NO_CHOICE)
+
+
+ATTENTION = Rules(_time, _scratch, sharding=_by_heads, traits=Trait.ATTENTION | Trait.NO_CHOICE)
+PLANNED_FLEX = {flex_plan.PLANNED: _flex_attention(False), f"{flex_plan.PLANNED}_backward": _flex_attention(True)}

@@ -1,0 +1,52 @@
+"""Attention across ranks that each have a shard of the tokens."""
+
+from thunder.core.symbol import BoundSymbol
+
+from tracefit.executors.rules.attention import Attention, named_tensors
+from tracefit.ir import Tensor
+from tracefit.transforms.spmd.distributed import DistributedPartitioner
+from tracefit.transforms.spmd.placement import PARTIAL, REPLICATE, Placement, Shard
+from tracefit.transforms.spmd.strategy import Strategy, strategy_for
+
+
+def place_attention(op: BoundSymbol, own: DistributedPartitioner, shows_logsumexp: bool) -> bool:
+    """Give each rank all tokens of some heads, as Ulysses does, or else its own queries and all keys.
+
+    False if neither can be done: a kernel draws its dropout for all heads and tokens, and may pad its log-sum-exp.
+    """
+    call, (operands, results) = Attention.of(op), named_tensors(op)
+    query, key, value, mask = call[:4]
+    if call.dropout_p != 0 or query.ndim != 4 or (isinstance(query.sizes[2], int) and query.sizes[2] < own.ranks):
+        return False
+    has_fixed_heads = all(isinstance(each.sizes[1], int) for _, each in (*operands, *results) if each.ndim == 4)
+    divides = has_fixed_heads and key.sizes[1] % own.ranks == 0 and value.sizes[1] == key.sizes[1]
+    by_heads = strategy_for(op, 1, Shard.along(key, 1)) if divides else None
+    by_queries = not (shows_logsumexp or (call.is_causal and (mask is not None or key.sizes[2] != query.sizes[2])))
+    if by_heads and not (by_queries and mask is not None and _is_square_for_all_heads(mask)):
+        own.run(op, by_heads)
+        for name, each in results:
+            if name in ("out", "query", "key", "value") and each.sizes[2] != 1:
+                own.local(each, tokens := Shard.along(each, 2))
+                own.placements[each.name] = tokens
+    elif by_queries:
+        strategy = Strategy(
+            [_by_queries(*each, query, REPLICATE) for each in operands],
+            [_by_queries(*each, query, PARTIAL) for each in results],
+        )
+        local = own.localized(op, strategy)
+        own.ops.append(local.from_bsym(kwargs=local.kwargs | {"query_shard": (own.rank, own.ranks)}))
+    return bool(by_heads or by_queries)
+
+
+def _is_square_for_all_heads(mask: Tensor) -> bool:
+    """Whether each rank that took some heads would need all of a mask that has a row for each query."""
+    varies = [size != 1 and step != 0 for size, step in zip(mask.sizes, mask.strides, strict=True)]
+    return all(varies[-2:]) and mask.ndim > 1 and not any(varies[-3:-2])
+
+
+def _by_queries(name: str, tensor: Tensor, query: Tensor, otherwise: Placement) -> Placement:
+    if name == "mask":
+        return Shard.along(tensor, tensor.ndim - 2) if tensor.ndim > 1 and tensor.sizes[-2] != 1 else otherwise
+    if name in ("key", "value") or not name or tensor.ndim < 3:
+        return otherwise if name in ("key", "value") else REPLICATE
+    return Shard.along(query if name == "logsumexp" else tensor, 2)
