@@ -221,7 +221,7 @@ def test_an_attached_optimizer_matches_eager(on_disk, is_tight, in_backward, is_
     loop = loops.Loop(gpu_vectors) if in_backward else loops.Loop(gpu_vectors, micro_batches=2, clip=0.1)
     with watching_the_host():
         loop.assert_alike(eager, ours, atol=1e-4)
-    assert any(loops.homes(ours[0]))
+    assert any(loops.off_device(ours[0]))
 
 
 @pytest.mark.parametrize("backend", mostly_in_the_sweep(["nccl", "cpu:gloo,cuda:nccl"], "nccl"))
@@ -233,7 +233,7 @@ def test_attached_shards_are_clipped_on_both_devices(backend):
     eager, ours = loops.attached(heavy(), FSDP(), Fit(least + 2**26, offload_to="cpu"))
     with watching_the_host():
         loops.Loop(gpu_vectors, micro_batches=2, clip=0.1).assert_alike(eager, ours, atol=1e-4)
-    assert loops.homes(ours[0])[1]
+    assert loops.off_device(ours[0])[1]
 
 
 @pytest.mark.parametrize("name", mostly_in_the_sweep(tiles.QUICK, "llama"))

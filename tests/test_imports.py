@@ -1,14 +1,15 @@
 """Each package imports only those before it, and no modules import each other in a circle."""
 
 import ast
+import re
 from pathlib import Path
 
 import networkx as nx
 
 import tracefit
 
-ORDER = """errors progress compat ir mesh state executors capture,materialize transforms planner runtime
-integrations,report __main__"""
+ORDER = """errors trees,patching,signals,progress compat libraries ir mesh state executors capture,materialize
+transforms planner runtime trainers,report __main__"""
 ROOT = Path(tracefit.__file__).parent
 
 
@@ -30,12 +31,27 @@ def import_graph():
 
 
 def test_packages_import_one_way():
-    rank = {name: at for at, names in enumerate(ORDER.split()) for name in names.split(",")}
-    edges = [(one, other) for one, other in import_graph().edges if one != "tracefit"]
+    """`integrations` has two layers: what the passes know of a library, and what stands on the runtime."""
+    rank, graph = {name: at for at, names in enumerate(ORDER.split()) for name in names.split(",")}, import_graph()
+
+    def layer(module):
+        if (package := module.split(".")[1]) != "integrations":
+            return package
+        return "trainers" if any(".runtime." in each for each in nx.descendants(graph, module)) else "libraries"
+
+    layers = {each: layer(each) for each in graph if each != "tracefit"}
+    edges = [(one, other) for one, other in graph.edges if one != "tracefit"]
     assert len(edges) > 100
     for one, other in edges:
-        importer, imported = one.split(".")[1], other.partition(".")[2].split(".")[0]
-        assert importer == imported or rank[imported] < rank[importer], f"{one} imports {other}"
+        assert layers[one] == layers[other] or rank[layers[other]] < rank[layers[one]], f"{one} imports {other}"
+
+
+def test_torchs_private_modules_are_used_in_few_places():
+    private = re.compile(r"^[^#\"\n]*\btorch\.(utils\.)?_[a-zA-Z]", re.MULTILINE)
+    users = {
+        each.relative_to(ROOT).parent.as_posix() for each in ROOT.rglob("*.py") if private.search(each.read_text())
+    }
+    assert users <= {"compat", "compat/interpreter", "integrations/flex", "integrations/inductor"}
 
 
 def test_no_modules_import_each_other():

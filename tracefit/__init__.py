@@ -4,7 +4,7 @@ from tracefit.compat import collector as _collector  # First, because `compat` i
 
 with _collector.rare_collections():
     from tracefit.errors import TracefitError
-    from tracefit.integrations.training import hook_into_trainers as _hook_into_trainers
+    from tracefit.integrations.hooks import hook_into_trainers as _hook_into_trainers
     from tracefit.materialize.export import export
     from tracefit.materialize.load import load
     from tracefit.materialize.record import meta_init

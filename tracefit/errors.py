@@ -17,7 +17,7 @@ class Unsupported(TracefitError):
     """What a model may not do, not even in code that runs eagerly inside a trace."""
 
 
-class Again(TracefitError):
+class RecaptureNeeded(TracefitError):
     """A forward pass that has had no effect, and that another trace may serve. All ranks then call again."""
 
 

@@ -12,7 +12,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from tests.models import WITHOUT_DROPOUT, batch, block, build, construct
 from tests.parity import assert_same, assert_same_step, assert_trains_alike, jit, op_names, pair
 from tracefit import Fit, Materialize, Rematerialize, explain, meta_init, plan
-from tracefit.compat.triton import function_of, written_by
+from tracefit.integrations.triton import function_of, written_by
 
 triton = pytest.importorskip("triton")
 tl, interpreter = triton.language, pytest.importorskip("triton.runtime.interpreter")

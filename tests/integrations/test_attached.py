@@ -9,7 +9,7 @@ from tests.integrations.test_lightning import Classifier, check, fitted
 from tests.integrations.test_trainer import trainer_for
 from tests.parity import jit
 from tests.ranks import on_ranks
-from tests.runtime.updates.loops import ADAMW, homes, weight_bytes
+from tests.runtime.updates.loops import ADAMW, off_device, weight_bytes
 from tracefit import FSDP, ChunkedLoss, Fit, TracefitError, attach
 
 
@@ -21,7 +21,7 @@ def check_offloaded_run(folder, *transforms, ranks=1):
     transforms = *transforms, ChunkedLoss(), Fit(2 * weight_bytes(heavy()) // ranks, offload_to=folder / "tier")
     make = functools.partial(trainer_for, folder, save_strategy="steps", save_steps=2)
     eager, ours = assert_runs_alike(heavy(), make, *transforms)
-    assert any(homes(ours.model))
+    assert any(off_device(ours.model))
     (resumed := make(jit(heavy(), *transforms), "again")).train(str(folder / "jitted/checkpoint-2"))
     assert_same_weights(resumed.model, eager.model)
 
@@ -54,7 +54,7 @@ def test_the_trainer_with_updates_in_backward(tmp_path):
 def test_lightnings_optimizer_is_attached_and_resumes(tmp_path, monkeypatch):
     monkeypatch.setattr(Classifier.__init__, "__defaults__", (2**13,))
     fit = Fit(int(3.5 * weight_bytes(Classifier())), offload_to=tmp_path / "tier")
-    assert any(homes(check(tmp_path, lambda: jit(Classifier(), fit))))
+    assert any(off_device(check(tmp_path, lambda: jit(Classifier(), fit))))
 
 
 def test_lightning_with_updates_in_backward(tmp_path):

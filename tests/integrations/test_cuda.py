@@ -22,7 +22,7 @@ from tests.integrations.test_trainer import trainer_for
 from tests.models import batch
 from tests.parity import assert_trains_alike, jit, op_names
 from tests.ranks import on_ranks
-from tests.runtime.updates.loops import homes, weight_bytes
+from tests.runtime.updates.loops import off_device, weight_bytes
 from tests.test_cuda import is_fused, on_gpu
 from tests.test_docs import HUB_NAME, blocks
 from tracefit import FSDP, ChunkedLoss, Fit, Offload, TracefitError
@@ -108,7 +108,7 @@ def check_resuming(folder, *transforms):
     eager.cpu()
     jitted = jit(heavy().cuda(), *transforms, ChunkedLoss(), Fit(budget, offload_to="cpu"))
     (trainer := make(jitted, "ours")).train()
-    assert homes(jitted)[2]
+    assert off_device(jitted)[2]
     torch.cuda.reset_peak_memory_stats()
     for name in ("ours", "eager"):
         trainer.train(str(folder / name / "checkpoint-2"))

@@ -17,7 +17,7 @@ from tests.models import batch
 from tests.parity import assert_same, assert_trains_alike, gradients, held_share, jit, on_every_rank, suggested_budget
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Fit, TracefitError, explain, export, full_state_dict, load, save
-from tracefit.compat.quantized import flattened
+from tracefit.integrations.quantized import flattened
 from tracefit.report.cli import main
 
 SIZES = {"hidden_size": 64, "intermediate_size": 128, "vocab_size": 256}

@@ -151,7 +151,7 @@ def on_three(seed, folder):
     rank_main(seed, folder)
 
 
-def trial(seed, folder):
+def probe(seed, folder):
     (on_two, on_three)[seed // 15 % 2](seed=seed, folder=folder)
     states = [torch.load(folder / f"{index}.pt") for index in range(3)]
     for name in ("checkpoint", "export"):
@@ -163,14 +163,14 @@ def trial(seed, folder):
 
 
 def main():
-    from tests.mesh.faults import trial  # Ranks find their function by its module's name.
+    from tests.mesh.faults import probe  # Ranks find their function by its module's name.
 
     count, first = map(int, [*sys.argv[1:], *["200", "0"][len(sys.argv) - 1 :]])
     failures = {}
     for seed in range(first, first + count):
         with tempfile.TemporaryDirectory() as folder:
             try:
-                trial(seed, Path(folder))
+                probe(seed, Path(folder))
             except KeyboardInterrupt:
                 raise
             except BaseException as error:  # pytest's failures are no `Exception`.

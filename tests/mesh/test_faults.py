@@ -12,18 +12,17 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import tracefit
 from benchmarks.meter import Peak
-from tests.mesh.faults import trial
+from tests.mesh.faults import probe
 from tests.models import Apply, mlp
 from tests.parity import assert_ranks_train_alike, assert_same, gradients, jit, on_every_rank, pair, rows
 from tests.ranks import on_ranks
-from tracefit import FSDP, Fit, TracefitError
-from tracefit.compat import signals
-from tracefit.compat.jitted import runner_of
+from tracefit import FSDP, Fit, TracefitError, signals
+from tracefit.runtime.jitted import runner_of
 
 
 @pytest.mark.parametrize("seed", [1, 2, 9, 11, 18, 29, 106])
 def test_a_random_fault(seed, tmp_path):
-    trial(seed, tmp_path)
+    probe(seed, tmp_path)
 
 
 class Card(TorchDispatchMode):
@@ -108,7 +107,7 @@ def test_ranks_before_and_after_an_optimizers_step_cannot_save(tmp_path):
 @on_ranks(2)
 def test_a_warm_step_waits_for_one_round_in_each_pass(transforms):
     jitted = jit(mlp(), FSDP(), *transforms)
-    line, counts = runner_of(jitted).layout.ranks.line, []
+    line, counts = runner_of(jitted).layout.ranks.control, []
     for step in range(8):
         before = line.rounds
         loss = jitted(torch.ones(2 + step + dist.get_rank(), 8)).sum()

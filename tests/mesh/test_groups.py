@@ -18,10 +18,10 @@ from tests.parity import assert_ranks_train_alike, assert_same, jit, rows
 from tests.ranks import on_ranks
 from tracefit import FSDP, TensorParallel, TracefitError
 from tracefit.compat.collectives import timeout_of
-from tracefit.compat.jitted import runner_of
 from tracefit.executors import collectives
 from tracefit.mesh.groups import local_device
 from tracefit.runtime import checksums
+from tracefit.runtime.jitted import runner_of
 
 
 def wide(step, rank):
@@ -32,7 +32,7 @@ def wide(step, rank):
 def test_beside_a_subgroup_and_with_the_users_timeout():
     dist.init_process_group("cpu:gloo", timeout=timedelta(hours=3))
     dist.new_group([0])
-    line = runner_of(assert_ranks_train_alike(mlp(), wide)).layout.ranks.line
+    line = runner_of(assert_ranks_train_alike(mlp(), wide)).layout.ranks.control
     assert line.group is not dist.group.WORLD and timeout_of(line.group) == timedelta(hours=3)
     dist.barrier(dist.new_group([0, 1]))
 

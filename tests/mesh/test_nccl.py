@@ -13,7 +13,7 @@ from tests.parity import jit
 from tests.ranks import on_ranks
 from tracefit import FSDP, Fit
 from tracefit.compat import collectives
-from tracefit.compat.jitted import runner_of
+from tracefit.runtime.jitted import runner_of
 
 
 def test_groups_are_aborted_together():

@@ -90,8 +90,8 @@ WAYS = {
     "a scalar": (lambda self, z, y: -F.logsigmoid(picked(z.log_softmax(-1), y).sum(1).diff()).mean(), 1),
     "masked rows": (lambda self, z, y: with_entropy(self, z[(kept := y > 9)], y[kept]), 1),
     "checkpointed": (lambda self, z, y: checkpoint(with_entropy, self, z, y, use_reentrant=False), 1),
-    **{x.__name__: (x, 1) for x in (with_entropy, entropy_without_gradient, shifted_in_place, distribution)},
-    **{x.__name__: (x, None) for x in (by_hand, in_slices, picked_by_its_own_choice)},
+    **{x.__name__: (x, 1) for x in (with_entropy, entropy_without_gradient, shifted_in_place)},
+    **{x.__name__: (x, None) for x in (by_hand, distribution, in_slices, picked_by_its_own_choice)},
 }
 
 

@@ -16,9 +16,9 @@ from tracefit.capture.findings import Findings
 from tracefit.capture.guard import Guard
 from tracefit.capture.joint import Capture, capture
 from tracefit.capture.tracing import FixedSizes, Options
-from tracefit.compat import transformers
 from tracefit.errors import TracefitError
 from tracefit.executors.sizes import is_arithmetic
+from tracefit.integrations.transformers import tracing as transformers
 from tracefit.ir import halves, is_view
 from tracefit.state.signature import is_traceable
 from tracefit.state.walk import State

@@ -3,17 +3,17 @@
 from typing import Any
 
 import torch
-from torch._ops import OpOverload
 
 from tracefit.compat.fake import is_fake, storage_id
-from tracefit.compat.functional import IN_PLACE_DRAWS
+from tracefit.compat.functional import IN_PLACE_RANDOM_OPS
+from tracefit.compat.private import OpOverload
 from tracefit.errors import TracefitError
 from tracefit.executors.rules.table import has_own_rules
 from tracefit.ir import Random, Tag
 
 
 def tags_for(overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Any]) -> set[object]:
-    if overload._schema.is_mutable and not (overload.overloadpacket in IN_PLACE_DRAWS and is_fake(args[0])):
+    if overload._schema.is_mutable and not (overload.overloadpacket in IN_PLACE_RANDOM_OPS and is_fake(args[0])):
         raise TracefitError(
             f"{overload} writes to a tensor that is neither an argument nor held by the model. Register it as a buffer."
         )

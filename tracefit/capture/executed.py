@@ -18,13 +18,13 @@ from typing import Any, NoReturn, Protocol
 from thunder.core import interpreter
 
 from tracefit.capture import unguarded
-from tracefit.compat import namespaces, profiling
 from tracefit.state import natives
 from tracefit.state.checks import PLAIN
 from tracefit.state.code import Author, author_of, author_of_module, is_users_file, is_users_module, names_in
 from tracefit.state.nearby import Value, class_stores, stores_near
 from tracefit.state.reads import Reached, Reads
 from tracefit.state.stores import Contents, Items, Store, changes_between
+from tracefit.state.watch import namespaces, profiling
 
 # The hook sees one thread. These are how code starts work on another, or waits for its result.
 _HANDOVERS = {

@@ -16,7 +16,7 @@ from thunder.core.symbol import BoundSymbol
 from torch.autograd.graph import Node, get_gradient_edge
 
 from tracefit.capture.recorder import Place, Recorder
-from tracefit.compat import engine, fake, functional
+from tracefit.compat import engine, fake, functional, private
 from tracefit.errors import TracefitError
 from tracefit.executors.aten import operator_for
 from tracefit.executors.codegen import take
@@ -135,7 +135,7 @@ class Backward:
                 hooks.enter_context(leaf.register_hook(functools.partial(self._collect, totals, index)))
                 hooks.enter_context(leaf.register_post_accumulate_grad_hook(_forget_gradient))
             # Not autograd.grad, which reentrant checkpointing refuses. One thread, so that sequence numbers compare.
-            with torch.autograd.set_multithreading_enabled(False), torch._C._DisableAutocast():
+            with torch.autograd.set_multithreading_enabled(False), private.without_autocast():
                 try:
                     torch.autograd.backward(list(self.outputs.values()), list(tangents.values()))
                 except Exception:

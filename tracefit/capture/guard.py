@@ -52,9 +52,9 @@ class Guard:
         if not self._size_guard(*values.values()):
             return "a size that the model's code compares or loops over"
         values |= {name: as_captured(state.tensors[at]) for name, at in self._read.items()}
-        if isinstance(answers := self._values.answers(values), str):
-            return answers
-        state.derived = answers
+        if isinstance(guard_values := self._values.guard_values(values), str):
+            return guard_values
+        state.derived = guard_values
         return None
 
     def is_too_narrow(self, state: State) -> bool:

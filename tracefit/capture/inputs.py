@@ -13,7 +13,7 @@ from tracefit.state.signature import memory_order
 
 
 @dataclass
-class StandIn:
+class FakeInput:
     """`visible` is what the model's code gets, and `leaf` is where its gradient arrives."""
 
     real: torch.Tensor
@@ -43,7 +43,7 @@ class StandIn:
         return self.visible.grad_fn is not self._history
 
 
-def stand_in(
+def fake_input(
     recorder: Recorder,
     real: torch.Tensor,
     path: str,
@@ -51,7 +51,7 @@ def stand_in(
     keeps_gaps: bool,
     dtype: torch.dtype | None,
     device: torch.device | None,
-) -> StandIn:
+) -> FakeInput:
     """The sizes in the dimensions `varying` become symbols, apart from 0 and 1, which broadcast differently."""
     sizes: list[int | torch.SymInt] = list(real.shape)
     symbols = {}
@@ -73,4 +73,4 @@ def stand_in(
         recorder.alias(functional.unwrap(visible), proxy)
     if isinstance(real, torch.nn.Parameter):
         functional.pose_as_parameter(visible)
-    return StandIn(real, path, proxy, symbols, leaf, visible)
+    return FakeInput(real, path, proxy, symbols, leaf, visible)

@@ -41,7 +41,6 @@ from tracefit.capture.unguarded import WAY_OUT, Unguarded
 from tracefit.capture.values import ValueGuard
 from tracefit.compat import functional
 from tracefit.compat.symbols import noting_calls
-from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError
 from tracefit.executors import sizes
 from tracefit.executors.aten import operator_for
@@ -65,6 +64,7 @@ from tracefit.state.signature import gaps
 from tracefit.state.snapshot import Snapshot
 from tracefit.state.stores import join
 from tracefit.state.walk import State
+from tracefit.trees import leaves_in
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from thunder.core.trace import TraceCtx
 from tracefit.capture.origins import Line
 from tracefit.capture.recorder import Recorder
 from tracefit.compat import functional, symbols
-from tracefit.compat.trees import leaves_in, map_leaves
 from tracefit.errors import TracefitError
 from tracefit.executors.aten import RUN_AS, operator_for
 from tracefit.executors.codegen import take
@@ -43,6 +42,7 @@ from tracefit.ir import (
 )
 from tracefit.ir.verify import InvalidTrace, type_of, verify, verify_effects
 from tracefit.state.walk import State
+from tracefit.trees import leaves_in, map_leaves
 
 aten = torch.ops.aten
 _WRITES = "a trace's ops do not write to their inputs"
@@ -205,7 +205,7 @@ class _Adoption:
             raise InvalidTrace(self._written, op, _WRITES)
         try:
             with recorder.resumed(lambda _: (self._place, tags)) as ops, functional.Functionalize(recorder.last_line):
-                given = [recorder.stand_in_for(self.of(each)) for each in inputs]
+                given = [recorder.fake_for(self.of(each)) for each in inputs]
                 before = [*map(functional.unwrap, given)]
                 result = _function_for(op, inputs)(*given)
                 if any(functional.unwrap(now) is not old for now, old in zip(given, before, strict=True)):

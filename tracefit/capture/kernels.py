@@ -8,16 +8,18 @@ from typing import Any
 
 import torch
 
+from tracefit.capture.opaque.arguments import CallArguments
 from tracefit.capture.opaque.packing import CallPacker, Packed
-from tracefit.capture.opaque.scene import Scene
 from tracefit.capture.recorder import Recorder
-from tracefit.compat import functional, triton
-from tracefit.compat.trees import leaves_in
+from tracefit.compat import functional
 from tracefit.errors import TracefitError
 from tracefit.executors.aten import blank_like
 from tracefit.executors.rules.base import Rules, kind_of
 from tracefit.executors.symbols import Named, Operator
+from tracefit.integrations import triton
 from tracefit.ir import Tag
+from tracefit.patching import replaced
+from tracefit.trees import leaves_in
 
 aten = torch.ops.aten
 _BLANKS = {aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten.new_empty_strided}
@@ -64,15 +66,15 @@ def _base_of(tensor: torch.Tensor) -> torch.Tensor:
 _launch = Operator("triton_kernel", lambda launch, *args: launch(*args), rules=Rules())
 
 
-def traced_kernels(recorder: Recorder, scene: Scene) -> contextlib.AbstractContextManager[None]:
+def traced_kernels(recorder: Recorder, call_arguments: CallArguments) -> contextlib.AbstractContextManager[None]:
     def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         function, packer = triton.function_of(kernel), CallPacker(triton.is_tritons, lambda value: False)
         if any(triton.is_tritons(each) and hasattr(each, "base") for each in (*args, *kwargs.values())):
             raise TracefitError(f"The Triton kernel {function.__name__} is given a tensor descriptor.")
         try:
-            with scene.unwatched():
+            with call_arguments.unwatched():
                 packer.dump((kernel, grid, args, kwargs))
-            writes = scene.apart(lambda: triton.written_by(function))
+            writes = call_arguments.apart(lambda: triton.written_by(function))
         except (TypeError, AttributeError, OSError, pickle.PicklingError) as error:
             raise TracefitError(
                 f"The launch of the Triton kernel {function.__name__} cannot be kept: {error}."
@@ -91,7 +93,7 @@ def traced_kernels(recorder: Recorder, scene: Scene) -> contextlib.AbstractConte
         blank = {op.output.name for op in recorder.ops if kind_of(op) in _BLANKS}
         inputs = [None if at in written and x.name in blank else x for at, x in enumerate(recorder.proxy(fakes))]
         layouts = [(recorder.proxy(x.shape), recorder.proxy(x.stride()), x.dtype, x.device) for x in fakes]
-        with functional.replaced(recorder.mode, "listener", None):
+        with replaced(recorder.mode, "listener", None):
             results = [functional.unwrap(blank_like(bases[at])) for at in written]
         named_launch = _Launch(recorder.names.like(f"launch_{function.__name__}"), packer.packed(), written)
         arguments = named_launch, inputs, layouts, views, recorder.proxy(packer.numbers)

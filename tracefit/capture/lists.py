@@ -15,6 +15,7 @@ import torch
 from tracefit.capture import values
 from tracefit.capture.recorder import Recorder
 from tracefit.compat import functional
+from tracefit.patching import all_replaced
 
 _LONG = 64  # Values in such numbers will hardly come again.
 _split, _cat = torch.Tensor.split, torch.cat
@@ -92,4 +93,4 @@ def followed_lists(
         return _cat(tensors.data if type(tensors) is _Lazy else tensors, *args, **kwargs)
 
     joins = [(torch.Tensor, "split", split), (torch, "cat", cat)] if generalises else []
-    return functional.all_replaced((functional.FunctionalTensor, "tolist", tolist), *joins)
+    return all_replaced((functional.FunctionalTensor, "tolist", tolist), *joins)

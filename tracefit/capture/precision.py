@@ -9,15 +9,15 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map
 
-from tracefit.compat import quantized
+from tracefit.compat.private import tree_leaves, tree_map
 from tracefit.errors import TracefitError
+from tracefit.integrations import quantized
 
 # Their kernels want weights in the dtype of the running statistics.
 _NORMS = (nn.modules.batchnorm._BatchNorm, nn.modules.instancenorm._InstanceNorm)
 
-_PRODUCTS = {
+_MATMULS = {
     *(F.linear, F.bilinear, F.conv1d, F.conv2d, F.conv3d, F.conv_transpose1d, F.conv_transpose2d, F.conv_transpose3d),
     *(F.prelu, F.multi_head_attention_forward, F.scaled_dot_product_attention, torch.einsum, torch.Tensor.__matmul__),
     *(getattr(owner, name) for owner in (torch, torch.Tensor) for name in ("mm", "bmm", "matmul", "addmm", "baddbmm")),
@@ -76,7 +76,7 @@ class _MatchWeights(TorchFunctionMode):
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         tensors = []
-        if func in _PRODUCTS or func in _NORMALISING:
+        if func in _MATMULS or func in _NORMALISING:
             operands = args[:3] if func is F.scaled_dot_product_attention else (args, kwargs)
             tensors = list(filter(_can_be_cast, tree_leaves(operands)))
         dtypes = {each.dtype for each in tensors}

@@ -10,7 +10,7 @@ import numpy
 import torch
 
 from tracefit.capture.recorder import Recorder
-from tracefit.compat import draws, functional
+from tracefit.compat import functional, random_functions
 from tracefit.errors import TracefitError
 from tracefit.executors import rng
 from tracefit.ir import Random, tag_of
@@ -33,7 +33,7 @@ def traced_generator_calls(recorder: Recorder) -> contextlib.AbstractContextMana
         recorder.emit(rng.seed.bind((int(seed),), None))
         return torch.default_generator
 
-    return draws.generator_calls(get_state, set_state, manual_seed)
+    return random_functions.generator_calls(get_state, set_state, manual_seed)
 
 
 def _host_generator(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]] | None:

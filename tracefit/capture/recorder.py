@@ -10,19 +10,20 @@ import torch
 from thunder.core.codeutils import Positions
 from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
-from torch._ops import OpOverload
 
 from tracefit.capture.effects import tags_for
 from tracefit.capture.origins import Line, Origins
-from tracefit.compat import fake, functional, symbolic
-from tracefit.compat.functional import IN_PLACE_DRAWS
+from tracefit.compat import fake, functional, private, symbolic
+from tracefit.compat.functional import IN_PLACE_RANDOM_OPS
+from tracefit.compat.private import OpOverload
 from tracefit.compat.symbolic import Symbolic
-from tracefit.compat.trees import leaves_in, map_leaves
 from tracefit.errors import TracefitError, Unsupported, printable
 from tracefit.executors import sizes
 from tracefit.executors.aten import blank_like, operator_for
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Names, Origin, Tag, Tensor, Value, origin_of
+from tracefit.patching import replaced
+from tracefit.trees import leaves_in, map_leaves
 
 aten = torch.ops.aten
 
@@ -76,7 +77,7 @@ class Recorder:
                 functional.without_callers_hooks(),
                 torch.inference_mode(False),
                 torch.no_grad(),
-                torch._C._DisableAutocast(),
+                private.without_autocast(),
                 fake.without_log(),
                 self.mode,
             ):
@@ -85,11 +86,11 @@ class Recorder:
         finally:
             self.stop()
 
-    def stand_in_for(self, proxy: Any) -> Any:
+    def fake_for(self, proxy: Any) -> Any:
         """The opposite of `proxy`."""
         if not isinstance(proxy, Tensor):
             return self.symbols.value_of(proxy.expression)
-        with functional.replaced(self.mode, "listener", None):
+        with replaced(self.mode, "listener", None):
             sizes, order = [*map(self.symbols.value_of, proxy.sizes)], proxy.memory_order()
             blank = torch.empty_permuted(sizes, order, dtype=proxy.torch_dtype, device=proxy.torch_device)
         self.alias(functional.unwrap(blank), proxy)
@@ -163,7 +164,7 @@ class Recorder:
             if answer is not None:
                 return answer
 
-        if overload.overloadpacket in IN_PLACE_DRAWS:
+        if overload.overloadpacket in IN_PLACE_RANDOM_OPS:
             with self.mode:
                 result: Any = blank_like(args[0])
         else:

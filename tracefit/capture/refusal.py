@@ -6,8 +6,9 @@ import re
 import torch
 
 from tracefit.capture.origins import Line, last_model_line
-from tracefit.compat import symbolic, transformers
+from tracefit.compat import symbolic
 from tracefit.errors import TracefitError
+from tracefit.integrations.transformers import tracing as transformers
 
 _STACK = "\nException raised from"  # What follows is a C++ stack.
 _LINES_BEFORE = 4

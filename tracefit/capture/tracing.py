@@ -12,33 +12,38 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from torch.distributed.tensor import DTensor
 
-from tracefit.capture import answers, precision, randomness
+from tracefit.capture import introspection, precision, randomness
 from tracefit.capture.epilogue import Epilogue, Packer
 from tracefit.capture.executed import Executed
 from tracefit.capture.findings import Findings
 from tracefit.capture.function import Function
 from tracefit.capture.gradients import Backward, Output, TakesNone
-from tracefit.capture.inputs import StandIn, stand_in
+from tracefit.capture.inputs import FakeInput, fake_input
 from tracefit.capture.interpreted import Interpretation, Interpreter
 from tracefit.capture.kernels import traced_kernels
 from tracefit.capture.lists import followed_lists
 from tracefit.capture.loss.chunker import Chunker
+from tracefit.capture.opaque.arguments import CallArguments
 from tracefit.capture.opaque.call import Call
 from tracefit.capture.opaque.record import OpaqueCalls
-from tracefit.capture.opaque.scene import Scene
 from tracefit.capture.origins import Line, Origins
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.unguarded import Unguarded, precision_settings
 from tracefit.capture.values import ValueGuard, ValueReader
-from tracefit.compat import calls, classes, engine, fake, functional, liger, routes, symbolic, transformers
-from tracefit.compat.attributes import AttributeUse
+from tracefit.compat import calls, engine, fake, functional, private, symbolic
+from tracefit.compat.calls import COMPILED_CALL
 from tracefit.errors import TracefitError
+from tracefit.integrations import liger
+from tracefit.integrations.transformers import tracing as transformers
 from tracefit.ir import Tensor
+from tracefit.patching import replaced
 from tracefit.state.code import Author, author_of, is_model_file, names_in
 from tracefit.state.reads import Reads
 from tracefit.state.signature import as_captured, is_traceable
 from tracefit.state.stores import REGISTRIES, Contents, Items, Store, changes_between, join
 from tracefit.state.walk import State
+from tracefit.state.watch import classes
+from tracefit.state.watch.attributes import AttributeUse
 
 # Up to this many functions of the user's are all guarded, which is cheaper than finding out which of them run.
 FEW_FUNCTIONS = 100
@@ -161,15 +166,15 @@ class Tracer:
             _arrays_untouched(state),
             _fake_world(recorder, self.mode),
             functional.as_compiler(findings.is_compiling),
-            functional.replaced(self.mode, "around", executed.unseen),
+            replaced(self.mode, "around", executed.unseen),
             fake.without_log(),
             calls.without_dynamo(),
             symbolic.remembered_arithmetic(),
             symbolic.matmul_for_any_size(any(varying.values()) or findings.generalises),
             contextlib.ExitStack() as stack,
         ):
-            stand_ins = [
-                stand_in(
+            fake_inputs = [
+                fake_input(
                     recorder,
                     tensor,
                     path,
@@ -181,15 +186,17 @@ class Tracer:
                 for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
                 if is_traceable(tensor)
             ]
-            _share_cache_sizes(state, stand_ins)
-            _install(state, stand_ins)
+            _share_cache_sizes(state, fake_inputs)
+            _install(state, fake_inputs)
             apart = functools.partial(executed.unseen, outside)
-            known = _knowable(stand_ins)
+            known = _knowable(fake_inputs)
             values = ValueReader(recorder, self.origins, known, apart, findings.has_symbols, findings.generalises)
             stack.callback(values.forget)
-            scene = Scene(roots, state, stand_ins, apart, use, findings.sites.followed, options.param_dtype)
-            opaque = OpaqueCalls(recorder, self.origins, values, scene, findings.sites, self.inner)
-            self.own_writes = scene.own_writes
+            call_arguments = CallArguments(
+                roots, state, fake_inputs, apart, use, findings.sites.followed, options.param_dtype
+            )
+            opaque = OpaqueCalls(recorder, self.origins, values, call_arguments, findings.sites, self.inner)
+            self.own_writes = call_arguments.own_writes
             recorder.read, recorder.follow = values.read, functools.partial(self._follow, values)
             recorder.start()
             self.origins.start()
@@ -212,8 +219,8 @@ class Tracer:
                     randomness.traced_generator_calls(recorder),
                     transformers.eager_attention_masks(values.assume),
                     transformers.without_reading_addresses(),
-                    answers.eager_answers(stand_ins, recorder, findings.is_compiling),
-                    answers.in_inference_mode(self._is_inference),
+                    introspection.eager_introspection(fake_inputs, recorder, findings.is_compiling),
+                    introspection.in_inference_mode(self._is_inference),
                     engine.noting_none_gradients(is_model_file),
                     liger.without_shortcut(),
                     use.watching(),
@@ -222,36 +229,36 @@ class Tracer:
                     followed_lists(recorder, values, findings.generalises, list_varies),
                     symbolic.noting_fixed_sizes(size_is_fixed),
                     opaque.active(is_dry_run=options.dry_run_on is not None),
-                    traced_kernels(recorder, scene),
+                    traced_kernels(recorder, call_arguments),
                 ):
                     yield
 
-            self._entering = stack.enter_context(self._following(state, stand_ins))
-            parts = roots, state, stand_ins, recorder, self.origins, use, as_model, self._chunker, options, executed
+            self._entering = stack.enter_context(self._following(state, fake_inputs))
+            parts = roots, state, fake_inputs, recorder, self.origins, use, as_model, self._chunker, options, executed
             modules = [each for each in state.objects if isinstance(each, ModuleType)]
             traced = executed.run(functools.partial(_run, *parts), modules)
             for _, temporary in (each for each in self._precisions if each[0] != precision_settings()):
                 raise temporary
             traced.calls = opaque.finish()
         randomness.check_generators_are_held(recorder, state.objects)
-        traced.attributes = tuple(sorted(use.read - {routes.ATTRIBUTE}))
-        traced.executed = executed.code if has_many_functions or scene.own_writes else None
+        traced.attributes = tuple(sorted(use.read - {COMPILED_CALL}))
+        traced.executed = executed.code if has_many_functions or call_arguments.own_writes else None
         traced.ops, traced.values = recorder.ops, values.guard(recorder.symbols.guards())
         if self._is_inference and any(
             "is_inference_mode_enabled" in x.co_names for x, _ in executed.reads.functions.values()
         ):
             executed.reads.getters["inference mode"] = torch.is_inference_mode_enabled
-        traced.reads, traced.pinned, traced.fixed_sizes = executed.reads, [*scene.pinned.values()], fixed_sizes
+        traced.reads, traced.pinned, traced.fixed_sizes = executed.reads, [*call_arguments.pinned.values()], fixed_sizes
         return traced
 
     @contextlib.contextmanager
     def _following(
-        self, state: State, stand_ins: list[StandIn]
+        self, state: State, fake_inputs: list[FakeInput]
     ) -> Iterator[Callable[[CodeType, dict[str, Any]], None]]:
         """Gives what prepares for one of the model's functions, before it first runs."""
-        real = {id(each.visible): each.real for each in stand_ins}
+        real = {id(each.visible): each.real for each in fake_inputs}
         with contextlib.ExitStack() as stack:
-            lend_type = stack.enter_context(classes.answering(functools.partial(answers.class_of, real=real)))
+            lend_type = stack.enter_context(classes.answering(functools.partial(introspection.class_of, real=real)))
 
             def entering(code: CodeType, namespace: dict[str, Any]) -> None:
                 names = names_in(code)
@@ -260,7 +267,7 @@ class Tracer:
                 if author_of(code.co_filename) is Author.USER:
                     state.follow(code, namespace)
                     if "__class__" in names.mentioned:
-                        stack.enter_context(answers.posing_tensors(real))
+                        stack.enter_context(introspection.posing_tensors(real))
                 if not {"__getattribute__", "getattr_static"}.isdisjoint(
                     names.mentioned
                 ):  # These pass `AttributeUse` by.
@@ -280,7 +287,7 @@ class Tracer:
 def _run(
     roots: dict[str, Any],
     state: State,
-    stand_ins: list[StandIn],
+    fake_inputs: list[FakeInput],
     recorder: Recorder,
     origins: Origins,
     use: AttributeUse,
@@ -302,9 +309,9 @@ def _run(
     after = [store.read() for store in state.stores]
     before += state.contents[len(before) :]  # The walk has followed code that nothing names.
 
-    packer = Packer(state, {id(each.visible): each.real for each in stand_ins}, chunker.is_dropped)
+    packer = Packer(state, {id(each.visible): each.real for each in fake_inputs}, chunker.is_dropped)
     packer.pack(result, writes := _writes(state, before, after, use))
-    inputs = [_after_forward(each, packer) for each in stand_ins]
+    inputs = [_after_forward(each, packer) for each in fake_inputs]
     values = [functional.unwrap(out) if isinstance(out, torch.Tensor) else out for out in packer.outputs]
     traced = Traced(inputs, packer.epilogue(), recorder.proxy(values), earlier=seen.traces if seen else ())
     traced.written = {(id(store.target), key) for store, changes in writes for key in changes}
@@ -318,21 +325,21 @@ def _run(
     checked: set[Any] = set()
     recorder.check_assertions(checked)
 
-    needing = [(each, stand) for each, stand in zip(inputs, stand_ins, strict=True) if stand.real.requires_grad]
+    needing = [(each, stand) for each, stand in zip(inputs, fake_inputs, strict=True) if stand.real.requires_grad]
     if needing and any(isinstance(out, torch.Tensor) and out.requires_grad for out in packer.outputs):
         backward = Backward(recorder, packer.outputs)
-        traced.differentiable_outputs = backward.describe(_aliased(packer.outputs, [s.visible for s in stand_ins]))
+        traced.differentiable_outputs = backward.describe(_aliased(packer.outputs, [s.visible for s in fake_inputs]))
         needing = [(each, stand) for each, stand in needing if stand.leaf.requires_grad]
         traced.taking_none, executed.is_in_backward = backward.taking_none(), True
         with (
             as_model(),
-            functional.replaced(use, "on_read", executed.note_attribute),
+            replaced(use, "on_read", executed.note_attribute),
         ):  # A checkpoint runs the code again.
             gradients = backward.record([stand.leaf for _, stand in needing])
         executed.is_in_backward = False
         for (each, _), gradient in zip(needing, gradients, strict=True):
             each.gradient = gradient
-        for each, stand in zip(inputs, stand_ins, strict=True):
+        for each, stand in zip(inputs, fake_inputs, strict=True):
             if stand.has_new_value():
                 each.written_in_backward = recorder.proxy(functional.unwrap(stand.visible))
         recorder.check_assertions(checked)
@@ -340,7 +347,7 @@ def _run(
     return traced
 
 
-def _after_forward(stand: StandIn, packer: Packer) -> Input:
+def _after_forward(stand: FakeInput, packer: Packer) -> Input:
     result = Input(stand.real, stand.path, stand.proxy, stand.symbols)
     if stand.leaf.grad is not None:
         raise TracefitError("It calls backward() itself. Return the loss and call backward() outside the model.")
@@ -385,25 +392,27 @@ def _aliased(outputs: list[Any], inputs: list[torch.Tensor]) -> frozenset[int]:
     )
 
 
-def _share_cache_sizes(state: State, stand_ins: list[StandIn]) -> None:
+def _share_cache_sizes(state: State, fake_inputs: list[FakeInput]) -> None:
     """With a symbol of its own for each layer's length, no arithmetic on sizes could be reused."""
     cached = set(map(id, transformers.cached_tensors(state.objects)))
     first: dict[tuple[int, int], Any] = {}
-    for each in stand_ins:
+    for each in fake_inputs:
         for dim in each.symbols if id(each.real) in cached else ():
-            torch._check(each.visible.size(dim) == first.setdefault((dim, each.real.size(dim)), each.visible.size(dim)))
+            private.check(
+                each.visible.size(dim) == first.setdefault((dim, each.real.size(dim)), each.visible.size(dim))
+            )
 
 
-def _install(state: State, stand_ins: list[StandIn]) -> None:
-    visible = {id(each.real): each.visible for each in stand_ins}
+def _install(state: State, fake_inputs: list[FakeInput]) -> None:
+    visible = {id(each.real): each.visible for each in fake_inputs}
     state.substitute(lambda tensor: visible.get(id(tensor), tensor))
-    for each in stand_ins:
+    for each in fake_inputs:
         vars(each.visible).update(vars(each.real))
 
 
-def _knowable(stand_ins: list[StandIn]) -> dict[str, Callable[[], Any]]:
+def _knowable(fake_inputs: list[FakeInput]) -> dict[str, Callable[[], Any]]:
     known: dict[str, Callable[[], Any]] = {}
-    for each in stand_ins:
+    for each in fake_inputs:
         known |= {name: functools.partial(each.real.size, dim) for dim, name in each.symbols.items()}
         if not (isinstance(each.real, torch.nn.Parameter | DTensor) or each.real.is_meta):
             known[each.proxy.name] = functools.partial(as_captured, each.real)

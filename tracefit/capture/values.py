@@ -16,12 +16,12 @@ from thunder.core.symbol import BoundSymbol
 from tracefit.capture.origins import Line, Origins
 from tracefit.capture.recorder import Recorder
 from tracefit.compat import functional
-from tracefit.compat.trees import leaves_in
 from tracefit.executors import sizes
 from tracefit.executors.aten import operator_for
 from tracefit.executors.codegen import to_function
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Tensor, Value, make_trace, must_run, needed_for, producers, proxies_in
+from tracefit.trees import leaves_in
 
 aten = torch.ops.aten
 
@@ -59,7 +59,7 @@ class ValueGuard:
     lines: Sequence[Line | None]
     fixes_numbers: bool  # A symbol or an opaque call could take the place of a value that it expects.
 
-    def answers(self, values: Mapping[str, Any]) -> dict[str, int] | str:
+    def guard_values(self, values: Mapping[str, Any]) -> dict[str, int] | str:
         """The derived symbols, or else what has changed."""
         if self.function is None:
             return {}

@@ -33,7 +33,7 @@ def unused_bytes_by_address(device: torch.device) -> dict[int, int]:
 
 
 @functools.cache
-def cpu_widens_products(dtype: torch.dtype) -> bool:
+def cpu_widens_matmuls(dtype: torch.dtype) -> bool:
     """With AVX-512 but no instructions for bfloat16, oneDNN makes all of a product in float32 first."""
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return dtype is torch.bfloat16 and has_avx512 and not torch.cpu._is_avx512_bf16_supported()

@@ -11,7 +11,7 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import get_tracectx
 
-from tracefit.compat.trees import leaves_in, map_leaves
+from tracefit.trees import leaves_in, map_leaves
 
 _FIELDS = ("sym", "args", "kwargs", "output", "source_filename", "source_positions", "_call_ctx")
 proxies_in, map_proxies = functools.partial(leaves_in, Proxy), functools.partial(map_leaves, Proxy)

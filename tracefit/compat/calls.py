@@ -5,6 +5,7 @@ import functools
 import gc
 import inspect
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from types import CodeType, FunctionType
 from typing import Any
@@ -12,8 +13,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracefit.compat.functional import replaced, swapped
+from tracefit.patching import replaced, swapped
 
+COMPILED_CALL = "_compiled_call_impl"  # The attribute by which a module's call goes elsewhere, before its hooks.
+_thread = threading.local()
 MODULE_CALL = nn.Module._call_impl.__code__
 Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Of what was called, and its arguments.
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
@@ -69,3 +72,18 @@ def without_dynamo() -> contextlib.AbstractContextManager[None]:
 
 def is_higher_order(op: object) -> bool:
     return isinstance(op, torch._ops.HigherOrderOperator)
+
+
+def are_routes_bypassed() -> bool:
+    """Whether this thread is inside `bypassing_routes`."""
+    return getattr(_thread, "bypasses", False)
+
+
+@contextlib.contextmanager
+def bypassing_routes() -> Iterator[None]:
+    """In this block no module's call goes to a trace. It is for the code that a trace runs eagerly."""
+    before, _thread.bypasses = are_routes_bypassed(), True
+    try:
+        yield
+    finally:
+        _thread.bypasses = before

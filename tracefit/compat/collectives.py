@@ -13,7 +13,8 @@ import numpy
 import torch
 import torch.distributed as dist
 
-from tracefit.compat.functional import replaced, without_callers_hooks
+from tracefit.compat.functional import without_callers_hooks
+from tracefit.patching import replaced
 
 _made: Counter[Any] = Counter()
 

@@ -2,20 +2,18 @@
 
 import contextlib
 import functools
-import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch._prims_common import make_contiguous_strides_for
 from torch.distributed.device_mesh import DeviceMesh
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.experimental import implicit_replication
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+from torch.optim.optimizer import register_optimizer_step_post_hook
 from torch.utils._pytree import tree_map_only
 
-from tracefit.compat import quantized
 from tracefit.compat.fake import is_wrapper
 from tracefit.compat.functional import pose_as_parameter
 from tracefit.errors import TracefitError
@@ -66,7 +64,6 @@ def as_parameter(tensor: DTensor, requires_grad: bool) -> Any:
 def support_optimizers() -> None:
     # `foreach` and `fused` optimizers leave a DTensor's version as it was, so backward would miss the change.
     register_optimizer_step_post_hook(_increment_versions)
-    register_optimizer_step_pre_hook(quantized.step_on_shards)
     # DTensor has no rule for this one, which works on each element by itself.
     for overload in (torch.ops.aten._fused_sgd_.default, torch.ops.aten._fused_sgd_.tensor_lr):
         DTensor._op_dispatcher._custom_op_handlers.setdefault(overload, _on_local_tensors)
@@ -85,29 +82,8 @@ def _increment_versions(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     torch.autograd.graph.increment_version([each for each in stepped if isinstance(each, DTensor)])
 
 
-class SimulatedGroup:
-    """All that the passes ask a process group, as its first rank."""
-
-    def __init__(self, size: int) -> None:
-        self._size = size
-
-    def size(self) -> int:
-        return self._size
-
-    def rank(self) -> int:
-        return 0
-
-
-class SimulatedMesh(DeviceMesh):
-    """torch makes a mesh without process groups only through these private arguments."""
-
-    def __init__(self, device_type: str, sizes: Mapping[str, int]) -> None:
-        ranks = torch.arange(math.prod(sizes.values()), device="cpu").view(*sizes.values())
-        super().__init__(device_type, ranks, mesh_dim_names=tuple(sizes), _init_backend=False, _rank=0)
-        self._groups = [*map(SimulatedGroup, sizes.values())]
-
-    def get_group(self, mesh_dim: Any = None) -> Any:
-        return self._groups[mesh_dim or 0]
-
-    def get_coordinate(self) -> Any:
-        return (0,) * self.ndim
+def cut_like(shard: torch.Tensor, value: Any) -> Any:
+    """This rank's part of a whole `value`. Nothing is sent, and only that part is copied."""
+    if not isinstance(shard, DTensor) or not isinstance(value, torch.Tensor) or isinstance(value, DTensor):
+        return value
+    return distribute_tensor(value.detach(), shard.device_mesh, shard.placements, src_data_rank=None)

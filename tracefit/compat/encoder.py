@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from tracefit.compat.functional import all_replaced
+from tracefit.patching import all_replaced
 
 
 class _Nests(Exception):

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tracefit.compat.functional import replaced
+from tracefit.patching import replaced
 
 _CPU, _TAKES_NONE = torch.device("cpu"), "_tracefit_takes_none"
 _with_node_hooks: set[int] = set()  # The ids of leaves.

@@ -15,8 +15,8 @@ from torch._ops import OpOverload
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.fx.experimental.symbolic_shapes import ShapeEnv
 
-from tracefit.compat.functional import replaced
 from tracefit.compat.repeats import RepeatedResults
+from tracefit.patching import replaced
 
 Listener = Callable[[OpOverload, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
 

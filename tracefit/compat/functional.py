@@ -4,7 +4,6 @@ import contextlib
 import functools
 import inspect
 import operator
-import threading
 import weakref
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
@@ -21,13 +20,14 @@ from torch.utils import _pytree
 from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils._pytree import tree_map_only
 
-from tracefit.compat.trees import leaves_in, map_leaves
 from tracefit.errors import TracefitError
+from tracefit.patching import all_replaced, patches_from_now, replaced, swapped
+from tracefit.trees import leaves_in, map_leaves
 
 aten = torch.ops.aten
 
 # The only in-place ops that get past functionalization. Whoever sees one must return a new tensor of the same strides.
-IN_PLACE_DRAWS = {
+IN_PLACE_RANDOM_OPS = {
     aten.bernoulli_,
     aten.cauchy_,
     aten.exponential_,
@@ -40,7 +40,9 @@ IN_PLACE_DRAWS = {
 
 
 def can_be_recorded(overload: OpOverload) -> bool:
-    return overload.overloadpacket in IN_PLACE_DRAWS or not (overload._schema.is_mutable or overload._can_decompose())
+    return overload.overloadpacket in IN_PLACE_RANDOM_OPS or not (
+        overload._schema.is_mutable or overload._can_decompose()
+    )
 
 
 def _batch_norm(x: Any, weight: Any, bias: Any, mean: Any, var: Any, training: bool, momentum: Any, eps: Any) -> Any:
@@ -134,7 +136,7 @@ class Functionalize(FunctionalTensorMode):
     def _keeping_strides(self, func: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
         """The pure twin of an in-place op may lay out its result anew, and random ops fill a tensor in memory order."""
         target, before = args[0], unwrap(args[0])
-        if func.overloadpacket in IN_PLACE_DRAWS:
+        if func.overloadpacket in IN_PLACE_RANDOM_OPS:
             result, value = target, func(*tree_map_only(FunctionalTensor, unwrap, args), **(kwargs or {}))
         else:
             result = _FUNCTIONALIZE(self, func, types, args, kwargs)
@@ -184,56 +186,6 @@ def _refuse_data(tensor: torch.Tensor, value: object) -> None:
 
 def _tolist(tensor: torch.Tensor) -> Any:
     return tensor.item() if tensor.dim() == 0 else [_tolist(row) for row in tensor.unbind()]
-
-
-class _Patches(threading.local):
-    def __init__(self) -> None:
-        self.open: list[tuple[Callable[[], None], Callable[[], None]]] = []
-
-
-_patches = _Patches()
-
-
-@contextlib.contextmanager
-def swapped(apply: Callable[[], None], undo: Callable[[], None]) -> Iterator[None]:
-    apply()
-    _patches.open.append(pair := (apply, undo))
-    try:
-        yield
-    finally:
-        _patches.open.remove(pair)
-        undo()
-
-
-def patches_from_now() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Gives a block in which the patches that were made after this call are undone."""
-    count = len(_patches.open)
-
-    @contextlib.contextmanager
-    def undone() -> Iterator[None]:
-        with contextlib.ExitStack() as stack:
-            for apply, undo in _patches.open[count:][::-1]:
-                undo()
-                stack.callback(apply)
-            yield
-
-    return undone
-
-
-@contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of a class or Python module for the length of the block."""
-    undo = functools.partial(setattr, owner, name, vars(owner)[name]) if name in vars(owner) else None
-    with swapped(functools.partial(setattr, owner, name, value), undo or functools.partial(delattr, owner, name)):
-        yield
-
-
-@contextlib.contextmanager
-def all_replaced(*changes: tuple[Any, str, Any]) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        for change in changes:
-            stack.enter_context(replaced(*change))
-        yield
 
 
 def functional_tensor_fixes() -> contextlib.AbstractContextManager[None]:

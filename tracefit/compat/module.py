@@ -11,7 +11,8 @@ from thunder.core.options import CACHE_OPTIONS
 from thunder.extend import FusionExecutor, add_executor_lists, get_always_executors, get_default_executors
 from torch import nn
 
-from tracefit.compat.jitted import own
+# The attributes of Thunder's wrapper itself, where `vars` may give the original's.
+own: Callable[[nn.Module], dict[str, Any]] = vars(nn.Module)["__dict__"].__get__
 
 
 def overridden_weights(jitted: ThunderModule) -> list[str]:
@@ -85,3 +86,10 @@ def unsupported_options(data: Any) -> list[str]:
     given = list(data.compile_options)
     given += ["cache"] * (data.cache_option is not CACHE_OPTIONS.CONSTANT_VALUES)
     return given + ["disable_torch_autograd"] * data.disable_torch_autograd_support
+
+
+def callable_of(jitted: object) -> object:
+    """What a jitted module or function calls, which for one of tracefit's is its runner. None for any other object."""
+    if isinstance(jitted, nn.Module):
+        return own(jitted).get("_forward_fn") if isinstance(jitted, ThunderModule) else None
+    return getattr(jitted, "__dict__", {}).get("_forward_fn")

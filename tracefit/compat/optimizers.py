@@ -10,10 +10,9 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.optim import Optimizer
 
-from tracefit.compat import dtensor, quantized
-from tracefit.compat.functional import all_replaced
-from tracefit.compat.imports import around
+from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
+from tracefit.patching import all_replaced, around
 
 _SCHEDULED = "_wrapped_by_lr_sched"  # A scheduler leaves such a step as it is.
 
@@ -73,7 +72,6 @@ def _own_step(optimizer: Any) -> Callable[..., Any]:
 
 def step_without_hooks(optimizer: Any, *args: Any, **kwargs: Any) -> None:
     """A subclass's `super().step()` would run them too."""
-    quantized.step_on_shards(optimizer)
     with all_replaced(*((optimizer, f"_optimizer_step_{each}_hooks", {}) for each in ("pre", "post"))):
         _own_step(optimizer)(optimizer, *args, **kwargs)
 

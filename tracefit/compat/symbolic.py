@@ -17,7 +17,7 @@ from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
 from torch.utils._sympy.printers import PythonPrinter
 
-from tracefit.compat.functional import all_replaced
+from tracefit.patching import all_replaced
 
 Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 FloorDiv, Max = functions.FloorDiv, functions.Max

@@ -16,11 +16,11 @@ from thunder.core.trace import TraceCtx, get_tracectx
 from thunder.executors.passes import transform_for_execution
 from thunder.extend import get_always_executors
 
-from tracefit.compat.functional import all_replaced
 from tracefit.compat.generated import function_of
 from tracefit.compat.interpreter import operations
 from tracefit.compat.proxies import QuickTensorProxy
-from tracefit.compat.trees import leaves_in, map_leaves
+from tracefit.patching import all_replaced
+from tracefit.trees import leaves_in, map_leaves
 
 _SIZES = frozenset(("shape", "_shape", "_numel", "strides"))
 

@@ -1,8 +1,9 @@
 """The versions that the tests have passed with. tracefit reads internals of both libraries."""
 
-import re
 import warnings
 from importlib import metadata
+
+from packaging.version import Version
 
 from tracefit.errors import TracefitError
 
@@ -12,30 +13,38 @@ TESTED = {"torch": ((2, 10), (2, 16)), "transformers": ((5, 23), (5, 27))}
 TRAINERS = {"trl": ((1, 17), (1, 20)), "lightning": ((2, 6), (2, 6))}
 
 
-def _untested(name: str, ends: tuple[tuple[int, int], ...]) -> str | None:
+def install_command(name: str) -> str:
+    """The command that installs the newest tested version of a library, for a message."""
+    major, minor = (TESTED | TRAINERS)[name.removeprefix("pytorch-")][1]
+    return f"`pip install '{name}=={major}.{minor}.*'`"
+
+
+def _release(name: str) -> tuple[int, ...] | None:
     try:
-        version = metadata.version(name)
+        return Version(metadata.version(name)).release[:2]
     except metadata.PackageNotFoundError:
         return None
-    if ends[0] <= tuple(map(int, re.findall(r"\d+", version)[:2])) <= ends[1]:
+
+
+def _untested(name: str, ends: tuple[tuple[int, int], ...]) -> str | None:
+    if (release := _release(name)) is None or ends[0] <= release <= ends[1]:
         return None
-    shown = " to ".join(dict.fromkeys(".".join(map(str, each)) for each in ends))
-    return f"tracefit is tested with {name} {shown}, and this is {version}."
+    shown = " to ".join(dict.fromkeys(f"{major}.{minor}" for major, minor in ends))
+    return f"tracefit is tested with {name} {shown}, and this is {metadata.version(name)}."
 
 
 def warn_if_untested() -> None:
+    """Warn about an installed torch or transformers that is outside the tested range."""
     for name, ends in TESTED.items():
         if text := _untested(name, ends):
-            advice = "Compare a step with eager PyTorch, or run `pip install 'tracefit[tested]'`."
-            warnings.warn(f"{text} {advice}", stacklevel=2)
+            warnings.warn(f"{text} Compare a step with eager PyTorch, or run {install_command(name)}.", stacklevel=2)
 
 
 def require(name: str) -> None:
-    """An older trainer is refused, and a newer one gets a warning."""
-    first, last = TRAINERS[name.removeprefix("pytorch-")]
-    if (text := _untested(name, (first, last))) is None:
+    """Refuse a trainer that is older than the tested range, and warn about a newer one."""
+    ends, command = TRAINERS[name.removeprefix("pytorch-")], install_command(name)
+    if (text := _untested(name, ends)) is None:
         return
-    advice = f"`pip install '{name}=={last[0]}.{last[1]}.*'`"
-    if _untested(name, (first, (10**9, 0))):
-        raise TracefitError(f"{text} It treats a model in ways that tracefit does not follow. Run {advice}.")
-    warnings.warn(f"{text} Compare a few steps with those of the original model, or run {advice}.", stacklevel=2)
+    if (_release(name) or ()) < ends[0]:
+        raise TracefitError(f"{text} It treats a model in ways that tracefit does not follow. Run {command}.")
+    warnings.warn(f"{text} Compare a few steps with those of the original model, or run {command}.", stacklevel=2)

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 from thunder.core.symbol import BoundSymbol
-from torch._ops import OpOverload
 
-from tracefit.compat.functional import IN_PLACE_DRAWS
+from tracefit.compat.functional import IN_PLACE_RANDOM_OPS
+from tracefit.compat.private import OpOverload
 from tracefit.executors.rules.table import rules_for
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Tensor
@@ -67,7 +67,7 @@ def operator_for(overload: OpOverload) -> Operator:
     """`aten.add.Tensor` is called `aten_add_Tensor` in a trace."""
     runs = RUN_AS.get(overload, overload)
     function = _COMPACT.get(runs) or _BINDINGS.get(runs) or runs._op
-    if overload.overloadpacket in IN_PLACE_DRAWS:
+    if overload.overloadpacket in IN_PLACE_RANDOM_OPS:
         function = functools.partial(_on_new_tensor, function)
     name = str(overload).removesuffix(".default").replace(".", "_")
     return Operator(name, function, rules=rules_for(overload), overload=overload)

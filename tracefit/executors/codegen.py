@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from thunder.core.trace import TraceCtx
 
+from tracefit.compat import private
 from tracefit.compat.generated import function_of
 from tracefit.executors.rules.elementwise import VIEW
 from tracefit.executors.symbols import Operator
@@ -29,7 +30,7 @@ def as_written() -> Iterator[None]:
     Its inputs are detached, so grad mode records nothing. It is on for the kernels, such as oneDNN's LSTM, that
     otherwise leave out what their backward needs.
     """
-    with torch.enable_grad(), torch._C._DisableAutocast():
+    with torch.enable_grad(), private.without_autocast():
         yield
 
 

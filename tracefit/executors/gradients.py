@@ -67,7 +67,7 @@ def _store(gradient: torch.Tensor, inputs: Inputs, index: int, tier: Tier) -> Ca
         total = dtensor.local(parameter.grad)
         if not tier.maps(total):
             optimizers.check_unshared(total, "a gradient")
-            optimizers.repoint(parameter.grad, total := tier.house(total))
+            optimizers.repoint(parameter.grad, total := tier.relocate(total))
         return tier.start_add(total, laid_out_like(total, gradient))
     if not parameter.is_cpu and (engine.has_hooks(parameter) or not is_usual or parameter.grad is not None):
         raise TracefitError(

@@ -8,10 +8,10 @@ from typing import Any
 import sympy
 import torch
 
-from tracefit.compat import inductor
 from tracefit.compat.fake import storage_id
-from tracefit.compat.inductor import Compiled, TensorLayout
 from tracefit.compat.symbolic import evaluated
+from tracefit.integrations import inductor
+from tracefit.integrations.inductor import Compiled, TensorLayout
 from tracefit.ir import Size
 from tracefit.progress import compiling, stage
 

@@ -5,9 +5,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tracefit.compat.trees import leaves_in
+from tracefit.compat.private import TorchDispatchMode
+from tracefit.trees import leaves_in
 
 
 class Meter(TorchDispatchMode):

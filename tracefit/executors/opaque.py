@@ -30,7 +30,7 @@ class Opaque(Named):
     reason: str | None = None
     dtype = torch.float32
     work = Work(), Work()
-    moment: Callable[[], Any]
+    python_snapshot: Callable[[], Any]
     forward: Callable[..., Any]
     backward: Callable[..., Any]
 
@@ -46,7 +46,7 @@ def _rules(which: int) -> Rules:
     return Rules(time, lambda op, sizes: work_of(op, sizes).scratch, has_workspace=True)
 
 
-moment = Operator("moment", lambda call: call.moment(), rules=VIEW)
+python_snapshot = Operator("python_snapshot", lambda call: call.python_snapshot(), rules=VIEW)
 forward = Operator("opaque", lambda call, *args: call.forward(*args), rules=_rules(0).but(Trait.STEPPED))
 backward = Operator("opaque_backward", lambda call, *args: call.backward(*args), rules=_rules(1).but(Trait.TAKES_NONE))
 is_absent = Operator("is_absent", lambda absent, at, given: at in absent or (bool(given) and all(given)), rules=VIEW)

@@ -30,8 +30,8 @@ def _snapshot(device: torch.device, generator: torch.Generator | None) -> tuple[
 
 
 @contextlib.contextmanager
-def restored_on(kind: type[Exception], draws: Iterable[Random]) -> Iterator[None]:
-    snapshots = [_snapshot(each.device, each.generator) for each in draws]
+def restored_on(kind: type[Exception], random_ops: Iterable[Random]) -> Iterator[None]:
+    snapshots = [_snapshot(each.device, each.generator) for each in random_ops]
     try:
         yield
     except kind:

@@ -15,12 +15,12 @@ import torch
 from torch.distributed.tensor import DTensor, Partial
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from tracefit.compat import dtensor, optimizers
-from tracefit.compat.trees import leaves_in, map_leaves
+from tracefit.compat import dtensor, optimizers, private
 from tracefit.errors import TracefitError
 from tracefit.executors.gradients import add_gradient
 from tracefit.executors.symbols import Named, Operator
 from tracefit.mesh.groups import lost_contact
+from tracefit.trees import leaves_in, map_leaves
 
 aten = torch.ops.aten
 _NOT_REDUCED = (
@@ -43,7 +43,7 @@ class Unreduced(torch.Tensor):
     reduced: torch.Tensor | None = None
     whole: torch.Tensor | None = None
     parameter: Any
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     def __new__(cls, parameter: torch.Tensor) -> "Unreduced":
         self = torch.Tensor._make_wrapper_subclass(cls, parameter.shape, dtype=parameter.dtype, device=parameter.device)

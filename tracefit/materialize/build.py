@@ -37,19 +37,21 @@ def build(
         with layout.ranks.together():
             for slot in stored:
                 tier = tiers.get(slot.name)
-                parts[slot] = tier.house(source.read(slot, torch.device("cpu"))) if tier else source.read(slot, device)
+                parts[slot] = (
+                    tier.relocate(source.read(slot, torch.device("cpu"))) if tier else source.read(slot, device)
+                )
                 bar.update(slot.tensor.nbytes)
         # A generator's stream cannot be entered midway, so every rank would have to draw all that the first one does.
         for slot in made:
             with layout.ranks.together():
                 whole = source.initial_value(slot) if layout.is_first else slot.tensor
-            parts[slot] = _housed(_own_part(whole, slot.box(layout), layout, device), tiers.get(slot.name), layout)
+            parts[slot] = _relocated(_own_part(whole, slot.box(layout), layout, device), tiers.get(slot.name), layout)
             del whole
             bar.update(slot.tensor.nbytes)
         for slot in slots:
             if slot.name in tiers and slot not in parts:
                 own = _own_part(slot.tensor.detach(), slot.box(layout), layout, device)
-                parts[slot] = _housed(own, tiers[slot.name], layout)
+                parts[slot] = _relocated(own, tiers[slot.name], layout)
         source.finish()
 
         for slot in slots:
@@ -73,11 +75,11 @@ def _own_part(whole: torch.Tensor, box: Box | None, layout: Layout, device: torc
         return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
 
 
-def _housed(part: torch.Tensor, tier: Tier | None, layout: Layout) -> torch.Tensor:
+def _relocated(part: torch.Tensor, tier: Tier | None, layout: Layout) -> torch.Tensor:
     if tier is None:
         return part
     with layout.ranks.together():
-        return tier.house(part)
+        return tier.relocate(part)
 
 
 def _install(slot: Slot, local: torch.Tensor, layout: Layout) -> None:

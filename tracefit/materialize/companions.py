@@ -7,8 +7,8 @@ from pathlib import Path
 
 from torch import nn
 
-from tracefit.compat import pretrained
 from tracefit.errors import TracefitError
+from tracefit.integrations.transformers import pretrained
 from tracefit.materialize.formats import hub
 from tracefit.materialize.formats.files import Checkpoint, Place, read_json
 

@@ -11,11 +11,10 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch._ops import OpOverload
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from tracefit.compat import pretrained
 from tracefit.compat.fake import storage_id
+from tracefit.compat.private import OpOverload, TorchDispatchMode
+from tracefit.integrations.transformers import pretrained
 from tracefit.materialize.formats.stored import FileRegion, Piece, Stored, cut
 
 aten = torch.ops.aten

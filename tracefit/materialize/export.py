@@ -17,8 +17,9 @@ import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
 
-from tracefit.compat import peft, pretrained
 from tracefit.errors import TracefitError, listing
+from tracefit.integrations.peft import layers as peft
+from tracefit.integrations.transformers import pretrained
 from tracefit.materialize.companions import tokenizer_files, tokenizer_files_in
 from tracefit.materialize.formats.safetensor import Writer, check_dtype
 from tracefit.materialize.publish import draft_in, publish

@@ -15,9 +15,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from tracefit.compat import peft, pretrained
 from tracefit.compat.fake import is_plain
 from tracefit.compat.functional import is_in_dispatch_mode, without_callers_hooks
+from tracefit.integrations.peft import layers as peft
+from tracefit.integrations.transformers import pretrained
 
 _HISTORY, _RESIZE = "_tracefit_history", "resize_token_embeddings"
 watched: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()

@@ -8,18 +8,19 @@ from typing import Any
 import torch
 from torch import nn
 from torch.distributed.tensor import Replicate, Shard
-from torch.utils._pytree import tree_map
 
-from tracefit.compat import dtensor, quantized, shards
-from tracefit.compat.jitted import runner_of
+from tracefit.compat import dtensor
+from tracefit.compat.private import tree_map
 from tracefit.errors import TracefitError, listing
+from tracefit.integrations import quantized
 from tracefit.materialize.formats.distributed import METADATA, Folder, check_no_lost_metadata
 from tracefit.materialize.formats.files import open_checkpoint
 from tracefit.materialize.formats.stored import Stored, damaged
 from tracefit.materialize.save import FORMAT_VERSION, as_folder, generators, parameter_names
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source, misfit
-from tracefit.materialize.state_dict import layout_of, original, residences_of
+from tracefit.materialize.state_dict import layout_of, original, trainings_in
+from tracefit.mesh import protection
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.shards import Box
@@ -40,11 +41,11 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
             actions.append(saved.for_optimizer(model, optimizer))
         vote.claim = Claim(["a call of load", *sorted(saved.files)])
     with layout.ranks.signals_held(), layout.ranks.together(), torch.no_grad():
-        for runner in filter(None, map(runner_of, model.modules())):
-            runner.updates.forget_all()
+        for each in trainings_in(model):
+            each.forget_updates()
         for action in actions:
             action()
-        shards.start_anew(layout.mesh)
+        protection.start_anew(layout.mesh)
 
 
 def load_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -168,7 +169,8 @@ class _Saved:
 
         def apply() -> None:
             optimizer.state.clear()  # First, or there would be two copies at once.
-            keep = next((x.loaded for x in residences_of(model) if x.has(optimizer)), lambda _, key, value: value)
+            placers = (each.placer_for(optimizer) for each in trainings_in(model))
+            keep = next(filter(None, placers), lambda _, key, value: value)
             state = {
                 name: {key: keep(parameters[name], key, read()) for key, read in entries.items()}
                 for name, entries in readers.items()

@@ -35,7 +35,7 @@ class View:
 
 
 @dataclass(eq=False)
-class Draw:
+class RandomOp:
     """Where in a generator's stream a random step stands. The stream's `first` step starts from `state`."""
 
     state: torch.Tensor
@@ -54,7 +54,7 @@ class LoggedCall:
     results: list[View | None]  # One for each result that has a new storage, by position.
     reads: list[Memory]
     replaces: list[Memory]  # Those whose earlier contents no longer matter.
-    draw: Draw | None = None
+    random_op: RandomOp | None = None
     is_blank: bool = False  # It only allocates.
     copies_real: bool = False  # From a tensor that has values.
     time: float = field(default_factory=lambda: next(_clock))

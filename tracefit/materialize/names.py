@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from torch import nn
 
-from tracefit.compat import peft, pretrained
 from tracefit.errors import TracefitError
+from tracefit.integrations.peft import layers as peft
+from tracefit.integrations.transformers import pretrained
 from tracefit.materialize.conversions import converted
 from tracefit.materialize.formats.files import Checkpoint
 from tracefit.materialize.formats.stored import Stored

@@ -5,8 +5,9 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import nn
 
-from tracefit.compat import peft, pretrained
 from tracefit.errors import TracefitError, listing
+from tracefit.integrations.peft import layers as peft
+from tracefit.integrations.transformers import pretrained
 from tracefit.materialize import checks, history, names
 from tracefit.materialize.formats.files import Checkpoint
 from tracefit.materialize.slots import Slot

@@ -12,24 +12,24 @@ from typing import Any
 import numpy
 import torch
 from torch import nn
-from torch._ops import OpOverload
 from torch.nn.modules.module import (
     register_module_buffer_registration_hook,
     register_module_module_registration_hook,
     register_module_parameter_registration_hook,
 )
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _get_current_dispatch_mode_stack
-from torch.utils._pytree import tree_map_only
 
-from tracefit.compat import draws, pretrained
-from tracefit.compat.functional import replaced, without_callers_hooks
-from tracefit.compat.trees import leaves_in, map_leaves
+from tracefit.compat import random_functions
+from tracefit.compat.functional import without_callers_hooks
+from tracefit.compat.private import OpOverload, TorchDispatchMode, dispatch_modes, tree_map_only
 from tracefit.errors import TracefitError
+from tracefit.integrations.transformers import pretrained
 from tracefit.materialize import history, sealed
 from tracefit.materialize.log import LoggedCall, is_sealed, is_stale, seal, up_to_date, view_of, was_never_recorded
 from tracefit.materialize.replay import Replay
 from tracefit.materialize.streams import Streams
+from tracefit.patching import replaced
+from tracefit.trees import leaves_in, map_leaves
 
 aten = torch.ops.aten
 _tensors = functools.partial(leaves_in, torch.Tensor)
@@ -82,7 +82,7 @@ def _watch(module: nn.Module, *_: Any) -> None:
 
 
 def _is_recording() -> bool:
-    return any(isinstance(mode, _Recording) for mode in _get_current_dispatch_mode_stack())
+    return any(isinstance(mode, _Recording) for mode in dispatch_modes())
 
 
 def _has_record(tensor: torch.Tensor) -> bool:
@@ -92,7 +92,7 @@ def _has_record(tensor: torch.Tensor) -> bool:
 @contextlib.contextmanager
 def recording(earlier: list[torch.Tensor]) -> Iterator["_Recording"]:
     """Records the ops in the block, also on the `earlier` tensors. Afterwards those and the new ones are sealed."""
-    if open_ones := [mode for mode in _get_current_dispatch_mode_stack() if isinstance(mode, _Recording)]:
+    if open_ones := [mode for mode in dispatch_modes() if isinstance(mode, _Recording)]:
         yield open_ones[0]
         return
     own = _Recording()
@@ -100,7 +100,7 @@ def recording(earlier: list[torch.Tensor]) -> Iterator["_Recording"]:
         sealed.reopen(earlier[-1])
         own.made.append(weakref.ref(earlier.pop()))
     try:
-        with _PythonLevel(own.real), own, draws.truncated_normal_through(own.draw_into):
+        with _PythonLevel(own.real), own, random_functions.truncated_normal_through(own.draw_into):
             yield own
     finally:
         for reference in own.made:

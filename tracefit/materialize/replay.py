@@ -3,9 +3,10 @@
 from collections.abc import Callable, Iterable
 
 import torch
-from torch.utils._pytree import tree_leaves, tree_map_only
 
+from tracefit.compat import private
 from tracefit.compat.functional import without_callers_hooks
+from tracefit.compat.private import tree_leaves, tree_map_only
 from tracefit.errors import TracefitError
 from tracefit.materialize.log import LoggedCall, Memory, View, is_stale, view_of
 
@@ -22,8 +23,8 @@ class Replay:
 
     def reseed(self, tensors: Iterable[torch.Tensor], seed: int) -> None:
         """As if `torch.manual_seed(seed)` had come before the first draw that leads to these tensors."""
-        draws = (step.draw for tensor in tensors for step in self.steps_for(tensor) or () if step.draw)
-        if firsts := [draw.first for draw in draws if draw.is_default]:
+        random_ops = (step.random_op for tensor in tensors for step in self.steps_for(tensor) or () if step.random_op)
+        if firsts := [random_op.first for random_op in random_ops if random_op.is_default]:
             self._starts[min(firsts, key=lambda step: step.time)] = torch.Generator().manual_seed(seed).get_state()
 
     def override(self, tensor: torch.Tensor, load: Callable[[], torch.Tensor]) -> None:
@@ -44,7 +45,7 @@ class Replay:
                 "The value of a meta tensor that was made outside meta_init() is needed. "
                 "Build the whole model inside meta_init(), and without torch.device('meta')."
             )
-        with without_callers_hooks(), torch._C.DisableTorchFunction(), torch.no_grad(), torch.random.fork_rng([]):
+        with without_callers_hooks(), private.without_torch_function(), torch.no_grad(), torch.random.fork_rng([]):
             return _real(view, self._run(steps, view.memory))
 
     def state_after(self, step: LoggedCall) -> torch.Tensor:
@@ -53,7 +54,7 @@ class Replay:
         earlier: LoggedCall | None = step
         while earlier is not None and earlier not in self._ends:
             waiting.append(earlier)
-            earlier = earlier.draw.after if earlier.draw else None
+            earlier = earlier.random_op.after if earlier.random_op else None
         with torch.no_grad(), torch.random.fork_rng([]):
             for each in reversed(waiting):
                 self._run([*(self._history(each.reads, each) or ()), each], None)
@@ -80,15 +81,17 @@ class Replay:
 
     def _run(self, steps: list[LoggedCall], wanted: Memory | None) -> Storages:
         for step in steps:  # First, so that the draws in between are made while nothing else is allocated.
-            if step.draw and step not in self._starts:
-                self._starts[step] = self.state_after(step.draw.after) if step.draw.after else step.draw.state
+            if step.random_op and step not in self._starts:
+                self._starts[step] = (
+                    self.state_after(step.random_op.after) if step.random_op.after else step.random_op.state
+                )
         last_use = {view.memory: step for step in steps for view in _views(step)}
         storages: Storages = {}
         for step in steps:
-            if step.draw:
+            if step.random_op:
                 torch.set_rng_state(self._starts[step])
             _execute(step, storages)
-            if step.draw:
+            if step.random_op:
                 self._ends[step] = torch.get_rng_state()
             for view in _views(step):
                 if last_use[view.memory] is step and view.memory is not wanted:
@@ -118,4 +121,4 @@ def _real(view: View, storages: Storages) -> torch.Tensor:
     tensor = torch.empty(0, dtype=view.dtype, device="cpu")
     tensor.set_(storages[view.memory], view.offset, view.shape, view.stride)
     tensor = tensor.conj() if view.is_conj else tensor
-    return torch._neg_view(tensor) if view.is_neg else tensor
+    return private.neg_view(tensor) if view.is_neg else tensor

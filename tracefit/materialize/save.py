@@ -22,17 +22,17 @@ import numpy
 import torch
 from torch import nn
 from torch.distributed.tensor import DTensor
-from torch.utils._pytree import tree_map_only
 
-from tracefit.compat import quantized
-from tracefit.compat.shards import on_mesh
+from tracefit.compat.private import tree_map_only
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.rng import default_generator
+from tracefit.integrations import quantized
 from tracefit.materialize.formats.distributed import METADATA, Folder, sealed
 from tracefit.materialize.state_dict import check_whole, original, steps_taken
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.groups import closing_on_error, lost_contact
 from tracefit.mesh.layout import Layout
+from tracefit.mesh.protection import on_mesh
 
 FORMAT_VERSION = 1
 _LOCK_SECONDS = 20
@@ -223,7 +223,7 @@ def _remove_unused(folder: Path) -> None:
 def _write(state: dict[str, Any], folder: Path, layout: Layout) -> None:
     import torch.distributed.checkpoint as dcp  # It takes a while, and most programs never save.
 
-    group = None if layout.ranks.line is None else layout.ranks.line.group
+    group = None if layout.ranks.control is None else layout.ranks.control.group
     try:
         with warnings.catch_warnings(), closing_on_error(group is not None, Exception), lost_contact():
             warnings.filterwarnings("ignore", ".*single process")

@@ -6,8 +6,9 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 import torch
 from torch import nn
 
-from tracefit.compat import peft, pretrained
 from tracefit.errors import TracefitError, listing
+from tracefit.integrations.peft import layers as peft
+from tracefit.integrations.transformers import pretrained
 from tracefit.materialize.record import recording
 from tracefit.materialize.slots import Slot
 from tracefit.state.walk import State

@@ -11,10 +11,11 @@ from typing import Any
 import torch
 from torch import nn
 
+from tracefit.compat import private
 from tracefit.compat.tensors import with_views_as
 from tracefit.materialize import history
 
-_DATA = vars(torch._C.TensorBase)["data"]
+_DATA = private.TENSOR_DESCRIPTORS["data"]
 
 
 class SealedTensor(torch.Tensor):

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracefit.compat import dtensor, quantized
+from tracefit.compat import dtensor
 from tracefit.compat.fake import is_plain, storage_id
 from tracefit.errors import TracefitError
+from tracefit.integrations import quantized
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.shards import Box
 from tracefit.state.signature import is_traceable, overlap

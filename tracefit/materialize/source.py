@@ -9,10 +9,10 @@ from fnmatch import fnmatchcase
 import torch
 from torch import nn
 
-from tracefit.compat import peft, pretrained
-from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import as_bytes
+from tracefit.integrations.peft import layers as peft
+from tracefit.integrations.transformers import pretrained
 from tracefit.materialize import checks, history, names, precedence, streams
 from tracefit.materialize.companions import Companions
 from tracefit.materialize.formats import hub
@@ -25,6 +25,7 @@ from tracefit.materialize.slots import Slot
 from tracefit.materialize.vocabulary import Resized, resized
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.shards import Box
+from tracefit.trees import leaves_in
 
 _COMPARED_BYTES = 2**22
 
@@ -122,7 +123,7 @@ class Source:
 
     def _move_generator(self) -> None:
         """To where ordinary construction would have left it, on the ranks that were seeded like the first."""
-        name, last = streams.state_of(torch.default_generator), streams.last_draw()
+        name, last = streams.state_of(torch.default_generator), streams.last_random_op()
         state = self._replay.state_after(last) if last and self._layout.is_first else None
         first_name, state = self._layout.ranks.from_first((name, state))
         if state is not None and name == first_name:

@@ -1,6 +1,8 @@
 """Whole tensors out of a sharded model."""
 
+import abc
 import copy
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -8,13 +10,32 @@ from thunder.core.module import ThunderModule
 from torch import nn
 from torch.distributed.tensor import DTensor, Shard
 
-from tracefit.compat import dtensor, shards
-from tracefit.compat.jitted import runner_of
+from tracefit.compat import dtensor
+from tracefit.compat.module import callable_of
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import finish, from_first_rank, start_all_gather
+from tracefit.mesh import protection
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
 from tracefit.state.walk import State
+
+
+class TrainingState(abc.ABC):
+    """What saving and loading need of a jitted model beyond its tensors. The runtime's `Runner` is one."""
+
+    layout: Layout
+
+    @abc.abstractmethod
+    def check_whole(self) -> None:
+        """Raise if the step of an attached optimizer has broken off."""
+
+    @abc.abstractmethod
+    def forget_updates(self) -> None:
+        """Drop what is pending from updates in backward, since the weights are about to be replaced."""
+
+    @abc.abstractmethod
+    def placer_for(self, optimizer: torch.optim.Optimizer) -> Callable[[torch.Tensor, str, Any], Any] | None:
+        """For an attached optimizer, the function that puts (parameter, key, loaded value) where that state lives."""
 
 
 def full_state_dict(model: nn.Module) -> dict[str, Any]:
@@ -57,7 +78,7 @@ def on_first_rank(state: Any) -> Any:
     Every rank must call it, and all but the first get those tensors empty.
     """
     memo: dict[int, Any] = {id(each): each for each in State({"state": state}, code=False).tensors}
-    found = {key: each for key, each in memo.items() if shards.is_ours(each)}
+    found = {key: each for key, each in memo.items() if protection.is_ours(each)}
     if not found:
         return state
     layout = Layout.on(next(iter(found.values())).device_mesh)
@@ -70,26 +91,26 @@ def on_first_rank(state: Any) -> Any:
     return copy.deepcopy(state, memo)
 
 
-def residences_of(model: nn.Module) -> list[Any]:
-    """Of the jitted modules in it. Each knows their attached optimizers, and where the state of those lives."""
-    return [each.residence for each in map(runner_of, model.modules()) if each is not None]
+def trainings_in(model: nn.Module) -> list[TrainingState]:
+    """Those of the jitted modules in a model."""
+    return [each for each in map(callable_of, model.modules()) if isinstance(each, TrainingState)]
 
 
 def layout_of(model: nn.Module) -> Layout:
     """Only a jitted model knows which ranks take one batch."""
-    shown, runner = Layout.of(original(model)), runner_of(model)
-    return runner.layout if runner is not None and runner.layout.mesh == shown.mesh else shown
+    shown, runner = Layout.of(original(model)), callable_of(model)
+    return runner.layout if isinstance(runner, TrainingState) and runner.layout.mesh == shown.mesh else shown
 
 
 def steps_taken(layout: Layout) -> str:
     """A signal may find one rank before an optimizer's step and another after it."""
-    shards.check_no_half_step(layout.mesh)
-    return f"shards after {shards.steps_on(layout.mesh)} steps of an optimizer since the start or the last load"
+    protection.check_no_half_step(layout.mesh)
+    return f"shards after {protection.steps_on(layout.mesh)} steps of an optimizer since the start or the last load"
 
 
 def check_whole(model: nn.Module) -> None:
     """No optimizer's step may have broken off."""
-    for each in residences_of(model):
+    for each in trainings_in(model):
         each.check_whole()
 
 

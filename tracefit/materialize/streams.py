@@ -6,7 +6,7 @@ known to follow it, unless someone has seeded the generator in between.
 
 import torch
 
-from tracefit.materialize.log import Draw, LoggedCall
+from tracefit.materialize.log import LoggedCall, RandomOp
 
 _STRIDE = 211  # Any number that ordinary code is unlikely to draw.
 
@@ -22,28 +22,28 @@ def _name_of(generator: torch.Generator) -> tuple[int, bytes]:
     return generator._cdata, state_of(generator)  # type: ignore[attr-defined]
 
 
-def last_draw() -> LoggedCall | None:
+def last_random_op() -> LoggedCall | None:
     """The recorded draw that the default generator stands just behind."""
     return _latest.get(_name_of(torch.default_generator))
 
 
 class Streams:
     def __init__(self) -> None:
-        self._draws = dict(_latest)
+        self._random_ops = dict(_latest)
 
     def before(self, generator: torch.Generator) -> LoggedCall | None:
-        return self._draws.get(_name_of(generator))
+        return self._random_ops.get(_name_of(generator))
 
     def enter(self, step: LoggedCall, generator: torch.Generator) -> None:
         is_default = generator._cdata == torch.default_generator._cdata  # type: ignore[attr-defined]
         after = self.before(generator)
-        if after is not None and after.draw is not None:
-            step.draw = Draw(after.draw.state, after.draw.first, after, is_default)
+        if after is not None and after.random_op is not None:
+            step.random_op = RandomOp(after.random_op.state, after.random_op.first, after, is_default)
         else:
-            step.draw = Draw(generator.get_state(), step, None, is_default)
+            step.random_op = RandomOp(generator.get_state(), step, None, is_default)
         torch.rand(_STRIDE, generator=generator, device=generator.device, dtype=torch.float32)
         name = _name_of(generator)
-        self._draws[name] = step
+        self._random_ops[name] = step
         if is_default:
             _latest.clear()
             _latest[name] = step

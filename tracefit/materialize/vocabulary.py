@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import nn
 
-from tracefit.compat import pretrained
+from tracefit.integrations.transformers import pretrained
 from tracefit.materialize import history
 from tracefit.materialize.formats.stored import Stored
 from tracefit.materialize.slots import Slot

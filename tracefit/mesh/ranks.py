@@ -9,12 +9,12 @@ from typing import Any, TypeVar
 
 import torch.distributed as dist
 
-from tracefit.compat import signals
-from tracefit.errors import Again, TracefitError
+from tracefit import signals
+from tracefit.errors import RecaptureNeeded, TracefitError
 from tracefit.mesh import groups
 from tracefit.mesh.claims import ALL, BATCH, DATA, Claim, digest, disagreement
+from tracefit.mesh.control import ControlChannel, Row, Status, control_channel_of
 from tracefit.mesh.forecast import Pass
-from tracefit.mesh.line import Line, Row, Status, line_of
 
 _SHARED = "_tracefit_shared_on"
 _END = "the end of a pass"
@@ -83,14 +83,14 @@ class Ranks:
         grid: Sequence[Sequence[int]] | None = None,
     ) -> None:
         self.group = group
-        self.line: Line | None = None
+        self.control: ControlChannel | None = None
         self.rank, self.count = (0, 1) if group is None else (group.rank(), group.size())
         grid = grid or [range(self.count)]
         self._teams: list[Any] = [[range(self.count)], grid, [*zip(*grid, strict=True)]]  # For each part of a claim.
         self.data_team = next(each for each in grid if self.rank in each)
         if isinstance(group, dist.ProcessGroup) and self.count > 1:  # A dry run's groups are not.
-            self.line = line_of(group)
-            groups.use((group, self.line.group, *subgroups))
+            self.control = control_channel_of(group)
+            groups.use((group, self.control.group, *subgroups))
 
     @property
     def batch_teams(self) -> Sequence[Sequence[int]]:
@@ -110,7 +110,7 @@ class Ranks:
     def together(self, advice: str = "") -> contextlib.AbstractContextManager[Vote]:
         """If the block raises on any rank, or the claims that it sets differ, every rank raises."""
         vote = Vote(_caller(), advice)
-        vote.patience = _ROUNDS_FOR_SIGNAL if self.line is not None and advice and signals.is_handling() else 0
+        vote.patience = _ROUNDS_FOR_SIGNAL if self.control is not None and advice and signals.is_handling() else 0
         return self._voting(vote, self._meet)
 
     def starting(self, place: str, advice: str) -> contextlib.AbstractContextManager[Vote]:
@@ -125,10 +125,10 @@ class Ranks:
                 try:
                     yield
                 finally:
-                    if start.pending is not None and self.line is not None:
+                    if start.pending is not None and self.control is not None:
                         start.rows, start.pending = start.pending(), None
                         start.was_early = any(each.status != Status.RUNNING for each in start.rows)
-                        self.line.forecast.note_difference(has_cost=True) if start.was_early else self._note(start)
+                        self.control.forecast.note_difference(has_cost=True) if start.was_early else self._note(start)
         finally:
             start.pending = None
 
@@ -141,109 +141,111 @@ class Ranks:
     def least(self, value: int) -> int:
         vote = Vote(_caller())
         vote.number = value
-        if self.line is not None:
+        if self.control is not None:
             self._meet(vote)
         return vote.least()
 
     def or_closing(self) -> contextlib.AbstractContextManager[None]:
         """Around collectives outside a trace."""
-        return groups.closing_on_error(self.line is not None)
+        return groups.closing_on_error(self.control is not None)
 
     def signals_held(self) -> contextlib.AbstractContextManager[None]:
-        return signals.held(takes_interrupts=self.line is not None)
+        return signals.held(takes_interrupts=self.control is not None)
 
     def _from_all(self, value: Any, place: str) -> list[Any]:
-        if self.line is None:
+        if self.control is None:
             return [value]
         self._meet(Vote(place))
-        return self.line.objects(value)
+        return self.control.objects(value)
 
     @contextlib.contextmanager
     def _voting(self, vote: Vote, meet: Callable[[Vote], None]) -> Iterator[Vote]:
-        if self.line is None:
+        if self.control is None:
             yield vote
             return
         try:
             yield vote
         except BaseException as error:
-            if vars(error).get(_SHARED) != id(self.line) and not isinstance(error, groups.LostContact):
+            if vars(error).get(_SHARED) != id(self.control) and not isinstance(error, groups.LostContact):
                 self._tell(vote, error)  # Else an inner block has.
             raise
         meet(vote)
 
     def _tell(self, vote: Vote, error: BaseException) -> None:
-        vars(error)[_SHARED] = id(self.line)
+        vars(error)[_SHARED] = id(self.control)
         text = str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}"
         try:
-            self._meet(vote, Status.FAILED, None if isinstance(error, Again) else text)
+            self._meet(vote, Status.FAILED, None if isinstance(error, RecaptureNeeded) else text)
         except TracefitError as others:  # This rank's own error says more, unless it is only a wish to try again.
-            if isinstance(error, Again) and not isinstance(others, Again):
+            if isinstance(error, RecaptureNeeded) and not isinstance(others, RecaptureNeeded):
                 raise
 
     def _start(self, vote: Vote) -> None:
-        assert self.line is not None
-        row, expected = vote.row(Status.RUNNING), self.line.forecast.next()
+        assert self.control is not None
+        row, expected = vote.row(Status.RUNNING), self.control.forecast.next()
         if expected is not None and expected.key == _key(row):
-            vote.pending = self.line.post(row)
+            vote.pending = self.control.post(row)
         else:
             self._meet(vote)
             self._note(vote)
 
     def _note(self, vote: Vote) -> None:
-        assert self.line is not None
+        assert self.control is not None
         if len({(_key(each), each.hint) for each in vote.rows}) > 1:
-            self.line.forecast.note_difference()
+            self.control.forecast.note_difference()
         else:
             run = Pass(_key(vote.rows[0]), vote.join or (lambda: None))
-            self.line.forecast.note(run, vote.hint, may_forecast=vote.join is not None)
+            self.control.forecast.note(run, vote.hint, may_forecast=vote.join is not None)
 
     def _meet(self, vote: Vote, status: Status = Status.WAITING, failure: str | None = None) -> None:
         """Raises unless all ranks are here, none has failed, and their claims agree."""
-        line = self.line
-        assert line is not None
+        control = self.control
+        assert control is not None
         while True:
-            vote.rows = rows = line.round(vote.row(status), _SECONDS_FOR_SIGNAL if vote.patience else None)
+            vote.rows = rows = control.round(vote.row(status), _SECONDS_FOR_SIGNAL if vote.patience else None)
             if any(each.status == Status.RUNNING for each in rows):
-                self._join(line)
+                self._join(control)
             elif any(each.status == Status.FAILED for each in rows):
-                raise self._shared(self._failure(line, failure if status is Status.FAILED else vote))
+                raise self._shared(self._failure(control, failure if status is Status.FAILED else vote))
             elif len({each.place for each in rows}) == 1:
-                return self._compare(vote, line) if vote.is_settled() else None
+                return self._compare(vote, control) if vote.is_settled() else None
             elif (patience := max(each.patience for each in rows)) > 1:
                 vote.patience = vote.patience and patience - 1
                 time.sleep(_PAUSE_SECONDS)
                 signals.run_pending()
             else:
-                said = [*zip(line.members, line.objects([*vote.claim.parts[ALL][:1], vote.place]), strict=True)]
+                said = [*zip(control.members, control.objects([*vote.claim.parts[ALL][:1], vote.place]), strict=True)]
                 raise self._shared(TracefitError(f"{disagreement(said)} {vote.advice or _SAME_CALLS}"))
 
-    def _join(self, line: Line) -> None:
+    def _join(self, control: ControlChannel) -> None:
         """The pass that other ranks have begun."""
-        expected = line.forecast.next()
-        line.forecast.note_difference(has_cost=True)
+        expected = control.forecast.next()
+        control.forecast.note_difference(has_cost=True)
         with groups.closing_on_error():
             assert expected is not None
             expected.join()
         self._meet(Vote(_END))
 
-    def _failure(self, line: Line, own: Vote | str | None) -> TracefitError:
-        texts = zip(line.members, line.objects(None if isinstance(own, Vote) else own), strict=True)
+    def _failure(self, control: ControlChannel, own: Vote | str | None) -> TracefitError:
+        texts = zip(control.members, control.objects(None if isinstance(own, Vote) else own), strict=True)
         message = next((f"Rank {rank} cannot go on: {text}" for rank, text in texts if text is not None), None)
-        return Again("Another rank must capture this call anew.") if message is None else TracefitError(message)
+        return (
+            RecaptureNeeded("Another rank must capture this call anew.") if message is None else TracefitError(message)
+        )
 
-    def _compare(self, vote: Vote, line: Line) -> None:
+    def _compare(self, vote: Vote, control: ControlChannel) -> None:
         digests, claims = [(each.lines, each.data, each.batch) for each in vote.rows], None
         for part, teams in enumerate(self._teams):
             for team in (each for each in teams if len({digests[rank][part] for rank in each}) > 1):
                 if part == DATA and vote.data_may_differ:
                     vote.differences = tuple(each.place ^ each.lines ^ each.data for each in vote.rows)
                     continue
-                claims = claims or line.objects(vote.claim.parts)
-                if found := disagreement([(line.members[rank], claims[rank][part]) for rank in team]):
+                claims = claims or control.objects(vote.claim.parts)
+                if found := disagreement([(control.members[rank], claims[rank][part]) for rank in team]):
                     raise self._shared(TracefitError(f"{found} {_SAME_BATCH if part == BATCH else vote.advice}"))
 
     def _shared(self, error: TracefitError) -> TracefitError:
-        assert self.line is not None
-        self.line.forecast.note_difference()
-        vars(error)[_SHARED] = id(self.line)
+        assert self.control is not None
+        self.control.forecast.note_difference()
+        vars(error)[_SHARED] = id(self.control)
         return error

@@ -9,7 +9,7 @@ from tracefit.executors.rules.base import Sizes
 from tracefit.executors.rules.device import Device
 from tracefit.executors.unsynced import Sync
 from tracefit.executors.updates import OptimizerCost
-from tracefit.transforms.plan import Homes
+from tracefit.transforms.plan import OffDevice
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class CallSizes:
     resident: ResidentBytes
     sync: Sync
     profile: Device = dataclasses.field(compare=False)
-    homes: Homes = Homes()  # noqa: RUF009
+    off_device: OffDevice = OffDevice()  # noqa: RUF009
 
     def sizes(self) -> Sizes:
         return Sizes(dict(self.symbols), self.profile)

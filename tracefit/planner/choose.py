@@ -66,7 +66,7 @@ class Planner:
                 for node in (
                     *(segment.forward[op] for op in bits(pick.repeated)),
                     *(segment.storages[x] for x in pick.moved),
-                    *(OtherVariant(op, way) for op, way in segment.in_each_way[pick.way].ways.items() if way),
+                    *(OtherVariant(op, way) for op, way in segment.in_each_variant[pick.way].ways.items() if way),
                 )
             )
             forward, backward, rest = simulate(repeated)
@@ -107,7 +107,7 @@ class Planner:
         weighed: dict[Hashable, list[Outcome]] = {}
         for segment, choices in zip(segments, self._choices, strict=True):
             if segment.key not in weighed:
-                own = [each.evaluate(keep) for each in segment.in_each_way for keep in (segment.free, *choices)]
+                own = [each.evaluate(keep) for each in segment.in_each_variant for keep in (segment.free, *choices)]
                 own = undominated(own) if segment.ways else own
                 weighed[segment.key] = with_offloads(segment, own) if offloads else own
         return [weighed[segment.key] for segment in segments]

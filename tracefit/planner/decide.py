@@ -12,7 +12,7 @@ from tracefit.planner.fold import Estimate, Folder
 from tracefit.planner.options import NOTHING, Options, Saving
 from tracefit.planner.simulate import Timeline
 from tracefit.transforms.lower import lower
-from tracefit.transforms.plan import Homes
+from tracefit.transforms.plan import OffDevice
 
 _WASTEFUL = 0.85  # A plan that recomputes is made anew for a call that would use less of the budget than this.
 _WINDOW = 2  # The first level with the device's whole window in flight.
@@ -24,12 +24,18 @@ class Choice(NamedTuple):
 
 
 class Decision:
-    """The spare tier has `room` for so many bytes of activations. Unless it `may_fold`, each estimate is exact."""
+    """The spare tier has `capacity` for so many bytes of activations. Unless it `may_fold`, each estimate is exact."""
 
     def __init__(
-        self, options: Options, folder: Folder, call: CallSizes, budget: int, room: int | None, may_fold: bool
+        self, options: Options, folder: Folder, call: CallSizes, budget: int, capacity: int | None, may_fold: bool
     ) -> None:
-        self._options, self._joint, self._call, self._budget, self._room = options, options.joint, call, budget, room
+        self._options, self._joint, self._call, self._budget, self._capacity = (
+            options,
+            options.joint,
+            call,
+            budget,
+            capacity,
+        )
         self._lowest = int(self._joint.is_sharded or bool(self._joint.context.places))
         self._folder, self._may_fold = folder, may_fold
         self._timelines: dict[Choice, Timeline] = {}
@@ -55,24 +61,26 @@ class Decision:
         for saving in sorted({NOTHING: None} | dict.fromkeys(earlier), key=lambda x: (x.tiles, sum(map(len, x[:3])))):
             choice = Choice(saving, self._lowest)
             least = 0 if saving == NOTHING else _WASTEFUL * self._budget
-            if least <= self.estimate(choice).need <= self._budget and (not saving.offloaded or self._has_room(choice)):
+            if least <= self.estimate(choice).need <= self._budget and (
+                not saving.offloaded or self._has_capacity(choice)
+            ):
                 return self._raised(choice)
         found = self._without_loops()
         if not any(map(self.fits, found)) and not self.estimate(found[-1]).timeline.peaks_at_end():
             found += self._with_loops()
         if fitting := [*filter(self.fits, found)] or [*filter(self.fits, known)]:
-            return self._raised(min(fitting, key=lambda x: (not self._has_room(x), self.estimate(x).seconds)))
+            return self._raised(min(fitting, key=lambda x: (not self._has_capacity(x), self.estimate(x).seconds)))
         return min(found, key=lambda each: self.estimate(each).need)
 
-    def _has_room(self, choice: Choice) -> bool:
-        return self._room is None or self.estimate(choice).offloaded <= max(0, self._room)
+    def _has_capacity(self, choice: Choice) -> bool:
+        return self._capacity is None or self.estimate(choice).offloaded <= max(0, self._capacity)
 
     def _best(self, loops: Saving, level: int, budget: int | None = None) -> Choice:
         def estimate(saving: Saving) -> Estimate:
             return self.estimate(Choice(saving, level))
 
         budget = self._budget if budget is None else budget
-        return Choice(self._options.saving(self._call, loops, level, budget, self._room, estimate), level)
+        return Choice(self._options.saving(self._call, loops, level, budget, self._capacity, estimate), level)
 
     def _without_loops(self) -> list[Choice]:
         """The room for copies in flight may be better spent, unless the requests alone make some."""
@@ -87,7 +95,7 @@ class Decision:
 
     def _with_window(self, choice: Choice) -> list[Choice]:
         """On a GPU, copies are free only as far as enough of them are in flight."""
-        if self._call.profile.type == "cpu" or not (choice.saving.offloaded or any(self._call.homes)):
+        if self._call.profile.type == "cpu" or not (choice.saving.offloaded or any(self._call.off_device)):
             return []
         return [self._best(Saving(tiles=choice.saving.tiles, head_groups=choice.saving.head_groups), _WINDOW)]
 
@@ -146,13 +154,16 @@ class Decision:
 
 
 def fewest_moves(
-    homes: Homes, orders: Sequence[Sequence[moves.Move]], decision: Callable[[Homes], Decision], budget: int
-) -> tuple[Homes, Choice]:
+    off_device: OffDevice,
+    orders: Sequence[Sequence[moves.Move]],
+    decision: Callable[[OffDevice], Decision],
+    budget: int,
+) -> tuple[OffDevice, Choice]:
     """The fastest homes with which the activations' smallest plan fits, or else all moves with the smallest plan."""
-    everything = decision(furthest := moves.after(homes, orders[0]))
+    everything = decision(furthest := moves.after(off_device, orders[0]))
 
-    def moved(choice: Choice, order: Sequence[moves.Move]) -> tuple[float, Homes, Choice]:
-        found = moves.fewest(homes, order, lambda each: decision(each).estimate(choice).need - budget) or furthest
+    def moved(choice: Choice, order: Sequence[moves.Move]) -> tuple[float, OffDevice, Choice]:
+        found = moves.fewest(off_device, order, lambda each: decision(each).estimate(choice).need - budget) or furthest
         return decision(found).estimate(choice).seconds, found, choice
 
     tried = []

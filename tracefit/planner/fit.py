@@ -13,14 +13,14 @@ from tracefit.ir import loops_in, ops_of
 from tracefit.planner.call import CallSizes
 from tracefit.planner.decide import Choice, Decision, fewest_moves
 from tracefit.planner.fold import Folder
+from tracefit.planner.host_capacity import HostCapacity, overflow
 from tracefit.planner.moves import orders_of
 from tracefit.planner.options import NOTHING, Options
 from tracefit.planner.refusal import NoPlan, refusal, tier_refusal
-from tracefit.planner.room import Room, overflow
 from tracefit.planner.simulate import Timeline
 from tracefit.transforms.budget import enough_for
 from tracefit.transforms.lower import Joint, Lowered, lower
-from tracefit.transforms.plan import Homes, Plan
+from tracefit.transforms.plan import OffDevice, Plan
 
 _MOST_PROGRAMS, _MOST_CALLS = 16, 4096
 _OTHER_OUTPUTS = (
@@ -45,9 +45,9 @@ class Fitter:
     If it `compiles`, the fused kernels of a plan are made before the plan is accepted, and their own buffers count.
     """
 
-    def __init__(self, joint: Joint, budget: int, compiles: bool, room: Room) -> None:
+    def __init__(self, joint: Joint, budget: int, compiles: bool, capacity: HostCapacity) -> None:
         self._joint, self._budget, self._compiles, self._fuser = joint, budget, compiles, joint.context.fuser
-        self._options, self._folder, self._room = Options(joint), Folder(joint), room
+        self._options, self._folder, self._capacity = Options(joint), Folder(joint), capacity
         self._chosen: dict[CallSizes, Choice] = {}
         self._checked: dict[tuple[CallSizes, int], Fitted] = {}
         self._other_passes: set[tuple[Plan, CallSizes, int, Sync]] = set()
@@ -72,22 +72,24 @@ class Fitter:
             self._chosen[call] = self._equal.setdefault(choice, choice)
         return self._chosen[call].level
 
-    def homes_for(self, homes: Homes, call_with: Callable[[Homes], CallSizes]) -> Homes | NoPlan | None:
+    def off_device_for(
+        self, off_device: OffDevice, call_with: Callable[[OffDevice], CallSizes]
+    ) -> OffDevice | NoPlan | None:
         """Those with which a call would fit that does not with these. None if nothing more can move."""
-        if not (orders := orders_of([*self._joint.context.parameters.values()], homes))[0]:
+        if not (orders := orders_of([*self._joint.context.parameters.values()], off_device))[0]:
             return None
         for may_fold in (True, False):
             decision = functools.cache(lambda each, may_fold=may_fold: self._decision(call_with(each), may_fold))
-            found, choice = fewest_moves(homes, orders, decision, self._budget)
+            found, choice = fewest_moves(off_device, orders, decision, self._budget)
             timeline = decision(found).timeline(choice)
             if timeline.need <= self._budget or timeline.need == decision(found).estimate(choice).need:
                 break
         self._after_moving = [choice]
         if timeline.own_need > self._budget:
             return refusal(timeline, call_with(found), self._budget)
-        if overflow(timeline.lowered, call := call_with(found), self._room):  # The real plan may offload less.
+        if overflow(timeline.lowered, call := call_with(found), self._capacity):  # The real plan may offload less.
             return self._failure(self._choose(call)[1], call) or found
-        return None if found == homes else found
+        return None if found == off_device else found
 
     def plan(self, call: CallSizes, level: int) -> Fitted:
         if (call, level) not in self._checked:
@@ -119,7 +121,7 @@ class Fitter:
     def _failure(self, timeline: Timeline, call: CallSizes) -> NoPlan | None:
         if timeline.own_need > self._budget:
             return refusal(timeline, call, self._budget)
-        return tier_refusal(timeline, call, self._room)
+        return tier_refusal(timeline, call, self._capacity)
 
     def _unsaved_bytes(self, call: CallSizes) -> int:
         """What the same call would need under `no_grad`, beside what is there before it."""
@@ -139,10 +141,10 @@ class Fitter:
 
     def _decision(self, call: CallSizes, may_fold: bool) -> Decision:
         spare = self._joint.movable.spare
-        room = None if spare is None else self._room(spare.name)
-        if spare is not None and room is not None:
-            room -= sum(size for tier, _, size in call.resident.away if tier == spare.name)
-        return Decision(self._options, self._folder, call, self._budget, room, may_fold)
+        capacity = None if spare is None else self._capacity(spare.name)
+        if spare is not None and capacity is not None:
+            capacity -= sum(size for tier, _, size in call.resident.away if tier == spare.name)
+        return Decision(self._options, self._folder, call, self._budget, capacity, may_fold)
 
     def _choose(self, call: CallSizes) -> tuple[Choice, Timeline]:
         earlier = [each.saving for each in list(self._chosen.values())[-_MOST_PROGRAMS:]]

@@ -118,7 +118,7 @@ class Folder:
             for segment, at, _ in map(self._places.__getitem__, self._places.keys() & names):
                 keys[segment].add((index, at))
         for key, weights in zip(keys, self._weights, strict=True):
-            key.add(tuple(name in names for names in (*plan.homes, plan.updated) if names for name in weights))
+            key.add(tuple(name in names for names in (*plan.off_device, plan.updated) if names for name in weights))
         ends = itertools.accumulate((len([*run]) for _, run in itertools.groupby(keys)), initial=0)
         return [*filter(None, (range(start + _REACH, end - _REACH) for start, end in itertools.pairwise(ends)))]
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
 from tracefit.transforms.parameters import Parameter
-from tracefit.transforms.plan import Homes
+from tracefit.transforms.plan import OffDevice
 
 _WEIGHT, _GRADIENT, _STATE = range(3)
 
@@ -17,7 +17,7 @@ class Move(NamedTuple):
     bytes: int
 
 
-def orders_of(parameters: Sequence[Parameter], homes: Homes) -> list[list[Move]]:
+def orders_of(parameters: Sequence[Parameter], off_device: OffDevice) -> list[list[Move]]:
     """The orders that are worth comparing. Each ends with all that can move, and a weight takes the rest along.
 
     Frozen weights lead, as they only travel one way. The last layers come first, whose gradients are held longest.
@@ -33,28 +33,30 @@ def orders_of(parameters: Sequence[Parameter], homes: Homes) -> list[list[Move]]
         [*frozen, *gradients, *states, *wholes],
         [*frozen, *wholes, *states],
     )
-    return [*map(list, dict.fromkeys(tuple(_moves(each, homes)) for each in orders))]
+    return [*map(list, dict.fromkeys(tuple(_moves(each, off_device)) for each in orders))]
 
 
-def _moves(wanted: Iterable[tuple[Parameter, tuple[int, ...]]], homes: Homes) -> Iterable[Move]:
-    done = [*map(set, homes)]
+def _moves(wanted: Iterable[tuple[Parameter, tuple[int, ...]]], off_device: OffDevice) -> Iterable[Move]:
+    done = [*map(set, off_device)]
     for each, kinds in wanted:
-        sizes = each.away(Homes(*[frozenset([each.name])] * 3))
+        sizes = each.away(OffDevice(*[frozenset([each.name])] * 3))
         if size := sum(sizes[kind] for kind in kinds if each.name not in done[kind]):
             yield Move(each.name, kinds, size)
             for kind in kinds:
                 done[kind].add(each.name)
 
 
-def after(homes: Homes, moves: Sequence[Move]) -> Homes:
-    return homes.union(Homes(*(frozenset(each.name for each in moves if kind in each.kinds) for kind in range(3))))
+def after(off_device: OffDevice, moves: Sequence[Move]) -> OffDevice:
+    return off_device.union(
+        OffDevice(*(frozenset(each.name for each in moves if kind in each.kinds) for kind in range(3)))
+    )
 
 
-def fewest(homes: Homes, moves: Sequence[Move], excess: Callable[[Homes], int]) -> Homes | None:
+def fewest(off_device: OffDevice, moves: Sequence[Move], excess: Callable[[OffDevice], int]) -> OffDevice | None:
     """The first of the `moves`, until there is no `excess`. Each frees at most its bytes, so this counts up."""
     before, count = [0, *itertools.accumulate(each.bytes for each in moves)], 0
     for tries in itertools.count():
-        if (over := excess(found := after(homes, moves[:count]))) <= 0:
+        if (over := excess(found := after(off_device, moves[:count]))) <= 0:
             return found
         if count == len(moves):
             break

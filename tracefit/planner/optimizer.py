@@ -5,11 +5,11 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tracefit.compat import quantized
 from tracefit.compat.functional import without_callers_hooks
 from tracefit.errors import TracefitError
 from tracefit.executors.meter import Meter
 from tracefit.executors.updates import OptimizerCost
+from tracefit.integrations import quantized
 
 MakeOptimizer = Callable[..., torch.optim.Optimizer]
 Shard = tuple[int, int, torch.dtype]  # Its elements, dimensions and dtype.

@@ -69,7 +69,7 @@ class Options:
         fastest = {name: next(iter(forms)) for name, forms in self._loss_forms(sizes).items()}
         recomputed = saving.recomputed | self._cheap
         return dataclasses.replace(
-            self.joint.plan(sizes, call.homes, recomputed, saving.offloaded, gathered, in_flight),
+            self.joint.plan(sizes, call.off_device, recomputed, saving.offloaded, gathered, in_flight),
             cheap=self._cheap,
             chunkings=tuple((fastest | dict(saving.chunkings)).items()),
             tiles=saving.tiles,
@@ -91,9 +91,9 @@ class Options:
         return [count for count in _HEAD_GROUPS if largest // count >= sizes.profile.smallest_tile]
 
     def saving(
-        self, call: CallSizes, loops: Saving, level: int, budget: int, room: int | None, estimate: Estimates
+        self, call: CallSizes, loops: Saving, level: int, budget: int, capacity: int | None, estimate: Estimates
     ) -> Saving:
-        """The cheapest with these `loops` that fits, or else the smallest. It offloads at most `room`, if it can."""
+        """The cheapest plan with these `loops` that fits, or else the smallest. It offloads up to `capacity`."""
         (forward, backward), joint, sizes = self._plain, self.joint, call.sizes()
         if backward is None:  # Only the losses' chunks can shrink.
             names = [*(by_name := self._loss_forms(sizes))]
@@ -136,7 +136,7 @@ class Options:
         for surcharge in _SURCHARGES:
             price_offloads(graph, movable.fixed(sizes), movable.free(sizes), price, surcharge, idle)
             found = saving(planner.plan(graph, budget, lambda each: estimate(saving(each))[:3]).repeated)
-            if room is None or sum(graph.nodes[name]["bytes"] for name in found.offloaded) <= max(0, room):
+            if capacity is None or sum(graph.nodes[name]["bytes"] for name in found.offloaded) <= max(0, capacity):
                 break
             if estimate(found).need > budget:
                 break

@@ -7,7 +7,7 @@ import torch
 from tracefit.executors.rules.base import kind_of
 from tracefit.executors.unsynced import Sync
 from tracefit.planner.call import CallSizes
-from tracefit.planner.room import SAVED, Room, away_bytes, on_host_and_disk, overflow
+from tracefit.planner.host_capacity import SAVED, HostCapacity, away_bytes, on_host_and_disk, overflow
 from tracefit.planner.simulate import Kind, Timeline
 from tracefit.transforms.budget import enough_for, format_bytes
 
@@ -42,8 +42,8 @@ def _failure(timeline: Timeline, call: CallSizes, message: str) -> NoPlan:
     )
 
 
-def tier_refusal(timeline: Timeline, call: CallSizes, room: Room) -> NoPlan | None:
-    message = overflow(timeline.lowered, call, room)
+def tier_refusal(timeline: Timeline, call: CallSizes, capacity: HostCapacity) -> NoPlan | None:
+    message = overflow(timeline.lowered, call, capacity)
     return None if message is None else _failure(timeline, call, message)._replace(is_tier_full=True)
 
 

@@ -92,7 +92,7 @@ def with_offloads(segment: Segment, outcomes: list[Outcome]) -> list[Outcome]:
     found = list(outcomes)
     for each in outcomes:
         counts = {-(-len(each.movable) * part // _OFFLOAD_STEPS) for part in range(1, _OFFLOAD_STEPS + 1)} - {0}
-        evaluate = segment.in_each_way[each.way].evaluate
+        evaluate = segment.in_each_variant[each.way].evaluate
         found += (evaluate(segment.free & ~each.repeated, each.movable[:count]) for count in sorted(counts))
     return undominated(found)
 

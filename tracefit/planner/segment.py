@@ -69,7 +69,7 @@ class Segment:
         resized = {storage: size for each in ways.values() for storage, size in each.results.items()}
         self._way, self._way_cost = way, sum(each.cost for each in ways.values())
         count = 0 if way else max((len(op.ways) for op in ops.values()), default=0)
-        self.in_each_way = [self, *(Segment(graph, nodes, other) for other in range(1, count))]
+        self.in_each_variant = [self, *(Segment(graph, nodes, other) for other in range(1, count))]
         self.forward = [node for node in nodes if not ops[node].is_backward]
         number: dict[Hashable, int] = {}
 

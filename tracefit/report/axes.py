@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tracefit.compat.dtensor import SimulatedGroup, SimulatedMesh
+from tracefit.compat.simulated_mesh import SimulatedGroup, SimulatedMesh
 from tracefit.errors import TracefitError
 from tracefit.executors.rules.device import Device
 from tracefit.mesh.layout import TENSOR_AXIS, Layout

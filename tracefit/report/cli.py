@@ -10,10 +10,10 @@ from typing import NoReturn
 
 import torch
 
-from tracefit.compat import quantized
 from tracefit.compat.collector import rare_collections
 from tracefit.errors import InternalError, TracefitError, printable
 from tracefit.executors.rules.device import NAMED
+from tracefit.integrations import quantized
 from tracefit.planner.refusal import NoPlan
 from tracefit.report.advice import remedies
 from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, longest_sequence

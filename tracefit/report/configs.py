@@ -1,8 +1,8 @@
 """Reading a model's config for a dry run, within limits that keep the answer quick."""
 
-import codecs
 import contextlib
 import itertools
+import json
 import os
 import re
 import sys
@@ -45,11 +45,7 @@ def read_config(name: str) -> Any:
 def _check_file(path: Path) -> None:
     if (size := path.stat().st_size) > _MOST_BYTES:
         raise TracefitError(f"It takes {size:,} bytes, and the limit is {_MOST_BYTES:,}.")
-    with path.open("rb") as file:
-        if file.read(3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
-            raise TracefitError(
-                "It starts with a byte order mark (BOM), which transformers refuses. Save it as plain UTF-8."
-            )
+    json.loads(path.read_text(encoding="utf-8"))  # transformers' own error does not say what is wrong with the file.
 
 
 def _check_depth(settings: dict[str, Any]) -> None:

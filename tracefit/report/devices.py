@@ -39,13 +39,15 @@ def device_for(name: str | os.PathLike[str] | None) -> Device:
         )
         hint = f"Did you mean {' or '.join(close)}?" if close else f"The names are {', '.join(NAMED)}."
         raise TracefitError(f"The device {text!r} is neither a named profile nor a file. {hint}")
+    is_json = Path(path).suffix.lower() == ".json"
     try:
         if (size := os.path.getsize(path)) > _MOST_BYTES:
             raise TracefitError(f"It takes {size:,} bytes, and the limit is {_MOST_BYTES:,}.")
         content = Path(path).read_text(encoding="utf-8-sig")
-        return _from_fields(Path(path).stem, (json if content.lstrip().startswith("{") else tomllib).loads(content))
+        return _from_fields(Path(path).stem, (json if is_json else tomllib).loads(content))
     except (OSError, ValueError, RecursionError, TracefitError) as error:
-        raise TracefitError(f"The device profile {text!r}, in TOML or JSON, cannot be used: {error}") from None
+        kind = "JSON" if is_json else "TOML since its name does not end in .json"
+        raise TracefitError(f"The device profile {text!r}, read as {kind}, cannot be used: {error}") from None
 
 
 def typed_bytes(amount: object, what: str) -> int:

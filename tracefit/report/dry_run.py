@@ -14,11 +14,11 @@ from torch import nn
 
 from tracefit.capture.joint import capture
 from tracefit.capture.joint_passes import is_joint_pass
-from tracefit.compat import quantized
 from tracefit.compat.collector import rare_collections
 from tracefit.errors import TracefitError, printable
 from tracefit.executors.rules.device import Device
 from tracefit.executors.unsynced import Sync, Unsynced
+from tracefit.integrations import quantized
 from tracefit.materialize.formats.stored import cut
 from tracefit.materialize.slots import slots_of
 from tracefit.mesh.layout import Layout
@@ -35,10 +35,10 @@ from tracefit.runtime.compiler import Compiler, Entry
 from tracefit.runtime.extensions import Extensions, fusion_for, rewrites_early
 from tracefit.runtime.setup import check_model
 from tracefit.runtime.updates.backward import InBackward
-from tracefit.runtime.updates.trial import check_pieces
+from tracefit.runtime.updates.probe import check_pieces
 from tracefit.runtime.weights import WeightPolicy
 from tracefit.transforms.budget import format_bytes
-from tracefit.transforms.plan import Homes
+from tracefit.transforms.plan import OffDevice
 from tracefit.transforms.requests import Fit, Materialize, Parallel, Request, TensorParallel, budget_of, first_of
 
 Inputs = Mapping[str, Any] | tuple[Any, ...]
@@ -128,10 +128,10 @@ def dry_run(
         kernels.restore_dropout(captured)
         entry = Entry(compiler, InBackward(residence), name, Unsynced(), captured)
         tensors = captured.state.tensors
-        level: int | Homes | NoPlan = residence.homes
-        while isinstance(level, Homes):
+        level: int | OffDevice | NoPlan = residence.off_device
+        while isinstance(level, OffDevice):
             call = entry.counter.count(tensors, entry.step.symbols(captured.state), Sync.REDUCE, level)
-            level = entry.level_or_homes(call, tensors, may_move=True)
+            level = entry.level_or_off_device(call, tensors, may_move=True)
         if isinstance(level, NoPlan):
             return level._replace(notes=(*notes, *kernels.notes))
         facts = Facts(entry.run(call, level), device)

@@ -6,13 +6,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from tracefit.compat.jitted import runner_of
 from tracefit.errors import TracefitError
 from tracefit.executors.opaque import calls_in
-from tracefit.planner.room import on_host_and_disk
+from tracefit.planner.host_capacity import on_host_and_disk
 from tracefit.report import text
 from tracefit.report.context import mixing_ops
 from tracefit.report.facts import Facts
+from tracefit.runtime.jitted import runner_of
 from tracefit.runtime.runner import Runner
 
 _FORMAT = 1

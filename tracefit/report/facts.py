@@ -11,7 +11,7 @@ from tracefit.executors.collectives import is_collective
 from tracefit.executors.rules.base import rules_of
 from tracefit.executors.rules.device import Device
 from tracefit.ir import Payload, origin_of, tag_of, unfused
-from tracefit.planner.room import away_bytes
+from tracefit.planner.host_capacity import away_bytes
 from tracefit.planner.simulate import Storage, Timeline
 from tracefit.report.diffs import Change, changes_in
 from tracefit.report.modules import ModuleRow, module_rows

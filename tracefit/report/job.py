@@ -11,9 +11,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracefit.compat import quantized
 from tracefit.errors import TracefitError, listing, printable
 from tracefit.executors.rules.device import Device
+from tracefit.integrations import quantized
 from tracefit.planner.capacity import safe_bytes_of
 from tracefit.planner.refusal import NoPlan
 from tracefit.report.axes import RankCounts
@@ -51,7 +51,7 @@ def meta_model(
     try:
         import transformers
     except ImportError:
-        raise TracefitError("`tracefit plan` needs transformers: pip install 'tracefit[hf]'") from None
+        raise TracefitError("`tracefit plan` needs transformers. Run `pip install transformers`.") from None
     config = read_config(name)
     if dtype is None and _is_quantized(config) and not in_4_bits:
         raise TracefitError(
@@ -121,7 +121,7 @@ def _with_adapters(model: Any, rank: int) -> nn.Module:
     try:
         import peft
     except ImportError:
-        raise TracefitError("--lora needs peft: pip install 'tracefit[hf]'") from None
+        raise TracefitError("--lora needs peft. Run `pip install peft`.") from None
     return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
 
 

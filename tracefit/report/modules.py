@@ -96,7 +96,7 @@ def _weights(run: Run, timeline: Timeline) -> Iterator[tuple[str, str]]:
         if name in held and (tier := held[name].tier):
             notes.append(f"kept in {tier.description} by Offload")
         elif moved := [
-            x for x, names in zip(("values", "gradient", "state"), plan.homes, strict=True) if name in names
+            x for x, names in zip(("values", "gradient", "state"), plan.off_device, strict=True) if name in names
         ]:
             notes.append(f"its {' and '.join(moved)} moved to the tier: Fit needs the room")
         if name in plan.updated:

@@ -43,7 +43,7 @@ class SimulatedTiers(Tiers):
     def device_of(self, tensor: torch.Tensor) -> torch.device:
         return CPU if self.maps(tensor) else self.device
 
-    def room(self, name: str) -> int | None:
+    def capacity(self, name: str) -> int | None:
         return self._profile.host_memory if name == HOST else None
 
     def _open_tier(self, name: str, folder: Path | None) -> Tier:

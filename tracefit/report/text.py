@@ -17,7 +17,7 @@ from tracefit.executors.opaque import describe_calls
 from tracefit.executors.rules.base import Sizes, Trait, has
 from tracefit.executors.tiles import tile_sizes
 from tracefit.ir import Region, Tag, loops_in, ops_of, tag_of, unfused
-from tracefit.planner.room import describe_away
+from tracefit.planner.host_capacity import describe_away
 from tracefit.planner.simulate import Timeline
 from tracefit.report.context import describe_context
 from tracefit.report.facts import Facts
@@ -80,7 +80,7 @@ def _describe_parameters(facts: Facts) -> Iterator[str]:
         )
         yield f"{where}: {format_bytes(kinds.total())}, for {describe_away(kinds)}."
     rows = [each for each in facts.run.program.lowered.joint.context.parameters.values() if each.is_trained]
-    ways = Counter((each.stepping.in_backward, each.update(facts.plan.homes)) for each in rows if each.stepping)
+    ways = Counter((each.stepping.in_backward, each.update(facts.plan.off_device)) for each in rows if each.stepping)
     if ways and facts.timeline.backward_ops:
         parts = (
             f"{count} {_UPDATES[way]}{', in the backward pass' * is_early}" for (is_early, way), count in ways.items()

@@ -10,6 +10,7 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError, listing
+from tracefit.integrations import quantized
 from tracefit.mesh.groups import check_tasks_are_ranks, is_launched, start_process_group
 from tracefit.mesh.layout import Layout, joined_mesh, with_replicas
 from tracefit.transforms.requests import FSDP, ContextParallel, Parallel, TensorParallel, first_of
@@ -23,6 +24,7 @@ def layout_for(axes: Sequence[Parallel], device: torch.device) -> Layout:
         return Layout.on(None)
     start_process_group(device)
     dtensor.support_optimizers()
+    quantized.support_shards()
     requests: list[Any] = [first_of(axes, kind) for kind in (FSDP, TensorParallel, ContextParallel)]
     shards, tensor, context = (None if each is None else _mesh_of(each, device) for each in requests)
     for name, short, mesh in ("FSDP", "dp", shards), ("ContextParallel", "cp", context):

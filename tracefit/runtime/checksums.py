@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable
 import torch
 from torch.distributed.tensor import DTensor
 
+from tracefit.compat import private
 from tracefit.executors.collectives import as_bytes
 from tracefit.mesh.claims import Near
 
@@ -89,6 +90,6 @@ def _sketched(tensor: torch.Tensor) -> torch.Tensor:
         places = torch.arange(count * _PROJECTIONS, dtype=torch.float32, device=rows.device).view(count, -1)
         return (places + start).square().sin()
 
-    with torch._C._DisableAutocast():
+    with private.without_autocast():
         products = (rows @ noise(rows.size(1), 1).to(rows.dtype)).float() * noise(len(rows), 0.5)
     return torch.cat([torch.linalg.vector_norm(rows).float()[None], products.sum(0)])

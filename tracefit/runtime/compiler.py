@@ -18,9 +18,9 @@ from tracefit.executors.updates import OPTIMIZERS
 from tracefit.ir import ops_of
 from tracefit.planner.call import CallSizes
 from tracefit.planner.fit import Fitted, Fitter
+from tracefit.planner.host_capacity import overflow
 from tracefit.planner.optimizer import MakeOptimizer
 from tracefit.planner.refusal import NoPlan, tier_refusal
-from tracefit.planner.room import overflow
 from tracefit.planner.simulate import Timeline
 from tracefit.runtime.extensions import Extensions
 from tracefit.runtime.program import Program
@@ -33,7 +33,7 @@ from tracefit.runtime.updates.residence import Residence
 from tracefit.runtime.weights import WeightPolicy
 from tracefit.transforms.lower import Joint, lower
 from tracefit.transforms.passes import Context
-from tracefit.transforms.plan import Homes
+from tracefit.transforms.plan import OffDevice
 from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Request, first_of
 
 _MOST_PROGRAMS, _MOST_SIZES = 16, 256
@@ -135,11 +135,13 @@ class Entry:
         joint = Joint(captured, context, extensions.fuses_loss, policy.rematerialized, tiers.routes, tiers.spare)
         self.step = Step(captured, axis.wrappers(captured.trace, joint.trace))
         self.fitter = (
-            None if compiler.budget is None else Fitter(joint, compiler.budget, compiler.profile is None, tiers.room)
+            None
+            if compiler.budget is None
+            else Fitter(joint, compiler.budget, compiler.profile is None, tiers.capacity)
         )
-        self._asked_for = functools.lru_cache(_MOST_SIZES)(lambda call: joint.plan(call.sizes(), call.homes))
+        self._asked_for = functools.lru_cache(_MOST_SIZES)(lambda call: joint.plan(call.sizes(), call.off_device))
         self.reserve = 0  # The bytes for joining collectives that only other ranks' traces have.
-        self._with_room: set[CallSizes] = set()
+        self._within_capacity: set[CallSizes] = set()
         bindings, ranks = {**compiler.channels, STORE.name: unsynced, OPTIMIZERS.name: updates}, policy.layout.ranks
         self._program = functools.lru_cache(_MOST_PROGRAMS)(
             lambda plan: Program(name, lower(joint, plan), ranks, extensions, bindings)
@@ -149,23 +151,25 @@ class Entry:
         """That of `Fitter`, on which the ranks must agree."""
         if self.fitter is not None:
             return self.fitter.highest_level(call)
-        if (tiers := self.compiler.policy.tiers).all() and call not in self._with_room:
-            if overflow(lowered := self._program(self._asked_for(call)).lowered, call, tiers.room):
-                return tier_refusal(Timeline(lowered, call), call, tiers.room) or 0
-            self._with_room = {call, *(self._with_room if len(self._with_room) < _MOST_SIZES else ())}
+        if (tiers := self.compiler.policy.tiers).all() and call not in self._within_capacity:
+            if overflow(lowered := self._program(self._asked_for(call)).lowered, call, tiers.capacity):
+                return tier_refusal(Timeline(lowered, call), call, tiers.capacity) or 0
+            self._within_capacity = {call, *(self._within_capacity if len(self._within_capacity) < _MOST_SIZES else ())}
         return 0
 
-    def level_or_homes(self, call: CallSizes, tensors: Sequence[torch.Tensor], may_move: bool) -> int | Homes | NoPlan:
+    def level_or_off_device(
+        self, call: CallSizes, tensors: Sequence[torch.Tensor], may_move: bool
+    ) -> int | OffDevice | NoPlan:
         """If no plan fits as things are, the homes with which one would."""
         level = self.highest_level(call)
         if not (isinstance(level, NoPlan) and self.fitter and may_move) or level.is_tier_full:
             return level
 
-        def call_with(homes: Homes) -> CallSizes:
-            other = self.counter.count(tensors, dict(call.symbols), call.sync, homes, call.resident.shared)
+        def call_with(off_device: OffDevice) -> CallSizes:
+            other = self.counter.count(tensors, dict(call.symbols), call.sync, off_device, call.resident.shared)
             return dataclasses.replace(other, resident=dataclasses.replace(other.resident, others=call.resident.others))
 
-        return self.fitter.homes_for(call.homes, call_with) or level
+        return self.fitter.off_device_for(call.off_device, call_with) or level
 
     def run(self, call: CallSizes, level: int) -> Run:
         if self.fitter is None:

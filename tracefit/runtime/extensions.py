@@ -14,9 +14,9 @@ from thunder.extend import Executor, FusionExecutor, get_all_executors, get_exec
 from thunder.transforms.cudagraph import CUDAGraphTransform
 
 from tracefit.capture.interpreted import Interpreter
-from tracefit.compat import inductor
 from tracefit.compat import module as thunder_module
 from tracefit.errors import TracefitError, listing
+from tracefit.integrations import inductor
 from tracefit.transforms.fusion.executors import Executors
 from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.fusion.inductor import Inductor
@@ -98,8 +98,8 @@ def refuse_missing_executor(transforms: Sequence[Any], executors: Sequence[Any])
     for each in executors:
         if each is None or (each == "nvfuser" and each not in names):  # Without it, `thunder.nvfuser_executor` is None.
             raise TracefitError(
-                "The nvFuser executor is missing. It needs a GPU and `pip install 'tracefit[nvfuser]'`, which is for "
-                'torch 2.10. With any torch, use executors=["torchcompile"].'
+                "The nvFuser executor is missing. It needs a GPU and `pip install nvfuser-cu128-torch210`, which is "
+                'for torch 2.10. With any torch, use executors=["torchcompile"].'
             )
         if not (isinstance(each, Executor) or (isinstance(each, str) and get_executor(each))):
             fusers = listing([f'"{name}"' for name in names])

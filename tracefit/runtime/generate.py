@@ -7,11 +7,12 @@ from typing import Any
 
 import torch
 
-from tracefit.compat import dtensor, generation
-from tracefit.compat.routes import Routes
+from tracefit.compat import dtensor
+from tracefit.integrations.transformers import generation
 from tracefit.ir import Random
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.ranks import Ranks
+from tracefit.runtime.routes import Routes
 from tracefit.runtime.same_batch import SameBatch
 
 _ADVICE = "Every rank must call generate, with the same options."

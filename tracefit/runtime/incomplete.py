@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tracefit.compat import private
 from tracefit.errors import TracefitError
 
 aten = torch.ops.aten
@@ -26,7 +27,7 @@ class Incomplete(torch.Tensor):
     senders: set[int]
     outside: torch.Tensor | None
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     def __new__(
         cls, shape: torch.Size, dtype: torch.dtype, device: torch.device, senders: set[int], outside: Any = None

@@ -107,7 +107,7 @@ class Merged:
             late |= set() if is_own or each.is_reduction() else names & reduced
         return late
 
-    def room(self) -> int:
+    def reserve_bytes(self) -> int:
         """The bytes that joining the others' collectives may take, in this pass and in its backward pass."""
         trained = (self._parameters[name] for name in self.names(True) if self._parameters[name].requires_grad)
         shards = sum(dtensor.local(each).nbytes for each in trained)

@@ -2,22 +2,44 @@
 
 import functools
 from collections.abc import Callable, Mapping
+from enum import Enum, auto
 from typing import Any
 
 import torch
 from torch.distributed.tensor import DTensor
 
-from tracefit.compat import shards
-from tracefit.compat.jitted import ROLES, Role, cut_like
-from tracefit.compat.routes import Routes
+from tracefit.compat.dtensor import cut_like
 from tracefit.errors import TracefitError
 from tracefit.materialize.build import build
 from tracefit.materialize.export import save_pretrained, save_shards_of
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
+from tracefit.mesh import protection
 from tracefit.mesh.claims import Claim
 from tracefit.runtime.generate import generate
+from tracefit.runtime.routes import Routes
 from tracefit.runtime.same_batch import SameBatch
+
+
+class Role(Enum):
+    """What an attribute of transformers' or peft's models does, where it cannot stay as it is."""
+
+    DEVICE = auto()  # It is read off a weight, which may be offloaded.
+    GENERATES = auto()
+    SAVES = auto()
+    ADDS_PARAMETERS = auto()
+    UNWRAPS = auto()
+    RESIZES = auto()
+
+
+ROLES = {
+    "device": Role.DEVICE,
+    "generate": Role.GENERATES,
+    "save_pretrained": Role.SAVES,
+    "resize_token_embeddings": Role.RESIZES,
+    **dict.fromkeys(("add_adapter", "load_adapter"), Role.ADDS_PARAMETERS),
+    **dict.fromkeys(("merge_and_unload", "unload"), Role.UNWRAPS),
+}
 
 
 class Methods:
@@ -61,7 +83,7 @@ class Methods:
         loaded = {name: x for name, x in parts.items() if isinstance(x, DTensor) and x.device_mesh is not mesh}
         if mesh is not None and loaded:
             with self._layout.ranks.together("Every rank must load its shards."):
-                parts |= {name: shards.on_mesh(each, mesh) for name, each in loaded.items()}
+                parts |= {name: protection.on_mesh(each, mesh) for name, each in loaded.items()}
         return parts
 
     def adopt_new_modules(self) -> None:

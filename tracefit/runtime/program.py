@@ -31,7 +31,7 @@ class Compiled:
     traces: list[TraceCtx]
     function: Lockstep
     claim: Claim
-    draws: tuple[Random, ...]
+    random_ops: tuple[Random, ...]
     differentiated: frozenset[int]  # The inputs that it computes a gradient for.
     updated: tuple[int, ...]  # Those that it updates.
     uncertain: tuple[int, ...]  # Those whose gradients may turn out to be absent.
@@ -83,19 +83,27 @@ class Program:
             for op in ops
             if is_collective(op) and not tag_of(op, Payload)
         )
-        draws = tuple(dict.fromkeys(filter(None, (tag_of(op, Random) for op in ops))))
+        random_ops = tuple(dict.fromkeys(filter(None, (tag_of(op, Random) for op in ops))))
         results = results if isinstance(results := results_of(last), dict) else {}
         gradients = results.get("gradients", ())
         uncertain = tuple(index for index, each in enumerate(results.get("absent", ())) if each is not None)
         data = [*collectives, *["gradients that may be absent"] * bool(uncertain)]
-        claim = Claim([what], data=data, batch=[*others, f"draws from {len(draws)} generators"])
+        claim = Claim([what], data=data, batch=[*others, f"draws from {len(random_ops)} generators"])
         differentiated = frozenset(index for index, each in enumerate(gradients) if each is not None)
         updated = tuple(op.args[3] for op in ops if op.sym is updates.update.symbol)
         function, transfers = Lockstep(traces[-1], self._ranks, self._bindings), transfers_in(ops)
         is_plain = not (updated or uncertain or any(map(_has_outer_effect, ops)))
         can_be_joined = is_plain and 0 < len(transfers) == sum(map(is_collective, ops))
         return Compiled(
-            [*verified, *traces], function, claim, draws, differentiated, updated, uncertain, transfers, can_be_joined
+            [*verified, *traces],
+            function,
+            claim,
+            random_ops,
+            differentiated,
+            updated,
+            uncertain,
+            transfers,
+            can_be_joined,
         )
 
 

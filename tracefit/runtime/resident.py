@@ -23,7 +23,7 @@ from tracefit.planner.pieces import step_cost
 from tracefit.runtime.updates.residence import Residence
 from tracefit.state.signature import gaps
 from tracefit.transforms.parameters import Parameter
-from tracefit.transforms.plan import Homes
+from tracefit.transforms.plan import OffDevice
 
 _MOST_HOMES, _KINDS = 16, ("weights", "gradients", "optimizer state")
 
@@ -63,7 +63,7 @@ class ResidentCounter:
         leaves = [at for at in self._given if tensors[at].requires_grad and tensors[at].is_leaf]
         self._trained = [*self._parameters, *leaves]
         devices = (tiers.device_of(tensors[at]) for at in (*self._parameters, *self._buffers, *self._inputs))
-        self.device = tiers.device if residence.homes.weights else next(devices, torch.device("cpu"))
+        self.device = tiers.device if residence.off_device.weights else next(devices, torch.device("cpu"))
         self.profile = profile or profile_of(self.device)
         self._weights = {name: self._size(tensors[at]) for at, name in self._names.items()}
         unused = {} if profile else unused_bytes_by_address(self.device)
@@ -82,35 +82,42 @@ class ResidentCounter:
         self._host_state = 0 if optimizer is None else optimizer_for(optimizer, on_host, torch.device("cpu")).state
         self._at_rest = functools.lru_cache(_MOST_HOMES)(self._find_at_rest)
 
-    def _find_at_rest(self, homes: Homes) -> tuple[ResidentBytes, list[int]]:
+    def _find_at_rest(self, off_device: OffDevice) -> tuple[ResidentBytes, list[int]]:
         """What is the same for every call, and the positions of the tensors whose gradients are on the device."""
         rows, step, seconds = self._rows, self._step, 0.0
         if any(each.stepping for each in rows.values()):
-            own, seconds = step_cost([*rows.values()], homes, self.profile)
+            own, seconds = step_cost([*rows.values()], off_device, self.profile)
             other = step or OptimizerCost()
             step = OptimizerCost(*map(operator.add, own, other))._replace(scratch=max(own.scratch, other.scratch))
         away = Counter({(HOST, _KINDS[-1]): self._host_state})
         for row in rows.values():
             places = row.offloaded_to or row.tier, row.tier, row.tier
             away.update(
-                {(x.name, kind): size for x, kind, size in zip(places, _KINDS, row.away(homes), strict=True) if x}
+                {(x.name, kind): size for x, kind, size in zip(places, _KINDS, row.away(off_device), strict=True) if x}
             )
         resident = ResidentBytes(
-            weights=sum(size for name, size in self._weights.items() if name not in homes.weights),
+            weights=sum(size for name, size in self._weights.items() if name not in off_device.weights),
             inputs=0,
             optimizer_state=step.state if step else 0,
             optimizer_step=step,
             optimizer_copies=seconds,
             away=tuple((*key, size) for key, size in away.items() if size),
         )
-        elsewhere = homes.gradients | {name for name, row in rows.items() if row.is_trained and not row.has_gradient}
+        elsewhere = off_device.gradients | {
+            name for name, row in rows.items() if row.is_trained and not row.has_gradient
+        }
         return resident, [at for at in self._trained if self._names.get(at) not in elsewhere]
 
     def count(
-        self, tensors: Sequence[torch.Tensor], symbols: Mapping[str, int], sync: Sync, homes: Homes, shared: int = 0
+        self,
+        tensors: Sequence[torch.Tensor],
+        symbols: Mapping[str, int],
+        sync: Sync,
+        off_device: OffDevice,
+        shared: int = 0,
     ) -> CallSizes:
         """`tensors` are all that the call can reach. `shared` are the bytes of others that share its budget."""
-        size, inputs, (resident, trained) = self._size, [tensors[at] for at in self._inputs], self._at_rest(homes)
+        size, inputs, (resident, trained) = self._size, [tensors[at] for at in self._inputs], self._at_rest(off_device)
         has_gradients = any(tensors[at].grad is not None for at in self._trained)
         # An offloaded weight that has been cast or copied is no longer on its tier.
         strays = (tensors[at] for at, name in self._names.items() if name in self._tiers.of_parameter)
@@ -135,7 +142,7 @@ class ResidentCounter:
             rest -= shared
             rest -= resident.optimizer_state * (rest >= 0.99 * resident.optimizer_state)  # If it has been made yet.
             resident = dataclasses.replace(resident, others=max(1, -(-rest // self._unit)) * self._unit)
-        return CallSizes(tuple(symbols.items()), self.device, resident, sync, self.profile, homes)
+        return CallSizes(tuple(symbols.items()), self.device, resident, sync, self.profile, off_device)
 
     def with_gradients(self, call: CallSizes, parameters: Sequence[torch.Tensor | None]) -> CallSizes:
         """As they are now. `parameters` has an entry for each of the trace's inputs."""

@@ -19,11 +19,11 @@ from tracefit.capture.function import Function
 from tracefit.capture.joint import Capture
 from tracefit.compat import engine, optimizers
 from tracefit.compat.collector import rare_collections
-from tracefit.compat.routes import Routes
-from tracefit.errors import Again, TracefitError
+from tracefit.errors import RecaptureNeeded, TracefitError
 from tracefit.executors import rng
 from tracefit.executors.offload.tier import HOST
 from tracefit.executors.unsynced import Sync, Unsynced
+from tracefit.materialize.state_dict import TrainingState
 from tracefit.mesh.ranks import Vote
 from tracefit.planner.call import CallSizes
 from tracefit.planner.optimizer import MakeOptimizer
@@ -34,11 +34,12 @@ from tracefit.runtime.agreement import Agreement, Shared
 from tracefit.runtime.compiler import Compiler, Entry, Run
 from tracefit.runtime.lockstep import Promise
 from tracefit.runtime.methods import Methods
+from tracefit.runtime.routes import Routes
 from tracefit.runtime.sharing import Pending, Sharing
 from tracefit.runtime.updates.backward import InBackward, is_finite
 from tracefit.runtime.updates.observe import Observer
 from tracefit.state.walk import State
-from tracefit.transforms.plan import Homes
+from tracefit.transforms.plan import OffDevice
 
 _ADVICE = "Every rank must call the model as often and in the same mode, and call backward() on the same calls."
 _NO_LOSS = (
@@ -50,7 +51,9 @@ _RECENT_CALLS = 16
 _serial_numbers = itertools.count(1)
 
 
-class Runner:
+class Runner(TrainingState):
+    """Runs the calls of one jitted model: it finds or compiles their traces, and holds the state between them."""
+
     def __init__(self, model: nn.Module, compiler: Compiler, stats: CompileStats) -> None:
         self._model, self.compiler, self._stats = model, compiler, stats
         self.before_compile: Callable[[], None] = lambda: None
@@ -76,8 +79,17 @@ class Runner:
 
     def for_copy(self, model: nn.Module, stats: CompileStats) -> "Runner":
         runner = Runner(model, self.compiler, stats)
-        runner._move_to(self.residence.homes)
+        runner._move_to(self.residence.off_device)
         return runner
+
+    def check_whole(self) -> None:
+        self.residence.check_whole()
+
+    def forget_updates(self) -> None:
+        self.updates.forget_all()
+
+    def placer_for(self, optimizer: torch.optim.Optimizer) -> Callable[[torch.Tensor, str, Any], Any] | None:
+        return self.residence.loaded if self.residence.has(optimizer) else None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         return self.call(None, args, kwargs)
@@ -95,9 +107,9 @@ class Runner:
                 "the transforms, which averages the gradients in DDP's place, and takes offloaded weights."
             )
 
-    def _move_to(self, homes: Homes) -> None:
-        self.residence.move_to(homes)
-        if homes.weights and (device := self.residence.tiers.device).type != "cpu":
+    def _move_to(self, off_device: OffDevice) -> None:
+        self.residence.move_to(off_device)
+        if off_device.weights and (device := self.residence.tiers.device).type != "cpu":
             self.residence.settle()  # The next capture must see them where they will stay.
             self.holds_weights = self.routes.takes_root = self.methods.offloads = True
             self.compiler = copy.copy(self.compiler)
@@ -117,7 +129,7 @@ class Runner:
         self._stats.calls += 1
         with self._ranks.signals_held(), self.routes.plainly(), self._unsynced.opened(), self.updates.unlocked():
             while True:
-                with contextlib.suppress(Again):
+                with contextlib.suppress(RecaptureNeeded):
                     return self._call(entry, args, kwargs)
 
     def _call(self, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -130,7 +142,7 @@ class Runner:
         def trace(*args: Any) -> Any:
             results = forward.function(promise, *args)
             if promise.vote.was_early:
-                raise Again("Another rank must run another trace.")
+                raise RecaptureNeeded("Another rank must run another trace.")
             return results
 
         may_repeat = run.entry.has_opaque_calls or self._ranks.count > 1
@@ -138,14 +150,14 @@ class Runner:
             stats.last_traces, stats.last_computation = forward.traces, forward.function.function
             stats.last_backward_traces = run.program.backward(run.call.sync).traces if step.is_differentiable else []
             self.residence.tiers.on_host = sum(size for tier, _, size in run.call.resident.away if tier == HOST)
-            self._batch.share_if_different(forward.draws, promise.vote)
+            self._batch.share_if_different(forward.random_ops, promise.vote)
             pending = None
             if run.fitted is not None:
                 self._check_sharing(run.fitted.need, len(self.sharing.pending), not step.is_differentiable)
                 pending = self.sharing.add(run.fitted.saved_bytes) if step.is_differentiable else None
             expect = functools.partial(self.updates.expect, run.program.lowered.plan.updated)
             try:
-                with rng.restored_on(Again, forward.draws if may_repeat else ()):
+                with rng.restored_on(RecaptureNeeded, forward.random_ops if may_repeat else ()):
                     return step(state, trace, functools.partial(self._backward, run, pending), expect)
             except BaseException:
                 self.sharing.pending -= {pending} if pending else set()
@@ -163,14 +175,16 @@ class Runner:
         self._agreement.forget()
         with ranks.starting(place, _ADVICE) as vote:
             entry, state = self._find({"self": self._model, "entry": called, "args": args, "kwargs": kwargs}, waiting)
-            step, homes = entry.step, self.residence.homes
+            step, off_device = entry.step, self.residence.off_device
             step.check(state)
             sync, shared = self._sync(step.tensors(state)), self.sharing.bytes() + entry.reserve
-            call = self._with_room(entry.counter.count(state.tensors, step.symbols(state), sync, homes, shared), entry)
+            call = self._with_reserve(
+                entry.counter.count(state.tensors, step.symbols(state), sync, off_device, shared), entry
+            )
             tensors = [*step.arguments(state), *((path, state.tensors[at]) for path, at in entry.unregistered)]
             batch = [*self._batch.describe(tensors, args, kwargs), *entry.constants]
             batch += self._batch.describe_buffers((path, state.tensors[at]) for path, at in entry.buffers)
-            level = entry.level_or_homes(call, state.tensors, may_move=not self.sharing.pending)
+            level = entry.level_or_off_device(call, state.tensors, may_move=not self.sharing.pending)
             if entry.fitter is None and isinstance(level, NoPlan):
                 raise TracefitError(level.message)
             # The ranks must take the same level. Each tries the lowest of recent calls, and most often that is it.
@@ -181,11 +195,11 @@ class Runner:
             run = self._propose(vote, entry, call, batch) if vote.setting >= 0 else None
 
         if vote.least() < 0:
-            answers = ranks.from_all(level)
-            if failures := [each for each in answers if isinstance(each, NoPlan)]:
+            guard_values = ranks.from_all(level)
+            if failures := [each for each in guard_values if isinstance(each, NoPlan)]:
                 raise TracefitError(max(failures).message)  # The budget to suggest is that of the rank that needs most.
             with ranks.together(_ADVICE):  # All move the same, or clipping would sum on different devices.
-                self._move_to(Homes().union(*(each for each in answers if isinstance(each, Homes))))
+                self._move_to(OffDevice().union(*(each for each in guard_values if isinstance(each, OffDevice))))
             return None
         if run is None or not vote.is_settled():
             agreed = min((each.setting for each in vote.rows if each.setting >= 0), default=vote.least())
@@ -196,15 +210,18 @@ class Runner:
         recent.append(vote)
         _, merged = self._agreement.on(vote, Shared.of(run.program.forward))
         if merged is not None and entry.fitter is not None:
-            has_room, entry.reserve = merged.room() <= entry.reserve, max(merged.room(), entry.reserve)
-            if not ranks.least(has_room):
+            is_reserved, entry.reserve = (
+                merged.reserve_bytes() <= entry.reserve,
+                max(merged.reserve_bytes(), entry.reserve),
+            )
+            if not ranks.least(is_reserved):
                 return None
         return state, run, Promise(vote, merged, step.sizes(state))
 
     def _propose(self, vote: Vote, entry: Entry, call: CallSizes, batch: Sequence[str]) -> Run:
         self.residence.settle()
         forward = (run := entry.run(call, vote.setting)).program.forward
-        vote.claim, vote.generators = forward.claim.extended(batch=batch), self._batch.generators(forward.draws)
+        vote.claim, vote.generators = forward.claim.extended(batch=batch), self._batch.generators(forward.random_ops)
         vote.join, vote.hint = self._agreement.joining(forward), 2 * entry.step.is_differentiable + self._syncs
         if entry.step.is_differentiable:
             run.program.backward(call.sync)  # Now, while the compile's progress is shown.
@@ -236,16 +253,16 @@ class Runner:
         self._stats.cache_misses += 1
         return Entry(self.compiler, self.updates, self._name, self._unsynced, captured)
 
-    def _with_room(self, call: CallSizes, entry: Entry) -> CallSizes:
+    def _with_reserve(self, call: CallSizes, entry: Entry) -> CallSizes:
         """For the call that is expected before this one's backward pass."""
         sharing, budget = self.sharing, self.compiler.budget
         if entry.fitter is None or not entry.step.is_differentiable:
             return call
-        room = budget if sharing.expects_more() else sharing.expects_inference and entry.fitter.unsaved_bytes(call)
-        if not room:
+        reserve = budget if sharing.expects_more() else sharing.expects_inference and entry.fitter.unsaved_bytes(call)
+        if not reserve:
             return call
         return dataclasses.replace(
-            call, resident=dataclasses.replace(call.resident, shared=call.resident.shared + room)
+            call, resident=dataclasses.replace(call.resident, shared=call.resident.shared + reserve)
         )
 
     def _sync(self, tensors: Sequence[torch.Tensor | None]) -> Sync:
@@ -291,7 +308,7 @@ class Runner:
                 batch=self._batch.describe_gradients((f"a gradient for output {at}", x) for at, x in incoming),
             )
             accumulates, before = engine.accumulates_everywhere(), self._agreement.before(backward, inputs)
-            vote.generators = self._batch.generators(backward.draws)
+            vote.generators = self._batch.generators(backward.random_ops)
             vote.join = self._agreement.joining(backward) if accumulates and not left else None
             sizes = backward.function.sizes_in(args[0])
         shared, merged = self._agreement.on(
@@ -300,7 +317,7 @@ class Runner:
         run.present, run.sync, self._stats.last_backward_traces = present, sync, backward.traces
         promise, skips = Promise(vote, merged, sizes), bool(updated) and vote.least() < 0
         with backward.function.keeping(promise), self.updates.updating(updated, skips):
-            self._batch.share_if_different(backward.draws, vote)
+            self._batch.share_if_different(backward.random_ops, vote)
             results = backward.function(promise, *args)
         if vote.was_early:
             shared, merged = self._agreement.rest_of(place, _ADVICE, backward)

@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
-from torch.utils._pytree import tree_leaves
 from torch.utils.weak import WeakTensorKeyDictionary
 
 from tracefit.capture.joint import Capture
+from tracefit.compat.private import tree_leaves
 from tracefit.executors.rng import default_generator
 from tracefit.executors.rules.base import arguments_of, kind_of, overload_of
 from tracefit.ir import Random, ops_of, origin_of
@@ -66,18 +66,18 @@ class SameBatch:
                     lines[f"the number {value!r} {where}"] = None
         return [*lines]
 
-    def generators(self, draws: Iterable[Random]) -> int:
+    def generators(self, random_ops: Iterable[Random]) -> int:
         """A digest of their states."""
-        own = (x.generator or default_generator(x.device) for x in draws) if self._axes else ()
+        own = (x.generator or default_generator(x.device) for x in random_ops) if self._axes else ()
         return zlib.crc32(b"".join(each.get_state().numpy().tobytes() for each in own))
 
-    def share_if_different(self, draws: Iterable[Random], vote: Vote) -> None:
+    def share_if_different(self, random_ops: Iterable[Random], vote: Vote) -> None:
         if len({vote.rows[rank].generators for rank in self.layout.ranks.batch_team if vote.rows}) > 1:
-            self.share_generators(draws)
+            self.share_generators(random_ops)
 
-    def share_generators(self, draws: Iterable[Random]) -> None:
+    def share_generators(self, random_ops: Iterable[Random]) -> None:
         """The ranks take the first one's states, so that what is whole stays the same on all of them."""
-        generators = [each.generator or default_generator(each.device) for each in draws]
+        generators = [each.generator or default_generator(each.device) for each in random_ops]
         for ranks in self._axes if generators else ():
             states = ranks.from_first([each.get_state().numpy() for each in generators])
             for generator, state in zip(generators, states, strict=True):

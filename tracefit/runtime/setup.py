@@ -13,20 +13,22 @@ from torch.distributed.tensor import DTensor
 
 from tracefit.capture.function import as_module
 from tracefit.capture.joint_passes import is_joint_pass
-from tracefit.compat import dtensor, quantized, routes, shards
+from tracefit.compat import dtensor
 from tracefit.compat import module as thunder_module
 from tracefit.compat.collector import rare_collections
-from tracefit.compat.jitted import JittedModule, release_weights, take_over
 from tracefit.errors import TracefitError, listing
+from tracefit.integrations import quantized
 from tracefit.materialize.build import build
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
-from tracefit.mesh import groups
+from tracefit.mesh import groups, protection
 from tracefit.mesh.claims import Claim
 from tracefit.planner.capacity import check_budget, nccl_reserve, safe_budget
+from tracefit.runtime import routes
 from tracefit.runtime.axes import layout_for
 from tracefit.runtime.compiler import Compiler
 from tracefit.runtime.extensions import extensions_of, refuse_missing_executor
+from tracefit.runtime.jitted import JittedModule, release_weights, take_over
 from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.tiers import Tiers
@@ -98,7 +100,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
             if fit.optimizer is not None:
                 optimizer_for(fit.optimizer, [each for each in model.parameters() if each.requires_grad][:1], device)
         tiers = Tiers(model, transforms, device)
-        tiers.check_room(model, layout.ranks.count)
+        tiers.check_capacity(model, layout.ranks.count)
         slots = slots_of(model) if materialize or layout.mesh or tiers.of_parameter else []
         policy = WeightPolicy(model, transforms, layout, tiers, device)
         source = Source(model, slots, layout := policy.layout)
@@ -112,7 +114,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
         vote.claim = Claim([names, *settings, *map(source.describe, slots), *source.claims, *splits], data=pieces)
 
     if layout.mesh is not None:
-        shards.protect(layout.mesh)
+        protection.protect(layout.mesh)
     with layout.ranks.or_closing():
         for group in layout.groups if any(map(_may_move_weights, transforms)) else ():
             groups.take_cpu_tensors(group)  # Clipping sums the norms of gradients that lie on the host.

@@ -68,21 +68,21 @@ class Tiers:
     def named(self, name: str) -> Tier:
         return next(each for each in self._open.values() if each.name == name)
 
-    def room(self, name: str) -> int | None:
+    def capacity(self, name: str) -> int | None:
         """The bytes that this rank can keep there in all. What it has taken of the host's no longer shows as free."""
         if name == HOST:
             return free_bytes() + max([self.on_host, *(each.pool.taken for each in self.all())])
-        return tier.room() if isinstance(tier := self.named(name), DiskTier) else None
+        return tier.capacity() if isinstance(tier := self.named(name), DiskTier) else None
 
-    def check_room(self, model: nn.Module, ranks: int) -> None:
+    def check_capacity(self, model: nn.Module, ranks: int) -> None:
         """For the offloaded weights that are still to be built."""
         blanks = [(name, each.nbytes) for name, each in model.named_parameters() if each.is_meta]
         for tier in self.all():
             size = sum(size for name, size in blanks if self.of_parameter.get(name) is tier) // ranks
-            if size and (room := self.room(tier.name)) is not None and size > room:
+            if size and (capacity := self.capacity(tier.name)) is not None and size > capacity:
                 raise TracefitError(
                     f"The offloaded weights need {format_bytes(size)} of {tier.in_trace.description}, and a rank has "
-                    f"{format_bytes(room)}. Offload to a folder with more space, or use more hosts."
+                    f"{format_bytes(capacity)}. Offload to a folder with more space, or use more hosts."
                 )
 
     def release(self, tensor: torch.Tensor) -> None:

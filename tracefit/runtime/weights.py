@@ -12,10 +12,11 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from tracefit.capture.joint import Capture
 from tracefit.capture.precision import computed_dtypes
 from tracefit.capture.tracing import Input
-from tracefit.compat import dtensor, quantized
+from tracefit.compat import dtensor
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.coding import Coding, Weight
 from tracefit.executors.collectives import Group, Link
+from tracefit.integrations import quantized
 from tracefit.ir import Part
 from tracefit.materialize.slots import transposed_parameters
 from tracefit.mesh.layout import Layout

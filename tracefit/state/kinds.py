@@ -14,9 +14,8 @@ from types import MappingProxyType, MethodType, SimpleNamespace
 from typing import Any
 
 import torch
+from thunder.core.module import ThunderModule
 from torch import nn
-
-from tracefit.compat.jitted import JittedModule
 
 _PLAIN_HOLDERS = (nn.Module, SimpleNamespace, argparse.Namespace, UserDict, UserList, threading.local)
 _VIEWS = MappingProxyType, memoryview  # Their types have a hash, but what they show may change.
@@ -71,7 +70,7 @@ def parts_of(value: Any) -> tuple[Any, ...] | None:
     """What an immutable wrapper is made of."""
     if type(value) in weakref.ProxyTypes:
         return (value.__repr__.__self__,)
-    if isinstance(value, JittedModule):
+    if isinstance(value, ThunderModule):
         return (value._model,)
     if isinstance(value, MethodType):
         return value.__func__, value.__self__

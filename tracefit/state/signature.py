@@ -6,8 +6,9 @@ import torch
 from torch.distributed.tensor import DTensor
 from torch.nn.modules import module as torch_module
 
-from tracefit.compat import engine, quantized
+from tracefit.compat import engine
 from tracefit.compat.fake import is_plain, storage_id
+from tracefit.integrations import quantized
 
 _GLOBAL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "backward_hooks")
 

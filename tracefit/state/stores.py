@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import Enum
 from typing import Any
 
-from tracefit.compat.classes import EagerType
+from tracefit.state.watch.classes import EagerType
 
 Contents = dict[Any, Any]
 REGISTRIES = ("_parameters", "_buffers", "_modules")

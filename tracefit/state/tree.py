@@ -9,9 +9,9 @@ from collections.abc import Callable, Collection, Sequence
 from operator import is_, itemgetter
 from typing import Any, NamedTuple
 
+from thunder.core.module import ThunderModule
 from torch import nn
 
-from tracefit.compat.jitted import JittedModule
 from tracefit.state.code import is_users_module
 from tracefit.state.stores import REGISTRIES
 
@@ -37,7 +37,7 @@ class _Node(NamedTuple):
 
 
 def is_plain_module(value: object) -> bool:
-    if not isinstance(value, nn.Module) or isinstance(value, dict | list | set | tuple | JittedModule):
+    if not isinstance(value, nn.Module) or isinstance(value, dict | list | set | tuple | ThunderModule):
         return False
     has_registries = all(type(vars(value).get(name)) in (dict, OrderedDict) for name in REGISTRIES)
     return has_registries and not copyreg._slotnames(type(value))  # type: ignore[attr-defined]

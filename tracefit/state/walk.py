@@ -20,8 +20,7 @@ import numpy
 import torch
 from torch import nn
 
-from tracefit.compat import routes
-from tracefit.compat.attributes import ALL_NAMES
+from tracefit.compat.calls import COMPILED_CALL
 from tracefit.state.code import is_users_file
 from tracefit.state.kinds import Identity, has_attributes, has_dict, holds_state, is_constant, parts_of, slots_of
 from tracefit.state.lookups import Lookups
@@ -29,6 +28,7 @@ from tracefit.state.signature import global_hooks, tensor_signature
 from tracefit.state.snapshot import Snapshot
 from tracefit.state.stores import Contents, Elements, Fields, Items, Store, changes_between, join
 from tracefit.state.tree import Tree, is_plain_module
+from tracefit.state.watch.attributes import ALL_NAMES
 
 _OWN_TOKENS = frozenset({type(None), bool, str})
 _CONTAINERS = frozenset({dict, OrderedDict, set})
@@ -103,7 +103,7 @@ class State:
             self.key[0] = self.tree.key
         if attributes is not None and ALL_NAMES in attributes:
             modules = (each for each in self.objects if isinstance(each, nn.Module))
-            self.key.append({ALL_NAMES: [vars(each).keys() - {routes.ATTRIBUTE} for each in modules]})
+            self.key.append({ALL_NAMES: [vars(each).keys() - {COMPILED_CALL} for each in modules]})
 
     def follow(self, code: CodeType, its_globals: dict[str, Any]) -> None:
         """For a function that is about to run though nothing names it, such as `__enter__`."""

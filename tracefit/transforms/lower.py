@@ -21,7 +21,7 @@ from tracefit.transforms.memory.recompute import ForwardValues, Rematerialized
 from tracefit.transforms.memory.weights import Moved, Updated, aliases_in
 from tracefit.transforms.parameters import Parameter
 from tracefit.transforms.passes import Context, Stage, run_passes
-from tracefit.transforms.plan import Homes, InFlight, Plan
+from tracefit.transforms.plan import InFlight, OffDevice, Plan
 from tracefit.transforms.split import split
 from tracefit.transforms.tiles.loops import Tileable, tileable_tensors
 
@@ -81,7 +81,7 @@ class Joint:
     def plan(
         self,
         sizes: Sizes,
-        homes: Homes,
+        off_device: OffDevice,
         recomputed: frozenset[str] = frozenset(),
         offloaded: Iterable[str] = (),
         kept_gathered: frozenset[str] = frozenset(),
@@ -90,7 +90,7 @@ class Joint:
         """What `Rematerialize`, `Offload` and `FSDP` ask for at these sizes, with these choices beside it."""
         profile, fuser, offloaded = sizes.profile, self.context.fuser, self.movable.fixed(sizes).union(offloaded)
 
-        moved = {self.trace.args[at].name for at in self.fetched(homes)}
+        moved = {self.trace.args[at].name for at in self.fetched(off_device)}
 
         def window(size: int) -> int:
             return {InFlight.NONE: 0, InFlight.ONE: 1, InFlight.WINDOW: size}[in_flight]
@@ -107,34 +107,34 @@ class Joint:
             fused_by=None if fuser is None else str(fuser),
             fuses_loss=self.fuses_loss,
             delivers_early=self.context.sharding is not None,
-            homes=self._effective(homes),
+            off_device=self._effective(off_device),
             updated=frozenset(x.name for x in self._used() if x.is_trained and not x.has_gradient),
         )
 
-    def _find_effective(self, homes: Homes) -> Homes:
+    def _find_effective(self, off_device: OffDevice) -> OffDevice:
         """Without the gradients and the state that do not exist."""
-        sizes = {name: each.away(homes) for name, each in self.context.parameters.items()}
-        return Homes(*(frozenset(name for name in sizes if sizes[name][kind]) for kind in range(len(homes))))
+        sizes = {name: each.away(off_device) for name, each in self.context.parameters.items()}
+        return OffDevice(*(frozenset(name for name in sizes if sizes[name][kind]) for kind in range(len(off_device))))
 
     def _used(self) -> list[Parameter]:
         return [each for each in self.context.parameters.values() if each.position is not None]
 
-    def fetched(self, homes: Homes) -> dict[int, Moved]:
+    def fetched(self, off_device: OffDevice) -> dict[int, Moved]:
         """The weights that `Fit` has moved, by their positions."""
-        moved = (each for each in self._used() if each.name in homes.weights and not each.offloaded_to)
+        moved = (each for each in self._used() if each.name in off_device.weights and not each.offloaded_to)
         return {x.position: Moved(x.name, x.tier) for x in moved if x.position is not None and x.tier}
 
     def context_for(self, plan: Plan) -> Context:
-        stored, updates, homes = {}, {}, plan.homes
+        stored, updates, off_device = {}, {}, plan.off_device
         for each in self._used():
             assert each.position is not None
             if each.name in plan.updated and each.stepping:
-                cost = each.stepping.cost._replace(scratch=each.working_bytes(homes))
-                updates[each.position] = Updated(each.name, cost, each.brought(homes), each.tier)
-            elif each.name in homes.gradients and each.tier:
+                cost = each.stepping.cost._replace(scratch=each.working_bytes(off_device))
+                updates[each.position] = Updated(each.name, cost, each.brought(off_device), each.tier)
+            elif each.name in off_device.gradients and each.tier:
                 stored[each.position] = each.tier
         ready = (op.output[1][1] for op in self.losses if updates and is_cross_entropy(op))
-        spent, fetched = [each.name for each in ready if each is not None], self.fetched(homes)
+        spent, fetched = [each.name for each in ready if each is not None], self.fetched(off_device)
         return dataclasses.replace(
             self.context, plan=plan, fetched=fetched, stored=stored, updates=updates, spent=spent
         )

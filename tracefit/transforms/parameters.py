@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from tracefit.executors.offload.tier import TierName
 from tracefit.executors.updates import OptimizerCost
-from tracefit.transforms.plan import Homes
+from tracefit.transforms.plan import OffDevice
 
 
 class Stepping(NamedTuple):
@@ -41,25 +41,25 @@ class Parameter(NamedTuple):
     def has_gradient(self) -> bool:
         return self.is_trained and not (self.stepping and self.stepping.in_backward)
 
-    def away(self, homes: Homes) -> tuple[int, int, int]:
+    def away(self, off_device: OffDevice) -> tuple[int, int, int]:
         """The bytes of its values, of its gradient and of its state that are not on the device."""
         state = self.stepping.cost.state if self.stepping else 0
         sizes = self.bytes, self.bytes * self.has_gradient, state
-        weight, gradient, state = (size * (self.name in names) for size, names in zip(sizes, homes, strict=True))
+        weight, gradient, state = (size * (self.name in names) for size, names in zip(sizes, off_device, strict=True))
         return weight, gradient, state
 
-    def update(self, homes: Homes) -> Update:
-        if self.tier is None or not any(self.away(homes)):
+    def update(self, off_device: OffDevice) -> Update:
+        if self.tier is None or not any(self.away(off_device)):
             return Update.RESIDENT
-        is_on_host = self.name in homes.weights and self.stepping and self.stepping.host_seconds is not None
+        is_on_host = self.name in off_device.weights and self.stepping and self.stepping.host_seconds is not None
         return Update.IN_PLACE if self.is_mapped or is_on_host else Update.STREAMED
 
-    def brought(self, homes: Homes) -> int:
-        return sum(self.away(homes)) if self.update(homes) is Update.STREAMED else 0
+    def brought(self, off_device: OffDevice) -> int:
+        return sum(self.away(off_device)) if self.update(off_device) is Update.STREAMED else 0
 
-    def working_bytes(self, homes: Homes) -> int:
+    def working_bytes(self, off_device: OffDevice) -> int:
         """What its update needs on the device, beside what is `brought`. Its first state is made there."""
         assert self.stepping is not None
-        if self.update(homes) is not Update.IN_PLACE:
+        if self.update(off_device) is not Update.IN_PLACE:
             return self.stepping.cost.scratch
-        return (self.stepping.cost.scratch + self.away(homes)[2]) * self.is_mapped
+        return (self.stepping.cost.scratch + self.away(off_device)[2]) * self.is_mapped

@@ -35,15 +35,15 @@ class InFlight(Enum):
     WINDOW = "as many as the device's window holds"
 
 
-class Homes(NamedTuple):
+class OffDevice(NamedTuple):
     """The parameters, by name, whose own values, gradients and optimizer state live on a tier."""
 
     weights: frozenset[str] = frozenset()
     gradients: frozenset[str] = frozenset()
     states: frozenset[str] = frozenset()
 
-    def union(self, *others: "Homes") -> "Homes":
-        return Homes(*(own.union(*rest) for own, *rest in zip(self, *others, strict=True)))
+    def union(self, *others: "OffDevice") -> "OffDevice":
+        return OffDevice(*(own.union(*rest) for own, *rest in zip(self, *others, strict=True)))
 
 
 @dataclass(frozen=True)
@@ -66,16 +66,16 @@ class Plan:
     fuses_loss: bool = False
     reuses_buffers: bool = False
     delivers_early: bool = False  # Each gradient is added to an existing `.grad` as soon as it is complete.
-    homes: Homes = Homes()  # noqa: RUF009
+    off_device: OffDevice = OffDevice()  # noqa: RUF009
     updated: frozenset[str] = frozenset()  # The parameters that the backward pass updates.
 
     def as_json(self) -> dict[str, Any]:
         data = {name: sorted(value) if isinstance(value, frozenset) else value for name, value in vars(self).items()}
         chunkings = {name: each._asdict() for name, each in self.chunkings}
         pairs = {name: dict(data[name]) for name in ("offloaded", "gathered_before")}
-        del data["homes"]
-        homes = {f"{kind}_away": sorted(names) for kind, names in self.homes._asdict().items()}
-        return data | pairs | homes | {"chunkings": chunkings}
+        del data["off_device"]
+        off_device = {f"{kind}_away": sorted(names) for kind, names in self.off_device._asdict().items()}
+        return data | pairs | off_device | {"chunkings": chunkings}
 
     def rows(self) -> Iterator[tuple[str, str]]:
         """Each choice that is made, in short."""

@@ -86,8 +86,8 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
 def _keeps_zeros(op: BoundSymbol, zeros: Collection[str]) -> bool:
     """Computing such a result could give NaN, as 0/0 does for the unused eigenvectors of equal eigenvalues."""
     is_zero = [getattr(arg, "name", None) in zeros for arg in op.args]
-    if has(op, Trait.PRODUCT | Trait.SUM):
-        return any(is_zero) if has(op, Trait.PRODUCT) else all(is_zero)
+    if has(op, Trait.BILINEAR | Trait.SUM):
+        return any(is_zero) if has(op, Trait.BILINEAR) else all(is_zero)
     return (Tag.VIEW in op.tags or has(op, Trait.LINEAR)) and is_zero[0]
 
 

@@ -8,10 +8,10 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from thunder.core.transform_common import Transform
-from torch._ops import OpOverload, OpOverloadPacket
 from torch.distributed.device_mesh import DeviceMesh
 
 from tracefit.compat.functional import can_be_recorded
+from tracefit.compat.private import OpOverload, OpOverloadPacket
 from tracefit.errors import TracefitError
 from tracefit.transforms.budget import parse_bytes
 from tracefit.transforms.selection import Selection, selectors_of

@@ -95,7 +95,7 @@ def weight_bytes(model):
     return sum(each.nbytes for each in model.parameters())
 
 
-def homes(jitted):
+def off_device(jitted):
     """How many weights, gradients and states are on the tier."""
     plan = explain(jitted)._data(False)["plan"]
     return [len(plan[f"{kind}_away"]) for kind in ("weights", "gradients", "states")]

@@ -17,9 +17,9 @@ from tests.runtime.updates.loops import (
     Loop,
     attached,
     deep,
-    homes,
     least_budget,
     llama,
+    off_device,
     text,
     two_groups,
     vectors,
@@ -48,7 +48,7 @@ CLIPPED = Loop(micro_batches=2, clip=0.5)
 def test_clipping_accumulation_groups_and_a_scheduler_give_eagers_weights(budget, to):
     eager, ours = attached(deep(), Fit(budget, offload_to=to), make=two_groups)
     CLIPPED.assert_alike(eager, ours)
-    assert bool(homes(ours[0])[0]) == (budget == TIGHT) and any(homes(ours[0]))
+    assert bool(off_device(ours[0])[0]) == (budget == TIGHT) and any(off_device(ours[0]))
     assert_same(*(each.state_dict()["state"] for _, each in (ours, eager)))
 
 
@@ -144,7 +144,7 @@ def test_frozen_weights_move_first_and_a_copy_of_the_model_is_its_own(tmp_path):
     model[:6].requires_grad_(False)
     eager, ours = attached(model, Fit(int(1.9 * WEIGHTS), offload_to=tmp_path))
     Loop().assert_alike(eager, ours)
-    assert homes(ours[0])[0] > 0 and homes(ours[0])[1:] == [0, 0]
+    assert off_device(ours[0])[0] > 0 and off_device(ours[0])[1:] == [0, 0]
     twin, expected = copy.deepcopy(ours[0]), copy.deepcopy(eager[0].state_dict())
     Loop().assert_alike(eager, ours)
     assert_same(twin.state_dict(), expected, atol=1e-5)
@@ -251,7 +251,7 @@ def test_a_llama_on_two_ranks(transform, tmp_path):
     eager, ours = attached(model, transform, ChunkedLoss(), Fit(budget, offload_to=tmp_path))
     inputs = text if isinstance(transform, FSDP) else lambda seed: text(seed // 10)
     Loop(inputs, micro_batches=2, clip=0.1).assert_alike(eager, ours)
-    assert all(homes(ours[0])[1:])
+    assert all(off_device(ours[0])[1:])
 
 
 def test_the_optimizers_state_goes_with_it():

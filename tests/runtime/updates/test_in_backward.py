@@ -11,7 +11,7 @@ from benchmarks.meter import allocator_peak
 from tests.models import ARCHITECTURES, WITHOUT_DROPOUT, Apply, batch, build, mlp, odd_shapes
 from tests.parity import assert_same, loss_of, op_names, rows
 from tests.ranks import on_ranks
-from tests.runtime.updates.loops import ADAMW, Loop, attached, deep, homes, llama, text, two_groups, vectors
+from tests.runtime.updates.loops import ADAMW, Loop, attached, deep, llama, off_device, text, two_groups, vectors
 from tests.runtime.updates.test_attach import OPTIMIZERS, TIGHT, WEIGHTS
 from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TensorParallel, TracefitError, attach, full_state_dict
 from tracefit.executors.loss.chunks import Chunking
@@ -48,7 +48,7 @@ def test_no_gradient_outlives_its_update():
 def test_with_state_and_weights_on_a_tier(to):
     eager, ours = in_backward(deep(), Fit(TIGHT, offload_to=to))
     Loop().assert_alike(eager, ours)
-    assert homes(ours[0])[0] > 0 == homes(ours[0])[1]
+    assert off_device(ours[0])[0] > 0 == off_device(ours[0])[1]
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -94,7 +94,7 @@ def test_shards_on_a_tier_and_what_ranks_cannot_do(tmp_path):
     with pytest.raises(TracefitError, match="no_sync"), ours[0].no_sync():
         loss_of(ours[0], vectors(0)).backward()
     Loop().assert_alike(eager, ours)
-    assert any(homes(ours[0]))
+    assert any(off_device(ours[0]))
     with pytest.raises(TracefitError, match="DistributedDataParallel"):
         nn.parallel.DistributedDataParallel(in_backward(deep(), Fit("1GiB"))[1][0])(vectors(0))
 

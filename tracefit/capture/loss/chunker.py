@@ -11,12 +11,14 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from torch.overrides import TorchFunctionMode
 
-from tracefit.capture.loss import cross_entropy
+from tracefit.capture.loss import calls, cross_entropy
 from tracefit.capture.loss.heads import Heads, Wanted, cannot_chunk
 from tracefit.capture.loss.terms import Applied, Given, Matmul, TermFollower
 from tracefit.capture.recorder import Recorder
-from tracefit.compat import functional, losses, trl
+from tracefit.compat import functional
+from tracefit.integrations.trl import losses as trl
 from tracefit.ir import needed_for, producers
+from tracefit.patching import replaced
 
 aten = torch.ops.aten
 _MATMULS = ("aten_mm", "aten_addmm", "aten_bmm", "aten_convolution")
@@ -57,8 +59,8 @@ class Chunker:
         with contextlib.ExitStack() as stack:
             stack.enter_context(trl.with_our_chunks(self._of_rows))
             if self._is_asked:
-                stack.enter_context(functional.replaced(mode, "observer", self._terms.before))
-                stack.enter_context(losses.intercepted(self._loss))
+                stack.enter_context(replaced(mode, "observer", self._terms.before))
+                stack.enter_context(calls.intercepted(self._loss))
             if self._known_heads:
                 stack.enter_context(_Reductions(self._reduction))
             yield
@@ -145,7 +147,7 @@ class Chunker:
         wanted = (Wanted(Applied(operator.getitem, (term, at)), x, y and is_trained) for at, (x, y) in enumerate(likes))
         return self._heads.compute([*wanted], 1)
 
-    def _loss(self, call: losses.LossCall) -> torch.Tensor:
+    def _loss(self, call: calls.LossCall) -> torch.Tensor:
         self._has_loss = True
         if (found := self._terms.of(call.input)) is None:
             if obstacle := self._terms.obstacle(call.input):

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
+from tracefit.capture.loss.calls import LossCall
 from tracefit.capture.loss.heads import Heads, cannot_chunk, check_first_order
 from tracefit.capture.loss.terms import Applied, Followed, Moved, Term
-from tracefit.compat.losses import LossCall
+from tracefit.compat import private
 from tracefit.executors.loss.cross_entropy import CrossEntropy
 from tracefit.executors.loss.formula import summed_dtype
 
@@ -59,7 +60,7 @@ def _check(call: LossCall, logits: Followed) -> None:
     if logits.is_reduced or logits.class_dim != min(1, call.input.dim() - 1):
         raise cannot_chunk("its classes are not the outputs of the projection")
     for size, expected in zip(call.target.shape, logits.rows, strict=True):
-        torch._check(size == expected, lambda: "The targets' shape does not fit the logits'.")
+        private.check(size == expected, lambda: "The targets' shape does not fit the logits'.")
 
 
 def _without_log_softmax(term: Term) -> Term | None:

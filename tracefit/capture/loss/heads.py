@@ -10,7 +10,7 @@ import torch
 from tracefit.capture.loss.moves import Move
 from tracefit.capture.loss.terms import Applied, Given, Matmul, Moved, Term
 from tracefit.capture.recorder import Recorder
-from tracefit.compat import functional
+from tracefit.compat import functional, private
 from tracefit.errors import Unsupported
 from tracefit.executors.loss.chunks import chunked_loss
 from tracefit.executors.loss.formula import Formula, Ref, Step, summed_dtype
@@ -77,7 +77,7 @@ class Heads:
     def apart_from_model(self, is_trained: bool) -> Iterator[None]:
         """For our own ops. A checkpoint must not see what they save, since it would expect them again in its repeat."""
         hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x)
-        with torch.set_grad_enabled(is_trained), torch._C._DisableAutocast(), hooks:
+        with torch.set_grad_enabled(is_trained), private.without_autocast(), hooks:
             yield
 
     def new(self, terms: Sequence[Term], class_dim: int, kind: type[Formula] = Formula) -> "Head":

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torch.utils._pytree import tree_leaves
 
 from tracefit.capture.loss.moves import Move, changes_nothing, move_of, moves_to_parts, same
 from tracefit.compat import functional
+from tracefit.compat.private import tree_leaves
 from tracefit.compat.symbolic import Symbolic
 
 aten = torch.ops.aten

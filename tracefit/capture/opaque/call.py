@@ -9,17 +9,18 @@ import torch
 from torch import nn
 
 from tracefit.capture import precision
-from tracefit.capture.opaque.moment import Moment
-from tracefit.capture.opaque.packing import AnswerPacker, Packed, stores_of
+from tracefit.capture.opaque.packing import OutcomePacker, Packed, stores_of
+from tracefit.capture.opaque.snapshot import PythonSnapshot
 from tracefit.capture.opaque.tape import Gradients, Tape
-from tracefit.compat import functional, routes
+from tracefit.compat import functional
+from tracefit.compat.calls import bypassing_routes
 from tracefit.compat.fake import storage_id
-from tracefit.compat.trees import leaves_in
-from tracefit.errors import Again, TracefitError
+from tracefit.errors import RecaptureNeeded, TracefitError
 from tracefit.executors.opaque import Opaque
 from tracefit.state.signature import memory_order
 from tracefit.state.stores import Absent, Contents, Elements, Store, changes_between
 from tracefit.state.walk import map_tensors
+from tracefit.trees import leaves_in
 
 
 class Place(NamedTuple):
@@ -44,7 +45,7 @@ class Result(NamedTuple):
     requires_grad: bool
 
 
-class Answer(NamedTuple):
+class Outcome(NamedTuple):
     """`packed` has the result and then the values that are written, to the `keys` of the stores with these numbers."""
 
     packed: Packed
@@ -92,13 +93,13 @@ class Call(Opaque):
     def signature(self, is_whole: bool) -> object:
         return self.title, self.packed.key() if is_whole else None, self.written, self.given_back, self.differentiated
 
-    def run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> tuple[Answer, Tape]:
+    def run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> tuple[Outcome, Tape]:
         tape = Tape(self.title)
         entered = tape.entered({at: tensors[at] for at in self.needs_gradient})
         inputs = [entered[at] if at in entered else each.detach() for at, each in enumerate(tensors)]
         with torch.enable_grad():
             inputs = [each.clone() if at in self.written else each for at, each in enumerate(inputs)]
-        with routes.bypassed(), contextlib.ExitStack() as undo:
+        with bypassing_routes(), contextlib.ExitStack() as undo:
             numbered = self._place(dict(enumerate(inputs)), undo)
             unpacker = self.packed.opened(inputs, numbers)
             (function, args, kwargs, presets), holders = unpacker.load(), unpacker.load()
@@ -112,7 +113,7 @@ class Call(Opaque):
             if storages != [*map(storage_id, inputs)]:
                 raise TracefitError(f"{self.title} assigns to a tensor's `.data`, where `.data.copy_(...)` would work")
             followed, own = _writes(watches, before)
-            packer = AnswerPacker(lambda value: id(value) in self.kept, holders)
+            packer = OutcomePacker(lambda value: id(value) in self.kept, holders)
             packer.dump((result, [*followed.values()], [inputs[at] for at in self.written]))
             for at, key in (each for each in followed if each[0] >= 0):
                 watches[at].store.write({key: before[at].get(key, Absent.KEY)})
@@ -122,37 +123,39 @@ class Call(Opaque):
             watches[at].store.write(
                 {key: map_tensors(lambda x: x.clone() if storage_id(x) in activations else x, value)}
             )
-        return Answer(packer.packed(), tuple(followed), packer.tensors, packer.numbers, tuple(own)), tape
+        return Outcome(packer.packed(), tuple(followed), packer.tensors, packer.numbers, tuple(own)), tape
 
-    def moment(self) -> Moment:
-        return Moment([each.store for each in self.watches.values()])
+    def python_snapshot(self) -> PythonSnapshot:
+        return PythonSnapshot([each.store for each in self.watches.values()])
 
-    def forward(self, moment: Moment, tensors: Sequence[Any], numbers: Sequence[Any], sizes: Sequence[Any]) -> Any:
+    def forward(
+        self, python_snapshot: PythonSnapshot, tensors: Sequence[Any], numbers: Sequence[Any], sizes: Sequence[Any]
+    ) -> Any:
         """`sizes` are those that the trace expects, with None for any. A buffer takes a rare write as it is."""
-        if moment.is_past:
+        if python_snapshot.is_past:
             tensors = [x.clone() if at in self.buffers else x for at, x in enumerate(tensors)]
         others = [each for at, each in enumerate(tensors) if at not in self.buffers]
         versions = _versions(others)
-        with moment.visited():
-            answer, tape = self.run(tensors, numbers)
+        with python_snapshot.visited():
+            outcome, tape = self.run(tensors, numbers)
             if _versions(others) != versions:
                 raise self._unexpected("writes to an input that it left alone in its trials", may_repeat=False)
-            if what := self._surprise_in(answer, tensors, sizes):
-                moment.put_back()
-                raise self._unexpected(what, may_repeat=not moment.is_past)
-        results, flat = self.finish(answer, tape, tensors)
-        return *results, *answer.numbers, *((tape, flat) if self.differentiated else ())
+            if what := self._surprise_in(outcome, tensors, sizes):
+                python_snapshot.put_back()
+                raise self._unexpected(what, may_repeat=not python_snapshot.is_past)
+        results, flat = self.finish(outcome, tape, tensors)
+        return *results, *outcome.numbers, *((tape, flat) if self.differentiated else ())
 
-    def _surprise_in(self, answer: Answer, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> str | None:
-        if answer.structure() != self.structure:
+    def _surprise_in(self, outcome: Outcome, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> str | None:
+        if outcome.structure() != self.structure:
             return "returns or stores other Python values than in its trials"
-        if seen := [key for at, key in answer.own_writes if self.is_seen((id(self.watches[at].store.target), key))]:
+        if seen := [key for at, key in outcome.own_writes if self.is_seen((id(self.watches[at].store.target), key))]:
             return f"stores {seen[0]!r}, which the code around it uses, and did not in its trials"
-        if any(expected not in (None, size) for expected, size in zip(sizes, answer.sizes(), strict=True)):
-            return f"gives the sizes {answer.sizes()} in the place of {[*sizes]}"
-        if any(x.requires_grad and not y.requires_grad for x, y in zip(answer.tensors, self.results, strict=True)):
+        if any(expected not in (None, size) for expected, size in zip(sizes, outcome.sizes(), strict=True)):
+            return f"gives the sizes {outcome.sizes()} in the place of {[*sizes]}"
+        if any(x.requires_grad and not y.requires_grad for x, y in zip(outcome.tensors, self.results, strict=True)):
             return "gives a result that needs a gradient, and did not in its trials"
-        storages = [*map(storage_id, (*tensors, *answer.tensors))]
+        storages = [*map(storage_id, (*tensors, *outcome.tensors))]
         shared = (storages[at] for at in self.written_later if storages.count(storages[at]) > 1)
         if any(each in storages[len(tensors) :] for each in shared):
             return "returns memory that it shares with a tensor to which the model then writes"
@@ -161,22 +164,22 @@ class Call(Opaque):
     def _unexpected(self, what: str, may_repeat: bool = True) -> TracefitError:
         self.failure = f"{self.title} cannot run eagerly inside a trace, since in one call it {what}."
         if may_repeat and self.may_repeat:
-            return Again(self.failure)
+            return RecaptureNeeded(self.failure)
         return TracefitError(f"{self.failure} Call the model again, and tracefit will try the module around it.")
 
-    def finish(self, answer: Answer, tape: Tape, tensors: Sequence[torch.Tensor]) -> tuple[Any, torch.Tensor]:
+    def finish(self, outcome: Outcome, tape: Tape, tensors: Sequence[torch.Tensor]) -> tuple[Any, torch.Tensor]:
         """The results as the trace declares them, and the flat tensor."""
         taken, count = set(map(storage_id, tensors)), len(tensors)
-        results = [_own(x.detach(), y.order, taken) for x, y in zip(answer.tensors, self.results, strict=True)]
+        results = [_own(x.detach(), y.order, taken) for x, y in zip(outcome.tensors, self.results, strict=True)]
         given = {at: [*tensors, *results][at] for at in self.given_back}
-        return results, tape.close(answer.tensors, given, count, self.device)
+        return results, tape.close(outcome.tensors, given, count, self.device)
 
     def gradients(self, tape: Tape, flat: torch.Tensor, given: Sequence[Any], incoming: Gradients) -> Gradients:
         """Those of all inputs. A checkpoint inside the call runs its code again, and must find the weights."""
         tensors = dict(zip(self.given_back, given, strict=True))
         placed = {x.input: tensors[x.input] for x in self.places if x.input in tensors}
         entered = tape.entered({at: each for at, each in placed.items() if at in self.needs_gradient})
-        with routes.bypassed(), contextlib.ExitStack() as undo, torch.no_grad():
+        with bypassing_routes(), contextlib.ExitStack() as undo, torch.no_grad():
             self._place({at: entered[at] if at in entered else x.detach() for at, x in placed.items()}, undo)
             return tape.backward(flat, tensors, incoming, 1 + max(self.needs_gradient))
 

@@ -108,7 +108,7 @@ class CallPacker(_Packer):
         return constant
 
 
-class AnswerPacker(_Packer):
+class OutcomePacker(_Packer):
     """For what a real call returns and stores. Each mention of a tensor or an int is a result of its own."""
 
     def __init__(self, is_kept: Callable[[Any], bool], holders: Sequence[Any]) -> None:

@@ -9,18 +9,21 @@ from typing import Any
 import torch
 from torch import nn
 
-from tracefit.capture.opaque.call import Answer, Call
+from tracefit.capture.opaque.arguments import CallArguments
+from tracefit.capture.opaque.call import Call, Outcome
 from tracefit.capture.opaque.packing import stores_of
-from tracefit.capture.opaque.scene import Scene
+from tracefit.capture.opaque.probing import Probing, Unfit
 from tracefit.capture.opaque.sites import Cause, Restart, Sites, callers_in, kind_of
-from tracefit.capture.opaque.study import Study, Unfit
 from tracefit.capture.origins import Origins
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.values import ValueReader
-from tracefit.compat import calls, flex, flex_plan, functional
+from tracefit.compat import calls, functional
 from tracefit.errors import TracefitError, printable
 from tracefit.executors import opaque, sizes
+from tracefit.integrations.flex import kernels as flex
+from tracefit.integrations.flex import planned as flex_plan
 from tracefit.ir import Tag, Tensor, Value
+from tracefit.patching import replaced
 from tracefit.state.stores import Store
 
 
@@ -28,9 +31,21 @@ class OpaqueCalls:
     """`inner` has the ids of the modules that may be sites."""
 
     def __init__(
-        self, recorder: Recorder, origins: Origins, values: ValueReader, scene: Scene, sites: Sites, inner: set[int]
+        self,
+        recorder: Recorder,
+        origins: Origins,
+        values: ValueReader,
+        call_arguments: CallArguments,
+        sites: Sites,
+        inner: set[int],
     ) -> None:
-        self._recorder, self._origins, self._values, self._scene, self._sites = recorder, origins, values, scene, sites
+        self._recorder, self._origins, self._values, self._call_arguments, self._sites = (
+            recorder,
+            origins,
+            values,
+            call_arguments,
+            sites,
+        )
         self._inner = inner
         self._made: list[tuple[Call, Sequence[torch.Tensor], Sequence[int], bool]] = []
 
@@ -63,13 +78,13 @@ class OpaqueCalls:
     def varies(self, reason: str) -> None:
         """The line that is running can be traced, but for one value only. Restarts if there is a site around it."""
         callers = [*callers_in(self._origins.frames(), self._inner)]
-        with self._scene.unwatched():
+        with self._call_arguments.unwatched():
             if self._sites.choose(callers, Cause(self._origins.line(), reason), self._kind_of, takes_large=False):
                 raise Restart
 
     def _kind_of(self, module: nn.Module) -> Hashable:
-        with self._scene.unwatched():
-            return kind_of(module, self._scene.as_found(module))
+        with self._call_arguments.unwatched():
+            return kind_of(module, self._call_arguments.as_found(module))
 
     def _at_site(self, site: Hashable, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         cause, is_module = self._sites.chosen[site], isinstance(function, nn.Module)
@@ -88,31 +103,35 @@ class OpaqueCalls:
             raise TracefitError(f"{function.__name__} cannot be an op of the trace, since {error}.") from error
 
     def _record(self, title: str, function: Any, args: Any, kwargs: dict[str, Any], site: Hashable) -> Any:
-        recorder, scene, cause = self._recorder, self._scene, self._sites.chosen.get(site)
+        recorder, call_arguments, cause = self._recorder, self._call_arguments, self._sites.chosen.get(site)
         try:
-            call, tensors, numbers, holders = scene.call(recorder.names.numbered("call"), title, function, args, kwargs)
+            call, tensors, numbers, holders = call_arguments.call(
+                recorder.names.numbered("call"), title, function, args, kwargs
+            )
         except TracefitError as error:
             raise Unfit(str(error)) from error
         call.kind = type(function).__name__ if isinstance(function, nn.Module) else "function"
         call.site, call.reason = site, None if cause is None else str(cause)
         proxies = recorder.proxy([*map(functional.unwrap, tensors)])
-        study = Study(call, tensors, proxies, numbers, recorder, self._values, scene, bool(cause and cause.has_effect))
-        study.run(function, may_fix_sizes=cause is None or cause.error is not None)
-        if Tag.EFFECT in study.tags and cause is not None and cause.error is None:
+        probing = Probing(
+            call, tensors, proxies, numbers, recorder, self._values, call_arguments, bool(cause and cause.has_effect)
+        )
+        probing.run(function, may_fix_sizes=cause is None or cause.error is not None)
+        if Tag.EFFECT in probing.tags and cause is not None and cause.error is None:
             raise Unfit("it changes Python state")
         call.work = flex.with_scores(call.work, function, args, kwargs)
         with self._origins.inside(function):
-            emit = _Emitter(call, study, proxies, recorder.proxy(numbers), recorder, self._values)
+            emit = _Emitter(call, probing, proxies, recorder.proxy(numbers), recorder, self._values)
             results = _Node.apply(emit, *tensors) if call.differentiated else emit.forward()
-        result = self._apply(call, study.answer, results, emit.numbers, tensors, holders)
-        self._made.append((call, both := [*tensors, *results], [x._version for x in both], Tag.EFFECT in study.tags))
+        result = self._apply(call, probing.outcome, results, emit.numbers, tensors, holders)
+        self._made.append((call, both := [*tensors, *results], [x._version for x in both], Tag.EFFECT in probing.tags))
         return result
 
-    def _apply(self, call: Call, answer: Answer, results: Any, numbers: Any, tensors: Any, holders: Any) -> Any:
-        result, stored, written = answer.packed.opened(results, numbers, holders).load()
+    def _apply(self, call: Call, outcome: Outcome, results: Any, numbers: Any, tensors: Any, holders: Any) -> Any:
+        result, stored, written = outcome.packed.opened(results, numbers, holders).load()
         stores: dict[int, Store] = {at: each.store for at, each in call.watches.items()}
         stores |= {-at: store for at, store in enumerate((x for each in holders for x in stores_of(each)), 1)}
-        for (at, key), value in zip(answer.keys, stored, strict=True):
+        for (at, key), value in zip(outcome.keys, stored, strict=True):
             stores[at].write({key: value})
         for at, value in zip(call.written, written, strict=True):
             with torch.set_grad_enabled(value.requires_grad):
@@ -128,34 +147,38 @@ class _Emitter:
     """Records the two ops of one call."""
 
     def __init__(
-        self, call: Call, study: Study, inputs: Any, numbers: Any, recorder: Recorder, values: ValueReader
+        self, call: Call, probing: Probing, inputs: Any, numbers: Any, recorder: Recorder, values: ValueReader
     ) -> None:
-        self.call, self._study, self._recorder, self._values = call, study, recorder, values
+        self.call, self._probing, self._recorder, self._values = call, probing, recorder, values
         self._inputs, self._given_numbers = inputs, numbers
         self.numbers: list[Any] = []
 
     def forward(self) -> tuple[torch.Tensor, ...]:
-        call, study, recorder, names = self.call, self._study, self._recorder, self._recorder.names
-        if study.sizes is None:
-            found = [*map(self._values.new_size, study.trial.sizes)]
+        call, probing, recorder, names = self.call, self._probing, self._recorder, self._recorder.names
+        if probing.sizes is None:
+            found = [*map(self._values.new_size, probing.probe.sizes)]
         else:
-            found = [*map(recorder.symbols.value_of, study.sizes)]
+            found = [*map(recorder.symbols.value_of, probing.sizes)]
         pending, results = iter(found), []
-        for like, count in zip(call.results, study.trial.dimensions, strict=True):
+        for like, count in zip(call.results, probing.probe.dimensions, strict=True):
             results.append(self._blank([next(pending) for _ in range(count)], like.order, like.dtype, like.device))
         self.numbers = [*pending]
         self._outputs = [recorder.declare(functional.unwrap(each)) for each in results]
         numbers = [Value(names.numbered("n"), "number") for _ in self.numbers]
         self._tape: tuple[Any, ...] = ()
         if call.differentiated:
-            flat = Tensor(names.numbered("t"), [study.flat_bytes], [study.trial.flat_bytes], torch.uint8, call.device)
+            flat = Tensor(
+                names.numbered("t"), [probing.flat_bytes], [probing.probe.flat_bytes], torch.uint8, call.device
+            )
             self._tape = Value(names.numbered("tape"), "tape"), flat
-        expected = [None] * len(found) if study.sizes is None else recorder.proxy(found)
-        moment = recorder.emit(opaque.moment.bind([call], Value(names.numbered("moment"), "Python state"))).output
-        args = call, moment, self._inputs, self._given_numbers, expected
-        recorder.emit(opaque.forward.bind(args, (*self._outputs, *numbers, *self._tape), study.tags))
-        if study.sizes is None:
-            for proxy, value in zip(self._outputs, study.values, strict=True):
+        expected = [None] * len(found) if probing.sizes is None else recorder.proxy(found)
+        python_snapshot = recorder.emit(
+            opaque.python_snapshot.bind([call], Value(names.numbered("snapshot"), "Python state"))
+        ).output
+        args = call, python_snapshot, self._inputs, self._given_numbers, expected
+        recorder.emit(opaque.forward.bind(args, (*self._outputs, *numbers, *self._tape), probing.tags))
+        if probing.sizes is None:
+            for proxy, value in zip(self._outputs, probing.values, strict=True):
                 self._values.remember(proxy, value)
             questions: list[Any] = [(sizes.size, each, dim) for each in self._outputs for dim in range(each.ndim)]
             for size, question in zip(found, [*questions, *((sizes.same, each) for each in numbers)], strict=True):
@@ -178,7 +201,7 @@ class _Emitter:
         return [*map(found.get, range(len(self._inputs)))]
 
     def _blank(self, shape: Any, order: Any, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-        with functional.replaced(self._recorder.mode, "listener", None):
+        with replaced(self._recorder.mode, "listener", None):
             return torch.empty_permuted(shape, [*order], dtype=dtype, device=device)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import sympy
 
-from tracefit.capture.opaque.trial import Trial
+from tracefit.capture.opaque.probe import Probe
 from tracefit.compat.symbolic import FloorDiv, Max, evaluated
 from tracefit.ir import Size
 
@@ -33,22 +33,22 @@ def _candidates(inputs: Sequence[sympy.Expr], value: int, symbols: Mapping[str, 
         yield term + (value - example)
 
 
-def fitted(trials: Sequence[Trial], inputs: Sequence[sympy.Expr]) -> list[Size] | None:
+def fitted(probes: Sequence[Probe], inputs: Sequence[sympy.Expr]) -> list[Size] | None:
     """An expression for each size that the call gives, among those of its `inputs`. None if one has none."""
     found = []
-    for values in zip(*(each.sizes for each in trials), strict=True):
-        candidates = _candidates(inputs, values[0], trials[0].symbols)
-        fits = (x for x in candidates if all(evaluated(x, y.symbols) == z for y, z in zip(trials, values, strict=True)))
+    for values in zip(*(each.sizes for each in probes), strict=True):
+        candidates = _candidates(inputs, values[0], probes[0].symbols)
+        fits = (x for x in candidates if all(evaluated(x, y.symbols) == z for y, z in zip(probes, values, strict=True)))
         found.append(next(fits, None))
     return None if any(each is None for each in found) else found
 
 
-def guessed(trials: Sequence[Trial], shapes: Sequence[Sequence[Size]]) -> list[Size] | None:
+def guessed(probes: Sequence[Probe], shapes: Sequence[Sequence[Size]]) -> list[Size] | None:
     """For a call that was not tried at other sizes for all symbols.
 
     A result is like the input whose shape begins most like its own. Other sizes are an input's if they are equal.
     """
-    first, found = trials[0], list[Size]()
+    first, found = probes[0], list[Size]()
     inputs = [*dict.fromkeys(size for each in shapes for size in each if not isinstance(size, int))]
     inputs += [x * y for x, y in itertools.combinations(inputs, 2)]
 
@@ -60,20 +60,20 @@ def guessed(trials: Sequence[Trial], shapes: Sequence[Sequence[Size]]) -> list[S
         own = first.sizes[len(found) : len(found) + count]
         found += (like := max((start_of(each, own) for each in shapes), key=len, default=[]))
         found += (next((x for x in inputs if evaluated(x, first.symbols) == size), size) for size in own[len(like) :])
-    return found if all([evaluated(x, each.symbols) for x in found] == each.sizes for each in trials) else None
+    return found if all([evaluated(x, each.symbols) for x in found] == each.sizes for each in probes) else None
 
 
-def scaled(trials: Sequence[Trial], symbols: Mapping[str, sympy.Symbol], amount: Callable[[Trial], int]) -> Size:
+def scaled(probes: Sequence[Probe], symbols: Mapping[str, sympy.Symbol], amount: Callable[[Probe], int]) -> Size:
     """The largest amount at the captured sizes. Beyond them it grows with each size as fast as it was seen to.
 
     That is linearly if nothing was seen, and at most as a square.
     """
-    example = trials[0].symbols
-    base: Size = max(amount(each) for each in trials if each.symbols == example)
+    example = probes[0].symbols
+    base: Size = max(amount(each) for each in probes if each.symbols == example)
     total, divisor = base, 1
     for name, symbol in symbols.items() if base else ():
         power = 1
-        for other in (each for each in trials if each.symbols[name] != example[name]):
+        for other in (each for each in probes if each.symbols[name] != example[name]):
             growth = math.log(max(1, amount(other)) / base) / math.log(other.symbols[name] / example[name])
             power = 0 if amount(other) == base and abs(other.symbols[name] - example[name]) > 1 else 1 + (growth > 1.3)
         total, divisor = total * Max(symbol, example[name] // 2) ** power, divisor * example[name] ** power

@@ -14,9 +14,9 @@ from thunder.core.proxies import TensorProxy
 from torch import nn
 
 from tracefit.compat import fake
-from tracefit.compat.functional import replaced
 from tracefit.compat.interpreter.observer import UNKNOWN, Observer, Unsupported, answer, as_lookaside, refuse, run_op
 from tracefit.compat.interpreter.operations import as_in_torch, seems_to_require_grad
+from tracefit.patching import replaced
 
 # Thunder does not follow these through a trace, so it knows them only for the tensors that it starts from.
 _OF_INPUTS = frozenset({"requires_grad", "is_leaf", "grad_fn"})

@@ -17,7 +17,6 @@ from thunder.core.symbol import Symbol
 from thunder.torch import _torch_to_thunder_function_map
 from torch import nn
 
-from tracefit.compat.functional import replaced
 from tracefit.compat.interpreter.attributes import (
     OPERATORS,
     Method,
@@ -32,6 +31,7 @@ from tracefit.compat.interpreter.attributes import (
 from tracefit.compat.interpreter.containers import bind_copies, look_up_global, note_copy, results, starred
 from tracefit.compat.interpreter.observer import Observer, answer, as_lookaside, refuse, run_op
 from tracefit.compat.interpreter.operations import as_in_torch, is_builtin_op
+from tracefit.patching import replaced
 
 _QUESTION = re.compile(
     r"_*(is|are|has|get|log)_|.*_(enabled|available)$|__(?!enter|exit)|(promote|result)type_of|numel$"

@@ -9,14 +9,14 @@ from typing import Any, NamedTuple
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.compat.allocator import cpu_widens_products
-from tracefit.compat.trees import leaves_in
+from tracefit.compat.allocator import cpu_widens_matmuls
 from tracefit.executors.loss.formula import Formula, Request, Tensors, spans, summed_dtype
 from tracefit.executors.meter import Meter
 from tracefit.executors.rules.base import Factors, Rules, ShardingRule, Sizes, Time, Trait, kernel_time, tensors_of
 from tracefit.executors.rules.matmul import matmul_time
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Tag, Tensor
+from tracefit.trees import leaves_in
 
 Gradients = list[torch.Tensor | None]
 _GPU_ROWS = 2048  # With fewer, adding to the weight's gradient takes longer than the matmul.
@@ -187,7 +187,7 @@ def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
         count, meter = _one_slice(op, sizes)
         beside = (meter.peak + 2 * sizes.rounded(count * columns * wide)) * largest // max(1, step * columns)
     if sizes.is_cpu and dtype.itemsize < 4:  # Its matmuls are summed in float32.
-        beside = max(beside, 4 * step * width, 4 * step * columns * cpu_widens_products(dtype))
+        beside = max(beside, 4 * step * width, 4 * step * columns * cpu_widens_matmuls(dtype))
         part = max(_columns_for(columns, 8) * width, _columns_for(width, 8) * columns * call.weight.is_contiguous())
         beside = max(beside, call.wanted[1] * (dtype.itemsize + 4) * part)
     vectors = sum(sizes.rounded(each * wide) for each in (*[rows] * 8, *[columns] * 2 * len(call.extras)))

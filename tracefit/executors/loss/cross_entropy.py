@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tracefit.compat import inductor
 from tracefit.executors.loss.formula import Formula, Ref, Request, Step, Tensors, summed_dtype
+from tracefit.integrations import inductor
 
 _CAST = torch.ops.aten._to_copy.default
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import sympy
 import torch
 
+from tracefit.compat import private
 from tracefit.compat.functional import without_callers_hooks
 from tracefit.executors.kernel import Kernel
 from tracefit.executors.meter import Meter
@@ -145,7 +146,7 @@ class Formula(Named):
 
     def _metered(self, request: Request, blanks: tuple[tuple[tuple[int, ...], torch.dtype], ...]) -> Meter:
         """What one unfused slice takes, for tensors of these sizes and dtypes."""
-        with without_callers_hooks(), torch.inference_mode(False), torch.no_grad(), torch._C._DisableAutocast():
+        with without_callers_hooks(), torch.inference_mode(False), torch.no_grad(), private.without_autocast():
             tensors = [torch.empty(sizes, dtype=dtype, device="meta") for sizes, dtype in blanks]
             with Meter(lambda tensor: -(-tensor.nbytes // 512) * 512) as meter:
                 self.compute(request, False, *tensors)

@@ -58,29 +58,29 @@ class DiskTier(Tier):
     def start_in(self, target: torch.Tensor, stored: Any) -> Callable[[], None]:
         return self._start_read(target, stored.read)
 
-    def start_fetch(self, target: torch.Tensor, housed: torch.Tensor) -> Callable[[], None]:
-        if not self.maps(housed):  # The model has been copied or cast since.
-            return super().start_fetch(target, housed)
-        file, offset = self._place_of(housed)
+    def start_fetch(self, target: torch.Tensor, relocated: torch.Tensor) -> Callable[[], None]:
+        if not self.maps(relocated):  # The model has been copied or cast since.
+            return super().start_fetch(target, relocated)
+        file, offset = self._place_of(relocated)
         return self._start_read(target, functools.partial(file.read, offset=offset))
 
-    def start_store(self, housed: torch.Tensor, source: torch.Tensor) -> Callable[[], None]:
-        file, offset = self._place_of(housed)
+    def start_store(self, relocated: torch.Tensor, source: torch.Tensor) -> Callable[[], None]:
+        file, offset = self._place_of(relocated)
         return self._start_write(source, functools.partial(file.write, offset=offset))
 
-    def start_add(self, housed: torch.Tensor, term: torch.Tensor) -> Callable[[], None]:
+    def start_add(self, relocated: torch.Tensor, term: torch.Tensor) -> Callable[[], None]:
         def add(data: Bytes) -> None:
-            flat = memory_of(housed).view(housed.dtype)
-            flat.add_(torch.from_numpy(data).view(housed.dtype))
-            self.release(housed)
+            flat = memory_of(relocated).view(relocated.dtype)
+            flat.add_(torch.from_numpy(data).view(relocated.dtype))
+            self.release(relocated)
 
         return self._start_write(memory_of(term), add)
 
-    def release(self, housed: torch.Tensor) -> None:
-        file, offset = self._place_of(housed)
-        file.release(offset, housed.nbytes)
+    def release(self, relocated: torch.Tensor) -> None:
+        file, offset = self._place_of(relocated)
+        file.release(offset, relocated.nbytes)
 
-    def room(self) -> int:
+    def capacity(self) -> int:
         """The bytes that this rank's share of the disk can hold, with those that it holds."""
         with naming("write to", self._parent):
             free = shutil.disk_usage(self._parent).free
@@ -98,11 +98,11 @@ class DiskTier(Tier):
         self._mapped.append(MappedFile(self._folder, f"weights-{next(self._numbers)}", size))
         return self._mapped[-1].bytes
 
-    def _place_of(self, housed: torch.Tensor) -> tuple[MappedFile, int]:
-        return next((file, offset) for file in self._mapped if (offset := file.offset_of(housed)) is not None)
+    def _place_of(self, relocated: torch.Tensor) -> tuple[MappedFile, int]:
+        return next((file, offset) for file in self._mapped if (offset := file.offset_of(relocated)) is not None)
 
-    def _fill(self, housed: torch.Tensor, data: torch.Tensor) -> None:
-        file, offset = self._place_of(housed)
+    def _fill(self, relocated: torch.Tensor, data: torch.Tensor) -> None:
+        file, offset = self._place_of(relocated)
         file.write(data.cpu().numpy(), offset)
 
     def _start_write(self, source: torch.Tensor, write: Callable[[Bytes], Any]) -> Callable[[], Any]:

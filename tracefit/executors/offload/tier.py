@@ -53,40 +53,40 @@ class Tier(Channel, ABC):
     def start_in(self, target: torch.Tensor, stored: Any) -> Callable[[], None]: ...
 
     @abstractmethod
-    def start_store(self, housed: torch.Tensor, source: torch.Tensor) -> Callable[[], None]:
-        """The host may read `housed` only after `synchronize`."""
+    def start_store(self, relocated: torch.Tensor, source: torch.Tensor) -> Callable[[], None]:
+        """The host may read `relocated` only after `synchronize`."""
 
     @abstractmethod
-    def start_add(self, housed: torch.Tensor, term: torch.Tensor) -> Callable[[], None]:
+    def start_add(self, relocated: torch.Tensor, term: torch.Tensor) -> Callable[[], None]:
         """Like `start_store`, for two tensors of one shape, dtype and layout."""
 
     def blank_like(self, tensor: torch.Tensor) -> torch.Tensor:
         """An ordinary CPU tensor with the strides of a dense one, whose memory is the tier's."""
         return self._homes.take(tensor.nbytes).view(tensor.dtype).as_strided(tensor.shape, tensor.stride())
 
-    def house(self, shard: torch.Tensor) -> torch.Tensor:
+    def relocate(self, shard: torch.Tensor) -> torch.Tensor:
         """The same, with its values."""
-        housed = self.blank_like(shard := dense(shard.detach()))
-        self._fill(memory_of(housed), memory_of(shard))
-        return housed
+        relocated = self.blank_like(shard := dense(shard.detach()))
+        self._fill(memory_of(relocated), memory_of(shard))
+        return relocated
 
     def reserve(self, size: int) -> torch.Tensor | None:
         """Takes the room for a tensor of so many bytes, which is to be housed as soon as the result has gone."""
         return None
 
-    def _fill(self, housed: torch.Tensor, data: torch.Tensor) -> None:
+    def _fill(self, relocated: torch.Tensor, data: torch.Tensor) -> None:
         self.copier.now().synchronize()  # A copy from the block's last tenant may still be queued.
-        housed.copy_(data)
+        relocated.copy_(data)
 
-    def start_fetch(self, target: torch.Tensor, housed: torch.Tensor) -> Callable[[], None]:
+    def start_fetch(self, target: torch.Tensor, relocated: torch.Tensor) -> Callable[[], None]:
         # The host waits too, because an optimizer on the CPU may write to the weight next.
-        return self.copier.start(target, housed, self.copier.now()).synchronize
+        return self.copier.start(target, relocated, self.copier.now()).synchronize
 
     def maps(self, tensor: torch.Tensor) -> bool:
         """Whether its memory is the tier's."""
         return self._homes.owns(tensor)
 
-    def release(self, housed: torch.Tensor) -> None:
+    def release(self, relocated: torch.Tensor) -> None:
         """The host has worked on it, and will not for a while."""
 
     def synchronize(self) -> None:
@@ -111,12 +111,12 @@ class HostTier(Tier):
     def start_in(self, target: torch.Tensor, stored: Any) -> Callable[[], None]:
         return self.copier.start(target, stored, self.copier.now()).wait
 
-    def start_store(self, housed: torch.Tensor, source: torch.Tensor) -> Callable[[], None]:
-        return self._stored(self.copier.start(housed, source, self.copier.now()), source)
+    def start_store(self, relocated: torch.Tensor, source: torch.Tensor) -> Callable[[], None]:
+        return self._stored(self.copier.start(relocated, source, self.copier.now()), source)
 
-    def start_add(self, housed: torch.Tensor, term: torch.Tensor) -> Callable[[], None]:
+    def start_add(self, relocated: torch.Tensor, term: torch.Tensor) -> Callable[[], None]:
         spare = term if term.is_cpu else torch.empty_like(term)
-        return self._stored(self.copier.start_add(housed, term, spare, self.copier.now()), term, spare)
+        return self._stored(self.copier.start_add(relocated, term, spare, self.copier.now()), term, spare)
 
     def _stored(self, copy: Event, *held: torch.Tensor) -> Callable[[], None]:
         self._last_store = copy

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.compat import flex, flex_plan
 from tracefit.executors.rules.base import (
     Factors,
     Rules,
@@ -18,6 +17,8 @@ from tracefit.executors.rules.base import (
     moved_bytes,
     rate_for,
 )
+from tracefit.integrations.flex import kernels as flex
+from tracefit.integrations.flex import planned as flex_plan
 from tracefit.ir import Tensor
 
 HEAD = "head"  # The factor by which attention can be sharded.

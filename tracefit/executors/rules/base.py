@@ -149,7 +149,7 @@ class Trait(Flag):
     NO_CHOICE = auto()  # Its integer results do not depend on its inputs.
     FRESH = auto()  # Its result has a storage of its own in any case.
     LINEAR = auto()  # Its result is zero if its first argument is.
-    PRODUCT = auto()  # If either is.
+    BILINEAR = auto()  # If either is.
     SUM = auto()  # If both are.
     TAKES_NONE = auto()  # It accepts None in the place of a gradient that is absent.
     UNTILED = auto()  # Tiles would only slow it down: it has its own loop, or each tile would make a whole table.

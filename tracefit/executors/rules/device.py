@@ -19,7 +19,7 @@ class Device:
     network_bandwidth: float
     host_bandwidth: float  # Of copies to and from the host's memory, which share the link.
     disk_bandwidth: float
-    draws: float
+    random_rate: float
     launches: float  # The kernels that the host can start.
     latency: float  # The seconds that the smallest kernel takes on the device.
     workspace: int  # The bytes that the library of products keeps, once both passes have used it.
@@ -46,7 +46,7 @@ _ONE_CORE = Device(
     network_bandwidth=1e9,
     host_bandwidth=1e10,
     disk_bandwidth=2e9,
-    draws=1e8,
+    random_rate=1e8,
     launches=1e5,
     latency=0,
     workspace=0,
@@ -66,7 +66,7 @@ _H100 = Device(
     network_bandwidth=0.7 * 450e9,
     host_bandwidth=5e10,
     disk_bandwidth=3e9,
-    draws=2e11,
+    random_rate=2e11,
     launches=4.9e4,
     latency=2.5e-6,
     workspace=2 * 33 * 2**20,

@@ -50,8 +50,8 @@ def _fill_time(op: BoundSymbol, sizes: Sizes) -> Time:
     return kernel_time(sizes.profile, sum(map(sizes.bytes, op.flat_proxy_outs)))
 
 
-def _draw_time(op: BoundSymbol, sizes: Sizes) -> Time:
-    drawing = sizes.elements(op.flat_proxy_outs[0]) / sizes.profile.draws
+def _random_time(op: BoundSymbol, sizes: Sizes) -> Time:
+    drawing = sizes.elements(op.flat_proxy_outs[0]) / sizes.profile.random_rate
     return kernel_time(sizes.profile, moved_bytes(op, sizes), drawing)
 
 
@@ -70,7 +70,7 @@ def contiguous_copies(op: BoundSymbol, sizes: Sizes) -> int:
 VIEW = Rules(_view_time)
 ELEMENTWISE = Rules(_time, sharding=sharding.elementwise)
 FILL = Rules(_fill_time)
-DRAW = Rules(_draw_time)
+RANDOM = Rules(_random_time)
 _VIEW = VIEW.but(fusion=Fusion.VIEW)
 _FUSED = ELEMENTWISE.but(fusion=Fusion.ELEMENTWISE)
 _ARITHMETIC = _FUSED.but(scratch=promoted_copies)
@@ -88,7 +88,7 @@ RULES = {
     "slice split split_with_sizes": _VIEW.but(sharding=sharding.along),
     "select unbind": _VIEW.but(sharding=sharding.dropping),
     "add sub": _ARITHMETIC.but(Trait.SUM),
-    "mul": _ARITHMETIC.but(Trait.PRODUCT),
+    "mul": _ARITHMETIC.but(Trait.BILINEAR),
     "div": _ARITHMETIC.but(Trait.LINEAR),
     "clone neg": _FUSED.but(Trait.LINEAR),
     "_to_copy": _FUSED.but(Trait.LINEAR | Trait.FRESH),
@@ -115,7 +115,7 @@ RULES = {
     "fill": FILL.but(sharding=sharding.elementwise),
     "arange": FILL,
     "nll_loss_backward": FILL.but(sharding=sharding.nll_loss),
-    "bernoulli": DRAW,
-    "bernoulli.p rand_like randn_like randint_like": DRAW.but(Trait.BLIND),
-    "native_dropout": DRAW.but(Trait.NO_CHOICE),
+    "bernoulli": RANDOM,
+    "bernoulli.p rand_like randn_like randint_like": RANDOM.but(Trait.BLIND),
+    "native_dropout": RANDOM.but(Trait.NO_CHOICE),
 }

@@ -5,7 +5,7 @@ import functools
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.compat.allocator import cpu_widens_products
+from tracefit.compat.allocator import cpu_widens_matmuls
 from tracefit.executors.rules import sharding
 from tracefit.executors.rules.base import (
     Rules,
@@ -42,7 +42,7 @@ def _time(op: BoundSymbol, sizes: Sizes, left: int) -> Time:
 
 
 def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
-    wide = 4 * sizes.elements(op.output) * (sizes.is_cpu and cpu_widens_products(op.output.torch_dtype))
+    wide = 4 * sizes.elements(op.output) * (sizes.is_cpu and cpu_widens_matmuls(op.output.torch_dtype))
     return wide + sum(sizes.bytes(each) for each in tensors_of(op) if each.ndim == 2 and not each.is_matrix())
 
 
@@ -80,8 +80,8 @@ def _matmul(left: int, formula: str) -> Rules:
 
 UNKNOWN = Rules(unknown_time, two_temporaries)
 RULES = {
-    "mm": _matmul(0, "mk,kn->mn").but(Trait.PRODUCT | Trait.FRESH),
-    "bmm": _matmul(0, "bmk,bkn->bmn").but(Trait.PRODUCT | Trait.FRESH),
+    "mm": _matmul(0, "mk,kn->mn").but(Trait.BILINEAR | Trait.FRESH),
+    "bmm": _matmul(0, "bmk,bkn->bmn").but(Trait.BILINEAR | Trait.FRESH),
     "addmm": _matmul(1, "mk,kn->mn"),
     "baddbmm": _matmul(1, "bmk,bkn->bmn"),
     "_grouped_mm": _matmul(0, "mk,kn->mn").but(scratch=_grouped_scratch, sharding=sharding.grouped_matmul),

@@ -15,13 +15,13 @@ def _unpacked_bytes(op: BoundSymbol) -> int:
     return math.prod(op.args[2]) * op.args[0].torch_dtype.itemsize
 
 
-def _product_time(op: BoundSymbol, sizes: Sizes) -> Time:
+def _matmul_time(op: BoundSymbol, sizes: Sizes) -> Time:
     flops, weight = 2 * sizes.elements(op.output) * op.args[2][1], _unpacked_bytes(op)
     product = matmul_time(sizes.profile, flops, moved_bytes(op, sizes) + weight, op.output.torch_dtype)
     return kernel_time(sizes.profile, weight, launches=4).then(product)
 
 
-def _product_scratch(op: BoundSymbol, sizes: Sizes) -> int:
+def _matmul_scratch(op: BoundSymbol, sizes: Sizes) -> int:
     count, scales = math.prod(op.args[2]), 2 * 4 * math.prod(op.args[2]) // op.args[4]
     is_cast = sizes.is_cpu and op.args[0].torch_dtype.itemsize < 4
     return sizes.rounded(_unpacked_bytes(op)) + sizes.rounded(scales) + _CPU_BYTES * count * is_cast
@@ -32,7 +32,7 @@ def _unpacking_scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 RULES = {
-    "bitsandbytes::gemm_4bit": Rules(_product_time, _product_scratch, sharding=packed_matmul, has_workspace=True),
+    "bitsandbytes::gemm_4bit": Rules(_matmul_time, _matmul_scratch, sharding=packed_matmul, has_workspace=True),
     "bitsandbytes::dequantize_4bit": Rules(scratch=_unpacking_scratch),
     "bitsandbytes::dequantize_blockwise": Rules(),
 }

@@ -5,9 +5,9 @@ from collections.abc import Callable
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.compat.trees import leaves_in
 from tracefit.executors.rules.base import Factors, ShardingRule, arguments_of, kind_of, rules_of, tensors_of
 from tracefit.ir import Random, Tensor, tag_of
+from tracefit.trees import leaves_in
 
 aten = torch.ops.aten
 # In a grouped matmul's formula: the rows that are divided into groups, and the operand that says where each group ends.

@@ -1,10 +1,9 @@
 """The rules of each of torch's operators."""
 
 import torch
-from torch._ops import OpOverload
 
-from tracefit.compat.functional import IN_PLACE_DRAWS
-from tracefit.compat.transformers import MATMUL_FORMULAS
+from tracefit.compat.functional import IN_PLACE_RANDOM_OPS
+from tracefit.compat.private import OpOverload
 from tracefit.executors.rules import (
     attention,
     convolution,
@@ -16,6 +15,7 @@ from tracefit.executors.rules import (
     sharding,
 )
 from tracefit.executors.rules.base import Rules, Trait, two_temporaries
+from tracefit.integrations.transformers.tracing import MATMUL_FORMULAS
 
 # A name stands for all overloads of an operator, apart from those that are named themselves, as `view.dtype` is.
 _BY_NAME = {
@@ -34,8 +34,8 @@ def has_own_rules(overload: OpOverload) -> bool:
 def rules_for(overload: OpOverload) -> Rules:
     if rules := _BY_NAME.get(overload.name()) or _BY_NAME.get(overload._schema.name):
         return rules
-    if overload.overloadpacket in IN_PLACE_DRAWS:
-        return elementwise.DRAW.but(Trait.BLIND)
+    if overload.overloadpacket in IN_PLACE_RANDOM_OPS:
+        return elementwise.RANDOM.but(Trait.BLIND)
     if overload.is_view:
         return elementwise.VIEW
     if torch.Tag.pointwise in overload.tags:

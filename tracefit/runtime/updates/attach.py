@@ -7,15 +7,16 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.utils.hooks import RemovableHandle
 
-from tracefit.compat import optimizers, quantized
-from tracefit.compat.accelerate import unwrapped
-from tracefit.compat.jitted import runner_of
+from tracefit.compat import optimizers
 from tracefit.errors import TracefitError
+from tracefit.integrations import quantized
+from tracefit.integrations.accelerate.optimizer import unwrapped
 from tracefit.mesh.claims import Claim
+from tracefit.runtime.jitted import runner_of
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.updates.backward import WITHOUT, InBackward
 from tracefit.runtime.updates.pieces import Stepper
-from tracefit.runtime.updates.trial import check_pieces
+from tracefit.runtime.updates.probe import check_pieces
 
 AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
 

@@ -15,8 +15,9 @@ from tracefit.executors.costs import rate_of
 from tracefit.executors.offload.tier import TierName
 from tracefit.executors.rules.device import Device
 from tracefit.executors.updates import OptimizerCost
+from tracefit.integrations import quantized
 from tracefit.planner.optimizer import MakeOptimizer, optimizer_cost
-from tracefit.runtime.updates.trial import maker_of
+from tracefit.runtime.updates.probe import maker_of
 from tracefit.transforms.parameters import Stepping
 
 _RESUME = "Load a checkpoint into the model and the optimizer, or attach a new optimizer, before you go on."
@@ -92,6 +93,7 @@ class Attached:
             for each in parameters:
                 each.grad = gradients[id(each)]
             with torch.no_grad():
+                quantized.step_on_shards(self.optimizer)
                 optimizers.step_without_hooks(self.optimizer, *args, **kwargs)
         finally:
             for each in parameters:

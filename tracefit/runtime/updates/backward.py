@@ -12,16 +12,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tracefit.compat import dtensor, engine, optimizers, tensors
-from tracefit.compat.trees import leaves_in
+from tracefit.compat import dtensor, engine, optimizers, private
 from tracefit.errors import TracefitError
 from tracefit.executors.gradients import laid_out_like
 from tracefit.executors.offload.tier import Tier
 from tracefit.executors.unsynced import Sync
 from tracefit.runtime.updates.attached import all_or_told
+from tracefit.runtime.updates.lock import lock, unlock
 from tracefit.runtime.updates.pieces import Stepper
 from tracefit.runtime.updates.residence import Residence
-from tracefit.runtime.updates.visit import Visit
+from tracefit.runtime.updates.staging import Staging
+from tracefit.trees import leaves_in
 
 aten = torch.ops.aten
 WITHOUT = "Attach the optimizer without in_backward for that."
@@ -46,7 +47,7 @@ class Spent(torch.Tensor):
     """It allows only what `zero_grad(set_to_none=False)` does, and that only once the step has ended."""
 
     is_zeroed = is_locked = is_skipped = False
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = private.NO_TORCH_FUNCTION  # type: ignore[assignment]
 
     def __new__(cls, like: torch.Tensor) -> "Spent":
         return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
@@ -113,7 +114,7 @@ class InBackward:
     @staticmethod
     def _set_locks(unstepped: Iterable[_Unstepped], is_locked: bool) -> None:
         for weight, _ in (pair for each in unstepped for pair in each.weights.values()):
-            tensors.lock(weight, _TOO_LATE) if is_locked else tensors.unlock(weight)
+            lock(weight, _TOO_LATE) if is_locked else unlock(weight)
             if isinstance(gradient := weight.grad, Spent):
                 gradient.is_locked = is_locked
 
@@ -207,19 +208,19 @@ class InBackward:
             parameter.grad = spent = Spent(parameter)
             spent.is_skipped = skips
 
-    def bring(self, parameter: torch.Tensor, tier: Tier) -> Callable[[], Visit]:
+    def bring(self, parameter: torch.Tensor, tier: Tier) -> Callable[[], Staging]:
         stepper, piece = self._piece_of(parameter)
-        visit = stepper.visit(piece, {})
-        assert visit is not None
-        return visit.arrived
+        staging = stepper.staging(piece, {})
+        assert staging is not None
+        return staging.arrived
 
-    def update(self, parameter: torch.Tensor, gradient: torch.Tensor, visit: Visit | None, is_shared: bool) -> None:
+    def update(self, parameter: torch.Tensor, gradient: torch.Tensor, staging: Staging | None, is_shared: bool) -> None:
         if self._skips:
             return self._nonzero.append(gradient.any())
         stepper, piece = self._piece_of(parameter)
         own = laid_out_like(parameter, gradient)
         own = own.clone() if is_shared and own is gradient else own  # Some optimizers write to it.
-        stepper.update(piece, visit, {id(parameter): dtensor.like(parameter, own)})
+        stepper.update(piece, staging, {id(parameter): dtensor.like(parameter, own)})
 
     def _piece_of(self, parameter: torch.Tensor) -> tuple[Stepper, Any]:
         tensor, row = self.residence.rows()[id(parameter)]

@@ -9,16 +9,16 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from tracefit.compat import dtensor
-from tracefit.compat.trees import leaves_in
 from tracefit.errors import TracefitError
 from tracefit.executors.unsynced import Unsynced
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.sharing import Sharing
 from tracefit.runtime.updates import shard_state
+from tracefit.runtime.updates.probe import maker_of
 from tracefit.runtime.updates.residence import Residence
-from tracefit.runtime.updates.trial import maker_of
 from tracefit.transforms.budget import format_bytes
+from tracefit.trees import leaves_in
 
 _observers: "weakref.WeakSet[Observer]" = weakref.WeakSet()
 

@@ -12,7 +12,7 @@ from tracefit.mesh.ranks import Ranks
 from tracefit.planner.pieces import pieces_of
 from tracefit.runtime.updates.attached import Attached, all_or_told
 from tracefit.runtime.updates.residence import Residence
-from tracefit.runtime.updates.visit import Visit
+from tracefit.runtime.updates.staging import Staging
 from tracefit.transforms.parameters import Parameter, Update
 
 Piece = Sequence[tuple[torch.Tensor, Parameter]]
@@ -38,7 +38,7 @@ class Stepper:
         residence, attached, wanted = self._residence, self.attached, set(map(id, parameters))
         pieces = [*filter(None, ([pair for pair in piece if id(pair[0]) in wanted] for piece in self._all_pieces()))]
         outside = [each for each in parameters if id(each) not in residence.rows()]
-        ranks = self.ranks if any(residence.homes) else Ranks()  # Only a tier can fail on one rank alone.
+        ranks = self.ranks if any(residence.off_device) else Ranks()  # Only a tier can fail on one rank alone.
         with (
             all_or_told([attached], len(parameters), "Mend the cause, and call step() again."),
             ranks.together(),
@@ -49,26 +49,26 @@ class Stepper:
                     residence.reserve_states(parameters)
             self._has_stepped = True
             residence.reserve_states(parameters)
-            residence.house_all([pair for piece in pieces for pair in piece])
+            residence.relocate_all([pair for piece in pieces for pair in piece])
             with optimizers.hidden_gradients(attached.optimizer) as gradients, contextlib.ExitStack() as in_flight:
-                visits = (in_flight.enter_context(self._visiting(piece, gradients)) for piece in pieces)
-                coming, finish = next(visits, None), None
+                stagings = (in_flight.enter_context(self._visiting(piece, gradients)) for piece in pieces)
+                coming, finish = next(stagings, None), None
                 for piece in pieces:
-                    visit = coming and coming.arrived()
-                    coming = next(visits, None)
-                    self.update(piece, visit, gradients, *args, **kwargs)
-                    before, finish = finish, visit and in_flight.callback(visit.send())
+                    staging = coming and coming.arrived()
+                    coming = next(stagings, None)
+                    self.update(piece, staging, gradients, *args, **kwargs)
+                    before, finish = finish, staging and in_flight.callback(staging.send())
                     if before:
                         before()
                 if outside:
                     attached.update(outside, gradients, *args, **kwargs)
 
     def _all_pieces(self) -> list[Piece]:
-        rows, homes = self._residence.rows(), self._residence.homes
-        if self._cut_for[0] is not rows or self._cut_for[1] is not homes:
+        rows, off_device = self._residence.rows(), self._residence.off_device
+        if self._cut_for[0] is not rows or self._cut_for[1] is not off_device:
             own = {row.name: (x, row) for x, row in rows.values() if row.stepping and self._is_own(row)}
-            pieces = pieces_of([row for _, row in own.values()], homes, self._residence.profile)
-            self._pieces, self._cut_for = [[own[row.name] for row in piece] for piece in pieces], (rows, homes)
+            pieces = pieces_of([row for _, row in own.values()], off_device, self._residence.profile)
+            self._pieces, self._cut_for = [[own[row.name] for row in piece] for piece in pieces], (rows, off_device)
         return self._pieces
 
     def _is_own(self, row: Parameter) -> bool:
@@ -82,36 +82,36 @@ class Stepper:
             self._residence.tiers.synchronize()
 
     @contextlib.contextmanager
-    def _visiting(self, piece: Piece, gradients: Mapping[int, torch.Tensor]) -> Iterator[Visit | None]:
+    def _visiting(self, piece: Piece, gradients: Mapping[int, torch.Tensor]) -> Iterator[Staging | None]:
         """After an error, nothing may arrive in memory that has been freed."""
-        visit = self.visit(piece, gradients)
+        staging = self.staging(piece, gradients)
         try:
-            yield visit
+            yield staging
         finally:
             with contextlib.suppress(RuntimeError):
-                visit and visit.arrived()
+                staging and staging.arrived()
 
-    def visit(self, piece: Piece, gradients: Mapping[int, torch.Tensor]) -> Visit | None:
+    def staging(self, piece: Piece, gradients: Mapping[int, torch.Tensor]) -> Staging | None:
         residence, row = self._residence, piece[0][1]
-        if row.update(residence.homes) is not Update.STREAMED:
+        if row.update(residence.off_device) is not Update.STREAMED:
             return None
         written = (each for tensor, _ in piece for each in (tensor, *self.attached.bulk_of(tensor)))
         read = (gradients[id(tensor)] for tensor, _ in piece if id(tensor) in gradients)
-        return Visit(residence.tier_of(row), [*filter(residence.holds, written)], [*filter(residence.holds, read)])
+        return Staging(residence.tier_of(row), [*filter(residence.holds, written)], [*filter(residence.holds, read)])
 
     def update(
-        self, piece: Piece, visit: Visit | None, gradients: Mapping[int, Any], *args: Any, **kwargs: Any
+        self, piece: Piece, staging: Staging | None, gradients: Mapping[int, Any], *args: Any, **kwargs: Any
     ) -> None:
         residence, attached, tensors = self._residence, self.attached, [tensor for tensor, _ in piece]
         on_host = [each for each in tensors if each.device.type != residence.tiers.device.type]
         groups = attached.groups() if on_host else {}
         for each in on_host:
-            attached.move_counters(each, groups[id(each)], residence.tiers.device if visit else each.device)
+            attached.move_counters(each, groups[id(each)], residence.tiers.device if staging else each.device)
         here = optimizers.scalers_tensors_on_host(attached.optimizer) if on_host else contextlib.nullcontext()
-        with visit.on_device() if visit else here:
+        with staging.on_device() if staging else here:
             attached.update(tensors, gradients, *args, **kwargs)
-        for tensor, row in piece if any(piece[0][1].away(residence.homes)) else ():
-            residence.house(tensor, row)  # Its first state.
+        for tensor, row in piece if any(piece[0][1].away(residence.off_device)) else ():
+            residence.relocate(tensor, row)  # Its first state.
             for each in filter(residence.holds, (tensor, gradients[id(tensor)], *attached.bulk_of(tensor))):
                 residence.tiers.release(dtensor.local(each))
 

@@ -19,16 +19,16 @@ from tracefit.runtime.updates.attached import Attached, is_bulk
 from tracefit.state.signature import overlap
 from tracefit.transforms.absent import uncertain_gradients
 from tracefit.transforms.parameters import Parameter, Update
-from tracefit.transforms.plan import Homes
+from tracefit.transforms.plan import OffDevice
 
 
 class Residence:
-    """`homes` only grow: what has gone to the tier stays there. They start with what `Offload` asks for."""
+    """`off_device` only grow: what has gone to the tier stays there. They start with what `Offload` asks for."""
 
     def __init__(self, model: nn.Module, tiers: Tiers, profile: Device, cores: float) -> None:
         self.model, self.tiers, self.profile, self._cores = model, tiers, profile, cores
         offloaded = frozenset(tiers.of_parameter)
-        self.homes = Homes(offloaded, *[offloaded if profile.type != "cpu" else frozenset()] * 2)
+        self.off_device = OffDevice(offloaded, *[offloaded if profile.type != "cpu" else frozenset()] * 2)
         self.attached: list[Attached] = []
         self._have_moved: set[str] = set()  # What the user assigns to the `.data` of these is copied, as for an EMA.
         self._reserved: dict[str, list[Any]] = {}  # The room for states that do not exist yet.
@@ -64,7 +64,7 @@ class Residence:
 
     def _describe(self) -> Iterator[tuple[torch.Tensor, Parameter]]:
         tiers, profile, groups = self.tiers, self.profile, [(each, each.groups()) for each in self.attached]
-        for name, each in self.model.named_parameters() if groups or self.homes.weights else ():
+        for name, each in self.model.named_parameters() if groups or self.off_device.weights else ():
             own = tiers.of_parameter[name].in_trace if name in tiers.of_parameter else None
             tier = own if own and profile.type != "cpu" else tiers.spare
             found = (x.stepping(each, at[id(each)], tier, profile, self._cores) for x, at in groups if id(each) in at)
@@ -102,14 +102,14 @@ class Residence:
             found[row.name] = row._replace(position=position, can_move=may_move and is_plain and not is_hooked)
         return found
 
-    def move_to(self, homes: Homes) -> None:
-        self.homes, self.is_settled = self.homes.union(homes), False
+    def move_to(self, off_device: OffDevice) -> None:
+        self.off_device, self.is_settled = self.off_device.union(off_device), False
 
     def settle(self) -> None:
-        """Once a plan holds for the `homes`."""
+        """Once a plan holds for the `off_device`."""
         if not self.is_settled:
             with torch.inference_mode(False), torch.no_grad():
-                self.house_all([*self.rows().values()])
+                self.relocate_all([*self.rows().values()])
                 for tensor, row in self.rows().values():
                     self._bring_back(tensor, row)
             self.is_settled = self._is_planned = True
@@ -124,48 +124,48 @@ class Residence:
 
     def _strays(self, tensor: torch.Tensor, row: Parameter) -> Iterator[tuple[str, torch.Tensor]]:
         """Whatever of a parameter should be on its tier, and is not."""
-        name, homes = row.name, self.homes
-        is_moved = name in homes.weights and (not row.offloaded_to or row.update(homes) is Update.STREAMED)
+        name, off_device = row.name, self.off_device
+        is_moved = name in off_device.weights and (not row.offloaded_to or row.update(off_device) is Update.STREAMED)
         wanted: dict[str, list[Any]] = {
             "weight": [tensor] * is_moved,
-            "gradient": [tensor.grad] if name in homes.gradients and row.has_gradient else [],
-            "state": self.bulk_of(tensor, row) if name in homes.states else [],
+            "gradient": [tensor.grad] if name in off_device.gradients and row.has_gradient else [],
+            "state": self.bulk_of(tensor, row) if name in off_device.states else [],
         }
         for kind, tensors in wanted.items() if row.tier else ():
             yield from ((kind, x) for x in tensors if x is not None and not self.tier_of(row).maps(dtensor.local(x)))
 
-    def house_all(self, parameters: Sequence[tuple[torch.Tensor, Parameter]]) -> None:
-        for tensor, row in parameters if any(self.homes) else ():
+    def relocate_all(self, parameters: Sequence[tuple[torch.Tensor, Parameter]]) -> None:
+        for tensor, row in parameters if any(self.off_device) else ():
             for kind, each in self._strays(tensor, row):
                 if kind == "gradient" or (kind == "weight" and row.name not in self._have_moved):
                     optimizers.check_unshared(each, f"the {kind} {'of ' * (kind == 'gradient')}{row.name}")
-            self.house(tensor, row)
-            if row.name in self.homes.weights:
+            self.relocate(tensor, row)
+            if row.name in self.off_device.weights:
                 self._have_moved.add(row.name)
 
     def reserve_states(self, parameters: Iterable[torch.Tensor]) -> None:
         """Before their first update, so that a full tier cannot stop a step midway."""
-        for tensor, row in filter(None, map(self.rows().get, map(id, parameters))) if self.homes.states else ():
+        for tensor, row in filter(None, map(self.rows().get, map(id, parameters))) if self.off_device.states else ():
             is_first = (
-                row.name in self.homes.states and row.name not in self._reserved and not self.bulk_of(tensor, row)
+                row.name in self.off_device.states and row.name not in self._reserved and not self.bulk_of(tensor, row)
             )
             if is_first and row.stepping and (size := dtensor.local(tensor).nbytes):
                 count = round(row.stepping.cost.state / self.profile.rounded(size))
                 self._reserved[row.name] = [self.tier_of(row).reserve(size) for _ in range(count)]
 
-    def house(self, tensor: torch.Tensor, row: Parameter) -> None:
+    def relocate(self, tensor: torch.Tensor, row: Parameter) -> None:
         """The host needs no pinned memory for a state that only it works on."""
-        is_hosts_own = row.update(self.homes) is Update.IN_PLACE and row.tier is not None and not row.tier.is_disk
+        is_hosts_own = row.update(self.off_device) is Update.IN_PLACE and row.tier is not None and not row.tier.is_disk
         for kind, each in self._strays(tensor, row):
             local = dtensor.local(each)
             if kind == "state":
                 self._reserved.pop(row.name, None)
             optimizers.repoint(
-                each, local.cpu() if is_hosts_own and kind == "state" else self.tier_of(row).house(local)
+                each, local.cpu() if is_hosts_own and kind == "state" else self.tier_of(row).relocate(local)
             )
 
     def _bring_back(self, tensor: torch.Tensor, row: Parameter) -> None:
-        for each in self.bulk_of(tensor, row) if row.tier and row.name not in self.homes.states else ():
+        for each in self.bulk_of(tensor, row) if row.tier and row.name not in self.off_device.states else ():
             if self.tier_of(row).maps(local := dtensor.local(each)):
                 optimizers.repoint(each, local.to(self.tiers.device, copy=True))
 
@@ -174,12 +174,14 @@ class Residence:
         row = self.rows()[id(parameter)][1] if id(parameter) in self.rows() else None
         if not (row and row.tier and row.stepping and row.stepping.moves_state and is_bulk(parameter, key, value)):
             return value
-        if (self._is_planned and row.name not in self.homes.states) or not dtensor.local(value).numel():
+        if (self._is_planned and row.name not in self.off_device.states) or not dtensor.local(value).numel():
             return value
         self._reserved.pop(row.name, None)
         self.is_settled, tier, local = False, self.tier_of(row), dtensor.local(value)
         dtype = parameter.dtype if parameter.is_floating_point() else local.dtype  # As torch casts it.
-        return value if tier.maps(local) and local.dtype == dtype else dtensor.like(value, tier.house(local.to(dtype)))
+        return (
+            value if tier.maps(local) and local.dtype == dtype else dtensor.like(value, tier.relocate(local.to(dtype)))
+        )
 
     def holds(self, tensor: torch.Tensor) -> bool:
         return self.tiers.maps(dtensor.local(tensor))

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from tracefit.compat import dtensor, quantized, shards
+from tracefit.compat import dtensor
+from tracefit.integrations import quantized
 from tracefit.materialize.formats.stored import cut
+from tracefit.mesh import protection
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.ranks import Ranks
 
@@ -20,7 +22,7 @@ def own_part(parameter: Any, key: str, value: Any) -> Any:
         return value
     mesh, placements = parameter.device_mesh, parameter.placements
     if isinstance(value, DTensor):
-        return shards.on_mesh(value, mesh)
+        return protection.on_mesh(value, mesh)
     if key == "step" or value.shape != parameter.shape:
         return value
     own = cut(value, Layout(Ranks(), mesh).box(value.shape, placements)).clone()

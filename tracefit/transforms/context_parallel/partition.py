@@ -175,7 +175,9 @@ class _ByTokens(DistributedPartitioner):
         if kind in _LINEAR or (kind is aten._to_copy and results[0].torch_device == operands[0].torch_device):
             return REPLICATE not in placements
         is_quotient = kind is aten.div and op.args[0] is operands[0] and not arguments_of(op).get("rounding_mode")
-        if placements.count(PARTIAL) != 1 or not (has(op, Trait.PRODUCT) or (is_quotient and placements[0] is PARTIAL)):
+        if placements.count(PARTIAL) != 1 or not (
+            has(op, Trait.BILINEAR) or (is_quotient and placements[0] is PARTIAL)
+        ):
             return False
         is_scaled = sum(bool(each.ndim) for each in operands) < 2 and results[0].ndim == operands[0].ndim
         return is_scaled or operands[placements.index(PARTIAL)].sizes not in self.shard_for_sizes

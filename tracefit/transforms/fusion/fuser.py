@@ -6,7 +6,6 @@ from collections.abc import Hashable, Iterable, Sequence
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.compat.trees import leaves_in
 from tracefit.executors.costs import peak_bytes
 from tracefit.executors.rules.base import (
     Fusion,
@@ -19,6 +18,7 @@ from tracefit.executors.rules.base import (
 )
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Region, Tag, Tensor, Value, must_run, tag_of
+from tracefit.trees import leaves_in
 
 _LAUNCHES = 1.5  # For each of a region's kernels.
 _MOST_PARTS = 8  # Of a concatenation. Fused, each element tries them all.

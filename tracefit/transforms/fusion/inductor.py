@@ -10,12 +10,12 @@ from thunder.core.symbol import BoundSymbol
 from thunder.executors.torch_compile import torch_compile_ex
 
 from tracefit.compat.generated import function_of
-from tracefit.compat.inductor import TensorLayout
 from tracefit.compat.symbolic import evaluated
 from tracefit.executors import sizes as arithmetic
 from tracefit.executors.kernel import Kernel
 from tracefit.executors.rules.base import Fusion, Rules, Sizes, rules_of, tensors_of
 from tracefit.executors.symbols import Operator
+from tracefit.integrations.inductor import TensorLayout
 from tracefit.ir import Region, Tensor, Value, make_trace, normal
 from tracefit.ir.free import del_last_used
 from tracefit.transforms.fusion.fuser import Fuser, fused_time, new_bytes, unfused_bytes

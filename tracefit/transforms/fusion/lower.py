@@ -9,7 +9,8 @@ from typing import Any
 
 import thunder.torch as ltorch
 import torch
-from torch._ops import OpOverload
+
+from tracefit.compat.private import OpOverload
 
 aten = torch.ops.aten
 _SAME = (

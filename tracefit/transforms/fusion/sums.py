@@ -37,8 +37,8 @@ def fold_sums(backward: TraceCtx) -> TraceCtx:
     def product(tensor: Tensor) -> BoundSymbol | None:
         """The product that it is a reshape of."""
         *views, op = [*chain(tensor)] or [None]
-        is_product = op is not None and (overload_of(op) is aten.mm.default or _is_folded(op))
-        return op if is_product and all(has(each, Trait.RESHAPE) for each in views) else None
+        is_matmul = op is not None and (overload_of(op) is aten.mm.default or _is_folded(op))
+        return op if is_matmul and all(has(each, Trait.RESHAPE) for each in views) else None
 
     for at, (op, *_) in enumerate(ops):
         if Tag.ACCUMULATE not in op.tags or not all(_is_like(each, op.output) for each in op.args):

@@ -10,8 +10,8 @@ from thunder.core.proxies import Proxy
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 from torch import nn
-from torch._ops import OpOverload
 
+from tracefit.compat.private import OpOverload
 from tracefit.errors import TracefitError, listing
 from tracefit.executors import rng
 from tracefit.executors.rules.base import overload_of

@@ -56,13 +56,13 @@ def fetch_weights(joint: TraceCtx, moved: Mapping[int, Moved]) -> TraceCtx:
 
     `rematerialize` has already made the backward pass take its views of them anew.
     """
-    names, homes = Names(joint), {joint.args[at].name: each for at, each in moved.items()}
+    names, off_device = Names(joint), {joint.args[at].name: each for at, each in moved.items()}
     ops, results = list[BoundSymbol](), results_of(joint)
 
     def fetched(used: Iterable[Any], here: dict[str, Tensor], op: BoundSymbol) -> Iterator[BoundSymbol]:
         for each in used:
-            if each.name in homes and each.name not in here:
-                (name, tier), here[each.name] = homes[each.name], each.renamed(names.like(f"{each.name}_here"))
+            if each.name in off_device and each.name not in here:
+                (name, tier), here[each.name] = off_device[each.name], each.renamed(names.like(f"{each.name}_here"))
                 payload = Payload((name,), origin_of(op).block, each.example_bytes)
                 yield from awaited(fetch, (each, tier), here[each.name], names, placed_like(op), payload)
 

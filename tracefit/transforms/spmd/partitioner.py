@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.compat.trees import map_leaves
 from tracefit.executors import grouped, sizes
 from tracefit.executors.aten import operator_for
 from tracefit.executors.rules.base import Trait, has, kind_of, tensors_of
@@ -16,6 +15,7 @@ from tracefit.executors.symbols import Operator
 from tracefit.ir import Names, Size, Tag, Tensor, Value, is_symbol, must_run, normal, placed_like, substitute
 from tracefit.transforms.spmd.placement import PARTIAL, REPLICATE, GroupEnds, Length, Placement, Shard
 from tracefit.transforms.spmd.strategy import Strategy, copied_by, results_in, strategy_giving
+from tracefit.trees import map_leaves
 
 aten = torch.ops.aten
 _MOST_DEPTH = 100  # Of a chain of ops that are run again in another placement. Before those, the tensor is resharded.

@@ -9,7 +9,6 @@ import numpy
 import torch
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.compat.trees import map_leaves
 from tracefit.executors import vocabulary
 from tracefit.executors.loss.chunks import LossArguments, chunked_loss
 from tracefit.executors.loss.vocabulary import vocabulary_parallel_loss
@@ -21,6 +20,7 @@ from tracefit.transforms.spmd.distributed import DistributedPartitioner
 from tracefit.transforms.spmd.partitioner import memory_order
 from tracefit.transforms.spmd.placement import PARTIAL, REPLICATE, Placement, Shard
 from tracefit.transforms.spmd.strategy import Strategy
+from tracefit.trees import map_leaves
 
 aten = torch.ops.aten
 _ALIGNMENT = 16  # Of the rows of a grouped matmul's operands, in bytes.

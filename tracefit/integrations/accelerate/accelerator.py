@@ -1,0 +1,83 @@
+"""A trainer's `Accelerator`, for a model that shards itself. Only that one instance is changed."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from tracefit.errors import TracefitError
+from tracefit.integrations.accelerate.optimizer import unwrapped
+from tracefit.integrations.training.training import Training
+from tracefit.trees import map_leaves
+
+_PLUGINS = {"fsdp_plugin": "FSDP", "deepspeed_plugin": "DeepSpeed", "parallelism_config": "a parallelism_config"}
+
+
+def check_plugins(accelerator: Any) -> None:
+    """`accelerate launch` sets them through the environment."""
+    found = [label for name, label in _PLUGINS.items() if getattr(accelerator.state, name, None) is not None]
+    found += ["dynamo"] * (accelerator.state.dynamo_plugin.backend != "NO")
+    found += ["fp8"] * (accelerator.state.mixed_precision == "fp8")
+    if found:
+        raise TracefitError(
+            f"accelerate is set up for {found[0]}, which does not go with a jitted model. Start the script with "
+            "torchrun, or with an accelerate config for plain multi-GPU training."
+        )
+
+
+def adapt(accelerator: Any, training: Training, prepared: Callable[[nn.Module], nn.Module]) -> None:
+    """`prepared` may replace a model that is given to the accelerator."""
+    if not hasattr(accelerator, "training"):
+        accelerator.__class__ = _for_jitted(accelerator.__class__)
+    accelerator.training, accelerator.prepared = training, prepared
+
+
+@functools.cache
+def _for_jitted(cls: Any) -> type:
+    class ForJitted(cls):
+        """Ranks that take the same batch count as one process, and their results are gathered once."""
+
+        training: Training
+        prepared: Callable[[nn.Module], nn.Module]
+
+        @property
+        def num_processes(self) -> int:
+            return super().num_processes // self.training.batch_ranks
+
+        @property
+        def process_index(self) -> int:
+            return self.training.data_rank if self.training.batch_ranks > 1 else super().process_index
+
+        def gather(self, tensor: Any) -> Any:
+            gathered, count = super().gather(tensor), self.state.num_processes
+            if self.training.batch_ranks == 1:
+                return gathered
+            return map_leaves(
+                torch.Tensor, lambda x: x.unflatten(0, (count, -1))[self.training.leaders].flatten(0, 1), gathered
+            )
+
+        def prepare_model(
+            self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
+        ) -> nn.Module:
+            model = self.prepared(model)
+            if self.training.places(model):
+                device_placement, evaluation_mode = False, evaluation_mode or self.training.is_sharded
+            result = super().prepare_model(model, device_placement, evaluation_mode)
+            if isinstance(result, nn.parallel.DistributedDataParallel):
+                self.training.count_buckets()
+            return result
+
+        def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
+            """Placing an optimizer moves all the state that it has to the device."""
+            self.training.take_optimizers([own := unwrapped(optimizer)])
+            return super().prepare_optimizer(optimizer, False if self.training.loads_state(own) else device_placement)
+
+        def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+            """Gradients accumulate in their shards. Whole ones would not fit."""
+            return contextlib.nullcontext() if self.training.is_sharded else super().no_sync(model)
+
+    ForJitted.__name__ = cls.__name__
+    return ForJitted

@@ -1,0 +1,57 @@
+"""Adding peft's adapters to a model that is sharded already.
+
+DoRA, PiSSA and others read a layer's weight as they start, and some rewrite it. On a shard they fail or crash.
+"""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.tensor import DTensor
+from wrapt import when_imported
+
+from tracefit.compat.dtensor import cut_like
+from tracefit.integrations.peft.layers import has_plain_initialisation
+from tracefit.patching import around
+from tracefit.runtime import routes
+
+
+@contextlib.contextmanager
+def _whole(layer: Any) -> Iterator[None]:
+    """Afterwards the shards have the first rank's values, as the new adapter will."""
+    layer = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
+    shards = {name: x for name, x in layer._parameters.items() if isinstance(x, DTensor) and routes.are_open_on(layer)}
+    for name, shard in shards.items():
+        layer._parameters[name] = nn.Parameter(shard.full_tensor().detach().clone(), shard.requires_grad)
+        vars(layer._parameters[name]).update(vars(shard))
+    try:
+        yield
+        for name, shard in shards.items():
+            value, mesh = layer._parameters[name].detach().contiguous(), shard.device_mesh
+            for group in mesh.get_all_groups():
+                dist.broadcast(value, group=group, group_src=0)
+            with torch.no_grad():
+                shard.copy_(cut_like(shard, value))
+    finally:
+        layer._parameters.update(shards)
+
+
+def _add_lora(usual: Any, tuner: Any, config: Any, adapter_name: str, target: Any, *args: Any, **kwargs: Any) -> Any:
+    is_plain = has_plain_initialisation(config) and not config.use_dora
+    with contextlib.nullcontext() if is_plain else _whole(target):
+        return usual(tuner, config, adapter_name, target, *args, **kwargs)
+
+
+def _add_tokens(usual: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    with _whole(layer):
+        return usual(layer, *args, **kwargs)
+
+
+def hook_into_peft() -> None:
+    when_imported("peft.tuners.lora.model")(lambda x: around(x.LoraModel, "_create_and_replace", _add_lora))
+    when_imported("peft.tuners.trainable_tokens.layer")(
+        lambda x: around(x.TrainableTokensLayer, "update_layer", _add_tokens)
+    )

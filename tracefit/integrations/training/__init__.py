@@ -1,0 +1,1 @@
+"""What any trainer must do differently for a jitted model."""

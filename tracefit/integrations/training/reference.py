@@ -1,0 +1,60 @@
+"""A frozen model that runs in the trained one's step. It is laid out like that one, and shares its budget."""
+
+import dataclasses
+import functools
+import weakref
+from typing import Any
+
+import thunder
+import torch
+from torch import nn
+
+from tracefit.compat import dtensor
+from tracefit.compat.module import given_executors
+from tracefit.planner.pieces import step_cost
+from tracefit.runtime.jitted import JittedModule
+from tracefit.runtime.resident import optimizer_for
+from tracefit.runtime.runner import Runner
+from tracefit.runtime.updates.backward import Spent
+from tracefit.transforms.requests import ChunkedLoss, Fit, Materialize, Offload, Parallel
+
+
+def jitted_like(model: nn.Module, trained: JittedModule) -> nn.Module:
+    compiler = trained._forward_fn.compiler
+    transforms: list[Any] = [Materialize(device=compiler.policy.tiers.device)]
+    for each in compiler.requests:
+        if isinstance(each, Parallel | ChunkedLoss) or (isinstance(each, Offload) and each.parameters):
+            transforms.append(each)
+        elif isinstance(each, Fit):
+            transforms.append(dataclasses.replace(each, optimizer=None, offload_to=None))
+    return thunder.jit(model, transforms=transforms, executors=given_executors(thunder.compile_data(trained)))
+
+
+def share_budget(reference: Runner, trained: Runner) -> None:
+    device = trained.compiler.policy.tiers.device
+    reference.count_optimizer(None)  # A copy of the trained model has that one's.
+    reference.sharing.pending = trained.sharing.pending
+    trained.sharing.residents["the reference model"] = functools.partial(_at_rest, weakref.ref(reference), device)
+    reference.sharing.residents["the trained model"] = functools.partial(_at_rest, weakref.ref(trained), device)
+
+
+def _at_rest(held: "weakref.ref[Runner]", device: torch.device) -> int:
+    """A model's bytes on the device between its calls."""
+    if (runner := held()) is None:
+        return 0
+    model, tiers, make = runner.routes.model, runner.compiler.policy.tiers, runner.compiler.optimizer
+    parameters = [*model.parameters()]
+    tensors = map(
+        dtensor.local,
+        (
+            *parameters,
+            *model.buffers(),
+            *(x.grad for x in parameters if x.grad is not None and not isinstance(x.grad, Spent)),
+        ),
+    )
+    rows, residence = [row for _, row in runner.residence.rows().values()], runner.residence
+    if any(each.stepping for each in rows):
+        state = step_cost(rows, residence.off_device, residence.profile)[0].state
+    else:
+        state = 0 if make is None else optimizer_for(make, parameters, device).state
+    return state + sum(each.nbytes for each in tensors if each.device.type == device.type and not tiers.maps(each))

@@ -1,0 +1,101 @@
+"""What capture must know of transformers: its caches, its own operators, and the attention path that it takes.
+
+While it is traced, transformers does not look at a mask's values, and so hands attention a dense mask where eager
+passes `is_causal`. That costs memory and time, and on CUDA it rules out flash attention. The wrappers look for
+it: a mask that hides nothing, or positions that pack nothing, become a guard on the trace. Any other batch gets the
+dense mask, in a trace that is right for all values.
+"""
+
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from tracefit.patching import replaced
+
+Assume = Callable[[torch.Tensor, Callable[[], bool]], bool]
+
+
+# The sharding rules of its matmuls for experts.
+MATMUL_FORMULAS = {
+    "transformers::grouped_mm_fallback": "mk,_kn,e->mn",
+    "transformers::grouped_mm_fallback_backward": "mk,_kn,e,mn->mk,_kn",
+}
+
+
+def cached_tensors(objects: Iterable[object]) -> list[torch.Tensor]:
+    """The keys and values of the growing caches among `objects`. They grow in their last dimension but one."""
+    layer = getattr(sys.modules.get("transformers.cache_utils"), "DynamicLayer", ())
+    tensors = (tensor for each in objects if isinstance(each, layer) for tensor in (each.keys, each.values))
+    return [each for each in tensors if isinstance(each, torch.Tensor) and each.dim() > 2]
+
+
+def _without_full_mask(original: Callable[..., bool], assume: Assume) -> Callable[..., bool]:
+    @functools.wraps(original)
+    def can_ignore(padding_mask: torch.Tensor | None, *args: Any, **kwargs: Any) -> bool:
+        if padding_mask is None:
+            return original(None, *args, **kwargs)
+        return assume(padding_mask.all(), lambda: original(None, *args, **kwargs))
+
+    return can_ignore
+
+
+def _without_single_sequence(original: Callable[..., Any], assume: Assume) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def find(*args: Any, **kwargs: Any) -> torch.Tensor | None:
+        indices = original(*args, **kwargs)
+        return None if indices is None or assume((indices == 0).all(), lambda: True) else indices
+
+    return find
+
+
+_WRAPPERS = {
+    "_ignore_causal_mask_sdpa": _without_full_mask,
+    "_ignore_bidirectional_mask_sdpa": _without_full_mask,
+    "find_packed_sequence_indices": _without_single_sequence,
+}
+
+
+@contextlib.contextmanager
+def eager_attention_masks(assume: Assume) -> Iterator[None]:
+    """`assume(condition, useful)` is true, and guards the trace, if `condition` holds in this call and `useful()`."""
+    masking = sys.modules.get("transformers.masking_utils")
+    with contextlib.ExitStack() as stack:
+        for name, wrapper in _WRAPPERS.items():
+            if hasattr(masking, name):
+                stack.enter_context(replaced(masking, name, wrapper(getattr(masking, name), assume)))
+        yield
+
+
+@contextlib.contextmanager
+def without_reading_addresses() -> Iterator[None]:
+    """Before torch 2.11, experts on a CPU choose their product by alignment. The other product suits any address."""
+    experts = sys.modules.get("transformers.integrations.moe")
+    original = getattr(experts, "_can_use_grouped_mm", None)
+    if original is None or torch.__version__ >= "2.11":
+        yield
+        return
+
+    def can_use(input: torch.Tensor, weight: torch.Tensor, *args: Any) -> bool:
+        return weight.device.type != "cpu" and original(input, weight, *args)
+
+    with replaced(experts, "_can_use_grouped_mm", can_use):
+        yield
+
+
+def settings_behind(modules: Iterable[Any], attributes: Collection[str], path: str) -> list[str]:
+    """What would turn off a branch in this file that reads these attributes: a rate, or the loop over experts."""
+    configs = {id(x): x for each in modules if hasattr(x := vars(each).get("config"), "to_dict")}.values()
+    rates = (
+        f"{key}=0"
+        for config in configs
+        for key, value in vars(config).items()
+        if type(value) is float and value and any(f"_{key}".endswith(f"_{name}") for name in attributes)
+    )
+    loops = any(getattr(each, "_experts_implementation", None) == "eager" for each in configs)
+    is_experts = loops and "nonzero" in attributes and f"{os.sep}transformers{os.sep}" in path
+    return [*dict.fromkeys(rates), *['experts_implementation="grouped_mm"'] * is_experts]

@@ -1,0 +1,1 @@
+"""TRL's trainers and their chunked log-probabilities."""

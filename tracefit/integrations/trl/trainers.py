@@ -1,0 +1,37 @@
+"""What TRL's trainers need beyond transformers' `Trainer`."""
+
+import functools
+import sys
+from collections.abc import Callable
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.distributed.tensor import DTensor
+
+from tracefit.compat import versions
+from tracefit.patching import around
+
+_patched: set[Any] = set()
+
+
+def check_version(trainer: Any) -> None:
+    """TRL's trainers change a model's forward, in ways that differ by version."""
+    if any(each.__module__.startswith("trl.") for each in type(trainer).__mro__):
+        versions.require("trl")
+
+
+def hash_shards(whole: Callable[[DTensor], torch.Tensor]) -> None:
+    """With `precompute_ref_log_probs`, each rank hashes the model's weights to name a file that all share."""
+
+    def hash_module(usual: Any, module: Any) -> str:
+        state = {
+            name: SimpleNamespace(cpu=functools.partial(whole, each)) if isinstance(each, DTensor) else each
+            for name, each in module.state_dict().items()
+        }
+        return usual(SimpleNamespace(state_dict=lambda: state))
+
+    for name, module in [*sys.modules.items()]:
+        if name.startswith("trl.") and (function := vars(module).get("hash_module")) and function not in _patched:
+            around(module, "hash_module", hash_module)
+            _patched.add(module.hash_module)

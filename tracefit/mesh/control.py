@@ -1,0 +1,92 @@
+"""The messages of the ranks' handshake. They run on CPU tensors, so they never wait for a GPU."""
+
+import weakref
+from collections.abc import Callable
+from datetime import timedelta
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import numpy
+import torch
+import torch.distributed as dist
+
+from tracefit.compat.functional import without_callers_hooks
+from tracefit.mesh import groups
+from tracefit.mesh.forecast import Forecast
+
+_TAG = 0x7D16
+_MOST_PEERS = 8  # Up to here a message to each rank is quicker than gloo's all-reduce.
+_lines: "weakref.WeakKeyDictionary[dist.ProcessGroup, ControlChannel]" = weakref.WeakKeyDictionary()
+
+
+class Status(IntEnum):
+    WAITING = 0
+    FAILED = 1
+    RUNNING = 2  # It has begun the pass that was forecast, and will look at this round after that.
+
+
+class Row(NamedTuple):
+    """What a rank sends in a round. Every exchange begins with one, so none can be taken for another."""
+
+    place: int
+    status: int = Status.WAITING
+    patience: int = 0  # How many more rounds it will make for ranks that stand elsewhere.
+    lines: int = 0  # These three are a claim's digests.
+    data: int = 0
+    batch: int = 0
+    setting: int = 0
+    number: int = 0
+    generators: int = 0
+    hint: int = 0  # Unless it is 0, the pass may be forecast.
+
+
+class ControlChannel:
+    """A gloo group, with what its ranks expect of each other. `rounds` counts those that this rank has waited in."""
+
+    def __init__(self, group: dist.ProcessGroup) -> None:
+        self._own, self._given, self.members = None, weakref.ref(group), dist.get_process_group_ranks(group)
+        if dist.get_backend(group) != "gloo":
+            self._own = groups.new_group(self.members, group, "gloo")
+        self.forecast, self.rounds = Forecast(), 0
+
+    @property
+    def group(self) -> Any:
+        return self._own or self._given()
+
+    def post(self, row: Row) -> Callable[..., list[Row]]:
+        """Gives the function that waits for all ranks' rows, for at most so many seconds."""
+        group, rank, count = self.group, self.group.rank(), len(self.members)
+        table = numpy.zeros((count, len(row)), dtype=numpy.int64)
+        table[rank] = row
+        with groups.closing_on_error(), groups.lost_contact(), without_callers_hooks():
+            if count > _MOST_PEERS:
+                works = [dist.all_reduce(torch.from_numpy(table), group=group, async_op=True)]
+            else:
+                rows, peers = [*map(torch.from_numpy, table)], [peer for peer in range(count) if peer != rank]
+                works = [group.recv([rows[peer]], peer, _TAG) for peer in peers]
+                works += [group.send([rows[rank]], peer, _TAG) for peer in peers]
+
+        def rows_of_all(seconds: float | None = None) -> list[Row]:
+            with groups.closing_on_error(), groups.lost_contact():
+                for work in works:
+                    work.wait() if seconds is None else work.wait(timedelta(seconds=seconds))
+            return [Row(*each) for each in table.tolist()]
+
+        return rows_of_all
+
+    def round(self, row: Row, seconds: float | None = None) -> list[Row]:
+        self.rounds += 1
+        return self.post(row)(seconds)
+
+    def objects(self, own: object) -> list[Any]:
+        """Only after a round from which all ranks know that this follows."""
+        values: list[Any] = [None] * len(self.members)
+        with groups.closing_on_error(), groups.lost_contact(), without_callers_hooks(), torch.device("cpu"):
+            dist.all_gather_object(values, own, group=self.group)
+        return values
+
+
+def control_channel_of(group: dist.ProcessGroup) -> ControlChannel:
+    if group not in _lines:
+        _lines[group] = ControlChannel(group)
+    return _lines[group]

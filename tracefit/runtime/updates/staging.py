@@ -1,0 +1,50 @@
+"""Tensors that live on a tier, on the device for the length of an update."""
+
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from tracefit.compat import dtensor
+from tracefit.compat.optimizers import repoint
+from tracefit.executors.gradients import laid_out_like
+from tracefit.executors.offload.tier import Tier, memory_of
+
+
+class Staging:
+    """Making one starts the copies. Only the `written` are sent back."""
+
+    def __init__(self, tier: Tier, written: Sequence[torch.Tensor], read: Sequence[torch.Tensor] = ()) -> None:
+        self._tier, self._tensors, self._count = tier, [*written, *read], len(written)
+        self._homes = [dtensor.local(each).detach() for each in self._tensors]
+        self._copies = [torch.empty_like(each, device=tier.copier.device) for each in self._homes]
+        pairs = zip(self._copies, self._homes, strict=True)
+        self._arrivals = [tier.start_fetch(memory_of(copy), memory_of(home)) for copy, home in pairs]
+
+    def arrived(self) -> "Staging":
+        while self._arrivals:
+            self._arrivals.pop()()
+        return self
+
+    @contextlib.contextmanager
+    def on_device(self) -> Iterator[None]:
+        for each, copy in zip(self._tensors, self._copies, strict=True):
+            repoint(each, copy)
+        try:
+            yield
+        finally:
+            self._copies = [dtensor.local(each).detach() for each in self._tensors]  # An optimizer may assign `.data`.
+            for each, home in zip(self._tensors, self._homes, strict=True):
+                repoint(each, home)
+
+    def send(self) -> Callable[[], None]:
+        """The result waits, and then lets go of the device's memory."""
+        pairs = zip(self._homes[: self._count], self._copies, strict=False)
+        departures = [self._tier.start_store(memory_of(x), memory_of(laid_out_like(x, copy))) for x, copy in pairs]
+        self._copies = []
+
+        def finish() -> None:
+            while departures:
+                departures.pop()()
+
+        return finish
