@@ -1,4 +1,4 @@
-"""One symbol for each overload of a torch operator."""
+"""Torch's operators as ops of a trace: one Thunder symbol for each overload."""
 
 import functools
 from collections.abc import Callable, Iterable
@@ -22,12 +22,12 @@ RUN_AS = {aten.view.default: aten.reshape.default, aten._unsafe_view.default: at
 
 
 def blank_like(tensor: torch.Tensor) -> torch.Tensor:
-    """Unlike `empty_like`, with the same gaps."""
+    """An uninitialised tensor with the same sizes and strides. Unlike `empty_like`, it keeps any gaps."""
     return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device=tensor.device)
 
 
-def _on_new_tensor(draw: Callable[..., Any], like: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    return draw(blank_like(like), *args, **kwargs)
+def _on_new_tensor(random_op: Callable[..., Any], like: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+    return random_op(blank_like(like), *args, **kwargs)
 
 
 def _copy(like: torch.Tensor, source: torch.Tensor, non_blocking: bool = False) -> torch.Tensor:
@@ -40,7 +40,7 @@ def _scatter(view: OpOverload, base: torch.Tensor, source: torch.Tensor, *args: 
     return result
 
 
-# Given a view, torch's own kernels for these copy the whole storage that it lies in.
+# Given a view, torch's own kernels for these copy the view's whole storage.
 _COMPACT: dict[OpOverload, Callable[..., torch.Tensor]] = {
     aten.copy.default: _copy,
     aten.slice_scatter.default: functools.partial(_scatter, aten.slice.Tensor),
@@ -64,7 +64,7 @@ _BINDINGS: dict[OpOverload, Callable[..., Any]] = {
 
 @functools.cache
 def operator_for(overload: OpOverload) -> Operator:
-    """`aten.add.Tensor` is called `aten_add_Tensor` in a trace."""
+    """The one `Operator` for a torch overload. `aten.add.Tensor` is called `aten_add_Tensor` in a trace."""
     runs = RUN_AS.get(overload, overload)
     function = _COMPACT.get(runs) or _BINDINGS.get(runs) or runs._op
     if overload.overloadpacket in IN_PLACE_RANDOM_OPS:
@@ -74,6 +74,7 @@ def operator_for(overload: OpOverload) -> Operator:
 
 
 def cast(tensor: Tensor, result: Tensor, tags: Iterable[object]) -> BoundSymbol:
+    """An op that copies `tensor` into a contiguous `result`, with that result's dtype and device."""
     options = {"dtype": result.torch_dtype, "memory_format": torch.contiguous_format}
     options |= {} if result.torch_device == tensor.torch_device else {"device": result.torch_device}
     return operator_for(aten._to_copy.default).bind([tensor], result, tags, options)
@@ -91,7 +92,7 @@ WRITES_TO = {
 
 @functools.cache
 def writing_operator(overload: OpOverload) -> Operator:
-    """Its first argument is the tensor to write to."""
+    """The `out=` form of an overload in `WRITES_TO`. Its first argument is the tensor to write to."""
     name = WRITES_TO[overload]
     function = _BINDINGS.get(overload) or getattr(overload.overloadpacket, name)._op
 

@@ -14,7 +14,10 @@ from tracefit.mesh.shards import rows_by_rank
 
 
 class Bucket(Named):
-    """`shapes` are those of the whole members, and `dtypes` those in which they are unpacked."""
+    """The layout of one packed tensor: how many elements and bytes of each row belong to each member.
+
+    `shapes` are those of the whole members, and `dtypes` those in which they are unpacked.
+    """
 
     def __init__(
         self, name: str, shapes: Sequence[Sequence[int]], dtypes: Sequence[torch.dtype], rank: int, ranks: int
@@ -27,20 +30,20 @@ class Bucket(Named):
         self.bytes = [count * dtype.itemsize for count, dtype in zip(self.elements, dtypes, strict=True)]
 
 
-def _pairs(dealt: torch.Tensor, whole: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """The parts of one member's columns in a packed tensor, each with its place in the whole member."""
-    if dealt.numel() == whole.numel():
-        shape = (len(dealt), len(whole) // len(dealt), *whole.shape[1:]) if len(dealt) > 1 else whole.shape
-        yield dealt.view(shape), whole.view(shape)
+def _pairs(columns: torch.Tensor, whole: torch.Tensor) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Yield matching views: a part of one member's `columns` in a packed tensor, and that part of the `whole`."""
+    if columns.numel() == whole.numel():
+        shape = (len(columns), len(whole) // len(columns), *whole.shape[1:]) if len(columns) > 1 else whole.shape
+        yield columns.view(shape), whole.view(shape)
     else:  # Only the last rank is short.
-        rows = rows_by_rank(len(whole), len(dealt))
+        rows = rows_by_rank(len(whole), len(columns))
         first, last = whole.split([sum(rows[:-1]), rows[-1]])
-        yield from _pairs(dealt[:-1], first)
-        yield dealt[-1, : last.numel()].view(last.shape), last
+        yield from _pairs(columns[:-1], first)
+        yield columns[-1, : last.numel()].view(last.shape), last
 
 
 def _pack_shards(shards: Sequence[torch.Tensor], bucket: Bucket) -> torch.Tensor:
-    """As bytes, so the members need not share a dtype."""
+    """Pack this rank's shards into one row. They are packed as bytes, so they need not share a dtype."""
     parts = []
     for shard, size in zip(shards, bucket.bytes, strict=True):
         parts.append(as_bytes(shard.contiguous()))
@@ -50,21 +53,21 @@ def _pack_shards(shards: Sequence[torch.Tensor], bucket: Bucket) -> torch.Tensor
 
 
 def _unpack_weights(packed: torch.Tensor, bucket: Bucket) -> list[torch.Tensor]:
-    """Each gets memory of its own, so each is freed after its own last use."""
+    """Unpack the whole weights. Each gets memory of its own, so each is freed after its own last use."""
     weights = []
-    for dealt, shape, dtype in zip(packed.split(bucket.bytes, 1), bucket.shapes, bucket.dtypes, strict=True):
+    for columns, shape, dtype in zip(packed.split(bucket.bytes, 1), bucket.shapes, bucket.dtypes, strict=True):
         weights.append(packed.new_empty(shape, dtype=dtype))
-        for source, target in _pairs(dealt, as_bytes(weights[-1]).view(shape[0], -1)):
+        for source, target in _pairs(columns, as_bytes(weights[-1]).view(shape[0], -1)):
             target.copy_(source)
     return weights
 
 
 def _pack_gradients(gradients: Sequence[torch.Tensor], dtype: torch.dtype, bucket: Bucket) -> torch.Tensor:
     packed = gradients[0].new_empty(bucket.ranks, sum(bucket.elements), dtype=dtype)
-    for dealt, gradient in zip(packed.split(bucket.elements, 1), gradients, strict=True):
-        if dealt.numel() != gradient.numel():
-            dealt[-1].zero_()
-        for target, source in _pairs(dealt, gradient):
+    for columns, gradient in zip(packed.split(bucket.elements, 1), gradients, strict=True):
+        if columns.numel() != gradient.numel():
+            columns[-1].zero_()
+        for target, source in _pairs(columns, gradient):
             target.copy_(source)
     return packed
 

@@ -1,4 +1,4 @@
-"""What asynchronous ops run on: a group of ranks, or a tier of storage."""
+"""Asynchronous ops, and the channels that they run on: a group of ranks, or a tier of storage."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
@@ -13,29 +13,40 @@ from tracefit.ir import Names, Payload, Tag, Value
 
 
 class Pending:
+    """An asynchronous op in flight. `finish` waits for it and returns its result."""
+
     def __init__(self, channel: "Channel", finish: Callable[[], Any]) -> None:
         self.channel, self.finish = channel, finish
 
 
 class Channel:
-    """What the last argument of an asynchronous op stands for."""
+    """A process group or a tier, which tracks its asynchronous ops. Each such op takes one as its last argument.
+
+    `started` counts the ops that have been started on it, and `in_flight` has those that have not been awaited.
+    """
 
     def __init__(self, name: str) -> None:
         self.name, self.started = name, 0
         self.in_flight: list[Pending] = []
 
     def before_start(self) -> None:
-        """An instance may have its own for a while."""
+        """A hook that runs before each op starts. It does nothing, but may be replaced on an instance for a while."""
 
     def drain(self) -> None:
-        """After an error. Nothing may arrive in memory that has been freed."""
+        """Wait for all ops in flight, and ignore their errors.
+
+        It is called after an error, so that no data arrives in memory that has been freed.
+        """
         while self.in_flight:
             with contextlib.suppress(Exception):
                 _wait(self.in_flight[0])
 
 
 def asynchronous(name: str, start: Callable[..., Callable[[], Any]], rules: Rules) -> Operator:
-    """`start` returns the function that waits and gives the result."""
+    """Define an op that starts some work and returns a `Pending`, which `wait` turns into the result.
+
+    `start` takes the op's arguments, and returns the function that waits and gives the result.
+    """
 
     def tracked(*args: Any) -> Pending:
         channel = args[-1]
@@ -58,6 +69,11 @@ wait = Operator("wait", _wait, [Tag.WAIT])
 def awaited(
     operator: Operator, args: Sequence[Any], result: Proxy, names: Names, tags: set[object], payload: Payload | None
 ) -> Iterator[BoundSymbol]:
+    """Yield an asynchronous op and the `wait` for it, which together define `result`.
+
+    result_pending = operator(*args)
+    result = wait(result_pending)
+    """
     pending = Value(names.like(f"{result.name}_pending"), "pending")
     yield operator.bind(args, pending, tags if payload is None else tags | {payload})
     yield wait.bind([pending], result, tags)

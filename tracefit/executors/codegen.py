@@ -25,17 +25,20 @@ take = Operator("take", _take, rules=VIEW)
 
 @contextlib.contextmanager
 def as_written() -> Iterator[None]:
-    """A trace spells out its casts, so autocast must leave it alone.
+    """Run a trace exactly as it is written: with autocast off, and with grad mode on.
 
-    Its inputs are detached, so grad mode records nothing. It is on for the kernels, such as oneDNN's LSTM, that
-    otherwise leave out what their backward needs.
+    A trace spells out its casts, so autocast must leave it alone. Its inputs are detached, so grad mode records
+    nothing. Grad mode is on for the kernels, such as oneDNN's LSTM, that otherwise leave out what their backward needs.
     """
     with torch.enable_grad(), private.without_autocast():
         yield
 
 
 def to_function(trace: TraceCtx, bindings: Mapping[str, object] | None = None) -> Callable[..., Any]:
-    """`bindings` has the objects for which the trace's arguments only stand, by their names."""
+    """Compile the trace into a Python function that runs under `as_written`.
+
+    `bindings` has, by name, the live objects that replace placeholders in the trace, such as its groups and tiers.
+    """
     # Thunder's own decorator would put back the autocast state of compile time after each call.
     function = function_of(trace)
     function.__globals__.update(bindings or {})

@@ -1,4 +1,4 @@
-"""A custom gather's two steps as ops of a trace: with their padding, and tried out on fake tensors."""
+"""A custom gather's `encode` and `decode` as ops of a trace. They are padded, checked, and probed on fake tensors."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -16,6 +16,8 @@ from tracefit.mesh.shards import rows_by_rank
 
 
 class Weight(NamedTuple):
+    """A kind of sharded weight: its whole shape, the dtypes in which it is stored and computed with, and its rank."""
+
     shape: tuple[int, ...]
     stored: torch.dtype
     computed: torch.dtype
@@ -25,7 +27,11 @@ class Weight(NamedTuple):
 
 
 class Coding(Named):
-    """`gather` for weights of one kind. `pieces` has the shape and dtype of what each rank sends."""
+    """A user's custom `gather`, bound to one kind of weight and probed on fake tensors.
+
+    `pieces` has the shape and dtype of each tensor that a rank sends. `encode_scratch` and `decode_scratch` are the
+    bytes that each step needs beside its results.
+    """
 
     def __init__(self, name: str, gather: Any, weight: Weight) -> None:
         super().__init__(name)
@@ -34,12 +40,13 @@ class Coding(Named):
         self.pieces: list[tuple[torch.Size, torch.dtype]] = []
         with functional.without_callers_hooks(), torch.inference_mode(False), fake.plain_mode():
             shard = torch.empty(self._rows[weight.rank], *weight.shape[1:], dtype=weight.stored, device=weight.device)
-            pieces, self.encode_scratch = self._try("encode", functools.partial(self.encode, shard), [shard])
+            pieces, self.encode_scratch = self._probe("encode", functools.partial(self.encode, shard), [shard])
             self.pieces = [(each.shape, each.dtype) for each in pieces]
             joined = [each.new_empty(weight.ranks * len(each), *each.shape[1:]) for each in pieces]
-            _, self.decode_scratch = self._try("decode", lambda: [self.decode(joined)], joined)
+            _, self.decode_scratch = self._probe("decode", lambda: [self.decode(joined)], joined)
 
     def encode(self, shard: torch.Tensor) -> list[torch.Tensor]:
+        """Pad the shard to the common number of rows, encode it, and return the contiguous tensors to all-gather."""
         with torch.no_grad():
             given = self._gather.encode(padded(shard, self._rows[0]))
         given = [given] if isinstance(given, torch.Tensor) else given
@@ -54,6 +61,7 @@ class Coding(Named):
         return pieces
 
     def decode(self, pieces: Sequence[torch.Tensor]) -> torch.Tensor:
+        """Decode the gathered tensors into the whole weight, without padding, in the dtype to compute with."""
         (rows, *rest), dtype = self._weight.shape, self._weight.computed
         with torch.no_grad():
             whole = self._gather.decode(tuple(pieces), dtype)
@@ -67,10 +75,10 @@ class Coding(Named):
 
     def _check_real(self, step: str, given: torch.Tensor, results: Sequence[torch.Tensor]) -> None:
         if any(map(fake.is_fake, results)) and not fake.is_fake(given):
-            raise self._fault(step, "must not keep a tensor from its trial on fake ones. Make tables in __init__")
+            raise self._fault(step, "must not keep a tensor from its probe on fake ones. Make tables in __init__")
 
-    def _try(self, step: str, run: Callable[[], list[torch.Tensor]], inputs: list[torch.Tensor]) -> tuple[Any, int]:
-        """Its results, and the bytes that it needs beside them."""
+    def _probe(self, step: str, run: Callable[[], list[torch.Tensor]], inputs: list[torch.Tensor]) -> tuple[Any, int]:
+        """Run a step on fake tensors and check it. Return its results, and the bytes that it needs beside them."""
         try:
             with Meter(lambda tensor: tensor.untyped_storage().nbytes()) as meter:
                 results = run()

@@ -1,4 +1,4 @@
-"""What an op takes in bytes and in time, by its own rules."""
+"""Estimates of the memory and the time that ops take, from their rules."""
 
 import itertools
 from collections.abc import Iterable, Sequence
@@ -16,20 +16,24 @@ _MOVE_LAUNCHES = 5  # To start a collective or a copy, and as many to await it.
 
 
 def time_of(op: BoundSymbol, sizes: Sizes) -> Time:
-    """A collective or a copy counts only for the host, which starts it."""
+    """The op's estimated time on the device and on the host.
+
+    A collective or a copy counts only for the host, which starts it.
+    """
     if Tag.ASYNC in op.tags or Tag.WAIT in op.tags:
         return Time(0, _MOVE_LAUNCHES / sizes.profile.launches)
     return (VIEW if is_view(op) else rules_of(op)).time(op, sizes)
 
 
 def scratch_bytes(op: BoundSymbol, sizes: Sizes) -> int:
+    """The number of bytes that the op allocates beside its results, and frees before it returns."""
     if known := tag_of(op, Scratch):
         return known.bytes
     return 0 if is_view(op) else rules_of(op).scratch(op, sizes)
 
 
 def peak_bytes(ops: Sequence[BoundSymbol], results: Iterable[Tensor], sizes: Sizes) -> int:
-    """The most that these ops have allocated at once, if only the `results` outlive their last use."""
+    """The most bytes that these ops have allocated at once, if only the `results` outlive their last use."""
     storage: dict[str, str] = {}
     made, last, changes = [], dict[str | None, int](), [0] * (len(ops) + 1)
     for at, op in enumerate(ops):
@@ -48,16 +52,20 @@ def peak_bytes(ops: Sequence[BoundSymbol], results: Iterable[Tensor], sizes: Siz
 
 
 def rate_of(tier: TierName | None, profile: Device) -> float:
+    """The bandwidth of copies to or from a tier, in bytes per second. Without a tier it is the disk's."""
     return profile.disk_bandwidth if tier is None or tier.is_disk else profile.host_bandwidth
 
 
 def copy_seconds(size: int, tier: TierName | None, profile: Device, busy: float) -> tuple[float, float]:
-    """For a copy there and back: the cost to a host that is `busy` for this share of the step, and to the link."""
+    """The seconds that a copy of `size` bytes to a tier and back costs the host, and those that it costs the link.
+
+    The host is `busy` for this share of the step.
+    """
     return busy * 4 * _MOVE_LAUNCHES / profile.launches, 2 * size / rate_of(tier, profile)
 
 
 def computes(op: BoundSymbol) -> bool:
-    """Unlike a view, or a step in moving a tensor."""
+    """Whether the op does arithmetic, unlike a view, a side effect, or a step in moving a tensor."""
     if op.sym in (buckets.pack_shards.symbol, buckets.unpack_weights.symbol) or Tag.TRANSIENT in op.tags:
         return False
     return Tag.OVERWRITES in op.tags or not op.tags & {Tag.VIEW, Tag.ASYNC, Tag.WAIT, Tag.EFFECT}

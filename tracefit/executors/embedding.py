@@ -1,4 +1,4 @@
-"""Adding an embedding's gradient to that of a head which shares its weight."""
+"""Adding an embedding's gradient in place to that of an output head which shares its weight."""
 
 import torch
 from thunder.core.symbol import BoundSymbol
@@ -15,7 +15,10 @@ _dense_gradient = torch.ops.aten.embedding_dense_backward.default
 def _add(
     total: torch.Tensor, gradient: torch.Tensor, indices: torch.Tensor, rows: int, padding: int, by_frequency: bool
 ) -> torch.Tensor:
-    """Only the rows that were looked up are made. Each is added once, beside zeros, so any order gives the same sum."""
+    """Add an embedding's gradient to `total`, and compute only the rows that were looked up.
+
+    Each row is added once, beside zeros, so any order gives the same sum.
+    """
     if not 0 < indices.numel() < rows:
         return total.add_(_dense_gradient(gradient, indices, rows, padding, by_frequency))
     ordered = indices.flatten().sort().values

@@ -19,7 +19,7 @@ Inputs = Sequence[torch.Tensor | None]
 
 
 def can_add_in_place(tensor: torch.Tensor) -> bool:
-    """Whether autograd would do nothing else with a new gradient."""
+    """Whether a new gradient may be added straight to the tensor's `.grad`, since autograd would do no more."""
     return (
         isinstance(tensor, torch.nn.Parameter)
         and type(tensor.grad) in (torch.Tensor, DTensor)
@@ -31,6 +31,7 @@ def can_add_in_place(tensor: torch.Tensor) -> bool:
 
 
 def laid_out_like(tensor: torch.Tensor | None, gradient: torch.Tensor) -> torch.Tensor:
+    """The gradient with the strides of `tensor`, or contiguous if that is None. It is copied only if need be."""
     if tensor is None or (like := dtensor.local(tensor)).is_contiguous():
         return gradient.contiguous()
     if gradient.stride() == like.stride():
@@ -39,7 +40,7 @@ def laid_out_like(tensor: torch.Tensor | None, gradient: torch.Tensor) -> torch.
 
 
 def add_gradient(parameter: torch.Tensor, own: torch.Tensor) -> None:
-    """Add this rank's rows of a gradient that no trace of its own has made."""
+    """Accumulate into `.grad` this rank's rows of a gradient that none of this rank's traces has computed."""
     if can_add_in_place(parameter) and parameter.grad is not None:
         total = dtensor.local(parameter.grad)
         total.add_(own.to(total.device))
@@ -60,7 +61,10 @@ def _deliver(gradient: torch.Tensor, inputs: Inputs, index: int) -> torch.Tensor
 
 
 def _store(gradient: torch.Tensor, inputs: Inputs, index: int, tier: Tier) -> Callable[[], torch.Tensor | None]:
-    """Each new `.grad` gets memory of its own, since the user may still hold the last one."""
+    """Start to move a gradient to a tier, where it becomes the parameter's `.grad` or is added to it.
+
+    Each new `.grad` gets memory of its own, since the user may still hold the last one.
+    """
     parameter, is_usual = inputs[index], engine.accumulates_everywhere()
     assert parameter is not None
     if parameter.grad is not None and is_usual and can_add_in_place(parameter):
@@ -74,21 +78,21 @@ def _store(gradient: torch.Tensor, inputs: Inputs, index: int, tier: Tier) -> Ca
             "Fit has moved this weight's gradient to the host, where hooks on the weight and torch.autograd.grad "
             "cannot have it. Use backward(), and register hooks before the first call."
         )
-    home = tier.blank_like(gradient := laid_out_like(parameter, gradient))
-    finish = tier.start_store(memory_of(home), memory_of(gradient))
+    stored = tier.blank_like(gradient := laid_out_like(parameter, gradient))
+    finish = tier.start_store(memory_of(stored), memory_of(gradient))
 
     def result() -> torch.Tensor | None:
         finish()
         if parameter.is_cpu:
-            return home
-        optimizers.set_gradient(parameter, dtensor.like(parameter, home))
+            return stored
+        optimizers.set_gradient(parameter, dtensor.like(parameter, stored))
         return None
 
     return result
 
 
 def _store_footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprint:
-    """A GPU brings back an earlier gradient to add to it."""
+    """The memory for storing a gradient. A GPU also brings back an earlier gradient to add to it."""
     return Footprint(0, input_bytes * ((not op.args[0].is_contiguous()) + (not sizes.is_cpu)), holds_input=True)
 
 

@@ -7,7 +7,10 @@ from tracefit.ir import Tag
 
 
 def _zero_empty_groups(term: torch.Tensor, ends: torch.Tensor) -> torch.Tensor:
-    """Most groups have no row in the range, and some GPUs' grouped kernels leave the sum over no rows unwritten."""
+    """Zero, in place, the result of each group that has no rows.
+
+    Most groups have no row in the range, and some GPUs' grouped kernels leave the sum over no rows unwritten.
+    """
     is_empty = ends.diff(prepend=ends.new_zeros(1)) == 0
     return term.masked_fill_(is_empty.view(-1, *[1] * (term.ndim - 1)), 0)
 

@@ -1,4 +1,4 @@
-"""A function of tensors that runs as Inductor's code, for whatever sizes and strides it meets."""
+"""Running a function of tensors as Inductor's code, compiled for whatever sizes and strides it meets."""
 
 import os
 import warnings
@@ -20,7 +20,10 @@ Run = Callable[[Sequence[torch.Tensor]], Sequence[torch.Tensor]]
 
 
 class _Variant:
-    """The code for tensors that lie like the `examples`. A stride that follows from no size is a symbol of its own."""
+    """The compiled code for tensors with the layouts of the `examples`.
+
+    A stride that follows from no size is a symbol of its own.
+    """
 
     def __init__(self, sizes: Sequence[Sequence[Size]], examples: Sequence[TensorLayout]) -> None:
         self.free: dict[str, tuple[int, int]] = {}
@@ -31,7 +34,7 @@ class _Variant:
         ]
         self.example_strides = self.strides_in(examples)
         self.compiled: Compiled
-        self.shared: list[int] | None = None  # The results that lie in an input or in an earlier result.
+        self.shared: list[int] | None = None  # The results that alias an input or an earlier result.
 
     def _strides(self, index: int, sizes: Sequence[Size], example: TensorLayout) -> tuple[Size, ...]:
         known: dict[int, Size] = {0: 0, 1: 1}
@@ -50,9 +53,11 @@ class _Variant:
         return tuple(strides)
 
     def strides_in(self, actual: Sequence[TensorLayout]) -> dict[str, int]:
+        """The values, in these layouts, of the strides that are symbols of their own."""
         return {name: actual[index].strides[dim] for name, (index, dim) in self.free.items()}
 
     def suits(self, values: Mapping[str, int], actual: Sequence[TensorLayout]) -> bool:
+        """Whether this code is valid for tensors with the `actual` layouts, and these values of the symbols."""
         for expected, real in zip(self.layouts, actual, strict=True):
             if expected[2:] != real[2:] or tuple(evaluated(each, values) for each in expected.sizes) != real.sizes:
                 return False
@@ -63,9 +68,10 @@ class _Variant:
 
 
 class Kernel:
-    """`function` takes the values of the `symbols` as a dict, and then tensors of these `sizes`.
+    """A function that Inductor compiles on demand, once for each layout of its tensors.
 
-    Where it cannot be compiled, or torch is told to run eagerly, `plain` runs in its place.
+    `function` takes the values of the `symbols` as a dict, and then tensors of these `sizes`. Where it cannot be
+    compiled, or torch is told to run eagerly, `plain` runs in its place.
     """
 
     def __init__(
@@ -86,8 +92,8 @@ class Kernel:
     def __call__(self, values: tuple[int, ...], tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         if inductor.is_suspended():
             return self._plain(dict(zip(self._symbols, values, strict=True)), *tensors)
-        for lie_as_before, run in self._runs.get(values, ()):
-            if lie_as_before(*tensors):
+        for has_same_layouts, run in self._runs.get(values, ()):
+            if has_same_layouts(*tensors):
                 return run(tensors)
         if len(self._runs) >= _MOST_CALLS:
             self._runs.clear()
@@ -96,7 +102,7 @@ class Kernel:
         return run(tensors)
 
     def prepare(self, values: Mapping[str, int], examples: Sequence[TensorLayout]) -> Callable[[], object]:
-        """Starts to compile for a call with these `values`, and gives the function that waits for the end of that.
+        """Start to compile for a call with these `values`, and return the function that waits for the compile.
 
         The `examples` may have the sizes of another call.
         """
@@ -105,7 +111,7 @@ class Kernel:
         return self._start({name: values[name] for name in self._symbols}, _Variant(self._sizes, examples))
 
     def allocations(self, values: Mapping[str, int]) -> list[int] | None:
-        """The bytes of each buffer and result that a call would make, if that has been compiled."""
+        """The bytes of each buffer and result that a call would allocate, or None if it has not been compiled."""
         for each in self._variants:
             if each.compiled.holds(known := {**values, **each.example_strides}):
                 return each.compiled.allocates(known)
@@ -124,8 +130,11 @@ class Kernel:
         known, run = values | variant.strides_in(actual), variant.compiled.run
         numbers = [known[name] for name in variant.compiled.symbols]
 
-        def apart(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-            """Inductor may drop a copy and give two results one buffer, which a later op would write over."""
+        def run_unaliased(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+            """Run the compiled code, and copy each result that shares its storage with another tensor.
+
+            Inductor may drop a copy and give two results one buffer, which a later op would write over.
+            """
             results = run([*numbers, *tensors])
             if variant.shared == []:
                 return results
@@ -137,7 +146,7 @@ class Kernel:
                 results[at] = results[at].clone()
             return results
 
-        return apart
+        return run_unaliased
 
     def _start(self, values: Mapping[str, int], variant: _Variant) -> Callable[[], _Variant | None]:
         def generate() -> None:

@@ -11,7 +11,11 @@ from tracefit.trees import leaves_in
 
 
 class Meter(TorchDispatchMode):
-    """`size` gives the bytes that a new tensor counts for. `moved` counts all that ops read and write."""
+    """A dispatch mode that measures the memory and the work of the ops that run under it.
+
+    `size` gives the bytes that a new tensor counts for. `now` and `peak` are the bytes of the storages that the ops
+    have allocated, and `moved` counts all bytes that they read and write.
+    """
 
     def __init__(self, size: Callable[[torch.Tensor], int]) -> None:
         super().__init__()

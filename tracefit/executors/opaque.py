@@ -1,4 +1,7 @@
-"""The two ops of a call that runs eagerly. Their bytes and times were measured when it was captured."""
+"""The forward and backward ops of an opaque call: code that runs eagerly, as it would after a graph break.
+
+Their bytes and times were measured when the call was captured.
+"""
 
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -14,7 +17,10 @@ from tracefit.ir import Size, unfused
 
 
 class Work(NamedTuple):
-    """One pass of a call. `scratch` is what it needs beside its results."""
+    """The measured cost of an opaque call's forward or backward pass.
+
+    `scratch` is the bytes that it needs beside its results, and `moved` the bytes that it reads and writes.
+    """
 
     scratch: Size = 0
     moved: Size = 0
@@ -23,7 +29,11 @@ class Work(NamedTuple):
 
 
 class Opaque(Named):
-    """The first argument of both ops. `reason` is None for a function that is an op by design."""
+    """A call that runs eagerly, which both ops take as their first argument.
+
+    `reason` says why it could not be traced, and is None for a function that is an op by design. `work` has the costs
+    of the forward pass and of the backward pass.
+    """
 
     title: str
     kind: str
@@ -54,11 +64,12 @@ are_all_absent = Operator("are_all_absent", all, rules=VIEW)
 
 
 def calls_in(ops: Iterable[BoundSymbol]) -> list[Opaque]:
+    """The opaque calls that these ops make, also inside regions."""
     return [op.args[0] for op in unfused(ops) if op.sym is forward.symbol]
 
 
 def describe_calls(ops: Iterable[BoundSymbol]) -> dict[str, str]:
-    """A sentence for each reason for which code runs eagerly."""
+    """A message for each reason for which code runs eagerly, by that reason. It names the calls."""
     found: dict[str, dict[str, str]] = {}
     for each in calls_in(ops):
         if each.reason is not None:

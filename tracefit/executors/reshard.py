@@ -1,7 +1,7 @@
-"""The ops that move an activation from one placement to another.
+"""The ops that reshard an activation: they move it from one placement to another.
 
 All take (tensor, order, source, target). `order` lists the tensor's dimensions from the outermost in memory, and the
-result lies in that order too. `source` and `target` are each a `Place`, or None for a tensor of the full size.
+result has that memory order too. `source` and `target` are each a `Place`, or None for a tensor of the full size.
 """
 
 import functools
@@ -35,7 +35,11 @@ Pieces = list[torch.Tensor]
 
 
 class Place(NamedTuple):
-    """A shard with its sizes as numbers: the whole dimension `dim` is [outer, length, inner]."""
+    """A sharded placement with its sizes as numbers.
+
+    The whole dimension `dim` is viewed as [outer, length, inner], and the middle axis is sharded. `runs` lists that
+    axis's consecutive parts as (rank, length). Without any, the axis is sharded evenly.
+    """
 
     dim: int
     outer: int
@@ -44,7 +48,7 @@ class Place(NamedTuple):
     runs: Runs
 
     def ranges(self, rank: int, ranks: int) -> list[range]:
-        """A rank's parts of the axis."""
+        """The ranges of the sharded axis that a rank holds."""
         if not self.runs:
             return [even_range(self.length, rank, ranks)]
         ends = itertools.accumulate(length for _, length in self.runs)
@@ -52,7 +56,7 @@ class Place(NamedTuple):
 
 
 class _Window(NamedTuple):
-    """A range of the axis at a place, in a tensor that has `length` of that axis."""
+    """A range of a placement's sharded axis, in a tensor that holds `length` indices of that axis."""
 
     place: Place
     length: int
@@ -61,7 +65,7 @@ class _Window(NamedTuple):
 
 
 def _windows(place: Place | None, rank: int, ranks: int) -> list[tuple[list[_Window], list[_Window]]]:
-    """Each of a rank's ranges, in its own shard and in the whole tensor."""
+    """For each of a rank's ranges, its window in the rank's own shard and in the whole tensor."""
     if place is None:
         return [([], [])]
     ranges = place.ranges(rank, ranks)
@@ -109,15 +113,15 @@ def _pieces(
 
 
 def _own_shard(whole: torch.Tensor, order: Order, source: None, target: Any, rank: int, ranks: int) -> torch.Tensor:
-    """A copy, since saving a view would keep all of the whole."""
+    """This rank's shard of a whole tensor. It is a copy, since saving a view would keep the whole tensor alive."""
     result, (sent,), (filled,) = _pieces(whole, order, source, target, 0, rank, ranks, [rank])
-    for piece, place in zip(sent, filled, strict=True):
-        place.copy_(piece)
+    for piece, destination in zip(sent, filled, strict=True):
+        destination.copy_(piece)
     return result
 
 
 def _is_message(pieces: Pieces) -> bool:
-    """Whether they can be sent or received where they lie, without a buffer."""
+    """Whether the pieces can be sent or received in place, without a buffer."""
     return len(pieces) == 1 and pieces[0].is_contiguous()
 
 
@@ -138,14 +142,17 @@ def _packed(like: torch.Tensor, pieces: Pieces) -> torch.Tensor:
 
 
 def _start(own: torch.Tensor, order: Order, source: Any, target: Any, *rest: Any) -> Messages:
-    """Without a `source` the ranks' tensors are partial sums. Without a `target` each rank gets the whole."""
+    """Start to reshard this rank's tensor from `source` to `target`.
+
+    Without a `source` the ranks' tensors are partial sums. Without a `target` each rank gets the whole.
+    """
     *shifted, group = rest
     rank, ranks, nothing = group.rank(), group.size(), own.new_empty(0)
     shift = _shift(source, target, *shifted) if shifted else 0
     result, sent, filled = _pieces(own, order, source, target, shift, rank, ranks, range(ranks))
     result.zero_() if shifted else None
-    for piece, place in zip(sent[rank], filled[rank], strict=True):
-        place.copy_(piece)
+    for piece, destination in zip(sent[rank], filled[rank], strict=True):
+        destination.copy_(piece)
     for_all = _packed(own, sent[rank]) if target is None else None
     outgoing, incoming, arrivals = [nothing] * ranks, [nothing] * ranks, list[tuple[torch.Tensor, torch.Tensor]]()
     for peer in (peer for peer in range(ranks) if peer != rank):
@@ -157,8 +164,8 @@ def _start(own: torch.Tensor, order: Order, source: Any, target: Any, *rest: Any
             arrivals += zip(filled[peer], parts, strict=True)
 
     def assemble() -> torch.Tensor:
-        for place, arrived in arrivals:
-            place.add_(arrived) if source is None else place.copy_(arrived)
+        for destination, arrived in arrivals:
+            destination.add_(arrived) if source is None else destination.copy_(arrived)
         return result
 
     outgoing, incoming = ([each if each.numel() else nothing for each in side] for side in (outgoing, incoming))
@@ -166,12 +173,15 @@ def _start(own: torch.Tensor, order: Order, source: Any, target: Any, *rest: Any
 
 
 def _shift(source: Any, target: Any, start: int, pads: bool) -> int:
-    """For the slice from `start` on. If it `pads`, for the reverse: the source stands at `start` among zeros."""
+    """The source's index minus the target's, for the slice from `start` on.
+
+    If the op `pads`, it is the slice's reverse: the source stands at `start` among zeros.
+    """
     return -range(target[2])[start:].start if pads else range(source[2])[start:].start
 
 
 def _start_sum(part: torch.Tensor, order: Order, source: None, target: None, group: dist.ProcessGroup) -> Messages:
-    """Every rank gets the same bits."""
+    """Start an all-reduce of partial sums. Every rank gets the same bits."""
     ordered, back = part.permute([*order]), sorted(range(len(order)), key=order.__getitem__)
     if group.size() == 2 and not has_native_collectives(part.device, group):
         own, other = ordered.contiguous(), part.new_empty(ordered.shape)
@@ -192,7 +202,7 @@ def _footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprint:
 
 @functools.lru_cache(maxsize=1024)
 def _elements(shape: Any, is_dense: bool, order: Order, rank: int, ranks: int, *places: Any) -> tuple[int, int, int]:
-    """Those of an exchange's result, of its buffers for sending, and of its buffers for receiving."""
+    """The numbers of elements in an exchange's result, in its buffers for sending, and in those for receiving."""
     source, target, *shifted = places
     own, peers = torch.empty_permuted(shape, [*order], device="meta"), [x for x in range(ranks) if x != rank]
     shift = _shift(source, target, *shifted) if shifted else 0
@@ -207,7 +217,7 @@ def _sum_footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprint
 
 
 def _other_dimensions(op: BoundSymbol) -> ShardingRule:
-    """A later axis of ranks can shard the dimensions that this one leaves alone."""
+    """The sharding rule of a reshard: a later mesh axis can shard the dimensions that it leaves alone."""
     return sharding.apart_from(op, {place[0] for place in op.args[2:4] if place})
 
 

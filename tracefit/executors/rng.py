@@ -1,4 +1,4 @@
-"""Saving a generator's state, and drawing from it again."""
+"""Saving a random generator's state, so that a recomputed random op gives the same values again."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -17,6 +17,7 @@ _replayers: dict[str, Operator] = {}
 
 
 def default_generator(device: torch.device) -> torch.Generator:
+    """The generator that torch's random ops use on this device when they are given none."""
     if device.type == "cpu":
         return torch.default_generator
     module = torch.get_device_module(device)
@@ -31,6 +32,7 @@ def _snapshot(device: torch.device, generator: torch.Generator | None) -> tuple[
 
 @contextlib.contextmanager
 def restored_on(kind: type[Exception], random_ops: Iterable[Random]) -> Iterator[None]:
+    """Put the generators of these random ops back to their present states if the block raises a `kind` of error."""
     snapshots = [_snapshot(each.device, each.generator) for each in random_ops]
     try:
         yield
@@ -40,13 +42,13 @@ def restored_on(kind: type[Exception], random_ops: Iterable[Random]) -> Iterator
         raise
 
 
-def _replaying(draw: Callable[..., Any]) -> Callable[..., Any]:
+def _replaying(random_op: Callable[..., Any]) -> Callable[..., Any]:
     def replay(snapshot: tuple[torch.Generator, torch.Tensor], /, *args: Any, **kwargs: Any) -> Any:
         generator, then = snapshot
         now = generator.get_state()
         generator.set_state(then)
         try:
-            return draw(*args, **kwargs)
+            return random_op(*args, **kwargs)
         finally:
             generator.set_state(now)
 
@@ -64,11 +66,15 @@ seed = Operator("manual_seed", torch.manual_seed, [Tag.EFFECT])
 
 
 def save_before(op: BoundSymbol, random: Random, name: str) -> BoundSymbol:
+    """An op to put before the random `op`, which saves its generator's state as the value `name`."""
     return _save.bind((random.device, random.generator), Value(name, "generator state"), placed_like(op))
 
 
 def replayed(op: BoundSymbol, snapshot: Proxy) -> BoundSymbol:
-    """`op` as a pure function of a saved state: it repeats that draw and leaves the generator where it is."""
+    """The random `op` as a pure function of a saved state. It gives the same values, and advances no generator.
+
+    y = bernoulli(x)    ->    y = replay_bernoulli(snapshot, x)
+    """
     name, symbol = op.sym.name, op.sym
     if name not in _replayers:
         rules = rules_of(op).through(lambda replay: replay.from_bsym(sym=symbol, args=replay.args[1:]))

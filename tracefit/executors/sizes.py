@@ -35,12 +35,13 @@ require = Operator("require", _require, [Tag.EFFECT])
 
 
 def evaluate(expression: sympy.Basic, symbols: Mapping[str, Value], name: str, tags: Iterable[object]) -> BoundSymbol:
-    """`name = 2*s0 + 1`."""
+    """An op that computes `expression` from the `symbols`, and is printed like `name = 2*s0 + 1`."""
     used = [symbols[symbol] for symbol in sorted(map(str, expression.free_symbols))]
     return _evaluate.bind((python_expression(expression), *used), Value(name, "number", expression), tags)
 
 
 def is_arithmetic(op: BoundSymbol) -> bool:
+    """Whether the op only computes an expression of sizes, or checks a condition on them."""
     return op.sym in (_evaluate.symbol, require.symbol)
 
 

@@ -21,24 +21,27 @@ register_executor(executor)
 
 
 class Named:
-    """A constant argument that a trace calls `name`."""
+    """A constant argument of an op, which the printed trace refers to by its `name`."""
 
     def __init__(self, name: str) -> None:
         self.name = name
 
     def signature(self, is_whole: bool) -> object:
-        """Equal for those of two captures that do the same. Unless it `is_whole`, sizes may be left out."""
+        """A value that is equal for the constants of two captures that do the same.
+
+        Unless `is_whole` is set, sizes may be left out.
+        """
         return vars(self)
 
 
 class _Symbol(Symbol):
-    """Thunder's own has no room for the rules."""
+    """A Thunder symbol that can also carry an op's rules, for which Thunder's own class has no slot."""
 
 
 class Operator:
-    """The definition of an op: a Thunder symbol that calls `function`, with its `rules`. `tags` go on each of its ops.
+    """The definition of an op: a Thunder symbol that calls `function`, with its `rules`.
 
-    One that runs a region belongs to the executor that `compiled` it.
+    `tags` go on each op that `bind` makes. An operator that runs a region belongs to the executor that `compiled` it.
     """
 
     def __init__(
@@ -72,11 +75,13 @@ class Operator:
     def bind(
         self, args: Sequence[Any], output: Any, tags: Iterable[object] = (), kwargs: Mapping[str, Any] | None = None
     ) -> BoundSymbol:
+        """An op for a trace that calls this operator on `args` and `kwargs`, and defines `output`."""
         context = self._context | {arg.name: arg for arg in args if isinstance(arg, Named)}
         return Bound(self.symbol, tuple(args), dict(kwargs or {}), output, tags={*self._tags, *tags}, _call_ctx=context)
 
 
 def comment(op: BoundSymbol) -> str:
+    """The comment that ends the op's printed line: its type, its region's ops, its module, and if it is recomputed."""
     notes = [op.output.type_string()] if isinstance(op.output, Proxy) else []
     if fused := tag_of(op, Region) or tag_of(op, Loop):
         notes.append(" ".join(each.sym.name.removeprefix("aten_") for each in fused.ops if not is_view(each)))

@@ -1,4 +1,4 @@
-"""A loop over tiles, and the ops by which its trace takes a tile's inputs and leaves its results."""
+"""The op that loops over tiles, and the ops by which its body reads a tile's inputs and stores its results."""
 
 import functools
 from collections.abc import Callable, Iterable, Sequence
@@ -18,12 +18,13 @@ from tracefit.ir import Loop, Tag, ops_of
 from tracefit.ir.free import del_last_used
 
 ROWS = "s_tile"  # The symbol for a tile's length.
-_ALIGNMENT = 16  # Compiled kernels take it for granted, in bytes. Products are fastest with multiples of it, in rows.
+_ALIGNMENT = 16  # Compiled kernels assume it, in bytes. Matmuls are fastest with multiples of it, in rows.
 
 Results = list[Any]
 
 
 def rows_for(length: int, count: int) -> int:
+    """The rows of each tile, to divide `length` rows into about `count` tiles. Large tiles are aligned to 16 rows."""
     rows = max(1, -(-length // count))
     return rows if rows < 4 * _ALIGNMENT else min(length, -(-rows // _ALIGNMENT) * _ALIGNMENT)
 
@@ -51,7 +52,10 @@ def _copy(
 
 
 def _put(part: torch.Tensor, results: Results, index: int, *place: Any) -> None:
-    """The whole is sized by a real tile, since a kernel's result may have another shape than its fake had."""
+    """Copy a tile into its part of the whole result, which the first tile allocates.
+
+    The whole is sized by a real tile, since a kernel's result may have another shape than its fake tensor had.
+    """
     dim, outer, length, start, rows, order = place
     if results[index] is None:
         results[index] = _resized(part, dim, rows, length, order)
@@ -83,7 +87,7 @@ def _bytes_of_sum(tensor: Any, sizes: Sizes) -> int:
 
 
 def _widened_bytes(tensor: Any, sizes: Sizes) -> int:
-    """Of a sum that is kept in a wider dtype than its own."""
+    """The bytes of a sum that is accumulated in a wider dtype than its own, or 0 if it is not."""
     return _bytes_of_sum(tensor, sizes) * (_dtype_of_sum(tensor.torch_dtype) != tensor.torch_dtype)
 
 
@@ -97,6 +101,8 @@ keep = Operator("keep_tile", _keep, [Tag.EFFECT], rules=VIEW)
 
 
 class _Runner(Named):
+    """The callable that runs a loop's body on each tile, and returns the whole results."""
+
     def __init__(self, name: str, loop: Loop) -> None:
         super().__init__(name)
         self.loop = loop
@@ -116,7 +122,7 @@ class _Runner(Named):
 
 
 def tile_sizes(loop: Loop, sizes: Sizes) -> tuple[Sizes, int]:
-    """Those of its trace, and how often that runs."""
+    """The sizes in the loop's body, which include a tile's length, and the number of iterations."""
     rows = rows_for(length := sizes.value(loop.length), loop.count)
     return sizes.beside(ROWS, rows), -(-length // rows)
 
@@ -127,7 +133,10 @@ def _time(op: BoundSymbol, sizes: Sizes) -> Time:
 
 
 def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
-    """A narrow sum takes its own bytes only at the end, one after the other."""
+    """The peak bytes of one tile, and the extra bytes of the sums that are accumulated in a wider dtype.
+
+    Such a sum takes the bytes of its own dtype only at the end, one sum after the other.
+    """
     loop = op.args[0].loop
     wide = [loop.outputs[at] for at in loop.sums if _widened_bytes(loop.outputs[at], sizes)]
     tile = peak_bytes(ops_of(loop.body), (), tile_sizes(loop, sizes)[0])
@@ -138,4 +147,5 @@ _in_tiles = Operator("in_tiles", _Runner.__call__, rules=Rules(_time, _scratch, 
 
 
 def bind(loop: Loop, name: str, tags: Iterable[object]) -> BoundSymbol:
+    """The op that runs `loop`, whose runner the trace calls `name`."""
     return _in_tiles.bind((_Runner(name, loop), *loop.inputs), tuple(loop.outputs), {*tags, loop})

@@ -38,7 +38,11 @@ class Sync(Enum):
 
 
 class Unreduced(torch.Tensor):
-    """The sum of the `reduced` shard from earlier passes, if there is one, and of this rank's `whole` gradient."""
+    """A parameter's `.grad` after a backward pass under `no_sync()`. Reading it before the reduction raises.
+
+    It stands for the sum of the `reduced` shard from earlier passes, if there is one, and of this rank's `whole`
+    gradient.
+    """
 
     reduced: torch.Tensor | None = None
     whole: torch.Tensor | None = None
@@ -52,6 +56,7 @@ class Unreduced(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
+        """The tensor itself. Assigning to it replaces the reduced shard, and drops the whole gradient."""
         return self
 
     @data.setter
@@ -59,7 +64,10 @@ class Unreduced(torch.Tensor):
         self.reduced, self.whole = value, None
 
     def _as_shard(self) -> Any:
-        """Without a whole part. Someone may still hold it after the reduction, when it stands for the `.grad`."""
+        """The shard that this tensor stands for when it has no whole part.
+
+        Someone may still hold the tensor after the reduction, and it then stands for the parameter's `.grad`.
+        """
         return self.parameter().grad if self.reduced is None else self.reduced
 
     def __init__(self, *_: Any) -> None:
@@ -101,7 +109,10 @@ class Unsynced:
 
     @contextlib.contextmanager
     def opened(self) -> Iterator[None]:
-        """Around a pass of the model, which sees each `.grad` as the earlier reductions have left it."""
+        """Take the whole gradients out of the parameters' `.grad` for the block, and put them back after it.
+
+        It wraps a pass of the model, which sees each `.grad` as the earlier reductions have left it.
+        """
         taken: dict[int, Unreduced] = {}
         for each in [*self._left]:
             if (parameter := each.parameter()) is not None and parameter.grad is each:
@@ -121,26 +132,30 @@ class Unsynced:
         return bool(self._kept)
 
     def of(self, tensor: torch.Tensor | None) -> torch.Tensor | None:
+        """The whole, unreduced gradient that is kept for this tensor, or None."""
         return self._kept[tensor] if tensor is not None and tensor in self._kept else None
 
     def has_any(self, tensors: Iterable[torch.Tensor | None]) -> bool:
+        """Whether an unreduced gradient is kept for any of these tensors."""
         return bool(self) and any(self.of(each) is not None for each in tensors)
 
     def keep(self, gradient: torch.Tensor, inputs: Any, index: int, dtype: torch.dtype) -> None:
+        """Add `gradient` to the one kept for the parameter `inputs[index]`. The first is copied, in `dtype`."""
         if (total := self.of(inputs[index])) is None:
             self._kept[inputs[index]] = gradient.to(dtype, copy=True, memory_format=torch.contiguous_format)
         else:
             total.add_(gradient)
 
     def merge(self, gradient: torch.Tensor, inputs: Any, index: int, dtype: torch.dtype) -> torch.Tensor:
-        """This rank's whole gradient since the last reduction."""
+        """Return this rank's whole gradient since the last reduction: `gradient` plus the kept one, which it pops."""
         kept = self._kept.pop(inputs[index], None)
         return gradient.to(dtype) if kept is None else kept.add_(gradient)
 
     def reduce_now(self, parameter: Any, dims: Sequence[int], zeros: torch.Tensor) -> None:
-        """For one that the last backward pass did not use, over these dimensions of its mesh. Every rank must call it.
+        """Reduce the kept gradient of a parameter that the last backward pass did not use, and add it to `.grad`.
 
-        `zeros` has the shape and the dtype that it travels in.
+        The mean is over the dimensions `dims` of its mesh, and every rank must call this. `zeros` has the shape and the
+        dtype in which the gradient is sent.
         """
         mesh, kept = parameter.device_mesh, self._kept.pop(parameter, None)
         dims = [dim for dim in dims if mesh.size(dim) > 1]
@@ -152,9 +167,11 @@ class Unsynced:
         add_gradient(parameter, own)
 
     def forget(self, parameter: torch.Tensor) -> None:
+        """Drop the parameter's kept gradient, if it has one."""
         self._kept.pop(parameter, None)
 
     def before_step(self, parameters: Iterable[torch.Tensor]) -> None:
+        """Raise if any of an optimizer's parameters has a gradient that has not been reduced."""
         if self._left:
             with self.opened():
                 if self.has_any(parameters):

@@ -1,4 +1,7 @@
-"""Updating a weight inside the backward trace. What of it lives on a tier is brought before, and sent back after."""
+"""The ops that run the optimizer's step for a weight inside the backward trace.
+
+What the step needs from a tier is fetched before it, and sent back after it.
+"""
 
 from typing import Any, NamedTuple
 
@@ -15,7 +18,11 @@ _EFFICIENCY = 0.8  # Against a plain copy.
 
 
 class OptimizerCost(NamedTuple):
-    """The bytes of its state, those that a step needs beyond that, those that it moves, and its work for the host."""
+    """The cost of an optimizer's step.
+
+    `state` is the bytes of the optimizer's state, `scratch` the bytes that a step needs beyond that, and `moved` the
+    bytes that it reads and writes. `launches` counts the kernels that the host starts.
+    """
 
     state: int = 0
     scratch: int = 0
@@ -23,6 +30,7 @@ class OptimizerCost(NamedTuple):
     launches: float = 0
 
     def time(self, profile: Device) -> Time:
+        """The step's estimated time on a device with this profile."""
         return kernel_time(profile, self.moved / _EFFICIENCY, 0, self.launches)
 
 
@@ -30,13 +38,13 @@ def _cost_of(op: BoundSymbol) -> Any:
     return tag_of(op, OptimizerCost)
 
 
-def _brought(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprint:
+def _fetched_footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footprint:
     payload: Any = tag_of(op, Payload)
     return Footprint(payload.bytes)
 
 
 bring = asynchronous(
-    "bring_state", lambda inputs, at, own, tier: own.bring(inputs[at], tier), Rules(footprint=_brought)
+    "bring_state", lambda inputs, at, own, tier: own.bring(inputs[at], tier), Rules(footprint=_fetched_footprint)
 )
 update = Operator(
     "update_weight",

@@ -1,4 +1,4 @@
-"""An embedding whose table has only this tensor-parallel rank's range of the vocabulary."""
+"""The vocabulary-parallel embedding, whose table has only this tensor-parallel rank's range of the vocabulary."""
 
 import torch
 
@@ -8,7 +8,10 @@ from tracefit.executors.symbols import Operator
 
 
 def _embed(table: torch.Tensor, indices: torch.Tensor, first: int, total: int) -> torch.Tensor:
-    """The other ranks' indices give zeros. One that is outside the whole vocabulary raises, as it does in eager."""
+    """Look up the indices in this rank's range, which starts at `first`. The other ranks' indices give zeros.
+
+    An index that is outside the whole vocabulary raises, as it does in eager.
+    """
     torch.zeros(1, dtype=torch.bool, device=indices.device).expand(total).index_select(0, indices.reshape(-1))
     own = indices - first
     is_foreign = (own < 0) | (own >= len(table))
@@ -18,7 +21,7 @@ def _embed(table: torch.Tensor, indices: torch.Tensor, first: int, total: int) -
 def _embed_backward(
     gradient: torch.Tensor, indices: torch.Tensor, first: int, rows: int, padding: int, by_frequency: bool
 ) -> torch.Tensor:
-    """The other ranks' indices go to one more row, which is the padding."""
+    """The gradient of this rank's rows of the table. The other ranks' indices go to an extra padding row."""
     own = indices - first
     own = own.masked_fill((own < 0) | (own >= rows) | (indices == padding), rows)
     return torch.ops.aten.embedding_dense_backward(gradient, own, rows + 1, rows, by_frequency)[:rows]

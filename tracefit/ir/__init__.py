@@ -1,4 +1,4 @@
-"""What tracefit's traces are made of.
+"""The intermediate representation: the proxies, tags and regions that tracefit's traces are made of.
 
 Traces are functional and in single-assignment form. A pass may rely on an op's inputs and outputs, and on its tags.
 """

@@ -8,7 +8,9 @@ from tracefit.ir import ops_of, proxies_in, results_of, rewritten
 
 
 def del_last_used(trace: TraceCtx) -> TraceCtx:
-    """As Thunder's pass of this name, with ops that are quicker to verify and to print.
+    """Delete each value right after its last use, so that its memory is freed.
+
+    It does what Thunder's pass of this name does, with ops that are quicker to verify and to print.
 
     y = exp(x)    ->    y = exp(x)
                         del x

@@ -1,4 +1,4 @@
-"""An op that holds a sub-trace."""
+"""Regions: ops that hold a sub-trace, as a fused kernel or a loop over tiles does."""
 
 import functools
 from collections.abc import Hashable, Iterable, Sequence
@@ -28,7 +28,7 @@ class Region:
 
     @functools.cached_property
     def signature(self) -> Hashable:
-        """Equal for regions that differ only in their names, as those of a model's repeated blocks do."""
+        """A key that is equal for regions that differ only in their names, as a model's repeated blocks do."""
         tensors = [*self.inputs, *(each for op in self.ops for each in op.flat_proxy_outs)]
         places = {each.name: {"tensor": at} for at, each in enumerate(tensors)}
         calls = [(op.sym.name, op.args, op.kwargs) for op in self.ops], list(self.outputs)
@@ -43,7 +43,7 @@ class Region:
 class Loop(Region):
     """A region that runs its `body` on each of about `count` tiles of an axis of this `length`.
 
-    Its `ops` are those that it stands for, on whole tensors. The outputs at the positions `sums` add up over the tiles.
+    Its `ops` are the ops on whole tensors that it replaces. The outputs at the positions `sums` add up over the tiles.
     """
 
     body: TraceCtx
@@ -53,9 +53,10 @@ class Loop(Region):
 
 
 def unfused(ops: Iterable[BoundSymbol]) -> list[BoundSymbol]:
-    """The ops, with those of each region in its place."""
+    """The ops, with each fused region or loop replaced by the ops that it holds."""
     return [each for op in ops for each in getattr(tag_of(op, Region) or tag_of(op, Loop), "ops", [op])]
 
 
 def loops_in(ops: Iterable[BoundSymbol]) -> list[Loop]:
+    """The `Loop` tags of the ops that are loops over tiles."""
     return [loop for op in ops if (loop := tag_of(op, Loop))]

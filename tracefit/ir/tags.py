@@ -11,6 +11,8 @@ T = TypeVar("T")
 
 
 class Tag(Enum):
+    """A fact about an op that passes may rely on. Each member's value says what it means."""
+
     BACKWARD = "runs in the backward pass"
     VIEW = "its results share the storage of its first input"
     OVERWRITES = "computes its result into its first input, so it is also tagged as a view"
@@ -18,8 +20,8 @@ class Tag(Enum):
     ASYNC = "its result must be awaited"
     WAIT = "awaits its input"
     ACCUMULATE = "adds two gradients of one tensor"
-    TRANSIENT = "its result is never saved: the backward pass makes it again"
-    EXACT = "is neither fused nor tiled: a choice depends on it, and is made again in the backward pass"
+    TRANSIENT = "its result is never saved: the backward pass recomputes it"
+    EXACT = "is neither fused nor tiled: a choice depends on it, and is recomputed in the backward pass"
     CHEAP = "its result is never saved: each fused region of the backward pass that needs it computes it"
     MIXES = "mixes tokens, so each context-parallel rank runs it on all of them"
     ADAPTER = "is a matmul of a low-rank adapter, and runs in bfloat16 whatever the adapter's dtype"
@@ -30,13 +32,17 @@ class Tag(Enum):
 
 @dataclass(frozen=True)
 class Call:
-    """One call of a module. A module that is used twice has two."""
+    """One call of a module: the module's path, and a number that tells its calls apart.
+
+    A module that is used twice has two calls.
+    """
 
     module: str
     index: int
 
     @property
     def is_entry(self) -> bool:
+        """Whether the module is an entry of a list, as `layers.3` is."""
         return self.module.rpartition(".")[2].isdigit()
 
 
@@ -48,17 +54,18 @@ class Origin:
 
     @property
     def module(self) -> str:
+        """The path of the innermost module, or "" for an op outside all submodules."""
         return self.calls[-1].module if self.calls else ""
 
     @property
     def block(self) -> str:
-        """The outermost module that is an entry of a list, or else the innermost of all."""
+        """The path of the op's block: the outermost module that is an entry of a list, or else the innermost of all."""
         return next((each.module for each in self.calls if each.is_entry), self.module)
 
 
 @dataclass(frozen=True)
 class Random:
-    """The op draws from `generator`, or from the device's default one."""
+    """The tag of a random op, which uses `generator`, or else the device's default generator."""
 
     device: torch.device
     generator: torch.Generator | None = None
@@ -66,13 +73,16 @@ class Random:
 
 @dataclass(frozen=True)
 class GradientOf:
-    """The op computes a gradient, and runs only if one of these outputs has one. Bit i stands for output i."""
+    """The tag of an op that computes a gradient, and runs only if one of these `outputs` has a gradient.
+
+    `outputs` is a bit mask, in which bit i stands for output i.
+    """
 
     outputs: int
 
 
 class Part(NamedTuple):
-    """One whole tensor in a collective: a weight, its gradient, or the `piece` of that number from a custom gather."""
+    """One whole tensor in a collective: a weight, its gradient, or tensor number `piece` of a custom gather."""
 
     weight: str
     shape: tuple[int, ...]
@@ -82,9 +92,9 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Payload:
-    """The op moves these weights, or their gradients, for this block of the model. An activation's names none.
+    """The tag of a collective or a copy: which `weights`, or their gradients, it moves for which `block` of the model.
 
-    A collective's is the same on all ranks.
+    The payload of an activation names no weights. A collective's payload is the same on all ranks.
     """
 
     weights: tuple[str, ...]
@@ -95,16 +105,18 @@ class Payload:
 
 @dataclass(frozen=True)
 class Scratch:
-    """The bytes that the op needs beside its results, where that is known when it is made."""
+    """The tag with the bytes that an op needs beside its results, where they are known when the op is made."""
 
     bytes: int
 
 
 def is_view(op: BoundSymbol) -> bool:
+    """Whether the op only aliases its first input, and writes nothing to it."""
     return Tag.VIEW in op.tags and Tag.OVERWRITES not in op.tags
 
 
 def tag_of(op: BoundSymbol, kind: type[T]) -> T | None:
+    """The op's tag of exactly this class, or None. Subclasses do not count: a `Loop` is not found as a `Region`."""
     for tag in op.tags:
         if type(tag) is kind:
             return tag
@@ -112,6 +124,7 @@ def tag_of(op: BoundSymbol, kind: type[T]) -> T | None:
 
 
 def origin_of(op: BoundSymbol) -> Origin:
+    """The module calls that the op ran in, which are none if it has no `Origin` tag."""
     return tag_of(op, Origin) or Origin()
 
 
@@ -121,5 +134,8 @@ def placed_like(op: BoundSymbol) -> set[object]:
 
 
 def must_run(op: BoundSymbol) -> bool:
-    """An unused draw still moves the generator."""
+    """Whether the op must run even if its results are unused.
+
+    That holds for a side effect, and for a random op, which advances its generator.
+    """
     return Tag.EFFECT in op.tags or tag_of(op, Random) is not None

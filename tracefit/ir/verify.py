@@ -15,6 +15,8 @@ from tracefit.ir.traces import ops_of
 
 
 class InvalidTrace(InternalError):
+    """The error for a trace that breaks an invariant. It names the pass that made the trace, and the op at fault."""
+
     def __init__(self, trace: TraceCtx, op: BoundSymbol | None, fault: str) -> None:
         where = "" if op is None else f" at `{op.sym.name}`"
         self.fault = f"The trace from {trace.get_provenance().pss} is invalid{where}: {fault}."
@@ -22,13 +24,15 @@ class InvalidTrace(InternalError):
 
 
 def type_of(value: Any) -> Hashable:
+    """A tensor's sizes, dtype and device, for comparing two proxies. It is None for any other value."""
     return (value.sizes, value.torch_dtype, value.torch_device) if isinstance(value, Tensor) else None
 
 
 def verify(trace: TraceCtx) -> TraceCtx:
-    """Values are defined once and before use, and read as the type that they have.
+    """Return the trace if it is well formed, and raise `InvalidTrace` if not.
 
-    Async results are awaited once, and no side effect is repeated.
+    Values must be defined once and before use, and be read as the type that they have. Asynchronous results must be
+    awaited once, and no side effect may be repeated.
     """
     defined = {arg.name: arg for arg in trace.args}
     deleted: set[str] = set()
@@ -46,8 +50,8 @@ def verify(trace: TraceCtx) -> TraceCtx:
         if op.sym.id is PrimIDs.DEL:
             deleted.update(inputs)
             continue
-        if again := [name for name in outputs if name in defined]:
-            raise InvalidTrace(trace, op, f"{again[0]} is defined twice")
+        if redefined := [name for name in outputs if name in defined]:
+            raise InvalidTrace(trace, op, f"{redefined[0]} is defined twice")
         for name, constant in (op._call_ctx or {}).items():
             if constants.setdefault(name, constant) is not constant:
                 raise InvalidTrace(trace, op, f"{name} stands for two things")
@@ -72,9 +76,9 @@ def verify(trace: TraceCtx) -> TraceCtx:
 
 
 def verify_effects(before: TraceCtx, *after: TraceCtx) -> None:
-    """The traces `after`, one after the other, draw and have side effects as often as `before` did, and in its order.
+    """Raise `InvalidTrace` if a pass has changed the number or the order of random ops and side effects.
 
-    They may add effects of other kinds.
+    The traces `after`, one after the other, are compared with `before`. They may add effects of other kinds.
     """
     old = [*filter(must_run, ops_of(before))]
     counts = Counter(op.sym.name for op in old)
@@ -87,4 +91,4 @@ def verify_effects(before: TraceCtx, *after: TraceCtx) -> None:
     places = {each.name: at for at, op in enumerate(old) for each in op.flat_proxy_outs}
     for at, op in enumerate(new):
         if op.sym.name != old[at].sym.name or any(places.get(each.name, at) != at for each in op.flat_proxy_outs):
-            raise InvalidTrace(after[0], op, "it has changed places with another draw or side effect")
+            raise InvalidTrace(after[0], op, "it has changed places with another random op or side effect")

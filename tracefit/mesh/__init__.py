@@ -1,1 +1,1 @@
-"""The ranks: their handshake, their named axes, and how tensors lie across them."""
+"""The ranks: their handshake, their named axes, and how tensors are sharded across them."""

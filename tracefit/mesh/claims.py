@@ -9,7 +9,10 @@ ALL, DATA, BATCH = range(3)
 
 
 class Near(str):
-    """A line that counts as equal to another of the same `subject` whose `numbers` are within the `tolerance`."""
+    """A line of a claim that is compared approximately.
+
+    It counts as equal to another line of the same `subject` whose `numbers` are within the `tolerance`.
+    """
 
     subject: str
     numbers: Sequence[float]
@@ -17,9 +20,10 @@ class Near(str):
 
 
 class Claim:
-    """What a rank is about to do, in `lines` that must be the same on all ranks.
+    """A description of what a rank is about to do, in `lines` of text that must be the same on all ranks.
 
-    Those for `data` must be the same only on FSDP's axes, and those for a `batch` among the ranks that take it.
+    The lines in `data` must be the same only along FSDP's axes, and those in `batch` only among the ranks that take one
+    batch. Ranks exchange the `digests`, and the text only if those differ.
     """
 
     def __init__(self, lines: Iterable[str] = (), *, data: Iterable[str] = (), batch: Iterable[str] = ()) -> None:
@@ -27,7 +31,7 @@ class Claim:
         self.digests = [*map(digest, self.parts)]
 
     def extended(self, *, data: Iterable[str] = (), batch: Iterable[str] = ()) -> "Claim":
-        """The new lines come first, as they are likelier to be the cause of a difference."""
+        """A copy of the claim with more lines. They come first, as they are likelier to cause a difference."""
         claim = copy.copy(self)
         added = (), tuple(data), tuple(batch)
         claim.parts = tuple((*new, *old) for new, old in zip(added, self.parts, strict=True))  # type: ignore[assignment]
@@ -36,10 +40,12 @@ class Claim:
 
 
 def digest(lines: Iterable[str]) -> int:
+    """A 56-bit hash of the lines, which is the same in every process and fits in an int64."""
     return int.from_bytes(hashlib.blake2b("\n".join(lines).encode(errors="replace"), digest_size=7).digest())
 
 
 def disagreement(lines_by_rank: Sequence[tuple[int, Sequence[str]]]) -> str | None:
+    """A message that quotes the first line in which some rank differs from the first rank, or None if all agree."""
     (first, ours), *others = lines_by_rank
     for rank, theirs in others:
         for one, other in itertools.zip_longest(ours, theirs, fillvalue="nothing more"):

@@ -1,4 +1,4 @@
-"""The messages of the ranks' handshake. They run on CPU tensors, so they never wait for a GPU."""
+"""The control channel, which carries the ranks' handshakes. It uses CPU tensors, so it never waits for a GPU."""
 
 import weakref
 from collections.abc import Callable
@@ -16,32 +16,41 @@ from tracefit.mesh.forecast import Forecast
 
 _TAG = 0x7D16
 _MOST_PEERS = 8  # Up to here a message to each rank is quicker than gloo's all-reduce.
-_lines: "weakref.WeakKeyDictionary[dist.ProcessGroup, ControlChannel]" = weakref.WeakKeyDictionary()
+_channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, ControlChannel]" = weakref.WeakKeyDictionary()
 
 
 class Status(IntEnum):
+    """The state of a rank when it sends its row: waiting for the others, failed, or already running a pass."""
+
     WAITING = 0
     FAILED = 1
-    RUNNING = 2  # It has begun the pass that was forecast, and will look at this round after that.
+    RUNNING = 2  # It has begun the pass that was forecast, and will read this round after the pass.
 
 
 class Row(NamedTuple):
-    """What a rank sends in a round. Every exchange begins with one, so none can be taken for another."""
+    """The integers that one rank sends to all others in a round of the handshake.
+
+    Every exchange begins with such a round, and `place` is a digest of where in the code the rank is. So no exchange
+    can be mistaken for another.
+    """
 
     place: int
     status: int = Status.WAITING
-    patience: int = 0  # How many more rounds it will make for ranks that stand elsewhere.
+    patience: int = 0  # How many more rounds it will wait for ranks that are at another place in the code.
     lines: int = 0  # These three are a claim's digests.
     data: int = 0
     batch: int = 0
-    setting: int = 0
+    setting: int = 0  # These three are the vote's own.
     number: int = 0
     generators: int = 0
-    hint: int = 0  # Unless it is 0, the pass may be forecast.
+    hint: int = 0  # Twice the vote's hint, plus 1 if the pass may be forecast.
 
 
 class ControlChannel:
-    """A gloo group, with what its ranks expect of each other. `rounds` counts those that this rank has waited in."""
+    """A gloo group for the handshakes of a process group's ranks, with the `forecast` of their next pass.
+
+    `rounds` counts the rounds in which this rank has waited for the others.
+    """
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._own, self._given, self.members = None, weakref.ref(group), dist.get_process_group_ranks(group)
@@ -51,10 +60,14 @@ class ControlChannel:
 
     @property
     def group(self) -> Any:
+        """The gloo group that carries the messages: the given group if it is one, or else a new one of its ranks."""
         return self._own or self._given()
 
     def post(self, row: Row) -> Callable[..., list[Row]]:
-        """Gives the function that waits for all ranks' rows, for at most so many seconds."""
+        """Start a round by sending this rank's row, without waiting.
+
+        Returns the function that waits for all ranks' rows. That function takes an optional timeout in seconds.
+        """
         group, rank, count = self.group, self.group.rank(), len(self.members)
         table = numpy.zeros((count, len(row)), dtype=numpy.int64)
         table[rank] = row
@@ -75,11 +88,15 @@ class ControlChannel:
         return rows_of_all
 
     def round(self, row: Row, seconds: float | None = None) -> list[Row]:
+        """Send this rank's row, and wait at most `seconds` for the rows of all ranks."""
         self.rounds += 1
         return self.post(row)(seconds)
 
     def objects(self, own: object) -> list[Any]:
-        """Only after a round from which all ranks know that this follows."""
+        """All-gather one picklable object from each rank.
+
+        Call it only after a round from which all ranks know that this follows.
+        """
         values: list[Any] = [None] * len(self.members)
         with groups.closing_on_error(), groups.lost_contact(), without_callers_hooks(), torch.device("cpu"):
             dist.all_gather_object(values, own, group=self.group)
@@ -87,6 +104,7 @@ class ControlChannel:
 
 
 def control_channel_of(group: dist.ProcessGroup) -> ControlChannel:
-    if group not in _lines:
-        _lines[group] = ControlChannel(group)
-    return _lines[group]
+    """The group's one control channel, which is made on first use. All members must make that first call."""
+    if group not in _channels:
+        _channels[group] = ControlChannel(group)
+    return _channels[group]

@@ -20,22 +20,26 @@ _in_use: "weakref.WeakSet[dist.ProcessGroup]" = weakref.WeakSet()
 
 
 class LostContact(TracefitError):
-    """The groups have been closed, so no rank can go on."""
+    """The error for a rank that cannot reach the others. The groups have been closed, so no rank can go on."""
 
 
 def use(groups: Iterable[dist.ProcessGroup]) -> None:
+    """Register process groups as in use, so that `close_all` closes them."""
     _in_use.update(groups)
 
 
 def close_all() -> None:
-    """Others may be waiting for this rank, in any of the groups."""
+    """Disconnect every process group in use, since other ranks may be waiting for this one in any of them."""
     collectives.disconnect([*_in_use])
     _in_use.clear()
 
 
 @contextlib.contextmanager
 def lost_contact() -> Iterator[None]:
-    """Around a call of a backend."""
+    """Wrap a call of a backend: if it raises a `RuntimeError`, close all groups and raise `LostContact`.
+
+    Out-of-memory errors and tracefit's own errors pass through.
+    """
     try:
         yield
     except RuntimeError as error:
@@ -50,7 +54,10 @@ def lost_contact() -> Iterator[None]:
 
 @contextlib.contextmanager
 def closing_on_error(has_others: bool = True, kind: type[BaseException] = BaseException) -> Iterator[None]:
-    """Around collectives that a rank which fails cannot finish."""
+    """Close all groups if the block raises a `kind` of error, so that no other rank waits for this one.
+
+    It wraps collectives that a rank which fails cannot finish. It does nothing unless the rank `has_others`.
+    """
     try:
         yield
     except kind as error:
@@ -73,20 +80,23 @@ def _connecting() -> Iterator[None]:
 
 
 def new_group(members: Iterable[int], like: dist.ProcessGroup, backend: str | None = None) -> dist.ProcessGroup:
-    """Only its members call this. It has the longer of the timeouts of `like` and of the default group."""
+    """Make a process group of these global ranks. Only its members call this.
+
+    The group has the longer of the timeouts of `like` and of the default group.
+    """
     timeout = max(map(collectives.timeout_of, (like, dist.group.WORLD)))
     with _connecting():
         return collectives.new_group_of_members([*members], backend, timeout)
 
 
 def take_cpu_tensors(group: dist.ProcessGroup) -> None:
-    """Gives a gloo backend to a group that was started with NCCL alone. All its members call this."""
+    """Give a gloo backend to a group that was started with NCCL alone. All its members call this."""
     if not collectives.takes_cpu_tensors(group):
         collectives.add_cpu_backend(group, new_group(dist.get_process_group_ranks(group), group, "gloo"))
 
 
 def connect(group: dist.ProcessGroup, device: torch.device) -> None:
-    """Runs each kind of collective once, since NCCL allocates its buffers for one only when it first runs."""
+    """Run each kind of collective once, since NCCL allocates its buffers for one only when it first runs."""
     whole = torch.zeros(group.size(), device=device)
     part, received = whole.new_zeros(1), torch.empty_like(whole)
     with _connecting():
@@ -98,6 +108,7 @@ def connect(group: dist.ProcessGroup, device: torch.device) -> None:
 
 
 def is_launched() -> bool:
+    """Whether this process is a rank of a distributed job: it has a process group, or a launcher's variables."""
     if not dist.is_available():
         return False
     if dist.is_initialized() or int(os.environ.get("WORLD_SIZE", "1")) > 1:
@@ -117,6 +128,7 @@ def _slurm_tasks() -> int:
 
 
 def check_tasks_are_ranks() -> None:
+    """Raise if srun has started several tasks. It is called where they have not been set up as ranks."""
     if (count := _slurm_tasks()) > 1:
         raise TracefitError(
             f"srun has started {count} tasks, and each would hold and train a whole model of its own. To make ranks of "
@@ -126,7 +138,10 @@ def check_tasks_are_ranks() -> None:
 
 
 def local_device() -> torch.device:
-    """Where there is a GPU: the one that the user has chosen, or else that of the rank's number on its host."""
+    """The device for this rank, which is the CPU if there is no GPU.
+
+    Otherwise it is the GPU that the user has chosen, or else the one whose index is the local rank.
+    """
     if not torch.cuda.is_available():
         return torch.device("cpu")
     bound = getattr(dist.group.WORLD, "bound_device_id", None) if dist.is_initialized() else None
@@ -146,6 +161,10 @@ def local_device() -> torch.device:
 
 
 def start_process_group(device: torch.device) -> None:
+    """Make a GPU `device` current, and start the default process group unless that has been done.
+
+    The rank and the world size come from the environment variables of torchrun or Slurm.
+    """
     if device.type == "cuda":
         torch.cuda.set_device(device)
     if dist.is_initialized():

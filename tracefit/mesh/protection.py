@@ -1,6 +1,6 @@
-"""What DTensor gets wrong in silence: writes to `.data` and to a view that it has gathered, and another rank's shard.
+"""Patches for what DTensor silently gets wrong: writes to `.data` or to a gathered view, and another rank's shard.
 
-Only tensors on tracefit's own meshes behave otherwise.
+Only tensors on tracefit's own meshes change their behaviour.
 """
 
 import functools
@@ -32,6 +32,7 @@ _data = private.TENSOR_DESCRIPTORS["data"]
 
 
 def protect(mesh: Any) -> None:
+    """Turn on this module's checks for the tensors on `mesh`. The first call patches DTensor."""
     _meshes.add(mesh)
     _patch()
 
@@ -42,13 +43,14 @@ def steps_on(mesh: Any) -> int:
 
 
 def start_anew(mesh: Any) -> None:
-    """All ranks have loaded one state."""
+    """Forget the mesh's count of steps, and any interrupted step, because all ranks have loaded one state."""
     _steps.pop(mesh, None)
     for hold in _holds.values():
         hold.was_broken = False
 
 
 def check_no_half_step(mesh: Any) -> None:
+    """Raise if an optimizer's step on this mesh was interrupted, and left only some weights updated."""
     if any(hold.was_broken and _mesh_of(optimizer) == mesh for optimizer, hold in _holds.items()):
         raise TracefitError(
             "A second Ctrl-C has come in the middle of the optimizer's step, so only some weights are updated. "
@@ -71,42 +73,56 @@ def _patch() -> None:
 
 
 def is_ours(tensor: Any) -> bool:
-    """It raises for another rank's shard."""
+    """Whether this is a DTensor on one of tracefit's meshes. It raises for another rank's shard."""
     return isinstance(tensor, DTensor) and tensor.device_mesh in _meshes
 
 
 def on_mesh(shard: DTensor, mesh: DeviceMesh) -> DTensor:
-    """A shard from a file, which has brought its own mesh, on this rank's `mesh`. That of another rank is refused."""
+    """Move a shard that was loaded from a file, with a mesh of its own, onto this rank's `mesh`.
+
+    It raises for another rank's shard.
+    """
     if shard.device_mesh is mesh:
         return shard
     saved, is_split = shard.device_mesh, not all(each.is_replicate() for each in shard.placements)
-    if saved.shape != mesh.shape or (is_split and _place_in(saved) != _place_in(mesh)):
+    if saved.shape != mesh.shape or (is_split and _coordinate_in(saved) != _coordinate_in(mesh)):
         raise _misplaced(saved, mesh)
     return dtensor.wrap(shard._local_tensor, mesh, shard.placements, shard.shape)
 
 
-def _place_in(mesh: DeviceMesh) -> list[int]:
+def _coordinate_in(mesh: DeviceMesh) -> list[int]:
     return [*(mesh.get_coordinate() or ())]
 
 
 def _misplaced(saved: DeviceMesh, own: DeviceMesh) -> TracefitError:
     return TracefitError(
-        f"This is the shard for the place {_place_in(saved)} in a mesh of the shape {[*saved.shape]}, and this rank "
-        f"has the place {_place_in(own)} in {[*own.shape]}. {OWN_PART}"
+        f"This is the shard for the place {_coordinate_in(saved)} in a mesh of the shape {[*saved.shape]}, and this "
+        f"rank has the place {_coordinate_in(own)} in {[*own.shape]}. {OWN_PART}"
     )
 
 
 def _same_mesh(usual: Any, one: DeviceMesh, other: Any) -> Any:
-    """Every op on shards compares their meshes, and torch leaves out on which rank a mesh was pickled."""
+    """Compare two meshes, and raise if one is another rank's copy of a protected mesh.
+
+    Every op on shards compares their meshes, and torch leaves out on which rank a mesh was pickled.
+    """
     is_equal = usual(one, other)
-    if is_equal is True and type(one) is type(other) and one is not other and _place_in(one) != _place_in(other):
+    if (
+        is_equal is True
+        and type(one) is type(other)
+        and one is not other
+        and _coordinate_in(one) != _coordinate_in(other)
+    ):
         for own in (each for each in _meshes if usual(each, one)):
-            raise _misplaced(other if _place_in(one) == _place_in(own) else one, own)
+            raise _misplaced(other if _coordinate_in(one) == _coordinate_in(own) else one, own)
     return is_equal
 
 
 def _redistribute(usual: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> DTensor:
-    """`full_tensor()` compares no meshes, and would join one rank's shard with itself."""
+    """Redistribute a tensor, after checking that it is not another rank's shard.
+
+    `full_tensor()` compares no meshes, and would join one rank's shard with itself.
+    """
     is_ours(tensor)
     return usual(tensor, *args, **kwargs)
 
@@ -117,7 +133,7 @@ def _mesh_of(optimizer: Any) -> Any:
 
 
 def _before_step(optimizer: Any, *_: Any) -> None:
-    """A handler that saves must not find half of the weights updated."""
+    """Hold signals during an optimizer's step, so that a handler that saves never finds half of it done."""
     if _mesh_of(optimizer) is not None:
         if earlier := _holds.pop(optimizer, None):  # That step has raised, or has called another.
             earlier.release()
@@ -133,7 +149,7 @@ def _after_step(optimizer: Any, *_: Any) -> None:
 
 
 class _Gathered(DTensor):
-    """It stands for a view of a shard, and is a copy."""
+    """A view of a sharded tensor that had to be gathered, and so is a copy. A write to it raises."""
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -147,7 +163,10 @@ class _Gathered(DTensor):
 
 
 def _view(handler: Any, op: Any, args: Any, kwargs: Any) -> Any:
-    """Runs the op as DTensor would, by its `handler` if it has one. Functions and methods alike come here."""
+    """Run a view op as DTensor would, by its `handler` if it has one, and mark results that are copies.
+
+    Functions and methods alike come here.
+    """
     if handler is not None:
         result = handler(op, args, kwargs)
     else:

@@ -18,8 +18,8 @@ from tracefit.mesh.forecast import Pass
 
 _SHARED = "_tracefit_shared_on"
 _END = "the end of a pass"
-# A signal reaches the ranks at different times. One whose handler saves lets the others come in so many rounds, and
-# gives up on those that wait in a collective of the user's.
+# A signal reaches the ranks at different times. A rank whose handler saves waits this many rounds for the others, and
+# gives up on ranks that wait in one of the user's own collectives.
 _ROUNDS_FOR_SIGNAL, _PAUSE_SECONDS, _SECONDS_FOR_SIGNAL = 15, 0.2, 8
 _SAME_BATCH = (
     "Tensor-parallel and context-parallel ranks each compute a part of one result, so give them the same batch, in the "
@@ -30,9 +30,11 @@ T = TypeVar("T")
 
 
 class Vote:
-    """A rank's part in a handshake. Claims count only if all ranks have the same `setting`.
+    """What one rank contributes to a handshake at a `place` in the code, and what it learns from the others.
 
-    A pass that has a `join` may be forecast. `rows` are all ranks', once they are known.
+    The ranks' claims are compared only if all ranks have the same `setting`. `number` is any integer of which the ranks
+    need the least, and `generators` is a digest of the random generators' states. A pass that has a `join` may be
+    forecast. `rows` has all ranks' rows, once they are known.
     """
 
     def __init__(self, place: str, advice: str = "", data_may_differ: bool = False) -> None:
@@ -42,17 +44,20 @@ class Vote:
         self.join: Callable[[], None] | None = None
         self.rows: list[Row] = []
         self.differences: tuple[int, ...] | None = None  # All ranks' digests, if those of a data axis differ.
-        self.pending: Callable[[], list[Row]] | None = None  # If this rank has not waited for them.
-        self.was_early = False  # It has run the pass though another rank had something else to do.
+        self.pending: Callable[[], list[Row]] | None = None  # Waits for the rows, if this rank has not.
+        self.was_early = False  # This rank has run the pass though another rank had something else to do.
 
     def row(self, status: Status) -> Row:
+        """The vote as the integers that are sent on the control channel."""
         numbers: Any = self.setting, self.number, self.generators, 2 * self.hint + (self.join is not None)
         return Row(_digest_of(self.place), status, self.patience, *self.claim.digests, *numbers)
 
     def is_settled(self) -> bool:
+        """Whether all ranks have sent the same `setting`."""
         return all(each.setting == self.setting for each in self.rows)
 
     def least(self) -> int:
+        """The smallest `number` that any rank has sent, or this rank's own if no rows have come."""
         return min((each.number for each in self.rows), default=self.number)
 
 
@@ -71,9 +76,10 @@ def _key(row: Row) -> tuple[int, ...]:
 
 
 class Ranks:
-    """The processes of `group`; None is this process alone. `subgroups` are those that their traces also use.
+    """The processes of `group`, and the handshakes that keep them in step. A group of None is this process alone.
 
-    `grid` has their ranks in `group`, with a row for each place on the tensor axis.
+    `subgroups` are the other groups that their traces use. `grid` has their ranks in `group`, with a row for each index
+    on the tensor-parallel axis.
     """
 
     def __init__(
@@ -94,32 +100,43 @@ class Ranks:
 
     @property
     def batch_teams(self) -> Sequence[Sequence[int]]:
-        """Each has the ranks that take one batch."""
+        """The ranks, partitioned so that the ranks of each part take the same batch."""
         teams: Sequence[Sequence[int]] = self._teams[BATCH]
         return teams
 
     @property
     def batch_team(self) -> Sequence[int]:
+        """The ranks that take the same batch as this one, itself included."""
         return next(each for each in self.batch_teams if self.rank in each)
 
     def share_batches(self, others: Collection[int]) -> None:
-        """Every rank names some that take its batch too."""
+        """Merge the `batch_teams` of the `others`, which are ranks that take this rank's batch. All ranks call it."""
         own = sorted(rank for team in self.batch_teams if not set(team).isdisjoint(others) for rank in team)
         self._teams[BATCH] = sorted(set(self.from_all(tuple(own))))
 
     def together(self, advice: str = "") -> contextlib.AbstractContextManager[Vote]:
-        """If the block raises on any rank, or the claims that it sets differ, every rank raises."""
+        """A context manager that yields a `Vote`, and ends with a handshake.
+
+        If the block raises on any rank, or the claims that it sets differ, every rank raises. `advice` ends the message
+        about a difference.
+        """
         vote = Vote(_caller(), advice)
         vote.patience = _ROUNDS_FOR_SIGNAL if self.control is not None and advice and signals.is_handling() else 0
         return self._voting(vote, self._meet)
 
     def starting(self, place: str, advice: str) -> contextlib.AbstractContextManager[Vote]:
-        """The same before a pass, in which ranks may use different parameters. `ending` must follow a `join`."""
+        """Like `together`, for the block that prepares a pass, in which ranks may use different parameters.
+
+        If the block gives the vote a `join`, the handshake may be left pending, so `ending` must follow.
+        """
         return self._voting(Vote(place, advice, data_may_differ=True), self._start)
 
     @contextlib.contextmanager
     def ending(self, start: Vote) -> Iterator[None]:
-        """Around the pass's collectives."""
+        """Wrap a pass's collectives, and end with a handshake that raises on all ranks if any has failed.
+
+        It first completes the handshake of `start`, if that is still pending.
+        """
         try:
             with self._voting(Vote(_END), self._meet):
                 try:
@@ -133,12 +150,15 @@ class Ranks:
             start.pending = None
 
     def from_first(self, value: T) -> T:
+        """Rank 0's `value`, on every rank. All ranks must call it."""
         return self._from_all(value if self.rank == 0 else None, _caller())[0]
 
     def from_all(self, value: T) -> list[T]:
+        """Every rank's `value`, in the order of the ranks. All ranks must call it."""
         return self._from_all(value, _caller())
 
     def least(self, value: int) -> int:
+        """The minimum of `value` over the ranks. All ranks must call it."""
         vote = Vote(_caller())
         vote.number = value
         if self.control is not None:
@@ -146,10 +166,11 @@ class Ranks:
         return vote.least()
 
     def or_closing(self) -> contextlib.AbstractContextManager[None]:
-        """Around collectives outside a trace."""
+        """A context manager for collectives outside a trace. It closes the groups if the block raises."""
         return groups.closing_on_error(self.control is not None)
 
     def signals_held(self) -> contextlib.AbstractContextManager[None]:
+        """A context manager that defers signals to the block's end. With other ranks it defers Ctrl-C too."""
         return signals.held(takes_interrupts=self.control is not None)
 
     def _from_all(self, value: Any, place: str) -> list[Any]:
@@ -167,7 +188,7 @@ class Ranks:
             yield vote
         except BaseException as error:
             if vars(error).get(_SHARED) != id(self.control) and not isinstance(error, groups.LostContact):
-                self._tell(vote, error)  # Else an inner block has.
+                self._tell(vote, error)  # Otherwise an inner block has told the others.
             raise
         meet(vote)
 
@@ -176,7 +197,7 @@ class Ranks:
         text = str(error) if isinstance(error, TracefitError) else f"{type(error).__name__}: {error}"
         try:
             self._meet(vote, Status.FAILED, None if isinstance(error, RecaptureNeeded) else text)
-        except TracefitError as others:  # This rank's own error says more, unless it is only a wish to try again.
+        except TracefitError as others:  # This rank's own error says more, unless it only asks for a recapture.
             if isinstance(error, RecaptureNeeded) and not isinstance(others, RecaptureNeeded):
                 raise
 
@@ -198,7 +219,7 @@ class Ranks:
             self.control.forecast.note(run, vote.hint, may_forecast=vote.join is not None)
 
     def _meet(self, vote: Vote, status: Status = Status.WAITING, failure: str | None = None) -> None:
-        """Raises unless all ranks are here, none has failed, and their claims agree."""
+        """Run a handshake. It raises unless all ranks are at this place, none has failed, and their claims agree."""
         control = self.control
         assert control is not None
         while True:
@@ -218,7 +239,7 @@ class Ranks:
                 raise self._shared(TracefitError(f"{disagreement(said)} {vote.advice or _SAME_CALLS}"))
 
     def _join(self, control: ControlChannel) -> None:
-        """The pass that other ranks have begun."""
+        """Take part in the collectives of the forecast pass, which other ranks have begun."""
         expected = control.forecast.next()
         control.forecast.note_difference(has_cost=True)
         with groups.closing_on_error():

@@ -11,6 +11,6 @@ def rows_by_rank(rows: int, ranks: int) -> list[int]:
 
 
 def even_range(length: int, rank: int, ranks: int) -> range:
-    """A rank's tokens of a sequence. Where the length does not divide, the first ranks get one more."""
+    """The tokens of a rank's sequence shard. Where the length does not divide, the first ranks get one more."""
     start = rank * (length // ranks) + min(rank, length % ranks)
     return range(start, start + (length + ranks - 1 - rank) // ranks)

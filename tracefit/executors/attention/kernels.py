@@ -48,7 +48,7 @@ def _with_tokens_outermost(tensor: torch.Tensor) -> torch.Tensor:
 
 @functools.cache
 def kernel_for(kernel: str, is_backward: bool) -> Kernel:
-    """A function that calls the kernel, and first copies each operand which that would misread."""
+    """A function that calls the named kernel, after copying each operand whose layout the kernel would misread."""
     fixes: dict[str, Any] = dict.fromkeys(("query", "key", "value", "out"), _with_dense_rows)
     if kernel != "cpu":  # The flash and cuDNN kernels ignore the strides of the log-sum-exp.
         fixes |= {"mask": _with_aligned_rows, "logsumexp": torch.Tensor.contiguous}

@@ -1,6 +1,6 @@
-"""The `chunked_loss` op: a head's matmul and a formula of its logits, a few rows at a time.
+"""The `chunked_loss` op: an output head's matmul and a formula of its logits, run a few rows at a time.
 
-Each chunk costs up to three matmuls: for its logits, and from their gradient for those of the input and of the weight.
+Each chunk costs up to three matmuls: one for its logits, and two for the gradients of the input and of the weight.
 """
 
 from collections.abc import Callable, Sequence
@@ -40,17 +40,18 @@ class LossArguments(NamedTuple):
 
 
 class Chunking(NamedTuple):
-    """The planner's choice for one op. The weight's gradient is summed over the chunks, unless it is made `by_columns`.
+    """The planner's choice for one loss op: the most rows of a chunk, and how to compute the weight's gradient.
 
-    Then a second pass makes the logits again, a few columns of all rows at a time, and each matmul gives a finished
-    part of the gradient in the weight's own dtype. A single chunk needs no second pass.
+    That gradient is summed over the chunks, unless it is made `by_columns`. Then a second pass recomputes the logits, a
+    few columns of all rows at a time, and each matmul gives a finished part of the gradient in the weight's own dtype.
+    A single chunk needs no second pass.
     """
 
     most_rows: int | None = None
     by_columns: bool = False
 
     def rows_for(self, rows: int, width: int, is_cpu: bool) -> int:
-        """The rows of each chunk, for a `hidden` of this shape."""
+        """The number of rows in each chunk, for a `hidden` of the shape [rows, width]."""
         if is_cpu:
             return max(1, min(self.most_rows or _cpu_rows(width), -(-rows // 4)))
         count = max(1, -(-rows // (self.most_rows or _GPU_ROWS)))
@@ -58,7 +59,10 @@ class Chunking(NamedTuple):
 
 
 def chunkings_for(op: BoundSymbol, is_cpu: bool) -> list[Chunking]:
-    """The planner's choices. Ranks that share the vocabulary exchange numbers for each chunk, so they keep its size."""
+    """The chunkings among which the planner may choose for this op.
+
+    Ranks that shard the vocabulary exchange numbers for each chunk, so they all keep the default size.
+    """
     call, is_shared = LossArguments(*op.args[:7]), Tag.EFFECT in op.tags
     cpu_choices = [-(-_cpu_rows(call.hidden.shape[1]) // n) for n in (1, 2, 4)]
     rows = [None] if is_shared else cpu_choices if is_cpu else _GPU_CHOICES
@@ -110,11 +114,11 @@ def in_chunks(
     for part in [*spans(rows, step)] or [slice(0, 0)]:
         run(part)
     results = [torch.cat(each) for each in zip(*values, strict=True)]
-    again = Request(len(extras), (False,) * len(request.wanted), request.given, 0, has_any_columns=True)
+    second_pass = Request(len(extras), (False,) * len(request.wanted), request.given, 0, has_any_columns=True)
     for part in spans(weight.size(1), _columns_for(weight.size(1), -(-rows // step))) if has_second_pass else ():
         own = [each[part] if each.numel() > 1 else each for each in extras]
         chunk = project(hidden, weight[:, part], own)
-        formula(again, is_fused, chunk, *own, *formula.from_column(by_row, part.start), *gradients, results[0])
+        formula(second_pass, is_fused, chunk, *own, *formula.from_column(by_row, part.start), *gradients, results[0])
         torch.mm(hidden.T, chunk, out=totals[1][:, part])
         del chunk
     return results, totals
@@ -129,12 +133,15 @@ def _columns_for(columns: int, parts: int) -> int:
 
 
 def _sums_in_place(dtype: torch.dtype, is_cpu: bool) -> bool:
-    """Only a GPU can add a half-precision matmul to a float32 sum. A CPU makes it in eighths, and adds each."""
+    """Whether a matmul in this dtype can add straight to its sum.
+
+    Only a GPU can add a half-precision matmul to a float32 sum. A CPU computes it in eighths, and adds each.
+    """
     return dtype.itemsize >= 4 or not is_cpu
 
 
 def _add_matmul(total: torch.Tensor, hidden: torch.Tensor, gradient: torch.Tensor, is_first: bool) -> None:
-    """`total += hidden.T @ gradient`, computed in the order in which `total` lies."""
+    """Compute `total += hidden.T @ gradient`, in the memory order of `total`. The first call overwrites it."""
     left, right = hidden.T, gradient
     if not total.is_contiguous():
         total, left, right = total.T, gradient.T, hidden
@@ -158,14 +165,14 @@ class Shape(NamedTuple):
 
     @staticmethod
     def of(op: BoundSymbol, sizes: Sizes) -> "Shape":
-        """With the op's `Chunking`."""
+        """The op's sizes in this call, given the `Chunking` in its keyword arguments."""
         (rows, width), columns = sizes.shape(op.args[1]), sizes.shape(op.args[2])[1]
         step = Chunking(op.kwargs.get("most_rows")).rows_for(rows, width, sizes.is_cpu)
         return Shape(rows, width, columns, max(1, min(step, rows)), op.kwargs.get("by_columns", False) and rows > step)
 
 
 def _one_slice(op: BoundSymbol, sizes: Sizes) -> tuple[int, Meter]:
-    """A slice's rows, and what the unfused formula takes for it. Fused, it stores no more."""
+    """The number of rows in a slice, and the unfused formula's measured cost for it. Fused, it stores no more."""
     (formula, hidden, _, extras, by_row, gradients, wanted), shape = op.args[:7], Shape.of(op, sizes)
     rows = formula.slice_rows(shape.step, shape.columns, op.kwargs.get("is_fused", False))
     blanks = [((rows, shape.columns), hidden.torch_dtype), *((tuple(sizes.shape(x)), x.torch_dtype) for x in extras)]
@@ -174,7 +181,7 @@ def _one_slice(op: BoundSymbol, sizes: Sizes) -> tuple[int, Meter]:
 
 
 def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
-    """A chunk of logits, what the formula or the matmuls need beside it, and a few numbers for each row and column."""
+    """The bytes of a chunk of logits, of the formula's or the matmuls' buffers, and of a few vectors."""
     call, (rows, width, columns, step, has_second_pass) = LossArguments(*op.args[:7]), Shape.of(op, sizes)
     dtype, largest = (
         call.hidden.torch_dtype,

@@ -16,10 +16,13 @@ _CAST = torch.ops.aten._to_copy.default
 
 
 class CrossEntropy(Formula):
-    """Its `results` name its operands: the logits, and for each row the target, that logit's factor, and the scale.
+    """The cross entropy of a chunk of logits, with a gradient that is written out.
 
-    With smoothing, two more follow: each row's factor and each column's. It returns the log-sum-exp and the linear
-    part. It is given one gradient, that of the rows' losses. A request for no values takes the log-sum-exp after that.
+    Its `results` name its operands: the logits, and for each row the target, that logit's factor, and the scale. With
+    label smoothing, two more follow: each row's factor and each column's.
+
+    It returns the log-sum-exp and the linear part. It is given one gradient, that of the rows' losses. A request for no
+    values takes the log-sum-exp after that gradient.
     """
 
     description = "the cross entropy"
@@ -32,15 +35,19 @@ class CrossEntropy(Formula):
         self.fused_slices = 1 if self.is_by_columns else Formula.fused_slices
 
     def request(self, extras: Sequence[Any], gradients: Sequence[Any], wanted: Sequence[bool]) -> Request:
-        """Its gradient needs its values, so it always has those."""
+        """A request like any formula's, but always with both values, since the gradient needs them."""
         return super().request(extras, gradients, wanted)._replace(values=2)
 
     def from_column(self, by_row: Tensors, first: int) -> Tensors:
-        """The tensors by row for logits that start at this column of the vocabulary."""
+        """The per-row tensors, with the targets shifted for logits that start at column `first` of the vocabulary."""
         return [each - first if first and at == self.results[1].at else each for at, each in enumerate(by_row)]
 
     def compute(self, request: Request, is_traced: bool, chunk: torch.Tensor, *tensors: torch.Tensor) -> Tensors:
-        """A row whose target is not among the chunk's columns has no such logit. Only adjustments need autograd."""
+        """Compute one slice's values and, if a gradient is given, overwrite the logits with their gradient.
+
+        A row whose target is not among the chunk's columns has no target logit. Only adjustments to the logits, such as
+        a scale or a soft cap, need autograd.
+        """
         with torch.set_grad_enabled(self.adjusts and bool(request.given)):
             (adjusted, targets, hits, scales, *smoothing), sources = self.evaluate(request, chunk, tensors)
             adjusted = adjusted.to(summed_dtype(adjusted.dtype))

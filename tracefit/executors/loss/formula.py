@@ -54,10 +54,11 @@ class Request(NamedTuple):
 
 
 class Formula(Named):
-    """Steps on a chunk of logits, on `extras` that all rows share, and on tensors with a row for each of the chunk's.
+    """A recorded function of each row of logits, as a list of `steps` that can be run and differentiated.
 
-    Each of its `results` has two dimensions, the first for the rows. A bias is the first of the extras. Another head,
-    such as an adapter's or a second model's, is a matmul among the steps.
+    The steps act on a chunk of logits, on `extras` that all rows share, and on tensors with a row for each of the
+    chunk's. Each of its `results` has two dimensions, the first for the rows. A bias is the first of the extras.
+    Another head, such as an adapter's or a second model's, is a matmul among the steps.
     """
 
     description, fused_slices = "the log-probabilities", 4
@@ -71,11 +72,11 @@ class Formula(Named):
         self.metered = functools.lru_cache(256)(self._metered)
 
     def signature(self, is_whole: bool) -> object:
-        """What it computes."""
+        """A value that is equal for formulas that compute the same."""
         return self.description, self.has_bias, self.steps, self.results
 
     def request(self, extras: Sequence[Any], gradients: Sequence[Any], wanted: Sequence[bool]) -> Request:
-        """For an op with these arguments: the results in the forward pass, or the gradients in the backward pass."""
+        """The request for an op with these arguments: the results in forward, or the gradients in backward."""
         own = tuple(wants and at >= self.has_bias for at, wants in enumerate(wanted[2:]))
         given = tuple(at for at, each in enumerate(gradients) if each is not None)
         return Request(len(extras), own, given, 0 if gradients else len(self.results))
@@ -87,7 +88,7 @@ class Formula(Named):
         )
 
     def __call__(self, request: Request, is_fused: bool, *tensors: torch.Tensor) -> Tensors:
-        """The requested values, and then the wanted gradients."""
+        """Return the requested values, and then the wanted gradients."""
         if not is_fused:
             return self._in_slices(request, False, functools.partial(self.compute, request, False), tensors)
         if request not in self._kernels:
@@ -96,7 +97,7 @@ class Formula(Named):
         return self._in_slices(request, True, lambda *own: kernel(tuple(own[0].shape[:count]), own), tensors)
 
     def compute(self, request: Request, is_traced: bool, chunk: torch.Tensor, *tensors: torch.Tensor) -> Tensors:
-        """`__call__` for one slice. If it `is_traced`, Inductor will compile it."""
+        """Do the work of `__call__` for one slice of rows. If it `is_traced`, Inductor will compile it."""
         with torch.set_grad_enabled(bool(request.given)):
             values, sources = self.evaluate(request, chunk, tensors)
         if not request.given:
@@ -107,7 +108,7 @@ class Formula(Named):
         return others
 
     def evaluate(self, request: Request, chunk: torch.Tensor, tensors: Tensors) -> tuple[Tensors, Tensors]:
-        """The results, and in grad mode the leaves to differentiate them by: the chunk, and the wanted tensors."""
+        """Run the steps. Return the results and, in grad mode, the leaves: the chunk and the wanted tensors."""
         leaves, wanted = [chunk, *tensors], [True, *request.wanted] if torch.is_grad_enabled() else []
         leaves[: len(wanted)] = (x.detach().requires_grad_(wants) for x, wants in zip(leaves, wanted, strict=False))
         known = {"logits": leaves, "extra": leaves[1:], "row": leaves[1 + request.extras :], "step": []}
@@ -145,7 +146,7 @@ class Formula(Named):
         )
 
     def _metered(self, request: Request, blanks: tuple[tuple[tuple[int, ...], torch.dtype], ...]) -> Meter:
-        """What one unfused slice takes, for tensors of these sizes and dtypes."""
+        """The measured memory and work of one unfused slice, for tensors of these sizes and dtypes."""
         with without_callers_hooks(), torch.inference_mode(False), torch.no_grad(), private.without_autocast():
             tensors = [torch.empty(sizes, dtype=dtype, device="meta") for sizes, dtype in blanks]
             with Meter(lambda tensor: -(-tensor.nbytes // 512) * 512) as meter:

@@ -11,7 +11,11 @@ _PARTS = 16
 
 
 def _scale(gradient: torch.Tensor, factor: torch.Tensor) -> torch.Tensor:
-    """A factor with a dimension keeps its precision. A CPU then widens its operands, so it gets a part at a time."""
+    """Multiply a dense gradient by a scalar `factor`, in place.
+
+    The factor is given a dimension, so that it keeps its precision. A CPU then widens its operands, so the gradient is
+    scaled a part at a time.
+    """
     for part in gradient.as_strided([gradient.numel()], [1]).chunk(_PARTS):
         torch.mul(part, factor.reshape(1), out=part)
     return gradient

@@ -19,7 +19,10 @@ def _from_all(numbers: torch.Tensor, link: Link) -> torch.Tensor:
 
 
 def _over_own_columns(*args: Any, **options: Any) -> tuple[Tensors, Gradients]:
-    """It takes the `LossArguments`, this rank's first column, and the ranks."""
+    """Run the loss on this rank's shard of the vocabulary.
+
+    It takes the `LossArguments`, this rank's first column, and the `Link` of the ranks.
+    """
     formula, hidden, weight, extras, by_row, gradients, wanted, first, link = args
 
     def exchange(logsumexp: torch.Tensor, linear: torch.Tensor) -> Tensors:
@@ -33,7 +36,10 @@ def _over_own_columns(*args: Any, **options: Any) -> tuple[Tensors, Gradients]:
 
 
 def send_zeros(op: BoundSymbol, hidden: Sequence[int], link: Link) -> None:
-    """For a rank that has failed, make the exchanges that are left of this op on a `hidden` of this shape."""
+    """Finish this op's remaining exchanges with zeros, so that no rank waits for one that has failed.
+
+    `hidden` is the shape of the op's input.
+    """
     (rows, width), like = hidden, op.output[0][0]
     parts = [*spans(rows, Chunking().rows_for(rows, width, like.torch_device.type == "cpu"))] or [slice(0, 0)]
     for part in parts[link.rounds :]:

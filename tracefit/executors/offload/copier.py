@@ -12,13 +12,15 @@ class Event(Protocol):
     """The end of a copy, or of some computation."""
 
     def wait(self) -> None:
-        """What is computed from now on comes after it."""
+        """Make all computation that is queued from now on wait for the event."""
 
     def synchronize(self) -> None:
-        """The calling thread waits for it."""
+        """Block the calling thread until the event has happened."""
 
 
 class _Done:
+    """An event that has already happened."""
+
     def wait(self) -> None:
         pass
 
@@ -27,27 +29,30 @@ class _Done:
 
 
 class Copier:
-    """On the CPU, where a copy is done when it returns."""
+    """The interface for asynchronous copies, and its form on the CPU, where a copy is done when it returns."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
 
     def now(self) -> Event:
-        """Marks the computation that has been queued so far, and the copies that it waits for."""
+        """An event that marks the computation that has been queued so far, and the copies that it waits for."""
         return _Done()
 
     def start(self, target: torch.Tensor, source: torch.Tensor, after: Event) -> Event:
+        """Start to copy `source` into `target` once `after` has happened. Return the event of the copy's end."""
         target.copy_(source)
         return _Done()
 
     def start_add(self, total: torch.Tensor, term: torch.Tensor, spare: torch.Tensor, after: Event) -> Event:
-        """Adds to a `total` on the host. `spare` is like `term`, on the device."""
+        """Start to add `term` to a `total` on the host. `spare` is a buffer like `term`, on the device."""
         after.wait()
         total.add_(term)
         return _Done()
 
 
 class _CudaEvent:
+    """An `Event` that wraps a recorded CUDA event."""
+
     def __init__(self, event: Any, device: torch.device) -> None:
         self._event, self._device = event, device
 
@@ -59,7 +64,10 @@ class _CudaEvent:
 
 
 class _CudaCopier(Copier):
-    """Device tensors are allocated and freed on the computing stream, which waits first: none needs `record_stream`."""
+    """A `Copier` that runs its copies on a CUDA stream of its own.
+
+    Device tensors are allocated and freed on the computing stream, which waits first: none needs `record_stream`.
+    """
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(device)
@@ -88,5 +96,5 @@ class _CudaCopier(Copier):
 
 @functools.cache
 def copier_for(device: torch.device) -> Copier:
-    """All tiers of a device share its stream, as they share its pinned memory."""
+    """The device's one `Copier`. All tiers of a device share its stream, as they share its pinned memory."""
     return _CudaCopier(device) if device.type == "cuda" else Copier(torch.device("cpu"))

@@ -28,7 +28,7 @@ _THREADS, _ZEROS = 2, 2**20
 
 
 class DiskTier(Tier):
-    """A GPU's tensors pass through pinned memory."""
+    """The tier that keeps tensors in files, in a private folder. A GPU's tensors pass through pinned memory."""
 
     def __init__(self, name: str, copier: Copier, pool: Pool, parent: Path) -> None:
         super().__init__(name, copier, pool, parent)
@@ -38,7 +38,7 @@ class DiskTier(Tier):
         self._numbers = itertools.count()
         self._mapped: list[MappedFile] = []
         own: Any = weakref.ref(self)  # Its folder must go as soon as it does.
-        self._homes = Pool(sys.maxsize, lambda size: own()._new_file(size))
+        self._resident_pool = Pool(sys.maxsize, lambda size: own()._new_file(size))
 
     def drain(self) -> None:
         super().drain()
@@ -61,11 +61,11 @@ class DiskTier(Tier):
     def start_fetch(self, target: torch.Tensor, relocated: torch.Tensor) -> Callable[[], None]:
         if not self.maps(relocated):  # The model has been copied or cast since.
             return super().start_fetch(target, relocated)
-        file, offset = self._place_of(relocated)
+        file, offset = self._location_of(relocated)
         return self._start_read(target, functools.partial(file.read, offset=offset))
 
     def start_store(self, relocated: torch.Tensor, source: torch.Tensor) -> Callable[[], None]:
-        file, offset = self._place_of(relocated)
+        file, offset = self._location_of(relocated)
         return self._start_write(source, functools.partial(file.write, offset=offset))
 
     def start_add(self, relocated: torch.Tensor, term: torch.Tensor) -> Callable[[], None]:
@@ -77,18 +77,18 @@ class DiskTier(Tier):
         return self._start_write(memory_of(term), add)
 
     def release(self, relocated: torch.Tensor) -> None:
-        file, offset = self._place_of(relocated)
+        file, offset = self._location_of(relocated)
         file.release(offset, relocated.nbytes)
 
     def capacity(self) -> int:
-        """The bytes that this rank's share of the disk can hold, with those that it holds."""
+        """The bytes that this rank's share of the disk can hold, including those that its mapped files hold."""
         with naming("write to", self._parent):
             free = shutil.disk_usage(self._parent).free
         return free // (ranks_on_host() or 1) + sum(each.written() for each in self._mapped)
 
     def reserve(self, size: int) -> torch.Tensor:
-        """The files are sparse, so only a write takes the disk's space."""
-        file, offset = self._place_of(block := self._homes.take(size))
+        """Reserve a block by writing zeros to it. The files are sparse, so only a write takes the disk's space."""
+        file, offset = self._location_of(block := self._resident_pool.take(size))
         zeros = numpy.zeros(min(size, _ZEROS), numpy.uint8)
         for start in range(0, size, _ZEROS):
             file.write(zeros[: size - start], offset + start)
@@ -98,11 +98,11 @@ class DiskTier(Tier):
         self._mapped.append(MappedFile(self._folder, f"weights-{next(self._numbers)}", size))
         return self._mapped[-1].bytes
 
-    def _place_of(self, relocated: torch.Tensor) -> tuple[MappedFile, int]:
+    def _location_of(self, relocated: torch.Tensor) -> tuple[MappedFile, int]:
         return next((file, offset) for file in self._mapped if (offset := file.offset_of(relocated)) is not None)
 
     def _fill(self, relocated: torch.Tensor, data: torch.Tensor) -> None:
-        file, offset = self._place_of(relocated)
+        file, offset = self._location_of(relocated)
         file.write(data.cpu().numpy(), offset)
 
     def _start_write(self, source: torch.Tensor, write: Callable[[Bytes], Any]) -> Callable[[], Any]:
@@ -133,7 +133,10 @@ class DiskTier(Tier):
         return self._in_background(functools.partial(load, host.numpy()))
 
     def _in_background(self, job: Callable[[], Any]) -> Callable[[], Any]:
-        """A thread lets go of its job and its future only after it has reported, so neither may hold a tensor."""
+        """Start `job` on a thread, and return the function that waits for its result.
+
+        A thread lets go of its job and its future only after it has reported, so neither may hold a tensor.
+        """
         jobs, outcomes = [job], []
 
         def run() -> None:

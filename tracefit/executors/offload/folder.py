@@ -18,6 +18,7 @@ _NAME = re.compile(r"tracefit-offload-([0-9a-f]{8})-([0-9a-f]{8})-\w{8}")
 
 @contextlib.contextmanager
 def naming(action: str, path: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `TracefitError` that names the action and the path."""
     try:
         yield
     except OSError as error:
@@ -28,7 +29,10 @@ def naming(action: str, path: Path) -> Iterator[None]:
 
 
 def _machine() -> tuple[str, ...]:
-    """Locks may not reach across hosts. A host keeps its name over a reboot, and containers share its boot."""
+    """Digests of the host's name and of its boot ID, which mark the folders that were made on this host.
+
+    Locks may not reach across hosts. A host keeps its name over a reboot, and containers share its boot.
+    """
     boot = Path("/proc/sys/kernel/random/boot_id")
     marks = socket.gethostname(), boot.read_text() if boot.exists() else socket.gethostname()
     return tuple(hashlib.blake2b(each.encode(), digest_size=4).hexdigest() for each in marks)
@@ -55,7 +59,10 @@ def _remove(folder: Path, lock: int | None, owner: int) -> None:
 
 
 class PrivateFolder:
-    """It is removed when this object goes, or at exit."""
+    """A new, locked subfolder of `parent`, which is removed when this object is collected, or at exit.
+
+    Making one also removes the folders that dead jobs on this host have left there.
+    """
 
     def __init__(self, parent: Path) -> None:
         host, boot = _machine()

@@ -13,26 +13,29 @@ _RANKS_ON_HOST = ("LOCAL_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_TASKS
 
 
 def ranks_on_host() -> int | None:
-    """If a launcher says so."""
+    """The number of ranks on this host, from the launcher's environment variables, or None if they do not say."""
     counts = (re.match(r"[1-9]\d*", os.environ.get(name, "")) for name in _RANKS_ON_HOST)
     return next((int(each[0]) for each in counts if each), None)
 
 
 def default_limit(root: Path = Path("/")) -> int:
-    """A quarter of what the host or the container has, shared among its ranks. Pinned pages cannot be reclaimed."""
+    """The bytes that a rank may pin by default: its share of a quarter of the host's or the container's memory.
+
+    The limit is low because pinned pages cannot be reclaimed.
+    """
     memory = min([psutil.virtual_memory().total, *_container_limits(root)])
     return memory // 4 // (ranks_on_host() or max(1, torch.cuda.device_count()))
 
 
 def free_bytes() -> int:
-    """This rank's share of what is not in use now."""
+    """This rank's share, in bytes, of the host's or the container's memory that is not in use now."""
     ranks, own = ranks_on_host() or 1, psutil.Process().memory_info().rss
     shares = (limit // ranks - own for limit in _container_limits(Path("/")))
     return max(0, min([psutil.virtual_memory().available // ranks, *shares]))
 
 
 def _container_limits(root: Path) -> Iterator[int]:
-    """Of this process's control group and of those around it, in either version of the interface."""
+    """Yield the memory limits of this process's cgroup and of its ancestors, in cgroup v1 or v2."""
     listing = root / "proc/self/cgroup"
     for line in listing.read_text().splitlines() if listing.exists() else ():
         _, controllers, path = line.split(":", 2)

@@ -15,7 +15,7 @@ from tracefit.executors.rules.base import Footprint, Rules, Sizes
 
 @dataclass(frozen=True)
 class Ticket:
-    """A storage on a tier, and the tensor that lay in it."""
+    """The handle for an offloaded tensor: its storage on a tier, and the dtype, device and layout to restore."""
 
     stored: Any
     bytes: int
@@ -25,7 +25,7 @@ class Ticket:
 
 
 def _offload(tensor: torch.Tensor, tier: Tier) -> Callable[[], Ticket]:
-    """The whole storage moves, so every view of it can be made again."""
+    """Start to copy the tensor's whole storage to the tier, so that every view of it can be taken again."""
     if tensor.device != tier.copier.device:  # The tier's events would not wait for another device's copies.
         raise TracefitError(
             f"The model was on {tier.copier.device} at thunder.jit, and now saves a tensor on {tensor.device}. "

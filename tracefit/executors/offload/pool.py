@@ -1,7 +1,7 @@
-"""Memory that is reused: pinned, within a limit, or else the pages of files.
+"""A pool of host memory that is reused: pinned memory, within a limit, or else the pages of files.
 
 torch rounds each pinned allocation up to a power of two, and never gives it back. So the pool takes slabs of exactly
-such sizes, and cuts them up itself.
+such sizes, and divides them itself.
 """
 
 import bisect
@@ -23,9 +23,10 @@ def _pinned(size: int) -> torch.Tensor:
 
 
 class Pool:
-    """`reserved` is all that it has pinned, and `pageable` the most bytes at once that did not fit into that.
+    """A first-fit allocator over slabs from `allocate`, which falls back to pageable memory at its `limit`.
 
-    The `limit` is for all the pools in its `family`.
+    `reserved` is the bytes of all its slabs, and `pageable` the most bytes at once that did not fit into them. The
+    `limit` is for all the pools in its `family` together.
     """
 
     def __init__(self, limit: int, allocate: Callable[[int], torch.Tensor] = _pinned) -> None:
@@ -40,13 +41,15 @@ class Pool:
 
     @property
     def taken(self) -> int:
+        """The bytes of host memory that the pool holds: its slabs, and its pageable blocks."""
         return self.reserved + self._pageable_now
 
     def owns(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor's storage is a block from this pool."""
         return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.untyped_storage() in self._blocks
 
     def take(self, size: int) -> torch.Tensor:
-        """Bytes with a storage of their own, which go back to the pool when that is freed."""
+        """A uint8 tensor of `size` bytes with a storage of its own, which goes back to the pool when it is freed."""
         self._blocks.add((block := self._take(size)).untyped_storage())
         return block
 
@@ -83,9 +86,9 @@ class Pool:
             self._gaps.insert(index, (slab, start, end))
 
     def _grow(self, length: int) -> tuple[int, int, int] | None:
-        room = max(0, self.limit - sum(each.reserved for each in self.family or [self]))
+        available = max(0, self.limit - sum(each.reserved for each in self.family or [self]))
         wanted = max(length, min(max(4 * length, _SMALLEST_SLAB), _LARGEST_SHARED_SLAB))
-        size = min(1 << (wanted - 1).bit_length(), 1 << room.bit_length() >> 1)
+        size = min(1 << (wanted - 1).bit_length(), 1 << available.bit_length() >> 1)
         if size < length or not length:
             return None
         self._slabs.append(self._allocate(size))
@@ -99,9 +102,10 @@ _pinned_pools: dict[torch.device, Pool] = {}
 
 
 def pinned_pool(user: object, limit: int | None, device: torch.device) -> Pool:
-    """The process has one limit: the least that its living users have named.
+    """The device's pool of pinned memory, after recording the `limit` in bytes that `user` asks for.
 
-    Each device has blocks of its own, since only its one stream of copies makes them safe to reuse at once.
+    The process has one limit: the least that its living users have named. Each device has blocks of its own, since only
+    its one stream of copies makes them safe to reuse at once.
     """
     if limit is not None:
         _limits[user] = limit

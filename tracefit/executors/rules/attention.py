@@ -49,17 +49,20 @@ class Attention(NamedTuple):
 
     @staticmethod
     def of(op: BoundSymbol) -> "Attention":
-        """Without the keyword arguments that matter to the kernel alone, such as its random seed."""
+        """The op's arguments, without the keywords that matter to the kernel alone, such as its random seed."""
         return Attention(*op.args, **{name: each for name, each in op.kwargs.items() if name in Attention._fields})
 
     @property
     def is_backward(self) -> bool:
-        """Whether it computes the gradients."""
+        """Whether the op computes the gradients."""
         return self.grad_out is not None
 
 
 def named_tensors(op: BoundSymbol) -> tuple[list[tuple[str, Tensor]], list[tuple[str, Tensor]]]:
-    """An attention op's operands and results. A gradient has its operand's name, and the kernel's own tensors none."""
+    """An attention op's operands and its results, as two lists of (name, tensor).
+
+    A gradient has its operand's name, and the kernel's own tensors have the empty name.
+    """
 
     def named(names: tuple[str, ...], values: Any) -> list[tuple[str, Tensor]]:
         return [(names[at] if names[at:] else "", x) for at, x in enumerate(values) if isinstance(x, Tensor)]
@@ -83,7 +86,7 @@ def _by_heads(op: BoundSymbol) -> ShardingRule | None:
 
 
 def _time(op: BoundSymbol, sizes: Sizes) -> Time:
-    """With a `query_shard` it is the last rank's time, whose queries see nearly all keys."""
+    """The time of attention. With a `query_shard` it is that of the last rank, whose queries see nearly all keys."""
     own, profile = Attention.of(op), sizes.profile
     flops = (10.0 if own.is_backward else 4) * sizes.elements(own.query) * sizes.shape(own.key)[-2]
     if sizes.is_cpu:
@@ -109,7 +112,10 @@ def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 def _gpu_backward_scratch(own: Attention, sizes: Sizes) -> int:
-    """The queries' gradient is summed in float32. Grouped keys and values get one for each head of the queries."""
+    """The scratch bytes of a GPU's backward kernel.
+
+    The queries' gradient is summed in float32. Grouped keys and values get a gradient for each head of the queries.
+    """
     (*outer, rows, width), columns = sizes.shape(own.query), sizes.shape(own.key)[-2]
     heads = sizes.elements(own.query) // max(1, rows * width)
     summed = heads * -(-rows // 128) * 128 * (4 * -(-width // 32) * 32 + 12)
@@ -128,7 +134,10 @@ def _copies_of_result(own: Attention, sizes: Sizes) -> int:
 
 
 def _has_tokens_outermost(tensor: Tensor, heads: int) -> bool:
-    """A group of heads has the strides of the whole, and in its example it may also have all the heads."""
+    """Whether the tensor is contiguous as [batch, tokens, heads, features], with this many `heads`.
+
+    A group of heads has the strides of the whole, and in its example it may also have all the heads.
+    """
     _, _, tokens, width = tensor.shape
     usual = tokens * heads * width, width, heads * width, 1
     return all(n == 1 or x == y for n, x, y in zip(tensor.shape, tensor.strides, usual, strict=True))
@@ -144,7 +153,10 @@ def _cpu_scratch(own: Attention, sizes: Sizes) -> int:
 
 
 def _flex_attention(is_backward: bool) -> Rules:
-    """For `flex_attention` in a dry run. Which blocks its mask skips is not known, and a CPU holds all scores."""
+    """The rules of `flex_attention` in a dry run.
+
+    Which blocks its mask skips is not known, and a CPU holds all scores.
+    """
 
     def scores(op: BoundSymbol, sizes: Sizes) -> int:
         return math.prod(sizes.shape(op.args[0])[:3]) * sizes.shape(op.args[1])[2]

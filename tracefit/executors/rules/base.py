@@ -16,7 +16,10 @@ from tracefit.ir import Size, Tensor
 
 
 class Sizes:
-    """A trace's sizes in one call, and the profile of the device that it runs on. Only tensors there have bytes."""
+    """The values of a trace's symbolic sizes in one call, and the profile of the device that it runs on.
+
+    Only tensors on that device count as having bytes.
+    """
 
     def __init__(self, symbols: Mapping[str, int], profile: Device) -> None:
         self.symbols, self.profile, self.is_cpu = symbols, profile, profile.type == "cpu"
@@ -25,27 +28,31 @@ class Sizes:
         self._extended: dict[tuple[str, int], Sizes] = {}
 
     def beside(self, symbol: str, value: int) -> "Sizes":
-        """With one more symbol."""
+        """These sizes with one more symbol, such as a tile's length."""
         if (symbol, value) not in self._extended:
             self._extended[symbol, value] = Sizes({**self.symbols, symbol: value}, self.profile)
         return self._extended[symbol, value]
 
     def shape(self, tensor: Tensor) -> list[int]:
+        """The tensor's sizes in this call, as numbers."""
         return [*map(self.value, tensor.sizes)]
 
     def elements(self, tensor: Tensor) -> int:
+        """The tensor's number of elements in this call."""
         return math.prod(self.shape(tensor))
 
     def bytes(self, value: Any) -> int:
+        """The bytes that the allocator takes for a tensor in this call. Other values and devices count for 0."""
         if not isinstance(value, Tensor) or value.torch_device.type != self.profile.type:
             return 0
         return self.rounded(self.elements(value) * value.torch_dtype.itemsize)
 
     def knows(self, tensor: Tensor) -> bool:
-        """False if its size depends on data, and has no bound."""
+        """Whether all of the tensor's sizes have values. One that depends on data, and has no bound, has none."""
         return all(each.name in self.symbols for size in tensor.sizes for each in getattr(size, "free_symbols", ()))
 
     def value(self, size: Any) -> int:
+        """The number that a size has in this call. It raises if the size depends on data and has no bound."""
         if isinstance(size, int):
             return size
         if size not in self._values:
@@ -59,21 +66,29 @@ class Sizes:
 
 
 class Time(NamedTuple):
-    """The seconds that an op keeps the device busy, and those that the host takes to start it. On a CPU it is one."""
+    """The seconds that an op keeps the device busy, and those that the host takes to start it.
+
+    On a CPU the host is the device, so a kernel's whole time counts as `device`.
+    """
 
     device: float
     host: float
 
     @property
     def seconds(self) -> float:
+        """The wall time, which is the longer of the two, since the device and the host work at once."""
         return max(self)
 
     def then(self, other: "Time", times: float = 1) -> "Time":
+        """This time plus `times` runs of `other`."""
         return Time(self.device + times * other.device, self.host + times * other.host)
 
 
 def kernel_time(profile: Device, moved: float, computing: float = 0, launches: float = 1) -> Time:
-    """For a kernel that moves so many bytes, and computes for so many seconds. A GPU does both at once."""
+    """The time of a kernel that reads and writes `moved` bytes, and computes for `computing` seconds.
+
+    A GPU does both at once, and a CPU one after the other.
+    """
     host, moving = launches / profile.launches, moved / profile.memory_bandwidth
     if profile.type == "cpu":
         return Time(host + moving + computing, 0)
@@ -81,19 +96,22 @@ def kernel_time(profile: Device, moved: float, computing: float = 0, launches: f
 
 
 def rate_for(dtype: torch.dtype, profile: Device) -> float:
+    """The device's matmul rate for this dtype, in FLOP/s."""
     return profile.half_flops if dtype.itemsize < 4 else profile.flops
 
 
 def tensors_of(op: BoundSymbol) -> list[Tensor]:
+    """The op's tensor inputs, in the order of its flattened arguments."""
     return [each for each in op.flat_proxy_args if isinstance(each, Tensor)]
 
 
 def moved_bytes(op: BoundSymbol, sizes: Sizes) -> int:
+    """The number of bytes that the op moves if it reads each input once and writes each result once."""
     return sum(map(stored_bytes(sizes), (*op.flat_proxy_args, *op.flat_proxy_outs)))
 
 
 def stored_bytes(sizes: Sizes) -> Callable[[Any], int]:
-    """An expanded tensor is read only once."""
+    """A function that gives a value's bytes without its broadcast dimensions, since those are read only once."""
 
     def count(value: Any) -> int:
         if not (size := sizes.bytes(value)) or 0 not in value.strides:
@@ -104,25 +122,31 @@ def stored_bytes(sizes: Sizes) -> Callable[[Any], int]:
 
 
 def plain_time(op: BoundSymbol, sizes: Sizes) -> Time:
+    """The default time rule: one kernel that is bound by memory bandwidth."""
     return kernel_time(sizes.profile, moved_bytes(op, sizes))
 
 
 def no_bytes(op: BoundSymbol, sizes: Sizes) -> int:
+    """The default scratch rule: the kernel allocates nothing beside its results."""
     return 0
 
 
 def two_temporaries(op: BoundSymbol, sizes: Sizes) -> int:
-    """The guess for a kernel that nobody has measured."""
+    """The scratch rule for a kernel that nobody has measured: twice the bytes of the op's largest tensor."""
     tensors = tensors_of(op)
     return 2 * max(map(sizes.bytes, (*tensors, *op.flat_proxy_outs))) if tensors else 0
 
 
 def declared_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
+    """The default rule for a result's bytes: as many as its sizes in the trace say."""
     return sizes.bytes(result)
 
 
 class Footprint(NamedTuple):
-    """The memory of an op from its start until it is awaited."""
+    """The memory of an asynchronous op from its start until it is awaited.
+
+    It has the bytes of the `result`, the bytes of the buffers `beside` it, and whether the op keeps its input alive.
+    """
 
     result: int | None  # None if the result is the input itself.
     beside: int = 0
@@ -130,6 +154,8 @@ class Footprint(NamedTuple):
 
 
 class Fusion(Enum):
+    """The kind of a fusible op, by which elements of its inputs each element of its result depends on."""
+
     VIEW = "gives other indices to the same elements"
     ELEMENTWISE = "computes each element from those at the same place"
     MOVING = "copies elements to other places"
@@ -149,8 +175,8 @@ class Trait(Flag):
     NO_CHOICE = auto()  # Its integer results do not depend on its inputs.
     FRESH = auto()  # Its result has a storage of its own in any case.
     LINEAR = auto()  # Its result is zero if its first argument is.
-    BILINEAR = auto()  # If either is.
-    SUM = auto()  # If both are.
+    BILINEAR = auto()  # Its result is zero if either argument is.
+    SUM = auto()  # Its result is zero if both arguments are.
     TAKES_NONE = auto()  # It accepts None in the place of a gradient that is absent.
     UNTILED = auto()  # Tiles would only slow it down: it has its own loop, or each tile would make a whole table.
 
@@ -169,14 +195,15 @@ class ShardingRule(NamedTuple):
     operands: Sequence[Factors]
     results: Sequence[Factors | None]  # None for one that is the same on every shard.
     is_matmul: bool = False
-    addends: int = 0  # So many of the first operands are added to the result, as a bias is.
+    addends: int = 0  # This many of the first operands are added to the result, as a bias is.
 
 
 @dataclass(frozen=True)
 class Rules:
-    """What passes and the planner know of an op. `scratch` is what its kernel allocates and frees before it returns.
+    """What passes and the planner know of an op: its time, its memory, how it fuses, and how it is sharded.
 
-    Without a `fusion` an op is never fused, and without a `sharding` rule it runs on whole tensors.
+    `scratch` gives the bytes that its kernel allocates and frees before it returns. Without a `fusion` an op is never
+    fused, and without a `sharding` rule it runs on whole tensors.
     """
 
     time: Callable[[BoundSymbol, Sizes], Time] = plain_time
@@ -185,15 +212,16 @@ class Rules:
     fusion: Fusion | None = None
     sharding: Callable[[BoundSymbol], ShardingRule | None] | None = None
     traits: Trait = Trait(0)  # noqa: RUF009
-    has_workspace: bool = False  # It calls the library of products.
-    footprint: Callable[[BoundSymbol, Sizes, int], Footprint] | None = None  # If asynchronous, by its input's bytes.
-    trips: int = 1  # Of a collective's tensor around a ring.
+    has_workspace: bool = False  # It calls a matmul library, such as cuBLAS, which keeps a workspace.
+    footprint: Callable[[BoundSymbol, Sizes, int], Footprint] | None = None  # Of an async op, given its input's bytes.
+    trips: int = 1  # How many times a collective's tensor travels around the ring of ranks.
 
     def but(self, trait: Trait | None = None, **changes: Any) -> "Rules":
+        """A copy of these rules with one more trait, or with other values for some fields."""
         return dataclasses.replace(self, traits=self.traits | (trait or self.traits), **changes)
 
     def through(self, original: Callable[[BoundSymbol], BoundSymbol]) -> "Rules":
-        """For an op that runs the kernel of `original(op)`."""
+        """The cost rules for an op that runs the kernel of `original(op)`. They have no fusion, sharding or traits."""
         time, scratch = (lambda op, sizes: self.time(original(op), sizes)), lambda op, x: self.scratch(original(op), x)
         return Rules(time, scratch, self.result_bytes, has_workspace=self.has_workspace)
 
@@ -202,30 +230,31 @@ _PLAIN = Rules()
 
 
 def rules_of(op: BoundSymbol) -> Rules:
+    """The rules of the op's symbol, or the default rules if it has none, as Thunder's own symbols do not."""
     return getattr(op.sym, "rules", _PLAIN)
 
 
 def has(op: BoundSymbol, traits: Trait) -> bool:
-    """Any of them."""
+    """Whether the op has any of these traits."""
     return bool(rules_of(op).traits & traits)
 
 
 def overload_of(op: BoundSymbol) -> Any:
-    """None unless it is one of torch's operators."""
+    """The torch overload that the op runs, such as `aten.add.Tensor`, or None if it is not one of torch's."""
     return getattr(op.sym, "overload", None)
 
 
 def kind_of(op: BoundSymbol) -> Any:
-    """`aten.add` for any of its overloads."""
+    """The op's overload packet, such as `aten.add` for any overload of that, or None if it is not one of torch's."""
     return getattr(overload_of(op), "overloadpacket", None)
 
 
 def name_of(op: BoundSymbol) -> str:
-    """For a message."""
+    """The op's short name for a message, such as "add"."""
     return str(getattr(kind_of(op), "__name__", op.sym.name))
 
 
 def arguments_of(op: BoundSymbol) -> dict[str, Any]:
-    """Those of an aten op by their names, defaults included."""
+    """The arguments of an aten op by their names, defaults included."""
     defaults = {each.name: each.default_value for each in overload_of(op)._schema.arguments}
     return defaults | dict(zip(defaults, op.args, strict=False)) | op.kwargs

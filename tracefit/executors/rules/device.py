@@ -8,7 +8,7 @@ import torch
 
 @dataclass(frozen=True)
 class Device:
-    """Rates are what a step achieves in a second."""
+    """The performance profile of a kind of device. Sizes are in bytes, and rates are what a step gets per second."""
 
     name: str
     type: str
@@ -19,10 +19,10 @@ class Device:
     network_bandwidth: float
     host_bandwidth: float  # Of copies to and from the host's memory, which share the link.
     disk_bandwidth: float
-    random_rate: float
-    launches: float  # The kernels that the host can start.
+    random_rate: float  # The random numbers that it generates in a second.
+    launches: float  # The kernels that the host can start in a second.
     latency: float  # The seconds that the smallest kernel takes on the device.
-    workspace: int  # The bytes that the library of products keeps, once both passes have used it.
+    workspace: int  # The bytes that the matmul library keeps, once both passes have used it.
     host_memory_bandwidth: float  # Of an optimizer's step on the host's own cores.
     smallest_tile: int  # In bytes. With smaller ones, starting kernels would take longer than running them.
     # Ranks must agree on these three, so they depend on the type alone.
@@ -32,7 +32,7 @@ class Device:
     host_memory: int | None = None  # What a dry run may assume for each rank.
 
     def rounded(self, size: int) -> int:
-        """Bytes, as the device's allocator rounds them."""
+        """A number of bytes, rounded up as the device's allocator does."""
         return size if self.type == "cpu" else -(-size // 512) * 512
 
 
@@ -113,7 +113,7 @@ NAMED = {
 
 
 def profile_of(device: torch.device) -> Device:
-    """For a device of this machine. A GPU without a profile of its own counts as having an H100's rates."""
+    """The profile for a real device, by its name and memory. A GPU without a profile gets an H100's rates."""
     if device.type != "cuda":
         return NAMED["cpu" if device.type == "cpu" else "cuda"]
     properties = torch.cuda.get_device_properties(device)

@@ -17,7 +17,8 @@ from tracefit.executors.rules.base import (
 from tracefit.ir import Tensor
 
 _VIEW_LAUNCHES = 0.15
-# A GPU's kernel loads many elements at once only if all operands lie alike. Otherwise each costs as these bytes do.
+# A GPU's kernel loads many elements at once only if all operands have the same layout.
+# Otherwise each element takes as long as this many bytes do.
 _SINGLE_ELEMENT_BYTES = 9
 
 
@@ -25,7 +26,7 @@ def _view_time(op: BoundSymbol, sizes: Sizes) -> Time:
     return Time(0, _VIEW_LAUNCHES / sizes.profile.launches)
 
 
-def _lies_alike(one: Tensor, other: Tensor) -> bool:
+def _has_same_layout(one: Tensor, other: Tensor) -> bool:
     dims = zip(one.shape, one.strides, other.strides, strict=False)
     return one.shape == other.shape and all(size == 1 or own == others for size, own, others in dims)
 
@@ -33,7 +34,7 @@ def _lies_alike(one: Tensor, other: Tensor) -> bool:
 def _time(op: BoundSymbol, sizes: Sizes) -> Time:
     result, moved = op.flat_proxy_outs[0], moved_bytes(op, sizes)
     if not sizes.is_cpu and not all(
-        _lies_alike(each, result) and each.torch_dtype.itemsize >= result.torch_dtype.itemsize
+        _has_same_layout(each, result) and each.torch_dtype.itemsize >= result.torch_dtype.itemsize
         for each in tensors_of(op)
     ):
         moved = max(moved, _SINGLE_ELEMENT_BYTES * sizes.elements(result))
@@ -41,7 +42,7 @@ def _time(op: BoundSymbol, sizes: Sizes) -> Time:
 
 
 def _piecewise_time(op: BoundSymbol, sizes: Sizes) -> Time:
-    """For ops that copy their inputs into parts of a result, most of them after filling it."""
+    """The time of an op that copies its inputs into parts of a result. Most such ops fill the result first."""
     singly = 0 if sizes.is_cpu else _SINGLE_ELEMENT_BYTES * sum(map(sizes.elements, tensors_of(op)))
     return kernel_time(sizes.profile, max(moved_bytes(op, sizes), sizes.bytes(op.output) + singly), launches=1.5)
 
@@ -51,12 +52,15 @@ def _fill_time(op: BoundSymbol, sizes: Sizes) -> Time:
 
 
 def _random_time(op: BoundSymbol, sizes: Sizes) -> Time:
-    drawing = sizes.elements(op.flat_proxy_outs[0]) / sizes.profile.random_rate
-    return kernel_time(sizes.profile, moved_bytes(op, sizes), drawing)
+    generating = sizes.elements(op.flat_proxy_outs[0]) / sizes.profile.random_rate
+    return kernel_time(sizes.profile, moved_bytes(op, sizes), generating)
 
 
 def promoted_copies(op: BoundSymbol, sizes: Sizes, least_width: int = 0) -> int:
-    """On the CPU, some kernels first copy each input to the common dtype."""
+    """The bytes of the copies that some CPU kernels first make of their inputs, in the common dtype.
+
+    That dtype has at least `least_width` bytes.
+    """
     if not sizes.is_cpu:
         return 0
     widest = max(least_width, *(each.torch_dtype.itemsize for each in (op.output, *tensors_of(op))))
@@ -64,6 +68,7 @@ def promoted_copies(op: BoundSymbol, sizes: Sizes, least_width: int = 0) -> int:
 
 
 def contiguous_copies(op: BoundSymbol, sizes: Sizes) -> int:
+    """The bytes of the op's inputs that are not contiguous, for a kernel that first copies those."""
     return sum(sizes.bytes(each) for each in tensors_of(op) if not each.is_contiguous())
 
 

@@ -26,7 +26,7 @@ def _lookup_time(op: BoundSymbol, sizes: Sizes) -> Time:
 
 
 def _index_copies(op: BoundSymbol, sizes: Sizes) -> int:
-    """A GPU's kernel may take each index broadcast to the result, and contiguous."""
+    """The bytes of the indices' copies: a GPU's kernel may take each broadcast to the result, and contiguous."""
     indices = [each for each in tensors_of(op)[1:] if not each.torch_dtype.is_floating_point]
     if sizes.is_cpu or (len(indices) == 1 and indices[0].is_contiguous()):
         return 0
@@ -37,7 +37,7 @@ def _index_copies(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 def row_sums_bytes(indices: int, table: Tensor, sizes: Sizes) -> int:
-    """What the sum of an embedding's gradients needs beside its result."""
+    """The bytes that summing an embedding's gradient over this many `indices` needs beside its result."""
     rows, width = sizes.shape(table)
     if sizes.is_cpu or indices <= _MOST_UNSORTED:
         return 0
@@ -58,9 +58,11 @@ def _sort_scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 def _index_put_scratch(op: BoundSymbol, sizes: Sizes) -> int:
-    """To add up, a GPU sorts the places."""
-    places = _index_copies(op, sizes) // 8 + max(sizes.elements(each) for each in tensors_of(op)[1:-1] or [op.output])
-    return 2 * max(map(sizes.bytes, tensors_of(op))) + (not sizes.is_cpu) * (SORTING_BYTES * places + 2**16)
+    """The scratch bytes of `index_put`. To accumulate, a GPU sorts the indices."""
+    positions = _index_copies(op, sizes) // 8 + max(
+        sizes.elements(each) for each in tensors_of(op)[1:-1] or [op.output]
+    )
+    return 2 * max(map(sizes.bytes, tensors_of(op))) + (not sizes.is_cpu) * (SORTING_BYTES * positions + 2**16)
 
 
 RULES = {

@@ -22,10 +22,11 @@ from tracefit.executors.rules.device import Device
 from tracefit.ir import Tensor
 
 _LAUNCHES = 1.5
-_UNALIGNED = 6  # How many times as long a GPU's half-precision product takes if its rows are not multiples of 16 bytes.
+_UNALIGNED = 6  # How many times as long a GPU's half-precision matmul takes if its rows are not multiples of 16 bytes.
 
 
 def matmul_time(profile: Device, flops: float, moved: float, dtype: torch.dtype, is_aligned: bool = True) -> Time:
+    """The time of a matmul with this many `flops`, which reads and writes `moved` bytes."""
     slowdown = 1 if is_aligned or profile.type == "cpu" or dtype.itemsize > 2 else _UNALIGNED
     computing = slowdown * flops / rate_for(dtype, profile) + profile.latency
     return kernel_time(profile, moved, computing, _LAUNCHES if profile.type != "cpu" else 1)
@@ -47,13 +48,13 @@ def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 def _grouped_scratch(op: BoundSymbol, sizes: Sizes) -> int:
-    """A GPU's kernel gets a table with an entry for each group."""
+    """The scratch bytes of a grouped matmul. A GPU's kernel also gets a table with an entry for each group."""
     groups = max(sizes.shape(each)[0] for each in (*tensors_of(op), op.output) if each.ndim != 2)
     return _scratch(op, sizes) + (not sizes.is_cpu) * (2**10 * groups + 2**16)
 
 
 def unknown_time(op: BoundSymbol, sizes: Sizes) -> Time:
-    """Another library's op, or a recurrent layer, may be as costly as a large product."""
+    """The time rule for another library's op, or a recurrent layer, which may cost as much as a large matmul."""
     result = next((each for each in op.flat_proxy_outs if isinstance(each, Tensor)), None)
     computing = 0 if result is None else 2000 * sizes.elements(result) / rate_for(result.torch_dtype, sizes.profile)
     return kernel_time(sizes.profile, moved_bytes(op, sizes), computing)
@@ -65,7 +66,10 @@ def _lstm_scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 def _lstm_result_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
-    """The trace shows the last result of oneDNN's LSTM as empty. It holds the gates and states of every time step."""
+    """The real bytes of a result of an LSTM layer.
+
+    The trace shows the last result of oneDNN's LSTM as empty. It holds the gates and states of every time step.
+    """
     if result is not op.output[3]:
         return sizes.bytes(result)
     steps, batch, width = sizes.shape(op.args[0])
@@ -73,7 +77,7 @@ def _lstm_result_bytes(op: BoundSymbol, result: Tensor, sizes: Sizes) -> int:
 
 
 def _matmul(left: int, formula: str) -> Rules:
-    """`left` is the position of the first factor."""
+    """The rules of the matmul with this einsum `formula`. `left` is the position of the first factor."""
     time = functools.partial(_time, left=left)
     return Rules(time, _scratch, sharding=sharding.matmul(formula), has_workspace=True)
 

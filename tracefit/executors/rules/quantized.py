@@ -1,4 +1,4 @@
-"""The rules of bitsandbytes' 4-bit ops. For a batch that trains, its product unpacks the whole weight first."""
+"""The rules of bitsandbytes' 4-bit ops. For a training batch, its matmul first dequantizes the whole weight."""
 
 import math
 
@@ -17,8 +17,8 @@ def _unpacked_bytes(op: BoundSymbol) -> int:
 
 def _matmul_time(op: BoundSymbol, sizes: Sizes) -> Time:
     flops, weight = 2 * sizes.elements(op.output) * op.args[2][1], _unpacked_bytes(op)
-    product = matmul_time(sizes.profile, flops, moved_bytes(op, sizes) + weight, op.output.torch_dtype)
-    return kernel_time(sizes.profile, weight, launches=4).then(product)
+    multiplying = matmul_time(sizes.profile, flops, moved_bytes(op, sizes) + weight, op.output.torch_dtype)
+    return kernel_time(sizes.profile, weight, launches=4).then(multiplying)
 
 
 def _matmul_scratch(op: BoundSymbol, sizes: Sizes) -> int:

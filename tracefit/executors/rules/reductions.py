@@ -26,7 +26,10 @@ _LONG_ROW = 12_000  # Beyond these elements a row does not stay on the chip, and
 
 
 def _partial_sums(op: BoundSymbol, sizes: Sizes) -> int:
-    """A GPU splits a long sum among blocks. Down columns, each thread has a partial sum in memory."""
+    """The bytes of a reduction's partial sums.
+
+    A GPU splits a long sum among blocks. Down columns, each thread has a partial sum in memory.
+    """
     source, results = op.args[0], max(1, sizes.elements(op.flat_proxy_outs[0]))
     elements, dims = sizes.elements(source), (*op.args, None)[1]
     if sizes.is_cpu or elements < 256 * results:
@@ -68,18 +71,21 @@ def _in_passes(count: float, launches: float) -> Callable[[BoundSymbol, Sizes], 
 
 
 def _softmax_backward_scratch(op: BoundSymbol, sizes: Sizes) -> int:
-    """On a GPU it first multiplies the gradient by the result."""
+    """The scratch bytes of a softmax's backward. On a GPU it first multiplies the gradient by the result."""
     return contiguous_copies(op, sizes) + (not sizes.is_cpu) * sizes.bytes(op.args[0])
 
 
 def _safe_softmax_scratch(op: BoundSymbol, sizes: Sizes) -> int:
-    """It marks the infinite scores, and the rows that have no other."""
+    """The bytes of the masks that mark the infinite scores, and the rows that have no other score."""
     elements = sizes.elements(op.args[0])
     return elements if sizes.is_cpu else elements + elements // max(1, sizes.shape(op.args[0])[op.args[1]]) + 2**11
 
 
 def _norm_sums_scratch(op: BoundSymbol, sizes: Sizes) -> int:
-    """Each thread of a CPU, or each block of a GPU with very many rows, sums the gradients of weight and bias."""
+    """The scratch bytes of a norm's backward pass.
+
+    Each thread of a CPU, or each block of a GPU with very many rows, sums the gradients of weight and bias.
+    """
     width = math.prod(op.args[2]) if all(isinstance(each, int) for each in op.args[2]) else 0
     rows = sizes.elements(op.args[0]) // max(1, width)
     parts = torch.get_num_threads() if sizes.is_cpu else (rows > 2**16) * rows // 32

@@ -43,7 +43,7 @@ def dims_of(op: BoundSymbol) -> set[int]:
 
 
 def elementwise(op: BoundSymbol) -> ShardingRule:
-    """Every dimension can be sharded. Operands are broadcast to the result."""
+    """The rule of an elementwise op: every dimension can be sharded, and operands are broadcast to the result."""
     factors = tuple(range(op.flat_proxy_outs[0].ndim))
     return ShardingRule([_broadcast(each, factors) for each in tensors_of(op)], [factors] * len(op.flat_proxy_outs))
 
@@ -60,9 +60,9 @@ def permuting(op: BoundSymbol) -> ShardingRule:
 
 
 def apart_from(op: BoundSymbol, dims: set[int]) -> ShardingRule:
-    """Every other dimension can be sharded, if its size is the same in all tensors: a gather's index may be smaller.
+    """The rule by which every dimension but `dims` can be sharded, if its size is the same in all tensors.
 
-    Tensors with fewer dimensions, such as a norm's weight, stay whole.
+    It may not be: a gather's index may be smaller. Tensors with fewer dimensions, such as a norm's weight, stay whole.
     """
     ndim = _widest(op)
     sizes = zip(*(each.sizes for each in (*tensors_of(op), *op.flat_proxy_outs) if each.ndim == ndim), strict=True)
@@ -75,12 +75,15 @@ def apart_from(op: BoundSymbol, dims: set[int]) -> ShardingRule:
 
 
 def along(op: BoundSymbol) -> ShardingRule:
-    """For an op that works along its `dim`, such as a softmax or `cat`."""
+    """The rule of an op that works along its `dim`, such as a softmax or `cat`. Other dimensions can be sharded."""
     return apart_from(op, dims_of(op))
 
 
 def dropping(op: BoundSymbol) -> ShardingRule:
-    """As `along`, where some tensors lack that dimension, as in `amax` or `stack`. A sum can be sharded along it."""
+    """The rule of an op that works along a dimension which some of its tensors lack, such as `amax` or `stack`.
+
+    It is like `along`, but a sum can also be sharded along that dimension.
+    """
     rule = along(op)
     rest = tuple(dim for dim in range(_widest(op)) if dim not in dims_of(op))
     operands, results = ([rest if len(each or ()) == len(rest) else each for each in side] for side in rule[:2])
@@ -88,7 +91,10 @@ def dropping(op: BoundSymbol) -> ShardingRule:
 
 
 def matmul(formula: str) -> Callable[[BoundSymbol], ShardingRule]:
-    """The rule for an einsum such as "mk,kn->mn". `_` cannot be sharded. Earlier operands are added to the result."""
+    """The rule for an einsum such as "mk,kn->mn", in which `_` is a dimension that cannot be sharded.
+
+    Any operands before those of the formula are added to the result, as the bias of `addmm` is.
+    """
     sides = [[tuple(None if x == "_" else x for x in word) for word in side.split(",")] for side in formula.split("->")]
 
     def rule(op: BoundSymbol) -> ShardingRule:
@@ -99,19 +105,22 @@ def matmul(formula: str) -> Callable[[BoundSymbol], ShardingRule]:
 
 
 def grouped_matmul(op: BoundSymbol) -> ShardingRule | None:
-    """Rows times a stack of experts, or the gradient of that stack."""
+    """The rule of a grouped matmul: rows times a stack of experts' weights, or the gradient of that stack."""
     formula = {(2, 3, 1): "mk,_kn,e->mn", (2, 2, 1): "km,mn,e->_kn"}.get(tuple(x.ndim for x in tensors_of(op)))
     return None if formula is None else matmul(formula)(op)
 
 
 def packed_matmul(op: BoundSymbol) -> ShardingRule:
-    """The first operand times a quantized weight, which the other operands hold."""
+    """The rule of a matmul by a quantized weight, which the later operands hold. Only the rows can be sharded."""
     rows = *range(op.output.ndim - 1), None
     return ShardingRule([rows, *((None,) * each.ndim for each in tensors_of(op)[1:])], [rows], is_matmul=True)
 
 
 def lookup(op: BoundSymbol) -> ShardingRule | None:
-    """For `embedding` and `index`: the indices can be sharded, and the table's dimensions after the indexed ones."""
+    """The rule of `embedding` and `index`.
+
+    The indices can be sharded, and so can the table's dimensions after the indexed ones.
+    """
     table, *indices = tensors_of(op)
     is_list = isinstance(op.args[1], list | tuple)
     if (is_list and len(op.args[1]) > len(indices)) or any(x.torch_dtype in (torch.bool, torch.uint8) for x in indices):
@@ -122,25 +131,28 @@ def lookup(op: BoundSymbol) -> ShardingRule | None:
 
 
 def lookup_backward(op: BoundSymbol) -> ShardingRule:
-    """An embedding's backward pass. If it scales by how often an index occurs, it needs all the indices."""
+    """The rule of an embedding's backward pass. If it scales by how often an index occurs, it needs all indices."""
     places = tuple(None if op.args[-1] else dim for dim in range(op.args[1].ndim))
     return ShardingRule([(*places, "feature"), places], [(None, "feature")])
 
 
 def index_select(op: BoundSymbol) -> ShardingRule:
-    """The index can be sharded, and the source's other dimensions."""
+    """The rule of `index_select`: the index can be sharded, and so can the source's other dimensions."""
     source, (dim,) = along(op).operands[0], dims_of(op)
     index = ("place",)[: op.args[2].ndim]
     return ShardingRule([source, index], [tuple((*index, None)[0] if at == dim else x for at, x in enumerate(source))])
 
 
 def filled(op: BoundSymbol) -> ShardingRule:
-    """For `new_zeros` and the like, which can make any shard of their result."""
+    """The rule of `new_zeros` and the like, which can make any shard of their result."""
     return ShardingRule([(None,) * op.args[0].ndim], [tuple(range(op.output.ndim))])
 
 
 def nll_loss(op: BoundSymbol) -> ShardingRule | None:
-    """The targets can be sharded, unless the result is their mean, which is no sum of the shards' means."""
+    """The rule of `nll_loss` and its backward pass.
+
+    The targets can be sharded, unless the result is their mean, which is no sum of the shards' means.
+    """
     arguments = arguments_of(op)
     logs = tuple(None if dim == 1 else dim for dim in range(arguments["self"].ndim))
     rows, is_backward = (0, *logs[2:]), "grad_output" in arguments

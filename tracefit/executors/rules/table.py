@@ -28,10 +28,12 @@ _BY_NAME |= quantized.RULES | attention.PLANNED_FLEX
 
 
 def has_own_rules(overload: OpOverload) -> bool:
+    """Whether the tables name this operator, so that its rules are not one of the defaults."""
     return overload._schema.name in _BY_NAME
 
 
 def rules_for(overload: OpOverload) -> Rules:
+    """The overload's rules from the tables, or else a default: for a random op, a view, a pointwise op or the rest."""
     if rules := _BY_NAME.get(overload.name()) or _BY_NAME.get(overload._schema.name):
         return rules
     if overload.overloadpacket in IN_PLACE_RANDOM_OPS:
