@@ -1,3 +1,5 @@
+"""The entry point of `python -m tracefit`, which runs the same command line as `tracefit`."""
+
 import sys
 
 from tracefit.report.cli import main

@@ -1,4 +1,4 @@
-"""Replacing an attribute of another library, for the length of a block or for good."""
+"""Monkey-patching other libraries, either for the duration of a block or permanently."""
 
 import contextlib
 import functools
@@ -8,6 +8,8 @@ from typing import Any
 
 
 class _Patches(threading.local):
+    """The `(apply, undo)` pairs of the temporary patches that this thread has in force, oldest first."""
+
     def __init__(self) -> None:
         self.open: list[tuple[Callable[[], None], Callable[[], None]]] = []
 
@@ -17,6 +19,7 @@ _patches = _Patches()
 
 @contextlib.contextmanager
 def swapped(apply: Callable[[], None], undo: Callable[[], None]) -> Iterator[None]:
+    """Call `apply` on entry and `undo` on exit, and record the pair so that `patches_from_now` can suspend it."""
     apply()
     _patches.open.append(pair := (apply, undo))
     try:
@@ -27,7 +30,7 @@ def swapped(apply: Callable[[], None], undo: Callable[[], None]) -> Iterator[Non
 
 
 def patches_from_now() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Gives a block in which the patches that were made after this call are undone."""
+    """Return a function whose context manager suspends the temporary patches that this thread makes after this call."""
     count = len(_patches.open)
 
     @contextlib.contextmanager
@@ -43,7 +46,7 @@ def patches_from_now() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
 @contextlib.contextmanager
 def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Set an attribute of a class or Python module for the length of the block."""
+    """Set an attribute of a class, module or instance for the duration of the block."""
     undo = functools.partial(setattr, owner, name, vars(owner)[name]) if name in vars(owner) else None
     with swapped(functools.partial(setattr, owner, name, value), undo or functools.partial(delattr, owner, name)):
         yield
@@ -51,6 +54,7 @@ def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
 
 @contextlib.contextmanager
 def all_replaced(*changes: tuple[Any, str, Any]) -> Iterator[None]:
+    """Apply `replaced` to each `(owner, name, value)` for the duration of the block."""
     with contextlib.ExitStack() as stack:
         for change in changes:
             stack.enter_context(replaced(*change))
@@ -58,6 +62,6 @@ def all_replaced(*changes: tuple[Any, str, Any]) -> Iterator[None]:
 
 
 def around(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` takes the function that it replaces, and then that one's arguments."""
+    """Permanently wrap the function `owner.name`, so that each call runs `wrapper(original, *args, **kwargs)`."""
     usual = getattr(owner, name)
     setattr(owner, name, functools.wraps(usual)(lambda *args, **kwargs: wrapper(usual, *args, **kwargs)))

@@ -1,4 +1,4 @@
-"""Progress on the first rank's standard error. TQDM_DISABLE=1 hides it."""
+"""Progress bars on the first rank's standard error. TQDM_DISABLE=1 hides them."""
 
 import contextlib
 import sys
@@ -12,6 +12,8 @@ QUIET_SECONDS = 10.0
 
 
 class _Bar(tqdm):
+    """A tqdm progress bar that starts no monitor thread."""
+
     monitor_interval = 0  # No thread of its own.
 
 
@@ -20,13 +22,17 @@ _stages: ContextVar[list[Callable[[], str]] | None] = ContextVar("stages", defau
 
 
 def progress(what: str, total_bytes: int, is_first: bool) -> tqdm:
+    """Return a progress bar that counts bytes. It is hidden on all ranks but the first, and if the total is zero."""
     hidden = {} if is_first and total_bytes else {"disable": True}  # Left unset, TQDM_DISABLE decides.
     return _Bar(desc=what, total=total_bytes, unit="B", unit_scale=True, unit_divisor=1024, **hidden)
 
 
 @contextlib.contextmanager
 def compiling(name: str, is_first: bool, quiet_seconds: float | None = None) -> Iterator[None]:
-    """Once the block has taken long, a line shows its time and its `stage`."""
+    """Show the elapsed time and the current `stage` on the first rank, once the block has run for `quiet_seconds`.
+
+    A nested block shows nothing of its own.
+    """
     if not is_first or _stages.get() is not None:
         yield
         return
@@ -51,7 +57,7 @@ def compiling(name: str, is_first: bool, quiet_seconds: float | None = None) -> 
 
 @contextlib.contextmanager
 def stage(describe: Callable[[], str]) -> Iterator[None]:
-    """`describe` is called from another thread."""
+    """Name the current stage of `compiling` for the duration of the block. `describe` is called from another thread."""
     stages = _stages.get() or []
     stages.append(describe)
     try:

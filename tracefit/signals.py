@@ -1,7 +1,7 @@
-"""Holding back Python's signal handlers, which otherwise run between any two lines of the main thread.
+"""Deferring Python's signal handlers, which otherwise run between any two lines of the main thread.
 
-A handler that saves must not find stand-ins on the model, half of an update, or collectives in flight. Blocking the
-signals would not do, since another thread would then take them.
+A handler that saves a checkpoint must not find fake tensors on the model, half of an optimizer update, or collectives
+in flight. Blocking the signals would not work, since another thread would then receive them.
 """
 
 import contextlib
@@ -14,7 +14,7 @@ from types import FrameType
 from typing import Any
 
 _SIGNALS = signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2
-_get, _set = signal._signal.getsignal, signal._signal.signal  # type: ignore[attr-defined]  # Ten times as quick.
+_get, _set = signal._signal.getsignal, signal._signal.signal  # type: ignore[attr-defined]  # Ten times faster.
 _holds: list["Hold"] = []
 
 
@@ -23,9 +23,13 @@ def _stack(frame: FrameType | None) -> list[FrameType]:
 
 
 class Hold:
-    """It lasts until `release`, or until the frame `within` has returned. A second Ctrl-C is handled at once.
+    """Defers the Python handlers of SIGINT, SIGTERM, SIGHUP, SIGUSR1 and SIGUSR2 from the moment it is created.
 
-    Python's own handler of Ctrl-C is held back only if it `takes_interrupts`.
+    It lasts until `release`, or until the frame `within` has returned. A second Ctrl-C is handled at once, and sets
+    `was_broken`.
+
+    Python's default Ctrl-C handler is deferred only if `takes_interrupts` is true. Outside the main thread, a hold does
+    nothing.
     """
 
     def __init__(self, takes_interrupts: bool, within: FrameType | None = None) -> None:
@@ -51,11 +55,13 @@ class Hold:
             self._pending.append(number)
 
     def run_pending(self) -> None:
+        """Run the handlers of the signals that have arrived so far, and go on deferring later ones."""
         while self._pending:
             number = self._pending.pop(0)
             _handle(self._handlers[number], number)
 
     def release(self) -> None:
+        """Restore the original handlers, and run them for the deferred signals. A second call does nothing."""
         if self in _holds:
             _holds.remove(self)
             for number, handler in self._handlers.items():
@@ -71,6 +77,7 @@ def _handle(handler: Any, number: int) -> None:
 
 @contextlib.contextmanager
 def held(takes_interrupts: bool) -> Iterator[None]:
+    """Defer signal handlers until the end of the block, as `Hold` describes."""
     hold = Hold(takes_interrupts)
     try:
         yield
@@ -79,12 +86,13 @@ def held(takes_interrupts: bool) -> Iterator[None]:
 
 
 def run_pending() -> None:
+    """Run the deferred handlers of every active `Hold`, at a point where that is safe. Other threads do nothing."""
     for hold in [*_holds] if threading.current_thread() is threading.main_thread() else ():
         hold.run_pending()
 
 
 def is_handling() -> bool:
-    """Whether the caller runs inside a signal's handler, or has caught what one has raised."""
+    """Whether the caller runs inside a signal handler, or is handling a `KeyboardInterrupt` or `SystemExit`."""
     originals = (each for hold in _holds for each in hold._handlers.values())
     handlers = (getattr(each, "func", each) for each in (*map(_get, _SIGNALS), *originals))
     codes = {getattr(each, "__code__", None) for each in handlers}
@@ -94,6 +102,9 @@ def is_handling() -> bool:
 
 
 def _has_interrupted(frame: FrameType) -> bool:
-    """A handler is given the frame that it interrupts. The program may also call that function itself."""
+    """Whether a handler's `frame` was started by a signal, and not by an ordinary call of the same function.
+
+    A signal passes the interrupted frame as an argument.
+    """
     values = (x for each in frame.f_locals.values() for x in (each if type(each) is tuple else [each]))
     return any(each is frame.f_back for each in values)

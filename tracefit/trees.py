@@ -1,4 +1,4 @@
-"""Walking an op's arguments, which nest only in tuples, lists and dicts. pytree takes many times as long."""
+"""Fast traversal of an op's arguments, which nest only in tuples, lists and dicts. pytree is many times slower."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +7,7 @@ _CONTAINERS = tuple, list, dict
 
 
 def leaves_in(kind: Any, tree: Any) -> list[Any]:
+    """Return the leaves of `tree` that are instances of `kind`, depth first. Dict keys are not leaves."""
     if not isinstance(tree, _CONTAINERS):
         return [tree] if isinstance(tree, kind) else []
     found = []
@@ -19,6 +20,7 @@ def leaves_in(kind: Any, tree: Any) -> list[Any]:
 
 
 def map_leaves(kind: Any, function: Callable[[Any], Any], tree: Any) -> Any:
+    """Rebuild `tree` from plain tuples, lists and dicts, with `function` applied to each leaf of the type `kind`."""
     if not isinstance(tree, _CONTAINERS):
         return function(tree) if isinstance(tree, kind) else tree
     if isinstance(tree, dict):

@@ -1,4 +1,7 @@
-"""CUDA's allocator, where torch has no public call: turning on expandable segments, and the sizes of its blocks."""
+"""Memory facts and settings for which torch has no public interface.
+
+These are the CUDA allocator's expandable segments and block sizes, and oneDNN's hidden buffer in a CPU matmul.
+"""
 
 import functools
 import sys
@@ -9,7 +12,7 @@ _NEED_PLAIN_SEGMENTS = ("vllm", "sglang")  # They keep memory pools of their own
 
 
 def expand_segments() -> bool:
-    """Whether segments are expandable from now on. The user's own setting stands, whichever it is."""
+    """Turn on expandable segments where that is safe, and return whether they are on. A user's own setting wins."""
     torch.cuda.init()
     if torch.cuda.get_allocator_backend() != "native":
         return False
@@ -24,7 +27,10 @@ def expand_segments() -> bool:
 
 
 def unused_bytes_by_address(device: torch.device) -> dict[int, int]:
-    """What each block has beyond the 512-byte units of its tensor. A plain segment gives away up to 1 MiB so."""
+    """Map the address of each allocated CUDA block to its bytes beyond the tensor's size, rounded up to 512.
+
+    A segment that is not expandable wastes up to 1 MiB per block in this way.
+    """
     if device.type != "cuda" or torch.cuda.get_allocator_backend() != "native":
         return {}
     segments = (each for each in torch.cuda.memory_snapshot() if each["device"] == device.index)
@@ -34,6 +40,6 @@ def unused_bytes_by_address(device: torch.device) -> dict[int, int]:
 
 @functools.cache
 def cpu_widens_matmuls(dtype: torch.dtype) -> bool:
-    """With AVX-512 but no instructions for bfloat16, oneDNN makes all of a product in float32 first."""
+    """Whether oneDNN first computes a whole matmul result in float32, as for bfloat16 on AVX-512 without BF16."""
     has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
     return dtype is torch.bfloat16 and has_avx512 and not torch.cpu._is_avx512_bf16_supported()

@@ -1,6 +1,6 @@
-"""Thunder's bound symbols flatten their arguments with general pytrees, eight times for each printed line.
+"""Works around the slowness of Thunder's `BoundSymbol`, which flattens its arguments with general pytrees.
 
-That was a third of a compile.
+It does so eight times for each printed line, which would take a third of the compile time.
 """
 
 import functools
@@ -24,6 +24,8 @@ def _is_plain(tree: Any) -> bool:
 
 
 class Bound(BoundSymbol):
+    """A `BoundSymbol` that collects its proxies once, when it is built, and prints plain arguments without pytrees."""
+
     flat_proxy_args: Any = None  # These hide Thunder's properties.
     flat_proxy_outs: Any = None
 

@@ -1,4 +1,8 @@
-"""Taking over the calls of a module or of a Python function, by whatever name they reach it."""
+"""Intercepting the calls of a module or a Python function, under whatever name they are made.
+
+torch has no public way to replace a module's call together with its hooks, and Python has none for a function that is
+already imported elsewhere.
+"""
 
 import contextlib
 import functools
@@ -15,14 +19,15 @@ from torch import nn
 
 from tracefit.patching import replaced, swapped
 
-COMPILED_CALL = "_compiled_call_impl"  # The attribute by which a module's call goes elsewhere, before its hooks.
+COMPILED_CALL = "_compiled_call_impl"  # The attribute that redirects a module's call, before its hooks.
 _thread = threading.local()
 MODULE_CALL = nn.Module._call_impl.__code__
-Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Of what was called, and its arguments.
+Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Takes the callee, args and kwargs.
 _SUSPENDS = inspect.CO_GENERATOR | inspect.CO_COROUTINE | inspect.CO_ASYNC_GENERATOR
 
 
 def modules_through(takes: Callable[[nn.Module], bool], handler: Handler) -> contextlib.AbstractContextManager[None]:
+    """In this block, send the calls of each module for which `takes` is true to `handler(module, args, kwargs)`."""
     usual = nn.Module._call_impl
 
     def call(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
@@ -32,17 +37,21 @@ def modules_through(takes: Callable[[nn.Module], bool], handler: Handler) -> con
 
 
 def can_intercept(code: CodeType) -> bool:
-    """Any other code is that of many functions, or of none."""
+    """Whether `code` is that of exactly one ordinary function: not nested, a lambda, a generator or a coroutine."""
     return bool(code.co_flags & inspect.CO_NEWLOCALS) and "<" not in code.co_qualname and not code.co_flags & _SUSPENDS
 
 
 def function_of(code: CodeType) -> FunctionType | None:
+    """Find the function whose code object is `code` through the garbage collector, or return None."""
     return next((x for x in gc.get_referrers(code) if type(x) is FunctionType and x.__code__ is code), None)
 
 
 @contextlib.contextmanager
 def function_through(function: Any, handler: Handler) -> Iterator[None]:
-    """Its code is swapped for one with as many free variables: none, or a method's `__class__`."""
+    """In this block, send every call of `function` to `handler(function, args, kwargs)`.
+
+    Its code object is swapped for one with as many free variables: none, or a method's `__class__`.
+    """
     cell = None
 
     def plain(*args: Any, **kwargs: Any) -> Any:
@@ -64,13 +73,14 @@ def function_through(function: Any, handler: Handler) -> Iterator[None]:
 
 
 def without_dynamo() -> contextlib.AbstractContextManager[None]:
-    """A function under `torch.compile` runs as plain Python."""
+    """In this block, functions under `torch.compile` run as plain Python."""
     if (frames := sys.modules.get("torch._dynamo.eval_frame")) is None:
         return contextlib.nullcontext()
     return replaced(frames, "_stance", frames.DynamoStance("force_eager"))
 
 
 def is_higher_order(op: object) -> bool:
+    """Whether `op` is one of torch's operators that take functions as arguments, such as `cond`."""
     return isinstance(op, torch._ops.HigherOrderOperator)
 
 
@@ -81,7 +91,7 @@ def are_routes_bypassed() -> bool:
 
 @contextlib.contextmanager
 def bypassing_routes() -> Iterator[None]:
-    """In this block no module's call goes to a trace. It is for the code that a trace runs eagerly."""
+    """In this block, this thread's module calls are not routed to a trace. It is for the code of a graph break."""
     before, _thread.bypasses = are_routes_bypassed(), True
     try:
         yield

@@ -1,4 +1,4 @@
-"""torch.distributed's collectives."""
+"""Works around `torch.distributed`: gloo's no-op `abort`, mismatched group names, and private group internals."""
 
 import contextlib
 import hashlib
@@ -24,7 +24,10 @@ reduce_scatter_single = getattr(dist, "reduce_scatter_single", dist.reduce_scatt
 
 
 def await_release(tensors: Sequence[Any]) -> None:
-    """gloo's thread reports a collective done just before it lets go of the tensors. That would show in the peak."""
+    """Wait briefly until gloo's thread has dropped `tensors`, which would otherwise add to the peak memory.
+
+    gloo reports a collective as done just before it drops them.
+    """
     for _ in range(200):
         if all(tensor._use_count() == 1 for tensor in tensors):
             return
@@ -32,7 +35,7 @@ def await_release(tensors: Sequence[Any]) -> None:
 
 
 def disconnect(groups: Sequence[Any]) -> None:
-    """Closes the groups' connections, so that no other rank waits in them."""
+    """Close the connections of `groups`, so that no other rank keeps waiting in their collectives."""
     backends = {}
     for group in groups:
         with contextlib.suppress(RuntimeError, ValueError):  # It has been destroyed.
@@ -43,35 +46,44 @@ def disconnect(groups: Sequence[Any]) -> None:
 
 
 def _disconnect_gloo(group: Any) -> None:
-    """gloo's `abort` does nothing, but a receive that times out closes all of the group's connections."""
+    """Close a gloo group's connections by letting a receive time out, since gloo's `abort` does nothing."""
     for peer in {*range(group.size())} - {group.rank()}:
         with contextlib.suppress(RuntimeError), without_callers_hooks():
             group.recv([torch.from_numpy(numpy.empty(1))], peer, 0xDEAD).wait(timedelta(milliseconds=1))
 
 
 def _abort_together(groups: Sequence[Any]) -> None:
-    """NCCL's abort waits for the device, where a kernel of another group may be waiting for that group's abort."""
+    """Abort NCCL groups concurrently.
+
+    Each abort waits for the device, where a kernel of another group may be waiting for that group's abort.
+    """
     with ThreadPoolExecutor(max(1, len(groups))) as threads:  # A group that has failed already may raise here.
         for group in groups:
             threads.submit(group.abort)
 
 
 def takes_cpu_tensors(group: Any) -> bool:
+    """Whether the process group has a backend for CPU tensors."""
     return any(device.type == "cpu" for device in group._device_types)
 
 
 def add_cpu_backend(group: Any, gloo: Any) -> None:
-    """Makes `group` what "cpu:gloo,cuda:nccl" would have made it. `gloo` is a group of the same ranks."""
+    """Give `group` the CPU backend of `gloo`, a group of the same ranks, as "cpu:gloo,cuda:nccl" would have."""
     cpu = torch.device("cpu")
     group._register_backend(cpu, dist.ProcessGroup.BackendType.GLOO, gloo._get_backend(cpu))
 
 
 def timeout_of(group: Any) -> timedelta:
+    """Return the longest timeout among the backends of a process group."""
     return max(group._get_backend(device).options._timeout for device in group._device_types)
 
 
 def new_group_of_members(members: list[int], backend: str | None, timeout: timedelta) -> Any:
-    """torch names such a group by how many a rank already has. If that differs between them, they never meet."""
+    """Create a process group in which only `members` take part, under a name that all of them agree on.
+
+    torch names such a group by the number of groups that a rank already has, so ranks that differ in that never
+    connect.
+    """
     _made[key := (*members, backend)] += 1
     name = hashlib.sha1(f"tracefit {key} {_made[key]}".encode(), usedforsecurity=False).hexdigest()
     with replaced(dist.distributed_c10d, "_process_group_name", lambda *args, **kwargs: name):

@@ -1,4 +1,4 @@
-"""Python's collector of cycles, which walks all of torch's objects again and again while many new ones are made."""
+"""Works around CPython's cycle collector, which rescans all of torch's objects while many new ones are created."""
 
 import contextlib
 import gc
@@ -9,7 +9,7 @@ _NEW_OBJECTS = 500_000
 
 @contextlib.contextmanager
 def rare_collections() -> Iterator[None]:
-    """A threshold of 0 says that the program wants none at all."""
+    """Raise the collector's first threshold in this block. A threshold of 0, which turns collection off, is kept."""
     usual = gc.get_threshold()
     gc.set_threshold(usual[0] and max(usual[0], _NEW_OBJECTS))
     try:

@@ -1,4 +1,7 @@
-"""Between a DTensor and its local tensor. The public `to_local` and `from_local` each cost an autograd function."""
+"""Works around torch's DTensor: slow conversions to and from the local tensor, and gaps in its optimizer support.
+
+The public `to_local` and `from_local` each cost an autograd function.
+"""
 
 import contextlib
 import functools
@@ -20,11 +23,12 @@ from tracefit.errors import TracefitError
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
+    """Return this rank's local tensor of a DTensor, bypassing autograd. Any other tensor is returned as it is."""
     return tensor._local_tensor if isinstance(tensor, DTensor) else tensor
 
 
 def plain_parts(tensor: Any) -> list[torch.Tensor]:
-    """The dense tensors that hold this rank's values of a shard, or of a quantized or sparse tensor."""
+    """Return the dense tensors that hold this rank's values of a DTensor, or of a quantized or sparse tensor."""
     if isinstance(tensor, DTensor):
         return plain_parts(tensor._local_tensor)
     if hasattr(tensor, "__tensor_flatten__"):
@@ -33,35 +37,37 @@ def plain_parts(tensor: Any) -> list[torch.Tensor]:
 
 
 def like(model: torch.Tensor | None, part: torch.Tensor | None) -> torch.Tensor | None:
-    """`part` as this rank's share of a tensor that is laid out like `model`."""
+    """If `model` is a DTensor, wrap `part` as this rank's shard of one with the same layout. Else return `part`."""
     if part is None or not isinstance(model, DTensor):
         return part
     return DTensor(part, model._spec, requires_grad=False)
 
 
 def wrap(part: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> DTensor:
-    """What `DTensor.from_local` gives, without an autograd function and a dispatch."""
+    """Return what `DTensor.from_local` would, without the cost of an autograd function and a dispatch."""
     meta = TensorMeta(torch.Size(shape), make_contiguous_strides_for(tuple(shape)), part.dtype)
     return DTensor(part.detach().contiguous(), DTensorSpec(mesh, tuple(placements), meta), requires_grad=False)
 
 
 def parent_of(mesh: DeviceMesh) -> DeviceMesh:
-    """The mesh from which it was sliced, or itself."""
+    """Return the root mesh from which `mesh` was sliced, or `mesh` itself."""
     return mesh._get_root_mesh()
 
 
 def among_plain_tensors() -> contextlib.AbstractContextManager[None]:
-    """Beam search reorders a cache by a plain index."""
+    """In this block, plain tensors count as replicated DTensors. Beam search reorders a cache by a plain index."""
     return implicit_replication()
 
 
 def as_parameter(tensor: DTensor, requires_grad: bool) -> Any:
+    """Make a DTensor pass for an `nn.Parameter`, in place, and return it with `requires_grad` set."""
     pose_as_parameter(tensor)
     return tensor.requires_grad_(requires_grad)
 
 
 @functools.cache
 def support_optimizers() -> None:
+    """Patch torch, once, so that fused SGD runs on DTensors and every optimizer step bumps their version counters."""
     # `foreach` and `fused` optimizers leave a DTensor's version as it was, so backward would miss the change.
     register_optimizer_step_post_hook(_increment_versions)
     # DTensor has no rule for this one, which works on each element by itself.
@@ -83,7 +89,11 @@ def _increment_versions(optimizer: torch.optim.Optimizer, *_: Any) -> None:
 
 
 def cut_like(shard: torch.Tensor, value: Any) -> Any:
-    """This rank's part of a whole `value`. Nothing is sent, and only that part is copied."""
+    """Return this rank's part of the full tensor `value`, sharded like `shard`.
+
+    Nothing is sent, and only that part is copied. Unless `shard` is a DTensor and `value` a plain tensor, `value` is
+    returned as it is.
+    """
     if not isinstance(shard, DTensor) or not isinstance(value, torch.Tensor) or isinstance(value, DTensor):
         return value
     return distribute_tensor(value.detach(), shard.device_mesh, shard.placements, src_data_rank=None)

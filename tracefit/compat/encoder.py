@@ -1,6 +1,6 @@
-"""`nn.TransformerEncoder`'s path for inference with padding, without the nested tensors that cannot be traced.
+"""Works around torch's `nn.TransformerEncoder`, whose padded inference path uses untraceable nested tensors.
 
-It shows in the results: the padded positions come out as zeros.
+That path cannot simply be turned off, since it shows in the results: the padded positions come out as zeros.
 """
 
 import contextlib
@@ -13,7 +13,7 @@ from tracefit.patching import all_replaced
 
 
 class _Nests(Exception):
-    """Its argument is the mask of the tokens that are not padding."""
+    """Raised where torch would build a nested tensor. Its argument is the mask of the tokens that are not padding."""
 
 
 def _nest(source: torch.Tensor, is_token: torch.Tensor, mask_check: bool = True) -> NoReturn:
@@ -25,7 +25,7 @@ def _is_left_aligned(source: torch.Tensor, is_token: torch.Tensor) -> bool:
 
 
 def dense_fast_path() -> contextlib.AbstractContextManager[None]:
-    """torch's own code decides whether to take that path."""
+    """In this block, the encoder's fast path runs on dense tensors. torch's own code decides whether to take it."""
     usual = nn.TransformerEncoder.forward
 
     def forward(self: nn.TransformerEncoder, src: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""torch's autograd engine, where it has no public interface."""
+"""Access to the state and the hooks of torch's autograd engine, which have no public interface."""
 
 import functools
 import sys
@@ -18,20 +18,22 @@ _with_node_hooks: set[int] = set()  # The ids of leaves.
 
 
 def current_run() -> int:
+    """Return the id of the backward pass (graph task) that this thread is running, or -1 outside of one."""
     return torch._C._current_graph_task_id()
 
 
 def in_forward_mode() -> bool:
+    """Whether forward-mode AD or a `torch.func` transform such as `vmap` is active."""
     return torch.autograd.forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active()
 
 
 def default_device() -> torch.device:
-    """Only a mode can change it, and torch's own function is slow."""
+    """Return `torch.get_default_device()`, but skip that slow call if no function mode could have changed it."""
     return torch.get_default_device() if torch._C._len_torch_function_stack() else _CPU
 
 
 def move_hooks(old: Any, new: Any) -> None:
-    """The dicts themselves move, so that the handles of their hooks still remove them."""
+    """Move the gradient hooks of the tensor `old` to `new`. The dicts themselves move, so the handles still work."""
     if old._backward_hooks is not None:
         new._backward_hooks, old._backward_hooks = old._backward_hooks, OrderedDict()
     if old._post_accumulate_grad_hooks is not None:
@@ -39,7 +41,7 @@ def move_hooks(old: Any, new: Any) -> None:
 
 
 class _Gate:
-    """Registered as a leaf's hook, it sees whether a gradient arrives, and lets the other hooks run only then."""
+    """A leaf's hook that notes whether a gradient has arrived, and lets the leaf's other hooks run only then."""
 
     is_open = True
 
@@ -47,12 +49,16 @@ class _Gate:
         self.is_open = gradient is not None
 
     def guard(self, hook: Callable[[Any], Any], argument: Any) -> Any:
+        """Call `hook(argument)`, unless the leaf got no gradient in this backward pass."""
         is_absent = argument is None or (argument.is_leaf and argument.requires_grad and not self.is_open)
         return None if is_absent else hook(argument)
 
 
 def skip_hooks_without_gradient(leaf: Any) -> None:
-    """The engine calls the hooks of all inputs of a node. Eager would never reach those that get no gradient."""
+    """Wrap the hooks of `leaf` so that they run only when it gets a gradient.
+
+    The engine calls the hooks of all inputs of a node, but eager PyTorch would never reach those that get no gradient.
+    """
     tables = [table for table in (leaf._backward_hooks, leaf._post_accumulate_grad_hooks) if table]
     if not tables:
         return
@@ -66,9 +72,9 @@ def skip_hooks_without_gradient(leaf: Any) -> None:
 
 
 def order_after_current_stream(accumulators: Iterable[Any]) -> None:
-    """Makes these nodes wait, in this run of the engine, for what has been queued on the current stream.
+    """Make these `AccumulateGrad` nodes wait, in this backward pass, for the work queued on the current stream.
 
-    A leaf's node runs on the stream on which it was made, and DDP makes them on a side stream under Lightning. The
+    A leaf's node runs on the stream on which it was created, and DDP creates them on a side stream under Lightning. The
     engine orders that stream after a gradient's kernel only if a gradient is passed, and not if it was added in place.
     """
     stream, waited = torch.cuda.current_stream(), set[int]()
@@ -88,7 +94,10 @@ def order_after_current_stream(accumulators: Iterable[Any]) -> None:
 
 
 def noting_none_gradients(counts: Callable[[str], bool]) -> AbstractContextManager[None]:
-    """A custom function's `materialize_grads` cannot be read back. `counts` is given the file of that function."""
+    """In this block, record `set_materialize_grads(False)` for `takes_none`, since torch cannot read it back.
+
+    It is recorded only if `counts` is true for the source file of the custom function's `backward`.
+    """
     usual = vars(torch._C._FunctionBase)["materialize_grads"]
 
     def put(context: Any, value: bool) -> None:
@@ -100,22 +109,24 @@ def noting_none_gradients(counts: Callable[[str], bool]) -> AbstractContextManag
 
 
 def takes_none(node: Any) -> bool:
+    """Whether `noting_none_gradients` saw this node's custom function ask for None in the place of zero gradients."""
     return getattr(node, _TAKES_NONE, False)
 
 
 def has_hooks(leaf: Any) -> bool:
+    """Whether a leaf has gradient hooks. Pre-hooks on its node count only inside `minding_node_hooks`."""
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks) or id(leaf) in _with_node_hooks
 
 
 def has_node_hooks(accumulator: Any) -> bool:
-    """Whether a leaf's node has pre-hooks. Only the handle of another leads to them."""
+    """Whether a leaf's node has pre-hooks from other code. They can be reached only through a new hook's handle."""
     with accumulator.register_prehook(lambda _: None) as handle:
         return any(getattr(each, "__module__", None) != __name__ for each in handle.hooks_dict_ref().values())
 
 
 @contextmanager
 def minding_node_hooks(nodes: Iterable[Any]) -> Iterator[None]:
-    """In this block they count for `has_hooks`, where a leaf has a gradient to which a new one could be added."""
+    """In this block, `has_hooks` counts the pre-hooks of `nodes` whose leaves already have a `.grad` to add to."""
     leaves = ((each, leaf) for each in nodes if (leaf := getattr(each, "variable", None)) is not None)
     hooked = {id(leaf) for each, leaf in leaves if leaf.grad is not None and has_node_hooks(each)} - _with_node_hooks
     _with_node_hooks.update(hooked)
@@ -126,17 +137,17 @@ def minding_node_hooks(nodes: Iterable[Any]) -> Iterator[None]:
 
 
 def accumulates_everywhere() -> bool:
-    """False in `torch.autograd.grad`, and in a `backward` with `inputs`."""
+    """Whether this backward pass fills every leaf's `.grad`, unlike `autograd.grad` and `backward(inputs=...)`."""
     return torch.autograd._is_checkpoint_valid()
 
 
 def will_run(node: Any) -> bool:
-    """In the backward pass that is under way."""
+    """Whether the current backward pass will execute `node`."""
     return torch._C._will_engine_execute_node(node)
 
 
 def roots() -> list[torch.Tensor]:
-    """The tensors that `backward` was called on. On a GPU, that call is waiting in another thread."""
+    """Return the tensors that `backward` was called on. On a GPU, that call is waiting in another thread."""
     code = torch.autograd.graph._engine_run_backward.__code__
     for top in (sys._getframe(), *sys._current_frames().values()):
         if calls := [frame for frame, _ in traceback.walk_stack(top) if frame.f_code is code]:
@@ -145,4 +156,5 @@ def roots() -> list[torch.Tensor]:
 
 
 def keeps_graph() -> bool:
+    """Whether the current backward pass has `retain_graph=True`."""
     return torch._C._autograd._get_current_graph_task_keep_graph()

@@ -1,7 +1,9 @@
-"""Seeing each op after functionalization.
+"""Fake tensors, and a hook that sees each op after functionalization.
 
-A dispatch mode of one's own always runs above torch's functionalization, and the fake mode always below it. So the
-listener rides on the fake mode. `make_fx` sits in the same place, but builds an FX graph that would be thrown away.
+torch has no public interface for either.
+
+A user's dispatch mode always runs above torch's functionalization, and the fake mode always below it. So the listener
+is attached to the fake mode. `make_fx` sits in the same place, but builds an FX graph that would be thrown away.
 """
 
 import contextlib
@@ -22,7 +24,7 @@ Listener = Callable[[OpOverload, tuple[Any, ...], dict[str, Any], Callable[[], A
 
 
 class ListenedFakeMode(FakeTensorMode):
-    """Calls `listener(op, args, kwargs, run)` for each outermost op; `run()` gives its fake result."""
+    """A fake mode that calls `listener(op, args, kwargs, run)` for each outermost op; `run()` gives its result."""
 
     def __init__(self, shape_env: ShapeEnv) -> None:
         super().__init__(shape_env=shape_env, allow_non_fake_inputs=True)
@@ -31,7 +33,7 @@ class ListenedFakeMode(FakeTensorMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """As for `Functionalize`."""
+        """Leave out torch's wrapper that disables Dynamo around each op, as `Functionalize` does."""
         return False
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -54,25 +56,28 @@ class ListenedFakeMode(FakeTensorMode):
 
 
 def without_log() -> contextlib.AbstractContextManager[None]:
-    """A fake kernel logs the traceback of an error before it raises it."""
+    """Silence the fake mode's logger in this block, since it logs a kernel's traceback before raising the error."""
     return replaced(logging.getLogger(FakeTensorMode.__module__), "disabled", True)
 
 
 def plain_mode() -> FakeTensorMode:
+    """Return a new fake mode that has static sizes and also accepts real tensors."""
     return FakeTensorMode(allow_non_fake_inputs=True)
 
 
 def like(mode: FakeTensorMode, tensor: torch.Tensor) -> torch.Tensor:
+    """Return a contiguous fake tensor in `mode` with the shape, dtype and device of `tensor`."""
     with mode:
         return torch.empty(tensor.shape, dtype=tensor.dtype, device=tensor.device)
 
 
 def is_fake(tensor: torch.Tensor) -> bool:
+    """Whether `tensor` is itself a `FakeTensor`. A wrapper subclass around one does not count."""
     return isinstance(tensor, FakeTensor)
 
 
 def is_plain(value: Any) -> bool:
-    """Whether it is a tensor whose class adds nothing to what its ops do."""
+    """Whether `value` is a tensor whose class does not change what its ops do."""
     return (
         isinstance(value, torch.Tensor)
         and type(value).__torch_dispatch__ is torch.Tensor.__torch_dispatch__
@@ -85,18 +90,20 @@ def is_plain(value: Any) -> bool:
 
 
 def is_wrapper(tensor: torch.Tensor) -> bool:
-    """Whether it has no values of its own, as a shard or a meta tensor has not."""
+    """Whether `tensor` holds no values itself: it is a meta tensor, or a dispatch subclass such as DTensor."""
     return tensor.is_meta or type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
 def storage_id(tensor: torch.Tensor) -> int:
+    """Return an integer that identifies the tensor's storage while that is alive, even for a fake or meta tensor."""
     return tensor.untyped_storage()._cdata
 
 
 def newest_autograd_node() -> int:
-    """An op's autograd node gets its sequence number just before the op is dispatched."""
+    """Return the sequence number of the newest autograd node. An op's node gets it just before the dispatch."""
     return torch.autograd._get_sequence_nr() - 1
 
 
 def running_autograd_node() -> Any:
+    """Return the autograd node that this thread is executing, or None outside of a backward pass."""
     return torch._C._current_autograd_node()

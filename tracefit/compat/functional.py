@@ -1,4 +1,4 @@
-"""torch's functionalization, which turns in-place ops into pure ones, and the ops that it gets wrong."""
+"""Wraps torch's private functionalization, which turns in-place ops into pure ones, and fixes the ops it gets wrong."""
 
 import contextlib
 import functools
@@ -40,6 +40,7 @@ IN_PLACE_RANDOM_OPS = {
 
 
 def can_be_recorded(overload: OpOverload) -> bool:
+    """Whether this op can reach a trace: it is an in-place random op, or it neither mutates nor decomposes."""
     return overload.overloadpacket in IN_PLACE_RANDOM_OPS or not (
         overload._schema.is_mutable or overload._can_decompose()
     )
@@ -79,9 +80,12 @@ _FUNCTIONALIZE = inspect.unwrap(FunctionalTensorMode.__torch_dispatch__)  # See 
 
 
 class Functionalize(FunctionalTensorMode):
-    """Notes `label()` beside each tensor that it makes, to tell later which of them something still holds."""
+    """torch's functionalization mode, with fixes for batch norm, ops with effects and the strides of in-place ops.
 
-    # Gives what to call with the result.
+    It records `label()` for each tensor that it creates, so that `survivors` can tell which are still referenced.
+    """
+
+    # Called before each op. It returns the function to call with the op's result.
     observer: Callable[[OpOverload, Any, Any], Callable[[Any], None]] | None = None
     around: Any = operator.call  # Runs each op.
 
@@ -92,14 +96,18 @@ class Functionalize(FunctionalTensorMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Dynamo is off during a capture, and torch's wrapper that keeps it out costs time in every op."""
+        """Leave out torch's wrapper that disables Dynamo. It costs time in every op, and a capture has Dynamo off."""
         return False
 
     def _can_decompose(self, func: OpOverload, *args: Any) -> bool:
-        """torch 2.14 asks this of every op, and looks at all its arguments before it looks for a decomposition."""
+        """Whether `func` decomposes, with the cheap test first.
+
+        torch 2.14 asks this of every op, and inspects all its arguments before it looks for a decomposition.
+        """
         return _has_decomposition(func) and super()._can_decompose(func, *args)
 
     def survivors(self) -> list[object]:
+        """Return the labels of the tensors created in this mode that are still alive."""
         return [label for tensor, label in self._made if tensor() is not None]
 
     def __torch_dispatch__(self, func: OpOverload, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -134,7 +142,10 @@ class Functionalize(FunctionalTensorMode):
         return _FUNCTIONALIZE(self, func, types, args, kwargs)
 
     def _keeping_strides(self, func: OpOverload, types: Any, args: Any, kwargs: Any) -> Any:
-        """The pure twin of an in-place op may lay out its result anew, and random ops fill a tensor in memory order."""
+        """Run an in-place op on a non-contiguous tensor, and preserve that tensor's strides.
+
+        The op's pure variant may choose another layout, and random ops fill a tensor in memory order.
+        """
         target, before = args[0], unwrap(args[0])
         if func.overloadpacket in IN_PLACE_RANDOM_OPS:
             result, value = target, func(*tree_map_only(FunctionalTensor, unwrap, args), **(kwargs or {}))
@@ -158,25 +169,31 @@ def _same_strides(one: torch.Tensor, other: torch.Tensor) -> bool:
 
 
 def wrap(fake: torch.Tensor) -> torch.Tensor:
+    """Wrap a fake tensor in a `FunctionalTensor`, whose in-place ops become pure ones."""
     return FunctionalTensor.to_functional(fake)
 
 
 def is_wrapped(value: object) -> bool:
+    """Whether `value` is a `FunctionalTensor`."""
     return isinstance(value, FunctionalTensor)
 
 
 def unwrap(tensor: torch.Tensor) -> torch.Tensor:
-    """The tensor's present value, with all writes to it and to its aliases applied."""
+    """Return a functional tensor's current value, with all writes to it and its aliases applied.
+
+    Others pass through.
+    """
     return tensor.from_functional() if isinstance(tensor, FunctionalTensor) else tensor
 
 
 def was_reshaped(tensor: Any) -> bool:
+    """Whether an in-place op has changed a functional tensor's sizes, strides or storage."""
     inner = tensor.elem
     return torch._functionalize_has_metadata_mutation(inner) or torch._functionalize_was_storage_changed(inner)
 
 
 def pose_as_parameter(tensor: torch.Tensor) -> None:
-    """`isinstance(tensor, nn.Parameter)` reads this flag on a tensor subclass."""
+    """Set the flag that makes `isinstance(tensor, nn.Parameter)` true for a tensor subclass."""
     vars(tensor)["_is_param"] = True
 
 
@@ -189,9 +206,11 @@ def _tolist(tensor: torch.Tensor) -> Any:
 
 
 def functional_tensor_fixes() -> contextlib.AbstractContextManager[None]:
-    """On a functional tensor, `x.data = y` is silently lost, and `tolist()` misses writes through an alias.
+    """Patch `FunctionalTensor` in this block: `x.data = y` raises, and `tolist()` sees writes through an alias.
 
-    The mode spends a third of its time in pytree and in reading schemas, so it gets quicker ways to do both.
+    Unpatched, both are silently lost.
+
+    The mode also spends a third of its time in pytree and in reading schemas, so both get faster replacements.
     """
     quick = {"tree_map_only": map_leaves, "tree_leaves": functools.partial(leaves_in, object)}
     return all_replaced(
@@ -215,11 +234,12 @@ def without_callers_hooks() -> Iterator[None]:
 
 
 def is_in_dispatch_mode() -> bool:
+    """Whether any `TorchDispatchMode` is active in this thread."""
     return bool(torch._C._len_torch_dispatch_stack())
 
 
 def outside_from_now() -> Callable[[Callable[[], Any]], Any]:
-    """Gives a way to run a function on real tensors, without the modes and patches that begin after this call."""
+    """Return a function that runs a callback on real tensors, without the modes and patches begun after this call."""
     undone, depth = patches_from_now(), torch._C._len_torch_function_stack()
 
     def run(function: Callable[[], Any]) -> Any:
@@ -233,14 +253,14 @@ def outside_from_now() -> Callable[[Callable[[], Any]], Any]:
 
 
 def put(target: Any, value: torch.Tensor) -> None:
-    """Make this fake tensor the value of a functional one, without an op and unseen by autograd."""
+    """Make the fake tensor `value` the value of the functional tensor `target`, without an op or an autograd node."""
     target.replace_(value)
     target.commit_update()
     target.sync()
 
 
 def as_compiler(is_compiling: bool) -> contextlib.AbstractContextManager[None]:
-    """Libraries keep to traceable code while `torch.compiler.is_compiling()`."""
+    """Set `torch.compiler.is_compiling()` in this block. Libraries keep to traceable code while it is true."""
     compiler: Any = torch.compiler
     if hasattr(compiler, "_is_compiling_flag"):  # Before torch 2.16, which keeps it for each thread.
         return replaced(compiler, "_is_compiling_flag", is_compiling)

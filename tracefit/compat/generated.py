@@ -1,4 +1,4 @@
-"""Thunder keeps the source of each function that it writes in `linecache`, for as long as the process lives."""
+"""Works around a leak in Thunder, which keeps the source of each generated function in `linecache` forever."""
 
 import linecache
 import weakref
@@ -9,7 +9,7 @@ from thunder.core.trace import TraceCtx
 
 
 def function_of(trace: TraceCtx) -> Callable[..., Any]:
-    """The trace as a function, without Thunder's decorators. Its source is forgotten with it."""
+    """Compile a trace to a function without Thunder's decorators. Its source is freed along with its code."""
     function = trace.python_callable(include_decorators=False)
     weakref.finalize(function.__code__, linecache.cache.pop, function.__code__.co_filename, None)
     return function

@@ -1,4 +1,4 @@
-"""Stepping into `thunder.jit`, and reading what it was given."""
+"""Hooks into `thunder.jit` and readers of its arguments, for which Thunder has no public interface."""
 
 import functools
 import sys
@@ -16,17 +16,18 @@ own: Callable[[nn.Module], dict[str, Any]] = vars(nn.Module)["__dict__"].__get__
 
 
 def overridden_weights(jitted: ThunderModule) -> list[str]:
-    """Those that a transform has replaced or added in the jitted module alone, as Thunder's quantization does."""
+    """Name the weights that a transform replaced or added only in the jitted module, as Thunder's quantization does."""
     held = dict(jitted._model.named_parameters()) | dict(jitted._model.named_buffers())
     tables = jitted._overrides_parameters | jitted._overrides_buffers
     return [name for name, tensor in tables.items() if held.get(name) is not tensor]
 
 
 def on_jit_of_function(replace: Callable[[Any, Any], Callable[..., Any] | None]) -> None:
-    """`replace(compile data, compile stats)` may give what `thunder.jit` is to return for a function.
+    """Let `replace(compile data, compile stats)` supply what `thunder.jit` returns for a function.
 
-    Transforms get no hook before a function's first call has been through the interpreter. But `jit` passes its result
-    through `wraps`, which it looks up each time, so this also works after `from thunder import jit`.
+    If it returns None, Thunder's own result stands. Transforms get no hook before a function's first call has been
+    through the interpreter. But `jit` passes its result through `wraps`, which it looks up each time, so this also
+    works after `from thunder import jit`.
     """
     code = thunder.jit.__code__
 
@@ -41,7 +42,10 @@ def on_jit_of_function(replace: Callable[[Any, Any], Callable[..., Any] | None])
 
 
 def on_jit_of_module(notify: Callable[[ThunderModule], None]) -> None:
-    """`notify` comes just before the transforms' own `transform_module`. All that `jit` does there is to set this."""
+    """Call `notify(jitted)` whenever `thunder.jit` wraps a module, just before the transforms' `transform_module`.
+
+    All that `jit` does at that point is to set `_lc_transforms`, so that attribute becomes a property.
+    """
 
     def put(jitted: ThunderModule, transforms: list[Any]) -> None:
         own(jitted)["_lc_transforms"] = transforms
@@ -51,7 +55,7 @@ def on_jit_of_module(notify: Callable[[ThunderModule], None]) -> None:
 
 
 def on_missing_executor(explain: Callable[[Any, list[Any]], None]) -> None:
-    """`explain(transforms, executors)` may raise a better error than the one that `thunder.jit` is about to."""
+    """Let `explain(transforms, executors)` raise a better error when `thunder.jit` cannot resolve an executor."""
     code, usual = thunder.jit.__code__, thunder.resolve_executors
 
     def resolve_executors(executors: Any) -> Any:
@@ -66,30 +70,33 @@ def on_missing_executor(explain: Callable[[Any, list[Any]], None]) -> None:
 
 
 def given_executors(data: Any) -> list[Any]:
-    """For another `thunder.jit`. Thunder has put one of its own before them."""
+    """Return the executors to pass to another `thunder.jit`, without the one that Thunder has put before them."""
     return list(data.executors_list[1:])
 
 
 def chosen_executors(data: Any) -> list[Any]:
-    """Those that the user has asked for. Thunder's defaults stand for kernels that a capture gets from torch."""
+    """Return the executors that the user asked for. Thunder's defaults cover kernels that a capture gets from torch."""
     usual, given = add_executor_lists(get_default_executors(), get_always_executors()), given_executors(data)
     return [] if given == list(usual) else [x for x in given if x not in usual or isinstance(x, FusionExecutor)]
 
 
 def names_only_torch(data: Any) -> bool:
-    """Thunder adds its own executors to any list, so `executors=["torch"]` shows as the lack of its default ones."""
+    """Whether the user passed `executors=["torch"]`.
+
+    Thunder adds its own executors to any list, so this shows only as the absence of its default ones.
+    """
     return set(given_executors(data)) <= set(get_always_executors())
 
 
 def unsupported_options(data: Any) -> list[str]:
-    """Those of `thunder.jit` that only its own pipeline would act on."""
+    """Name the options given to `thunder.jit` that only Thunder's own pipeline would act on."""
     given = list(data.compile_options)
     given += ["cache"] * (data.cache_option is not CACHE_OPTIONS.CONSTANT_VALUES)
     return given + ["disable_torch_autograd"] * data.disable_torch_autograd_support
 
 
 def callable_of(jitted: object) -> object:
-    """What a jitted module or function calls, which for one of tracefit's is its runner. None for any other object."""
+    """Return what a jitted module or function calls (under tracefit, its runner), or None for any other object."""
     if isinstance(jitted, nn.Module):
         return own(jitted).get("_forward_fn") if isinstance(jitted, ThunderModule) else None
     return getattr(jitted, "__dict__", {}).get("_forward_fn")

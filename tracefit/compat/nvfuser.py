@@ -1,4 +1,4 @@
-"""Thunder 0.2.6 imports one function from the module `nvfuser`, and nvFuser's wheels have only `nvfuser_direct`."""
+"""Works around Thunder 0.2.6's import of one function from `nvfuser`: nvFuser's wheels have only `nvfuser_direct`."""
 
 import functools
 import sys
@@ -7,6 +7,7 @@ from typing import Any
 
 
 def mend_if_among(executors: Iterable[Any]) -> None:
+    """Patch Thunder's `compute_contiguity` if its nvFuser executor is among `executors`."""
     thunders: Any = sys.modules.get("thunder.executors.nvfuserex_impl")
     if thunders is not None and thunders.ex in executors:
         thunders.compute_contiguity = _contiguity_and_order

@@ -1,4 +1,7 @@
-"""What it takes to run a stock optimizer in pieces, on tensors that move between devices."""
+"""Running a stock optimizer on a few parameters at a time, and on tensors that move between devices.
+
+`torch.optim` and `GradScaler` have no public interface for either, and the scaler reads host copies before they arrive.
+"""
 
 import contextlib
 import functools
@@ -14,18 +17,21 @@ from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
 from tracefit.patching import all_replaced, around
 
-_SCHEDULED = "_wrapped_by_lr_sched"  # A scheduler leaves such a step as it is.
+_SCHEDULED = "_wrapped_by_lr_sched"  # A scheduler does not wrap a step that has this attribute.
 
 
 def repoint(tensor: Any, local: torch.Tensor) -> None:
-    """Gives it other memory, on any device. It stays the same object, with the same version."""
+    """Make `local` the memory of `tensor`, on any device. `tensor` keeps its identity and its version counter."""
     vars(torch._C.TensorBase)["data"].__set__(tensor, dtensor.like(tensor, local))
     if isinstance(tensor, DTensor):
         tensor._local_tensor = local
 
 
 def check_unshared(tensor: torch.Tensor, what: str) -> None:
-    """Before it moves to a tier for good. The other user of a storage is its own Python object."""
+    """Raise if another tensor shares the storage of `tensor`, which is about to be offloaded for good.
+
+    An unshared storage has two users: the tensor and the storage's own Python object.
+    """
     if torch._C._storage_Use_Count(dtensor.local(tensor).untyped_storage()._cdata) > 2:
         raise TracefitError(
             f"Fit must move {what} off the device, and another tensor shares its memory and would go stale. That may "
@@ -35,7 +41,10 @@ def check_unshared(tensor: torch.Tensor, what: str) -> None:
 
 
 def set_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None:
-    """torch checks a gradient's device only as it is assigned. Its clipping and its scaler take any mix of devices."""
+    """Set `parameter.grad`, even to a gradient on another device.
+
+    torch checks the device only on assignment, and its gradient clipping and `GradScaler` accept any mix of devices.
+    """
     if gradient is None or gradient.device == parameter.device:
         parameter.grad = gradient
         return
@@ -46,18 +55,22 @@ def set_gradient(parameter: torch.Tensor, gradient: torch.Tensor | None) -> None
 
 
 def check_step(optimizer: Any) -> None:
+    """Raise if other code than a learning-rate scheduler has replaced this optimizer instance's `step`."""
     if (own := vars(optimizer).get("step")) is not None and not hasattr(own, _SCHEDULED):
         raise TracefitError("This optimizer's step has been replaced by other code. Call attach before that is done.")
 
 
 def replace_step(optimizer: Any, step: Callable[..., Any]) -> None:
-    """`step` takes the optimizer first. The hooks run around it, and a scheduler may be made before or after."""
+    """Make `step(optimizer, ...)` this instance's `step`.
+
+    Its hooks still run, and a scheduler may be created before or after.
+    """
     held = weakref.ref(optimizer)
     hooked: Any = Optimizer.profile_hook_step(functools.wraps(_own_step(optimizer))(lambda *x, **y: step(*x, **y)))
 
     @functools.wraps(hooked)
     def method(*args: Any, **kwargs: Any) -> Any:
-        """A bound method would keep the optimizer's state alive until the next collection."""
+        """Step through a weak reference. A bound method would keep the state alive until a garbage collection."""
         vars(own := held())["_opt_called"] = True
         return hooked(own, *args, **kwargs)
 
@@ -71,24 +84,28 @@ def _own_step(optimizer: Any) -> Callable[..., Any]:
 
 
 def step_without_hooks(optimizer: Any, *args: Any, **kwargs: Any) -> None:
-    """A subclass's `super().step()` would run them too."""
+    """Run the `step` of the optimizer's class without its step hooks, even in a subclass's `super().step()`."""
     with all_replaced(*((optimizer, f"_optimizer_step_{each}_hooks", {}) for each in ("pre", "post"))):
         _own_step(optimizer)(optimizer, *args, **kwargs)
 
 
 def has_hooks_before_step(optimizer: Any) -> bool:
+    """Whether the optimizer has step pre-hooks of its own. Global hooks do not count."""
     return bool(optimizer._optimizer_step_pre_hooks)
 
 
 def scalers_tensors_on_host(optimizer: Any) -> contextlib.AbstractContextManager[None]:
-    """A fused optimizer would read them on the host before their copy from the GPU has arrived."""
+    """In this block, the optimizer's `grad_scale` and `found_inf` are CPU copies that have fully arrived.
+
+    A fused optimizer would otherwise read them on the host before their copy from the GPU has finished.
+    """
     given = ((name, getattr(optimizer, name, None)) for name in ("grad_scale", "found_inf"))
     return all_replaced(*((optimizer, name, each.cpu()) for name, each in given if isinstance(each, torch.Tensor)))
 
 
 @functools.cache
 def scaler_watchers() -> "weakref.WeakSet[Any]":
-    """Each gets `before_scaling()` from a `GradScaler` that is enabled."""
+    """Patch `GradScaler` once, and return the set of objects whose `before_scaling()` an enabled scaler calls."""
     watchers: weakref.WeakSet[Any] = weakref.WeakSet()
 
     def scale(usual: Any, scaler: Any, outputs: Any) -> Any:
@@ -97,7 +114,7 @@ def scaler_watchers() -> "weakref.WeakSet[Any]":
         return usual(scaler, outputs)
 
     def get(usual: Any, copies: Any, device: torch.device) -> torch.Tensor:
-        """The same race, for the gradients that it unscales on the host."""
+        """Copy the scale to the CPU synchronously, or the scaler would unscale host gradients before it arrives."""
         if device.type == "cpu" and device not in copies._per_device_tensors:
             copies._per_device_tensors[device] = copies.master.to(device, copy=True)
         return usual(copies, device)
@@ -108,12 +125,16 @@ def scaler_watchers() -> "weakref.WeakSet[Any]":
 
 
 def is_under_ddp() -> bool:
+    """Whether the caller runs inside the forward pass of a `DistributedDataParallel` module."""
     return torch.nn.parallel.DistributedDataParallel._get_active_ddp_module() is not None
 
 
 @contextlib.contextmanager
 def hidden_gradients(optimizer: Optimizer) -> Iterator[dict[int, torch.Tensor]]:
-    """By the id of their parameters. An optimizer skips those that have none, and its groups stay as they are."""
+    """Set each `.grad` to None in this block, and yield the gradients by the id of their parameters.
+
+    An optimizer skips parameters without a gradient, so its groups can stay as they are.
+    """
     owners = [each for group in optimizer.param_groups for each in group["params"] if each.grad is not None]
     gradients = {id(each): each.grad for each in owners}
     try:

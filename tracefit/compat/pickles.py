@@ -1,4 +1,4 @@
-"""torch's `weights_only` unpickler, told where tensors lie instead of loading them.
+"""Finding the tensors in a `torch.save` file without loading them, through torch's private `weights_only` unpickler.
 
 `torch.load` onto the meta device keeps no offsets for a legacy file, and reads all of it.
 """
@@ -12,16 +12,19 @@ from torch._weights_only_unpickler import Unpickler
 
 @dataclass(frozen=True)
 class MetaStorage:
+    """A meta storage that is the placeholder for one storage in the file, with that storage's size in bytes."""
+
     storage: torch.UntypedStorage
     nbytes: int
 
     @property
     def id(self) -> int:
+        """The identity of the storage, which equals `fake.storage_id` of each tensor that views it."""
         return self.storage._cdata
 
 
 class MetaUnpickler(Unpickler):
-    """`storages` has those of the tensors loaded so far, by their key in the file."""
+    """An unpickler that yields meta tensors. `storages` has their storages so far, by their key in the file."""
 
     def __init__(self, file: BinaryIO) -> None:
         super().__init__(file, encoding="utf-8")

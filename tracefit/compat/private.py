@@ -1,4 +1,4 @@
-"""The private names of torch that the rest of tracefit uses, in one place for when torch moves one."""
+"""Aliases for private names of torch that have no public equivalent, kept in one place for when torch moves one."""
 
 import torch
 from torch._ops import OpOverload, OpOverloadPacket

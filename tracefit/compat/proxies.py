@@ -1,4 +1,4 @@
-"""Thunder's proxies, for what torch has and Thunder 0.2.6 lacks."""
+"""Works around Thunder 0.2.6's proxies, which are slow and lack some of torch's dtypes."""
 
 import functools
 from typing import Any
@@ -12,18 +12,22 @@ _BY_ITEMSIZE = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 class QuickProxy(Proxy):
-    """Thunder's proxies check their arguments, enter their names in the current trace, and look up a context for each
-    read of a shape. That was a third of the passes' time. These have plain attributes, and names from one counter.
+    """A proxy with plain attributes, whose name the caller takes from one counter.
+
+    Thunder's proxies check their arguments, register their names in the current trace, and look up a context for each
+    read of a shape. That would take a third of the passes' time.
     """
 
     name: Any = None  # It hides Thunder's property.
 
     def __init__(self, name: str, *layout: Any) -> None:
-        """A tensor's `layout` is its shape, dtype and device."""
+        """Create a proxy called `name`. For a tensor, `layout` is its shape, dtype and device."""
         self.__dict__.update(_attributes(*layout), name=name, _name=name, _tags=set())
 
 
 class QuickTensorProxy(QuickProxy, TensorProxy):
+    """A `QuickProxy` for a tensor, whose `shape` and `ndim` are plain attributes."""
+
     shape: Any = None
     ndim: Any = None
 
@@ -38,10 +42,15 @@ def _attributes(shape: Any = None, dtype: Any = None, device: Any = None) -> dic
 
 
 def thunder_dtype(dtype: torch.dtype) -> dtypes.dtype:
-    """Thunder has no uint16, uint32 or float8_e8m0. Ops run on torch's dtype, so one of equal width can stand in."""
+    """Convert a torch dtype to Thunder's.
+
+    Thunder has no uint16, uint32 or float8_e8m0, so those become an integer type of equal width. That is safe because
+    ops run on torch's dtype.
+    """
     known = dtypes._torch_to_thunder_dtype_map
     return known[dtype if dtype in known else _BY_ITEMSIZE[dtype.itemsize]]
 
 
 def thunder_device(device: torch.device) -> devices.Device:
+    """Convert a torch device to Thunder's, with the same type and index."""
     return devices.Device(device.type, device.index)

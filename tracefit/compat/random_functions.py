@@ -1,4 +1,4 @@
-"""Patches of torch's random functions, for the calls that no dispatch mode sees as one op."""
+"""Patches of the random functions that torch does not dispatch as one op, which no dispatch mode can intercept."""
 
 import functools
 from collections.abc import Callable
@@ -13,7 +13,10 @@ Function = Callable[..., Any]
 
 
 def generator_calls(get: Function, put: Function, manual_seed: Function) -> AbstractContextManager[None]:
-    """`get(device)` and `put(state, device)` take the place of `get_rng_state` and `set_rng_state`."""
+    """In this block, replace torch's `get_rng_state`, `set_rng_state` and `manual_seed`.
+
+    The first two become `get(device)` and `put(state, device)`, for the CPU and for CUDA.
+    """
 
     def on_cuda(device: int | str | torch.device) -> torch.device:
         return torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -31,6 +34,9 @@ def generator_calls(get: Function, put: Function, manual_seed: Function) -> Abst
 
 
 def truncated_normal_through(call: Function) -> AbstractContextManager[None]:
-    """`call` gets torch's function and its arguments. That loops on the values that it draws, so its ops vary."""
+    """In this block, `trunc_normal_` runs `call(original, ...)`.
+
+    The original loops on random values, so its ops vary.
+    """
     name = "_no_grad_trunc_normal_"
     return replaced(torch.nn.init, name, functools.partial(call, getattr(torch.nn.init, name)))

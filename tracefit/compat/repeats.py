@@ -1,4 +1,6 @@
-"""The results of fake ops that have run before, as most in a model's later blocks have.
+"""Works around torch's slow fake-tensor cache with a simpler one.
+
+Most ops in a model's later blocks are repeats.
 
 torch's own cache also serves symbolic sizes and higher-order ops, and a hit there takes four times as long.
 """
@@ -16,6 +18,8 @@ _PLAIN = {int, float, bool, str, type(None), torch.dtype, torch.device, torch.la
 
 
 class _Layout(NamedTuple):
+    """All that an ordinary fake tensor consists of: its storage offset, shape, strides, dtype and device."""
+
     offset: int
     shape: torch.Size
     strides: tuple[int, ...]
@@ -23,8 +27,8 @@ class _Layout(NamedTuple):
     device: torch.device
 
 
-class _Unusual(Exception):
-    """A value of which a kernel may see more than a `_Layout` says."""
+class _Uncacheable(Exception):
+    """Raised for a value that cannot be cached, since a kernel may see more of it than a `_Layout` records."""
 
 
 def _described(value: Any) -> Any:
@@ -34,23 +38,24 @@ def _described(value: Any) -> Any:
     if kind is list or kind is tuple:
         return tuple(map(_described, value))
     if kind is not FakeTensor or value.constant is not None or value._has_symbolic_sizes_strides:
-        raise _Unusual
+        raise _Uncacheable
     if value.layout is not torch.strided or value.is_conj() or value.is_neg() or value._is_zerotensor():
-        raise _Unusual
+        raise _Uncacheable
     return _Layout(value.storage_offset(), value.shape, value.stride(), value.dtype, value.fake_device)
 
 
 class RepeatedResults:
-    """It keeps those that are all new tensors, or all views of the first argument."""
+    """A cache of the fake results of aten ops that return only new tensors, or only views of their first argument."""
 
     def __init__(self, mode: FakeTensorMode) -> None:
         self._mode = mode
         self._known: dict[Hashable, tuple[type, bool, list[_Layout]] | None] = {}
 
     def of(self, op: OpOverload, args: Any, kwargs: dict[str, Any], run: Callable[[], Any]) -> Any:
+        """Return the op's fake result, from the cache if an equal call was seen before, or else from `run()`."""
         try:
             key = op, _described((args, *kwargs.items())), torch.get_default_dtype(), torch.is_inference_mode_enabled()
-        except _Unusual:
+        except _Uncacheable:
             return run()
         if known := self._known.get(key):
             kind, is_view, layouts = known
@@ -75,7 +80,7 @@ def _summary(op: OpOverload, given: list[Any], args: Any, result: Any) -> tuple[
         return None
     try:
         layouts = [*map(_described, results)]
-    except _Unusual:
+    except _Uncacheable:
         return None
     old, new = ([each.untyped_storage()._cdata for each in tensors] for tensors in (given, results))
     is_view = bool(given) and given[0] is args[0] and {*new} == {old[0]} and all(x is not args[0] for x in results)

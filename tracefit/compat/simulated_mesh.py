@@ -1,4 +1,4 @@
-"""A device mesh without processes, which torch makes only through private arguments."""
+"""A `DeviceMesh` without processes for dry runs, which torch can build only through private arguments."""
 
 import math
 from collections.abc import Mapping
@@ -9,15 +9,17 @@ from torch.distributed.device_mesh import DeviceMesh
 
 
 class SimulatedGroup:
-    """All that the passes ask a process group, as its first rank."""
+    """A placeholder for a process group, as seen by its first rank, with only the methods that the passes call."""
 
     def __init__(self, size: int) -> None:
         self._size = size
 
     def size(self) -> int:
+        """Return the number of ranks in the simulated group."""
         return self._size
 
     def rank(self) -> int:
+        """Return 0, since a dry run simulates the first rank."""
         return 0
 
 

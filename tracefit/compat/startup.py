@@ -1,7 +1,7 @@
 """Make `import thunder` work on current torch, whether or not tracefit was imported first.
 
 Thunder 0.2.6 reads, while it is imported, attributes that torch has dropped: five named-tensor methods (gone in
-2.13) and `Function.apply.__func__` (gone in 2.14). The finder below lends them for the length of that import.
+2.13) and `Function.apply.__func__` (gone in 2.14). The finder below restores them for the duration of that import.
 
 `startup.pth`, which is installed as `tracefit.pth`, runs this file in every interpreter of the environment.
 So it imports only `os` and `sys` at the top, and nothing of tracefit anywhere.
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 _NAMED_TENSOR_METHODS = ("align_as", "align_to", "has_names", "refine_names", "rename")
 
 
-def _stand_in(name: str) -> "Callable[..., None]":
+def _placeholder(name: str) -> "Callable[..., None]":
     def method(*args: object, **kwargs: object) -> None:
         raise AttributeError(f"This version of torch has no {name}().")
 
@@ -38,7 +38,7 @@ def _with_dropped_attributes(action: "Callable[[], None]") -> None:
     with ExitStack() as undo:
         for name in _NAMED_TENSOR_METHODS:
             if not hasattr(torch.Tensor, name):
-                setattr(torch.Tensor, name, _stand_in(name))
+                setattr(torch.Tensor, name, _placeholder(name))
                 undo.callback(delattr, torch.Tensor, name)
 
         function = torch.autograd.Function
@@ -58,11 +58,12 @@ def _with_dropped_attributes(action: "Callable[[], None]") -> None:
 
 
 class ThunderFinder:
-    """Leaves finding `thunder` to the other finders, and wraps the execution of what they find."""
+    """An import finder that lets the other finders locate `thunder`, and restores torch's attributes while it loads."""
 
     def find_spec(
         self, name: str, path: "Sequence[str] | None" = None, target: "ModuleType | None" = None
     ) -> "ModuleSpec | None":
+        """Return the spec of `thunder` with its loader wrapped, or None for any other module."""
         if name != "thunder":
             return None
         specs = (finder.find_spec(name, path, target) for finder in sys.meta_path if not _is_ours(finder))
@@ -79,6 +80,7 @@ def _is_ours(finder: object) -> bool:
 
 
 def install() -> None:
+    """Put a `ThunderFinder` first on `sys.meta_path`, unless one is there already."""
     if not any(map(_is_ours, sys.meta_path)):
         sys.meta_path.insert(0, ThunderFinder())
 

@@ -1,4 +1,7 @@
-"""Thunder's symbols in a user's pass: running one as torch's code, and seeing whether the pass reads a size."""
+"""Support for Thunder's symbols in a user's pass, which Thunder has no public interface for.
+
+It runs a symbol as torch code, lets torch's functions take proxies, and detects whether the pass reads a size.
+"""
 
 import contextlib
 import functools
@@ -26,17 +29,17 @@ _SIZES = frozenset(("shape", "_shape", "_numel", "strides"))
 
 
 def plain(tree: Any) -> Any:
-    """Thunder's symbols refuse a subclass of its proxy."""
+    """Replace each `QuickTensorProxy` in `tree` by a plain `TensorProxy`, since Thunder's symbols reject subclasses."""
 
-    def twin(proxy: TensorProxy) -> TensorProxy:
+    def as_plain(proxy: TensorProxy) -> TensorProxy:
         vars(new := object.__new__(TensorProxy)).update(vars(proxy))
         return new
 
-    return map_leaves(QuickTensorProxy, twin, tree) if leaves_in(QuickTensorProxy, tree) else tree
+    return map_leaves(QuickTensorProxy, as_plain, tree) if leaves_in(QuickTensorProxy, tree) else tree
 
 
 class _TorchCall(Symbol):
-    """It has its `function`, for which Thunder's own has no room."""
+    """A symbol that calls a torch function. It stores that `function`, for which Thunder's `Symbol` has no field."""
 
 
 def _as_symbol(_: type, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -48,7 +51,10 @@ def _as_symbol(_: type, function: Any, types: Any, args: Any = (), kwargs: Any =
 
 @contextlib.contextmanager
 def in_users_pass() -> Iterator[list[Any]]:
-    """torch's functions take proxies. The list gets each proxy whose sizes the pass reads, or gets from a symbol."""
+    """Let torch's functions take proxies in this block, and yield a list of the proxies whose sizes the pass reads.
+
+    A size counts as read if the pass gets it from an attribute or from a symbol.
+    """
     read: list[Any] = []
     call, depth = Symbol.__call__, 0
 
@@ -82,7 +88,10 @@ def _is_ours(frame: FrameType) -> bool:
 
 @contextlib.contextmanager
 def noting_calls(called: list[Symbol]) -> Iterator[None]:
-    """Outside a trace a symbol raises, but the code around it may catch that."""
+    """In this block, append each symbol called outside a trace to `called`.
+
+    It raises, but its caller may catch that.
+    """
     call = Symbol.__call__
 
     def noted(symbol: Symbol, /, *args: Any, **kwargs: Any) -> Any:
@@ -94,16 +103,21 @@ def noting_calls(called: list[Symbol]) -> Iterator[None]:
 
 
 def is_one_call(op: BoundSymbol) -> bool:
-    """Otherwise it runs as its parts, whose arguments may hold the sizes of the call that was captured."""
+    """Whether `op` executes as a single call.
+
+    Otherwise it runs as its subsymbols, whose arguments may hold the sizes of the captured call.
+    """
     is_torchs = op.sym.executor is not None or isinstance(op.sym, _TorchCall)
     return is_torchs or any(op.sym.id in each.implmap for each in get_always_executors())
 
 
 def writes(op: BoundSymbol) -> bool:
+    """Whether `op` or any of its subsymbols writes to a tensor in place."""
     return op.sym.id is PrimIDs.COPY_ or any(map(writes, op.subsymbols))
 
 
 def as_function(trace: TraceCtx) -> Callable[..., Any]:
+    """Compile a trace of Thunder's symbols to a function, with only the executors that Thunder always enables."""
     pending = [*trace.bound_symbols]
     while pending:  # New proxies must not get the names of these.
         pending += (op := pending.pop()).subsymbols

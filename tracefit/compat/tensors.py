@@ -1,4 +1,4 @@
-"""Seeing writes to a tensor, for which torch has no hook: the tensor gets a class of its own for a while."""
+"""Detecting writes to a tensor, for which torch has no hook. The tensor temporarily gets a subclass that sees them."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ _OPERATORS = {"__setitem__", "__iadd__", "__isub__", "__imul__", "__itruediv__",
 
 
 def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
-    """The tensors that a call in `__torch_function__` writes to."""
+    """Return the tensors that a `__torch_function__` call writes to, judging by its name, `inplace` and `out`."""
     name = getattr(func, "__name__", "").partition(".")[0]
     writes = name in _OPERATORS or (name.endswith("_") and not name.endswith("__") and name != "requires_grad_")
     writes |= bool(kwargs.get("inplace"))
@@ -19,7 +19,7 @@ def written_by(func: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tenso
 
 
 def with_views_as(cls: type, plain: type, func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """Makes a call in `__torch_function__`. Its `plain` results that view an argument of `cls` get that class."""
+    """Run a `__torch_function__` call. Results of the type `plain` that view an argument of `cls` become `cls`."""
     with torch._C.DisableTorchFunctionSubclass():
         result = func(*args, **kwargs)
         new: list[Any] = [each for each in leaves_in(torch.Tensor, result) if type(each) is plain]

@@ -1,4 +1,4 @@
-"""The versions that the tests have passed with. tracefit reads internals of both libraries."""
+"""Checks of installed versions, since tracefit relies on private parts of torch, transformers, TRL and Lightning."""
 
 import warnings
 from importlib import metadata
@@ -7,7 +7,7 @@ from packaging.version import Version
 
 from tracefit.errors import TracefitError
 
-# The first and the last, as in `tested` in pyproject.toml.
+# The first and the last tested release, as in `tested` in pyproject.toml.
 TESTED = {"torch": ((2, 10), (2, 16)), "transformers": ((5, 23), (5, 27))}
 # These matter only once such a trainer gets a jitted model.
 TRAINERS = {"trl": ((1, 17), (1, 20)), "lightning": ((2, 6), (2, 6))}

@@ -1,4 +1,7 @@
-"""Support for other libraries, each in its own place. None is imported before the user's program has done so.
+"""Support for other libraries, one module or package for each.
 
-The modules that `capture` or `materialize` read know only their library. Those for trainers stand on the `runtime`.
+None is imported before the user's program imports it.
+
+The modules that `capture` or `materialize` use know only their own library. The modules for trainers depend on
+`runtime`.
 """

@@ -9,7 +9,10 @@ from tracefit.integrations.transformers.trainer import hook_into_trainer
 
 
 def hook_into_trainers(is_sharded: bool) -> None:
-    """For a model that has just been jitted. The patched methods do what they did for other models."""
+    """Patch the trainers, once, after a model has been jitted.
+
+    For a sharded model, also patch accelerate and peft. The patched methods behave as before for other models.
+    """
     _hook_into_trainers()
     if is_sharded:
         _hook_into_users_of_shards()

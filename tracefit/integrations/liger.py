@@ -1,4 +1,4 @@
-"""Liger's losses skip a multiplication in backward if the loss's gradient equals 1. A trace always multiplies."""
+"""Makes Liger's losses traceable. Their backward skips a multiplication if the loss's gradient equals 1."""
 
 import contextlib
 import sys
@@ -9,6 +9,7 @@ from tracefit.patching import replaced
 
 
 def without_shortcut() -> contextlib.AbstractContextManager[None]:
+    """In this block, Liger's `torch.equal` test of `grad_output` is always false, so a trace always multiplies."""
     usual = torch.equal
 
     def equal(input: torch.Tensor, other: torch.Tensor) -> bool:

@@ -1,7 +1,7 @@
-"""Lightning's own strategies, for a model that shards itself.
+"""Adapts Lightning's own strategies to a jitted model, which may shard itself.
 
-A strategy of ours would have to be named, and Lightning's default would wrap the shards in DDP. So the trainer's
-own strategy gets these methods.
+Users would have to select a strategy of ours by name, and Lightning's default would wrap the shards in DDP. So the
+trainer's existing strategy gets a subclass that overrides a few methods.
 """
 
 import contextlib
@@ -63,7 +63,10 @@ def _adapt(trainer: Any, training: Training | None, package: str) -> None:
 
 
 def _redirected(usual: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any) -> Any:
-    """To get a step through DDP, Lightning makes it the module's forward for a moment. That is not to be compiled."""
+    """Run Lightning's forward redirection without compiling the forward that it installs.
+
+    To get a step through DDP, Lightning briefly makes that step the module's forward.
+    """
     with uncompiled_forward(module):
         return usual(wrapper, module, *args, **kwargs)
 
@@ -71,7 +74,7 @@ def _redirected(usual: Any, wrapper: Any, module: Any, *args: Any, **kwargs: Any
 @functools.cache
 def _for_jitted(cls: Any) -> type:
     class ForJitted(cls):
-        """Its checkpoints hold whole tensors, as Lightning's do, on the first rank alone."""
+        """A strategy for a jitted model. Its checkpoints hold full tensors, as Lightning's do, on rank 0 only."""
 
         training: Training
 
@@ -92,7 +95,7 @@ def _for_jitted(cls: Any) -> type:
                 self.training.count_buckets()
 
         def block_backward_sync(self) -> contextlib.AbstractContextManager[None]:
-            """Gradients accumulate in their shards. Whole ones would not fit."""
+            """Keep reducing the gradients of a sharded model, which accumulate in shards. Full ones would not fit."""
             return contextlib.nullcontext() if self.training.is_sharded else super().block_backward_sync()
 
         def setup_optimizers(self, trainer: Any) -> None:
@@ -124,18 +127,21 @@ def _for_jitted(cls: Any) -> type:
             return self.training.on_first_rank(state) if self.training.is_sharded else state
 
         def save_checkpoint(self, checkpoint: dict[str, Any], *args: Any, **kwargs: Any) -> None:
-            """Callbacks and the module's own hook may have added shards, such as those of averaged weights."""
+            """Gather any shards that callbacks or the module's hook have added, such as averaged weights, and save."""
             super().save_checkpoint(self.training.on_first_rank(checkpoint), *args, **kwargs)
 
         def load_optimizer_state_dict(self, checkpoint: Any) -> None:
-            """Lightning's moves all of the state to the device."""
+            """Load the optimizers' state where tracefit keeps it. Lightning would move all of it to the device."""
             if not all(map(self.training.loads_state, self.optimizers)):
                 return super().load_optimizer_state_dict(checkpoint)
             for optimizer, state in zip(self.optimizers, checkpoint["optimizer_states"], strict=True):
                 self.training.load_whole_state(optimizer, state)
 
         def teardown(self) -> None:
-            """Lightning's moves the model and the optimizers' state to the CPU."""
+            """Tear down, but leave weights that tracefit manages in place.
+
+            Lightning would move the model and the optimizers' state to the CPU.
+            """
             if not self.training.holds_weights:
                 return super().teardown()
             for each in (self.precision_plugin, self.accelerator, self.checkpoint_io):

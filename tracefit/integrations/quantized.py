@@ -1,4 +1,7 @@
-"""bitsandbytes' 4-bit weights, and its and torchao's low-bit optimizers. Nothing here imports them first."""
+"""Support for bitsandbytes' 4-bit weights, and for the low-bit optimizers of bitsandbytes and torchao.
+
+Only `pack_blanks` imports one of these libraries before the user's program has.
+"""
 
 import functools
 import math
@@ -13,9 +16,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from tracefit.errors import OWN_PART, TracefitError
 
-_BLOCK, _LEAST_QUANTIZED, _MAP_BYTES = 256, 4096, 1024
-_OWNER = "shard"  # In the state of bitsandbytes' optimizers.
-_CPU_TEMPORARIES = 10  # In float32, of the largest parameter. On a GPU, a step is one kernel.
+_BLOCK, _MIN_QUANTIZED, _MAP_BYTES = 256, 4096, 1024
+_OWNER = "shard"  # The key, in the state of bitsandbytes' optimizers, that says which rank's shard it is for.
+_CPU_TEMPORARIES = 10  # Float32 copies of the largest parameter. On a GPU, a step is one kernel.
 
 
 def _class(module: str, name: str) -> Any:
@@ -23,16 +26,20 @@ def _class(module: str, name: str) -> Any:
 
 
 def is_4bit_class(cls: type) -> bool:
-    """It differs from a parameter only in `chunk` and `split`, and holds its scales in an attribute."""
+    """Whether `cls` is bitsandbytes' `Params4bit`.
+
+    That class differs from a parameter only in `chunk` and `split`, and holds its scales in an attribute.
+    """
     return cls is _class("bitsandbytes.nn.modules", "Params4bit")
 
 
 def is_packed(tensor: torch.Tensor) -> bool:
-    """Its dtype, which may be a floating one, says nothing of its bits."""
+    """Whether `tensor` holds packed quantized values. Its dtype, which may be a float, then says nothing of them."""
     return getattr(tensor, "quant_state", None) is not None
 
 
 def scales_of(tensor: Any) -> Iterator[torch.Tensor]:
+    """Yield the tensors of a packed weight's quantization state, including those of double quantization."""
     state = getattr(tensor, "quant_state", None)
     while state is not None:
         yield from (each for each in vars(state).values() if isinstance(each, torch.Tensor))
@@ -40,7 +47,7 @@ def scales_of(tensor: Any) -> Iterator[torch.Tensor]:
 
 
 def keep_packing(model: nn.Module) -> None:
-    """On some CPUs a layer in `eval()` would repack its weight for inference, in place."""
+    """Stop 4-bit layers from repacking their weights in place for inference, as they do in `eval()` on some CPUs."""
     for each in model.modules():
         if isinstance(each, _class("bitsandbytes.nn.modules", "Linear4bit")):
             each.support_avx512bf16_for_cpu = False
@@ -55,12 +62,12 @@ def _is_torchao(optimizer: object) -> bool:
 
 
 def is_low_bit(optimizer: object) -> bool:
-    """Its state is quantized in blocks of each rank's own shard."""
+    """Whether this is an optimizer of bitsandbytes or torchao, which quantize state in blocks of a rank's shard."""
     return _is_bitsandbytes(optimizer) or _is_torchao(optimizer)
 
 
 def options_of(optimizer: Any) -> dict[str, Any]:
-    """The constructor's arguments that are not among its `defaults`."""
+    """Return the constructor arguments of a low-bit optimizer that are not among its `defaults`."""
     if _is_bitsandbytes(optimizer):
         is_fixed = any(each.__name__.endswith("8bit") for each in type(optimizer).__mro__)  # These refuse optim_bits=8.
         return {name: getattr(optimizer.args, name) for name in ("min_8bit_size", "optim_bits")[: 2 - is_fixed]}
@@ -68,7 +75,11 @@ def options_of(optimizer: Any) -> dict[str, Any]:
 
 
 def cost_of(optimizer: Any, shards: Iterable[tuple[int, int, torch.dtype]], is_cpu: bool) -> tuple[int, int]:
-    """The bytes of its state, and those that a step needs beside it. A scale model's tensors would not be quantized."""
+    """Return the bytes of a low-bit optimizer's state, and the bytes of the temporaries that a step needs.
+
+    `shards` has the element count, number of dimensions and dtype of each local parameter. The cost is computed because
+    it cannot be measured on a scaled-down model, whose small tensors would not be quantized.
+    """
     counts = [(count, dtype) for count, _, dtype in shards]
     if _is_bitsandbytes(optimizer):
         name = optimizer.optimizer_name
@@ -83,7 +94,7 @@ def cost_of(optimizer: Any, shards: Iterable[tuple[int, int, torch.dtype]], is_c
         name, block, states = type(optimizer).__name__, optimizer.block_size, 2 + optimizer.defaults["amsgrad"]
         sizes = [
             count // (2 if "4bit" in name else 1) + 4 * count // block + _MAP_BYTES
-            if count >= _LEAST_QUANTIZED and count % block == 0
+            if count >= _MIN_QUANTIZED and count % block == 0
             else count * dtype.itemsize
             for count, dtype in counts
         ]
@@ -92,7 +103,7 @@ def cost_of(optimizer: Any, shards: Iterable[tuple[int, int, torch.dtype]], is_c
 
 
 def overridden_bytes(optimizer: Any) -> int:
-    """Of the state that is float32 by an override, as transformers makes one for embeddings."""
+    """Return the extra bytes of 8-bit state that an override keeps in float32, as transformers does for embeddings."""
     if not _is_bitsandbytes(optimizer) or optimizer.args.optim_bits != 8:
         return 0
     own = {id(each) for group in optimizer.param_groups for each in group["params"]}
@@ -112,7 +123,10 @@ def support_shards() -> None:
 
 
 def step_on_shards(optimizer: Any, *_: Any) -> None:
-    """bitsandbytes' kernels take plain tensors, so each gets this rank's part. Its state is that part's."""
+    """Patch a bitsandbytes optimizer, before its first step, to update the local tensor of each DTensor.
+
+    Its kernels take only plain tensors. The state that it then keeps is that of this rank's shard.
+    """
     if not _is_bitsandbytes(optimizer) or "update_step" in vars(optimizer):
         return
     if not _has_shards(optimizer):
@@ -142,17 +156,17 @@ def step_on_shards(optimizer: Any, *_: Any) -> None:
 
 
 def has_local_state(optimizer: Any) -> bool:
-    """Whether its state for a shard is in plain tensors, which do not show that they are a part."""
+    """Whether the optimizer keeps a shard's state in plain tensors, which do not show that they are sharded."""
     return _is_bitsandbytes(optimizer) and _has_shards(optimizer)
 
 
 def _owner_of(shard: DTensor) -> tuple[list[int], list[int]]:
-    """This rank's place in the mesh, and the mesh's shape."""
+    """Return this rank's coordinate in the shard's mesh, and the mesh's shape."""
     return [*(shard.device_mesh.get_coordinate() or ())], [*shard.device_mesh.shape]
 
 
 def check_owner(shard: DTensor, state: dict[str, Any]) -> None:
-    """For local state."""
+    """Raise unless a parameter's local `state` was created at this rank's coordinate, in a mesh of this shape."""
     if state and state.get(_OWNER) != _owner_of(shard):
         own, saved = (
             "the place {} in {}".format(*x) if x else "whole tensors" for x in (_owner_of(shard), state.get(_OWNER))
@@ -161,17 +175,17 @@ def check_owner(shard: DTensor, state: dict[str, Any]) -> None:
 
 
 def entries_to_save(state: dict[str, Any]) -> dict[str, Any]:
-    """A checkpoint of tracefit's knows by itself whose they are."""
+    """Return a parameter's state without its owner entry, since a tracefit checkpoint records the owner itself."""
     return {key: value for key, value in state.items() if key != _OWNER}
 
 
 def has_own_state(optimizer: Any) -> bool:
-    """Each rank must save its own, as `flattened` gives it."""
+    """Whether each rank must save this optimizer's state separately, in the form that `flattened` returns."""
     return _is_torchao(optimizer) or has_local_state(optimizer)
 
 
 def flattened(value: Any) -> Any:
-    """An entry of the state, with plain tensors."""
+    """Convert one state entry to plain tensors: a DTensor to its local tensor, a quantized one to a dict of parts."""
     value = value.to_local() if isinstance(value, DTensor) else value
     return (
         {name: getattr(value, name) for name in value.__tensor_flatten__()[0]}
@@ -181,7 +195,7 @@ def flattened(value: Any) -> Any:
 
 
 def restored(optimizer: Any, parameter: Any, entries: dict[str, Any]) -> dict[str, Any]:
-    """A parameter's state, from the entries that this rank has saved."""
+    """Rebuild a parameter's optimizer state from the `flattened` entries that this rank has saved."""
     owner = {_OWNER: _owner_of(parameter)} if _is_bitsandbytes(optimizer) and isinstance(parameter, DTensor) else {}
     return {key: _restored(optimizer, parameter, key, value) for key, value in entries.items()} | owner
 
@@ -201,25 +215,30 @@ def _restored(optimizer: Any, parameter: torch.Tensor, key: str, value: Any) -> 
 
 
 def pack_blanks(model: Any) -> None:
-    """Gives a meta model the layers that transformers loads as NF4 with double quantization, for a dry run."""
+    """Give a meta model the NF4 layers, with double quantization, that transformers would load. It is for a dry run."""
     import bitsandbytes
     from bitsandbytes.functional import QuantState
 
-    def blank(count: int, dtype: torch.dtype) -> torch.Tensor:
+    def meta_tensor(count: int, dtype: torch.dtype) -> torch.Tensor:
         return torch.empty(count, dtype=dtype, device="meta")
 
     head = model.get_output_embeddings()
     for name, old in [(name, x) for name, x in model.named_modules() if type(x) is nn.Linear and x is not head]:
         dtype, blocks = old.weight.dtype, -(-old.weight.numel() // 64)
         inner = QuantState(
-            blank(-(-blocks // 256), torch.float32), None, blank(256, torch.float32), 256, None, torch.float32
+            meta_tensor(-(-blocks // 256), torch.float32),
+            None,
+            meta_tensor(256, torch.float32),
+            256,
+            None,
+            torch.float32,
         )
-        offset, code = torch.zeros((), device="cpu"), blank(16, torch.float32)
-        state = QuantState(blank(blocks, torch.uint8), old.weight.shape, code, 64, "nf4", dtype, offset, inner)
+        offset, code = torch.zeros((), device="cpu"), meta_tensor(16, torch.float32)
+        state = QuantState(meta_tensor(blocks, torch.uint8), old.weight.shape, code, 64, "nf4", dtype, offset, inner)
         new = bitsandbytes.nn.Linear4bit(
             old.in_features, old.out_features, False, dtype, quant_type="nf4", device="meta"
         )
-        packed = blank(-(-old.weight.numel() // 2), torch.uint8)[:, None]
+        packed = meta_tensor(-(-old.weight.numel() // 2), torch.uint8)[:, None]
         new.weight, new.bias = (
             bitsandbytes.nn.Params4bit(packed, False, state, 64, True, "nf4", bnb_quantized=True),
             old.bias,

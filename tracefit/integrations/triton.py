@@ -1,4 +1,4 @@
-"""Triton's kernels: taking over their launches, and telling from their source which arguments they write to.
+"""Support for Triton kernels: intercepting their launches, and finding from their source which arguments they write.
 
 torch's own analysis compiles the kernel, which needs a GPU and does not work under Triton's interpreter.
 """
@@ -17,7 +17,7 @@ from typing import Any
 from tracefit.patching import replaced
 
 _WRITES = re.compile(r"store\w*|atomic_\w+|scatter|inline_asm_elementwise|\w+_descriptor_store")
-Launch = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], None]  # Of a kernel, its grid and its arguments.
+Launch = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], None]  # Takes a kernel, its grid and its arguments.
 
 
 def _kernel_class() -> Any:
@@ -25,24 +25,25 @@ def _kernel_class() -> Any:
 
 
 def launches_through(launch: Launch) -> contextlib.AbstractContextManager[None]:
+    """In this block, `kernel[grid](*args, **kwargs)` calls `launch(kernel, grid, args, kwargs)` instead."""
     if (cls := _kernel_class()) is None:
         return contextlib.nullcontext()
     return replaced(cls, "__getitem__", lambda kernel, grid: lambda *args, **kwargs: launch(kernel, grid, args, kwargs))
 
 
 def is_tritons(value: object) -> bool:
-    """A kernel, or a dtype of its language."""
+    """Whether the class of `value` comes from Triton, as that of a kernel or a `triton.language` dtype does."""
     return type(value).__module__.startswith("triton.")
 
 
 def function_of(kernel: Any) -> FunctionType:
-    """Inside its autotuners and heuristics."""
+    """Return the Python function inside a kernel and its `autotune` and `heuristics` wrappers."""
     return kernel if isinstance(kernel, FunctionType) else function_of(kernel.fn)
 
 
 @functools.cache
 def written_by(function: FunctionType) -> frozenset[str]:
-    """The parameters from which an address that it writes to may be computed."""
+    """Return the names of the parameters from which the kernel may compute an address that it writes to."""
     tree = ast.parse(textwrap.dedent(inspect.getsource(function)))
     sources = {name: {name} for name in inspect.signature(function).parameters}
 

@@ -1,3 +1,4 @@
-"""Thunder's interpreter, mended for the length of one call. Where it would be silently wrong, it gives eager's
-answer or refuses.
+"""Patches of Thunder's bytecode interpreter, in force for one call.
+
+Where the interpreter would be silently wrong, they give eager PyTorch's result or raise an error.
 """

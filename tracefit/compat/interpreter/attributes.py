@@ -1,4 +1,4 @@
-"""Attributes and classes, about which a proxy would answer otherwise than a tensor."""
+"""Fixes attribute and type queries in Thunder's interpreter, where a proxy would behave differently from a tensor."""
 
 import functools
 import inspect
@@ -14,7 +14,15 @@ from thunder.core.proxies import TensorProxy
 from torch import nn
 
 from tracefit.compat import fake
-from tracefit.compat.interpreter.observer import UNKNOWN, Observer, Unsupported, answer, as_lookaside, refuse, run_op
+from tracefit.compat.interpreter.observer import (
+    UNKNOWN,
+    Observer,
+    Unsupported,
+    as_lookaside,
+    refuse,
+    run_op,
+    wrap_result,
+)
 from tracefit.compat.interpreter.operations import as_in_torch, seems_to_require_grad
 from tracefit.patching import replaced
 
@@ -29,7 +37,7 @@ OPERATORS = (
 
 
 class Method:
-    """A tensor's method, bound to a proxy."""
+    """A tensor method bound to a proxy. Calling it adds a call of torch's own method to the trace."""
 
     def __init__(self, observer: Observer, proxy: TensorProxy, name: str) -> None:
         self._observer, self._proxy, self.__name__ = observer, proxy, name
@@ -40,10 +48,12 @@ class Method:
 
 
 def method_named(name: str) -> Callable[..., Any]:
+    """Return a function that calls the method `name` of its first argument with the remaining arguments."""
     return lambda tensor, /, *args, **kwargs: getattr(tensor, name)(*args, **kwargs)
 
 
 def get_attribute(usual: Callable[..., Any], observer: Observer, owner: Any, name: Any, *default: Any) -> Any:
+    """The lookaside for `getattr`. On a proxy it returns what a tensor would, or raises if that cannot be known."""
     value, key = unwrap(owner), unwrap(name)
     if not isinstance(value, TensorProxy):
         observer.read(key)
@@ -54,31 +64,32 @@ def get_attribute(usual: Callable[..., Any], observer: Observer, owner: Any, nam
         elif isinstance(type(value).__getattribute__, FunctionType):  # Thunder passes over it; configs rename by it.
             plain = getattr(value, key, value)
             if plain is None or isinstance(plain, int | float | str):
-                return answer(plain)
+                return wrap_result(plain)
     elif key in ("dtype", "device", "shape"):  # Thunder's own are never equal to torch's.
-        return answer(torch.Size(value.shape) if key == "shape" else as_in_torch(getattr(value, key)))
+        return wrap_result(torch.Size(value.shape) if key == "shape" else as_in_torch(getattr(value, key)))
     elif key == "data":
         return _interpret_call(_detached, owner)
     elif key in _OF_INPUTS and isinstance(owner.original_value, torch.Tensor):
-        return answer(getattr(owner.original_value, key))
+        return wrap_result(getattr(owner.original_value, key))
     elif key == "requires_grad":
         return as_lookaside(functools.partial(_requires_grad, observer))(owner)
     elif key in _OF_INPUTS or key in UNKNOWN:
         refuse(f"It uses a tensor's `{key}`.")
     elif key == "__class__" and not _is_thunders_code():
-        return answer(_class_of(owner))
+        return wrap_result(_class_of(owner))
     elif hasattr(torch.Tensor, key) and (key in OPERATORS or not key.startswith("_")) and key != "ndim":
         if callable(getattr(torch.Tensor, key)):
-            return answer(Method(observer, value, key))
+            return wrap_result(Method(observer, value, key))
         read = operator.attrgetter(key)
         return as_lookaside(functools.partial(run_op, observer, key, read, read))(owner)
     return usual(owner, name, *default)
 
 
 def _forget_if_stale(owner: Any, name: str) -> None:
-    """Thunder remembers each attribute that it has read, and only `setattr` renews that.
+    """Drop Thunder's cached copy of an attribute if the real one has changed.
 
-    So it would miss a write by `object.__setattr__` or to `__dict__`, a `del`, and a property's new value.
+    Thunder caches each attribute that it has read, and only `setattr` renews that. So it would miss a write by
+    `object.__setattr__` or to `__dict__`, a `del`, and a property's new value.
     """
     known = owner.attribute_wrappers.get(name)
     if known is None or name.startswith("__") or isinstance(owner.value, type | super):
@@ -92,7 +103,7 @@ def _forget_if_stale(owner: Any, name: str) -> None:
 
 
 def _requires_grad(observer: Observer, proxy: TensorProxy) -> bool:
-    """The answer is read off the ops so far, and checked against torch's when the trace runs."""
+    """Infer a proxy's `requires_grad` from the ops so far, and add an op that checks it when the trace runs."""
     guess = seems_to_require_grad(proxy)
     refusal = Unsupported("It asks for a tensor's `requires_grad`, which is not what the ops that made it suggest.")
 
@@ -109,8 +120,9 @@ def _class_of(tensor: Any) -> type:
 
 
 def type_of(usual: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """The lookaside for `type`. Outside Thunder's own code, a proxy's type is `torch.Tensor` or `nn.Parameter`."""
     if len(args) == 1 and isinstance(unwrap(args[0]), TensorProxy) and not _is_thunders_code():
-        return answer(_class_of(args[0]))
+        return wrap_result(_class_of(args[0]))
     return usual(*args, **kwargs)
 
 
@@ -127,25 +139,35 @@ def _caller() -> str | None:
 
 
 def has_attribute(usual: Callable[..., Any], observer: Observer, owner: Any, name: Any) -> Any:
+    """The lookaside for `hasattr`. A proxy has exactly the attributes of `torch.Tensor`."""
     observer.read(unwrap(name))
-    return answer(hasattr(torch.Tensor, unwrap(name))) if isinstance(unwrap(owner), TensorProxy) else usual(owner, name)
+    return (
+        wrap_result(hasattr(torch.Tensor, unwrap(name)))
+        if isinstance(unwrap(owner), TensorProxy)
+        else usual(owner, name)
+    )
 
 
 def set_attribute(usual: Callable[..., Any], owner: Any, name: Any, value: Any) -> Any:
+    """The lookaside for `setattr`, which rejects setting an attribute of a proxy."""
     if isinstance(unwrap(owner), TensorProxy):
         refuse(f"It sets a tensor's `{unwrap(name)}`.")
     return usual(owner, name, value)
 
 
 def set_plainly(usual: Callable[..., Any], owner: Any, name: Any, value: Any) -> Any:
-    """Thunder would prepare the owner for its epilogue, and the prologue then fails where there is none."""
+    """The lookaside for `object.__setattr__`, which does not register the owner for the prologue.
+
+    Thunder would do that to prepare for its epilogue, and the prologue then fails where there is no epilogue.
+    """
     with replaced(jit_ext, "should_register_for_prologue", lambda *_: False):
         return usual(owner, name, value)
 
 
 def is_instance(usual: Callable[..., Any], value: Any, classes: Any) -> Any:
+    """The lookaside for `isinstance`. A proxy counts as the tensor that it stands for."""
     if isinstance(value.original_value, torch.Tensor):
-        return answer(isinstance(value.original_value, unwrap(classes)))
+        return wrap_result(isinstance(value.original_value, unwrap(classes)))
     if isinstance(unwrap(value), TensorProxy):
-        return answer(issubclass(torch.Tensor, unwrap(classes)))
+        return wrap_result(issubclass(torch.Tensor, unwrap(classes)))
     return usual(value, classes)

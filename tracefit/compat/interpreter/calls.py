@@ -1,4 +1,7 @@
-"""What the interpreter does with each call. It would run torch's switches for real, once, and leave no trace."""
+"""Fixes how Thunder's interpreter handles calls, by replacing its lookasides (its substitutes for functions).
+
+For example, it would run the functions that change torch's global state just once, and record nothing in the trace.
+"""
 
 import contextlib
 import functools
@@ -29,13 +32,11 @@ from tracefit.compat.interpreter.attributes import (
     type_of,
 )
 from tracefit.compat.interpreter.containers import bind_copies, look_up_global, note_copy, results, starred
-from tracefit.compat.interpreter.observer import Observer, answer, as_lookaside, refuse, run_op
+from tracefit.compat.interpreter.observer import Observer, as_lookaside, refuse, run_op, wrap_result
 from tracefit.compat.interpreter.operations import as_in_torch, is_builtin_op
 from tracefit.patching import replaced
 
-_QUESTION = re.compile(
-    r"_*(is|are|has|get|log)_|.*_(enabled|available)$|__(?!enter|exit)|(promote|result)type_of|numel$"
-)
+_QUERY = re.compile(r"_*(is|are|has|get|log)_|.*_(enabled|available)$|__(?!enter|exit)|(promote|result)type_of|numel$")
 _VALUES = (torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo)
 
 
@@ -62,7 +63,7 @@ def _lookaside(usual: Callable[..., Any], observer: Observer, function: Any, /, 
     if isinstance(function, Method):
         return as_lookaside(function.__call__)
     if function is torch.is_grad_enabled:  # Thunder only notes a change, and `no_grad` asks what to go back to.
-        return lambda: answer(get_compile_data().is_grad_enabled)
+        return lambda: wrap_result(get_compile_data().is_grad_enabled)
     if function is torch.Tensor or (is_builtin_op(function) and not _has_lookaside(function)):
         return as_lookaside(functools.partial(run_op, observer, name, function, None))
     try:
@@ -84,30 +85,29 @@ def _has_lookaside(function: Any) -> bool:
 def _in_torchs_terms(lookaside: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     result = lookaside(*args, **kwargs)
     is_thunders = isinstance(getattr(result, "value", None), thunder.dtypes.dtype | thunder.devices.Device)
-    return answer(as_in_torch(result.value)) if is_thunders else result
+    return wrap_result(as_in_torch(result.value)) if is_thunders else result
 
 
 def _is_op(function: Any) -> bool:
-    """Thunder also has symbols for collectives and for torch's switches."""
+    """Whether `function` is a tensor op. Thunder also has symbols for collectives and for torch's global settings."""
     module = getattr(function, "__module__", None)
     return is_builtin_op(function) or module in ("torch.nn.functional", "torch.functional", "torch._tensor")
 
 
 def _is_usual(table: dict[Any, Any], function: Any) -> bool:
-    """Unlike `checkpoint`, which has a lookaside of its own."""
+    """Whether `function` has Thunder's generic lookaside for ops, unlike `checkpoint`, which has its own."""
     return getattr(table.get(function), "__code__", None) is table[torch.cat].__code__
 
 
 def _changes_torch(function: Any, name: str) -> bool:
     owner = getattr(function, "__objclass__", None)
     module = getattr(owner or function, "__module__", None) or ""
-    return module.partition(".")[0] == "torch" and not (
-        function in _VALUES or owner in _VALUES or _QUESTION.match(name)
-    )
+    return module.partition(".")[0] == "torch" and not (function in _VALUES or owner in _VALUES or _QUERY.match(name))
 
 
 @contextlib.contextmanager
-def mended(observer: Observer) -> Iterator[None]:
+def patched(observer: Observer) -> Iterator[None]:
+    """Apply all of this package's patches to Thunder's interpreter in this block, reporting to `observer`."""
     table, partial = jit_ext._general_jit_lookaside_map, functools.partial
     copies: list[tuple[Any, Any]] = []
     operators = (name for name in OPERATORS if hasattr(TensorProxy, name) and hasattr(torch.Tensor, name))
@@ -121,7 +121,7 @@ def mended(observer: Observer) -> Iterator[None]:
             (own := getattr(TensorProxy, name)): as_lookaside(partial(run_op, observer, name, method_named(name), own))
             for name in operators
         },
-        # Thunder's would write to a copy, for its epilogue.
+        # Thunder's lookasides for these would write to a copy, for its epilogue.
         **dict.fromkeys((dict.__setitem__, OrderedDict.__setitem__)),
         getattr: partial(get_attribute, table[getattr], observer),
         hasattr: partial(has_attribute, table[hasattr], observer),
@@ -136,7 +136,7 @@ def mended(observer: Observer) -> Iterator[None]:
         nn.Parameter.__new__: lambda *_, **__: refuse("It makes an nn.Parameter. Build modules before the call."),
         torch.autograd.grad: lambda *_, **__: refuse("It calls `torch.autograd.grad`."),
         torch.autograd.profiler.record_function.__enter__: lambda manager: manager,
-        torch.autograd.profiler.record_function.__exit__: lambda *_: answer(None),
+        torch.autograd.profiler.record_function.__exit__: lambda *_: wrap_result(None),
     }
     with (
         replaced(jit_ext, "_general_jit_lookaside_map", table | changes),
@@ -144,7 +144,7 @@ def mended(observer: Observer) -> Iterator[None]:
         replaced(interpreter, "globals_lookup", partial(look_up_global, interpreter.globals_lookup, {})),
         replaced(interpreter, "wrap_args_from_list", partial(starred, interpreter.wrap_args_from_list)),
         replaced(Symbol, "bind", functools.partialmethod(bind_copies, Symbol.bind)),
-        # It iterates over each argument of this class, even one whose `__init__` is yet to run.
+        # Thunder iterates over each argument of this class, even one whose `__init__` is yet to run.
         replaced(jit_ext, "Sequence", (list, tuple)),
         # Thunder's epilogue can rebuild few results and writes. The caller reads both from the objects themselves.
         replaced(jit_ext, "process_recorded_modifications", lambda *_: None),

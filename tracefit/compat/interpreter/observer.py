@@ -1,4 +1,7 @@
-"""What the mends share: who watches the interpreter, and how they answer or refuse inside it."""
+"""What the patches of Thunder's interpreter share: an observer, and ways to return or raise from a lookaside.
+
+Thunder has no public interface for watching the interpreter, or for an error that interpreted code cannot catch.
+"""
 
 import contextlib
 import functools
@@ -19,22 +22,26 @@ UNKNOWN = frozenset(
 
 
 class Observer(Protocol):
+    """The callbacks through which the patched interpreter reports to a capture."""
+
     mode: Any  # A fake mode, to try ops in.
 
     def read(self, name: str) -> None:
-        """An attribute of this name was asked for."""
+        """Note that the interpreted code has read an attribute of this name."""
 
     def inside(self, module: nn.Module) -> contextlib.AbstractContextManager[None]:
-        """Is open while `module` is called."""
+        """Return a context manager that stays open while `module` is being called."""
 
     def opaque(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-        """A symbol that calls `function` itself."""
+        """Return a symbol that calls `function` itself when the trace runs."""
 
     def results(self, value: Any) -> tuple[Any, ...]:
-        """The proxies that the computation must return, once the call has returned `value`."""
+        """Return the proxies that the computation must output, given that the call has returned `value`."""
 
 
 class Unsupported(TracefitError):
+    """Code that the interpreter cannot trace correctly. `place` is its file and line number, if they are known."""
+
     def __init__(self, what: str) -> None:
         path, positions = get_interpreterruntimectx().get_current_user_source_location()
         super().__init__(what)
@@ -42,24 +49,28 @@ class Unsupported(TracefitError):
 
 
 class Refusal(BaseException):
-    """Passes through the interpreter, and the model's own `except`, which both catch exceptions."""
+    """Carries an `Unsupported` past the interpreter and the model's own `except`, which both catch any `Exception`."""
 
 
 def refuse(what: str) -> NoReturn:
+    """Abort the interpretation with an `Unsupported` error whose message is `what`."""
     raise Refusal(Unsupported(what))
 
 
-def answer(value: Any) -> Any:
+def wrap_result(value: Any) -> Any:
+    """Wrap a plain value as the interpreter expects of a lookaside's result."""
     return interpreter_needs_wrap(lambda: value)()
 
 
 def as_lookaside(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Turn a function of plain values and proxies into a lookaside, whose ops record their source line."""
     return jit_ext.ensure_recursive_proxies(
         interpreter_needs_wrap(jit_ext.record_source_loc_in_symbol_header(function))
     )
 
 
 def run_op(observer: Observer, name: str, function: Any, symbol: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Add a call of torch's `function` to the trace with `trace_op`, and `refuse` one that cannot be traced."""
     if name in UNKNOWN:
         refuse(f"It uses a tensor's `{name}`.")
     try:

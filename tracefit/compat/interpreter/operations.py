@@ -1,7 +1,8 @@
-"""Torch's ops in Thunder's traces.
+"""Works around the differences between Thunder's symbols and torch's ops.
 
 Thunder's symbols lack some of torch's arguments, and some give other dtypes, containers, gradients or random numbers.
-So a symbol only stands for a call: torch says what it returns, and torch's own function runs in its place.
+So a symbol is only a placeholder for a call: torch determines what it returns, and torch's own function runs in its
+place.
 """
 
 import re
@@ -23,7 +24,7 @@ from tracefit.compat import fake
 from tracefit.compat.proxies import thunder_device, thunder_dtype
 
 Function = Callable[..., Any]
-_CUTS_GRADIENT = re.compile(r"detach|_like|^(torch_)?new_")
+_STOPS_GRADIENT = re.compile(r"detach|_like|^(torch_)?new_")
 _NAMESPACES = frozenset({"torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._irregular"})
 
 
@@ -32,29 +33,33 @@ class Untraceable(Exception):
 
 
 def as_in_torch(value: Any) -> Any:
+    """Convert a Thunder dtype or device to torch's. Any other value is returned as it is."""
     if isinstance(value, thunder.dtypes.dtype):
         return thunder.dtypes.to_torch_dtype(value)
     return thunder.devices.to_torch_device(value) if isinstance(value, thunder.devices.Device) else value
 
 
-def blank_for(proxy: TensorProxy) -> torch.Tensor:
+def empty_for(proxy: TensorProxy) -> torch.Tensor:
+    """Return an uninitialized tensor with the shape, dtype and device of `proxy`."""
     return torch.empty(proxy.shape, dtype=as_in_torch(proxy.dtype), device=as_in_torch(proxy.device))
 
 
 def on_proxies(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Torch's `function` as the meta function of a symbol."""
+    """Run torch's `function` on fake tensors in the place of proxies, so that it can be a symbol's meta function."""
     with fake.plain_mode(), torch.no_grad():
-        args, kwargs = tree_map_only(TensorProxy, blank_for, (args, kwargs))
+        args, kwargs = tree_map_only(TensorProxy, empty_for, (args, kwargs))
         return tree_map_only(torch.Tensor, proxy_for, function(*args, **kwargs))
 
 
 def proxy_for(tensor: torch.Tensor) -> TensorProxy:
+    """Return a new proxy with the shape, dtype and device of `tensor`."""
     return TensorProxy(
         shape=tuple(tensor.shape), dtype=thunder_dtype(tensor.dtype), device=thunder_device(tensor.device)
     )
 
 
 def is_builtin_op(function: Any) -> bool:
+    """Whether `function` is implemented natively in torch: an operator, a tensor method or a legacy constructor."""
     return (
         isinstance(function, OpOverload | OpOverloadPacket)
         or getattr(function, "__objclass__", None) is torch._C.TensorBase
@@ -65,14 +70,14 @@ def is_builtin_op(function: Any) -> bool:
 
 
 def seems_to_require_grad(proxy: TensorProxy) -> bool:
-    """Whether floating-point ops lead to it, in grad mode, from an input that does."""
+    """Whether floating-point ops in grad mode lead to `proxy` from an input that requires a gradient."""
     made: dict[str, bool] = {}
 
     def requires(each: Any) -> bool:
         return isinstance(each, TensorProxy) and made.get(each.name, bool(each.requires_grad))
 
     for op in get_tracectx().peek_scope():
-        passes = any(map(requires, op.flat_proxy_args)) and not _CUTS_GRADIENT.search(op.sym.name)
+        passes = any(map(requires, op.flat_proxy_args)) and not _STOPS_GRADIENT.search(op.sym.name)
         for each in op.flat_proxy_outs if op.sym.name != "unpack_trivial" else ():
             if isinstance(each, TensorProxy):
                 is_float = as_in_torch(each.dtype).is_floating_point or as_in_torch(each.dtype).is_complex
@@ -91,7 +96,7 @@ def _mapped(new: Callable[[Any], Any], value: Any) -> Any:
 
 
 class TorchCall:
-    """A call of torch's, as a function from the values of its `proxies` to a flat tuple of results."""
+    """A call of a torch function, as a function from the values of its `proxies` to a flat tuple of results."""
 
     def __init__(self, function: Function, args: Any, kwargs: Any) -> None:
         self._function = function
@@ -106,6 +111,7 @@ class TorchCall:
         return as_in_torch(value)
 
     def result(self, *values: Any) -> Any:
+        """Call the function with `values` in the place of the proxies, and return its result unflattened."""
         given = iter(values)
         args, kwargs = _mapped(
             lambda x: next(given) if isinstance(x, TensorProxy | NumberProxy) else x, self._arguments
@@ -113,14 +119,14 @@ class TorchCall:
         return self._function(*args, **kwargs)
 
     def __call__(self, *values: Any) -> tuple[Any, ...]:
-        """An op that only writes, such as an assignment, has its first operand as its result."""
+        """Return the flat results. An op that only writes, such as an assignment, returns its first operand."""
         result = self.result(*values)
         return values[:1] if result is None else tuple(tree_leaves(result))
 
 
 @dataclass(frozen=True, eq=False)
 class StandsFor:
-    """A tag: the op was made for `call`, with this symbol and these arguments."""
+    """A tag that says which torch `call` an op stands for, and the symbol and arguments that it was created with."""
 
     call: TorchCall
     symbol: Any
@@ -128,7 +134,7 @@ class StandsFor:
     keywords: Sequence[str]
 
     def operands(self, op: BoundSymbol) -> list[Proxy] | None:
-        """Those for `call`, or None if a transform has changed more of the op than where its operands come from."""
+        """Return the op's current operands for `call`, or None if a transform has changed more than their origin."""
         if op.sym is not self.symbol or len(op.flat_args) != len(self.arguments) or [*op.kwargs] != self.keywords:
             return None
         new: dict[str, Proxy] = {}
@@ -159,26 +165,26 @@ def trace_op(
     call = TorchCall(function, args, kwargs)
     try:
         with mode, torch.no_grad():
-            blanks = [blank_for(each) if isinstance(each, TensorProxy) else _unknown() for each in call.proxies]
-            expected = call.result(*blanks)
+            fakes = [empty_for(each) if isinstance(each, TensorProxy) else _unknown() for each in call.proxies]
+            expected = call.result(*fakes)
     except (Untraceable, DataDependentOutputException, DynamicOutputShapeException):
         if (found := _by_symbol(call, symbol, args, kwargs, None)) is None:
             raise Untraceable("depends on a tensor's values for its size, or for a Python value") from None
         return found[0]
-    if [*map(_description, blanks)] != [*map(_description, call.proxies)]:
+    if [*map(_description, fakes)] != [*map(_description, call.proxies)]:
         raise Untraceable("changes a tensor's shape in place")
     leaves, structure = tree_flatten(expected)
     if expected is not None and not any(isinstance(each, torch.Tensor) for each in leaves):
         return expected
-    wanted = [*map(_description, blanks[:1] if expected is None else leaves)]
+    wanted = [*map(_description, fakes[:1] if expected is None else leaves)]
     found = _by_symbol(call, symbol, args, kwargs, wanted)
-    if found is not None and found[1] is None:  # It gave back its operand, as a cast to the same dtype does.
-        if blanks and expected is blanks[0] and found[0] is call.proxies[0] and expected._version == 0:
+    if found is not None and found[1] is None:  # The symbol returned its operand, as a cast to the same dtype does.
+        if fakes and expected is fakes[0] and found[0] is call.proxies[0] and expected._version == 0:
             return found[0]
         found = None
     results = opaque(call)(*call.proxies) if found is None else found[1].flat_proxy_outs
-    for proxy, blank in zip(call.proxies, blanks, strict=True):
-        if found is None and blank._version:  # Transforms know of a write only by Thunder's own symbols.
+    for proxy, tensor in zip(call.proxies, fakes, strict=True):
+        if found is None and tensor._version:  # Transforms know of a write only by Thunder's own symbols.
             operands = proxy, opaque(_first)(proxy)
             _by_symbol(TorchCall(_first, operands, {}), ltorch.copy_, operands, {}, None)
     return None if expected is None else tree_unflatten(results, structure)
@@ -195,7 +201,10 @@ def _unknown() -> torch.Tensor:
 def _by_symbol(
     call: TorchCall, symbol: Function | None, args: Any, kwargs: Any, wanted: list[Any] | None
 ) -> tuple[Any, Any] | None:
-    """The symbol's result and its op. Where torch could not say what is `wanted`, any result will do."""
+    """Try to trace the call as `symbol`, and return its result and its op, or None if that fails.
+
+    `wanted` describes torch's results. It is None where torch could not compute them, and then any result is accepted.
+    """
     if symbol is None:
         return None
     scopes = get_tracectx().scopes

@@ -1,4 +1,4 @@
-"""A trainer's `Accelerator`, for a model that shards itself. Only that one instance is changed."""
+"""Adapts a trainer's `Accelerator` to a jitted model, which may shard itself. Only that one instance is changed."""
 
 import contextlib
 import functools
@@ -17,7 +17,10 @@ _PLUGINS = {"fsdp_plugin": "FSDP", "deepspeed_plugin": "DeepSpeed", "parallelism
 
 
 def check_plugins(accelerator: Any) -> None:
-    """`accelerate launch` sets them through the environment."""
+    """Raise if accelerate is set up for FSDP, DeepSpeed, a `parallelism_config`, Dynamo or fp8.
+
+    `accelerate launch` sets these through the environment.
+    """
     found = [label for name, label in _PLUGINS.items() if getattr(accelerator.state, name, None) is not None]
     found += ["dynamo"] * (accelerator.state.dynamo_plugin.backend != "NO")
     found += ["fp8"] * (accelerator.state.mixed_precision == "fp8")
@@ -29,7 +32,7 @@ def check_plugins(accelerator: Any) -> None:
 
 
 def adapt(accelerator: Any, training: Training, prepared: Callable[[nn.Module], nn.Module]) -> None:
-    """`prepared` may replace a model that is given to the accelerator."""
+    """Give `accelerator` a subclass that defers to `training`. `prepared` may replace each model that it prepares."""
     if not hasattr(accelerator, "training"):
         accelerator.__class__ = _for_jitted(accelerator.__class__)
     accelerator.training, accelerator.prepared = training, prepared
@@ -38,7 +41,7 @@ def adapt(accelerator: Any, training: Training, prepared: Callable[[nn.Module], 
 @functools.cache
 def _for_jitted(cls: Any) -> type:
     class ForJitted(cls):
-        """Ranks that take the same batch count as one process, and their results are gathered once."""
+        """An `Accelerator` that counts ranks which share a batch as one process, and gathers their results once."""
 
         training: Training
         prepared: Callable[[nn.Module], nn.Module]
@@ -71,12 +74,15 @@ def _for_jitted(cls: Any) -> type:
             return result
 
         def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
-            """Placing an optimizer moves all the state that it has to the device."""
+            """Register the optimizer with tracefit, and skip its device placement if tracefit places its state.
+
+            Placement would move all of the state to the device.
+            """
             self.training.take_optimizers([own := unwrapped(optimizer)])
             return super().prepare_optimizer(optimizer, False if self.training.loads_state(own) else device_placement)
 
         def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
-            """Gradients accumulate in their shards. Whole ones would not fit."""
+            """Keep reducing the gradients of a sharded model, which accumulate in shards. Full ones would not fit."""
             return contextlib.nullcontext() if self.training.is_sharded else super().no_sync(model)
 
     ForJitted.__name__ = cls.__name__

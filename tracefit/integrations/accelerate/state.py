@@ -1,6 +1,7 @@
-"""`Accelerator.save_state` and `load_state` on shards.
+"""Makes `Accelerator.save_state` and `load_state` work on shards.
 
-accelerate writes one file for all ranks, from the first rank's tensors. So shards are made whole before, and cut after.
+accelerate writes one file for all ranks, from the first rank's tensors. So shards are gathered before saving, and the
+full tensors are sharded again on loading.
 """
 
 from typing import Any
@@ -11,7 +12,7 @@ from wrapt import when_imported
 
 from tracefit.errors import TracefitError
 from tracefit.integrations import quantized
-from tracefit.integrations.training.optimizers import cut_state
+from tracefit.integrations.training.optimizers import shard_state_dict
 from tracefit.materialize.state_dict import on_first_rank
 from tracefit.mesh import protection
 from tracefit.patching import around
@@ -19,6 +20,7 @@ from tracefit.trees import leaves_in
 
 
 def hook_into_accelerate() -> None:
+    """Patch accelerate's saving and its loading of optimizer state, now or when the program imports it."""
     when_imported("accelerate.checkpointing")(lambda module: around(module, "save", _save))
     when_imported("accelerate.optimizer")(lambda x: around(x.AcceleratedOptimizer, "load_state_dict", _load_state_dict))
     when_imported("accelerate.accelerator")(lambda module: around(module.Accelerator, "save_state", _save_state))
@@ -42,4 +44,4 @@ def _save(usual: Any, state: Any, file: Any, save_on_each_node: bool = False, **
 
 def _load_state_dict(usual: Any, optimizer: Any, state_dict: dict[str, Any]) -> None:
     is_whole = _is_on_shards(optimizer) and not quantized.is_low_bit(optimizer.optimizer)
-    usual(optimizer, cut_state(optimizer.optimizer, state_dict) if is_whole else state_dict)
+    usual(optimizer, shard_state_dict(optimizer.optimizer, state_dict) if is_whole else state_dict)

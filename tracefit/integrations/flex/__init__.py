@@ -1,1 +1,1 @@
-"""torch's `flex_attention`."""
+"""Support for torch's `flex_attention`, in real runs and in dry runs."""

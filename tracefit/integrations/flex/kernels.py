@@ -1,4 +1,7 @@
-"""torch's `flex_attention` and `create_block_mask`. They compile their callbacks, for real tensors."""
+"""Running and costing torch's `flex_attention` and `create_block_mask`.
+
+They compile their callbacks for real tensors.
+"""
 
 import functools
 import sys
@@ -15,18 +18,24 @@ _MODULE = "torch.nn.attention.flex_attention"
 
 
 def functions() -> dict[Any, Callable[..., Any]]:
-    """What a trace calls in the place of each, if the model can have imported them."""
+    """Map both torch functions to what a trace calls in their place. It is empty until their module is imported."""
     module = sys.modules.get(_MODULE)
     return {} if module is None else {module.flex_attention: attend, module.create_block_mask: make_mask}
 
 
 def _call_flex_attention(*args: Any, **kwargs: Any) -> Any:
-    """Dynamo keeps compiled code by function, and the model's own `torch.compile(flex_attention)` donates buffers."""
+    """Call `flex_attention` from a function of our own, so that it gets a separate entry in Dynamo's cache.
+
+    Dynamo caches compiled code by function, and the model's own `torch.compile(flex_attention)` donates buffers.
+    """
     return torch.nn.attention.flex_attention.flex_attention(*args, **kwargs)
 
 
 def _without_donation(graph: Any, inputs: Any) -> Any:
-    """A backward kernel must not write over what was saved, since that belongs to the trace, which may run it twice."""
+    """Compile a graph with Inductor, without letting its backward kernel overwrite the saved tensors.
+
+    Those belong to the trace, which may run the backward twice.
+    """
     from torch._functorch._aot_autograd import graph_compile
     from torch._inductor.compile_fx import compile_fx
 
@@ -43,7 +52,10 @@ def _compiled(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def attend(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """Unless it is compiled, it holds all scores at once. A CPU may have no compiler."""
+    """Run `flex_attention`: compiled on a GPU, and eagerly on a CPU, where there may be no compiler.
+
+    The eager version holds all attention scores at once.
+    """
     if not query.is_cpu:
         return _compiled(_call_flex_attention)(query, *args, **kwargs)
     with warnings.catch_warnings():
@@ -52,6 +64,7 @@ def attend(query: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def make_mask(*args: Any, _compile: bool = False, **kwargs: Any) -> Any:
+    """Run `create_block_mask`: compiled for a GPU and eagerly for a CPU, whatever `_compile` says."""
     device = kwargs.get("device", args[5] if args[5:] else None) or torch.accelerator.current_accelerator(True) or "cpu"
     is_plain = torch.device(device).type == "cpu"
     usual = sys.modules[_MODULE].create_block_mask
@@ -59,12 +72,15 @@ def make_mask(*args: Any, _compile: bool = False, **kwargs: Any) -> Any:
 
 
 def flops_of(scores: Any, key_width: int, value_width: int) -> Any:
-    """Of the forward pass."""
+    """Return the FLOPs of attention's forward pass, given the number of scores and the head dimensions."""
     return 2 * (key_width + value_width) * scores
 
 
 def with_scores(work: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    """A call's `Work` in each pass, with what no dispatch mode sees: the products, and on a CPU the scores."""
+    """Add the costs that no dispatch mode sees to the forward and backward `Work` of a call of `attend`.
+
+    These are the matmuls' FLOPs, and on a CPU the memory of the scores. Other functions' `work` is returned as it is.
+    """
     if function is not attend:
         return work
     query, key, value = (*args, *(kwargs[x] for x in ("query", "key", "value") if x in kwargs))[:3]

@@ -1,4 +1,4 @@
-"""What a dry run calls in the place of `flex_attention` and `create_block_mask`, which need real tensors."""
+"""The placeholders that a dry run calls for `flex_attention` and `create_block_mask`, which need real tensors."""
 
 import functools
 from collections.abc import Callable
@@ -12,13 +12,17 @@ PLANNED = "tracefit::flex_attention"  # It has no kernel.
 
 
 def functions() -> dict[Any, Callable[..., Any]]:
+    """Map both torch functions to their placeholders, and register the operator that those use."""
     _planned_operator()
     return dict(zip(flex.functions(), (_planned_attention, _planned_mask), strict=False))
 
 
 @functools.cache
 def _planned_operator() -> Callable[..., Any]:
-    """It saves what the real kernel saves: its operands, its result, and each row's log-sum-exp."""
+    """Define and return a fake-only attention operator that saves the same tensors as the real kernel.
+
+    These are its operands, its result, and each row's log-sum-exp.
+    """
     inputs = "Tensor query, Tensor key, Tensor value"
     torch.library.define(PLANNED, f"({inputs}) -> (Tensor, Tensor)")
     torch.library.define(f"{PLANNED}_backward", f"({inputs}, Tensor[] others) -> (Tensor, Tensor, Tensor)")
@@ -51,7 +55,7 @@ def _planned_attention(
 
 
 def _planned_mask(mask_mod: Any, B: Any, H: Any, Q_LEN: int, KV_LEN: int, *_: Any, **options: Any) -> Any:
-    """With a single block, since only `_planned_attention` reads it."""
+    """Return a `BlockMask` with a single block, which is enough since only `_planned_attention` receives it."""
     counts = torch.ones(B or 1, H or 1, 1, dtype=torch.int32, device="cpu")
     return torch.nn.attention.flex_attention.BlockMask.from_kv_blocks(
         counts, counts[..., None], mask_mod=mask_mod, seq_lengths=(Q_LEN, KV_LEN), compute_q_blocks=False

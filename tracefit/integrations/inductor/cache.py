@@ -1,7 +1,7 @@
-"""Keeping Inductor's code on disk, under the graph that it was made from.
+"""A disk cache of Inductor's generated code, keyed by the graph that it was compiled from.
 
-Inductor's own cache is asked only after AOTAutograd has traced the graph twice more, and after seconds of imports that
-running the code does not need. This one lies in the same folder, and the same settings turn it off.
+Inductor's own cache is consulted only after AOTAutograd has traced the graph twice more, and after seconds of imports
+that running the code does not need. This cache is in the same folder, and the same settings turn it off.
 """
 
 import contextlib
@@ -22,9 +22,10 @@ _IMPORT = re.compile(r"^from torch\._inductor\S* import (?:\w+ as )?(\w+)\n", re
 
 
 class Code(NamedTuple):
-    """A Python module's `source`, for the sizes for which the expression `guards` holds.
+    """The `source` of a module that Inductor has generated, valid for the sizes that satisfy the expression `guards`.
 
-    Its kernels take the inputs at the positions `realigned` to be aligned, and write to those that are `written`.
+    Its kernels assume that the inputs at the positions `realigned` are aligned, and write to those at the positions
+    `written`.
     """
 
     source: str
@@ -34,13 +35,14 @@ class Code(NamedTuple):
 
     @staticmethod
     def of(graph: Any, guards: str) -> "Code":
-        """From the result of `compile_fx_inner`."""
+        """Extract the code from a result of `compile_fx_inner`, without the Inductor imports that it does not use."""
         source, written = graph.source_code, [*graph.mutated_input_idxs]
         source = _IMPORT.sub(lambda line: line[0] * (len(re.findall(rf"\b{line[1]}\b", source)) > 1), source)
-        aligns_itself = getattr(graph, "_defers_input_alignment", False)  # Since torch 2.12, what it only reads.
+        aligns_itself = getattr(graph, "_defers_input_alignment", False)  # Since torch 2.12, for read-only inputs.
         return Code(source, guards, [at for at in graph.inputs_to_check if at in written or not aligns_itself], written)
 
     def load(self) -> Callable[[list[Any]], Sequence[torch.Tensor]]:
+        """Import the source, and return its entry point, wrapped to copy the inputs that are not aligned."""
         from torch._inductor.codecache import PyCodeCache
         from torch._inductor.utils import align_inputs_from_check_idxs
 
@@ -48,8 +50,8 @@ class Code(NamedTuple):
         return align_inputs_from_check_idxs(PyCodeCache.load(self.source).call, self.realigned, written)
 
 
-class Shelf:
-    """The code that has been made from one graph. Inductor's settings must be in force as it is made."""
+class GraphCache:
+    """The cache entries of one graph, which iterating yields. Create it while Inductor's settings are in force."""
 
     def __init__(self, graph: torch.fx.GraphModule, inputs: object) -> None:
         from torch._inductor import config
@@ -66,11 +68,12 @@ class Shelf:
 
     def __iter__(self) -> Iterator[Code]:
         for path in sorted(self._folder.glob("*.json")) if self._folder else ():
-            with contextlib.suppress(OSError, ValueError):  # It is being cleared away, and is simply made again.
+            with contextlib.suppress(OSError, ValueError):  # The cache is being cleared, so the code is recompiled.
                 if _digest(text := path.read_text()) == path.stem:
                     yield Code(*json.loads(text))
 
     def add(self, code: Code) -> None:
+        """Write `code` to disk atomically, unless caching is off for this graph."""
         from torch._inductor.codecache import write_atomic
 
         if self._folder is not None:
@@ -102,6 +105,6 @@ def _instruction_sets() -> str:
 
 @functools.cache
 def _versions() -> object:
-    """This file is among them, since it decides what is stored."""
+    """Return the versions of torch and Triton, and a digest of this file, since it decides what is stored."""
     triton = next((each.version for each in metadata.distributions(name="triton")), None)
     return torch.__version__, torch.version.git_version, triton, _digest(Path(__file__).read_text())

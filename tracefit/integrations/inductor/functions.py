@@ -1,4 +1,4 @@
-"""From a function of tensors to Inductor's code for it."""
+"""Tracing a function of tensors, and compiling it with Inductor for symbolic sizes."""
 
 import contextlib
 import functools
@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import DimDynamic, ShapeEnv
 from tracefit.compat.collector import rare_collections
 from tracefit.compat.functional import without_callers_hooks
 from tracefit.compat.symbolic import evaluated
-from tracefit.integrations.inductor.cache import Code, Shelf
+from tracefit.integrations.inductor.cache import Code, GraphCache
 from tracefit.integrations.inductor.threads import compiling_in_background
 
 _OPTIONS = {
@@ -34,7 +34,7 @@ _OPTIONS = {
     "comprehensive_padding": False,
     "size_asserts": False,
     "alignment_asserts": False,
-    "pattern_matcher": False,  # Its patterns are for products and attention, and take seconds to set up.
+    "pattern_matcher": False,  # Its patterns are for matmuls and attention, and take seconds to set up.
     "joint_graph_constant_folding": False,  # It would return an input itself for `x + zeros`.
     "compile_threads": 1,  # No pool of processes: see `threads`.
     "triton.cudagraphs": False,
@@ -44,7 +44,7 @@ _ALLOCATION = re.compile(r"= empty_strided_\w+\((\(.*\)), torch\.(\w+)\)")
 
 
 class TensorLayout(NamedTuple):
-    """Sizes and strides are numbers, or expressions of symbols."""
+    """The metadata of an input tensor. Its sizes and strides are ints or sympy expressions."""
 
     sizes: tuple[Any, ...]
     strides: tuple[Any, ...]
@@ -53,10 +53,12 @@ class TensorLayout(NamedTuple):
 
 
 class Compiled(NamedTuple):
-    """`run` empties a list of the values of `symbols` and of the tensors, which must have the compiled layouts.
+    """A function that Inductor has compiled, and the conditions under which it may be called.
 
-    It is right only for values of all symbols for which it `holds`. It `allocates` so many bytes, results included.
-    Its kernels compile in the background, and `finish` must have waited for them before it runs.
+    `run` takes one list, which it empties: the values of `symbols`, then the tensors, which must have the compiled
+    layouts. It is correct only if `holds` is true for the values of all symbols. For such values, `allocates` returns
+    the bytes of each buffer that it allocates, results included. The kernels compile in the background, so call
+    `finish` to wait for them before the first `run`.
     """
 
     run: Callable[[list[Any]], Sequence[torch.Tensor]]
@@ -68,8 +70,10 @@ class Compiled(NamedTuple):
 
 
 class _ShapeEnv(ShapeEnv):
+    """A `ShapeEnv` that does not look up the source line of each guard."""
+
     def _get_sloc(self, framework_loc: str | None = None) -> SLoc:
-        """Finding the line behind a guard, which is only for logs, imports much of the compiler."""
+        """Return a fixed location. Finding the real one, which is only for logs, imports much of the compiler."""
         return SLoc(framework_loc or "a region", None)
 
 
@@ -79,7 +83,12 @@ def compile_function(
     examples: Mapping[str, int],
     options: Mapping[str, Any],
 ) -> Compiled:
-    """`function` takes the symbols' values as a dict, and then the tensors. It may write to those, but returns none."""
+    """Compile `function` for tensors of these `layouts`, or load its code from the disk cache.
+
+    `function` takes the symbols' values as a dict, and then the tensors. It may write to those tensors, but must not
+    return any of them. `examples` has a value for each symbol, and a symbol whose example is below 2 is specialized to
+    it. `options` override Inductor's settings.
+    """
     from torch._inductor import config
 
     shapes = _ShapeEnv(duck_shape=False)
@@ -96,13 +105,13 @@ def compile_function(
     def guards_so_far() -> str:
         return shapes.produce_guards_expression([*sizes.values()]) or "True"
 
-    with _apart(), config.patch(_OPTIONS | dict(options)), compiling_in_background() as await_kernels:
+    with _isolated(), config.patch(_OPTIONS | dict(options)), compiling_in_background() as await_kernels:
         with FakeTensorMode(shape_env=shapes):
-            inputs = [*sizes.values(), *(_blank(each, fixed | sizes) for each in layouts)]
+            inputs = [*sizes.values(), *(_empty_tensor(each, fixed | sizes) for each in layouts)]
         graph = make_fx(flat, tracing_mode="symbolic")(*inputs)
         facts = layouts, inner_names, fixed, guards_so_far()
-        shelf = Shelf(graph, facts)
-        code = next((each for each in shelf if suits(each.guards, examples)), None)
+        cache = GraphCache(graph, facts)
+        code = next((each for each in cache if suits(each.guards, examples)), None)
         if is_stored := code is not None:
             run = code.load()
         else:
@@ -121,17 +130,17 @@ def compile_function(
         return [width * _extent(*eval(layout, scope)) for layout, width in extents]
 
     def finish() -> None:
-        with _apart():
+        with _isolated():
             await_kernels()
         while not is_stored and unstored:
-            shelf.add(unstored.pop())
+            cache.add(unstored.pop())
 
     return Compiled(run, tuple(sizes), holds, allocates, finish, is_stored)
 
 
 @contextlib.contextmanager
-def _apart() -> Iterator[None]:
-    """From the modes of the call during which it is compiled."""
+def _isolated() -> Iterator[None]:
+    """Isolate the block from the modes, hooks, autocast and grad state of the call that triggered the compile."""
     with (
         without_callers_hooks(),
         warnings.catch_warnings(action="ignore"),
@@ -167,7 +176,7 @@ def _new_size(shapes: ShapeEnv, name: str, example: int) -> Any:
     )
 
 
-def _blank(layout: TensorLayout, values: Mapping[str, Any]) -> torch.Tensor:
+def _empty_tensor(layout: TensorLayout, values: Mapping[str, Any]) -> torch.Tensor:
     sizes, strides = ([evaluated(each, values) for each in part] for part in layout[:2])
     return torch.empty_strided(sizes, strides, dtype=layout.dtype, device=layout.device)
 
@@ -177,7 +186,10 @@ def _extent(sizes: Sequence[int], strides: Sequence[int]) -> int:
 
 
 def logsumexp_in_one_pass(rows: torch.Tensor) -> torch.Tensor:
-    """Inductor has this only as the target of a pattern, and only for Triton."""
+    """Compute each row's log-sum-exp, on a GPU with Inductor's online softmax, which reads the row only once.
+
+    Inductor otherwise uses that only as the target of a pattern, and has it only for Triton.
+    """
     from torch._inductor.inductor_prims import prepare_softmax_online
 
     if rows.is_cpu:
@@ -187,9 +199,9 @@ def logsumexp_in_one_pass(rows: torch.Tensor) -> torch.Tensor:
 
 
 def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
-    """Gives a function that tells whether its arguments have the sizes, strides, dtypes and devices of these.
+    """Return a function that tells whether its arguments have the sizes, strides, dtypes and devices of `tensors`.
 
-    It is Dynamo's own, which takes a tenth of the time of asking each tensor in Python.
+    It is Dynamo's own guard, which takes a tenth of the time of asking each tensor in Python.
     """
     if len({*map(id, tensors)}) < len(tensors):  # It rejects a tensor that comes twice.
         checks = [layout_check([each]) for each in tensors]
@@ -200,13 +212,16 @@ def layout_check(tensors: Sequence[torch.Tensor]) -> Callable[..., bool]:
 
 
 def is_suspended() -> bool:
-    """Whether the user has asked torch for no compiled code at present, as for debugging."""
+    """Whether `torch.compiler.set_stance("force_eager")` has turned compiled code off, as for debugging."""
     return torch._dynamo.eval_frame._stance.stance == "force_eager"
 
 
 @functools.cache
 def obstacle(device: torch.device) -> str | None:
-    """Why nothing can be compiled for `device`. Only trying shows that: Triton also needs a C compiler and headers."""
+    """Return the reason why nothing can be compiled for `device`, or None if compiling works.
+
+    Only a test compile shows that, since Triton also needs a C compiler and headers.
+    """
     if torch._dynamo.config.disable:
         return "TORCH_COMPILE_DISABLE is set"
     try:
@@ -222,4 +237,5 @@ def obstacle(device: torch.device) -> str | None:
 
 
 def first_line(error: Exception) -> str:
+    """Return the error's type and the first line of its message, shortened to 300 characters."""
     return f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:300]}"

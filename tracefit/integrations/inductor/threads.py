@@ -1,7 +1,7 @@
-"""Compiling Triton's kernels side by side, while Inductor writes the next ones.
+"""Compiling Triton kernels in parallel threads, while Inductor generates the next ones.
 
-Inductor's pool of processes takes seconds to start, and waits for each graph's kernels before it looks at the next
-graph. Threads are enough, since Triton's passes and ptxas run without the GIL.
+Inductor's process pool takes seconds to start, and waits for each graph's kernels before it looks at the next graph.
+Threads are enough, since Triton's passes and ptxas run without the GIL.
 """
 
 import contextlib
@@ -16,20 +16,20 @@ from typing import Any
 
 from tracefit.patching import replaced
 
-_MOST_THREADS = 8
+_MAX_THREADS = 8
 _started: "weakref.WeakKeyDictionary[Any, Future[None]]" = weakref.WeakKeyDictionary()  # Graphs may share a kernel.
 
 
 @functools.cache
 def _threads() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(min(_MOST_THREADS, os.cpu_count() or 1), "tracefit-triton")
+    return ThreadPoolExecutor(min(_MAX_THREADS, os.cpu_count() or 1), "tracefit-triton")
 
 
 @contextlib.contextmanager
 def compiling_in_background() -> Iterator[Callable[[], None]]:
-    """The kernels of the code that is loaded in this block only start to compile.
+    """In this block, loading Inductor's code only starts to compile its Triton kernels, in other threads.
 
-    It gives the function that waits for them and loads them onto the GPU, or raises what Triton has raised.
+    It yields a function that waits for the kernels and loads them onto the GPU, or raises what Triton has raised.
     """
     from torch._inductor.runtime.triton_heuristics import CachingAutotuner
 

@@ -1,1 +1,1 @@
-"""peft's adapters."""
+"""Support for peft's adapters, such as LoRA, in sharded and meta-initialized models."""

@@ -1,6 +1,7 @@
-"""Adding peft's adapters to a model that is sharded already.
+"""Adding peft's adapters to a model that is already sharded.
 
-DoRA, PiSSA and others read a layer's weight as they start, and some rewrite it. On a shard they fail or crash.
+DoRA, PiSSA and others read a layer's weight when they are initialized, and some rewrite it. On a shard they fail or
+crash.
 """
 
 import contextlib
@@ -21,7 +22,10 @@ from tracefit.runtime import routes
 
 @contextlib.contextmanager
 def _whole(layer: Any) -> Iterator[None]:
-    """Afterwards the shards have the first rank's values, as the new adapter will."""
+    """Give the layer full weights in this block.
+
+    Afterwards its shards take the first rank's values, as the new adapter will.
+    """
     layer = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
     shards = {name: x for name, x in layer._parameters.items() if isinstance(x, DTensor) and routes.are_open_on(layer)}
     for name, shard in shards.items():
@@ -51,6 +55,7 @@ def _add_tokens(usual: Any, layer: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def hook_into_peft() -> None:
+    """Patch peft, now or when it is imported, so that adapters which read a sharded weight see the full tensor."""
     when_imported("peft.tuners.lora.model")(lambda x: around(x.LoraModel, "_create_and_replace", _add_lora))
     when_imported("peft.tuners.trainable_tokens.layer")(
         lambda x: around(x.TrainableTokensLayer, "update_layer", _add_tokens)

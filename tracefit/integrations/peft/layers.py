@@ -1,4 +1,7 @@
-"""How peft wraps a model's layers, which it has no public way to tell. Nothing here imports peft first."""
+"""Inspecting how peft wraps a model's layers, for which it has no public interface.
+
+Nothing here imports peft before the user has.
+"""
 
 import copy
 import sys
@@ -20,6 +23,7 @@ def _is(module: nn.Module, owner: str, name: str) -> bool:
 
 
 def is_peft_model(module: nn.Module) -> bool:
+    """Whether `module` is a `PeftModel`, the wrapper that `get_peft_model` returns."""
     return _is(module, "peft.peft_model", "PeftModel")
 
 
@@ -28,26 +32,26 @@ def _is_tuned(module: nn.Module) -> bool:
 
 
 def is_adapted(module: nn.Module) -> bool:
-    """A layer that peft has put in the place of one of the model's."""
+    """Whether `module` is a layer that peft has put in the place of one of the model's own."""
     return _is_tuned(module) or _is(module, "peft.utils.other", "AuxiliaryTrainingWrapper")
 
 
 def unwrapped(module: Any) -> nn.Module:
-    """The model inside peft's wrappers of a whole model."""
+    """Return the model inside peft's whole-model wrappers, or `module` itself if it is not wrapped."""
     if is_peft_model(module):
         return unwrapped(module.base_model)
     return unwrapped(module.model) if _is(module, "peft.tuners.tuners_utils", "BaseTuner") else module
 
 
 def _replaced_by(layer: Any) -> list[nn.Module]:
-    """The model's own layer, and the copies of it that peft trains in full."""
+    """Return the model's own layer inside an adapted `layer`, and then the copies of it that peft trains in full."""
     if _is_tuned(layer):
         return [layer.get_base_layer()]
     return [layer.original_module, *getattr(layer, "modules_to_save", {}).values()]
 
 
 def base_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Module]]:
-    """Each module with the prefix that its tensors have in the model without peft. Adapted layers are not entered."""
+    """Yield each module with the name prefix that its tensors have without peft. Adapted layers are not entered."""
     module = unwrapped(module)
     yield path, module
     for name, child in () if is_adapted(module) else module._modules.items():
@@ -56,16 +60,21 @@ def base_modules(module: nn.Module, path: str = "") -> Iterator[tuple[str, nn.Mo
 
 
 def own_tensors(module: nn.Module) -> dict[str, torch.Tensor]:
+    """Return the parameters and persistent buffers of `module` by name, without those of its submodules."""
     buffers = {name: each for name, each in module._buffers.items() if name not in module._non_persistent_buffers_set}
     return {name: each for name, each in (module._parameters | buffers).items() if each is not None}
 
 
 def has_adapters(model: nn.Module) -> bool:
+    """Whether any module in `model` is a `PeftModel` or an adapted layer."""
     return "peft" in sys.modules and any(is_peft_model(each) or is_adapted(each) for each in model.modules())
 
 
 def base_names(model: nn.Module) -> dict[int, list[str]]:
-    """By id, the names that tensors have without peft. Adapters have none, and a model without any gives nothing."""
+    """Map the id of each tensor to the names that it has without peft.
+
+    Adapters' tensors are left out, and the result is empty for a model without adapters.
+    """
     names = defaultdict(list)
     pending = [("", model)] if has_adapters(model) else []
     for start, root in pending:
@@ -77,14 +86,14 @@ def base_names(model: nn.Module) -> dict[int, list[str]]:
                     names[id(tensor)].append(path + name)
     for layer in filter(is_adapted, model.modules() if names else ()):
         own, *copies = _replaced_by(layer)
-        for twin in copies:  # A checkpoint may have the original under the name of a tensor that it is tied to.
-            for name, tensor in twin.named_parameters():
+        for clone in copies:  # A checkpoint may have the original under the name of a tensor that it is tied to.
+            for name, tensor in clone.named_parameters():
                 names[id(tensor)] += names.get(id(dict(own.named_parameters()).get(name)), [])
     return {key: found for key, found in names.items() if found}
 
 
 def _lora_layers(model: nn.Module) -> Iterator[tuple[Any, str, Any]]:
-    """Each LoRA layer, with the name and the config of each of its adapters."""
+    """Yield `(layer, adapter name, config)` for each adapter of each LoRA layer."""
     configs: dict[str, Any] = {}
     for module in model.modules():
         configs = vars(module).get("peft_config", configs)
@@ -94,12 +103,15 @@ def _lora_layers(model: nn.Module) -> Iterator[tuple[Any, str, Any]]:
 
 
 def has_plain_initialisation(config: Any) -> bool:
-    """Whether LoRA's first values are drawn without a look at the base weights."""
+    """Whether this config initializes LoRA's weights without reading the base weights."""
     return config.init_lora_weights in (True, False, "gaussian")
 
 
 def check_initialisation(model: nn.Module, initialised: Collection[int]) -> None:
-    """The other ways either rewrite the base weights, or are silently skipped on the meta device."""
+    """Raise if an adapter tensor whose id is in `initialised` needs real base weights for its initial values.
+
+    Such initializations either rewrite the base weights, or are silently skipped on the meta device.
+    """
     for name, parameter in model.named_parameters():
         if ".trainable_tokens_delta." in name and id(parameter) in initialised:
             raise TracefitError("peft's trainable tokens need real weights. Use modules_to_save, or a loaded model.")
@@ -112,6 +124,7 @@ def check_initialisation(model: nn.Module, initialised: Collection[int]) -> None
 
 
 def initialise_adapters(model: nn.Module) -> None:
+    """Reset the weights of every LoRA adapter as peft does when it creates them."""
     for layer, name, config in _lora_layers(model):
         for part in (layer.lora_A, layer.lora_B):
             if name in part:  # The model's own scheme has taken them for its layers.
@@ -120,9 +133,9 @@ def initialise_adapters(model: nn.Module) -> None:
 
 
 def writes_by_construction(model: nn.Module) -> dict[int, tuple[int, ...]]:
-    """By the id of an adapter's meta tensor, the versions that it has if nothing was loaded into it.
+    """Map the id of each LoRA tensor to the version counters that it may have if nothing was loaded into it.
 
-    peft initialises it twice, on the meta device or before it moves there.
+    peft initializes such a tensor twice, either on the meta device or before it moves there.
     """
     parts = (x for layer, *_ in _lora_layers(model) for x in (layer.lora_A, layer.lora_B))
     embeddings = (x for layer, *_ in _lora_layers(model) for x in (layer.lora_embedding_A, layer.lora_embedding_B))
@@ -135,20 +148,21 @@ def _is_from_file(config: Any) -> bool:
 
 
 def has_adapter_from_file(model: nn.Module) -> bool:
+    """Whether the config of any LoRA adapter looks as if it was loaded from a saved adapter."""
     return any(_is_from_file(config) for *_, config in _lora_layers(model))
 
 
 def trained_copies(model: nn.Module) -> set[int]:
-    """The ids of the real tensors in `modules_to_save` that differ from those of the layer that they copy."""
+    """Return the ids of the real tensors in `modules_to_save` that differ from those of the layer that they copy."""
     found = set()
     for own, *copies in map(_replaced_by, filter(is_adapted, model.modules())):
-        pairs = (pair for twin in copies for pair in zip(twin.parameters(), own.parameters(), strict=False))
+        pairs = (pair for clone in copies for pair in zip(clone.parameters(), own.parameters(), strict=False))
         found |= {id(new) for new, old in pairs if not (new.is_meta or old.is_meta or torch.equal(new, old))}
     return found
 
 
 def unknown_without_recording(model: nn.Module) -> set[int]:
-    """The ids of the adapters' tensors that `initialise_adapters` does not set."""
+    """Return the ids of the adapter tensors whose values `initialise_adapters` cannot restore."""
     in_base = base_names(model)
     plain = (
         each
@@ -161,36 +175,36 @@ def unknown_without_recording(model: nn.Module) -> set[int]:
 
 
 def merged(layer: nn.Module, whole: Callable[[torch.Tensor], torch.Tensor]) -> dict[str, torch.Tensor]:
-    """The state of the plain layer that computes what the adapted `layer` does."""
+    """Return the state dict of a plain layer that equals the adapted `layer`. `whole` gathers a sharded tensor."""
     memo: dict[int, Any] = {id(each): nn.Parameter(whole(each), requires_grad=False) for each in layer.parameters()}
     memo |= {id(each): whole(each) for each in layer.buffers()}
-    held = leaves_in(torch.Tensor, [vars(each) for each in layer.modules()])  # A tied adapter keeps views of its twin.
+    held = leaves_in(torch.Tensor, [vars(each) for each in layer.modules()])  # A tied adapter keeps views of the other.
     memo |= {id(each): each for each in held if not each.is_leaf}
     if any(map(quantized.is_packed, layer.parameters())):
         raise TracefitError(
             "An adapter cannot be merged into quantized weights. Export it without merge=True, and merge it into the "
             "model that is not quantized."
         )
-    twin: Any = copy.deepcopy(layer, memo)
+    clone: Any = copy.deepcopy(layer, memo)
     try:
-        if hasattr(type(twin), "unload_and_optionally_merge_module"):
-            return twin.unload_and_optionally_merge_module(
+        if hasattr(type(clone), "unload_and_optionally_merge_module"):
+            return clone.unload_and_optionally_merge_module(
                 merge=True, safe_merge=False, adapter_names=None
             ).state_dict()
-        twin.merge()
+        clone.merge()
     except (RuntimeError, ValueError) as error:
         raise TracefitError(f"peft cannot merge this adapter: {error} Export it without merge=True.") from error
-    return twin.get_base_layer().state_dict()
+    return clone.get_base_layer().state_dict()
 
 
 def merged_layers(model: nn.Module) -> list[nn.Module]:
-    """The model's own layers whose adapters are merged into them, and are still on the model."""
+    """Return the base layers that have adapters merged into them, where those adapters are still on the model."""
     adapted: list[Any] = [each for each in model.modules() if _is_tuned(each)]
     return [each.get_base_layer() for each in adapted if vars(each).get("merged_adapters")]
 
 
 def merge_in(frame: FrameType) -> tuple[nn.Module, bool] | None:
-    """If this frame merges an adapter or takes one out: the model's own layer, and whether it is a merge."""
+    """If `frame` runs peft's `merge` or `unmerge`, return the base layer and whether it is a merge, or else None."""
     name = frame.f_code.co_name
     if name in ("merge", "unmerge") and _is_tuned(layer := frame.f_locals.get("self", nn.Module())):
         return layer.get_base_layer(), name == "merge"
@@ -198,10 +212,10 @@ def merge_in(frame: FrameType) -> tuple[nn.Module, bool] | None:
 
 
 def adapter_keys(model: Any, state: dict[str, torch.Tensor]) -> list[str]:
-    """The keys of `state` that the model's `save_pretrained` reads."""
+    """Return the keys of `state` that the peft model's `save_pretrained` reads."""
     from peft import get_peft_model_state_dict
 
-    blanks = {key: torch.empty(each.shape, dtype=each.dtype, device="meta") for key, each in state.items()}
-    saved = (get_peft_model_state_dict(model, dict(blanks), name).values() for name in model.peft_config)
+    metas = {key: torch.empty(each.shape, dtype=each.dtype, device="meta") for key, each in state.items()}
+    saved = (get_peft_model_state_dict(model, dict(metas), name).values() for name in model.peft_config)
     chosen, in_base = {id(each) for values in saved for each in values}, base_names(model)
-    return [key for key, each in state.items() if id(blanks[key]) in chosen or id(each) not in in_base]
+    return [key for key, each in state.items() if id(metas[key]) in chosen or id(each) not in in_base]

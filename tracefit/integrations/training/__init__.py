@@ -1,1 +1,1 @@
-"""What any trainer must do differently for a jitted model."""
+"""The logic that all trainer integrations share: optimizers, reference models and checkpoints of a jitted model."""

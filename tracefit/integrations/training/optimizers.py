@@ -1,4 +1,4 @@
-"""A trainer's optimizer: attaching it, finding out whether it is right on shards, and cutting its state into them."""
+"""Handling a trainer's optimizer: attaching it, checking that it is correct on shards, and sharding its state."""
 
 import warnings
 from typing import Any
@@ -19,7 +19,10 @@ from tracefit.transforms.requests import Fit
 
 
 def attach_or_count(jitted: JittedModule, optimizer: torch.optim.Optimizer, fit: Fit) -> None:
-    """One that cannot be attached steps as it would without tracefit, and `Fit` only counts it."""
+    """Attach the optimizer to the model, or failing that, have `Fit` count its memory in the budget.
+
+    An optimizer that cannot be attached steps as it would without tracefit.
+    """
     try:
         attach(jitted, optimizer)
         return
@@ -37,7 +40,10 @@ def attach_or_count(jitted: JittedModule, optimizer: torch.optim.Optimizer, fit:
 
 
 def check_on_shards(optimizer: torch.optim.Optimizer, layout: Layout, device: torch.device) -> None:
-    """Two steps on a small sharded matrix must give what they give on the whole one."""
+    """Raise unless two optimizer steps on a small sharded matrix match the same steps on the full matrix.
+
+    Low-bit optimizers are not checked, and neither are those that fail on the full matrix.
+    """
     if quantized.is_low_bit(optimizer):
         return
     shape = torch.Size([4 * layout.ranks.count, 8])
@@ -58,7 +64,7 @@ def check_on_shards(optimizer: torch.optim.Optimizer, layout: Layout, device: to
     with layout.ranks.together(), torch.random.fork_rng([]):
         try:
             whole = moved(lambda tensor: tensor)
-        except Exception:  # It cannot be tried out like this, so its first real step must tell.
+        except Exception:  # It cannot be probed like this, so its first real step must tell.
             return
         try:
             part = moved(lambda tensor: dtensor.wrap(cut(tensor, box), layout.mesh, placements, shape))
@@ -68,8 +74,8 @@ def check_on_shards(optimizer: torch.optim.Optimizer, layout: Layout, device: to
             raise TracefitError(refusal.format(": it gives other numbers there"))
 
 
-def cut_state(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-    """A copy of this rank's part of the `state_dict` of an optimizer of whole tensors, on the same devices."""
+def shard_state_dict(optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+    """Copy this rank's shards out of an unsharded optimizer's `state_dict`. The tensors stay on their devices."""
     if quantized.is_low_bit(optimizer):
         raise TracefitError(
             "A quantized optimizer's state from whole tensors cannot be cut into shards. Resume without FSDP(), or "

@@ -1,4 +1,7 @@
-"""A frozen model that runs in the trained one's step. It is laid out like that one, and shares its budget."""
+"""Support for a frozen reference model, as in DPO.
+
+It is sharded like the trained model, and shares its memory budget.
+"""
 
 import dataclasses
 import functools
@@ -20,6 +23,7 @@ from tracefit.transforms.requests import ChunkedLoss, Fit, Materialize, Offload,
 
 
 def jitted_like(model: nn.Module, trained: JittedModule) -> nn.Module:
+    """Jit `model` with the executors of `trained`, and those of its transforms that matter for inference."""
     compiler = trained._forward_fn.compiler
     transforms: list[Any] = [Materialize(device=compiler.policy.tiers.device)]
     for each in compiler.requests:
@@ -31,15 +35,18 @@ def jitted_like(model: nn.Module, trained: JittedModule) -> nn.Module:
 
 
 def share_budget(reference: Runner, trained: Runner) -> None:
+    """Make each model's planner count the device memory that the other model holds."""
     device = trained.compiler.policy.tiers.device
-    reference.count_optimizer(None)  # A copy of the trained model has that one's.
+    reference.count_optimizer(None)  # A copy of the trained model has that model's optimizer.
     reference.sharing.pending = trained.sharing.pending
-    trained.sharing.residents["the reference model"] = functools.partial(_at_rest, weakref.ref(reference), device)
-    reference.sharing.residents["the trained model"] = functools.partial(_at_rest, weakref.ref(trained), device)
+    trained.sharing.residents["the reference model"] = functools.partial(
+        _resident_bytes, weakref.ref(reference), device
+    )
+    reference.sharing.residents["the trained model"] = functools.partial(_resident_bytes, weakref.ref(trained), device)
 
 
-def _at_rest(held: "weakref.ref[Runner]", device: torch.device) -> int:
-    """A model's bytes on the device between its calls."""
+def _resident_bytes(held: "weakref.ref[Runner]", device: torch.device) -> int:
+    """Return the bytes of weights, buffers, gradients and optimizer state that stay on `device` between calls."""
     if (runner := held()) is None:
         return 0
     model, tiers, make = runner.routes.model, runner.compiler.policy.tiers, runner.compiler.optimizer

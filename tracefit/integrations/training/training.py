@@ -1,4 +1,4 @@
-"""What any trainer must do differently for a model that is, or holds, a jitted one."""
+"""`Training`, through which the trainer integrations handle a model that is, or contains, a jitted module."""
 
 import contextlib
 import warnings
@@ -27,8 +27,10 @@ from tracefit.transforms.requests import Fit, Materialize, Parallel, first_of
 
 
 class Training:
-    """So many `batch_ranks` take one batch. The first of each such team is among the `leaders`, and `data_rank` is
-    this one's team.
+    """The operations that a trainer must do differently for a model that is, or contains, a jitted module.
+
+    Under tensor or context parallelism, a group of `batch_ranks` ranks takes the same batch. `leaders` has the first
+    rank of each such group, and `data_rank` is the index of this rank's group.
     """
 
     def __init__(self, model: nn.Module, jitted: Sequence[JittedModule]) -> None:
@@ -37,11 +39,15 @@ class Training:
         self._layout = layout = next(layouts, Layout.on(None))
         self.is_sharded = layout.mesh is not None
         self.has_budget = any(each.compiler.budget is not None for each in self._runners)
-        teams, own = layout.ranks.batch_teams, layout.ranks.batch_team
-        self.batch_ranks, self.leaders, self.data_rank = len(own), [each[0] for each in teams], teams.index(own)
+        groups, own = layout.ranks.batch_teams, layout.ranks.batch_team
+        self.batch_ranks, self.leaders, self.data_rank = len(own), [each[0] for each in groups], groups.index(own)
 
     @staticmethod
     def of(model: object) -> "Training | None":
+        """Return the `Training` of `model`, or None if it has no jitted part.
+
+        If `model` is the original of a jitted model, this warns, or raises if it is sharded.
+        """
         if not isinstance(model, nn.Module):
             return None
         if jitted := [each for each in model.modules() if isinstance(each, JittedModule)]:
@@ -59,22 +65,27 @@ class Training:
 
     @property
     def holds_weights(self) -> bool:
+        """Whether the weights are sharded or offloaded, so that the trainer must not move the model."""
         return any(each.holds_weights for each in self._runners)
 
     @property
     def updates_in_backward(self) -> bool:
+        """Whether an optimizer is attached with `in_backward=True`, which leaves no gradients after backward."""
         return any(x.in_backward and x.optimizer for each in self._runners for x in each.residence.attached)
 
     def loads_state(self, optimizer: torch.optim.Optimizer) -> bool:
-        """Whether tracefit decides where this optimizer's state lies, so that the trainer must not move it."""
+        """Whether tracefit decides where this optimizer's state is stored, so that the trainer must not move it."""
         return self.holds_weights or any(each.residence.has(optimizer) for each in self._runners)
 
     def load_whole_state(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-        """From the `state_dict` of an optimizer of whole tensors."""
-        optimizer.load_state_dict(optimizers.cut_state(optimizer, saved) if self.is_sharded else saved)
+        """Load an unsharded optimizer's `state_dict`, keeping only this rank's shards if the model is sharded."""
+        optimizer.load_state_dict(optimizers.shard_state_dict(optimizer, saved) if self.is_sharded else saved)
 
     def check_loop(self, settings: Mapping[str, object]) -> None:
-        """Those of the trainer's that need the gradients after the backward pass, each with whether it is on."""
+        """Raise if the weights are updated in backward and the trainer needs their gradients afterwards.
+
+        `settings` maps the name of each trainer setting that needs them to whether it is on.
+        """
         if self.updates_in_backward and (names := [name for name, is_on in settings.items() if is_on]):
             raise TracefitError(
                 f"The optimizer is attached with in_backward=True, which leaves no gradients for {listing(names)}. "
@@ -82,17 +93,21 @@ class Training:
             )
 
     def start(self, device: torch.device, ranks: int, advice: str) -> None:
-        """The trainer has so many `ranks`, and computes on `device`. `advice` says how to give it more of them."""
+        """Check the model against a trainer that has `ranks` processes and computes on `device`.
+
+        The model is moved to that device if it can be. `advice` tells the user, in an error, how to give the trainer
+        more ranks.
+        """
         for jitted, runner in zip(self._jitted, self._runners, strict=True):
             requests, own = runner.compiler.requests, runner.compiler.policy.tiers.device
             if any(isinstance(each, Parallel) for each in requests) and runner.layout.ranks.count != ranks:
-                way_out = f"Start the script with torchrun or `accelerate launch`. {advice}"
-                way_out = (
-                    "Give FSDP a mesh that has the others too." if 1 < runner.layout.ranks.count < ranks else way_out
+                remedy = f"Start the script with torchrun or `accelerate launch`. {advice}"
+                remedy = (
+                    "Give FSDP a mesh that has the others too." if 1 < runner.layout.ranks.count < ranks else remedy
                 )
                 raise TracefitError(
                     f"The jitted model is laid out for {runner.layout.ranks.count} of the ranks, and the trainer has "
-                    f"{ranks}. {way_out}"
+                    f"{ranks}. {remedy}"
                 )
             if ranks > 1 and not self.is_sharded:
                 runner.check_ddp()
@@ -114,21 +129,26 @@ class Training:
             save_shards_of(self._model)
 
     def places(self, model: nn.Module) -> bool:
-        """Whether its weights must stay where they are."""
+        """Whether any weights of `model` are sharded or offloaded, and so must stay where they are."""
         return any(each.holds_weights for each in runners_in(model))
 
     def together(self) -> contextlib.AbstractContextManager[Any]:
+        """Return a context manager that waits for all ranks at its end, and raises on all if one has raised."""
         return self._layout.ranks.together()
 
     @contextlib.contextmanager
     def keeping_logits(self) -> Iterator[None]:
+        """Turn off the chunked loss in this block, so that the model returns its logits for evaluation."""
         with contextlib.ExitStack() as stack:
             for each in self._runners:
                 stack.enter_context(each.keeping_logits())
             yield
 
     def take_optimizers(self, given: Sequence[torch.optim.Optimizer]) -> None:
-        """Under `Fit`, those that train its model are attached, unless the user has done so."""
+        """Check that the optimizers work on shards, if the model is sharded.
+
+        Under `Fit`, attach those that train its model, unless the user has done so.
+        """
         for optimizer in given if self.is_sharded else ():
             optimizers.check_on_shards(optimizer, self._layout, next(self._model.parameters()).device)
         for jitted, runner in zip(self._jitted, self._runners, strict=True):
@@ -140,17 +160,18 @@ class Training:
                     optimizers.attach_or_count(jitted, optimizer, fit)
 
     def expect_reference(self) -> None:
-        """Its forward pass may come between the trained model's two passes."""
+        """Tell the planner that a reference model's forward may run between this model's forward and backward."""
         for each in self._runners:
             each.sharing.expects_inference = True
 
     def count_buckets(self) -> None:
-        """DDP keeps a second copy of the gradients."""
+        """Add DDP's buckets, which are a second copy of the gradients, to the memory that the planner counts."""
         size = sum(each.nbytes for each in self._model.parameters() if each.requires_grad)
         for each in self._runners:
             each.sharing.add_fixed("DDP's buckets", size)
 
     def with_reference(self, model: Any) -> nn.Module:
+        """Return the reference `model`, sharing the trained model's budget, and jitted like it if not yet jitted."""
         model = model if Training.of(model) else reference.jitted_like(model, self._jitted[0])
         for each in runners_in(model):
             reference.share_budget(each, self._runners[0])
@@ -158,22 +179,29 @@ class Training:
 
     @staticmethod
     def whole(shard: DTensor) -> torch.Tensor:
+        """Gather a sharded tensor into a full copy on the CPU. Every rank must call it."""
         return whole(shard, Layout.on(shard.device_mesh))
 
     on_first_rank = staticmethod(on_first_rank)
 
     def export(self, folder: str) -> None:
+        """Write the sharded model to `folder` as `save_pretrained` would. Every rank must call it."""
         save_pretrained(self._model, folder)
 
     def load_weights(self, folder: str) -> bool:
-        """False where the trainer's own way is right: for adapters, and for whole tensors under their own names."""
+        """Load the weights from a checkpoint `folder` and return True, or return False if the trainer should do it.
+
+        The trainer's own loading is correct for adapters, and for unsharded tensors saved under their own names.
+        """
         if peft.has_adapters(self._model) or not (self.is_sharded or pretrained.is_saved_converted(self._model)):
             return False
         load_weights(folder, self._model, self._layout)
         return True
 
     def save_optimizer(self, folder: str, optimizer: torch.optim.Optimizer) -> None:
+        """Write the optimizer's state to `folder` as a tracefit checkpoint. Every rank must call it."""
         save_optimizer(folder, self._model, optimizer)
 
     def load_optimizer(self, folder: str, optimizer: torch.optim.Optimizer) -> None:
+        """Load the optimizer's state from a `folder` that `save_optimizer` wrote. Every rank must call it."""
         load_optimizer(folder, self._model, optimizer)

@@ -1,1 +1,1 @@
-"""Hugging Face's transformers: its models and its `Trainer`."""
+"""Support for the models and the `Trainer` of Hugging Face's transformers."""

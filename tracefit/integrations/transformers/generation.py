@@ -1,4 +1,4 @@
-"""The places where tracefit steps into a model's own `generate`."""
+"""Patches of transformers' `generate` that keep ranks in step, and let one trace serve every cache length."""
 
 import contextlib
 import functools
@@ -29,7 +29,7 @@ def _attribute_set(name: str, values: Sequence[tuple[nn.Module, Any]]) -> Iterat
 
 
 class _TimeLimit:
-    """Stands in for a criterion that reads this rank's own clock."""
+    """A replacement for `MaxTimeCriteria`, which reads this rank's own clock, that reports what the ranks agreed on."""
 
     def __init__(self, criterion: Any) -> None:
         self.criterion, self.has_passed = criterion, False
@@ -40,9 +40,11 @@ class _TimeLimit:
 
 @contextlib.contextmanager
 def synced(model: nn.Module, any_unfinished: Poll | None, any_late: Poll | None) -> Iterator[dict[str, Any]]:
-    """The options for transformers' `generate`. Its own `synced_gpus` would wait for all ranks of the job.
+    """Make `generate` stop at the same step on all ranks in this block, and yield the options to pass to it.
 
-    With `any_late`, a time limit is read before each step, and ends that step on all ranks if it has passed on one.
+    `any_unfinished` and `any_late` poll the ranks that generate together, whereas transformers' own `synced_gpus` would
+    wait for all ranks of the job. With `any_late`, a time limit is read before each step, and ends that step on all
+    ranks if it has passed on one. transformers' automatic `torch.compile` is turned off.
     """
     loops: list[Any] = [each for each in model.modules() if hasattr(type(each), "_has_unfinished_sequences")]
     if not loops:
@@ -83,13 +85,16 @@ def _kept_as_size(name: str) -> property:
 
 
 def _mask_sizes(layer: Any, query_length: Any) -> tuple[Any, Any]:
-    """A sliding window's length and offset, without the branches that would each cost a compile."""
+    """Return a sliding window's length and offset, without the branches that would each cause a recompile."""
     offset = torch.sym_max(layer.cumulative_length - layer.sliding_window + 1, 0)
     return layer.cumulative_length - offset + query_length, offset
 
 
 def _update(layer: Any, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
-    """A sliding window's own, but by an index: a slice would compile anew at each side of the window's length."""
+    """Update a sliding-window cache layer as transformers does, but with an index in the place of a slice.
+
+    A slice would compile once for lengths below the window's, and again for those above.
+    """
     caches: Any = sys.modules["transformers.cache_utils"]
     if getattr(layer, "record_past", False) or layer.sliding_window == 1:
         return caches.DynamicSlidingWindowLayer.update(layer, keys, values, *args, **kwargs)
@@ -112,9 +117,10 @@ def _counting_in_sizes(cls: Any, counters: tuple[str, ...]) -> type:
 
 @contextlib.contextmanager
 def symbolic_counters(arguments: Iterable[object]) -> Iterator[None]:
-    """A sliding window's cache counts its tokens in a Python number, which would cost a compile for each.
+    """In this block, store the token count of each cache in `arguments` as the size of an empty tensor.
 
-    In this block the count is the size of an empty tensor, and one trace serves all sizes.
+    A sliding-window cache counts its tokens in a Python int, which would cause a recompile for each token. Sizes are
+    symbolic, so one trace serves all counts.
     """
     cache_class = getattr(sys.modules.get("transformers.cache_utils"), "Cache", ())
     caches = (getattr(each, "self_attention_cache", each) for each in arguments if isinstance(each, cache_class))

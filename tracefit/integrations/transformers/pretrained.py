@@ -1,4 +1,4 @@
-"""What `from_pretrained` and `save_pretrained` know about a model's weights, and offer no public way to ask.
+"""What transformers' `from_pretrained` and `save_pretrained` know about a model's weights, but do not expose.
 
 Nothing here imports transformers before the user has.
 """
@@ -25,7 +25,7 @@ Convert = Callable[[Sequence[torch.Tensor]], Tensors]
 
 
 def find(model: nn.Module) -> tuple[str, Any]:
-    """The prefix of the one outermost transformers model in `model`, and that model. Otherwise `("", None)`."""
+    """Return the name prefix and the module of the only outermost transformers model in `model`, or `("", None)`."""
     library = sys.modules.get("transformers.modeling_utils")
     found: list[tuple[str, nn.Module]] = []
     for path, module in peft.base_modules(model) if library else ():
@@ -37,19 +37,25 @@ def find(model: nn.Module) -> tuple[str, Any]:
 
 
 def may_be_missing(model: nn.Module, names: Sequence[str]) -> bool:
-    """As the model declares, or as torch allows for checkpoints older than batch norm's counter."""
+    """Whether a checkpoint may lack the tensor that has these `names`.
+
+    The model may declare that, and torch allows it for checkpoints older than batch norm's counter.
+    """
     patterns = [r"\.num_batches_tracked$", *(getattr(model, "_keys_to_ignore_on_load_missing", None) or ())]
     return any(re.search(pattern, name) for pattern in patterns for name in names)
 
 
 def may_be_unexpected(model: nn.Module, key: str) -> bool:
-    """As the model declares, or as transformers allows for buffers that it no longer saves."""
+    """Whether a checkpoint may have this `key` although the model has no such tensor.
+
+    The model may declare that, and transformers allows it for buffers that it no longer saves.
+    """
     declared = getattr(find(model)[1], "_keys_to_ignore_on_load_unexpected", None) or ()
     return any(re.search(each, key) for each in (r"rotary_emb\.inv_freq$", r"(^|\.)position_ids$", *declared))
 
 
 def _by_kind(transforms: Sequence[Any]) -> tuple[list[Any], list[Any]]:
-    """The renamings and the converters."""
+    """Split transformers' weight transforms into the renamings and the converters."""
     from transformers.core_model_loading import WeightConverter
 
     converters = [each for each in transforms if isinstance(each, WeightConverter)]
@@ -59,7 +65,11 @@ def _by_kind(transforms: Sequence[Any]) -> tuple[list[Any], list[Any]]:
 def conversions_on_load(
     model: Any, names: Collection[str], keys: Iterable[str]
 ) -> Iterator[tuple[str, list[str], Convert | None]]:
-    """A new name, the keys that it comes from, and how. A conversion may give further names besides."""
+    """Yield how `from_pretrained` maps a checkpoint's `keys` to the model's `names`.
+
+    Each item has a name, the keys that it comes from, and the function that converts their tensors, or None for a plain
+    renaming. A conversion may return further names too.
+    """
     from transformers.conversion_mapping import get_model_conversion_mapping
     from transformers.core_model_loading import dot_natural_key, rename_source_key
 
@@ -90,7 +100,10 @@ def _convert(
 
 
 class Publisher:
-    """Gives tensors the names and layouts that `save_pretrained` would, holding each only until its group is whole."""
+    """Converts a stream of tensors to the names and layouts that `save_pretrained` would write.
+
+    It holds each tensor only until all those that are converted together with it have arrived.
+    """
 
     def __init__(self, model: Any, names: Iterable[str]) -> None:
         from transformers.conversion_mapping import get_model_conversion_mapping
@@ -106,7 +119,7 @@ class Publisher:
         self._waiting: dict[str, Tensors] = {}
 
     def add(self, tensors: Tensors) -> Tensors:
-        """What is ready to be written now."""
+        """Take more tensors, and return the converted tensors that are now ready to be written."""
         ready: Tensors = {}
         for name, tensor in tensors.items():
             group = self._group_of(name)
@@ -116,6 +129,7 @@ class Publisher:
         return self._reverted(ready)
 
     def rest(self) -> Tensors:
+        """Convert and return the tensors whose groups are still incomplete, after the last `add`."""
         return self._reverted({name: each for group in self._waiting.values() for name, each in group.items()})
 
     def _group_of(self, name: str) -> str:
@@ -130,7 +144,7 @@ class Publisher:
 
 
 def vocabulary_of(model: Any) -> list[torch.Tensor]:
-    """The tensors of a transformers model that have a row for each token."""
+    """Return the tensors of a transformers model that have one row for each token of the vocabulary."""
     try:
         layers = model.get_input_embeddings(), model.get_output_embeddings()
     except NotImplementedError:
@@ -139,7 +153,7 @@ def vocabulary_of(model: Any) -> list[torch.Tensor]:
 
 
 def noting_commits() -> contextlib.AbstractContextManager[None]:
-    """In this block a config notes which commit of the Hub it has come from, as transformers no longer does."""
+    """In this block, a loaded config records the Hub commit that it came from, as transformers no longer does."""
     library = sys.modules.get("transformers")
     classes = (library.PreTrainedConfig, library.AutoConfig) if library else ()
     return all_replaced(*((each, "from_pretrained", _with_commit(each)) for each in classes))
@@ -167,7 +181,7 @@ def _with_commit(cls: Any) -> Any:
 
 
 def was_loaded_from(model: nn.Module, name: str) -> bool:
-    """By `from_pretrained`, which alone notes the conversions that it has made."""
+    """Whether `from_pretrained(name)` loaded the model. Only that method records its weight conversions."""
     library_model = find(model)[1]
     if library_model is None or "_weight_conversions" not in vars(library_model):
         return False
@@ -175,7 +189,7 @@ def was_loaded_from(model: nn.Module, name: str) -> bool:
 
 
 def is_saved_converted(model: nn.Module) -> bool:
-    """Whether `save_pretrained` writes other names than those of its state dict, as it does for stacked experts."""
+    """Whether `save_pretrained` writes other names than the state dict has, as it does for stacked experts."""
     if (library_model := find(model)[1]) is None:
         return False
     state = {name: torch.empty_like(x, device="meta") for name, x in library_model.state_dict().items()}
@@ -184,16 +198,17 @@ def is_saved_converted(model: nn.Module) -> bool:
 
 
 def ties(model: Any) -> dict[str, str]:
-    """The names that `from_pretrained` does not need, each with the name that it ties them to."""
+    """Map each tied weight's name, which `from_pretrained` does not need in a checkpoint, to the name of its source."""
     return model.get_expanded_tied_weights_keys(all_submodels=True)
 
 
 def generates(model: Any) -> bool:
+    """Whether `model`, a transformers model or None, supports `generate`."""
     return model is not None and model.can_generate()
 
 
 def generation_config(model: Any, settings: dict[str, Any]) -> Any:
-    """From a file's `settings`, with what the user has already changed on the model."""
+    """Build a generation config from a file's `settings`, keeping what the user has already changed on the model."""
     kind = type(model.generation_config)
     usual, present = kind.from_model_config(model.config).to_dict(), model.generation_config.to_dict()
     config = kind.from_dict(settings)
@@ -204,6 +219,7 @@ def generation_config(model: Any, settings: dict[str, Any]) -> Any:
 
 
 def save_configs(model: Any, folder: Path, is_untied: bool) -> None:
+    """Write the model's config, and its generation config if any, to `folder`. `is_untied` turns off weight tying."""
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
     if is_untied:

@@ -1,9 +1,9 @@
-"""What capture must know of transformers: its caches, its own operators, and the attention path that it takes.
+"""What capture must know about transformers: its caches, its custom operators, and the attention path that it takes.
 
-While it is traced, transformers does not look at a mask's values, and so hands attention a dense mask where eager
-passes `is_causal`. That costs memory and time, and on CUDA it rules out flash attention. The wrappers look for
-it: a mask that hides nothing, or positions that pack nothing, become a guard on the trace. Any other batch gets the
-dense mask, in a trace that is right for all values.
+While it is traced, transformers does not look at a mask's values, and so passes attention a dense mask where eager mode
+passes `is_causal`. That costs memory and time, and on CUDA it rules out flash attention. The wrappers here inspect the
+values instead: a mask that hides nothing, or positions that pack no sequences, become a guard on the trace. Any other
+batch gets the dense mask, in a trace that is correct for all values.
 """
 
 import contextlib
@@ -28,7 +28,7 @@ MATMUL_FORMULAS = {
 
 
 def cached_tensors(objects: Iterable[object]) -> list[torch.Tensor]:
-    """The keys and values of the growing caches among `objects`. They grow in their last dimension but one."""
+    """Return the keys and values of the dynamic cache layers among `objects`. They grow along dimension -2."""
     layer = getattr(sys.modules.get("transformers.cache_utils"), "DynamicLayer", ())
     tensors = (tensor for each in objects if isinstance(each, layer) for tensor in (each.keys, each.values))
     return [each for each in tensors if isinstance(each, torch.Tensor) and each.dim() > 2]
@@ -62,7 +62,11 @@ _WRAPPERS = {
 
 @contextlib.contextmanager
 def eager_attention_masks(assume: Assume) -> Iterator[None]:
-    """`assume(condition, useful)` is true, and guards the trace, if `condition` holds in this call and `useful()`."""
+    """In this block, let transformers drop an attention mask while it is traced, wherever it would in eager mode.
+
+    `assume(condition, useful)` must return true, and guard the trace, if `condition` holds in this call and `useful()`
+    is true.
+    """
     masking = sys.modules.get("transformers.masking_utils")
     with contextlib.ExitStack() as stack:
         for name, wrapper in _WRAPPERS.items():
@@ -73,7 +77,10 @@ def eager_attention_masks(assume: Assume) -> Iterator[None]:
 
 @contextlib.contextmanager
 def without_reading_addresses() -> Iterator[None]:
-    """Before torch 2.11, experts on a CPU choose their product by alignment. The other product suits any address."""
+    """In this block, experts on a CPU use the fallback matmul, which works at any address.
+
+    Before torch 2.11, transformers chooses their matmul by the tensors' alignment.
+    """
     experts = sys.modules.get("transformers.integrations.moe")
     original = getattr(experts, "_can_use_grouped_mm", None)
     if original is None or torch.__version__ >= "2.11":
@@ -88,7 +95,10 @@ def without_reading_addresses() -> Iterator[None]:
 
 
 def settings_behind(modules: Iterable[Any], attributes: Collection[str], path: str) -> list[str]:
-    """What would turn off a branch in this file that reads these attributes: a rate, or the loop over experts."""
+    """Return the config settings that would turn off a branch which reads `attributes` in the source file `path`.
+
+    Each is either a rate set to 0, such as `layerdrop=0`, or the setting that avoids the loop over experts.
+    """
     configs = {id(x): x for each in modules if hasattr(x := vars(each).get("config"), "to_dict")}.values()
     rates = (
         f"{key}=0"

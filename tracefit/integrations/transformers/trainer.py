@@ -1,6 +1,6 @@
-"""transformers' `Trainer` has no hook for how a model is wrapped, saved or loaded, so these methods are patched.
+"""Patches of transformers' `Trainer`, which has no hook for how a model is wrapped, saved or loaded.
 
-For a model without a jitted part they do what they did.
+For a model without a jitted part, the patched methods behave as before.
 """
 
 import functools
@@ -48,7 +48,7 @@ def _patch(cls: Any) -> None:
         vars(trainer)[_ATTRIBUTE] = training = Training.of(model)
         if training is not None:
             _check_settings(trainer, training)
-            if training.batch_ranks > 1:  # The default for an iterable dataset would deal each rank its own rows.
+            if training.batch_ranks > 1:  # The default for an iterable dataset would give each rank its own rows.
                 trainer.args.accelerator_config.dispatch_batches = False
         return training
 
@@ -150,7 +150,7 @@ def _train(trainer: Any, training: Training, usual: Any, *args: Any, **kwargs: A
 
 
 def _grad_norm(trainer: Any, training: Training, usual: Any, *args: Any, **kwargs: Any) -> Any:
-    """Even without clipping, it is computed for the log."""
+    """Skip the gradient norm if the weights are updated in backward. `Trainer` logs it even without clipping."""
     return None if training.updates_in_backward else usual(*args, **kwargs)
 
 
@@ -174,7 +174,7 @@ def _evaluate(trainer: Any, training: Training, usual: Any, *args: Any, **kwargs
 def _save_model(
     trainer: Any, training: Training, usual: Any, output_dir: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    """Some versions come to `_save` on the first rank alone."""
+    """Export a sharded model here, on all ranks, since some versions call `_save` only on the first rank."""
     if training.is_sharded:
         training.export(trainer.args.output_dir if output_dir is None else output_dir)
     usual(output_dir, *args, **kwargs)
@@ -223,7 +223,7 @@ def _load_best(trainer: Any, training: Training, usual: Any) -> None:
 
 
 def _save_checkpoint(trainer: Any, training: Training, usual: Any, *args: Any, **kwargs: Any) -> None:
-    """No rank goes on, or reads the folder, before all have written to it."""
+    """Save a checkpoint, and let no rank continue or read the folder before all ranks have written to it."""
     with training.together():
         usual(*args, **kwargs)
 

@@ -1,1 +1,1 @@
-"""TRL's trainers and their chunked log-probabilities."""
+"""Support for TRL's trainers and their chunked log-probabilities."""

@@ -1,4 +1,4 @@
-"""TRL's chunked log-probabilities, as a formula for the chunked loss."""
+"""Expresses TRL's chunked log-probabilities as a function of rows of logits, for tracefit's chunked loss."""
 
 import contextlib
 import functools
@@ -36,15 +36,15 @@ def _statistics(
     logits = logits.float() if scale == 1 else logits.float() * scale
     logits = logits if cap is None else cap * torch.tanh(logits / cap)
     logits = logits if temperature == 1 else logits / temperature
-    normaliser, classes = logits.logsumexp(1, keepdim=True), torch.arange(logits.size(1), device=logits.device)
-    ways = {
-        "log_probs": lambda: torch.where(classes == targets, logits, 0).sum(1, keepdim=True) - normaliser,
+    normaliser, vocabulary = logits.logsumexp(1, keepdim=True), torch.arange(logits.size(1), device=logits.device)
+    formulas = {
+        "log_probs": lambda: torch.where(vocabulary == targets, logits, 0).sum(1, keepdim=True) - normaliser,
         "entropy": lambda: normaliser - ((logits - normaliser).exp() * logits).sum(1, keepdim=True),
         "log_sum_sq_probs": lambda: (2 * logits.detach()).logsumexp(1, keepdim=True) - 2 * normaliser,
         "mean_logits": lambda: logits.mean(1, keepdim=True),
         "is_top1": lambda: logits.argmax(1, keepdim=True) == targets,
     }
-    return [ways[name]() for name in names]
+    return [formulas[name]() for name in names]
 
 
 def _log_probabilities(
@@ -74,7 +74,10 @@ def _log_probabilities(
 
 
 def with_our_chunks(compute: OfRows) -> contextlib.AbstractContextManager[None]:
-    """TRL's own chunks are a Python loop over the rows, with Triton kernels on a GPU."""
+    """In this block, TRL computes its chunked log-probabilities through `compute`.
+
+    TRL's own version is a Python loop over the rows, with Triton kernels on a GPU.
+    """
     utils = sys.modules.get("trl.trainer.utils")
     function = SimpleNamespace(apply=functools.partial(_log_probabilities, compute))
     changes = {"_ChunkedLogProbFunction": function, "_use_triton": lambda device: False}

@@ -16,13 +16,16 @@ _patched: set[Any] = set()
 
 
 def check_version(trainer: Any) -> None:
-    """TRL's trainers change a model's forward, in ways that differ by version."""
+    """Check TRL's version if `trainer` is TRL's, since its trainers change a model's forward differently by version."""
     if any(each.__module__.startswith("trl.") for each in type(trainer).__mro__):
         versions.require("trl")
 
 
 def hash_shards(whole: Callable[[DTensor], torch.Tensor]) -> None:
-    """With `precompute_ref_log_probs`, each rank hashes the model's weights to name a file that all share."""
+    """Patch TRL's `hash_module` to hash full tensors, which `whole` gathers, so that all ranks get the same hash.
+
+    With `precompute_ref_log_probs`, each rank hashes the model's weights to name a file that all ranks share.
+    """
 
     def hash_module(usual: Any, module: Any) -> str:
         state = {
