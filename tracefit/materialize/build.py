@@ -1,4 +1,4 @@
-"""Giving each tensor of a model its place: this rank's shard goes in, and the original is freed."""
+"""Installing a model's real tensors: each one is replaced by this rank's shard, and the original is freed."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -27,7 +27,11 @@ _replaced = WeakTensorKeyDictionary()
 def build(
     slots: Sequence[Slot], layout: Layout, source: Source, device: torch.device, tiers: Mapping[str, Tier]
 ) -> None:
-    """What can fail comes first, and nothing is installed until it has worked on every rank."""
+    """Replace the tensor of each slot by this rank's shard, on `device` or on the offload tier that `tiers` names.
+
+    The values come from `source`, or from the model if it has them already. Reading, initialising and offloading, which
+    can fail, come first, and nothing is installed until they have worked on every rank.
+    """
     parts: dict[Slot, torch.Tensor] = {}
     views, slots = ([x for x in slots if bool(x.transposes) is kind] for kind in (True, False))
     stored = [slot for slot in slots if source.is_stored(slot)]
@@ -41,16 +45,18 @@ def build(
                     tier.relocate(source.read(slot, torch.device("cpu"))) if tier else source.read(slot, device)
                 )
                 bar.update(slot.tensor.nbytes)
-        # A generator's stream cannot be entered midway, so every rank would have to draw all that the first one does.
+        # A generator's stream cannot be entered midway, so every rank would have to repeat all the random ops.
         for slot in made:
             with layout.ranks.together():
                 whole = source.initial_value(slot) if layout.is_first else slot.tensor
-            parts[slot] = _relocated(_own_part(whole, slot.box(layout), layout, device), tiers.get(slot.name), layout)
+            parts[slot] = _relocated(
+                _local_shard(whole, slot.box(layout), layout, device), tiers.get(slot.name), layout
+            )
             del whole
             bar.update(slot.tensor.nbytes)
         for slot in slots:
             if slot.name in tiers and slot not in parts:
-                own = _own_part(slot.tensor.detach(), slot.box(layout), layout, device)
+                own = _local_shard(slot.tensor.detach(), slot.box(layout), layout, device)
                 parts[slot] = _relocated(own, tiers[slot.name], layout)
         source.finish()
 
@@ -58,7 +64,7 @@ def build(
             if slot in parts:
                 _install(slot, parts.pop(slot), layout)
             elif not slot.tensor.is_meta and (layout.mesh is not None or slot.tensor.device != device):
-                _install(slot, _own_part(slot.tensor.detach(), slot.box(layout), layout, device), layout)
+                _install(slot, _local_shard(slot.tensor.detach(), slot.box(layout), layout, device), layout)
         for slot in views:
             assert slot.transposes is not None
             if not overlap(local := dtensor.local(slot.transposes.tensor).detach(), slot.tensor) or layout.mesh:
@@ -67,8 +73,8 @@ def build(
         _watch_optimizers()
 
 
-def _own_part(whole: torch.Tensor, box: Box | None, layout: Layout, device: torch.device) -> torch.Tensor:
-    """Of the first rank's `whole`, and never a view of anything larger."""
+def _local_shard(whole: torch.Tensor, box: Box | None, layout: Layout, device: torch.device) -> torch.Tensor:
+    """Broadcast the first rank's `whole` and return its `box`, which is never a view of a larger storage."""
     group = layout.ranks.group
     with layout.ranks.or_closing():
         part = cut(whole.to(device) if group is None else from_first_rank(whole, group, device), box)
@@ -110,7 +116,10 @@ def _watch_optimizers() -> None:
 
 
 def _refuse_replaced_parameters(optimizer: torch.optim.Optimizer, *_: Any) -> None:
-    """They never get a gradient, so the optimizer would silently train nothing."""
+    """Raise if the optimizer holds a parameter that has been replaced.
+
+    Such a parameter never gets a gradient, so the optimizer would silently train nothing.
+    """
     if _replaced:
         for group in optimizer.param_groups:
             for parameter in group["params"]:

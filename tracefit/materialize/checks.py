@@ -1,4 +1,4 @@
-"""What a checkpoint's files say beyond their tensors' names: an adapter, quantization, and a sample of their bytes."""
+"""Checks of a checkpoint beyond its tensors' names: for an adapter, for quantization, and a digest of sampled bytes."""
 
 import hashlib
 import re
@@ -18,7 +18,7 @@ _MOST_SAMPLED, _RUN = 2048, 32
 
 
 def check_no_adapter(checkpoint: Checkpoint) -> None:
-    """`from_pretrained` would put it on the model."""
+    """Raise if the checkpoint's folder has a peft adapter, which `from_pretrained` would put on the model."""
     if checkpoint.is_whole_folder and (path := checkpoint.beside("adapter_config.json", is_needed=False)):
         raise TracefitError(
             f"{checkpoint.name} has an adapter ({path}), which Materialize would leave out. Put it on the model first, "
@@ -27,7 +27,11 @@ def check_no_adapter(checkpoint: Checkpoint) -> None:
 
 
 def check_not_quantized(checkpoint: Checkpoint, unused: Collection[str], has_faults: bool) -> None:
-    """A config may go on naming a quantizer after its weights have been made plain, so alone it does not count."""
+    """Raise if the checkpoint is quantized, judging by its `unused` keys or by its config.
+
+    A config may still name a quantizer after its weights have been dequantized. So the config counts only with
+    `has_faults`, which says that the checkpoint does not fit the model.
+    """
     signs = [key for key in unused if _OF_QUANTIZER.fullmatch(key)]
     if not signs and has_faults and (path := checkpoint.beside("config.json", is_needed=False)):
         config = read_json(path)
@@ -42,16 +46,20 @@ def check_not_quantized(checkpoint: Checkpoint, unused: Collection[str], has_fau
 
 
 def sample_of(checkpoint: Checkpoint, keys: Collection[str]) -> str:
-    """A digest of a few elements at the start, the middle and the end of these tensors."""
+    """A digest by which ranks check that they read the same checkpoint.
+
+    It covers a few elements at the start, the middle and the end of up to 2,048 of the tensors named by `keys`. For a
+    `torch.distributed.checkpoint` folder it covers the metadata instead.
+    """
     digest = hashlib.blake2b(checkpoint.identity, digest_size=8)
     chosen = sorted(keys) if not checkpoint.is_native else []
     for key in chosen[:: 1 + len(chosen) // _MOST_SAMPLED]:
-        for run in _runs_of(stored := checkpoint.tensors[key]):
+        for run in _sample_boxes(stored := checkpoint.tensors[key]):
             digest.update(as_bytes(stored.read(run, stored.dtype, "cpu").reshape(-1)).numpy().data)
     return digest.hexdigest()
 
 
-def _runs_of(stored: Stored) -> list[tuple[range, ...] | None]:
+def _sample_boxes(stored: Stored) -> list[tuple[range, ...] | None]:
     if not stored.shape or not all(stored.shape):
         return [None] * (not stored.shape)
     *outer, last = stored.shape

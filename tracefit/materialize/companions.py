@@ -23,7 +23,10 @@ _places: "weakref.WeakKeyDictionary[nn.Module, Place]" = weakref.WeakKeyDictiona
 
 
 class Companions:
-    """Making one reads and checks them; `attach` gives them to the model."""
+    """The generation config and the location of a checkpoint, which go to the model along with the weights.
+
+    The constructor reads and checks them, and `attach` gives them to the model.
+    """
 
     def __init__(self, model: nn.Module, checkpoint: Checkpoint) -> None:
         self._model, self._place = model, None if checkpoint.is_native else checkpoint.place
@@ -37,6 +40,7 @@ class Companions:
                 raise TracefitError(f"{path} has invalid settings: {error} Correct it, or remove it.") from None
 
     def attach(self) -> None:
+        """Set the model's `generation_config`, and remember where `export` can find the tokenizer's files."""
         if self._place is not None:
             _places[self._model] = self._place
         if self._generation is not None:
@@ -44,7 +48,7 @@ class Companions:
 
 
 def tokenizer_files(model: nn.Module) -> dict[str, Path]:
-    """By name, from where the model's weights came, or else its config."""
+    """The paths of the tokenizer's files by name, from the source of the model's weights or else of its config."""
     _, library_model = pretrained.find(model)
     named = library_model.config.name_or_path if library_model is not None else ""
     if model in _places and (files := _files_in(_places[model])):
@@ -66,5 +70,6 @@ def _files_in(place: Place) -> dict[str, Path]:
 
 
 def tokenizer_files_in(folder: Path) -> dict[str, Path]:
+    """The tokenizer, processor and custom code files in a folder, by their paths relative to it."""
     paths = {path.relative_to(folder).as_posix(): path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern)}
     return {name: path for name, path in paths.items() if path.is_file()}

@@ -1,7 +1,7 @@
 """A published checkpoint's tensors, as transformers renames, splits and fuses them on load.
 
-Each conversion first runs on meta tensors. Where it only slices and joins, the result is again a list of places in
-files, and a rank can read just its part. Any other runs for real, on whole tensors, when its result is read.
+Each conversion first runs on meta tensors. If it only slices and concatenates, its result is again a list of regions of
+files, and a rank can read just its shard. Any other conversion runs on real, whole tensors when its result is read.
 """
 
 import dataclasses
@@ -21,26 +21,29 @@ aten = torch.ops.aten
 
 
 def converted(model: nn.Module, names: Collection[str], stored: Mapping[str, Stored]) -> dict[str, Stored]:
-    """`names` are those of the model's state dict."""
+    """The `stored` tensors under the names and in the shapes that the model uses, after transformers' conversions.
+
+    `names` are the keys of the model's state dict. No tensor data is read.
+    """
     result: dict[str, Stored] = {}
     for name, keys, convert in pretrained.conversions_on_load(model, names, stored):
         sources = [stored[key] for key in keys]
-        for target, each in (_through(convert, name, sources) if convert else {name: sources[0]}).items():
+        for target, each in (_apply_conversion(convert, name, sources) if convert else {name: sources[0]}).items():
             first = result.setdefault(target, each)
             if first is not each:
                 result[target] = dataclasses.replace(first, fault=f"is ambiguous, because {each.key} fits there too")
     return result
 
 
-def _through(convert: pretrained.Convert, name: str, sources: Sequence[Stored]) -> dict[str, Stored]:
+def _apply_conversion(convert: pretrained.Convert, name: str, sources: Sequence[Stored]) -> dict[str, Stored]:
     first = sources[0]
     if faulty := [each for each in sources if each.fault]:
         return {name: faulty[0]}
     label = first.key if len(sources) == 1 else f"{first.key} (joined with {len(sources) - 1} more)"
-    places = _Places()
+    places = _PieceTracker()
     try:
         with places:
-            results = convert([places.stand_in(each) for each in sources])
+            results = convert([places.placeholder(each) for each in sources])
     except Exception as error:  # Whatever a conversion raises, the sources do not fit it.
         return {name: Stored(first.path, label, fault=f"cannot be converted to {name} ({error})")}
 
@@ -55,6 +58,8 @@ def _through(convert: pretrained.Convert, name: str, sources: Sequence[Stored]) 
 
 @dataclasses.dataclass(frozen=True)
 class _Computed:
+    """A `Readable` for a conversion that does more than slice and concatenate, and so must read its sources whole."""
+
     convert: pretrained.Convert
     sources: Sequence[Stored]
     target: str
@@ -66,19 +71,21 @@ class _Computed:
         )
 
 
-class _Places(TorchDispatchMode):
-    """Knows, of the meta tensors that it can, which places in files they are made of."""
+class _PieceTracker(TorchDispatchMode):
+    """A dispatch mode that tracks, where it can, which regions of files each meta tensor consists of."""
 
     def __init__(self) -> None:
         super().__init__()
         self._bases: dict[int, tuple[torch.Tensor, Sequence[Piece]]] = {}
 
-    def stand_in(self, stored: Stored) -> torch.Tensor:
+    def placeholder(self, stored: Stored) -> torch.Tensor:
+        """A meta tensor that represents `stored` in a conversion."""
         tensor = torch.empty(stored.shape, dtype=stored.dtype, device="meta")
         self._bases[storage_id(tensor)] = tensor, stored.pieces
         return tensor
 
     def of(self, tensor: torch.Tensor) -> Sequence[Piece] | None:
+        """The pieces that the tensor consists of, or None if they are unknown."""
         base, pieces = self._bases.get(storage_id(tensor), (None, ()))
         if base is None or base.dtype != tensor.dtype:
             return None
@@ -121,6 +128,8 @@ def _unsqueezed(piece: Piece, dim: int) -> Piece:
 
 @dataclasses.dataclass(frozen=True)
 class _Unsqueezed:
+    """A `Readable` that presents another one with a new dimension of size one at `dim`, for `torch.stack`."""
+
     locate: Callable[[], Any]
     dim: int
 

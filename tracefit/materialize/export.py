@@ -36,15 +36,28 @@ _WEIGHTS = re.compile(rf"(adapter_)?{_MODEL_FILES.pattern}")
 
 
 def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = False) -> None:
-    """Write safetensors weights, the config, and the source's tokenizer and generation files. Every rank must call it.
+    """Write a model as a Hugging Face folder that `from_pretrained` can load. Every rank must call it.
 
-    Of a peft model it writes the adapter alone or, with `merge`, the base model with the adapter merged into it.
+    The folder gets safetensors weights, the config, and the source's tokenizer and generation files. The first rank
+    writes it, and the shards are gathered one tensor at a time.
+
+    Args:
+        folder: The folder to write to. It is created if necessary, and earlier safetensors weights are replaced.
+        model: The jitted model, or the module that was jitted.
+        merge: For a peft model, write the base model with the adapter merged into it, instead of the adapter alone.
+
+    Example:
+        tracefit.export("finetuned", model)
+        reloaded = AutoModelForCausalLM.from_pretrained("finetuned")
     """
     _export(folder, model, merge, has_tokenizer=True)
 
 
 def save_pretrained(model: nn.Module, /, save_directory: Any, **options: Any) -> None:
-    """That of transformers or peft, for shards. Every rank must call it, unless it is given a whole `state_dict`."""
+    """The `save_pretrained` method of transformers or peft, for a sharded model.
+
+    Every rank must call it, unless it is given a `state_dict` of whole tensors.
+    """
     given = options.get("state_dict") or {}
     if given and not any(isinstance(each, DTensor) for each in given.values()):
         type(model).save_pretrained(model, save_directory, **options)  # type: ignore[attr-defined]
@@ -60,7 +73,10 @@ def save_pretrained(model: nn.Module, /, save_directory: Any, **options: Any) ->
 
 
 def save_shards_of(model: nn.Module) -> None:
-    """For a model that holds shards and is not jitted itself, as peft wraps and unwraps them."""
+    """Give a model the `save_pretrained` that gathers shards, if it has a method of that name.
+
+    This is for a model that holds shards but is not jitted itself, such as one that peft has wrapped or unwrapped.
+    """
     if hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = MethodType(save_pretrained, model)
 
@@ -89,7 +105,7 @@ def _export(folder: object, model: nn.Module, merge: bool, has_tokenizer: bool) 
         with layout.ranks.together(), writing_to(path):
             if layout.is_first:
                 contents.finish()
-                if has_tokenizer or (path / _CARD).exists():  # peft's is an empty template.
+                if has_tokenizer or (path / _CARD).exists():  # peft's model card is an empty template.
                     (draft / _CARD).unlink(missing_ok=True)
                 _add_companions(draft, path, tokenizer_files(module) if has_tokenizer else {})
                 publish(draft, _WEIGHTS)
@@ -106,13 +122,16 @@ def _write(part: "_Part", contents: "_Adapter | _Model", layout: Layout, path: P
 
 @dataclass(frozen=True)
 class _Part:
-    """`make` turns the whole tensors of `needs` into named ones."""
+    """One unit of an export: the tensors that must be gathered together, and how they become the tensors to write.
+
+    `make` takes a function that gives the whole value of each tensor in `needs`, and returns named tensors.
+    """
 
     needs: list[torch.Tensor]
     make: Callable[[Callable[[torch.Tensor], torch.Tensor]], pretrained.Tensors]
 
 
-def _as_it_is(tensors: pretrained.Tensors) -> _Part:
+def _unchanged_part(tensors: pretrained.Tensors) -> _Part:
     return _Part(list(tensors.values()), lambda whole: {name: whole(each) for name, each in tensors.items()})
 
 
@@ -124,6 +143,8 @@ def _tensors_of(module: nn.Module) -> pretrained.Tensors:
 
 
 class _Adapter:
+    """The contents of an export of a peft adapter alone, which peft itself writes."""
+
     def __init__(self, module: nn.Module) -> None:
         if not peft.is_peft_model(module):
             raise TracefitError("An adapter can be exported alone only from peft's get_peft_model. Pass merge=True.")
@@ -131,14 +152,17 @@ class _Adapter:
         self._state = _tensors_of(module)
 
     def start(self, folder: Path) -> None:
+        """Begin the export in `folder`. Only the first rank calls this."""
         self._folder = folder
 
     def parts(self, layout: Layout) -> list[_Part]:
-        with layout.ranks.together():  # The choice can depend on what the Hub answers, so one rank makes it.
+        """A single part with all of the adapter's tensors. Every rank must call this."""
+        with layout.ranks.together():  # The choice can depend on the Hub's response, so one rank makes it.
             keys = peft.adapter_keys(self._module, self._state) if layout.is_first else []
-        return [_as_it_is({key: self._state[key] for key in layout.ranks.from_first(keys)})]
+        return [_unchanged_part({key: self._state[key] for key in layout.ranks.from_first(keys)})]
 
     def write(self, tensors: pretrained.Tensors) -> None:
+        """Let peft save the adapter's whole `tensors`, with meta tensors in place of the other weights."""
         blanks = {key: torch.empty(each.shape, device="meta") for key, each in self._state.items()}
         try:
             type(self._module).save_pretrained(self._module, str(self._folder), state_dict=blanks | tensors)
@@ -146,10 +170,12 @@ class _Adapter:
             raise OSError(error) from error
 
     def finish(self) -> None:
-        """peft has written all of it."""
+        """Do nothing, since peft has written every file in `write`."""
 
 
 class _Model:
+    """The contents of an export of a whole model. With `merge`, its adapters are merged into their base layers."""
+
     def __init__(self, module: nn.Module, merge: bool) -> None:
         if merge and not any(map(peft.is_adapted, module.modules())):
             raise TracefitError("merge=True needs a peft model whose adapters are in its layers, as LoRA's are.")
@@ -175,10 +201,15 @@ class _Model:
             check_dtype(name, tensor)
 
     def start(self, folder: Path) -> None:
+        """Begin the export in `folder`. Only the first rank calls this."""
         self._folder, self._writer = folder, Writer(folder)
 
     def parts(self, layout: Layout) -> list[_Part]:
-        return [*(_as_it_is({name: each}) for name, each in self._state.items()), *map(self._merged, self._layers)]
+        """One part for each tensor, and one for each layer whose adapter is merged."""
+        return [
+            *(_unchanged_part({name: each}) for name, each in self._state.items()),
+            *map(self._merged, self._layers),
+        ]
 
     def _merged(self, path: str) -> _Part:
         layer = self._layers[path]
@@ -186,10 +217,12 @@ class _Model:
         return _Part(needs, lambda whole: {path + name: each for name, each in peft.merged(layer, whole).items()})
 
     def write(self, tensors: pretrained.Tensors) -> None:
+        """Write whole tensors, which for a transformers model are first converted to the published names and layout."""
         for name, tensor in (self._publisher.add(tensors) if self._publisher else tensors).items():
             self._writer.add(name, tensor)
 
     def finish(self) -> None:
+        """Write the tensors that a conversion has held back, the files' headers, and a transformers model's configs."""
         for name, tensor in (self._publisher.rest() if self._publisher else {}).items():
             self._writer.add(name, tensor)
         self._writer.close()
@@ -198,7 +231,10 @@ class _Model:
 
 
 def _check_not_mixed(folder: Path, is_adapter: bool) -> None:
-    """`from_pretrained` would apply the adapter to the model, even if that has it merged in."""
+    """Raise if the export would put a model and an adapter into the same folder.
+
+    `from_pretrained` would apply the adapter to the model, even if the adapter is already merged into it.
+    """
     names = [each.name for each in folder.iterdir() if each.exists()] if folder.is_dir() else []
     has_model = any(_MODEL_FILES.fullmatch(name) or _PICKLED.fullmatch(name) for name in names)
     if has_model if is_adapter else "adapter_config.json" in names:

@@ -1,7 +1,7 @@
-"""What was done to a model from `meta_init` and leaves no mark on its tensors: loads, merges and new tokens.
+"""Tracking the changes to a model from `meta_init` that its tensors do not show: loads, merges and new tokens.
 
-On the meta device `load_state_dict` even drops its values. So each such module has a `History`, with hooks on its
-loads, until `Materialize` has built the model. No other module is affected.
+On the meta device, `load_state_dict` even drops the values that it is given. So each such module has a `History`, with
+hooks on its loads, until `Materialize` has built the model. No other module is affected.
 """
 
 import copy
@@ -25,18 +25,22 @@ watched: "weakref.WeakSet[nn.Module]" = weakref.WeakSet()
 
 
 class Loaded(NamedTuple):
-    """One load into a `tensor`, or with None into whichever takes its place. `value` is kept for a meta tensor."""
+    """The record of one `load_state_dict` into a `tensor`.
+
+    If `tensor` is None, the load applies to whichever tensor the module has under that name. `value` keeps the loaded
+    value where a meta tensor would drop it.
+    """
 
     tensor: torch.Tensor | None
     version: int
     value: torch.Tensor | None
     is_from_meta: bool
-    is_recorded: bool  # By `meta_init`.
+    is_recorded: bool  # Whether `meta_init` has recorded the load.
     constructing: "weakref.WeakSet[nn.Module]"  # The modules whose constructors have made the load.
 
 
 class History:
-    """One module's loads, merges and resizes. A copy of the module has them too."""
+    """One module's loads, adapter merges and vocabulary resizes. A copy of the module has them too."""
 
     def __init__(self, module: nn.Module) -> None:
         self._module: Any = weakref.ref(module)
@@ -66,7 +70,10 @@ class History:
         return twin
 
     def valid(self) -> Iterator[tuple[str, torch.Tensor, Loaded]]:
-        """The loads whose tensors the module still has. If one has changed since, its `value` is gone."""
+        """The name, tensor and record of each load whose tensor the module still has.
+
+        If the tensor has been written to since the load, the record's `value` is None.
+        """
         own = tensors_of(self._module())
         for name, each in self.loads.items():
             if name in own and (each.tensor is None or each.tensor is own[name]):
@@ -74,11 +81,13 @@ class History:
                 yield name, own[name], each._replace(value=None) if has_changed else each
 
     def before_load(self, state_dict: Any, prefix: str, *_: Any) -> None:
+        """The `load_state_dict` pre-hook, which remembers the state dict and starts a history for each child."""
         self._loading = state_dict, prefix
-        for child in getattr(self._module(), "children", tuple)():  # An adapter's may be from outside `meta_init`.
+        for child in getattr(self._module(), "children", tuple)():  # An adapter's may be built outside `meta_init`.
             watch(child)
 
     def after_load(self, module: nn.Module, _: Any) -> None:
+        """The `load_state_dict` post-hook, which records a load for each tensor that had a matching entry."""
         loading, self._loading, callers = self._loading, None, list[FrameType]()
         if loading is None or module is not self._module():  # A shallow copy shares the hooks.
             return
@@ -90,7 +99,7 @@ class History:
                 self.loads[name] = _loaded(tensor, value, callers)
 
     def resize(self, *args: Any, **kwargs: Any) -> Any:
-        """The model's `resize_token_embeddings`."""
+        """Run the model's `resize_token_embeddings`, and record what the resized tensors were before."""
         model = self._module()
         before, first = pretrained.vocabulary_of(model), {id(new): old for new, old in self.resizes}
         with without_callers_hooks():
@@ -112,7 +121,7 @@ class History:
 
 
 def watch(module: nn.Module) -> History:
-    """The module's history, which starts now if it has none."""
+    """Return the module's history. If it has none, start one and install its hooks."""
     if (history := vars(module).get(_HISTORY)) is None:
         history = vars(module)[_HISTORY] = History(module)
         for table, hook in zip(_hooks_of(module), (history.before_load, history.after_load), strict=True):
@@ -123,7 +132,7 @@ def watch(module: nn.Module) -> History:
 
 
 def forget(model: nn.Module) -> None:
-    """The model has its real tensors, and is an ordinary one from now on."""
+    """Remove the histories and their hooks from a model that has got its real tensors."""
     for module, _ in [*_histories(model)]:
         watched.discard(module)
         for table in (vars(module), *_hooks_of(module)):
@@ -136,18 +145,22 @@ def _hooks_of(module: nn.Module) -> tuple[dict[Any, Any], dict[Any, Any]]:
 
 
 def tensors_of(module: nn.Module) -> dict[str, torch.Tensor]:
+    """The module's own parameters and buffers by name, without those of its children."""
     return {name: each for name, each in (module._parameters | module._buffers).items() if each is not None}
 
 
 def note_use_of_data(caller: FrameType) -> None:
-    """peft merges an adapter into a weight, and takes it out again, through the weight's `.data`."""
+    """Record a merge or an unmerge if `caller`, which accesses a tensor's `.data`, is peft's code for one.
+
+    peft merges an adapter into a weight, and takes it out again, through the weight's `.data`.
+    """
     if merge := peft.merge_in(caller):
         layer, is_merged = merge
         watch(layer).is_merged = is_merged
 
 
 def loaded_into(model: nn.Module) -> Iterator[tuple[torch.Tensor, Loaded]]:
-    """Each tensor that `load_state_dict` has set."""
+    """Each tensor that `load_state_dict` has set, with the record of that load."""
     return ((tensor, each) for _, history in _histories(model) for _, tensor, each in history.valid())
 
 
@@ -158,7 +171,7 @@ def merged_into(model: nn.Module) -> set[int]:
 
 
 def resized_in(model: nn.Module) -> dict[int, torch.Tensor]:
-    """By the id of a tensor, a meta tensor for what it was before `resize_token_embeddings`."""
+    """For the id of each tensor that `resize_token_embeddings` has resized, a meta tensor for what it was before."""
     return {id(new): old for _, each in _histories(model) for new, old in each.resizes if new.shape != old.shape}
 
 

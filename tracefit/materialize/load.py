@@ -29,9 +29,20 @@ Tree = dict[str, Any]
 
 
 def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
-    """Put back what `save` saved. Every rank must call it.
+    """Restore in place the weights, buffers, generators and optimizer state that `save` wrote.
 
+    Every rank must call it. The number of ranks may differ from that of the save, unless the optimizer is quantized.
     Nothing is changed until every rank has checked all that it will read, checksums included.
+
+    Args:
+        folder: The folder that was given to `save`.
+        model: The jitted model, built as it was for the save.
+        optimizer: The optimizer to restore, if any. It must have the class and the parameter groups of the saved one.
+
+    Example:
+        model = thunder.jit(model, transforms=[tracefit.FSDP()])
+        optimizer = torch.optim.AdamW(model.parameters())
+        tracefit.load("run", model, optimizer)
     """
     module, layout = original(model), layout_of(model)
     with layout.ranks.together("Every rank must call load, with the same checkpoint.") as vote:
@@ -49,7 +60,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
 
 
 def load_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """What `save_optimizer` saved."""
+    """Restore the optimizer state that `save_optimizer` wrote. Every rank must call it."""
     layout = Layout.of(original(model))
     with layout.ranks.together("Every rank must resume from the same checkpoint.") as vote:
         saved = _Saved(as_folder(folder), layout)
@@ -59,7 +70,7 @@ def load_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimiz
 
 
 def load_weights(folder: str, model: nn.Module, layout: Layout) -> None:
-    """From any checkpoint that `Materialize` reads, into the shards that are there."""
+    """Copy weights into the model's existing shards, from any checkpoint that `Materialize` reads."""
     with layout.ranks.together("Every rank must resume from the same checkpoint.") as vote:
         slots = slots_of(module := original(model))
         source = Source(module, slots, layout)
@@ -72,7 +83,10 @@ def load_weights(folder: str, model: nn.Module, layout: Layout) -> None:
 
 
 class _Saved:
-    """Each `for_` method checks, and returns the function that then makes the change."""
+    """A checkpoint from `save` that is open for loading.
+
+    Each `for_` method only checks, and returns the function that then makes the change.
+    """
 
     def __init__(self, path: Any, layout: Layout) -> None:
         if not (path / METADATA).exists():
@@ -94,10 +108,11 @@ class _Saved:
             for step in outer:
                 branch = branch.setdefault(str(step), {})
             branch[str(last)] = folder.tensors.get(key, key)
-        self._rank = layout.ranks.batch_team[0]  # Ranks that take one batch must have the same buffers.
+        self._rank = layout.ranks.batch_team[0]  # Ranks that share a batch must have the same buffers.
         self._same_ranks = layout.ranks.count == folder.read_object("tracefit.ranks")
 
     def for_model(self, module: nn.Module) -> Callable[[], None]:
+        """Check that the checkpoint fits the module, and return the function that loads its state dict."""
         entries = self._tree.get("model", {})
         if self._same_ranks:
             entries = entries | self._tree["ranks"][str(self._rank)].get("model", {})
@@ -131,7 +146,10 @@ class _Saved:
         return apply
 
     def for_generators(self, module: nn.Module) -> Callable[[], None]:
-        """A rank that the saved run did not have gets a stream of its own, which follows from the first rank's."""
+        """Return the function that restores the states of this rank's default random generators.
+
+        A rank that the saved run did not have gets a seed of its own, which is derived from the first rank's state.
+        """
         is_new = str(self._rank) not in self._tree["ranks"]
         saved = self._tree["ranks"]["0" if is_new else str(self._rank)]["generators"]
         states = {kind: self._value(stored) for kind, stored in saved.items()}
@@ -147,6 +165,7 @@ class _Saved:
         return apply
 
     def for_optimizer(self, model: nn.Module, optimizer: torch.optim.Optimizer) -> Callable[[], None]:
+        """Check the optimizer's class and groups, and return the function that loads its state and settings."""
         names = parameter_names(module := original(model), optimizer)
         if "optimizer" not in self._tree:
             raise TracefitError(f"{self._path} was saved without an optimizer. Load it without one.")
@@ -183,7 +202,7 @@ class _Saved:
         return apply
 
     def _own_state(self) -> dict[str, dict[str, Any]]:
-        """That of a quantized optimizer, which each rank has saved for itself."""
+        """The state of a quantized optimizer, which each rank has saved for itself. It is empty for any other."""
         if "optimizer" not in self._tree["ranks"]["0"]:
             return {}
         if not self._same_ranks:
@@ -195,7 +214,10 @@ class _Saved:
         return tree_map(self._value, entries, is_leaf=lambda each: not isinstance(each, dict))
 
     def _state_reader(self, parameter: torch.Tensor, key: str, entry: Stored | str) -> Callable[[], Any]:
-        """State with the parameter's dimensions is laid out like it. A step count is a plain tensor on every rank."""
+        """Return the function that reads one entry of a parameter's optimizer state.
+
+        State with the parameter's dimensions is sharded like it. A step count is a plain tensor on every rank.
+        """
         if not isinstance(entry, Stored) or len(entry.shape) != parameter.dim() or key == "step":
             value = self._value(entry)
             return lambda: value

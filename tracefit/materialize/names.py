@@ -21,10 +21,14 @@ Match = dict[Slot, list[Stored]]
 
 
 def match(model: nn.Module, slots: Sequence[Slot], checkpoint: Checkpoint) -> Match:
-    """The reading of the keys that finds most slots. A tied slot may have several tensors, and any slot none."""
+    """The checkpoint's tensors for each slot, under the naming scheme that matches the most slots.
+
+    A tied slot may have several tensors, and a slot that has none is left out. It is an error if two schemes match
+    equally many slots but disagree about one.
+    """
     best: Match = {}
     rivals: list[Match] = []
-    for found, is_literal in _readings(model, slots, checkpoint):
+    for found, is_literal in _candidate_matches(model, slots, checkpoint):
         if is_literal and len(found) == len(slots):
             return found
         if len(found) > len(best):
@@ -39,11 +43,15 @@ def match(model: nn.Module, slots: Sequence[Slot], checkpoint: Checkpoint) -> Ma
 
 
 def ambiguous(one: Stored, other: Stored, name: str) -> TracefitError:
+    """The error for two tensors of a checkpoint that both fit the model's tensor `name`."""
     return TracefitError(f"The checkpoint is ambiguous: both {one} and {other} fit {name}. Save it with one of them.")
 
 
-def _readings(model: nn.Module, slots: Sequence[Slot], checkpoint: Checkpoint) -> Iterator[tuple[Match, bool]]:
-    """One chain of prefixes may be dropped from the checkpoint's keys, and one from the model's names."""
+def _candidate_matches(model: nn.Module, slots: Sequence[Slot], checkpoint: Checkpoint) -> Iterator[tuple[Match, bool]]:
+    """Yield the match under each naming scheme, and whether that scheme drops no prefix.
+
+    One chain of prefixes may be dropped from the checkpoint's keys, and one from the model's names.
+    """
     stored: dict[str, Stored] = {}
     for key, each in checkpoint.tensors.items():
         if (first := stored.setdefault(_without_infixes(key), each)) is not each:

@@ -16,14 +16,19 @@ from tracefit.materialize.slots import Slot
 def loaded_slots(
     model: nn.Module, slots: Sequence[Slot], has_real_source: Callable[[torch.Tensor], bool]
 ) -> dict[Slot, history.Loaded]:
+    """The slots into which `load_state_dict` has loaded real values, each with the record of that load.
+
+    A load from a meta tensor counts only if `has_real_source` says that its values were recorded.
+    """
     loads = {id(x): each for x, each in history.loaded_into(model) if not each.is_from_meta or has_real_source(x)}
     return {slot: loads[id(slot.tensor)] for slot in slots if id(slot.tensor) in loads}
 
 
 def already_there(model: nn.Module, slots: Sequence[Slot], checkpoint: Checkpoint) -> set[Slot]:
-    """The real tensors that can differ from the checkpoint only by the user's doing, though no load was seen.
+    """The slots whose real tensors are kept instead of read from the checkpoint, although no load was seen.
 
-    They are those of a model that `from_pretrained` has loaded from the same place, and the layers that peft trains.
+    Only the user can have made them differ from the checkpoint. They are the tensors of a model that `from_pretrained`
+    has loaded from the same place, and of the layers that peft trains.
     """
     trained, is_same = peft.trained_copies(model), pretrained.was_loaded_from(model, checkpoint.name)
     real = (slot for slot in slots if slot.keys and not slot.tensor.is_meta)
@@ -31,7 +36,7 @@ def already_there(model: nn.Module, slots: Sequence[Slot], checkpoint: Checkpoin
 
 
 def check_adapter(model: nn.Module, loaded: dict[Slot, history.Loaded], checkpoint: Checkpoint) -> None:
-    """One that lies beside the weights must be on the model already."""
+    """Raise if the checkpoint has an adapter beside its weights, unless one has been loaded into the model."""
     in_base = peft.base_names(model)
     is_real = any(id(each) not in in_base and not each.is_meta for each in model.parameters())
     is_loaded = any(id(slot.tensor) not in in_base for slot in loaded) or (
@@ -44,9 +49,11 @@ def check_adapter(model: nn.Module, loaded: dict[Slot, history.Loaded], checkpoi
 def without_loaded(
     model: nn.Module, found: names.Match, loaded: dict[Slot, history.Loaded], checkpoint: Checkpoint
 ) -> names.Match:
-    """What the user has loaded stays, and the checkpoint gives the rest.
+    """`found` without the slots that the user has loaded, which keep their values while the checkpoint gives the rest.
 
-    It wins where it can only be meant to: if it has nothing else, or was saved from a model whose constructor loads.
+    The checkpoint wins only where that must be the intent: if it has no other tensors, or was saved from a model whose
+    constructor made the load. It is an error if it would replace a merged adapter, or if a training checkpoint
+    conflicts with a load.
     """
     merged = history.merged_into(model)
     if lost := [slot.name for slot in found if id(slot.tensor) in merged]:

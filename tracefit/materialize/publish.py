@@ -1,7 +1,7 @@
-"""Replacing several files of a folder in one step.
+"""Replacing several files of a folder atomically.
 
-Each of them first becomes a symbolic link, through one more link, to what it held. Turning that one link to the new
-files is the step. Then the links become files again.
+Each file first becomes a symbolic link to its old contents, through one shared link. Pointing that shared link at the
+new files is the atomic step. Then the links become ordinary files again.
 """
 
 import contextlib
@@ -24,42 +24,52 @@ from tracefit.materialize.save import sync
 
 _WORK = re.compile(r"\.export-(\d+)-(?:([0-9a-f]{8})-)?\w+")
 _OLD, _NEW, _CURRENT, _SPARE = "old", "new", "current", "spare"
-_ABANDONED_SECONDS = 24 * 3600  # For another host's, whose processes cannot be seen.
+_ABANDONED_SECONDS = 24 * 3600  # For the drafts of another host, whose processes cannot be seen.
 
 
 @contextlib.contextmanager
 def draft_in(folder: Path) -> Iterator[Path]:
-    """A folder to write into. What exports that were killed have left is cleared away."""
+    """Yield a temporary folder inside `folder`, for the files that `publish` will then move into place.
+
+    It first clears away what killed exports have left.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     host = f"{zlib.crc32(socket.gethostname().encode()):08x}"
-    with _turn(folder):
+    with _locked(folder):
         for path in folder.iterdir():
             if match := _WORK.fullmatch(path.name):
                 is_old = time.time() - path.stat().st_mtime > _ABANDONED_SECONDS
                 if is_old or (match[2] in (host, None) and not psutil.pid_exists(int(match[1]))):
-                    _settle(path)
+                    _finalize(path)
     work = Path(tempfile.mkdtemp(prefix=f".export-{os.getpid()}-{host}-", dir=folder))
     try:
         work.chmod(folder.stat().st_mode)
         (work / _NEW).mkdir()
         yield work / _NEW
     finally:
-        _settle(work)
+        _finalize(work)
 
 
 def publish(draft: Path, weights: re.Pattern[str]) -> None:
-    """The draft's files come. If it has `weights` at its top, the folder's go. Exports to one folder take turns."""
-    with _turn(folder := draft.parent.parent):
+    """Move the draft's files into the folder that it was made in, atomically if the file system has links.
+
+    If the draft has top-level files whose names match `weights`, all of the folder's old files that match are removed.
+    Exports to the same folder take turns.
+    """
+    with _locked(folder := draft.parent.parent):
         has_weights = any(map(weights.fullmatch, os.listdir(draft)))
         try:
             _replace(draft, [name for name in os.listdir(folder) if has_weights and weights.fullmatch(name)])
         finally:
-            _settle(draft.parent)
+            _finalize(draft.parent)
 
 
 @contextlib.contextmanager
-def _turn(folder: Path) -> Iterator[None]:
-    """A lock on the folder itself leaves no file in it, and goes with its process. It holds within one host."""
+def _locked(folder: Path) -> Iterator[None]:
+    """Hold an exclusive lock on the folder, which works within one host.
+
+    Locking the folder itself leaves no file in it, and the lock ends with its process.
+    """
     handle = os.open(folder, os.O_RDONLY)
     try:
         with contextlib.suppress(OSError):  # Some network file systems lock only files.
@@ -117,8 +127,8 @@ def _link(target: str, path: Path, work: Path) -> None:
     (work / _SPARE).replace(path)
 
 
-def _settle(work: Path) -> None:
-    """Each link into `work` becomes the file that it stands for now."""
+def _finalize(work: Path) -> None:
+    """Turn each link into `work` into the file that it now points to, and remove `work`."""
     folder, current = work.parent, work / _CURRENT
     names = {x.relative_to(work / side) for side in (_OLD, _NEW) for x in (work / side).rglob("*")}
     for name in names if current.is_symlink() else ():

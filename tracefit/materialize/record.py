@@ -47,10 +47,16 @@ _FROM_DATA = {torch.tensor, torch.as_tensor, torch.asarray, torch.Tensor.new_ten
 
 @contextlib.contextmanager
 def meta_init() -> Iterator[None]:
-    """Build a model on the meta device, allocating no weights.
+    """Build a model on the meta device, allocating no weights, and record how its constructors initialise them.
 
-    Unlike `torch.device("meta")`, this lets constructors read the values of their tensors, and lets `Materialize`
-    give each tensor the value that ordinary construction would have.
+    Unlike `torch.device("meta")`, this context manager lets constructors read the values of their tensors, and lets
+    `Materialize` give each tensor the value that ordinary construction would have. Make casts and other changes to the
+    model inside such a block too, since changes outside one are not recorded.
+
+    Example:
+        with tracefit.meta_init():
+            model = MyModel().to(torch.bfloat16)
+        model = thunder.jit(model, transforms=[tracefit.FSDP(), tracefit.Materialize()])
     """
     if _is_recording():
         yield
@@ -91,7 +97,10 @@ def _has_record(tensor: torch.Tensor) -> bool:
 
 @contextlib.contextmanager
 def recording(earlier: list[torch.Tensor]) -> Iterator["_Recording"]:
-    """Records the ops in the block, also on the `earlier` tensors. Afterwards those and the new ones are sealed."""
+    """Record the ops in the block, also those on the `earlier` tensors, and then seal those and the new tensors.
+
+    Inside another recording, it yields that one and does nothing else.
+    """
     if open_ones := [mode for mode in dispatch_modes() if isinstance(mode, _Recording)]:
         yield open_ones[0]
         return
@@ -100,7 +109,7 @@ def recording(earlier: list[torch.Tensor]) -> Iterator["_Recording"]:
         sealed.reopen(earlier[-1])
         own.made.append(weakref.ref(earlier.pop()))
     try:
-        with _PythonLevel(own.real), own, random_functions.truncated_normal_through(own.draw_into):
+        with _PythonLevel(own.real), own, random_functions.truncated_normal_through(own.record_random_fill):
             yield own
     finally:
         for reference in own.made:
@@ -127,7 +136,10 @@ sealed.SealedTensor.copy_recorded = _copy_recorded
 
 
 class _PythonLevel(TorchFunctionMode):
-    """The calls that read or drop a tensor's data without dispatching an op."""
+    """A torch function mode for the calls that read or drop a tensor's data without dispatching an op.
+
+    Examples are `tensor.tolist()` and `torch.tensor(data)`.
+    """
 
     def __init__(self, real: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -163,18 +175,18 @@ class _PythonLevel(TorchFunctionMode):
         return func(*args, **kwargs)
 
 
-def _may_skip(asker: FrameType) -> bool:
-    """Whether this is initialisation, which must not learn that its tensor is on the meta device and skip its work."""
-    if asker.f_globals is vars(nn.init):
+def _may_skip(caller: FrameType) -> bool:
+    """Whether the frame is initialisation code, which might skip its work if it learnt that a tensor is on meta."""
+    if caller.f_globals is vars(nn.init):
         return True
-    if asker.f_globals.get("__name__", "").partition(".")[0] in _KNOW_META:
+    if caller.f_globals.get("__name__", "").partition(".")[0] in _KNOW_META:
         return False
-    callers = (frame for frame, _ in traceback.walk_stack(asker) if frame.f_code.co_name == "__init__")
+    callers = (frame for frame, _ in traceback.walk_stack(caller) if frame.f_code.co_name == "__init__")
     return any(isinstance(each.f_locals.get("self"), nn.Module) for each in callers)
 
 
 def _is_skipped() -> bool:
-    """`skip_init` builds a module on the meta device, where it draws no random numbers."""
+    """Whether the caller runs inside `skip_init`, which builds a module on the meta device and so runs no random op."""
     return any(frame.f_code is nn.utils.skip_init.__code__ for frame, _ in traceback.walk_stack(None))
 
 
@@ -186,10 +198,15 @@ def _as_index(index: Any) -> Any:
 
 
 class _Recording(TorchDispatchMode):
+    """The dispatch mode of `meta_init`, which runs ops on the meta device and logs them for replay.
+
+    An op that needs values, or that has no meta kernel, runs on the CPU with replayed inputs.
+    """
+
     def __init__(self) -> None:
         super().__init__()
         self.made: list[weakref.ref[torch.Tensor]] = []
-        # By a meta storage, the real tensor that it stands for, and the values that have been recorded.
+        # For each meta storage, the real tensor that it represents, and the values that have been recorded.
         self._arrays = weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[torch.Tensor, torch.Tensor]]()
         self._streams = Streams()
         self._replay = Replay()
@@ -205,7 +222,7 @@ class _Recording(TorchDispatchMode):
             self._arrays[storage] = args[0], view_of(constant).memory.writes[0].args[0]
             return constant
         if tensors and not any(tensor.is_meta for tensor in tensors) and kwargs.get("device") != _META:
-            self._catch_up(func, args, kwargs)
+            self._advance_generator(func, args, kwargs)
             return func(*args, **kwargs)
         if func.is_view or torch.Tag.inplace_view in func.tags:
             return func(*args, **kwargs)
@@ -233,24 +250,30 @@ class _Recording(TorchDispatchMode):
         return result
 
     def check_arrays(self) -> None:
-        """A tensor from `from_numpy` would have changed with its array."""
+        """Raise if a NumPy array has changed since `from_numpy`, since a real tensor would have changed with it."""
         if not all(torch.allclose(now, then, 0, 0, equal_nan=True) for now, then in self._arrays.values()):
             raise TracefitError(
                 "A NumPy array has changed after a tensor was made from it, which meta_init cannot record. "
                 "Fill the array first, or write to the tensor."
             )
 
-    def _catch_up(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
-        """Before a real draw, the generator must be where the recorded ones would have left it."""
+    def _advance_generator(self, func: OpOverload, args: Any, kwargs: dict[str, Any]) -> None:
+        """Before a real random op, set its generator to the state in which the recorded ones would have left it."""
         generator = _generator_in((args, kwargs))
         if torch.Tag.nondeterministic_seeded in func.tags and (last := self._streams.before(generator)):
             generator.set_state(self._replay.state_after(last))
 
     def real(self, tree: Any) -> Any:
+        """`tree` with each meta tensor replaced by its replayed value on the CPU."""
         return tree_map_only(torch.Tensor, lambda each: self._replay.value_of(each) if each.is_meta else each, tree)
 
-    def draw_into(self, function: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Record a whole function as one step. `trunc_normal_` loops on the values that it draws."""
+    def record_random_fill(
+        self, function: Callable[..., Any], tensor: torch.Tensor, *args: Any, **kwargs: Any
+    ) -> torch.Tensor:
+        """Record a whole function that fills `tensor` with random numbers as one step.
+
+        This is for `trunc_normal_`, which loops on the values that it generates.
+        """
         if not tensor.is_meta:
             return function(tensor, *args, **kwargs)
         with without_callers_hooks():
@@ -267,7 +290,7 @@ class _Recording(TorchDispatchMode):
 
     def _for_real(self, func: OpOverload, args: Any, kwargs: dict[str, Any], written: list[torch.Tensor]) -> Any:
         args, kwargs = self.real((args, kwargs))
-        self._catch_up(func, args, kwargs)
+        self._advance_generator(func, args, kwargs)
         result = func(*args, **_on_cpu(kwargs))
         return result if written else tree_map_only(torch.Tensor, self._constant, result)
 
@@ -289,7 +312,7 @@ class _Recording(TorchDispatchMode):
         def describe(value: Any) -> Any:
             if isinstance(value, torch.Tensor):
                 return view_of(value) if value.is_meta else value.clone()
-            return None if isinstance(value, torch.Generator) else value  # The step draws from a state of its own.
+            return None if isinstance(value, torch.Generator) else value  # Replay sets the generator's state.
 
         given = [view_of(tensor).memory for tensor in _tensors((args, kwargs)) if tensor.is_meta]
         views = [view_of(x) if isinstance(x, torch.Tensor) and x.is_meta else None for x in leaves_in(object, result)]
@@ -309,7 +332,11 @@ class _Recording(TorchDispatchMode):
 
 
 class _Replayed:
-    """With the default dtype of now, by which transformers builds a bfloat16 model, and with no leftover memory."""
+    """An aten op that is replayed under the default dtype with which it was recorded.
+
+    transformers builds a bfloat16 model by setting that dtype. The result of an op such as `empty` is zeroed, so that
+    it holds no leftover memory.
+    """
 
     def __init__(self, func: OpOverload) -> None:
         self._func, self._dtype = func, torch.get_default_dtype()

@@ -14,7 +14,10 @@ Storages = dict[Memory, torch.UntypedStorage]
 
 
 class Replay:
-    """Remembers where each draw left its generator, so that the draws before a tensor's own are made only once."""
+    """Computes the values of recorded meta tensors.
+
+    It remembers the generator's state after each random op, so that the random ops before a tensor's own run only once.
+    """
 
     def __init__(self) -> None:
         self._starts: dict[LoggedCall, torch.Tensor] = {}
@@ -22,22 +25,23 @@ class Replay:
         self._overrides: dict[Memory, LoggedCall] = {}
 
     def reseed(self, tensors: Iterable[torch.Tensor], seed: int) -> None:
-        """As if `torch.manual_seed(seed)` had come before the first draw that leads to these tensors."""
+        """Replay as if `torch.manual_seed(seed)` had come before the first random op that leads to these tensors."""
         random_ops = (step.random_op for tensor in tensors for step in self.steps_for(tensor) or () if step.random_op)
         if firsts := [random_op.first for random_op in random_ops if random_op.is_default]:
             self._starts[min(firsts, key=lambda step: step.time)] = torch.Generator().manual_seed(seed).get_state()
 
     def override(self, tensor: torch.Tensor, load: Callable[[], torch.Tensor]) -> None:
-        """What was computed from the finished `tensor` is computed from `load()` instead."""
+        """Use `load()` as the final value of `tensor`, when replaying what was computed from that value."""
         view = view_of(tensor)
         time = view.memory.writes[-1].time + 0.5 if view.memory.writes else -1
         self._overrides[view.memory] = LoggedCall(load, (), {}, [view], [], [view.memory], time=time)
 
     def steps_for(self, tensor: torch.Tensor) -> list[LoggedCall] | None:
-        """None if not all of them were recorded."""
+        """The steps that compute the tensor, in order, or None if not all of them were recorded."""
         return None if is_stale(tensor) else self._history([view_of(tensor).memory], None)
 
     def value_of(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor's value on the CPU. The default generator is left as it was."""
         view = view_of(tensor)
         steps = self._history([view.memory], None)
         if steps is None:
@@ -49,7 +53,7 @@ class Replay:
             return _real(view, self._run(steps, view.memory))
 
     def state_after(self, step: LoggedCall) -> torch.Tensor:
-        """Of the generator that `step` draws from."""
+        """The state of the generator after the random op `step`, for which earlier ops are replayed as needed."""
         waiting: list[LoggedCall] = []
         earlier: LoggedCall | None = step
         while earlier is not None and earlier not in self._ends:
@@ -80,7 +84,7 @@ class Replay:
         return sorted(steps, key=lambda step: step.time)
 
     def _run(self, steps: list[LoggedCall], wanted: Memory | None) -> Storages:
-        for step in steps:  # First, so that the draws in between are made while nothing else is allocated.
+        for step in steps:  # First, so that the random ops in between run while nothing else is allocated.
             if step.random_op and step not in self._starts:
                 self._starts[step] = (
                     self.state_after(step.random_op.after) if step.random_op.after else step.random_op.state

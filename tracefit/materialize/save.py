@@ -1,7 +1,7 @@
-"""Training checkpoints: a `torch.distributed.checkpoint` folder that is replaced in one step.
+"""Training checkpoints: a `torch.distributed.checkpoint` folder that is replaced atomically.
 
-Each save writes its data into a new subfolder. Only when all of it is on disk does the folder's `.metadata` come to
-point there, by a rename. docs/checkpoints.md describes the keys.
+Each save writes its data into a new subfolder. Only when all of it is on disk does a rename make the folder's
+`.metadata` point there. docs/checkpoints.md describes the keys.
 """
 
 import contextlib
@@ -40,16 +40,25 @@ _DATA_FOLDER = re.compile(r"tracefit-[0-9a-f]{32}")
 
 
 def save(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.optim.Optimizer | None = None) -> None:
-    """Save the weights, buffers, generator state and, if given, the optimizer's state. Every rank must call it.
+    """Save a training checkpoint: the weights, buffers, generator state and, if given, the optimizer's state.
 
-    Each rank writes its own shards, so all must see `folder`. If the save fails or is killed, the checkpoint that was
-    there before is still whole.
+    Every rank must call it. Each rank writes its own shards, so all must see `folder`. If the save fails or is killed,
+    the checkpoint that was there before is still intact. `load` resumes from the result.
+
+    Args:
+        folder: The folder to write to, in the format of `torch.distributed.checkpoint`. It is created if necessary.
+        model: The jitted model, or the module that was jitted.
+        optimizer: The model's optimizer, if its state and settings should be saved too.
+
+    Example:
+        if step % 1000 == 0:
+            tracefit.save("run", model, optimizer)
     """
     _save(folder, model, optimizer, has_weights=True)
 
 
 def save_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-    """For a trainer, which has its own files for the rest."""
+    """Save as `save` does but without the model's state dict, for a trainer that has its own files for that."""
     _save(folder, model, optimizer, has_weights=False)
 
 
@@ -77,6 +86,7 @@ def _save(folder: object, model: nn.Module, optimizer: torch.optim.Optimizer | N
 
 
 def as_folder(folder: object) -> Path:
+    """The `folder` argument as a path with `~` expanded. It raises if the argument is not a path, or is empty."""
     if not isinstance(folder, str | os.PathLike) or not os.fspath(folder):
         raise TracefitError(f"The first argument must name a folder, but is {folder!r:.40}.")
     return Path(os.path.expanduser(folder))
@@ -84,6 +94,7 @@ def as_folder(folder: object) -> Path:
 
 @contextlib.contextmanager
 def writing_to(folder: Path) -> Iterator[None]:
+    """Turn an `OSError` in the block into a `TracefitError` that names the folder."""
     try:
         yield
     except OSError as error:
@@ -91,7 +102,7 @@ def writing_to(folder: Path) -> Iterator[None]:
 
 
 def parameter_names(module: nn.Module, optimizer: torch.optim.Optimizer) -> list[list[str]]:
-    """For each of the optimizer's groups."""
+    """The module's names for the parameters in each of the optimizer's groups."""
     if not isinstance(optimizer, torch.optim.Optimizer):
         raise TracefitError(f"`optimizer` must be a torch optimizer, not a {type(optimizer).__name__}.")
     names = {id(parameter): name for name, parameter in module.named_parameters()}
@@ -103,7 +114,7 @@ def parameter_names(module: nn.Module, optimizer: torch.optim.Optimizer) -> list
 
 
 def generators(module: nn.Module) -> dict[str, torch.Generator]:
-    """The default ones of the CPU and of the model's device, by device type."""
+    """The default random generators of the CPU and of the model's device, by device type."""
     devices = [torch.device("cpu"), *(each.device for each in (*module.parameters(), *module.buffers()))]
     if torch.cuda.is_initialized():  # Weights that are offloaded do not show where the model computes.
         devices.insert(0, torch.device("cuda", torch.cuda.current_device()))
@@ -113,7 +124,10 @@ def generators(module: nn.Module) -> dict[str, torch.Generator]:
 def _state(
     module: nn.Module, optimizer: torch.optim.Optimizer | None, layout: Layout, has_weights: bool
 ) -> dict[str, Any]:
-    """What has the same key on several ranks is written by any one of them. So what may differ has a key of its own."""
+    """The nested dict that this rank gives to `torch.distributed.checkpoint`.
+
+    A key that several ranks have is written by any one of them, so a value that may differ gets a key for each rank.
+    """
     entries = module.state_dict() if has_weights else {}
     shards = {key: value for key, value in entries.items() if isinstance(value, DTensor)}
     others = {key: _entry(key, value) for key, value in entries.items() if key not in shards}
@@ -151,7 +165,10 @@ def _own_entries(optimizer: torch.optim.Optimizer, parameter: Any) -> dict[str, 
 
 
 def _entry(what: str, value: Any, mesh: Any = None) -> Any:
-    """A tensor, or else a tuple of the one value, which torch saves whole instead of flattening it."""
+    """The value in the form in which it is saved, after a check that it can be loaded safely.
+
+    A tensor stays a tensor. Any other value goes into a tuple of one, which torch saves whole instead of flattening it.
+    """
     if isinstance(value, DTensor) and any(each.is_partial() for each in value.placements):
         raise TracefitError(f"{what} is a partial sum, which cannot be saved. Use an elementwise optimizer.")
     if isinstance(value, torch.Tensor):
@@ -174,7 +191,10 @@ def _entry(what: str, value: Any, mesh: Any = None) -> Any:
 
 @contextlib.contextmanager
 def _data_folder(folder: Path) -> Iterator[str]:
-    """The name of a new subfolder. Before and after, those that `.metadata` does not point to are removed."""
+    """Lock the folder, and yield the name of a new subfolder for the data.
+
+    Before and after the block, the data subfolders that `.metadata` does not point to are removed.
+    """
     name = f"tracefit-{uuid.uuid4().hex}"
     with contextlib.ExitStack() as stack:
         with writing_to(folder):
@@ -187,7 +207,7 @@ def _data_folder(folder: Path) -> Iterator[str]:
 
 
 def _lock(folder: Path) -> Any:
-    """It waits for another save only while that is seen to write."""
+    """Acquire the folder's lock file. It waits for another save only while that save is seen to write."""
     lock, written = filelock.FileLock(folder / ".lock"), None
     with contextlib.suppress(filelock.Timeout):
         return lock.acquire(timeout=2)
@@ -238,7 +258,10 @@ def _write(state: dict[str, Any], folder: Path, layout: Layout) -> None:
 
 
 def _cause_of(error: BaseException, folder: Path) -> str:
-    """torch's writer hides the system's error behind one of its own, or on another rank drops it."""
+    """Describe why a write failed.
+
+    torch's writer hides the system's error behind one of its own, or drops it if it comes from another rank.
+    """
     first: BaseException | None = error
     while first is not None and not isinstance(first, OSError):
         first = first.__context__
@@ -251,7 +274,7 @@ def _cause_of(error: BaseException, folder: Path) -> str:
 def _commit(folder: Path, name: str) -> None:
     from torch.distributed.checkpoint import FileSystemReader
 
-    metadata: Any = FileSystemReader(folder / name).read_metadata()  # What `save` returns can lack the places.
+    metadata: Any = FileSystemReader(folder / name).read_metadata()  # What `save` returns can lack the locations.
     metadata.storage_meta.checkpoint_id = None  # It is this machine's path.
     metadata.storage_data = {
         index: dataclasses.replace(place, relative_path=f"{name}/{place.relative_path}")

@@ -1,4 +1,7 @@
-"""For tensors whose construction was not recorded: recording the model's own initialisation methods instead."""
+"""Initialising tensors whose construction was not recorded, by recording the model's own initialisation methods.
+
+Those methods, such as `reset_parameters` and `_init_weights`, are called the model's scheme here.
+"""
 
 import inspect
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -17,9 +20,10 @@ Scheme = Callable[[nn.Module], object]
 
 
 def initialised_by_scheme(model: nn.Module, fresh: Sequence[Slot], blank: Sequence[Slot]) -> dict[Slot, torch.Tensor]:
-    """For each slot, the meta tensor that the methods wrote in its place. The model stays as it is.
+    """For each slot, a recorded meta tensor that the model's initialisation methods have written in its place.
 
-    The `fresh` ones have no record, and the `blank` ones a record in which nothing sets them.
+    The model stays as it is. The `fresh` slots have no record, and the `blank` ones have a record that only allocates
+    them.
     """
     state = State({"self": model}, code=False)
     blanks = {id(tensor): _blank(tensor) for tensor in state.tensors}
@@ -43,7 +47,10 @@ def initialised_by_scheme(model: nn.Module, fresh: Sequence[Slot], blank: Sequen
 
 
 def _check_writes(slots: Sequence[Slot], by_scheme: Mapping[int, int], by_peft: Mapping[int, Collection[int]]) -> None:
-    """A tensor's version counts the writes to it. Any that the model's methods do not make again would be lost."""
+    """Raise if a tensor has had writes that the model's methods do not repeat, since those would be lost.
+
+    A tensor's version counts the writes to it.
+    """
     expected = {slot: by_peft.get(id(slot.tensor), range(1 + by_scheme[id(slot.tensor)])) for slot in slots}
     if lost := [slot.name for slot in slots if slot.tensor._version not in expected[slot]]:
         raise TracefitError(
@@ -61,7 +68,10 @@ def _blank(tensor: torch.Tensor) -> torch.Tensor:
 def _children_first(
     module: nn.Module, name: str, scheme: Scheme | None, seen: set[int]
 ) -> list[tuple[str, nn.Module, Scheme | None]]:
-    """Each module, with the `_init_weights(module)` of the nearest one around it that has such a method."""
+    """Each module in post-order, with its name and the `_init_weights(module)` of the nearest module that has one.
+
+    That is the module itself or one of its ancestors.
+    """
     seen.add(id(module))
     scheme = module._init_weights if _takes(module, "_init_weights", 1) else scheme  # type: ignore[assignment]
     found = []
@@ -72,7 +82,10 @@ def _children_first(
 
 
 def _takes(module: nn.Module, method: str, count: int) -> bool:
-    """Looks at the class, because wrappers pass on the attributes of what they wrap."""
+    """Whether the module has this method, and it accepts `count` arguments.
+
+    It looks at the class, because wrappers pass on the attributes of what they wrap.
+    """
     if not callable(getattr(type(module), method, None)):
         return False
     try:
@@ -100,7 +113,7 @@ def _run(name: str, module: nn.Module, scheme: Scheme) -> None:
 
 
 def _now_in_place_of(slot: Slot, blanks: dict[int, torch.Tensor]) -> torch.Tensor:
-    """A method may assign a new tensor instead of writing to the old one."""
+    """The tensor that is now where the slot's was. A method may assign a new one instead of writing to the old."""
     values = (store.read().get(key) for store, key in slot.places)
     fitting = (each for each in values if isinstance(each, torch.Tensor) and each.shape == slot.tensor.shape)
     return next(fitting, blanks[id(slot.tensor)])

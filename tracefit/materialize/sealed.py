@@ -1,6 +1,6 @@
-"""The classes of a recorded meta tensor between `meta_init` blocks, which let no write to it go unseen.
+"""The classes that a recorded meta tensor has outside `meta_init` blocks, which detect every write to it.
 
-A write makes a tensor's record stale by its version. But `.data` has a version of its own, and some of
+A write raises a tensor's version, which marks its record as stale. But `.data` has a version of its own, and some of
 `torch.nn.init`'s functions do nothing at all to a meta tensor.
 """
 
@@ -19,19 +19,26 @@ _DATA = private.TENSOR_DESCRIPTORS["data"]
 
 
 class SealedTensor(torch.Tensor):
-    """`copy_recorded` is given by `meta_init`."""
+    """A recorded meta tensor whose version also counts writes through `.data` and by `torch.nn.init`.
+
+    `record.py` sets `copy_recorded`, which makes a deep copy together with its record.
+    """
 
     copy_recorded: Callable[[torch.Tensor, dict[int, Any]], torch.Tensor]
     only_observes = True
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Its views are sealed too. `nn.Parameter(tensor)` insists on getting the very same class from `detach`."""
+        """Run `func`, and seal the views that it returns.
+
+        `nn.Parameter(tensor)` insists on getting the very same class from `detach`.
+        """
         is_for_parameter = sys._getframe(1).f_code is nn.Parameter.__new__.__code__
         return with_views_as(cls if is_for_parameter else SealedTensor, torch.Tensor, func, args, kwargs or {})
 
     @property
     def data(self) -> torch.Tensor:
+        """A detached alias that shares this tensor's version, so that a write through it is noticed."""
         history.note_use_of_data(sys._getframe(1))
         return self.detach()
 
@@ -42,6 +49,10 @@ class SealedTensor(torch.Tensor):
 
     @property
     def is_meta(self) -> bool:  # type: ignore[override]
+        """Whether the tensor is on the meta device.
+
+        If `torch.nn.init` asks, that counts as a write, since it is about to skip one.
+        """
         if sys._getframe(1).f_globals is vars(nn.init):
             torch.autograd.graph.increment_version(self)
         return self.device.type == "meta"
@@ -51,7 +62,7 @@ class SealedTensor(torch.Tensor):
 
 
 class SealedParameter(SealedTensor, nn.Parameter):
-    pass
+    """The `SealedTensor` class for an `nn.Parameter`."""
 
 
 _SEALED: dict[Any, type] = {torch.Tensor: SealedTensor, nn.Parameter: SealedParameter}
@@ -59,8 +70,10 @@ _PLAIN: dict[Any, type] = {new: old for old, new in _SEALED.items()}
 
 
 def close(tensor: Any) -> None:
+    """Change the class of a plain tensor or parameter to its sealed one. Other subclasses stay as they are."""
     tensor.__class__ = _SEALED.get(type(tensor), type(tensor))
 
 
 def reopen(tensor: Any) -> None:
+    """Change the class of a sealed tensor or parameter back to the plain one."""
     tensor.__class__ = _PLAIN.get(type(tensor), type(tensor))

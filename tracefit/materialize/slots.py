@@ -21,22 +21,26 @@ from tracefit.state.walk import State, map_tensors
 
 @dataclass(eq=False)
 class Slot:
+    """One tensor of a model, with its names and the `places` that hold it, through which it can be replaced."""
+
     tensor: torch.Tensor
     name: str
-    keys: list[str] = field(default_factory=list)  # In the state dict. Several if it is tied, none if it is computed.
+    keys: list[str] = field(default_factory=list)  # Its state dict keys: several if tied, none if computed.
     is_parameter: bool = False
     places: list[tuple[Store, object]] = field(default_factory=list)
-    transposes: "Slot | None" = None  # It is a parameter of its own on that one's memory.
+    transposes: "Slot | None" = None  # The slot of which this parameter is a transposed view.
 
     def describe(self) -> str:
+        """The tensor's names, dtype, shape and whether it is frozen, as text that ranks can compare."""
         frozen = ", frozen" if self.is_parameter and not self.tensor.requires_grad else ""
         return f"{' = '.join(self.keys) or self.name} ({self.tensor.dtype}{list(self.tensor.shape)}{frozen})"
 
     def box(self, layout: Layout) -> Box | None:
-        """This rank's part, or None for all of it."""
+        """The indices of this rank's shard in each dimension, or None for the whole tensor."""
         return layout.box(self.tensor.shape, layout.placements_of(self.name, self.tensor) if self.is_parameter else ())
 
     def as_parameter(self, local: torch.Tensor, layout: Layout) -> nn.Parameter:
+        """Wrap this rank's shard `local` as the new parameter, which is a DTensor if the layout has a mesh."""
         if layout.mesh is None:
             return nn.Parameter(local, self.tensor.requires_grad)
         if self.transposes is not None:
@@ -45,13 +49,14 @@ class Slot:
         return dtensor.as_parameter(whole, self.tensor.requires_grad)
 
     def replace(self, new: torch.Tensor) -> None:
+        """Put `new` in every place that holds the slot's tensor."""
         old, self.tensor = self.tensor, new
         for store, key in self.places:
             store.write({key: map_tensors(lambda tensor: new if tensor is old else tensor, store.read()[key])})
 
 
 def slots_of(model: nn.Module) -> list[Slot]:
-    """Parameters with their scales, buffers, and the other tensors on the model that are on the meta device."""
+    """A slot for each parameter, buffer and quantization scale of the model, and for any other meta tensor on it."""
     slots = {id(tensor): Slot(tensor, name, is_parameter=True) for name, tensor in model.named_parameters()}
     for name, tensor in model.named_buffers():
         slots.setdefault(id(tensor), Slot(tensor, name))
@@ -65,16 +70,16 @@ def slots_of(model: nn.Module) -> list[Slot]:
         for tensor, path in zip(state.tensors, state.tensor_paths, strict=True)
         if id(tensor) not in slots and is_traceable(tensor)
     ]
-    # The hook of the old `spectral_norm` keeps an alias of its weight, and makes it anew for each call.
+    # The hook of the old `spectral_norm` keeps an alias of its weight, and recomputes it for each call.
     hooks = [(module, hook) for module in model.modules() for hook in module._forward_pre_hooks.values()]
-    remade = {id(vars(module).get(getattr(hook, "name", ""))) for module, hook in hooks}
+    recomputed = {id(vars(module).get(getattr(hook, "name", ""))) for module, hook in hooks}
     by_name = {slot.name: slot for slot in slots.values()}
     for name, source in transposed_parameters(model).items():
         by_name[name].transposes = by_name[source]
     _check(
         [
             *(slot for slot in slots.values() if slot.transposes is None),
-            *(slot for slot in others if id(slot.tensor) not in remade),
+            *(slot for slot in others if id(slot.tensor) not in recomputed),
         ]
     )
     scales = {id(each) for parameter in model.parameters() for each in quantized.scales_of(parameter)}
@@ -88,7 +93,10 @@ def slots_of(model: nn.Module) -> list[Slot]:
 
 
 def transposed_parameters(model: nn.Module) -> dict[str, str]:
-    """The names of those that are another one's transpose, as peft ties adapters, each with the other's name."""
+    """For the name of each parameter that is a transposed view of another, the other's name.
+
+    peft ties adapters like that.
+    """
     plain = ((name, x) for name, x in model.named_parameters() if is_plain(x) and not nn.parameter.is_lazy(x))
     matrices = [(name, x) for name, x in plain if x.dim() == 2 and x.numel() and not quantized.is_packed(x)]
 

@@ -31,6 +31,12 @@ _COMPARED_BYTES = 2**22
 
 
 class Source:
+    """Decides where the value of each slot comes from, and then supplies the values to `build`.
+
+    A slot is stored (read from the checkpoint), initialised (replayed, or set to what the user loaded), or neither, in
+    which case it keeps its value. Call `plan` or `plan_to_replace` before asking about slots.
+    """
+
     def __init__(self, model: nn.Module, slots: Sequence[Slot], layout: Layout) -> None:
         self._model, self._slots, self._layout = model, slots, layout
         self._stored: names.Match = {}
@@ -38,7 +44,7 @@ class Source:
         self._replay = Replay()
         self._companions: Companions | None = None
         self._starts_afresh = self._is_first_load = False
-        self._loaded: dict[Slot, history.Loaded] = {}  # By the user.
+        self._loaded: dict[Slot, history.Loaded] = {}  # What the user has loaded.
         self._kept: set[Slot] = set()
         self._resized: dict[Slot, Resized] = {}
         self._checkpoint: Checkpoint | None = None
@@ -48,7 +54,7 @@ class Source:
     def open(
         self, name: str | os.PathLike[str], revision: str | None, subfolder: str | None, variant: str | None
     ) -> Checkpoint:
-        """The first rank finds out for all which commit a Hub name stands for."""
+        """Open a checkpoint by its path or Hub name. The first rank resolves a Hub name to a commit for all ranks."""
         library_model, ranks = pretrained.find(self._model)[1], self._layout.ranks
         if not is_on_hub(name) and revision is not None and os.path.exists(os.path.expanduser(name)):
             raise TracefitError(f"{name} is a local path, which has no revision. Leave that out, or name a Hub model.")
@@ -59,7 +65,10 @@ class Source:
         )
 
     def plan(self, checkpoint: Checkpoint | None, allow_missing: Sequence[str], seed: int | None) -> None:
-        """Check the whole checkpoint against the model. This allocates nothing, and leaves the model as it is."""
+        """Decide the source of each slot, and check the whole checkpoint against the model.
+
+        This allocates nothing, and leaves the model as it is.
+        """
         self._is_first_load = True
         self._loaded = precedence.loaded_slots(self._model, self._slots, self._has_real_source)
         if checkpoint is not None:
@@ -70,20 +79,23 @@ class Source:
         self._plan_initialisation(seed)
 
     def plan_to_replace(self, checkpoint: Checkpoint) -> None:
-        """For a model that has its values already."""
+        """Plan to read the checkpoint into a model that has its values already, and initialise nothing."""
         self._stored = self._matched(checkpoint, ())
 
     def is_stored(self, slot: Slot) -> bool:
+        """Whether the slot's value is read from the checkpoint, with `read`."""
         return slot in self._stored
 
     def is_initialised(self, slot: Slot) -> bool:
+        """Whether the slot's value comes from `initial_value`."""
         return slot in self._recorded
 
     def describe(self, slot: Slot) -> str:
-        """What must be the same on all ranks."""
+        """The slot and the source of its value, as text that must be the same on all ranks."""
         return slot.describe() + " from the checkpoint" * self.is_stored(slot) + " on meta" * self.is_initialised(slot)
 
     def read(self, slot: Slot, device: torch.device) -> torch.Tensor:
+        """Read this rank's shard of a stored slot. It raises if the checkpoint has different values for tied names."""
         first, *others = self._stored[slot]
         box = slot.box(self._layout)
         part = first.read(box, slot.tensor.dtype, device)
@@ -96,6 +108,7 @@ class Source:
         return part
 
     def initial_value(self, slot: Slot) -> torch.Tensor:
+        """The whole value of an initialised slot. A resized embedding includes the checkpoint's rows."""
         recorded, resized = self._recorded[slot], self._resized.get(slot)
         try:
             if resized and resized.before is not None and not (recorded.is_meta and self._replay.steps_for(recorded)):
@@ -108,6 +121,11 @@ class Source:
             raise TracefitError(f"Initialising {slot.name} fails, as it would without meta_init: {error}") from error
 
     def finish(self) -> None:
+        """Complete the load once all values have been read.
+
+        This attaches the generation config, warns of what was initialised, kept, ignored or replaced, advances the
+        default generator if there was no checkpoint, and removes the hooks of `meta_init`.
+        """
         if self._companions is not None:
             self._companions.attach()
         if self._checkpoint is not None and self._layout.is_first and (notes := [*self._notes()]):
@@ -122,7 +140,7 @@ class Source:
             history.forget(self._model)
 
     def _move_generator(self) -> None:
-        """To where ordinary construction would have left it, on the ranks that were seeded like the first."""
+        """Set the default generator as ordinary construction would have left it, on ranks seeded like the first."""
         name, last = streams.state_of(torch.default_generator), streams.last_random_op()
         state = self._replay.state_after(last) if last and self._layout.is_first else None
         first_name, state = self._layout.ranks.from_first((name, state))
@@ -148,7 +166,10 @@ class Source:
         return listing(x.name for x in dict.fromkeys([*filter(self.is_stored, self._loaded), *assigned]))
 
     def _has_real_source(self, tensor: torch.Tensor) -> bool:
-        """Inside `meta_init`, a file's tensors may come out on the meta device too."""
+        """Whether the meta tensor's record includes real data.
+
+        Inside `meta_init`, a file's tensors may come out on the meta device too.
+        """
         steps = self._replay.steps_for(tensor) if tensor.is_meta else None
         return any(leaves_in(torch.Tensor, (step.args, step.kwargs)) for step in steps or ())
 
@@ -244,7 +265,7 @@ class Source:
             self._replay.reseed((each for each in self._recorded.values() if each.is_meta), int(seed))
 
     def _is_blank(self, tensor: torch.Tensor) -> bool:
-        """As `from_pretrained` leaves a computed buffer on the meta device."""
+        """Whether the tensor's record only allocates it, as `from_pretrained` leaves a computed buffer on meta."""
         steps = self._replay.steps_for(tensor)
         return bool(steps and tensor.numel()) and all(step.is_blank for step in steps or ())
 
@@ -255,11 +276,12 @@ class Source:
 
 
 def _is_selected(name: str, glob: str) -> bool:
-    """A module's name selects its tensors."""
+    """Whether the glob matches the tensor's name, or the name of a module that contains the tensor."""
     return fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")
 
 
 def misfit(tensor: torch.Tensor, is_parameter: bool, stored: Stored) -> str | None:
+    """Why `stored` cannot be loaded into `tensor`, as text for an error, or None if it can."""
     if stored.fault:
         return f"{stored} {stored.fault}"
     if stored.shape != tensor.shape:

@@ -1,4 +1,4 @@
-"""Whole tensors out of a sharded model."""
+"""Gathering the shards of a model into whole tensors, and the checks that saving, loading and exporting share."""
 
 import abc
 import copy
@@ -27,7 +27,7 @@ class TrainingState(abc.ABC):
 
     @abc.abstractmethod
     def check_whole(self) -> None:
-        """Raise if the step of an attached optimizer has broken off."""
+        """Raise if the step of an attached optimizer was interrupted."""
 
     @abc.abstractmethod
     def forget_updates(self) -> None:
@@ -42,6 +42,14 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The original model's `state_dict()`, as whole CPU tensors that training no longer changes.
 
     Every rank must call it, and every rank gets all of it. Buffers are rank 0's, and tied names share one tensor.
+
+    Args:
+        model: The jitted model, or the module that was jitted.
+
+    Example:
+        state = tracefit.full_state_dict(model)  # On every rank.
+        if torch.distributed.get_rank() == 0:
+            torch.save(state, "weights.pt")
     """
     module = original(model)
     layout = Layout.of(module)
@@ -73,9 +81,9 @@ def whole(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
 
 
 def on_first_rank(state: Any) -> Any:
-    """A copy with whole tensors in the place of the shards, at any depth, or `state` itself if it has none.
+    """A copy of `state` with each shard, at any depth, gathered whole. Without shards, it is `state` itself.
 
-    Every rank must call it, and all but the first get those tensors empty.
+    Every rank must call it. All but the first get empty tensors in place of the shards.
     """
     memo: dict[int, Any] = {id(each): each for each in State({"state": state}, code=False).tensors}
     found = {key: each for key, each in memo.items() if protection.is_ours(each)}
@@ -92,30 +100,36 @@ def on_first_rank(state: Any) -> Any:
 
 
 def trainings_in(model: nn.Module) -> list[TrainingState]:
-    """Those of the jitted modules in a model."""
+    """The `TrainingState` of each jitted module in a model."""
     return [each for each in map(callable_of, model.modules()) if isinstance(each, TrainingState)]
 
 
 def layout_of(model: nn.Module) -> Layout:
-    """Only a jitted model knows which ranks take one batch."""
+    """The model's layout, which is taken from its runner if it is jitted.
+
+    Only a jitted model knows which ranks share a batch.
+    """
     shown, runner = Layout.of(original(model)), callable_of(model)
     return runner.layout if isinstance(runner, TrainingState) and runner.layout.mesh == shown.mesh else shown
 
 
 def steps_taken(layout: Layout) -> str:
-    """A signal may find one rank before an optimizer's step and another after it."""
+    """The number of optimizer steps on the shards, as text that the ranks compare before they save.
+
+    A signal may find one rank before an optimizer's step and another after it.
+    """
     protection.check_no_half_step(layout.mesh)
     return f"shards after {protection.steps_on(layout.mesh)} steps of an optimizer since the start or the last load"
 
 
 def check_whole(model: nn.Module) -> None:
-    """No optimizer's step may have broken off."""
+    """Raise if the step of an optimizer that is attached to the model was interrupted."""
     for each in trainings_in(model):
         each.check_whole()
 
 
 def original(model: nn.Module) -> nn.Module:
-    """The user's own module, which holds the weights."""
+    """The user's own module, which holds the weights. It raises if a parameter is still on the meta device."""
     if not isinstance(model, nn.Module):
         raise TracefitError(f"A model is needed here, not a {type(model).__name__}. Check the order of the arguments.")
     module = model._model if isinstance(model, ThunderModule) else model

@@ -1,4 +1,4 @@
-"""Loading embeddings and heads whose vocabulary has been resized, so that the checkpoint's rows stay."""
+"""Loading embeddings and output heads whose vocabulary has been resized, keeping the checkpoint's rows."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
@@ -13,13 +13,16 @@ from tracefit.materialize.slots import Slot
 
 
 class Resized(NamedTuple):
-    """`before` is the meta tensor from which `resize_token_embeddings` has made it, if that was called."""
+    """The checkpoint's tensor for an embedding or head that has another number of rows in the model.
+
+    `before` is the meta tensor from which `resize_token_embeddings` made the model's tensor, if that was called.
+    """
 
     stored: Stored
     before: torch.Tensor | None
 
     def filled(self, whole: torch.Tensor, with_mean: bool) -> torch.Tensor:
-        """`whole`, with the checkpoint's rows, and with their mean for the others if that is asked for."""
+        """Read the checkpoint's rows into `whole` and return it. With `with_mean`, the other rows get their mean."""
         count = min(len(whole), self.stored.shape[0])
         self.stored.read_into(whole[:count], (range(count), *map(range, whole.shape[1:])))
         if with_mean:
@@ -30,7 +33,11 @@ class Resized(NamedTuple):
 def resized(
     model: nn.Module, found: Mapping[Slot, Sequence[Stored]], may_differ: Callable[[Slot], bool]
 ) -> dict[Slot, Resized]:
-    """Another count of rows is a sign of the wrong model, unless it was resized or the slot `may_differ`."""
+    """The slots whose vocabulary size differs from the checkpoint's for a legitimate reason.
+
+    Another number of rows is a sign of the wrong model, unless the tensor was resized, or is an embedding or head that
+    `may_differ`.
+    """
     befores, library_model = history.resized_in(model), pretrained.find(model)[1]
     tables = {id(each.weight) for each in model.modules() if isinstance(each, nn.Embedding)}
     tables.update(map(id, pretrained.vocabulary_of(library_model) if library_model is not None else ()))

@@ -1,1 +1,1 @@
-"""The Python objects that a model can reach: found by one walk, which guards a trace and swaps tensors."""
+"""The Python objects that a model can reach. One walk finds them, both to guard a trace and to swap its tensors."""

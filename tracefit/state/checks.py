@@ -1,4 +1,4 @@
-"""A flat list of places that must still hold the same objects."""
+"""A flat list of guard checks, most of which say that an attribute or item must still hold the same object."""
 
 import functools
 import itertools
@@ -13,7 +13,10 @@ Read = Callable[[Any, Any], Any]
 
 
 class Checks:
-    """Places, and the objects that they held. While nothing changes, `hold` loops over them in C."""
+    """A set of conditions on Python objects, which are added one by one and then tested together by `hold`.
+
+    While nothing changes, `hold` loops over them in C.
+    """
 
     def __init__(self) -> None:
         self._places: dict[Read, tuple[list[Any], list[Any], list[Any]]] = {}
@@ -30,29 +33,35 @@ class Checks:
         return len(self._elements) + sum(len(values) for _, _, values in self._places.values())
 
     def same(self, read: Read, owner: Any, name: Any, value: Any) -> None:
+        """Require that `read(owner, name)` still returns `value`, or an equal number or string."""
         for column, each in zip(self._places.setdefault(read, ([], [], [])), (owner, name, value), strict=True):
             column.append(each)
 
     def same_elements(self, view: Collection[Any]) -> None:
-        """`view` is a container, or a live view of one."""
+        """Require that `view`, a container or a live view of one, keeps its present elements in order."""
         self.same_length(view)
         self._filled += [view] if len(view) else []
         self._elements += view
 
     def same_length(self, view: Collection[Any]) -> None:
+        """Require that `view`, a container or a live view of one, keeps its present length."""
         self._views.append(view)
         self._lengths.append(len(view))
 
     def present(self, read: Read, owner: Any, name: Any) -> None:
+        """Require that `read(owner, name)` still finds a value, whichever that is."""
         self._present.append((read, owner, name))
 
     def absent(self, contents: Mapping[str, Any], names: set[str]) -> None:
+        """Require that none of `names` is a key of `contents`."""
         self._absent += [(contents.keys(), names)] if names else []
 
     def same_variable(self, name: str) -> str | None:
+        """Require that an environment variable keeps its value, and return that value, or None if it is unset."""
         return self._variables.setdefault(name, os.environ.get(name))
 
     def hold(self) -> bool:
+        """Whether all the conditions are still true."""
         try:
             for read, (owners, names, values) in self._places.items():
                 if not (all(map(is_, map(read, owners, names), values)) or _adopt(map(read, owners, names), values)):
@@ -79,7 +88,7 @@ class Checks:
 
 
 def _adopt(values: Iterable[Any], held: list[Any]) -> bool:
-    """Whether they differ only as equal numbers and strings can. If so, these are the ones to expect from now on."""
+    """Whether `values` equal `held` by `is_equal`. If so, they replace `held`, so that identity suffices next time."""
     now = [*values]
     others = itertools.compress(zip(now, held, strict=True), map(is_not, now, held))
     if are_equal := all(itertools.starmap(is_equal, others)):
@@ -88,7 +97,7 @@ def _adopt(values: Iterable[Any], held: list[Any]) -> bool:
 
 
 def is_equal(one: Any, other: Any) -> bool:
-    """The same object, or equal numbers and strings, alone or in a tuple."""
+    """Whether two values are the same object, or equal numbers, strings or bytes, alone or in tuples."""
     if (cls := type(one)) is not type(other):
         return False
     if cls is tuple:

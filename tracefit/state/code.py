@@ -1,4 +1,4 @@
-"""Whose code is this, and which names does it use?"""
+"""Classifying Python code by its author (the user, a library, torch), and finding the names that its bytecode uses."""
 
 import dis
 import functools
@@ -67,6 +67,7 @@ def is_model_file(path: str) -> bool:
 
 @functools.cache
 def is_users_module(name: str) -> bool:
+    """Whether the Python module of this name is the user's own code. One that is not imported counts as such."""
     if name.partition(".")[0] in sys.stdlib_module_names:
         return False
     path = getattr(sys.modules.get(name), "__file__", None)
@@ -74,6 +75,8 @@ def is_users_module(name: str) -> bool:
 
 
 class Author(Enum):
+    """Who a piece of code belongs to, which decides how closely the guards follow it."""
+
     USER = "scripts, notebooks and checkouts"
     LIBRARY = "any other installed package"
     LAYER = "torch's own modules, whose functions users patch as they do a library's"
@@ -89,6 +92,7 @@ _MACHINERY = ("torch", "tracefit", "thunder", "sympy", "mpmath", "triton")
 
 @functools.cache
 def author_of(path: str) -> Author:
+    """The author of the source file at `path`, which is a code object's `co_filename`."""
     if path.startswith(_LAYERS) and path != torch.nn.modules.module.__file__:
         return Author.LAYER
     if path.startswith(_FRAMEWORK) or any(f"-packages{os.sep}{name}{os.sep}" in path for name in _MACHINERY):
@@ -99,6 +103,7 @@ def author_of(path: str) -> Author:
 
 
 def author_of_module(name: str) -> Author:
+    """The author of the Python module of this name. All of torch counts as `FRAMEWORK`, never as `LAYER`."""
     if (package := name.partition(".")[0]) in _MACHINERY or package in sys.stdlib_module_names:
         return Author.FRAMEWORK if package in _MACHINERY else Author.PYTHON
     return Author.USER if is_users_module(name) else Author.LIBRARY
@@ -113,10 +118,13 @@ class Mentions:
     imports: tuple[str, ...]
     strings: tuple[str, ...]  # The constants that could be names of attributes.
     computes_keys: bool  # It may read an item that no constant in its code names.
-    may_write: bool  # To an object or a variable that is not its own.
+    may_write: bool  # It may write to an object or a variable that is not its own.
 
     def modules(self, package: str | None) -> list[str]:
-        """What its import statements could mean. Whether one is relative is not worth finding out."""
+        """The absolute names that the code's import statements could mean, if the code is in `package`.
+
+        It is not worth finding out whether an import is relative, so each name is tried under every enclosing package.
+        """
         outer = (package or "").split(".")
         packages = [".".join(outer[:count]) for count in range(len(outer) + 1)] if self.imports else []
         return [f"{package}.{name}".strip(".") for package in packages for name in self.imports]
@@ -146,6 +154,7 @@ def _computes_keys(code: CodeType) -> bool:
 
 @functools.lru_cache(maxsize=1 << 16)
 def names_in(code: CodeType) -> Mentions:
+    """The names that a code object and the functions inside it refer to, read from their bytecode and cached."""
     codes = list(_with_inner(code))
     ops = dict.fromkeys(op for each in codes for op in _named_ops(each))
     return Mentions(

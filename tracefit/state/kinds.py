@@ -1,4 +1,4 @@
-"""What kind of thing a value is to a guard: a holder of state, a wrapper, a constant, or just an identity."""
+"""Classifying values for a guard: as holders of state, wrappers, constants, or objects compared by identity."""
 
 import argparse
 import copyreg
@@ -24,7 +24,7 @@ _TORCH_HOLDERS = ("torch.nn.", "torch.distributions.", "torch.ao.", "torch.optim
 
 @functools.lru_cache(maxsize=4096)
 def holds_state(cls: type) -> bool:
-    """Whether to look inside instances. Loggers, locks and process groups count by identity instead."""
+    """Whether a guard looks inside instances of this class. Loggers, locks and process groups count by identity."""
     if issubclass(cls, (*_PLAIN_HOLDERS, dict, list, set, deque)) or cls.__module__.startswith(_TORCH_HOLDERS):
         return True
     if issubclass(cls, Enum | type) or not (has_dict(cls) or slots_of(cls)):
@@ -41,11 +41,12 @@ has_dict: Callable[[type], bool] = functools.lru_cache(maxsize=4096)(_has_dict)
 
 
 def slots_of(cls: type) -> list[str]:
+    """The names of the `__slots__` of a class and its bases, without `__dict__` and `__weakref__`."""
     return copyreg._slotnames(cls)  # type: ignore[attr-defined]
 
 
 class Identity:
-    """Equal only for the very same object, whatever its own `__eq__` says."""
+    """A wrapper that is equal only to a wrapper of the very same object, whatever that object's `__eq__` says."""
 
     __slots__ = ("value",)
 
@@ -57,7 +58,7 @@ class Identity:
 
 
 def is_constant(value: Any) -> bool:
-    """A dtype, a device, a path, a range: immutable, and equal by value."""
+    """Whether the value is immutable and compared by value, as a dtype, a device, a path or a range is."""
     cls: Any = type(value)
     return (
         isinstance(value, Hashable)
@@ -67,7 +68,7 @@ def is_constant(value: Any) -> bool:
 
 
 def parts_of(value: Any) -> tuple[Any, ...] | None:
-    """What an immutable wrapper is made of."""
+    """The values inside a wrapper such as a bound method, a `partial` or a weak reference. None for a non-wrapper."""
     if type(value) in weakref.ProxyTypes:
         return (value.__repr__.__self__,)
     if isinstance(value, ThunderModule):

@@ -29,12 +29,17 @@ class Namespace:
 
     @property
     def contents(self) -> Mapping[str, Any]:
+        """A live mapping of the class's own attributes, or of the module's globals."""
         return vars(self.owner) if isinstance(self.owner, type) else self.owner
 
 
 @dataclass(frozen=True)
 class Narrowing:
-    """The code that ran, and what a walk through all code found: its lookups and its functions."""
+    """What a second walk needs to limit itself to the code that ran during a capture.
+
+    `executed` is that code. `wide` and `functions` are the lookups and the functions that a walk through all code
+    found.
+    """
 
     executed: frozenset[CodeType]
     wide: "Lookups"
@@ -42,20 +47,24 @@ class Narrowing:
 
     @functools.cached_property
     def tried_an_import(self) -> bool:
-        """If not, the import of a module that is missing lies in a branch that was not taken."""
+        """Whether Python's import machinery ran during the capture.
+
+        If not, the import of a module that is missing lies in a branch that was not taken.
+        """
         return any(each.co_filename.startswith("<frozen importlib") for each in self.executed)
 
     def is_idle(self, value: object) -> bool:
-        """Whether this is code that did not run."""
+        """Whether the value is code that did not run: such a function, a class with only those, or any module."""
         if isinstance(value, type):
             return all(self.is_idle(each) for each in vars(value).values() if type(each) is FunctionType)
         return isinstance(value, ModuleType) or (type(value) is FunctionType and value.__code__ not in self.executed)
 
 
 class Lookups:
-    """A walk tells it of each function, class and module that it meets, and gets the stores to go on with.
+    """The globals, class attributes and imports that the code found by a walk may look up.
 
-    With a `narrowing`, only the functions that ran count. Without `follows_names`, only classes do.
+    A walk reports each function, class and module that it meets, and gets back the stores to continue with. With a
+    `narrowing`, only the functions that ran count. Without `follows_names`, only classes do.
     """
 
     def __init__(self, narrowing: Narrowing | None = None, *, follows_names: bool = True) -> None:
@@ -65,14 +74,16 @@ class Lookups:
         self.code: set[CodeType] = set()
         self.mentioned: set[str] = set()
         self.imports: dict[str, None] = {}
-        self.strays: list[FunctionType] = []  # They ran, though no function that ran names them.
+        self.unreferenced: list[FunctionType] = []  # They ran, though no function that ran names them.
         self._met: set[tuple[int, bool]] = set()
 
     def reads_the_same(self, other: "Lookups") -> bool:
-        parts = ("namespaces", "classes", "mentioned", "imports", "strays")
+        """Whether both have found the same namespaces, classes, names, imports and unreferenced functions."""
+        parts = ("namespaces", "classes", "mentioned", "imports", "unreferenced")
         return all(getattr(self, part) == getattr(other, part) for part in parts)
 
     def of_function(self, code: CodeType, its_globals: dict[str, Any]) -> Found:
+        """Record the globals and imports that a function names, and return the new stores to walk, with their paths."""
         narrowing = self.narrowing
         if narrowing is not None and code not in narrowing.executed:
             return []
@@ -97,7 +108,10 @@ class Lookups:
         return found
 
     def of_class(self, cls: type, names: tuple[str, ...] | None) -> Found:
-        """`names` are the attributes that code has read from its instances, or None if that is not known."""
+        """Record the attributes of a class and its bases that code may read, and return the new stores to walk.
+
+        `names` are the attributes that code has read from its instances, or None if that is not known.
+        """
         if (id(cls), names is None) in self._met:
             return []
         self._met.add((id(cls), names is None))
@@ -116,12 +130,16 @@ class Lookups:
         return found
 
     def note_module(self, module: object) -> None:
+        """If this is one of the user's Python modules, record that code may read it by any name that it mentions."""
         if self._follows_names and isinstance(module, ModuleType) and is_users_module(module.__name__):
             namespace = self._namespace(vars(module), module.__name__)
             namespace.is_open, namespace.path = True, module.__name__
 
     def late(self) -> Found:
-        """What depends on all the code so far. The walk asks whenever it has run out of stores."""
+        """The further stores to walk that depend on all the code seen so far, such as attributes of the user's modules.
+
+        The walk asks for them whenever it has run out of stores.
+        """
         found: Found = []
         for namespace in self.namespaces.values():
             if namespace.is_open:
@@ -129,14 +147,16 @@ class Lookups:
                 names = (name for name, value in contents.items() if self._may_read(name, value))
                 found += self._follow(namespace, names, namespace.path)
         if not found and self.narrowing is not None:
-            return self._strays(self.narrowing)
+            return self._find_unreferenced(self.narrowing)
         return found
 
-    def _strays(self, narrowing: Narrowing) -> Found:
+    def _find_unreferenced(self, narrowing: Narrowing) -> Found:
         missed = (narrowing.wide.code & narrowing.executed) - self.code
-        strays = [each for each in narrowing.functions if each.__code__ in missed and each not in self.strays]
-        self.strays += strays
-        return [(Items({each.__name__: each}), "") for each in strays]
+        unreferenced = [
+            each for each in narrowing.functions if each.__code__ in missed and each not in self.unreferenced
+        ]
+        self.unreferenced += unreferenced
+        return [(Items({each.__name__: each}), "") for each in unreferenced]
 
     def _may_read(self, name: str, value: object) -> bool:
         if name in self.mentioned:
@@ -159,4 +179,5 @@ class Lookups:
 
 
 def public_names(cls: type) -> list[str]:
+    """The names of a class's own attributes, apart from dunder names and `abc`'s. A single underscore is included."""
     return [name for name in vars(cls) if not name.startswith(("__", "_abc_"))]

@@ -1,6 +1,7 @@
-"""Which native code the guards understand: that whose results follow from its arguments, or from what they compare.
+"""The list of native (compiled) functions that the guards understand.
 
-Any other may read a file, the clock or a state of its own, and a trace would go on with the value that it gave once.
+A function is understood if its results follow from its arguments, or from state that the guards compare. Any other may
+read a file, the clock or a state of its own, and a trace would keep the value that it returned once.
 """
 
 import functools
@@ -31,7 +32,7 @@ _HARMLESS = re.compile(
     r"|io\.(\w+\.(write\w*|flush|isatty|fileno)|(String|Bytes)IO\.\w+|text_encoding)"
     r"|c10d\.(rank|size|name|_get_backend\w*)|multiprocessing\.SemLock\.(release|__enter__|__exit__)|decimal\.Decimal\.\w+"
 )
-# Each call of these uses up what it returns.
+# Each call of these functions uses up what it returns.
 _CONSUMES = re.compile(r".*\.(read(?!link)\w*|recv\w*|get|get_nowait|fetch\w*|accept|input|__next__)")
 _HEAP_TYPE = 1 << 9
 # Python calls these without an event for a profiler.
@@ -57,7 +58,10 @@ def _name_of_method(cls: type, name: str) -> str:
 
 
 def _package_of(cls: type) -> str:
-    """A class of an extension, as one from Rust, may claim to be among Python's own, which are all static."""
+    """The package that a class comes from, or "extension" for one that falsely claims to be a builtin.
+
+    An extension's class, such as one from Rust, may claim that. Python's own classes are all static types.
+    """
     is_posing = cls.__module__ == "builtins" and cls.__flags__ & _HEAP_TYPE
     return "extension" if is_posing else _package(cls.__module__)
 
@@ -68,16 +72,20 @@ def _package(module: str) -> str:
 
 @functools.lru_cache(maxsize=4096)
 def is_understood(name: str) -> bool:
-    """`name` is from `name_of`."""
+    """Whether a capture may call this native function, since it is pure or harmless. `name` is from `name_of`."""
     return not _IMPURE.fullmatch(name) if name.partition(".")[0] in _PURE else bool(_HARMLESS.fullmatch(name))
 
 
 def consumes(name: str) -> bool:
+    """Whether a call of this native function uses up what it returns, as `read`, `recv` and `__next__` do."""
     return bool(_CONSUMES.fullmatch(name))
 
 
 def unseen_use_of(value: Any, names: Collection[str]) -> str | None:
-    """A way to read this object that neither a guard nor a profiler would see, for code that has these `names`."""
+    """The name of a native method by which code could read this object unseen by guards and profilers, or None.
+
+    `names` are the names that the code mentions.
+    """
     cls = type(value)
     if isinstance(value, IOBase):
         is_input = value is not sys.stdin and not value.closed and value.readable() and not value.writable()
@@ -98,7 +106,7 @@ def unseen_use_of(value: Any, names: Collection[str]) -> str | None:
 
 
 def unseen_use_of_class(cls: type, names: Collection[str]) -> str | None:
-    """The same for a class, which makes instances without an event for a profiler."""
+    """Like `unseen_use_of`, for a class, whose instances can be made without an event for a profiler."""
     for base in cls.__mro__:
         named = (
             name for name, x in vars(base).items() if name in names and _is_compiled_method(getattr(x, "__func__", x))

@@ -23,17 +23,21 @@ _COMPUTE_NAMES = frozenset({"getattr", "attrgetter", "vars", "__dict__"})
 
 @dataclass(slots=True)
 class Value:
-    """An array or a context variable, which is read as a store is."""
+    """A NumPy array or a context variable, wrapped so that it can be read like a store."""
 
     target: Any
 
     def read(self) -> Contents:
+        """A dict with one entry: the array's bytes, or the variable's present value."""
         is_array = isinstance(self.target, numpy.ndarray)
         return {"a NumPy array": self.target.tobytes()} if is_array else {self.target.name: self.target.get(None)}
 
 
 def stores_near(values: Iterable[Any], code: CodeType) -> Iterator[Any]:
-    """Objects count with the attributes that the code names. Modules are left to `AttributeUse`, which knows better."""
+    """The stores that `code` can reach from `values`, following only the attributes that it names.
+
+    Tensors are skipped. So are `nn.Module`s, whose attributes `AttributeUse` tracks more exactly.
+    """
     own, is_users = names_in(code), author_of(code.co_filename) is Author.USER
     names = (
         None
@@ -58,7 +62,10 @@ def stores_near(values: Iterable[Any], code: CodeType) -> Iterator[Any]:
 
 
 def _stores_of(value: Any, names: Collection[str] | None, keys: Any, named: Collection[str]) -> Iterator[Any]:
-    """None stands for all `names` of an instance, and for all `keys`. Classes and modules count with the `named`."""
+    """The stores of one value, limited to the attribute `names` and the dict `keys`. None stands for all of either.
+
+    For a class or a Python module, `named` is used where there are no `names`.
+    """
     cls, named = type(value), names or named
     if cls is FunctionType:
         yield from (Fields(cell, ("cell_contents",)) for cell in value.__closure__ or ())
@@ -74,6 +81,7 @@ def _stores_of(value: Any, names: Collection[str] | None, keys: Any, named: Coll
 
 
 def class_stores(cls: type, names: Collection[str]) -> Iterator[Fields]:
+    """A store of the attributes `names` for each class in the MRO of `cls` that is the user's or a library's."""
     return (Fields(base, names) for base in cls.__mro__ if _is_models(base.__module__))
 
 

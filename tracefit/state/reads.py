@@ -1,7 +1,7 @@
-"""A guard on what a capture was seen to read where a `State` does not look.
+"""A guard on the values that a capture was seen to read in places where a `State` does not look.
 
-That is any code's globals, and the insides of objects of any class. An attribute counts if code that ran names it.
-Nothing here is swapped for a stand-in or written back, so all is compared by identity.
+Those places are the globals of any code, and the insides of objects of any class. An attribute counts if code that ran
+names it. Nothing here is swapped for a fake tensor or written back, so everything is compared by identity.
 """
 
 import builtins
@@ -43,7 +43,7 @@ _CONTAINERS = dict, list, set, deque
 _CACHED = type(functools.cache(id))
 _UNNAMED = {"args", "kwargs", "defaults"}  # What lies under these reaches code by the name of a parameter.
 _MOST_ITEMS = 256  # A library's larger tables are registries. Their entries are compared, and not looked into.
-# The objects of these have no state that their methods could return, or it is the generators' check that looks at it.
+# Objects from these packages have no state that their methods could return, or the check of generators covers it.
 _STATELESS = "thread.", "re.", "regex.", "struct.", "random.", "numpy.", "optree.", "pydantic_core.", "contextvars."
 
 
@@ -57,27 +57,33 @@ class Reached(NamedTuple):
 
     @classmethod
     def of(cls, store: Store, is_by_user: bool) -> "Reached":
+        """Describe a store without keeping its target alive. `is_by_user` says that the user's code reaches it."""
         names = getattr(store, "names", None)
         return cls(type(store), id(store.target), None if names is None else tuple(names), is_by_user)
 
 
 @dataclass
 class Reads:
-    """All keys that are numbers are ids. Among names, None stands for all."""
+    """What a capture was seen to run and to read.
+
+    All keys that are numbers are object ids. In a set of names, None stands for all names.
+    """
 
     functions: dict[int, tuple[CodeType, dict[str, Any]]] = field(default_factory=dict)  # Each with its globals.
-    helpers: dict[int, CodeType] = field(default_factory=dict)  # The standard library's that worked for them.
-    asked: dict[int, tuple[dict[str, Any], set[Any]]] = field(default_factory=dict)  # Of modules.
+    helpers: dict[int, CodeType] = field(default_factory=dict)  # The standard library code that they called.
+    asked: dict[int, tuple[dict[str, Any], set[Any]]] = field(default_factory=dict)  # Names looked up in modules.
     variables: set[str | None] = field(default_factory=set)
-    getters: dict[str, Any] = field(default_factory=dict)  # Of global settings.
+    getters: dict[str, Any] = field(default_factory=dict)  # The functions that read global settings.
     receivers: dict[int, str] = field(default_factory=dict)  # The name of a native method that was called on each.
     changed: set[int] = field(default_factory=set)  # The targets of the stores that a library's function has changed.
     in_backward: dict[Reached, Any] = field(default_factory=dict)  # With the target, if no guard can supply it.
 
     def asked_of(self, namespace: dict[str, Any]) -> set[Any]:
+        """The mutable set of the names that code has looked up in a module's namespace."""
         return self.asked.setdefault(id(namespace), (namespace, set()))[1]
 
     def names(self) -> set[str]:
+        """Every name that the code that ran mentions, including string constants that could be attribute names."""
         code = (*(each for each, _ in self.functions.values()), *self.helpers.values())
         return {name for each in code for name in (*names_in(each).mentioned, *names_in(each).strings)}
 
@@ -88,10 +94,12 @@ class Reads:
 
 
 class ReadGuard:
-    """It has the values as the capture has left them, so it says nothing yet if the capture `may_have_written`.
+    """A guard that the values which a capture read outside its `State` have not changed.
 
-    `unseen` has the uses of native code that it cannot check, each with the name by which code can reach it.
-    `owners` are the dicts, containers, classes and objects in which it compares something, by their ids.
+    It holds the values as the capture left them, so it proves nothing yet if the capture `may_have_written` to them.
+
+    `unseen` has the uses of native code that it cannot check, each with the name by which code can reach it. `owners`
+    are the dicts, containers, classes and objects in which it compares something, by their ids.
     """
 
     def __init__(self, reads: Reads, state: State) -> None:
@@ -101,7 +109,7 @@ class ReadGuard:
         self.may_have_written = walk.sees_foreign_state or bool(foreign)
 
     def objection(self) -> str | None:
-        """What has changed."""
+        """The path of a value that has changed since the capture, or None if the guard passes."""
         return None if self._all.hold() else next((x for x, own in self._parts.items() if not own.hold()), "a setting")
 
 
@@ -119,7 +127,10 @@ def _bytes(value: Any, _: None) -> bytes:
 
 
 class _Walk:
-    """The user's side comes first. It ends where the walk enters a library's namespace."""
+    """The walk that builds a `ReadGuard`'s checks, both all together and in `parts` by path.
+
+    The user's objects are walked first. Their side ends where the walk enters a library's namespace.
+    """
 
     def __init__(self, reads: Reads, state: State) -> None:
         self.all, self.parts = Checks(), dict[str, Checks]()
@@ -170,7 +181,11 @@ class _Walk:
         add(self.parts.setdefault(path, Checks()), *args)
 
     def _own(self, *owners: Any) -> None:
-        """Never what the walk itself has made, which could have the id of something that has died with the capture."""
+        """Record objects in which the guard compares something.
+
+        They must never be objects that the walk itself has made, which could reuse the id of one that died with the
+        capture.
+        """
         self.owners.update((id(each), each) for each in owners)
 
     def _follow(self, value: Any, path: str) -> None:
@@ -217,7 +232,7 @@ class _Walk:
     def _look_into(self, value: Any, path: str) -> None:
         cls: Any = type(value)
         is_known = id(value) in self._state.position
-        if issubclass(cls, type) and self._is_users_word(path):
+        if issubclass(cls, type) and self._is_named_by_user(path):
             self._note_unseen(natives.unseen_use_of_class(value, self._users_names), path)
         if issubclass(cls, type | ModuleType):
             return self._class(value) if issubclass(cls, type) else self._module(value)
@@ -255,17 +270,21 @@ class _Walk:
         elif not is_constant(value):
             self._instance(value, path)
 
-    def _is_users_word(self, path: str) -> bool:
+    def _is_named_by_user(self, path: str) -> bool:
         """Whether the path ends in a global, or a module's attribute, that the user's own code names."""
         return path.rpartition(".")[2] in self._users_names and path in self._in_modules
 
     def _is_mapped(self, path: str) -> bool:
-        """Whether the user's code names it beside a function that would call it from C."""
-        users = self._reads.naming(path.rpartition(".")[2]) if self._is_users_word(path) else ()
+        """Whether the user's code names the path's function beside one such as `map`, which would call it from C."""
+        users = self._reads.naming(path.rpartition(".")[2]) if self._is_named_by_user(path) else ()
         return any(not {"map", "filter", "starmap", "iter"}.isdisjoint(each.co_names) for each in users)
 
     def _note_unseen(self, use: str | None, path: str) -> None:
-        """Unless no code that ran names the object, which a walk through a whole holder has then led to."""
+        """Record a use of native code that no guard can check.
+
+        It is left out if no code that ran names the object, since the walk then only reached it by going through all of
+        its holder.
+        """
         words = re.findall(r"[^\W\d]\w*", path) if use is not None else []
         if use is not None and words and (self._reads.naming(words[-1]) or {words[0], words[-1]} & _UNNAMED):
             self.unseen.setdefault(words[-1], use)
@@ -288,7 +307,10 @@ class _Walk:
         self._is_users = is_users
 
     def _module(self, module: ModuleType) -> None:
-        """What was asked of the user's is known exactly."""
+        """Guard the attributes of a Python module that the code names.
+
+        The user's modules are skipped, since the names that were looked up in them are known exactly.
+        """
         contents, is_users = vars(module), self._is_users
         author = author_of_module(name := str(contents.get("__name__")))
         if author is not Author.USER and (is_users or author is not Author.PYTHON):
@@ -316,7 +338,7 @@ class _Walk:
         self._follow(vars(function).get("__wrapped__"), path)
 
     def _cache(self, cached: Any, path: str) -> None:
-        """Its entries must stay. New ones change no answer."""
+        """Guard that the entries of a `functools` cache stay. New entries change no result."""
         tables = (each for each in gc.get_referents(cached) if type(each) is dict and each is not vars(cached))
         for table in tables:
             for key in list(table)[-_MOST_ITEMS:]:
@@ -373,7 +395,7 @@ class _Walk:
                     self._field(member, value, name, path)
 
     def _settings(self, owner: Any, path: str) -> None:
-        """Those of torch's backends are computed."""
+        """Guard the settings of a `torch.backends` object that the user's code names, which are computed attributes."""
         if type(owner).__module__.startswith("torch.backends"):
             for name in sorted(self._users_names - vars(owner).keys()):
                 with warnings.catch_warnings(action="ignore"), contextlib.suppress(AttributeError, RuntimeError):

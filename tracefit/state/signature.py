@@ -14,7 +14,7 @@ _GLOBAL_HOOKS = ("forward_pre_hooks", "forward_hooks", "backward_pre_hooks", "ba
 
 
 def is_traceable(tensor: torch.Tensor) -> bool:
-    """A dense tensor, or a shard of one, of a class that does not compute in its own way."""
+    """Whether this is a dense tensor, or a shard of one, whose class does not override how ops compute."""
     if isinstance(tensor, DTensor):
         return True
     cls = type(tensor)
@@ -41,11 +41,12 @@ def gaps(tensor: torch.Tensor) -> tuple[int, ...] | None:
 
 
 def as_captured(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor with gaps is captured as contiguous, so that its strides cost no compile."""
+    """The tensor as a capture sees it: a contiguous copy if it has gaps, so that its strides cause no recompilation."""
     return tensor.contiguous() if gaps(tensor) else tensor
 
 
 def tensor_signature(tensor: torch.Tensor) -> tuple[Any, ...]:
+    """What a guard compares of a tensor: class, dtype, device, number of dimensions, autograd flags and layout."""
     if not is_traceable(tensor):
         return type(tensor), tensor.layout
     layout = (tensor.device_mesh, tensor.placements) if isinstance(tensor, DTensor) else memory_order(tensor)
@@ -67,6 +68,7 @@ def _extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 
 def global_hooks() -> tuple[dict[int, Any], ...]:
+    """torch's live tables of the forward and backward hooks that apply to all modules."""
     return tuple(getattr(torch_module, f"_global_{kind}") for kind in _GLOBAL_HOOKS)
 
 

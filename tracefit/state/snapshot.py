@@ -1,7 +1,7 @@
 """The part of a guard's walk that belongs to the code: globals, class attributes, and the settings that they hold.
 
-It seldom changes, so it is described once and then checked flat, by identity. A `Snapshot` holds no tensor and no
-module. Those, and whatever leads to one, are its leaves: it reads them anew in each call, for the general walk.
+It seldom changes, so it is described once and then checked by identity, from a flat list. A `Snapshot` holds no tensor
+and no module. Those, and whatever leads to one, are its leaves: it reads them anew in each call, for the general walk.
 """
 
 import sys
@@ -24,13 +24,16 @@ from tracefit.state.kinds import Identity, has_attributes, has_dict, holds_state
 from tracefit.state.lookups import Lookups, Namespace, public_names
 from tracefit.state.stores import Fields, join
 
-# Each is too heavy to keep alive, or changes in a way that no identity shows.
+# Each of these is too large to keep alive, or changes in a way that no identity shows.
 _LEAVES = (torch.Tensor, nn.Module, numpy.ndarray, numpy.generic, threading.local, ContextVar, weakref.ref, Iterator)
-_DEEPEST = 12  # What nests deeper, or in a circle, is left to the general walk.
+_DEEPEST = 12  # What nests deeper, or in a cycle, is left to the general walk.
 
 
 class Snapshot:
-    """What `lookups` found at a capture. While it holds, the same kinds of `objects` are at the same positions."""
+    """The values that the names in `lookups` had at a capture.
+
+    While the snapshot holds, the same kinds of `objects` are at the same positions.
+    """
 
     def __init__(self, lookups: Lookups) -> None:
         self.lookups = lookups
@@ -38,17 +41,20 @@ class Snapshot:
 
     @property
     def objects(self) -> list[Any]:
+        """The objects that the snapshot has numbered, with which the `objects` of a `State` begin."""
         return self._now.objects
 
     @property
     def position(self) -> dict[int, int]:
+        """The index in `objects` of each object, by its id."""
         return self._now.position
 
     def leaves(self) -> dict[str, Any]:
+        """The present values, by path, that the snapshot does not compare and leaves to the general walk."""
         return {path: read(owner, name) for path, (read, owner, name) in self._now.leaves.items()}
 
     def holds(self) -> bool:
-        """False if something has changed, and also if a container or a function is equal but not the same object."""
+        """Whether nothing has changed. A container or function that is equal but not the same object is a change."""
         return self._now.checks.hold()
 
     def renew(self) -> bool:
@@ -60,9 +66,11 @@ class Snapshot:
         return is_equal
 
     def can_replace(self, other: "Snapshot") -> bool:
+        """Whether both snapshots cover the same lookups with equal values, so that cache entries can share one."""
         return self.lookups.reads_the_same(other.lookups) and self._now.key == other._now.key
 
     def first_difference(self, other: "Snapshot") -> str | None:
+        """The path of the first value that differs between the two snapshots, or None if none does."""
         old, new = self._now.key, other._now.key
         return next((path for path in new | old if new.get(path, ...) != old.get(path, ...)), None)
 
@@ -73,7 +81,10 @@ class Snapshot:
 
 
 class _Description:
-    """One walk from `lookups`. It looks into the same things as a `State`, up to the leaves."""
+    """The result of one walk from `lookups`: a `key` to compare by value, and `checks` to compare by identity.
+
+    It looks into the same things as a `State`, up to the leaves.
+    """
 
     def __init__(self, lookups: Lookups) -> None:
         self.key: dict[str, Any] = {}
@@ -96,8 +107,8 @@ class _Description:
         for name in lookups.imports:
             if name in sys.modules and is_users_module(name):
                 self._place(getitem, sys.modules, name, name)
-        for index, stray in enumerate(lookups.strays):
-            self._place(getitem, lookups.strays, index, stray.__name__)
+        for index, function in enumerate(lookups.unreferenced):
+            self._place(getitem, lookups.unreferenced, index, function.__name__)
         for function, path in self._functions:  # It grows as the loop runs.
             self._function(function, path)
         self._settled.clear()
@@ -122,7 +133,7 @@ class _Description:
                 self._place(getitem, contents, name, join(parent, name))
 
     def _is_idle_method(self, value: Any) -> bool:
-        """A function that did not run, and wraps nothing that could have."""
+        """Whether this is a function of the user's that did not run, and wraps nothing that could have."""
         if type(value) is not FunctionType or vars(value) or _cells(value):
             return False
         return is_users_file(value.__code__.co_filename) and value.__code__ not in self._lookups.code
@@ -163,7 +174,10 @@ class _Description:
         return True
 
     def _is_settled(self, value: Any, depth: int) -> bool:
-        """Whether identities show each change in it, and it leads to no leaf but through a function or a class."""
+        """Whether identity checks show every change in the value, and it leads to no leaf.
+
+        A leaf behind a function or a class does not count.
+        """
         cls = type(value)
         if cls in PLAIN or id(value) in self.position:
             return True

@@ -1,4 +1,4 @@
-"""One way to read and write the mutable parts of Python objects: items, elements and fields."""
+"""Stores: one interface to read and write the mutable parts of Python objects, be they items, elements or fields."""
 
 from collections import OrderedDict
 from collections.abc import Iterable
@@ -13,27 +13,29 @@ REGISTRIES = ("_parameters", "_buffers", "_modules")
 
 
 class Absent(Enum):
-    """In a change: the key was deleted."""
+    """The marker, in a dict of changes, for a key that was deleted."""
 
     KEY = 0
 
 
 @dataclass(slots=True)
 class Items:
-    """A dict, or just the `names` in it."""
+    """A store for the items of a dict, or just for the keys in `names`."""
 
     target: Any
     names: Iterable[str] | None = None
 
     def read(self) -> Contents:
+        """A shallow copy of the items, without the `type` that a capture may have put into a module's globals."""
         if self.names is None:
             return dict(self._base().items(self.target))
         contents = {name: self.target[name] for name in self.names if name in self.target}
-        if contents.get("type") is EagerType:  # A capture has lent it.
+        if contents.get("type") is EagerType:  # A capture has put it there.
             del contents["type"]
         return contents
 
     def write(self, changes: Contents) -> None:
+        """Set or delete the keys in `changes`, bypassing the methods of a dict subclass."""
         for key, value in changes.items():
             if value is not Absent.KEY:
                 self._base().__setitem__(self.target, key, value)
@@ -47,14 +49,16 @@ class Items:
 
 @dataclass(slots=True)
 class Elements:
-    """A list, deque or set."""
+    """A store for the elements of a list, deque or set."""
 
     target: Any
 
     def read(self) -> Contents:
+        """The elements by their position."""
         return dict(enumerate(self.target))
 
     def write(self, changes: Contents) -> None:
+        """Refill the container in place, with `changes` applied by position."""
         if not changes:  # Filling a set anew can change its order.
             return
         values = [value for value in (self.read() | changes).values() if value is not Absent.KEY]
@@ -64,12 +68,13 @@ class Elements:
 
 @dataclass(slots=True)
 class Fields:
-    """Attributes that no writable dict holds: slots, a closure's cell, a class's own attributes."""
+    """A store for attributes that no writable dict holds: slots, a closure's cell, a class's own attributes."""
 
     target: Any
     names: Iterable[str]
 
     def read(self) -> Contents:
+        """The values of those of `names` that are set."""
         if isinstance(self.target, type):
             return Items(vars(self.target), self.names).read()
         contents = {}
@@ -81,6 +86,7 @@ class Fields:
         return contents
 
     def write(self, changes: Contents) -> None:
+        """Set or delete the attributes in `changes`, bypassing the target's own `__setattr__` and `__delattr__`."""
         base: Any = type if isinstance(self.target, type) else object
         for name, value in changes.items():
             if value is Absent.KEY:
@@ -93,7 +99,7 @@ Store = Items | Elements | Fields
 
 
 def join(parent: str, key: Any) -> str:
-    """The path by which messages call what lies under `key`."""
+    """The path, for messages, of the value under `key` in the object at `parent`, such as `self.layers[0]`."""
     if key in REGISTRIES or key == "cell_contents":
         return parent
     if isinstance(key, str):
@@ -102,5 +108,6 @@ def join(parent: str, key: Any) -> str:
 
 
 def changes_between(before: Contents, after: Contents) -> Contents:
+    """The changes that turn `before` into `after`, by identity. A deleted key has the value `Absent.KEY`."""
     changes = {key: value for key, value in after.items() if before.get(key, Absent.KEY) is not value}
     return changes | dict.fromkeys(before.keys() - after.keys(), Absent.KEY)

@@ -19,24 +19,34 @@ _PLAIN = frozenset({type(None), bool, int, float, str})
 Getter = Callable[[dict[str, Any]], Sequence[Any]]
 
 
-class Visit(NamedTuple):
-    """`objects` are the modules and their dicts. `leaves` is what the rest of the walk goes on with, by its path."""
+class Traversal(NamedTuple):
+    """What one traversal of a module tree has found.
+
+    `objects` are the modules and their dicts. `leaves` are the values, by path, with which the rest of the walk
+    continues.
+    """
 
     objects: list[Any]
     leaves: dict[str, Any]
 
 
 class _Node(NamedTuple):
+    """The description of one module: its class, the attributes that it must lack, and getters for those that it has."""
+
     cls: type
     absent: frozenset[str]
     plain: Getter
     tables: Getter  # The registries, and the dicts of hooks that are empty.
     others: Getter | None  # These three are None where there is nothing to get.
     children: Getter | None
-    strangers: Getter | None  # The children that are None, or met before, or not plain.
+    leaf_children: Getter | None  # The children that are None, or met before, or not plain.
 
 
 def is_plain_module(value: object) -> bool:
+    """Whether a `Tree` can describe this value.
+
+    It must be an `nn.Module` with ordinary registries and no slots, and neither a builtin container nor jitted.
+    """
     if not isinstance(value, nn.Module) or isinstance(value, dict | list | set | tuple | ThunderModule):
         return False
     has_registries = all(type(vars(value).get(name)) in (dict, OrderedDict) for name in REGISTRIES)
@@ -48,7 +58,10 @@ def _getter(names: Sequence[str]) -> Getter:
 
 
 class Tree:
-    """Only the attributes of these `names` count. Two models with equal `key`s differ at most in their leaves."""
+    """A description of a model's modules and plain attributes, against which a model can be checked quickly.
+
+    Only the attributes in `names` count. Two models with equal `key`s differ at most in their leaves.
+    """
 
     def __init__(self, root: nn.Module, names: Collection[str]) -> None:
         self.key: dict[str, Any] = {}
@@ -79,7 +92,7 @@ class Tree:
         plain = [name for name, value in own.items() if type(value) in _PLAIN]
         empty = [name for name, value in own.items() if type(value) in (dict, OrderedDict) and not value]
         others = [name for name in own if name not in plain and name not in empty]
-        strangers = [name for name in module._modules if name not in children]
+        leaf_children = [name for name in module._modules if name not in children]
         tables = {name: vars(module)[name] for name in (*REGISTRIES, *empty)}
 
         self._note(path, (type(module), *children))
@@ -89,10 +102,10 @@ class Tree:
             self._note(f"{path}.{name}", (type(table), *table))
         self._plain += (own[name] for name in plain)
         self._tables += tables.values()
-        leaves = *others, *module._parameters, *module._buffers, *strangers
+        leaves = *others, *module._parameters, *module._buffers, *leaf_children
         self._paths += [self._note(f"{path}.{name}", None) for name in leaves]
         absent = frozenset(names).difference(vars(module))
-        getters = (_getter(each) if each else None for each in (others, children, strangers))
+        getters = (_getter(each) if each else None for each in (others, children, leaf_children))
         self._nodes.append(_Node(type(module), absent, _getter(plain), _getter([*tables]), *getters))
 
     def _note(self, path: str, token: Any) -> str:
@@ -101,8 +114,12 @@ class Tree:
         self.key[path] = token
         return path
 
-    def visit(self, root: nn.Module) -> Visit | None:
-        """None if this is not the tree of `root`, and also if a plain value is equal but no longer the same object."""
+    def traverse(self, root: nn.Module) -> Traversal | None:
+        """Check `root` against the description, and return its objects and leaves.
+
+        It returns None if this is not the tree of `root`, and also if a plain value is equal but no longer the same
+        object.
+        """
         modules: list[Any] = [root]
         objects: list[Any] = []
         plain: list[Any] = []
@@ -110,7 +127,7 @@ class Tree:
         leaves: list[Any] = []
         try:
             for module, node in zip(modules, self._nodes, strict=True):  # The first grows as the loop runs.
-                cls, absent, plain_of, tables_of, others_of, children_of, strangers_of = node
+                cls, absent, plain_of, tables_of, others_of, children_of, leaf_children_of = node
                 if type(module) is not cls or not absent.isdisjoint(own := module.__dict__):
                     return None
                 objects.append(own)
@@ -124,14 +141,14 @@ class Tree:
                     leaves += table.values()
                 if children_of:
                     modules += children_of(own["_modules"])
-                if strangers_of:
-                    leaves += strangers_of(own["_modules"])
+                if leaf_children_of:
+                    leaves += leaf_children_of(own["_modules"])
             if not all(map(is_, plain, self._plain)) or _shapes(tables) != self._tables:
                 return None
         except (KeyError, AttributeError, TypeError):
             return None
         leaves += [each.__dict__.get("forward") for each in self._bases]
-        return Visit([*modules, *objects, *tables], dict(zip(self._paths, leaves, strict=True)))
+        return Traversal([*modules, *objects, *tables], dict(zip(self._paths, leaves, strict=True)))
 
 
 def _shapes(tables: list[Any]) -> list[Any]:

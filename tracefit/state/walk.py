@@ -35,7 +35,7 @@ _CONTAINERS = frozenset({dict, OrderedDict, set})
 
 
 class _Kind(Enum):
-    """The classes that fill most of a model, and need few questions."""
+    """The kinds of class that make up most of a model, for which the walk has fast paths."""
 
     DICT = 0
     TENSOR = 1
@@ -51,14 +51,16 @@ def _kind_of(cls: type) -> _Kind:
 
 
 class State:
-    """`attributes` limits the walk to module attributes of these names; None follows all of them.
+    """The tensors, objects and stores that one walk from `roots` has found, with a `key` that a guard compares.
 
-    Without `code`, the walk only looks for the tensors that the roots hold.
-    With `attributes` it serves a guard. So empty containers get no store, and the modules are found by a `tree`,
+    `attributes` limits the walk to the module attributes of these names, and None follows all of them. Without `code`,
+    the walk only looks for the tensors that the roots hold.
+
+    With `attributes` the walk serves a guard. So empty containers get no store, and the modules are found by a `tree`,
     which may be an earlier walk's. Such a walk cannot `substitute` or restore.
 
-    The walk notes in `lookups` which globals and class attributes the code names, and follows them. Before each call
-    it takes them from a `snapshot` instead, and only then does its `key` mean something.
+    The walk notes in `lookups` which globals and class attributes the code names, and follows them. Before each call it
+    takes them from a `snapshot` instead, and only then can its `key` be compared.
     """
 
     def __init__(
@@ -106,7 +108,7 @@ class State:
             self.key.append({ALL_NAMES: [vars(each).keys() - {COMPILED_CALL} for each in modules]})
 
     def follow(self, code: CodeType, its_globals: dict[str, Any]) -> None:
-        """For a function that is about to run though nothing names it, such as `__enter__`."""
+        """Extend the walk to the globals of a function that will run though nothing names it, such as `__enter__`."""
         if code not in self.lookups.code and self._add_lookups(self.lookups.of_function(code, its_globals)):
             self._walk()
 
@@ -122,16 +124,16 @@ class State:
             self.key.append(tokens)
 
     def _start_from_tree(self, root: nn.Module, attributes: tuple[str, ...], tree: Tree | None) -> None:
-        if (visit := None if tree is None else tree.visit(root)) is None:
-            visit = (tree := Tree(root, attributes)).visit(root)
-        assert visit is not None and tree is not None
+        if (found := None if tree is None else tree.traverse(root)) is None:
+            found = (tree := Tree(root, attributes)).traverse(root)
+        assert found is not None and tree is not None
         self.tree = tree
-        self.position.update(zip(map(id, visit.objects), itertools.count(len(self.objects))))
-        self.objects += visit.objects
+        self.position.update(zip(map(id, found.objects), itertools.count(len(self.objects))))
+        self.objects += found.objects
         if len(self.position) < len(self.objects):
-            visit.leaves["what modules share"] = tuple(self.position[id(each)] for each in self.objects)
+            found.leaves["what modules share"] = tuple(self.position[id(each)] for each in self.objects)
         self._add(Items({}), "")  # Its place in the key is the tree's.
-        self._add(Items(visit.leaves), "")
+        self._add(Items(found.leaves), "")
         for each in tree.users_classes if self._finds_lookups else ():
             self._class(each, attributes)
 
@@ -251,7 +253,7 @@ class State:
 
     @contextlib.contextmanager
     def restoring(self) -> Iterator[None]:
-        """Afterwards, everything holds again what the walk found in it."""
+        """On leaving the block, put back into every store the contents that the walk found in it."""
         try:
             yield
         finally:
@@ -268,6 +270,11 @@ class State:
 
 
 def map_tensors(new: Callable[[Any], Any], value: Any, kind: Any = torch.Tensor) -> Any:
+    """`value` with `new` applied to each tensor, or each instance of another `kind`, that it is or directly wraps.
+
+    It looks into tuples, weak references and a `partial`'s positional arguments. Mutable containers are stores of their
+    own, and are left alone.
+    """
     if isinstance(value, kind):
         return new(value)
     if type(value) is weakref.ref and isinstance(target := value(), kind):

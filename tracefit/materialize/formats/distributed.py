@@ -1,6 +1,6 @@
-"""`torch.distributed.checkpoint` folders: a pickled `.metadata`, and a `torch.save` archive for each chunk.
+"""Reading `torch.distributed.checkpoint` folders: a pickled `.metadata`, and a `torch.save` archive for each chunk.
 
-torch's own reader unpickles the metadata without restriction, and reads whole chunks.
+torch's own reader is not used, since it unpickles the metadata without restriction, and reads whole chunks.
 """
 
 import functools
@@ -25,12 +25,12 @@ _SEAL = b"\ntracefit sha256 "
 
 
 def sealed(metadata: bytes) -> bytes:
-    """With a checksum behind the pickle's end, where other readers do not look."""
+    """The pickled metadata with a checksum appended after the pickle's end, where other readers do not look."""
     return metadata + _SEAL + hashlib.sha256(metadata).hexdigest().encode()
 
 
 class _Record:
-    """Stands for any class in the metadata, and only keeps what it is given."""
+    """A placeholder for the classes in the pickled metadata, which keeps their state and runs none of their code."""
 
     def __init__(self, *args: Any) -> None:
         pass
@@ -40,6 +40,8 @@ class _Record:
 
 
 class _InertUnpickler(pickle.Unpickler):
+    """An unpickler that builds `_Record`s in place of torch's metadata classes, and refuses unknown globals."""
+
     def __init__(self, file: BinaryIO, path: Path) -> None:
         super().__init__(file)
         self._path = path
@@ -56,7 +58,7 @@ class _InertUnpickler(pickle.Unpickler):
 
 
 class _Window(io.RawIOBase):
-    """`length` bytes of a file, as a file."""
+    """A file object for the `length` bytes of another file that begin at `start`."""
 
     def __init__(self, file: Any, start: int, length: int) -> None:
         self._file, self._start, self._length = file, start, length
@@ -77,7 +79,11 @@ class _Window(io.RawIOBase):
 
 
 class Folder:
-    """`tensors` and `objects` have dotted keys, and `nesting` gives each key's path in the dict that was saved."""
+    """The index of a `torch.distributed.checkpoint` folder, read from its `.metadata`.
+
+    `tensors` and `objects` have dotted keys, and `nesting` gives each key's path in the dict that was saved. With
+    `checksums`, each chunk is verified when it is located.
+    """
 
     def __init__(self, folder: Path, *, checksums: bool = False) -> None:
         self._path = folder / METADATA
@@ -107,12 +113,13 @@ class Folder:
                 raise damaged(self._path, f"{type(error).__name__}: {error}") from None
 
     def read_object(self, key: str) -> Any:
+        """Load the entry `key` of `objects`, which is a value other than a tensor, with `weights_only`."""
         place = self._places[key, None]
         path = self._path.parent / place.relative_path
         with opened(path) as file:
             file.seek(place.offset)
             data = io.BytesIO(file.read(place.length))
-        contents_of(path, data, checksums=True)  # For its refusals.
+        contents_of(path, data, checksums=True)  # It raises if the data is damaged or would run code.
         data.seek(0)
         return torch.load(data, weights_only=True, map_location="cpu")
 
@@ -146,7 +153,7 @@ class Folder:
 
 
 def check_no_lost_metadata(folder: Path) -> None:
-    """For a folder without that file."""
+    """Raise if a folder that is known to lack `.metadata` has a checkpoint's data files."""
     if any(folder.glob("*.distcp")) or any(folder.glob("tracefit-*/*.distcp")):
         raise TracefitError(
             f"{folder} has a checkpoint's data, but not its hidden file {METADATA}, which says where each tensor is. "

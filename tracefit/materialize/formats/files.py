@@ -28,7 +28,10 @@ Resolve = Callable[[Callable[[], Any]], Any]  # Runs a function once, and gives 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """`is_native` says that the names and layouts are those of a model's `state_dict()`, not a published format's."""
+    """An open checkpoint: its tensors by key, still unread, and the folder or Hub repository that it is in.
+
+    `is_native` says that the names and layouts are those of a model's `state_dict()`, not a published format's.
+    """
 
     name: str
     tensors: dict[str, Stored]
@@ -38,7 +41,10 @@ class Checkpoint:
     identity: bytes = b""  # What tells it from others, beside its tensors.
 
     def beside(self, name: str, is_needed: bool = True) -> Path | None:
-        """Another file of the checkpoint's folder. If it `is_needed`, there is a warning if the Hub does not answer."""
+        """The path of another file in the checkpoint's folder or repository, or None if it is not available.
+
+        There is a warning if the Hub does not answer, unless the client is offline and the file is not `is_needed`.
+        """
         try:
             path = self.place / name if isinstance(self.place, Path) else self.place.fetch(name)
         except hub.Unreachable as error:
@@ -55,6 +61,11 @@ def open_checkpoint(
     variant: str | None = None,
     resolve: Resolve = operator.call,
 ) -> Checkpoint:
+    """Find a checkpoint's files, downloading them for a Hub name, and read their headers but no tensor data.
+
+    `revision`, `subfolder` and `variant` are those of `from_pretrained`. `resolve` runs the lookup of the Hub commit,
+    so that one rank can make it for all.
+    """
     name, path = os.fspath(checkpoint), Path(os.path.expanduser(checkpoint))
     if not name:
         raise TracefitError(f"The checkpoint's name is empty. {_KINDS}")
@@ -74,6 +85,7 @@ def open_checkpoint(
 
 
 def is_on_hub(checkpoint: str | os.PathLike[str]) -> bool:
+    """Whether this is taken for a Hub model: a string of that form that is neither a local path nor a file's name."""
     if not isinstance(checkpoint, str) or os.path.exists(os.path.expanduser(checkpoint)):
         return False
     return bool(_HUB_NAME.fullmatch(checkpoint)) and not checkpoint.endswith(_FILE_SUFFIXES)
@@ -90,6 +102,7 @@ def _local(name: str, path: Path, usual: Sequence[str]) -> Checkpoint:
 
 
 def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file. It raises a `TracefitError` if the file is too large or holds anything else."""
     with opened(path) as file:
         check_header_size(path, path.stat().st_size)
         try:
@@ -102,7 +115,11 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 def _pick(folder: Path, names: Sequence[str]) -> list[Path]:
-    """A link that leads nowhere is named in an error, unless there is something else. A killed export leaves some."""
+    """The weight or index files to load from a folder, preferring the usual `names`.
+
+    A dangling link, which a killed export can leave, is chosen and so named in an error only if no other usual file
+    exists.
+    """
     usual = [folder / name for name in (*names, distributed.METADATA) if os.path.lexists(folder / name)]
     usual = [each for each in usual if each.exists()] or usual
     if names != _USUAL and (not usual or usual[0].name == distributed.METADATA):
@@ -156,7 +173,7 @@ def _indexed(index: Path, fetch: Callable[[str], Path]) -> dict[str, Stored]:
 
 
 def _tensors_in(path: Path) -> dict[str, Stored]:
-    """The first bytes decide the format, whatever the file is called."""
+    """The tensors in one file by key. Its first bytes decide the format, whatever the file is called."""
     with opened(path) as file:
         start = file.read(9)
         file.seek(0)

@@ -13,11 +13,13 @@ from tracefit.errors import TracefitError, listing
 
 
 class Unreachable(TracefitError):
-    """The Hub has not answered, and the cache does not say whether the file exists."""
+    """The error for a file when the Hub has not answered, and the cache does not say whether the file exists."""
 
 
 @dataclass(frozen=True)
 class Repository:
+    """A model on the Hub, at a revision and in a subfolder. A `revision` of None stands for the main branch."""
+
     name: str
     revision: str | None = None
     subfolder: str = ""
@@ -26,7 +28,7 @@ class Repository:
         return f"{PurePosixPath(self.name, self.subfolder)}{f' at {self.revision}' if self.revision else ''}"
 
     def fetch(self, file: str, is_from_cache: bool = False) -> Path | None:
-        """None if the model has no such file."""
+        """The local path of a file, which is downloaded if necessary, or None if the model has no such file."""
         file = str(PurePosixPath(self.subfolder, file))
         with self._client() as hub:
             try:
@@ -46,7 +48,10 @@ class Repository:
         )
 
     def first_of(self, files: Sequence[str]) -> tuple["Repository", str]:
-        """At the commit that its revision stands for now. Once the Hub has failed, only the cache is asked."""
+        """This repository pinned to its revision's present commit, and the first of `files` that it has.
+
+        Once the Hub has failed to answer, only the cache is asked.
+        """
         outage = None
         for file in files:
             try:
@@ -60,7 +65,10 @@ class Repository:
         )
 
     def fetch_matching(self, globs: Sequence[str]) -> Path:
-        """A folder with its files that match, or with those that the cache has if the Hub is out of reach."""
+        """Download the files that match `globs`, and return their local folder.
+
+        If the Hub is unreachable, the folder has the files that are in the cache.
+        """
         patterns = [str(PurePosixPath(self.subfolder, each)) for each in globs]
         with self._client() as hub:
             return Path(
@@ -87,7 +95,7 @@ class Repository:
 def revision_of(config: Any, name: str) -> str | None:
     """The commit of the Hub model `name` that a config has come from. None stands for the main branch.
 
-    A config says so only if it was read inside `meta_init`. Otherwise it is one of those in the Hub's cache.
+    A config knows its commit only if it was read inside `meta_init`. Otherwise it is one of those in the Hub's cache.
     """
     from huggingface_hub import constants, try_to_load_from_cache
 
@@ -112,6 +120,7 @@ def _first_line(error: BaseException) -> str:
 
 
 def is_offline() -> bool:
+    """Whether the Hub's client is in offline mode, as set by `HF_HUB_OFFLINE`."""
     from huggingface_hub import constants
 
     return constants.HF_HUB_OFFLINE

@@ -1,4 +1,4 @@
-"""`torch.save` files, zip and legacy. Their pickle is read as `weights_only` reads it, but onto the meta device."""
+"""Reading `torch.save` files, zip and legacy. The pickle is read as by `weights_only`, but onto the meta device."""
 
 import io
 import pickle
@@ -22,12 +22,20 @@ _ZIP_MAGIC = b"PK\x03\x04"
 
 @dataclass(frozen=True)
 class Contents:
-    """`value` has meta tensors. `extents` gives their storages' first byte and length, by `storage_id`."""
+    """What a `torch.save` file holds, without the tensors' data.
+
+    `value` is the saved object with meta tensors. `extents` gives their storages' first byte and length, by
+    `storage_id`.
+    """
 
     value: Any
     extents: Mapping[int, tuple[int, int]]
 
     def region(self, tensor: torch.Tensor, path: Path, base: int = 0) -> FileRegion | None:
+        """Where the data of a meta tensor in `value` lies in the file, or None if it is not a plain dense tensor.
+
+        `base` is the byte offset at which the archive starts in `path`.
+        """
         is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout is torch.strided
         if not is_plain or tensor.is_conj() or tensor.is_neg() or storage_id(tensor) not in self.extents:
             return None
@@ -41,7 +49,10 @@ class Contents:
 
 
 def tensors_in(path: Path, file: BinaryIO) -> dict[str, Stored]:
-    """Nested dicts, as in `{"state_dict": ..., "epoch": 3}`, give dotted keys."""
+    """The tensors of a `torch.save` file by key, located without reading their data.
+
+    Nested dicts, as in `{"state_dict": ..., "epoch": 3}`, give dotted keys.
+    """
     contents = contents_of(path, file)
     if not isinstance(contents.value, Mapping):
         raise TracefitError(f"{path} holds a {type(contents.value).__name__}. Save `model.state_dict()` instead.")
@@ -63,6 +74,7 @@ def _flattened(value: Any, prefix: str, seen: set[int]) -> Iterator[tuple[str, t
 
 
 def contents_of(path: Path, file: BinaryIO, *, checksums: bool = False) -> Contents:
+    """Unpickle a `torch.save` archive onto the meta device. With `checksums`, verify a zip archive's CRCs too."""
     is_zip = file.read(4) == _ZIP_MAGIC
     file.seek(0)
     try:
@@ -76,6 +88,7 @@ def contents_of(path: Path, file: BinaryIO, *, checksums: bool = False) -> Conte
 
 
 def runs_code(path: Path, name: str) -> TracefitError:
+    """The error for a pickle that refers to `name`, a global that is not safe to load."""
     return TracefitError(
         f"{path} is a pickle that would run code ({name}), and only weights are loaded. "
         "If you trust it, load it yourself and save its tensors alone."
@@ -94,7 +107,7 @@ def _zipped(path: Path, file: BinaryIO, checksums: bool) -> Contents:
         return member.header_offset + 30 + sum(struct.unpack("<HH", file.read(4))), member.file_size
 
     def read(name: str) -> bytes:
-        """Not through `zipfile`, which refuses a file that torch wrote without checksums."""
+        """Read one member directly, since `zipfile` refuses a file that torch wrote without checksums."""
         start, length = extent(name)
         check_header_size(path, length)
         file.seek(start)
@@ -110,7 +123,7 @@ def _zipped(path: Path, file: BinaryIO, checksums: bool) -> Contents:
 
 
 def _legacy(path: Path, file: BinaryIO) -> Contents:
-    """Five pickles, then each storage as its number of elements and its bytes."""
+    """Read torch's format from before zip: five pickles, then each storage as its number of elements and its bytes."""
     unpickler = MetaUnpickler(file)
     if unpickler.load() != torch.serialization.MAGIC_NUMBER:
         raise damaged(path, "it was not written by torch.save")

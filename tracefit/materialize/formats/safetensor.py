@@ -1,4 +1,7 @@
-"""safetensors files. The library checks them, but it can read only through a memory map, and write only all at once."""
+"""Reading and writing safetensors files one tensor at a time.
+
+The safetensors library only checks the files, since it can read only through a memory map, and write only all at once.
+"""
 
 import json
 from pathlib import Path
@@ -13,7 +16,7 @@ from tracefit.materialize.formats.stored import FileRegion, Stored, check_header
 
 SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MOST_FILE_BYTES = 5 * 10**9
-_HEADER_ROOM = 2**16 - 8
+_HEADER_SPACE = 2**16 - 8
 _DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
@@ -36,6 +39,7 @@ _NAMES = {dtype: name for name, dtype in _DTYPES.items()}
 
 
 def tensors_in(path: Path, file: BinaryIO) -> dict[str, Stored]:
+    """The tensors of a safetensors file by key, located from its header without reading their data."""
     length = int.from_bytes(file.read(8), "little")
     check_header_size(path, length)
     try:
@@ -54,12 +58,16 @@ def tensors_in(path: Path, file: BinaryIO) -> dict[str, Stored]:
 
 
 def check_dtype(key: str, tensor: torch.Tensor) -> None:
+    """Raise if safetensors cannot hold the tensor's dtype."""
     if tensor.dtype not in _NAMES:
         raise TracefitError(f"{key} is {tensor.dtype}, which safetensors cannot hold. Cast it first.")
 
 
 class Writer:
-    """Writes tensors as they come, behind room for each file's header, and names the files as transformers does."""
+    """Writes tensors to safetensors files as they come, and names the files as transformers does.
+
+    Each file starts with reserved space for its header, which `close` fills in.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -68,6 +76,7 @@ class Writer:
         self._total = self._used = self._header_bytes = 0
 
     def add(self, key: str, tensor: torch.Tensor) -> None:
+        """Write a CPU tensor. One whose size is not a multiple of 8 bytes is held back until `close`."""
         check_dtype(key, tensor)
         if tensor.nbytes % 8:  # The format allows no gaps, so this would misalign every later tensor.
             self._unaligned.append((key, tensor))
@@ -75,12 +84,13 @@ class Writer:
             self._write(key, tensor)
 
     def close(self) -> None:
+        """Write the remaining tensors and the headers, name the files, and add an index if there are several."""
         for key, tensor in sorted(self._unaligned, key=lambda item: -item[1].itemsize):
             self._write(key, tensor)
         count = len(self._headers)
         weight_map: dict[str, str] = {}
         for index, header in enumerate(self._headers):
-            text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode().ljust(_HEADER_ROOM)
+            text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode().ljust(_HEADER_SPACE)
             with open(self._folder / str(index), "r+b") as file:
                 file.write(len(text).to_bytes(8, "little") + text)
             name = SINGLE if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
@@ -93,9 +103,9 @@ class Writer:
     def _write(self, key: str, tensor: torch.Tensor) -> None:
         entry = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape)}
         entry_bytes = len(json.dumps({key: entry})) + 64  # The offsets are still to come.
-        is_full = self._used + tensor.nbytes > MOST_FILE_BYTES or self._header_bytes + entry_bytes > _HEADER_ROOM
+        is_full = self._used + tensor.nbytes > MOST_FILE_BYTES or self._header_bytes + entry_bytes > _HEADER_SPACE
         if is_full or not self._headers:
-            (self._folder / str(len(self._headers))).write_bytes(bytes(8 + _HEADER_ROOM))
+            (self._folder / str(len(self._headers))).write_bytes(bytes(8 + _HEADER_SPACE))
             self._headers.append({})
             self._used, self._header_bytes = 0, 64
         with open(self._folder / str(len(self._headers) - 1), "ab") as file:

@@ -1,6 +1,6 @@
-"""A tensor in a checkpoint, and reading a box of it.
+"""A tensor in a checkpoint, and reading a box of it, which is a range of indices in each dimension.
 
-It is read with `readinto`. A memory map would count each page that is touched against the process.
+Files are read with `readinto`. A memory map would count each page that is touched as the process's memory.
 """
 
 import contextlib
@@ -23,16 +23,18 @@ _RUN_BYTES = 128  # A part of a row is worth a read of its own from this size.
 
 
 def damaged(path: Path, fault: object) -> TracefitError:
+    """The error for a file that is corrupt, or is not a checkpoint."""
     return TracefitError(f"{path} is damaged or is not a checkpoint: {fault}. Fetch or save it again.")
 
 
 def check_header_size(path: Path, size: int, limit: int = MOST_HEADER_BYTES) -> None:
+    """Raise if an index or header has more than `limit` bytes, before it is read into memory."""
     if size > limit:
         raise damaged(path, f"its index or header takes {size:,} bytes, and the limit is {limit:,}")
 
 
 def inside(index: Path, name: object, key: str) -> str:
-    """The name of the file in which an index puts `key`."""
+    """Return `name`, the file in which an index puts `key`, after checking that it stays in the index's folder."""
     parts = PureWindowsPath(name) if isinstance(name, str) else None  # It knows both kinds of slash.
     if parts is None or parts.anchor or ".." in parts.parts or "\0" in str(name):
         raise TracefitError(f"{index} puts {key} in {name!r}, which is not a file in its folder. Correct the index.")
@@ -41,6 +43,7 @@ def inside(index: Path, name: object, key: str) -> str:
 
 @contextlib.contextmanager
 def opened(path: Path) -> Iterator[BinaryIO]:
+    """Open a file to read bytes, and turn an `OSError` in the block into a `TracefitError`."""
     try:
         with open(path, "rb") as file:
             yield file
@@ -54,10 +57,13 @@ def span(shape: Sequence[int], stride: Sequence[int]) -> int:
 
 
 def cut(tensor: torch.Tensor, box: Box | None) -> torch.Tensor:
+    """The view of `tensor` that `box` selects, or the tensor itself if there is no box."""
     return tensor[tuple(slice(each.start, each.stop) for each in box)] if box else tensor
 
 
 class Readable(Protocol):
+    """Tensor data of which any box can be read."""
+
     def read_into(self, target: torch.Tensor, corner: Sequence[int]) -> None:
         """Fill `target`, of any dtype and device, from the box that starts at `corner`."""
 
@@ -73,6 +79,7 @@ class FileRegion:
     stride: tuple[int, ...]
 
     def read_into(self, target: torch.Tensor, corner: Sequence[int]) -> None:
+        """Fill `target` from the box that starts at `corner`, through a buffer if it needs a cast or other strides."""
         stride, itemsize = self.stride or (1,), self.dtype.itemsize
         with opened(self.path) as file:
             start = self.start + sum(index * step for index, step in zip(corner, stride, strict=False)) * itemsize
@@ -93,7 +100,7 @@ class FileRegion:
                 part.copy_(buffer.as_strided(part.shape, stride))
 
     def _read_runs(self, target: torch.Tensor, file: BinaryIO, start: int) -> None:
-        """Some columns of each row, without the bytes between them."""
+        """Read some columns of each row, and skip the bytes between them."""
         rows, width = target.shape[-2:]
         size, steps = width * self.dtype.itemsize, [each * self.dtype.itemsize for each in self.stride]
         buffer = self._buffer(width * min(rows, max(1, _CHUNK_BYTES // size))).view(-1, width)
@@ -107,7 +114,10 @@ class FileRegion:
                 part.copy_(buffer[: len(part)])
 
     def _buffer(self, count: int) -> torch.Tensor:
-        """Not from malloc, where each such buffer would leave a hole between two shards."""
+        """A scratch buffer of `count` elements.
+
+        It is mapped anonymously, since a buffer from malloc would leave a hole between two shards.
+        """
         return torch.frombuffer(mmap.mmap(-1, count * self.dtype.itemsize, access=mmap.ACCESS_COPY), dtype=self.dtype)
 
 
@@ -123,7 +133,10 @@ def _read(memory: memoryview, file: BinaryIO, start: int) -> None:
 
 @dataclass(frozen=True)
 class Piece:
-    """A box inside a tensor. `locate` may be slow, and raises if the piece is damaged."""
+    """A box of a stored tensor whose data lies in one place.
+
+    `locate` finds that data. It may be slow, and raises if the piece is damaged.
+    """
 
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
@@ -132,7 +145,10 @@ class Piece:
 
 @dataclass(frozen=True)
 class Stored:
-    """`fault` says why it cannot be loaded, which matters only if the model needs it."""
+    """A tensor in a checkpoint, described by its dtype, its shape and the pieces that hold its data.
+
+    `fault` says why it cannot be loaded, which matters only if the model needs it.
+    """
 
     path: Path
     key: str
@@ -144,6 +160,7 @@ class Stored:
 
     @classmethod
     def of(cls, key: str, region: FileRegion) -> "Stored":
+        """The stored tensor that consists of a single region of a file."""
         piece = Piece((0,) * len(region.shape), region.shape, lambda: region)
         return cls(region.path, key, region.dtype, region.shape, [piece])
 
@@ -151,17 +168,19 @@ class Stored:
         return f"{self.key} in {self.path}"
 
     def check(self, box: Box | None) -> None:
+        """Locate the pieces that `box` overlaps, so that a damaged one raises before anything is loaded."""
         with self._named():
             for piece, _ in self._overlaps(box):
                 piece.locate()
 
     def read(self, box: Box | None, dtype: torch.dtype, device: torch.device | str) -> torch.Tensor:
-        """`box`, or all of it."""
+        """A new tensor with the elements in `box`, or with all elements if `box` is None."""
         result = torch.empty(self.shape if box is None else [*map(len, box)], dtype=dtype, device=device)
         self.read_into(result, box)
         return result
 
     def read_into(self, target: torch.Tensor, box: Box | None) -> None:
+        """Fill `target`, of any dtype and device, with the elements in `box`, or with all if `box` is None."""
         firsts = [each.start for each in box] if box else [0] * len(self.shape)
         for piece, shared in self._overlaps(box):
             place = tuple(range(x.start - first, x.stop - first) for x, first in zip(shared, firsts, strict=True))

@@ -1,1 +1,1 @@
-"""Seeing what Python code reads while it is captured. Python has hooks for little of that, so these patch."""
+"""Observing what Python code reads during a capture. Python has few hooks for that, so these modules mostly patch."""

@@ -1,6 +1,7 @@
-"""Which module attributes a forward reads and writes. Modules have no hook for that, so it patches their class.
+"""Observing which module attributes a forward pass reads and writes, by patching `nn.Module`, which has no such hook.
 
-Only what it reads needs a guard, so a step counter or a trainer that hangs on the model costs no compile.
+Only the attributes that are read need a guard, so a step counter or a trainer that is attached to the model causes no
+recompilation.
 """
 
 import contextlib
@@ -17,6 +18,12 @@ ALL_NAMES = "*"  # Among the names that were read: code has seen which attribute
 
 
 class AttributeUse:
+    """The attributes of `nn.Module`s that code has used while `watching` was active.
+
+    `read` has attribute names, for all modules together. A read of what the code itself has written does not count.
+    `written` maps a module's id and an attribute's name to that module. `on_read`, if set, is told of each read.
+    """
+
     def __init__(self, always_read: Iterable[str]) -> None:
         self.read = set(always_read)
         self.written: dict[tuple[int, str], nn.Module] = {}
@@ -24,10 +31,12 @@ class AttributeUse:
         self._is_paused = False
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
+        """A context manager in which reads are not recorded. Writes still are."""
         return replaced(self, "_is_paused", True)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
+        """Patch `nn.Module` for the block, so that the reads and writes of every module are recorded."""
         set_attribute = nn.Module.__setattr__
 
         def get(module: nn.Module, name: str) -> Any:
@@ -51,7 +60,10 @@ class AttributeUse:
 
 
 def _is_bookkeeping(frame: FrameType) -> bool:
-    """`Module`'s own methods open its `__dict__` only to reach its registries, apart from the one that lists it."""
+    """Whether the frame accesses a module's `__dict__` for tracefit's walk or for `nn.Module`'s own use.
+
+    `Module`'s methods open it only to reach the parameters, buffers and children, apart from `__dir__`, which lists it.
+    """
     module = frame.f_globals.get("__name__", "")
     return module.startswith("tracefit.state.") or (
         module == nn.Module.__module__ and frame.f_code.co_name != "__dir__"

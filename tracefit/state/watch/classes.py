@@ -1,4 +1,7 @@
-"""`type(x)` as in eager for a capture's fake tensors. No class can overload it, so a module gets its own `type`."""
+"""Making `type(x)` return for a capture's fake tensors what it returns in eager mode.
+
+No class can overload `type`, so a Python module gets a replacement for it in its globals.
+"""
 
 import contextlib
 import functools
@@ -10,17 +13,19 @@ from typing import Any
 
 from tracefit.patching import swapped
 
-_answers = threading.local()
+_override = threading.local()
 
 
 class _LikeType(type):
+    """The metaclass that makes calls, comparisons and instance checks of `EagerType` act like those of `type`."""
+
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
         if cls is not EagerType:  # A metaclass that the model has derived from it.
             return super().__call__(*args, **kwargs)
         if len(args) != 1 or kwargs:
             caller = sys._getframe(1).f_globals.get("__name__")
             return type(*args[:2], *({"__module__": caller, **each} for each in args[2:]), **kwargs)
-        found = getattr(_answers, "class_of", type)(args[0])
+        found = getattr(_override, "class_of", type)(args[0])
         return EagerType if found is type else found
 
     def __eq__(cls, other: object) -> bool:
@@ -37,7 +42,7 @@ class _LikeType(type):
 
 
 class EagerType(type, metaclass=_LikeType):
-    """Behaves as `type` does, apart from its answer for one argument."""
+    """A replacement for the builtin `type` that differs only in its result for one argument, which `answering` sets."""
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
         return GenericAlias(type, item)
@@ -48,7 +53,11 @@ EagerType.__name__ = EagerType.__qualname__ = "type"
 
 @contextlib.contextmanager
 def answering(class_of: Callable[[Any], type]) -> Iterator[Callable[[dict[str, Any]], None]]:
-    """Gives a function by which a module's globals get that `type` for the rest of the block."""
+    """Make `EagerType(x)` return `class_of(x)` in this thread during the block.
+
+    It yields a function that installs `EagerType` as `type` in a module's globals for the rest of the block, unless
+    they define that name.
+    """
     with contextlib.ExitStack() as stack:
 
         def lend(namespace: dict[str, Any]) -> None:
@@ -56,6 +65,6 @@ def answering(class_of: Callable[[Any], type]) -> Iterator[Callable[[dict[str, A
                 put = functools.partial(namespace.__setitem__, "type", EagerType)
                 stack.enter_context(swapped(put, functools.partial(namespace.__delitem__, "type")))
 
-        before, _answers.class_of = getattr(_answers, "class_of", type), class_of
-        stack.callback(setattr, _answers, "class_of", before)
+        before, _override.class_of = getattr(_override, "class_of", type), class_of
+        stack.callback(setattr, _override, "class_of", before)
         yield lend

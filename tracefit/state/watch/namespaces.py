@@ -1,4 +1,4 @@
-"""Seeing which names code asks of modules, of `globals()` and of the environment. Python has no hook for these."""
+"""Observing which names code looks up in Python modules, `globals()` and the environment. Python has no such hooks."""
 
 import builtins
 import contextlib
@@ -11,20 +11,20 @@ from typing import Any
 
 from tracefit.patching import all_replaced
 
-# Is told the frame that asks, the namespace, and the name. None stands for all names.
+# A callback that gets the frame that reads, the namespace, and the name. None stands for all names.
 Note = Callable[[FrameType, Any, Any], None]
 _set_class = vars(object)["__class__"].__set__
 
 
 class _Watched(dict[str, Any]):
-    """Stands in for a namespace that code holds as a dict."""
+    """A proxy for a namespace that code holds as a dict. It reports each access, and forwards it to the real dict."""
 
     def __init__(self, real: dict[str, Any], note: Note) -> None:
         super().__init__(real)
         self._real, self._note = real, note
 
 
-def _asking(name: str, is_keyed: bool) -> Callable[..., Any]:
+def _reporting_method(name: str, is_keyed: bool) -> Callable[..., Any]:
     def method(self: _Watched, /, *args: Any, **kwargs: Any) -> Any:
         self._note(sys._getframe(1), self._real, args[0] if is_keyed else None)
         with contextlib.suppress(KeyError):
@@ -35,13 +35,19 @@ def _asking(name: str, is_keyed: bool) -> Callable[..., Any]:
 
 
 for _name in ("__getitem__", "__contains__", "get", "setdefault", "pop", "__setitem__", "__delitem__"):
-    setattr(_Watched, _name, _asking(_name, True))
+    setattr(_Watched, _name, _reporting_method(_name, True))
 for _name in ("__iter__", "keys", "values", "items", "copy", "update"):
-    setattr(_Watched, _name, _asking(_name, False))
+    setattr(_Watched, _name, _reporting_method(_name, False))
 
 
 @contextlib.contextmanager
 def watching_modules(modules: Iterable[ModuleType], note: Note, is_users_file: Callable[[str], bool]) -> Iterator[None]:
+    """During the block, call `note` for each attribute that code reads from one of `modules`.
+
+    It is also called for the keys that the user's code accesses through `globals()` or through such a module's
+    `__dict__`.
+    """
+
     def opened(frame: FrameType, namespace: dict[str, Any]) -> dict[str, Any]:
         return _Watched(namespace, note) if is_users_file(frame.f_code.co_filename) else namespace
 
@@ -73,6 +79,7 @@ def watching_modules(modules: Iterable[ModuleType], note: Note, is_users_file: C
 
 
 def watching_environment(note: Note) -> contextlib.AbstractContextManager[None]:
+    """A context manager that calls `note` for each read of an environment variable, or of all of them."""
     cls: Any = type(os.environ)
     get, names = cls.__getitem__, cls.__iter__
 

@@ -1,4 +1,4 @@
-"""Borrowing Python's profile hook, of which a thread has one, and which is silent at a debugger's prompt."""
+"""Borrowing Python's profile hook. A thread has only one, and Python does not call it at a debugger's prompt."""
 
 import sys
 from collections.abc import Callable
@@ -6,7 +6,10 @@ from typing import Any
 
 
 def run_with(hook: Callable[..., None], function: Callable[[], Any]) -> Any:
-    """A profiler that has the hook misses this call, and goes on afterwards."""
+    """Call `function` with `hook` as the profile hook, even at a debugger's prompt, and return its result.
+
+    A profiler that had the hook misses this call, and continues afterwards.
+    """
     profiler: Any = sys.getprofile()
     try:
         if _is_live():
@@ -31,7 +34,7 @@ def _hooked(hook: Callable[..., None], function: Callable[[], Any]) -> Any:
 
 
 def _is_live() -> bool:
-    """Python calls no hook from inside another."""
+    """Whether Python would call a profile hook now. It calls none from inside another hook, such as a debugger's."""
     events: list[str] = []
     _hooked(lambda frame, event, argument: events.append(event), lambda: None)
     return bool(events)
