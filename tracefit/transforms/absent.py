@@ -1,4 +1,7 @@
-"""Telling which gradients eager would have left out, where only the run of an opaque call shows that."""
+"""Flagging the gradients that eager would have left as None, where only running an opaque call shows that.
+
+An opaque call is code that runs eagerly as one op of the trace, which is what `torch.compile` calls a graph break.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -13,10 +16,12 @@ from tracefit.ir import Names, Value, needed_for, ops_of, placed_like, results_o
 
 
 def flag_absent_gradients(backward: TraceCtx) -> TraceCtx:
-    """Return, for each gradient, whether it is zeros in the place of none, as that of an expert without tokens is.
+    """Make the trace also return, for each gradient, whether it is zeros where eager would give None.
 
     (dw, absent) = opaque_backward(...)    ->    (dw, absent) = opaque_backward(...)
                                                  dw_absent = is_absent(absent, 0, [])
+
+    The gradient of an expert that got no tokens is one example.
     """
     flags: dict[str, Value | None] = {}
     ops, results = [*_with_flags(backward, flags)], results_of(backward)
@@ -33,7 +38,10 @@ def uncertain_gradients(joint: TraceCtx) -> set[int]:
 
 
 def _with_flags(trace: TraceCtx, flags: dict[str, Any]) -> Iterator[BoundSymbol]:
-    """`flags` gets an entry for each gradient: None if it is there for sure."""
+    """The trace's ops, with new ops that compute whether each gradient is absent.
+
+    `flags` gets an entry for each gradient: its flag, or None if the gradient is certain to exist.
+    """
     names = Names(trace)
 
     def flag(operator: Any, args: Sequence[Any], like: BoundSymbol) -> BoundSymbol:

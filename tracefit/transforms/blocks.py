@@ -1,7 +1,7 @@
-"""Cutting a step into the segments that the planner treats one by one: usually the model's blocks.
+"""Partitioning a step into the segments that the planner treats one by one: usually the model's blocks.
 
-A stretch is measured by the parameters that it uses. Unlike its ops, those are the same on all ranks, whatever their
-batches, so the ranks cut alike.
+The size of a run of ops is the number of parameters that it uses. Unlike its ops, those are the same on all ranks,
+whatever their batches, so all ranks find the same segments.
 """
 
 import itertools
@@ -12,11 +12,14 @@ from thunder.core.symbol import BoundSymbol
 
 from tracefit.ir import Call, Origin, Tag, origin_of
 
-_FEWEST, _MOST = 8, 30
+_FEWEST, _MOST = 8, 30  # Parameters: a segment with fewer may grow, and a block with more is split.
 
 
 class Blocks:
-    """`ops` are those of a joint trace, and `weights` the names of its parameters."""
+    """Assigns each op of a step to one of `count` segments, which are numbered in forward order.
+
+    `ops` are the ops of a joint trace, and `weights` the names of its parameters.
+    """
 
     def __init__(self, ops: Sequence[BoundSymbol], weights: Collection[str]) -> None:
         forward = [op for op in ops if Tag.BACKWARD not in op.tags]
@@ -37,7 +40,7 @@ class Blocks:
                 self._of_value.update((each.name, current) for each in op.flat_proxy_outs)
 
     def of(self, ops: Sequence[BoundSymbol], is_backward: bool) -> list[int]:
-        """The segment of each op of a later trace. A new op belongs to the op that follows it."""
+        """The segment of each op of a later trace. An op that a pass has added gets that of the op after it."""
         segments, current = [], 0 if is_backward else self.count - 1
         for op in reversed(ops):
             if op.flat_proxy_outs and Tag.ASYNC not in op.tags and Tag.WAIT not in op.tags:
@@ -46,13 +49,13 @@ class Blocks:
         return segments[::-1]
 
     def is_captured_backward(self, op: BoundSymbol) -> bool:
-        """Whether it computes something in the backward pass of the joint trace, unlike what later passes add."""
+        """Whether `op` computes a value of the joint trace's backward pass, and was not added by a later pass."""
         name = op.flat_proxy_outs[0].name if op.flat_proxy_outs else None
         return name in self._of_value and name not in self._forward_values and not op.tags & {Tag.ASYNC, Tag.WAIT}
 
     def _of_backward(self, op: BoundSymbol, previous: int) -> int:
         possible = self._of_origin.get(origin_of(op), ())
-        if len(possible) > 1:  # Code between the blocks, or a large block that was cut.
+        if len(possible) > 1:  # Code between the blocks, or a large block that was split.
             read = [self._of_value.get(each.name, previous) for each in op.flat_proxy_args]
             previous = min((each for each in read if each in possible), default=previous)
         return max((each for each in possible if each <= previous), default=min(possible, default=previous))
@@ -61,7 +64,7 @@ class Blocks:
         return len({each.name for op in ops for each in op.flat_proxy_args if each.name in self._weights})
 
     def _split(self, ops: list[BoundSymbol], depth: int) -> Iterator[tuple[bool, list[BoundSymbol]]]:
-        """Runs of ops, each with whether it is an entry of a list of modules."""
+        """Group the ops by module call. Each run comes with whether its module is an entry of a list of modules."""
         for call, group in itertools.groupby(ops, lambda op: _call_at(op, depth)):
             run = list(group)
             is_entry = call is not None and call.is_entry
@@ -73,7 +76,11 @@ class Blocks:
                 yield from self._split(run, depth + 1)
 
     def _merged(self, runs: Iterator[tuple[bool, list[BoundSymbol]]]) -> Iterator[list[BoundSymbol]]:
-        """A segment ends when it is large enough and the next run has a parameter, or before a block of its own."""
+        """Join consecutive runs into segments.
+
+        A block is a segment of its own. Any other segment ends when it is large enough and the next run has a
+        parameter.
+        """
         segment: list[BoundSymbol] = []
         size, is_whole = 0, False
         for is_entry, run in runs:

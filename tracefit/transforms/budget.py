@@ -11,7 +11,11 @@ _TEXT = re.compile(r"(\d[\d_]*\.?\d*(?:e\d{1,2})?|\.\d+)\s*(?:([kmgt])(i?)b?|b|b
 
 
 def parse_bytes(amount: object, what: str = "A budget", least: int = 1) -> int:
-    """kB, MB, GB and a bare k, M or G are powers of 1000, which is the safer reading; KiB, MiB and GiB of 1024."""
+    """The number of bytes in `amount`, which is a number or text such as "20GiB".
+
+    kB, MB, GB and a bare k, M or G are powers of 1000, which is the safer reading. KiB, MiB and GiB are powers of 1024.
+    An amount that is unreadable or below `least` raises an error that calls it `what`.
+    """
     size = -1
     if isinstance(amount, str) and (match := _TEXT.fullmatch(amount.strip())):
         number, prefix, is_binary = match.groups()
@@ -26,15 +30,17 @@ def parse_bytes(amount: object, what: str = "A budget", least: int = 1) -> int:
 
 
 def unit_for(size: int) -> tuple[str, int]:
+    """The name and the bytes of the unit in which to show `size`: KiB below 1 MiB, MiB below 10 GiB, or else GiB."""
     return ("KiB", 2**10) if size < 2**20 else ("MiB", 2**20) if size < 10 * 2**30 else ("GiB", 2**30)
 
 
 def format_bytes(size: int, *, round_up: bool = False) -> str:
+    """A number of bytes as text with one decimal, such as "1.5 MiB"."""
     name, unit = unit_for(size)
     return f"{math.ceil(10 * size / unit) / 10 if round_up else size / unit:.1f} {name}"
 
 
 def enough_for(size: int) -> str:
-    """A budget to type."""
+    """A budget of at least `size` bytes as a user would type it, such as "1.5MiB"."""
     name, unit = unit_for(size)
     return f"{math.ceil(10 * size / unit) / 10:g}{name}"

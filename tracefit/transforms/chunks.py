@@ -1,4 +1,4 @@
-"""Carrying out the choices for chunked losses."""
+"""The passes that apply a plan's choices to the chunked losses."""
 
 import itertools
 from collections import defaultdict
@@ -20,20 +20,22 @@ _CAST, _MUL = torch.ops.aten._to_copy.default, torch.ops.aten.mul.Tensor
 
 
 def is_loss(op: BoundSymbol) -> bool:
-    """Whether it is a chunked loss."""
+    """Whether `op` is a chunked loss, over the whole vocabulary or over this rank's shard of it."""
     return op.sym is chunked_loss.symbol or op.sym is vocabulary_parallel_loss.symbol
 
 
 def is_cross_entropy(loss: BoundSymbol) -> bool:
-    """Whether a chunked loss is the fast case."""
+    """Whether a chunked loss is a cross entropy, which is the fast case."""
     return isinstance(loss.args[0], CrossEntropy)
 
 
 def loss_name(op: BoundSymbol) -> str:
+    """The name by which a plan refers to a chunked loss: that of its first result."""
     return op.flat_proxy_outs[0].name
 
 
 def chunked(op: BoundSymbol, chunking: Chunking, is_fused: bool) -> BoundSymbol:
+    """The loss op with these options. With `by_columns`, the weight's gradient comes out in the weight's dtype."""
     options = {name: value for name, value in (*chunking._asdict().items(), ("is_fused", is_fused)) if value}
     if not chunking.by_columns:
         return op.from_bsym(kwargs=options)
@@ -43,7 +45,7 @@ def chunked(op: BoundSymbol, chunking: Chunking, is_fused: bool) -> BoundSymbol:
 
 
 def size_chunks(joint: TraceCtx, chunkings: Mapping[str, Chunking], is_fused: bool) -> TraceCtx:
-    """Tell each loss how to run. A gradient that it makes in the weight's dtype is widened where it is scaled.
+    """Give each loss its chunking. A gradient that the loss makes in the weight's dtype is upcast where it is scaled.
 
     (loss, dw) = chunked_loss(...)                   (loss, dw) = chunked_loss(..., by_columns=True)
     dw_scaled = mul(dw, g)                     ->    dw_wide = to(dw, float32)
@@ -66,11 +68,13 @@ def size_chunks(joint: TraceCtx, chunkings: Mapping[str, Chunking], is_fused: bo
 
 
 def scale_in_place(backward: TraceCtx, gradients: Collection[str]) -> TraceCtx:
-    """Write over these `gradients` of the losses' weights. A backward pass that updates weights runs only once.
+    """Scale in place the weight `gradients` that chunked losses have saved.
 
     dw_wide = to(dw, float32)
     dw_scaled = mul(dw_wide, g)    ->    dw_head = scale_gradient(dw, g)
     dw_head = to(dw_scaled, bfloat16)
+
+    This is safe because a backward pass that updates weights runs only once.
     """
     users = defaultdict(list)
     for op in backward.bound_symbols:

@@ -1,4 +1,4 @@
-"""Handing over each gradient as soon as it is complete."""
+"""Adding each gradient to its parameter's `.grad` as soon as it is complete."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
@@ -16,7 +16,7 @@ from tracefit.transforms.split import INPUTS
 
 
 def finished_gradients(backward: TraceCtx) -> Iterator[tuple[BoundSymbol, Tensor, int]]:
-    """In the order of the trace: the op that completes a gradient, the gradient, and the index of its input."""
+    """For each returned gradient, in trace order: the op that completes it, the gradient, and its input's index."""
     owners = defaultdict(list)
     for index, gradient in enumerate(results_of(backward)["gradients"]):
         if gradient is not None:
@@ -27,12 +27,13 @@ def finished_gradients(backward: TraceCtx) -> Iterator[tuple[BoundSymbol, Tensor
 
 
 def deliver_gradients(backward: TraceCtx, tiers: Mapping[int, TierName], updated: Collection[int]) -> TraceCtx:
-    """Autograd gets all gradients at the end, so while they accumulate there would be two of each.
+    """Add each gradient to the existing `.grad`, if there is one, right after the op that completes it.
 
     dw = mm(g, x)    ->    dw = mm(g, x)
                            dw_left = deliver(dw, inputs, 3)    # None, if it was added to inputs[3].grad
 
-    Those of some inputs go to their `tiers` instead. Those of the `updated` are left as they are.
+    Autograd would get all gradients at the end, so during gradient accumulation there would be two copies of each. The
+    gradients of the inputs in `tiers` are offloaded there instead. Those of the `updated` inputs are left alone.
     """
     names, gradients = Names(backward), list(results_of(backward)["gradients"])
     after: dict[int, list[BoundSymbol]] = defaultdict(list)
@@ -50,6 +51,6 @@ def deliver_gradients(backward: TraceCtx, tiers: Mapping[int, TierName], updated
 
 
 def with_gradients(backward: TraceCtx, after: Mapping[int, Any], gradients: Iterable[Tensor | None]) -> TraceCtx:
-    """It returns these instead. They are made by new ops, each list of them `after` the op of that id."""
+    """The trace with other `gradients` as its results. `after` maps an op's id to the new ops that go after it."""
     ops = (each for op in ops_of(backward) for each in (op, *after.get(id(op), ())))
     return rewritten(backward, ops, results=results_of(backward) | {"gradients": tuple(gradients)})

@@ -50,10 +50,8 @@ class Joint:
         self.losses = list(filter(is_loss, ops_of(self.trace)))
         self.values, self.is_rematerialized = ForwardValues(self.trace, rematerialized), bool(rematerialized)
         exchanged = {x.name for op in ops_of(whole) if Tag.TRANSIENT in op.tags for x in op.flat_proxy_outs}
-        self.transient, self.fixed = (
-            self.values.transient(exchanged),
-            self.values.fixed(),
-        )  # The first has only weights.
+        # `transient` has only weights, and not the tokens that ranks exchange.
+        self.transient, self.fixed = self.values.transient(exchanged), self.values.fixed()
         self._effective = functools.lru_cache(16)(self._find_effective)
         self._lowered: weakref.WeakValueDictionary[Plan, Lowered] = weakref.WeakValueDictionary()
 
@@ -64,7 +62,7 @@ class Joint:
         losses = [index for index in self.scalars if index in differentiable]
         reaches = [reach.outputs for op in ops_of(self.trace) if (reach := tag_of(op, GradientOf))]
         losses.sort(key=lambda index: -sum(mask >> index & 1 for mask in reaches))
-        if not all(map(is_cross_entropy, self.losses)):  # The loss may be made of these outside.
+        if not all(map(is_cross_entropy, self.losses)):  # The caller may compute its loss from these outputs.
             losses[1:] = (index for index in differentiable if len(outputs[index].sizes) < 3)
         else:
             del losses[1:]
@@ -72,10 +70,12 @@ class Joint:
 
     @functools.cached_property
     def blocks(self) -> Blocks:
+        """The segments of the step, which are usually the model's blocks."""
         return Blocks(ops_of(self.trace), self.weights)
 
     @functools.cached_property
     def largest_tileable(self) -> Tensor | None:
+        """The largest activation that a loop could hold one tile at a time, or None if there is none."""
         return max(tileable_tensors(self.trace, self.own), key=lambda each: each.example_bytes, default=None)
 
     def plan(
@@ -87,7 +87,7 @@ class Joint:
         kept_gathered: frozenset[str] = frozenset(),
         in_flight: InFlight = InFlight.WINDOW,
     ) -> Plan:
-        """What `Rematerialize`, `Offload` and `FSDP` ask for at these sizes, with these choices beside it."""
+        """The plan that `Rematerialize`, `Offload` and `FSDP` ask for at these sizes, with the given choices added."""
         profile, fuser, offloaded = sizes.profile, self.context.fuser, self.movable.fixed(sizes).union(offloaded)
 
         moved = {self.trace.args[at].name for at in self.fetched(off_device)}
@@ -112,7 +112,7 @@ class Joint:
         )
 
     def _find_effective(self, off_device: OffDevice) -> OffDevice:
-        """Without the gradients and the state that do not exist."""
+        """`off_device` without the gradients and the optimizer state that do not exist."""
         sizes = {name: each.away(off_device) for name, each in self.context.parameters.items()}
         return OffDevice(*(frozenset(name for name in sizes if sizes[name][kind]) for kind in range(len(off_device))))
 
@@ -120,11 +120,12 @@ class Joint:
         return [each for each in self.context.parameters.values() if each.position is not None]
 
     def fetched(self, off_device: OffDevice) -> dict[int, Moved]:
-        """The weights that `Fit` has moved, by their positions."""
+        """The weights that `Fit` has offloaded, by their positions among the trace's arguments."""
         moved = (each for each in self._used() if each.name in off_device.weights and not each.offloaded_to)
         return {x.position: Moved(x.name, x.tier) for x in moved if x.position is not None and x.tier}
 
     def context_for(self, plan: Plan) -> Context:
+        """The passes' context under `plan`: it adds which weights are fetched or updated, and where gradients go."""
         stored, updates, off_device = {}, {}, plan.off_device
         for each in self._used():
             assert each.position is not None
@@ -140,13 +141,16 @@ class Joint:
         )
 
     def unplanned(self) -> tuple[TraceCtx, TraceCtx | None]:
-        """The forward and backward passes if everything is saved."""
+        """The forward and backward traces if everything is saved. There is no backward if no output needs one."""
         (forward, backward), context = split(self.trace), dataclasses.replace(self.context, present=self.likely)
         return forward, run_passes(Stage.GRADIENTS, backward, context)[-1] if self.likely else None
 
 
 class Lowered:
-    """Each list has the result of every pass. There is a backward pass for each set of outputs with gradients."""
+    """The traces that carry out one plan. Each list of traces has the result of every pass, and its last one runs.
+
+    There is a backward pass for each set of outputs that have gradients.
+    """
 
     def __init__(self, joint: Joint, plan: Plan) -> None:
         self.joint, self.plan, self._context = joint, plan, joint.context_for(plan)
@@ -163,6 +167,7 @@ class Lowered:
         self._backward: dict[tuple[int, Sync], list[TraceCtx]] = {}
 
     def backward(self, present: int, sync: Sync) -> list[TraceCtx]:
+        """The backward traces for the outputs in the bit mask `present`. They are lowered at first use, and kept."""
         if (present, sync) not in self._backward:
             context = dataclasses.replace(self._context, present=present, sync=sync)
             self._backward[present, sync] = run_passes(Stage.GRADIENTS | Stage.BACKWARD, self.unpruned, context)
@@ -170,5 +175,5 @@ class Lowered:
 
 
 def lower(joint: Joint, plan: Plan) -> Lowered:
-    """The same object, for as long as someone holds it."""
+    """Lower a joint trace under a plan. Equal plans give the same object, for as long as someone holds it."""
     return joint._lowered.get(plan) or joint._lowered.setdefault(plan, Lowered(joint, plan))

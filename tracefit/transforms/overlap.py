@@ -1,4 +1,4 @@
-"""Letting collectives and copies run beside computation.
+"""The passes that overlap collectives, and copies to and from host memory or disk, with computation.
 
 Every choice about collectives follows from their sequence alone, so ranks whose other ops differ still agree.
 """
@@ -18,33 +18,34 @@ from tracefit.ir import Payload, Tag, in_order, ops_of, rewritten, tag_of
 
 
 def overlap_collectives(trace: TraceCtx, window: int) -> TraceCtx:
-    """Keep about `window` bytes of gathers in flight, and as many of reductions, but never beyond the next block.
+    """Prefetch gathers and await reductions late, with about `window` bytes of each in flight.
 
     a = wait(gather_a)                gather_b = all_gather(b_shard)
     y = mm(x, a)                ->    a = wait(gather_a)
     gather_b = all_gather(b_shard)    y = mm(x, a)
 
-    Likewise, a reduction is awaited only when a later one needs its room.
+    Likewise, a reduction is awaited only when a later one needs its share of the window. Neither moves beyond the next
+    block.
     """
     inward, outward = [collectives.all_gather], [collectives.reduce_scatter, collectives.all_reduce]
     return rewritten(trace, _overlapped(ops_of(trace), inward, outward, window))
 
 
 def overlap_copies(trace: TraceCtx, window: int) -> TraceCtx:
-    """The same for the copies from and to a tier."""
+    """Start copies from a tier early and await copies to it late, with about `window` bytes of each in flight."""
     inward, outward = [copies.reload, copies.fetch], [copies.offload, gradients.store]
     return rewritten(trace, _overlapped(ops_of(trace), inward, outward, window))
 
 
 def overlap_updates(trace: TraceCtx, window: int) -> TraceCtx:
-    """The same for the state that an update brings and sends back. No op that computes changes its place."""
+    """Prefetch the state that each weight update needs, and await its copy back late. No op that computes moves."""
     return rewritten(trace, _overlapped(ops_of(trace), [updates.bring], [updates.send], window))
 
 
 def _overlapped(
     ops: Sequence[BoundSymbol], inward: Sequence[Operator], outward: Sequence[Operator], window: int
 ) -> list[BoundSymbol]:
-    return _Outward(outward, window).put_off(in_order(list(_started_early(ops, inward, window))))
+    return _Outward(outward, window).delay_waits(in_order(list(_started_early(ops, inward, window))))
 
 
 def _payload(op: BoundSymbol, operators: Sequence[Operator]) -> Payload | None:
@@ -75,12 +76,16 @@ def _started_early(ops: Sequence[BoundSymbol], operators: Sequence[Operator], wi
 
 @dataclass
 class _Transfer:
+    """An outgoing reduction or copy that has started, and whose wait is being delayed."""
+
     bytes: int
     block: int
     ops: list[BoundSymbol]  # Its wait, and all that depends on that.
 
 
 class _Outward:
+    """Delays the waits of outgoing reductions or copies, until the window is full or they are two blocks old."""
+
     def __init__(self, operators: Sequence[Operator], window: int) -> None:
         self._operators, self._window = operators, window
         self._placed: list[BoundSymbol] = []
@@ -88,7 +93,8 @@ class _Outward:
         self._awaiting: dict[str, _Transfer] = {}
         self._block, self._blocks = "", 0
 
-    def put_off(self, ops: Iterable[BoundSymbol]) -> list[BoundSymbol]:
+    def delay_waits(self, ops: Iterable[BoundSymbol]) -> list[BoundSymbol]:
+        """The ops in their new order: each delayed wait takes along the ops that depend on it."""
         for op in ops:
             if (payload := _payload(op, self._operators)) and op.args[0].name not in self._awaiting:
                 self._block, self._blocks = payload.block, self._blocks + (payload.block != self._block)

@@ -1,4 +1,4 @@
-"""The passes, in their order."""
+"""The list of passes in the order in which they run, and the context that they read."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -57,8 +57,8 @@ class Context:
     sharding: Sharding | None = None
     places: Mapping[str, TierName] = field(default_factory=dict)
     fuser: Fuser | None = None
-    arguments: Sequence[str] = ()  # Those of the captured trace.
-    parameters: Mapping[str, Parameter] = field(default_factory=dict)  # If any is attached or offloaded.
+    arguments: Sequence[str] = ()  # The names of the captured trace's arguments.
+    parameters: Mapping[str, Parameter] = field(default_factory=dict)  # Empty unless some are attached or offloaded.
     has_opaque_calls: bool = False
     context_axis: ContextAxis | None = None
     own: Collection[str] = ()  # The arguments that are the model's own tensors.
@@ -75,18 +75,21 @@ class Context:
 
     @property
     def recomputes(self) -> bool:
+        """Whether `rematerialize` must run: to recompute values, to gather weights again, or to redo views."""
         return bool(self.sharding or self.plan.recomputed or self.plan.offloaded)
 
     def finish_tile(self, tile: TraceCtx) -> TraceCtx:
+        """Run the passes of `Stage.TILE` on the body of a loop, and return the last result."""
         return run_passes(Stage.TILE, tile, self)[-1]
 
     @property
     def fuses_in_registers(self) -> bool:
+        """Whether there is a fuser that stores no intermediate tensors, which is true of Inductor."""
         return self.fuser is not None and self.fuser.keeps_in_registers
 
 
 class Pass(NamedTuple):
-    """If it `applies`, `function` is called with the trace and the `arguments`."""
+    """One entry of `PASSES`. If it `applies`, `function` is called with the trace and the `arguments`."""
 
     stage: Stage
     function: Callable[..., TraceCtx]
@@ -125,7 +128,7 @@ PASSES = (
 
 
 def run_passes(stages: Stage, trace: TraceCtx, context: Context) -> list[TraceCtx]:
-    """`trace`, and then the result of each pass of these stages."""
+    """Run the passes of these stages that apply. Return `trace`, and then each new trace that a pass has made."""
     traces = [trace]
     for each in PASSES:
         if each.stage & stages and each.applies(context):

@@ -84,7 +84,10 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
 
 
 def _keeps_zeros(op: BoundSymbol, zeros: Collection[str]) -> bool:
-    """Computing such a result could give NaN, as 0/0 does for the unused eigenvectors of equal eigenvalues."""
+    """Whether the op's result is known to be zero, given that these arguments are.
+
+    Computing such a result could give NaN, as 0/0 does for the unused eigenvectors of equal eigenvalues.
+    """
     is_zero = [getattr(arg, "name", None) in zeros for arg in op.args]
     if has(op, Trait.BILINEAR | Trait.SUM):
         return any(is_zero) if has(op, Trait.BILINEAR) else all(is_zero)

@@ -22,19 +22,27 @@ class Request(Transform):
     """The base of tracefit's transforms. `runtime.setup` takes over a model that is jitted with one."""
 
     def transform_traces_pre_prologue(self, *traces: Any, **options: Any) -> NoReturn:
+        """Raise, because the transform was not given to `thunder.jit` from the start."""
         # Thunder calls this only if the set-up has not taken the call over.
         raise TracefitError(f"{type(self).__name__} must be in the `transforms` of thunder.jit from the start.")
 
 
 @dataclass(frozen=True)
 class FSDP(Request):
-    """Shard parameters and gradients over the ranks of `mesh`, by default all of them.
+    """Shard parameters and gradients over data-parallel ranks, as ZeRO-3 and torch's `fully_shard` do.
 
-    Each weight is gathered just before its use. With `reshard_after_forward` it is then freed, and gathered again in
-    the backward pass; without, it stays until then. A mesh of two dimensions is (replicate, shard).
+        model = thunder.jit(model, transforms=[FSDP(param_dtype=torch.bfloat16)])
+        optimizer = torch.optim.AdamW(model.parameters())  # Make it afterwards, so that it gets the shards.
 
-    The model computes in `param_dtype` and gradients are averaged in `reduce_dtype`, by default the same. The shards
-    keep the model's own dtype. `gather` changes how chosen weights travel.
+    Each weight is gathered just before its use.
+
+    Args:
+        mesh: The ranks to shard over, by default all of them. A mesh of two dimensions is (replicate, shard).
+        reshard_after_forward: Whether a gathered weight is freed after its use, and gathered again in the backward
+            pass. If False, it stays until then.
+        param_dtype: The dtype in which the model computes, for mixed precision. The shards keep the model's own dtype.
+        reduce_dtype: The dtype in which gradients are averaged, by default the one in which the model computes.
+        gather: A `Gather`, such as `Float8Gather()`, that changes the format in which chosen weights are sent.
     """
 
     mesh: DeviceMesh | None = None
@@ -62,10 +70,18 @@ class FSDP(Request):
 
 @dataclass(frozen=True)
 class TensorParallel(Request):
-    """Split the layers across the ranks of `mesh`, by default all of them. They must all be given the same batch.
+    """Shard each layer's features across ranks, by columns and rows as in Megatron-LM.
 
-    The splits follow from a trace of `example_inputs`: a dict of keyword arguments or a tuple, by default the model's
-    `dummy_inputs`. `plan` overrides them, as `{glob: "column" or "row" or "replicate"}`.
+        model = thunder.jit(model, transforms=[TensorParallel(example_inputs={"input_ids": ids})])
+
+    All ranks must be given the same batch. The layers to shard are found in a trace, so no list of names is needed.
+
+    Args:
+        mesh: The ranks to shard across, by default all of them. It has one dimension, as `mesh["tp"]` has.
+        example_inputs: The call to trace: a dict of keyword arguments, or a tuple of positional ones. The default is
+            the model's `dummy_inputs`.
+        plan: Overrides what was found, as `{glob: "column" or "row" or "replicate"}`. A glob names modules or
+            parameters.
     """
 
     mesh: DeviceMesh | None = None
@@ -80,17 +96,25 @@ class TensorParallel(Request):
                 "example_inputs is a dict of keyword arguments or a tuple of positional ones, "
                 f"not a {type(self.example_inputs).__name__}. For one argument, write `(x,)`."
             )
-        ways = "column", "row", "replicate"
+        strategies = "column", "row", "replicate"
         pairs = self.plan.items() if isinstance(self.plan, Mapping) else [] if self.plan is None else [(None, None)]
-        if not all(isinstance(glob, str) and isinstance(way, str) and way in ways for glob, way in pairs):
+        if not all(
+            isinstance(glob, str) and isinstance(strategy, str) and strategy in strategies for glob, strategy in pairs
+        ):
             raise TracefitError(f'`plan` maps globs on names to "column", "row" or "replicate", but is {self.plan!r}.')
 
 
 @dataclass(frozen=True)
 class ContextParallel(Request):
-    """Split each sequence across the ranks of `mesh`, by default all of them. They must all be given the same batch.
+    """Shard each sequence across ranks, so that each rank holds the activations of only some tokens.
 
-    Each rank holds all weights, unless `FSDP` shards them over the same ranks or over more.
+        model = thunder.jit(model, transforms=[ContextParallel(), FSDP(), ChunkedLoss()])
+
+    All ranks must be given the same batch. For attention they exchange tokens for heads, as Ulysses does, or else
+    gather the keys and values. Each rank holds all weights, unless `FSDP` shards them over the same ranks or over more.
+
+    Args:
+        mesh: The ranks that share a sequence, by default all of them. It has one dimension, as `mesh["cp"]` has.
     """
 
     mesh: DeviceMesh | None = None
@@ -112,10 +136,14 @@ def _check_mesh(request: Parallel, most_dims: int, advice: str) -> None:
 
 @dataclass(frozen=True)
 class Rematerialize(Request):
-    """Recompute the activations of `modules` in the backward pass, except the results of the aten ops in `keep`.
+    """Activation checkpointing: recompute the activations of some modules in the backward pass, instead of saving them.
 
-    `modules` is a class, a glob on module names, a predicate on a module, or a list of those. None means the model's
-    blocks: the children of its outermost `ModuleList`s or `Sequential`s.
+        model = thunder.jit(model, transforms=[Rematerialize("*.mlp", keep=torch.ops.aten.mm)])
+
+    Args:
+        modules: A class, a glob on module names, a predicate on a module, or a list of those. None means the model's
+            blocks: the children of its outermost `ModuleList`s or `Sequential`s.
+        keep: The aten ops whose results are saved all the same, as in selective activation checkpointing.
     """
 
     modules: Selection = None
@@ -143,10 +171,17 @@ def _overloads(op: object) -> list[OpOverload]:
 
 @dataclass(frozen=True)
 class Offload(Request):
-    """Move what `modules` save for the backward pass to host memory, or to the folder `to`. Tensors under 64 KiB stay.
+    """Move the activations that some modules save for the backward pass to host memory or to disk.
 
-    With `parameters`, their weights live there too: all of the model's, if no `modules` are named. `pinned_limit` caps
-    the pinned host memory.
+        model = thunder.jit(model, transforms=[Offload(to="scratch")])
+
+    They are copied back ahead of their use. Tensors under 64 KiB stay on the device.
+
+    Args:
+        modules: The modules, selected as for `Rematerialize`. None means the model's blocks.
+        to: A folder, or else None or "cpu" for host memory.
+        parameters: Whether the modules' weights are stored there too: all of the model's, if no `modules` are named.
+        pinned_limit: The most host memory to pin, in bytes or as text such as "8GiB".
     """
 
     modules: Selection = None
@@ -173,11 +208,19 @@ def _check_place(name: str, place: object) -> None:
 class Materialize(Request):
     """Build a meta-device model straight into this rank's shards, from `checkpoint` or else as its constructor would.
 
-    `checkpoint` is a file, a folder or a Hugging Face Hub name. Tensors that match a glob in `allow_missing` are
-    initialised if the checkpoint lacks them or has them in another shape. `seed` takes the place of the generator
-    state that the constructor started from. The default `device` is this rank's GPU where there is one.
+        with tracefit.meta_init():
+            model = MyModel()
+        model = thunder.jit(model, transforms=[FSDP(), Materialize("model.safetensors")])
 
-    `revision`, `subfolder` and `variant` are those of `from_pretrained`. The default revision is the config's.
+    Args:
+        checkpoint: A file, a folder or a Hugging Face Hub name.
+        device: Where the model computes. The default is this rank's GPU where there is one.
+        seed: Takes the place of the generator state that the constructor started from.
+        allow_missing: Globs on the names of tensors that are initialised if the checkpoint lacks them, or has them in
+            another shape.
+        revision: As in `from_pretrained`. The default is the revision of the model's config.
+        subfolder: As in `from_pretrained`.
+        variant: As in `from_pretrained`.
     """
 
     checkpoint: str | os.PathLike[str] | None = None
@@ -213,20 +256,28 @@ class Materialize(Request):
 
 @dataclass(frozen=True)
 class ChunkedLoss(Request):
-    """Compute the output projection and its cross entropy in chunks, and return the logits as None.
+    """Compute the output projection and its cross entropy in chunks, so that the full logits are never in memory.
 
-    A call that computes no loss returns its logits as usual.
+        model = thunder.jit(model, transforms=[ChunkedLoss()])
+        model(input_ids=ids, labels=ids).loss.backward()
+
+    The model then returns its logits as None. A call that computes no loss returns its logits as usual.
     """
 
 
 @dataclass(frozen=True)
 class Fit(Request):
-    """Choose the fastest plan whose peak stays within `budget`: bytes, or text such as "20GiB".
+    """Choose the fastest plan of saving, recomputing and offloading whose peak memory stays within a budget.
 
-    On a GPU the budget is by default all that the device can safely give, and ops are fused.
+        model = thunder.jit(model, transforms=[ChunkedLoss(), Fit("20GiB", optimizer=torch.optim.AdamW)])
 
-    `optimizer` is a class, or a function of the parameters, whose state and step must fit too. With `offload_to`, which
-    is "cpu" or a folder, saved tensors may also move there.
+    On a GPU, ops are also fused.
+
+    Args:
+        budget: The most memory for one rank's step, in bytes or as text such as "20GiB". On a GPU the default is all
+            that the device can safely give.
+        optimizer: A class, or a function of the parameters, whose state and step must fit too.
+        offload_to: "cpu" or a folder, to which saved tensors may also move.
     """
 
     budget: int | float | str | None = None
@@ -246,6 +297,7 @@ class Fit(Request):
 
 
 def budget_of(fit: Fit | None) -> int | None:
+    """The budget in bytes, or None if there is no `Fit` or it names no budget."""
     return None if fit is None or fit.budget is None else parse_bytes(fit.budget)
 
 
@@ -253,4 +305,5 @@ R = TypeVar("R", bound=Request)
 
 
 def first_of(transforms: Iterable[object], kind: type[R]) -> R | None:
+    """The first of the transforms that is an instance of `kind`, or None."""
     return next((each for each in transforms if isinstance(each, kind)), None)

@@ -15,6 +15,7 @@ _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
 def selectors_of(selection: Selection) -> tuple[Selector, ...] | None:
+    """Check a `modules=` argument and return it as a tuple. None, which means the model's blocks, stays None."""
     if selection is None:
         return None
     selectors = tuple(selection) if isinstance(selection, list | tuple | set | frozenset) else (selection,)
@@ -51,6 +52,7 @@ def select(model: nn.Module, selectors: Sequence[Selector] | None) -> frozenset[
 
 
 def blocks_of(module: nn.Module) -> Iterator[nn.Module]:
+    """The children of the outermost `ModuleList`s and `Sequential`s in `module`."""
     if isinstance(module, _CONTAINERS):
         yield from module.children()
     else:

@@ -9,12 +9,14 @@ INPUTS = Value("inputs", "list")  # The call's parameters, each at its place amo
 
 
 def split(joint: TraceCtx) -> tuple[TraceCtx, TraceCtx]:
-    """Each op goes where its tag says, whatever it depends on. What the backward ops read from forward is saved.
+    """Split a joint trace into forward and backward. The forward values that backward ops read are saved.
 
     def joint(x, gradients):          def forward(x):            def backward(saved, gradients, inputs):
         y = exp(x)                        y = exp(x)                 (y,) = take(saved)
         (g,) = take(gradients)    ->      return (y,), (y,)          (g,) = take(gradients)
         dx = mul(g, y)                                               dx = mul(g, y)
+
+    Each op goes where its tag says, whatever it depends on.
     """
     *inputs, gradients = joint.args
     forward, backward = halves(joint)

@@ -1,4 +1,7 @@
-"""Taking fewer views. Each costs the host about a third of a kernel's launch, and a step has more of them."""
+"""Removing redundant views.
+
+Each view costs the host about a third of a kernel's launch, and a step has more views than kernels.
+"""
 
 import torch
 from thunder.core.symbol import BoundSymbol

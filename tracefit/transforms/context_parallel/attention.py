@@ -12,7 +12,8 @@ from tracefit.transforms.spmd.strategy import Strategy, strategy_for
 def place_attention(op: BoundSymbol, own: DistributedPartitioner, shows_logsumexp: bool) -> bool:
     """Give each rank all tokens of some heads, as Ulysses does, or else its own queries and all keys.
 
-    False if neither can be done: a kernel draws its dropout for all heads and tokens, and may pad its log-sum-exp.
+    Return False if neither can be done: a kernel generates its dropout mask for all heads and tokens at once, and may
+    pad its log-sum-exp.
     """
     call, (operands, results) = Attention.of(op), named_tensors(op)
     query, key, value, mask = call[:4]

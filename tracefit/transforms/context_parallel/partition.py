@@ -1,4 +1,4 @@
-"""The context-parallel pass: the partitioner, started from the tokens of each linear layer's input."""
+"""The context-parallel pass: the SPMD partitioner, started from the tokens of each linear layer's input."""
 
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
@@ -107,22 +107,31 @@ def _unsaved_outputs(joint: TraceCtx) -> set[str]:
 
 
 class _ByTokens(DistributedPartitioner):
+    """The partitioner that shards activations along the sequence, and leaves the weights replicated."""
+
     def __init__(self, joint: TraceCtx, group: Group, sequences: Sequences) -> None:
         super().__init__(joint, group)
-        self.shard_for_sizes: dict[tuple[Size, ...], Shard] = {}  # The first activation's of each shape.
+        self.shard_for_sizes: dict[tuple[Size, ...], Shard] = {}  # The shard of the first activation of each shape.
         self.viewed_outputs: set[str] = set()
         self._sequences, self._reads_strides = sequences, any(has(op, Trait.STRIDED) for op in ops_of(joint))
         others = (op for op in joint.bound_symbols if not has(op, Trait.ATTENTION))
         self._read_outside_attention = {each.name for op in others for each in op.flat_proxy_args}
 
     def local(self, tensor: Tensor, placement: Placement) -> Tensor:
-        """It is made where the value was. So an exchange starts early, and a repeated op stays in its module."""
+        """A value's local tensor in this placement. A new one is made right after the op that made the value.
+
+        So an exchange starts early, and a repeated op stays in its module.
+        """
         rows = getattr(placement.axis.size, "free_symbols", ()) if isinstance(placement, GroupEnds) else ()
         with self.after(tensor.name, *map(str, rows)):
             return super().local(tensor, placement)
 
     def repeats(self, op: BoundSymbol, tensor: Tensor, strategy: Strategy) -> bool:
-        """A whole tensor's op runs again on a shard. Keys that are repeated for their group travel before that."""
+        """Whether to run `op` again instead of resharding its result.
+
+        The op of a replicated tensor runs again on a shard. So does a view or copy whose input is no larger, so that
+        grouped-query keys are exchanged before they are repeated for their group.
+        """
         if (made_in := self.made_in(tensor)) is REPLICATE or made_in is PARTIAL:
             return made_in is REPLICATE and not is_loss(op)
         is_copy = len(tensors_of(op)) == 1 and (Tag.VIEW in op.tags or kind_of(op) is aten.clone)
@@ -130,6 +139,7 @@ class _ByTokens(DistributedPartitioner):
         return is_copy and (is_strided or op.args[0].example_bytes <= tensor.example_bytes)
 
     def choose(self, op: BoundSymbol, placements: Sequence[Placement]) -> None:
+        """Emit `op` under the strategy that moves least, or on replicated tensors if it mixes tokens."""
         if keeps_partial(op, placements):
             return self.run(op, uniform(op, PARTIAL))
         if PARTIAL in placements and self._is_linear_in_gradient(op, placements):
@@ -150,7 +160,10 @@ class _ByTokens(DistributedPartitioner):
         return self.run(op, strategy or uniform(op, REPLICATE))
 
     def view_in_whole(self, tensor: Tensor, shard: Shard) -> None:
-        """Give an output's later users a view of the whole, if that is dense, so that no rank holds its shard twice."""
+        """Replace an output's shard by a view of the gathered output, so that no rank holds its shard twice.
+
+        Nothing is done unless that view is dense.
+        """
         if shard.is_all_of(tensor) and tensor.is_contiguous() and all(x == 1 for x in tensor.sizes[: shard.dim]):
             whole, start = self.local(tensor, REPLICATE), self.start_of(shard.axis)
             bounds = map(self.number, (start, normal(start + self.local_length(shard).size)))
@@ -161,7 +174,7 @@ class _ByTokens(DistributedPartitioner):
     def _is_linear_in_gradient(self, op: BoundSymbol, placements: Sequence[Placement]) -> bool:
         """Whether a backward op can run on each rank's partial sum, so that a weight's gradient is summed last.
 
-        An activation's gradient is not put off past a product with another tensor.
+        The sum of an activation's gradient is not delayed past a multiplication by another tensor.
         """
         kind, operands, results = kind_of(op), tensors_of(op), results_in(op)
         is_float = results and all(each.torch_dtype.is_floating_point for each in (*operands, *results))
@@ -183,7 +196,10 @@ class _ByTokens(DistributedPartitioner):
         return is_scaled or operands[placements.index(PARTIAL)].sizes not in self.shard_for_sizes
 
     def _cost(self, op: BoundSymbol, strategy: Strategy) -> int:
-        """Of the operands that would travel. Scores have two dimensions of tokens, and so must stay where they are."""
+        """A relative cost of the operands that this strategy would send between ranks.
+
+        Attention scores have two dimensions of tokens, and so cost more: they must stay where they are.
+        """
         length = next(each.axis.size for each in strategy.operands if isinstance(each, Shard))
         pairs = zip(tensors_of(op), strategy.operands, strict=True)
         moved = (x for x, each in pairs if each not in self.held(x) and self.made_in(x) is not REPLICATE)
@@ -202,7 +218,10 @@ class _ByTokens(DistributedPartitioner):
         return kind_of(op) in (aten.slice, aten.slice_backward, aten.constant_pad_nd) and self._shift(op, shard)
 
     def _mean_loss(self, op: BoundSymbol, shard: Shard) -> bool:
-        """The sum over all ranks' tokens, divided by their count. In float16, that sum could overflow."""
+        """Emit a mean loss as the sum over all ranks' tokens divided by their count. Return whether that was done.
+
+        It is not done in float16, where the sum could overflow.
+        """
         mean, count = op.output
         summed = op.from_bsym(args=(*op.args[:3], _SUM, *op.args[4:]), output=(total := self.new(mean), count))
         if op.args[3] != _MEAN or mean.torch_dtype is torch.float16 or not (strategy := strategy_for(summed, 0, shard)):
@@ -214,7 +233,10 @@ class _ByTokens(DistributedPartitioner):
         return True
 
     def _shift(self, op: BoundSymbol, shard: Shard) -> bool:
-        """A slice of the sequence, such as all but its last token, moves only the tokens that change their owner."""
+        """Emit a slice or padding of the sequence, such as all but its last token. Return whether that was done.
+
+        Only the tokens that change their rank are sent.
+        """
         source, result, arguments = op.args[0], op.output, arguments_of(op)
         if dims_of(op) != {shard.dim} or not shard.is_all_of(source) or strategy_for(op, 0, shard):
             return False

@@ -21,7 +21,7 @@ def _waits(ops: Sequence[BoundSymbol], group: Group) -> Iterator[tuple[BoundSymb
 
 
 def awaited_late(ops: Sequence[BoundSymbol], group: Group) -> list[BoundSymbol]:
-    """Each exchange runs beside the ops that do not need it, until its block ends."""
+    """Reorder the ops so that each exchange overlaps with those that do not need it, until its block ends."""
     waits, placed, late = {id(op) for _, op in _waits(ops, group)}, list[BoundSymbol](), list[BoundSymbol]()
     pending: set[str] = set()
     place: object = None
@@ -42,7 +42,10 @@ def awaited_late(ops: Sequence[BoundSymbol], group: Group) -> list[BoundSymbol]:
 
 
 def _is_inner(op: BoundSymbol, first: BoundSymbol) -> bool:
-    """Outside a list of blocks, each module is its own."""
+    """Whether both ops are in the same pass and outside any list of blocks.
+
+    There each module is named as a block of its own, which is no reason to await an exchange.
+    """
     is_same_pass = (Tag.BACKWARD in op.tags) == (Tag.BACKWARD in first.tags)
     return is_same_pass and not any(call.is_entry for each in (op, first) for call in origin_of(each).calls)
 
@@ -55,10 +58,12 @@ def repeated_in_backward(
     names: Names,
     is_planned: bool,
 ) -> list[BoundSymbol]:
-    """What an exchange brings is not saved, so that a block can be recomputed and no rank keeps others' tokens.
+    """Tag the forward exchanges that the backward pass repeats, so that their results are not saved.
 
-    If each rank `is_planned` for itself, they must still repeat the same exchanges in one order. So all do that where
-    the block's backward pass starts. The `outputs` are not gathered again.
+    A block can then be recomputed, and no rank keeps other ranks' tokens. The `outputs` are not gathered again.
+
+    If each rank has its own plan (`is_planned`), the ranks must still repeat the same exchanges in the same order. So a
+    `hold` op makes them all do that where the block's backward pass starts.
     """
     blocks, forward = Blocks(ops, parameters), [op for op in ops if Tag.BACKWARD not in op.tags]
     backward = ops[len(forward) :]

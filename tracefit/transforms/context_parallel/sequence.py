@@ -17,7 +17,10 @@ aten = torch.ops.aten
 
 
 class Sequences:
-    """`forward` has a trace's forward ops. `any_found` counts one that is too short to shard, from two tokens on."""
+    """Finds the sequence dimension in the inputs of the linear layers among a trace's `forward` ops.
+
+    `any_found` says whether there was one. A sequence that is too short to shard counts too, from two tokens on.
+    """
 
     def __init__(self, forward: Sequence[BoundSymbol], weights: Collection[str], ranks: int) -> None:
         self._ops, self._weights, self._ranks = forward, weights, ranks
@@ -25,17 +28,18 @@ class Sequences:
         self.any_found = False
 
     def is_long(self, shard: Shard) -> bool:
+        """Whether the shard's axis is symbolic, or has at least one token for each rank."""
         return not isinstance(shard.axis.size, int) or shard.axis.size >= self._ranks
 
     def _rows_of(self, op: BoundSymbol) -> Tensor | None:
-        """If it multiplies them by a weight."""
+        """The activation that `op` multiplies by a weight, or None if it is not such an op."""
         matrices = [each for each in tensors_of(op) if each.ndim > 1]
         if not (rules_of(op).has_workspace and any(each.name in self._weights for each in matrices)):
             return None
         return next((each for each in matrices if each.name not in self._weights), None)
 
     def first_strategy(self, op: BoundSymbol) -> Strategy | None:
-        """For a projection whose rows are whole."""
+        """The strategy that shards a projection's replicated input along the sequence, or None if there is none."""
         if (rows := self._rows_of(op)) is None:
             return None
         is_grouped = (rule := rule_of(op)) and (GROUP_ENDS,) in rule.operands
@@ -55,7 +59,7 @@ class Sequences:
         )
 
     def _sequence_in(self, rows: Tensor) -> Shard | None:
-        """Rows that were flattened get their dimensions back first."""
+        """The shard of a projection's input along its sequence. Flattened rows are first traced to their source."""
         source, moves = rows, list[BoundSymbol]()
         while source.ndim == 2 and (op := self._makers.get(source.name)) and _only_moves(op):
             source, moves = op.args[0], [op, *moves]
@@ -68,7 +72,10 @@ class Sequences:
         return shard
 
     def _first_mixed(self, tensor: Tensor) -> Shard | None:
-        """By default the last before the features. Without that, only attention tells a sequence from a batch."""
+        """The shard along the dimension that a later op mixes first, by default the last before the features.
+
+        Without such a default, only attention tells a sequence from a batch.
+        """
         dims = [dim for dim in reversed(range(tensor.ndim - 1)) if tensor.shape[dim] > 1]
         followed = {dim: {tensor.name: Shard.along(tensor, dim)} for dim in dims}
         has_default = tensor.ndim > 2 and tensor.ndim - 2 in dims
@@ -86,7 +93,7 @@ def _only_moves(op: BoundSymbol) -> bool:
 
 
 def _mixes(op: BoundSymbol, followed: dict[str, Shard]) -> bool:
-    """If not, its results are `followed` too."""
+    """Whether `op` mixes the shards of the `followed` tensors. If not, its results are added to `followed`."""
     given = [(at, followed[each.name]) for at, each in enumerate(tensors_of(op)) if each.name in followed]
     if not given or has(op, Trait.BLIND):
         return False

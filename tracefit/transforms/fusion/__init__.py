@@ -1,1 +1,1 @@
-"""Running several aten ops as one: which are grouped, what that makes cheap to recompute, and who compiles them."""
+"""Kernel fusion: which aten ops are grouped into a region, what is then cheap to recompute, and what compiles it."""

@@ -1,4 +1,4 @@
-"""Regions for Thunder's executors, such as nvFuser, by way of a small trace in Thunder's symbols."""
+"""Compiling fused regions with Thunder's executors, such as nvFuser, through a small trace in Thunder's symbols."""
 
 import os
 import re
@@ -30,11 +30,13 @@ from tracefit.progress import compiling, stage
 from tracefit.transforms.fusion.fuser import Fuser, fused_time, region_of, unfused_bytes
 from tracefit.transforms.fusion.lower import RULES, SYMBOLS
 
-# An executor does not say what it stores.
+# An executor does not say what it stores, so a region is allowed the memory that its ops need unfused.
 _RULES = Rules(fused_time, lambda op, sizes: unfused_bytes(region_of(op), sizes))
 
 
 class Executors(Fuser):
+    """The fuser that hands regions to Thunder's executors. It refuses an executor that it could give no op."""
+
     def __init__(self, executors: Sequence[Executor]) -> None:
         super().__init__()
         for each in executors:
@@ -53,7 +55,7 @@ class Executors(Fuser):
         self._executors, self._has_warned = executors, False
         self._fuses = any(isinstance(each, FusionExecutor) for each in executors)
         self.least_ops = 2 if all(isinstance(each, FusionExecutor) for each in executors) else 1
-        # The others work on primitives, whose arguments hold sizes.
+        # Only torch.compile takes symbolic sizes. Other executors work on primitives, whose arguments hold sizes.
         self._takes_symbols = all(isinstance(each, TorchCompileExecutor) for each in executors)
         self._takes: dict[Hashable, bool] = {}
 
@@ -61,6 +63,7 @@ class Executors(Fuser):
         return listing([str(each.name) for each in self._executors])
 
     def takes(self, op: BoundSymbol) -> bool:
+        """Whether `op` can be fused, can be written in Thunder's symbols, and suits one of the executors."""
         inputs = tensors_of(op)
         if overload_of(op) not in RULES or len(inputs) < len(op.flat_proxy_args) or not super().takes(op):
             return False
@@ -100,7 +103,7 @@ class Executors(Fuser):
 
 
 class _Kernel:
-    """Executors compile at the first call."""
+    """A region's function, which reports progress during its first call, because that is when executors compile."""
 
     def __init__(self, name: str, function: Callable[..., Any]) -> None:
         self._name, self._function, self._is_new = name, function, True
@@ -115,7 +118,7 @@ class _Kernel:
 
 
 def _lowered(region: Region) -> Any:
-    """The trace, or None if Thunder's symbols do not give the shapes and dtypes that aten's did."""
+    """The region as a trace in Thunder's symbols, or None if those do not give the shapes and dtypes that aten did."""
     trace, inputs, ops, outputs = TraceCtx(), region.inputs, region.ops, region.outputs
     with tracectx(trace), langctx(Languages.TORCH):
         values = {each.name: TensorProxy(shape=each.shape, dtype=each.dtype, device=each.device) for each in inputs}

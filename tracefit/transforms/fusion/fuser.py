@@ -1,4 +1,4 @@
-"""What turns a region into an op: Inductor, or Thunder's executors."""
+"""The base class of the backends that turn a region into one op, and the time and memory that a fused op takes."""
 
 import abc
 from collections.abc import Hashable, Iterable, Sequence
@@ -20,13 +20,16 @@ from tracefit.executors.symbols import Operator
 from tracefit.ir import Region, Tag, Tensor, Value, must_run, tag_of
 from tracefit.trees import leaves_in
 
-_LAUNCHES = 1.5  # For each of a region's kernels.
-_MOST_PARTS = 8  # Of a concatenation. Fused, each element tries them all.
-_EFFICIENCY = 0.9  # Against a plain copy.
+_LAUNCHES = 1.5  # The host's cost of each of a region's kernels, in launches.
+_MOST_PARTS = 8  # The most inputs of a concatenation. When it is fused, each element tries them all.
+_EFFICIENCY = 0.9  # A fused kernel's bandwidth as a share of a plain copy's.
 
 
 class Fuser(abc.ABC):
-    """Regions that differ only in their names share a kernel, so a model's repeated blocks are compiled once."""
+    """A backend that compiles regions of ops into kernels: Inductor, or Thunder's executors.
+
+    Regions that differ only in their names share a kernel, so a model's repeated blocks are compiled once.
+    """
 
     least_ops = 2
     keeps_in_registers = False  # Then a region holds only its inputs and results, and can write one over the other.
@@ -35,6 +38,7 @@ class Fuser(abc.ABC):
         self._operators: dict[Hashable, Operator] = {}
 
     def takes(self, op: BoundSymbol) -> bool:
+        """Whether `op` may be part of a fused region."""
         fusion, results = rules_of(op).fusion, op.flat_proxy_outs
         if fusion is None or (fusion is Fusion.VIEW) != (Tag.VIEW in op.tags) or must_run(op) or Tag.EXACT in op.tags:
             return False
@@ -45,13 +49,14 @@ class Fuser(abc.ABC):
         return all(_can_hold(each, results[0].torch_device) for each in (*op.flat_proxy_args, *results))
 
     def bind(self, region: Region, tags: Iterable[object]) -> BoundSymbol:
+        """The one op that runs `region`. It has these tags, and the region itself as a further tag."""
         if region.signature not in self._operators:
             self._operators[region.signature] = self._define(region, len(self._operators))
         args = *region.symbols, *region.inputs
         return self._operators[region.signature].bind(args, tuple(region.outputs), {*tags, region})
 
     def prepare(self, traces: Iterable[tuple[Sequence[BoundSymbol], Sizes]]) -> bool:
-        """Compiles the regions among these ops, side by side. True if one needs more bytes than was assumed."""
+        """Compile the regions among these ops in parallel. Return whether one needs more bytes than was assumed."""
         return False
 
     @abc.abstractmethod
@@ -59,7 +64,10 @@ class Fuser(abc.ABC):
 
 
 def _can_hold(value: Tensor | Value, device: torch.device) -> bool:
-    """Sizes that depend on data have no example to compile for."""
+    """Whether a region on `device` can take or return this value.
+
+    A size that depends on data is refused, because it has no example to compile for.
+    """
     if not isinstance(value, Tensor):
         size = value.expression
         return size is not None and bool(size.is_integer) and all(x.name.startswith("s") for x in size.free_symbols)
@@ -69,13 +77,17 @@ def _can_hold(value: Tensor | Value, device: torch.device) -> bool:
 
 
 def region_of(op: BoundSymbol) -> Region:
+    """The region that a fused op runs."""
     region = tag_of(op, Region)
     assert region is not None
     return region
 
 
 def fused_time(op: BoundSymbol, sizes: Sizes) -> Time:
-    """Each input is read once. A sum down the columns is two more kernels, and reads them again."""
+    """The estimated time of a fused op, from the bytes that it reads and writes.
+
+    Each input is read once. A sum down the columns takes two more kernels, and reads the two largest inputs again.
+    """
     region, size = region_of(op), stored_bytes(sizes)
     down_columns = any(rules_of(each).fusion is Fusion.REDUCING and _keeps_last(each) for each in region.ops)
     read = sorted(map(size, region.inputs))
@@ -89,9 +101,10 @@ def _keeps_last(op: BoundSymbol) -> bool:
 
 
 def unfused_bytes(region: Region, sizes: Sizes) -> int:
-    """What its ops need beside its new results when they run one by one."""
+    """The bytes that a region's ops need, beside its newly allocated results, when they run one by one."""
     return peak_bytes(region.ops, region.outputs, sizes) - new_bytes(region, sizes)
 
 
 def new_bytes(region: Region, sizes: Sizes) -> int:
+    """The bytes of the region's results, apart from those that are written over an input."""
     return sum(sizes.bytes(each) for at, each in enumerate(region.outputs) if at not in dict(region.overwrites))

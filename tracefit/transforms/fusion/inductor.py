@@ -1,4 +1,4 @@
-"""Regions of aten ops, given straight to Inductor."""
+"""Compiling regions of aten ops directly with Inductor."""
 
 import functools
 import math
@@ -24,6 +24,8 @@ _MANY_RESULTS, _MOST_PARTS, _MOST_CALLS = 2**16, 2**22, 64
 
 
 class Inductor(Fuser):
+    """The fuser that compiles each region with Inductor, without the guards and wrappers of `torch.compile`."""
+
     keeps_in_registers = True
 
     def __init__(self) -> None:
@@ -47,15 +49,15 @@ class Inductor(Fuser):
 
 
 class _Runner:
-    """Runs any region with the signature of this one."""
+    """The callable behind a fused op. It runs any region that has the same signature as the one that it is given."""
 
     def __init__(self, name: str, region: Region) -> None:
         self._region, self._count = region, len(region.symbols)
         # A GPU's kernel is split where it writes to a tensor of another shape than it computes in.
         like = region.outputs[region.overwrites[0][0]] if region.overwrites else None
-        self._shown = [_in_shape(each, like) for each in region.inputs]
+        self._kernel_inputs = [_in_shape(each, like) for each in region.inputs]
         symbols = [each.name for each in region.symbols]
-        self._kernel = Kernel(name, self._compute, symbols, [each.sizes for each in self._shown])
+        self._kernel = Kernel(name, self._compute, symbols, [each.sizes for each in self._kernel_inputs])
         self._scratch: tuple[Sizes | None, int] = None, 0
         self._shapes = functools.lru_cache(_MOST_CALLS)(self._find_shapes)
 
@@ -63,23 +65,23 @@ class _Runner:
         region, values, inputs = self._region, args[: self._count], args[self._count :]
         if not region.overwrites:
             return self._kernel(values, inputs)
-        shown, (shapes, result_shapes) = [*inputs], self._shapes(values)
+        kernel_inputs, (shapes, result_shapes) = [*inputs], self._shapes(values)
         for at, shape in shapes:
-            shown[at] = inputs[at].reshape(shape)
-        results = [*self._kernel(values, shown)]
+            kernel_inputs[at] = inputs[at].reshape(shape)
+        results = [*self._kernel(values, kernel_inputs)]
         for (output, source), shape in zip(region.overwrites, result_shapes, strict=True):
-            results.insert(output, shown[source] if shape is None else shown[source].reshape(shape))
+            results.insert(output, kernel_inputs[source] if shape is None else kernel_inputs[source].reshape(shape))
         return results
 
     def _find_shapes(self, values: tuple[int, ...]) -> tuple[list[tuple[int, Any]], list[Any]]:
-        """Those in which the kernel takes some inputs, by position, and those of the results that lie in inputs."""
+        """The shapes to which inputs are reshaped for the kernel, by position, and those of the in-place results."""
         region, known = self._region, {x.name: value for x, value in zip(self._region.symbols, values, strict=True)}
 
         def shape(old: Tensor, new: Tensor) -> list[int] | None:
             return None if old.sizes == new.sizes else [evaluated(each, known) for each in new.sizes]
 
-        inputs = [(at, own) for at, own in enumerate(map(shape, region.inputs, self._shown)) if own is not None]
-        return inputs, [shape(self._shown[source], region.outputs[at]) for at, source in region.overwrites]
+        inputs = [(at, own) for at, own in enumerate(map(shape, region.inputs, self._kernel_inputs)) if own is not None]
+        return inputs, [shape(self._kernel_inputs[source], region.outputs[at]) for at, source in region.overwrites]
 
     @functools.cached_property
     def _body(self) -> Callable[..., Any]:
@@ -95,16 +97,19 @@ class _Runner:
 
     def _compute(self, values: Mapping[str, Any], *inputs: torch.Tensor) -> list[torch.Tensor]:
         region, targets = self._region, dict(self._region.overwrites)
-        given = map(functools.partial(_reshaped, values), inputs, self._shown, region.inputs)
+        given = map(functools.partial(_reshaped, values), inputs, self._kernel_inputs, region.inputs)
         results = self._body(*(values[each.name] for each in region.symbols), *given)
         for output, source in targets.items():
             inputs[source].copy_(results[output].reshape(inputs[source].shape))
         return [_laid_out(x, region.outputs[at].memory_order()) for at, x in enumerate(results) if at not in targets]
 
     def prepare(self, sizes: Sizes) -> Callable[[], bool]:
-        """The result waits for the compiler, and tells whether the code needs more bytes than was assumed."""
+        """Start compiling for these sizes, and return a function that waits for the compiler.
+
+        That function returns whether the compiled code needs more bytes than was assumed.
+        """
         assumed = self.scratch(sizes)
-        examples = [TensorLayout(x.shape, x.strides, x.torch_dtype, x.torch_device) for x in self._shown]
+        examples = [TensorLayout(x.shape, x.strides, x.torch_dtype, x.torch_device) for x in self._kernel_inputs]
         await_kernel = self._kernel.prepare(sizes.symbols, examples)
 
         def finish() -> bool:
@@ -115,7 +120,7 @@ class _Runner:
         return finish
 
     def scratch(self, sizes: Sizes) -> int:
-        """What its sums are expected to need, or the buffers in its code if that exists and has more."""
+        """The kernel's temporary bytes: an estimate for its reductions, or its compiled code's buffers if larger."""
         if self._scratch[0] is not sizes:
             region, made = self._region, self._kernel.allocations(sizes.symbols)
             found = sum(map(sizes.rounded, made or ())) - new_bytes(region, sizes)
@@ -135,14 +140,17 @@ def _reshaped(values: Mapping[str, Any], tensor: torch.Tensor, old: Tensor, new:
 
 
 def _laid_out(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    """Later ops rely on the aten op's strides. A permuted view as the result would cost a buffer and a copy."""
+    """The tensor with its dimensions in this memory order, copied if they are not so already.
+
+    Later ops rely on the aten op's strides. A permuted view as the result would cost a buffer and a copy.
+    """
     if tensor.permute(order).is_contiguous():
         return tensor
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device).copy_(tensor)
 
 
 def _sums_bytes(op: BoundSymbol, sizes: Sizes) -> int:
-    """The statistics of a few rows, or the parts of a long sum, in float32."""
+    """The bytes of a reduction's temporaries, in float32 or wider: statistics by row, or a long sum's partial sums."""
     fusion = rules_of(op).fusion
     if fusion not in (Fusion.REDUCING, Fusion.ROWWISE):
         return 0
@@ -157,5 +165,5 @@ def _sums_bytes(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 def _parts(length: int, results: int, sizes: Sizes) -> int:
-    """To fill a GPU, Inductor splits long sums that have few results."""
+    """The number of partial sums for each result. To fill a GPU, Inductor splits long sums that have few results."""
     return 1 if sizes.is_cpu or results >= _MANY_RESULTS else 1 + min(length // 64, _MOST_PARTS // results)

@@ -1,7 +1,7 @@
-"""Running the matmuls of low-rank adapters in bfloat16, as autocast does, where the layer beside them is in bfloat16.
+"""Running the matmuls of LoRA adapters in bfloat16, as autocast does, where the base layer is in bfloat16.
 
-peft keeps its adapters in float32, so each one widens its layer's input and result, scales the whole result, and
-narrows it again. On a GPU those passes over memory take several times as long as the matmuls.
+peft keeps its adapters in float32, so each one upcasts its layer's input and result, scales the whole result, and
+downcasts it again. On a GPU those passes over memory take several times as long as the matmuls.
 """
 
 import math
@@ -37,12 +37,13 @@ _NARROW, _WIDE = torch.bfloat16, torch.float32  # float16 is left alone: an adap
 
 
 def narrow_adapters(joint: TraceCtx, own: Collection[str]) -> TraceCtx:
-    """The weights and their gradients keep their dtype. `own` names the model's own tensors.
+    """Run each low-rank adapter's matmuls in bfloat16, and let the second one add to the base layer's result.
 
     z = mm(float32(x), a)                       z = mm(x, bfloat16(a))
     y = bfloat16(y + mm(z, b) * scale)    ->    y = addmm(y, z, bfloat16(b), alpha=scale)
 
-    In backward, the scale multiplies the matmuls' small results in the place of the layer's gradient.
+    The weights and their gradients keep their dtype. In backward, the scale multiplies the matmuls' small results
+    instead of the layer's gradient. `own` names the model's own tensors.
     """
     if not (adapters := [*_adapters_in(joint, weights_in(joint, own))]):
         return joint
@@ -50,7 +51,10 @@ def narrow_adapters(joint: TraceCtx, own: Collection[str]) -> TraceCtx:
 
 
 class _Adapter(NamedTuple):
-    """`steps` are the reshapes and scalings from the result of `up` to the operand of `add`."""
+    """The ops of one low-rank adapter: its two matmuls, and the addition to the base layer's result.
+
+    `steps` are the reshapes and scalings from the result of `up` to the operand of `add`.
+    """
 
     down: BoundSymbol
     up: BoundSymbol
@@ -63,7 +67,7 @@ def _scale_of(op: BoundSymbol) -> float | None:
 
 
 def _is_cast(op: BoundSymbol, source: torch.dtype, result: torch.dtype) -> bool:
-    """One that changes nothing else."""
+    """Whether `op` casts from the dtype `source` to `result`, and changes neither the device nor the strides."""
     if kind_of(op) is not aten._to_copy or not isinstance(old := op.args[0], Tensor):
         return False
     new = op.output
@@ -76,9 +80,10 @@ def _is_plain_view(op: BoundSymbol) -> bool:
 
 
 def _adapters_in(joint: TraceCtx, weights: Collection[str]) -> Iterator[_Adapter]:
-    """Two matmuls by weights, through fewer features, from a bfloat16 tensor to a sum that is rounded to bfloat16.
+    """Find the adapters: pairs of matmuls by weights, through fewer features than either end has.
 
-    Where either end has float32's precision, the model may need it. A router has few features too, but one matmul.
+    A pair must lead from a bfloat16 tensor to a sum that is rounded to bfloat16. Where either end has float32's
+    precision, the model may need it. A router has few features too, but only one matmul.
     """
     ops = ops_of(joint)
     makers, returned = producers(ops), {each.name for each in proxies_in(results_of(joint))}
@@ -94,7 +99,7 @@ def _adapters_in(joint: TraceCtx, weights: Collection[str]) -> Iterator[_Adapter
         return keeps_values and was_narrow(op.args[0])
 
     def is_rounded(tensor: Tensor) -> bool:
-        """At once, or after further adapters have added to it."""
+        """Whether the tensor is only used in bfloat16, at once or after further adapters have added to it."""
 
         def rounds(op: BoundSymbol) -> bool:
             is_next = overload_of(op) is aten.add.Tensor and matmul_behind(op.args[1])[0] is not None
@@ -125,7 +130,10 @@ def _adapters_in(joint: TraceCtx, weights: Collection[str]) -> Iterator[_Adapter
 
 
 class _Narrowing:
-    """Each replaced op's result keeps its name and dtype, by a cast that is dead code if all its users are narrow."""
+    """Rewrites a joint trace's ops into `ops`, with the adapters' matmuls in bfloat16.
+
+    Each replaced op's result keeps its name and dtype, by a cast that is dead code if all its users take bfloat16.
+    """
 
     def __init__(self, joint: TraceCtx, adapters: Sequence[_Adapter]) -> None:
         self.ops: list[BoundSymbol] = []
@@ -172,7 +180,7 @@ class _Narrowing:
         return self._emit(cast.bind([tensor], result, placed_like(user), {"dtype": result.torch_dtype}))
 
     def _is_widened(self, tensor: Tensor) -> bool:
-        """Whether it is a view of a bfloat16 tensor's cast."""
+        """Whether the tensor is the upcast of a bfloat16 tensor, or a view of one."""
         op = self._makers.get(tensor.name)
         return op is not None and (self._is_widened(op.args[0]) if _is_plain_view(op) else _is_cast(op, _NARROW, _WIDE))
 
@@ -193,7 +201,7 @@ class _Narrowing:
         return self._emit(view.from_bsym(args=(tensor, *view.args[1:]), output=self._like(view.output), tags=tags))
 
     def _unscaled(self, tensor: Tensor, user: BoundSymbol) -> tuple[Tensor, float]:
-        """In bfloat16, and without the factor that it has been multiplied by, which is the second result."""
+        """The tensor in bfloat16 as it was before it was multiplied by a constant, and that constant (or 1)."""
         views, op = [], self._makers.get(tensor.name)
         while op is not None and _is_plain_view(op):
             views.append(op)
@@ -220,7 +228,11 @@ class _Narrowing:
             self._emit(operator_for(aten.mul.Tensor).bind((unscaled, scale), result, placed_like(op)))
 
     def _adds_in_matmul(self, op: BoundSymbol, adapter: _Adapter) -> bool:
-        """Only over a matmul's result, which it can then overwrite. Otherwise it would start with a copy."""
+        """Emit the adapter's second matmul and its addition as one `addmm`, and return whether that was possible.
+
+        The base layer's result must come from a matmul, so that `addmm` can overwrite it. Otherwise `addmm` would start
+        with a copy.
+        """
         layer = self._makers.get(op.args[0].name)
         while layer is not None and has(layer, Trait.RESHAPE):
             layer = self._makers.get(layer.args[0].name)

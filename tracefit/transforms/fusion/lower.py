@@ -55,7 +55,7 @@ def _slice_backward(gradient: Any, sizes: Sequence[int], dim: int, start: int, e
 
 
 def _in_float32(rule: Callable[..., Any]) -> Callable[..., Any]:
-    """As torch's kernel does for narrower types, which rounds only once."""
+    """Wrap a rule to compute 16-bit inputs in float32, so that it rounds only once, as torch's kernel does."""
 
     def widened(gradient: Any, value: Any, *args: Any, **kwargs: Any) -> Any:
         if (dtype := _dtype(gradient)).itemsize >= 4:

@@ -1,4 +1,4 @@
-"""Tagging the ops that regions repeat, and those that they must leave alone."""
+"""Tagging the ops that each fused region recomputes for itself, and the ops that must not be fused."""
 
 from collections.abc import Callable, Collection
 
@@ -10,13 +10,14 @@ from tracefit.ir import Tag, Tensor, halves, needed_for, ops_of, rewritten
 
 
 def mark_exact(joint: TraceCtx, recomputed: Collection[str]) -> TraceCtx:
-    """Keep from fusion what leads to a choice in the backward pass, such as of experts or of a maximum's place.
+    """Tag as `EXACT` the recomputed ops that lead to a discrete choice, such as of experts or of a maximum's index.
 
-    Two kernels for one value may differ in the last bit, and a choice may depend on that.
+    They are then neither fused nor tiled. Two kernels for one value may differ in the last bit, and the backward pass
+    could then choose differently from the forward pass.
     """
-    again = [op for op in ops_of(joint) if any(each.name in recomputed for each in op.flat_proxy_outs)]
+    recomputing = [op for op in ops_of(joint) if any(each.name in recomputed for each in op.flat_proxy_outs)]
     read = [op.flat_proxy_args for op in halves(joint)[1] if chooses(op)]
-    exact = set(map(id, needed_for(read, again, keep=chooses)))
+    exact = set(map(id, needed_for(read, recomputing, keep=chooses)))
     return _marked(joint, Tag.EXACT, lambda op: id(op) in exact)
 
 
@@ -25,7 +26,7 @@ def _marked(joint: TraceCtx, tag: Tag, chosen: Callable[[BoundSymbol], bool]) ->
 
 
 def chooses(op: BoundSymbol) -> bool:
-    """Whether a tiny change of its inputs can change its result by much."""
+    """Whether `op` makes a discrete choice, so that a tiny change of its inputs can change its result by much."""
     inputs, outputs = (
         [each.torch_dtype.is_floating_point for each in proxies if isinstance(each, Tensor) and each.ndim]
         for proxies in (op.flat_proxy_args, op.flat_proxy_outs)
@@ -34,5 +35,5 @@ def chooses(op: BoundSymbol) -> bool:
 
 
 def mark_cheap(joint: TraceCtx, cheap: Collection[str]) -> TraceCtx:
-    """Tag the ops that each region of the backward pass repeats for itself."""
+    """Tag as `CHEAP` the ops that make these values. Each region of the backward pass recomputes them for itself."""
     return _marked(joint, Tag.CHEAP, lambda op: any(each.name in cheap for each in op.flat_proxy_outs))

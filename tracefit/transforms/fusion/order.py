@@ -1,4 +1,4 @@
-"""Ordering a layer's two backward products so that one region can serve both."""
+"""Ordering a layer's two backward matmuls so that one fused region can serve both."""
 
 import itertools
 
@@ -10,14 +10,14 @@ from tracefit.ir import Tag, is_view, needed_for, ops_of, rewritten, storages_of
 
 
 def input_gradients_first(backward: TraceCtx) -> TraceCtx:
-    """Put off the product that needs a cheap value, so that it is made by the kernel that reads its inputs anyway.
+    """Delay the matmul that needs a cheap recomputed value, so that a kernel with the same inputs can compute it.
 
     h = silu(x)                         dh = mm(g, w)
     dw = mm(g, h)                 ->    h = silu(x)
     dh = mm(g, w)                       dw = mm(g, h)
     dx = silu_backward(dh, x)           dx = silu_backward(dh, x)
 
-    Only views stand between the two products, so no collective changes its place.
+    Only views stand between the two matmuls, so no collective changes its place.
     """
     ops, base = ops_of(backward), storages_of(ops_of(backward))
     cheap = {each.name for op in ops if Tag.CHEAP in op.tags for each in op.flat_proxy_outs}

@@ -1,7 +1,7 @@
-"""Grouping a trace's ops into regions.
+"""Grouping a trace's ops into the regions that are fused.
 
-An op that can be fused waits until another op needs its result. It then takes along the ops that share its tensors.
-No other op moves, so collectives, copies and draws keep their order.
+An op that can be fused waits until another op needs its result. It then takes along the ops that share its tensors. No
+other op moves, so collectives, copies and random ops keep their order.
 """
 
 import math
@@ -41,7 +41,10 @@ def _elements(value: object) -> int:
 
 
 class _Grouping:
-    """Ops are known by their positions in the trace. Its return counts as the last of them."""
+    """The state of one run of `fuse`: which ops are waiting to be fused, and which have been placed.
+
+    Ops are known by their positions in the trace. The trace's return counts as the last of them.
+    """
 
     def __init__(self, trace: TraceCtx, fuser: Fuser) -> None:
         self._ops, self._fuser = trace.bound_symbols, fuser
@@ -52,7 +55,7 @@ class _Grouping:
         self._maker = {each.name: at for at, op in enumerate(self._ops) for each in op.flat_proxy_outs}
         self._symbols = {each.name: each for each in values_of(trace) if is_symbol(each)}
         self._base: dict[str, Tensor] = {}
-        self._users: dict[str, list[int]] = defaultdict(list)  # Of a storage, through any of its views.
+        self._users: dict[str, list[int]] = defaultdict(list)  # The ops that read each storage, through any view.
         for at, op in enumerate(self._ops):
             if at in self._views:
                 self._base |= {each.name: self._storage(op.args[0]) for each in op.flat_proxy_outs}
@@ -66,6 +69,7 @@ class _Grouping:
         self._placed: list[tuple[int, BoundSymbol]] = []
 
     def ops(self) -> list[BoundSymbol]:
+        """Group the ops, and return the new trace's ops in their order, without the return."""
         kernels = 0
         for at, op in enumerate(self._ops):
             if at in self._done or at in self._repeated:
@@ -91,7 +95,7 @@ class _Grouping:
         return [self._maker[each.name] for each in values if each.name not in self._since]
 
     def _with_ancestors(self, roots: Iterable[int], known: Collection[int] = ()) -> set[int] | None:
-        """With all that must run for them, apart from the `known`. None if some of that cannot be fused."""
+        """The `roots` and all ops that must still run for them, apart from the `known`. None if one is not fusible."""
         found: set[int] = set()
         pending = list(roots)
         while pending:
@@ -108,7 +112,10 @@ class _Grouping:
         return found
 
     def _finish_tables(self, op: BoundSymbol, at: int) -> None:
-        """A small table that takes work, as of a rotation's cosines, must not be computed anew for each element."""
+        """Give a region of its own to each small but costly input of `op`, such as a table of rotary cosines.
+
+        If it were fused with `op`, the table would be recomputed for each element.
+        """
         size = _elements(op.flat_proxy_outs[0])
         for maker in self._missing(x for x in map(self._storage, op.flat_proxy_args) if 1 < 2 * _elements(x) <= size):
             table = (self._with_ancestors([maker]) or set()) - self._views if maker in self._waiting else set()
@@ -130,7 +137,11 @@ class _Grouping:
         self._place_group(sorted(members), now)
 
     def _neighbours(self, at: int, members: Collection[int]) -> Iterator[list[int]]:
-        """Those that wait already, and later ones if they are the last to read a tensor, which is then not stored."""
+        """The groups of ops that share a tensor with this op, and so could join its region.
+
+        They are the ops that wait already, and later ones if they are the last to read a tensor, which is then not
+        stored.
+        """
         op = self._ops[at]
         inputs = (each for each in map(self._storage, op.flat_proxy_args) if 2 * _elements(each) >= self._largest[at])
         for tensor in (*op.flat_proxy_outs, *inputs):
@@ -170,7 +181,10 @@ class _Grouping:
         self._add(self._fuser.bind(Region(symbols, inputs, ops, outputs), tags), first)
 
     def _is_needed(self, tensor: Tensor, maker: int) -> bool:
-        """By an op that is still to come. Another region would compute a cheap tensor again, from its inputs."""
+        """Whether an op that is still to come needs the region to return this tensor.
+
+        Another region does not need a cheap tensor, because it would recompute it from its inputs.
+        """
         users = [each for each in self._users[tensor.name] if each not in self._done]
         if maker in self._repeated:
             return tensor.name not in self._since and any(each not in self._fusible for each in users)

@@ -1,4 +1,4 @@
-"""Adding gradients up in the kernels that make them."""
+"""Accumulating gradients inside the kernels that compute them."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ aten = torch.ops.aten
 
 
 def fold_sums(backward: TraceCtx) -> TraceCtx:
-    """Let a product, or an embedding's backward, add its result to the gradient that is there.
+    """Let a matmul, or an embedding's backward, add its result to the gradient that has been accumulated so far.
 
     a = mm(dq, wq)          a = mm(dq, wq)
     b = mm(dk, wk)    ->    b = addmm(a, dk, wk)
@@ -28,14 +28,14 @@ def fold_sums(backward: TraceCtx) -> TraceCtx:
     uses = Counter(each.name for op in backward.bound_symbols for each in op.flat_proxy_args)
 
     def chain(tensor: Tensor) -> Iterator[BoundSymbol]:
-        """The op that makes it and, through views, those before, for as long as nothing else reads their results."""
+        """The op that makes `tensor` and, through views, the ops before it, while each result has one reader."""
         while uses[tensor.name] == 1 and tensor.name in place:
             yield (op := ops[place[tensor.name]][-1])
             if not is_view(op) or not isinstance(tensor := op.args[0], Tensor):
                 return
 
-    def product(tensor: Tensor) -> BoundSymbol | None:
-        """The product that it is a reshape of."""
+    def matmul_behind(tensor: Tensor) -> BoundSymbol | None:
+        """The matmul whose result `tensor` is, or is a reshape of. None if there is none."""
         *views, op = [*chain(tensor)] or [None]
         is_matmul = op is not None and (overload_of(op) is aten.mm.default or _is_folded(op))
         return op if is_matmul and all(has(each, Trait.RESHAPE) for each in views) else None
@@ -44,7 +44,7 @@ def fold_sums(backward: TraceCtx) -> TraceCtx:
         if Tag.ACCUMULATE not in op.tags or not all(_is_like(each, op.output) for each in op.args):
             continue
         earlier, later = sorted(op.args, key=lambda each: place.get(each.name, -1))
-        total, part = product(earlier), product(later)
+        total, part = matmul_behind(earlier), matmul_behind(later)
         if total and part and kind_of(part) is aten.mm and total.output.sizes == part.output.sizes:
             if place[total.output.name] > place[part.output.name]:
                 continue

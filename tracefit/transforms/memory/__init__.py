@@ -1,1 +1,1 @@
-"""Memory: what is saved for the backward pass, and what is made again."""
+"""The passes that save memory: activation checkpointing, offloading, buffer reuse, and updates during backward."""

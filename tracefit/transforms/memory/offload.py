@@ -1,4 +1,4 @@
-"""The offload pass: which saved values may move to a tier, and the ops that move them."""
+"""The offload pass: which saved values may move to a tier (host memory or disk), and the ops that move them."""
 
 import math
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -34,14 +34,17 @@ SMALLEST = 2**16
 
 @dataclass(frozen=True)
 class Route:
-    """Move what these modules save to `tier`."""
+    """An `Offload` request for one model: what the named `modules` save for the backward pass moves to `tier`."""
 
     modules: Collection[str]
     tier: TierName
 
 
 class Movable:
-    """The storages that a captured forward pass makes. `routes` fix the tier of some, and `Fit` may use `spare`."""
+    """The storages that a captured forward pass makes, as candidates for offloading.
+
+    `routes` fix the tier of some of them, and `Fit` may send the others to the tier `spare`.
+    """
 
     def __init__(self, captured: TraceCtx, routes: Sequence[Route], spare: TierName | None) -> None:
         forward = halves(captured)[0] if routes or spare else []
@@ -58,17 +61,23 @@ class Movable:
                         self._routed.setdefault(storage, route.tier)
 
     def fixed(self, sizes: Sizes) -> frozenset[str]:
+        """The storages that `Offload` selects and that are large enough to move at these sizes."""
         return frozenset(name for name in self._routed if self._is_large(name, sizes))
 
     def free(self, sizes: Sizes) -> frozenset[str]:
+        """The other storages that are large enough to move, from which `Fit` may choose if it has a tier."""
         names = self._tensors.keys() - self._routed.keys() if self.spare else ()
         return frozenset(name for name in names if self._is_large(name, sizes))
 
     def with_tiers(self, names: Collection[str]) -> frozenset[tuple[str, str]]:
+        """Each of these storages paired with the name of its tier, as in `Plan.offloaded`."""
         return frozenset((name, tier.name) for name in names if (tier := self._routed.get(name, self.spare)))
 
     def growth(self, names: Collection[str], sizes: Sizes) -> float:
-        """Their bytes against those in the captured call, as a power of two so that similar sizes share a program."""
+        """The ratio of these storages' bytes at `sizes` to their bytes in the captured call.
+
+        It is rounded to a power of two, so that similar sizes share a program.
+        """
         known = [self._tensors[name] for name in names if self._tensors[name].example_bytes]
         ratio = sum(map(sizes.bytes, known)) / sum(each.example_bytes for each in known) if known else 1
         return 2.0 ** round(math.log2(ratio or 1))

@@ -1,4 +1,4 @@
-"""The rematerialization pass: which forward values the backward pass makes again, and the ops that do so."""
+"""Activation checkpointing: which forward values the backward pass recomputes, and the pass that does so."""
 
 import functools
 import itertools
@@ -38,27 +38,30 @@ from tracefit.transforms.selection import select
 
 @dataclass(frozen=True)
 class Rematerialized:
-    """Recompute what these modules make, apart from the results of the ops in `keep`."""
+    """A `Rematerialize` request for one model: recompute what `modules` make, except results of the ops in `keep`."""
 
     modules: Collection[str]
     keep: Collection[OpOverload]
 
 
 def rematerialized_in(model: nn.Module, requests: Sequence[Any]) -> list[Rematerialized]:
+    """Resolve each `Rematerialize` among the requests to module names. Two that overlap must have the same `keep`."""
     asked: list[Any] = [each for each in requests if isinstance(each, Rematerialize)]
     found = [Rematerialized(select(model, each.modules), frozenset(each.keep)) for each in asked]
     for one, other in itertools.combinations(found, 2):
         if one.keep != other.keep and (both := sorted(set(one.modules) & set(other.modules))):
             raise TracefitError(
-                f"Two Rematerialize transforms with different `keep` select {listing(both, 3)}. Let one of them go."
+                f"Two Rematerialize transforms with different `keep` select {listing(both, 3)}. Remove one of them."
             )
     return found
 
 
 class _Value(NamedTuple):
-    call: Call | None = None  # That of a selected module, which made it.
+    """The facts about one forward value that decide whether it is saved or recomputed."""
+
+    call: Call | None = None  # The call of a selected module that made the value.
     view_of: str | None = None
-    is_pinned: bool = True  # It cannot be made again, or the user asked to keep it.
+    is_pinned: bool = True  # It cannot be recomputed, or the user asked to keep it.
     is_transient: bool = False  # It must not be saved.
     copy_of: str | None = None  # Its only input, if that has the same sizes: a cast, for one.
 
@@ -66,8 +69,8 @@ class _Value(NamedTuple):
 class ForwardValues:
     """The forward values of a joint trace, and what `Rematerialize` and `FSDP` ask of them.
 
-    Inside a selected module everything is made again, except what leaves it: that is some other code's input, and
-    saving it is what ends the chain of recomputation.
+    Inside a selected module everything is recomputed, except the values that leave it. Those are some other code's
+    inputs, and saving them is what ends the chain of recomputation.
     """
 
     def __init__(self, joint: TraceCtx, requests: Collection[Rematerialized]) -> None:
@@ -89,7 +92,7 @@ class ForwardValues:
         self.recomputed = functools.lru_cache(16)(self._recomputed)
 
     def transient(self, kept: Collection[str] = ()) -> set[str]:
-        """The gathered weights that are not `kept`, with their views and casts."""
+        """The values that are never saved, such as gathered weights that are not `kept`, with their views and casts."""
         found: set[str] = set()
         for name, each in self._values.items():
             is_derived = each.view_of in found or (each.copy_of in found and not each.is_pinned)
@@ -100,7 +103,7 @@ class ForwardValues:
     def _recomputed(
         self, chosen: Collection[str] = (), kept: Collection[str] = (), offloaded: Collection[str] = ()
     ) -> frozenset[str]:
-        """The values to make again if the backward pass needs them, with the `chosen` and views of the `offloaded`."""
+        """The values to recompute if backward needs them, including the `chosen` and the views of the `offloaded`."""
         found = self.transient(kept)
         for name, each in self._values.items():
             is_inside = each.call and not (each.is_pinned or each.is_transient or name in self._leaving)
@@ -109,7 +112,7 @@ class ForwardValues:
         return frozenset(found)
 
     def fixed(self) -> dict[str, bool]:
-        """Whether a value is recomputed, where that is not for `Fit` to choose."""
+        """For each value that `Fit` has no choice about, whether it is recomputed."""
         pinned = {name: False for name, each in self._values.items() if each.is_pinned}
         return pinned | dict.fromkeys(self.recomputed(), True)
 
@@ -120,7 +123,7 @@ def _outermost_selected(op: BoundSymbol, requests: Collection[Rematerialized]) -
 
 
 def rematerialize(joint: TraceCtx, recomputed: Collection[str], early: Sequence[tuple[str, str]] = ()) -> TraceCtx:
-    """Make these values again, each just before the backward op that first needs it, or that `early` pairs it with.
+    """Recompute these values, each just before the backward op that first needs it, or that `early` pairs it with.
 
     h = dropout(x)                state = save_generator()
     ...                           h = dropout(x)
@@ -134,7 +137,7 @@ def rematerialize(joint: TraceCtx, recomputed: Collection[str], early: Sequence[
     (forward, captured), names = halves(joint), Names(joint)
     made_by = producers(forward)
     order = {id(op): index for index, op in enumerate(forward)}
-    again: dict[str, Proxy] = {}
+    copies: dict[str, Proxy] = {}
     saves: dict[int, BoundSymbol] = {}
 
     def missing_for(values: Iterable[str]) -> list[BoundSymbol]:
@@ -142,16 +145,16 @@ def rematerialize(joint: TraceCtx, recomputed: Collection[str], early: Sequence[
         pending = list(values)
         while pending:
             name = pending.pop()
-            if name in recomputed and name not in again and id(made_by[name]) not in found:
+            if name in recomputed and name not in copies and id(made_by[name]) not in found:
                 found[id(made_by[name])] = made_by[name]
                 pending += (proxy.name for proxy in made_by[name].flat_proxy_args)
         return sorted(found.values(), key=lambda op: order[id(op)])
 
     def repeat(op: BoundSymbol) -> BoundSymbol:
         output = map_proxies(lambda proxy: proxy.renamed(names.like(f"{proxy.name}_again")), op.output)
-        copy = with_inputs(op, again).from_bsym(output=output, tags=op.tags | {Tag.BACKWARD, Tag.RECOMPUTED})
+        copy = with_inputs(op, copies).from_bsym(output=output, tags=op.tags | {Tag.BACKWARD, Tag.RECOMPUTED})
         pairs = zip(op.flat_proxy_outs, copy.flat_proxy_outs, strict=True)
-        again.update((old.name, new) for old, new in pairs if old.name in recomputed)
+        copies.update((old.name, new) for old, new in pairs if old.name in recomputed)
         if (random := tag_of(op, Random)) is None:
             return copy
         saves[id(op)] = rng.save_before(op, random, names.numbered("state"))
@@ -162,6 +165,6 @@ def rematerialize(joint: TraceCtx, recomputed: Collection[str], early: Sequence[
         for result in op.flat_proxy_outs[:1]:
             backward += map(repeat, missing_for(earlier.get(result.name, ())))
         backward += map(repeat, missing_for(proxy.name for proxy in op.flat_proxy_args))
-        backward.append(with_inputs(op, again))
+        backward.append(with_inputs(op, copies))
     forward = [each for op in forward for each in (saves.get(id(op)), op) if each is not None]
     return rewritten(joint, needed_for(results_of(joint), [*forward, *backward]))

@@ -17,7 +17,10 @@ aten = torch.ops.aten
 
 
 def overwritable(op: BoundSymbol, base: Callable[[Tensor], str], fresh: dict[str, Tensor]) -> list[Tensor]:
-    """The inputs that could hold the result. `fresh` notes, from op to op, the storages that may be written to."""
+    """The inputs of `op` that could hold its result.
+
+    Call it for each op in order: it records in `fresh` the storages that later ops may write to.
+    """
     overload, result = overload_of(op), op.output
     found = []
     if overload in WRITES_TO:
@@ -36,7 +39,10 @@ def overwritable(op: BoundSymbol, base: Callable[[Tensor], str], fresh: dict[str
 
 
 def _in_place(region: Region, dying: list[int]) -> tuple[tuple[int, int], ...]:
-    """Pairs of an output and one of these inputs. Each element must be read only where it is written."""
+    """Pairs of the positions of a region's output and of a `dying` input that the output can overwrite.
+
+    Each element must be read only where it is written.
+    """
     sources = {each.name: {at} for at, each in enumerate(region.inputs)}
     for op in region.ops:
         if rules_of(op).fusion is not Fusion.ELEMENTWISE and not has(op, Trait.RESHAPE):
@@ -61,10 +67,12 @@ def _in_place(region: Region, dying: list[int]) -> tuple[tuple[int, int], ...]:
 
 
 def reuse_buffers(trace: TraceCtx, fuser: Fuser | None = None) -> TraceCtx:
-    """Only what the trace itself has made is overwritten, so a second backward pass still finds what was saved.
+    """Write each elementwise or fused result over an input that no later op reads.
 
     y = mul(a, b)    ->    y = mul_into(b, a, b)
     del b
+
+    Only what the trace itself has made is overwritten, so a second backward pass still finds what was saved.
     """
     ops: Sequence[BoundSymbol] = ops_of(trace)
     base = storages_of(ops)

@@ -1,4 +1,4 @@
-"""The passes for weights that `Fit` has moved to a tier, and for those that are updated in the backward pass."""
+"""The passes for weights that `Fit` has offloaded to host memory or disk, and for those that backward updates."""
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
@@ -35,12 +35,14 @@ from tracefit.transforms.split import INPUTS
 
 
 class Moved(NamedTuple):
+    """A weight that `Fit` has offloaded: the parameter's name, and the tier that stores it."""
+
     name: str
     tier: TierName
 
 
 class Updated(NamedTuple):
-    """So many bytes of the weight and its state are `brought` from their tier."""
+    """A weight that the backward pass updates. `brought` counts its and its state's bytes that come from `tier`."""
 
     name: str
     cost: OptimizerCost
@@ -49,7 +51,7 @@ class Updated(NamedTuple):
 
 
 def fetch_weights(joint: TraceCtx, moved: Mapping[int, Moved]) -> TraceCtx:
-    """Fetch the arguments at these positions before their first use in each pass.
+    """Copy the offloaded weights at these argument positions to the device, before their first use in each pass.
 
     y = mm(x, w)    ->    w_here = wait(fetch(w, host))
                           y = mm(x, w_here)
@@ -76,7 +78,10 @@ def fetch_weights(joint: TraceCtx, moved: Mapping[int, Moved]) -> TraceCtx:
 
 
 def aliases_in(trace: TraceCtx, known: Mapping[str, int]) -> dict[str, int]:
-    """With the values that may share the memory of the `known`, or that stand for a transfer which reads it."""
+    """Extend `known`, which maps values to argument positions, by the values that may share their memory.
+
+    A pending transfer that reads that memory counts too.
+    """
     found = dict(known)
     for op in ops_of(trace):
         may_alias = op.tags & {Tag.VIEW, Tag.ASYNC} or op.sym in (coding.encode.symbol, coding.decode.symbol)
@@ -86,13 +91,14 @@ def aliases_in(trace: TraceCtx, known: Mapping[str, int]) -> dict[str, int]:
 
 
 def update_weights(backward: TraceCtx, wanted: Mapping[int, Updated], aliases: Mapping[str, int]) -> TraceCtx:
-    """Update each of these weights once its gradient is complete, and no later op reads either.
+    """Run the optimizer on each of these weights once its gradient is complete, and no later op reads either.
 
     dw = mm(g, x)          dw = mm(g, x)
     dx = mm(g, w)    ->    dx = mm(g, w)
                            update_weight(dw, inputs, 3)
 
-    It comes after every pass that moves ops. `aliases` gives the position of the argument that a value may lie in.
+    This comes after every pass that moves ops. `aliases` maps a value to the position of the argument whose memory it
+    may share.
     """
     ops, gradients, names = ops_of(backward), [*results_of(backward)["gradients"]], Names(backward)
     aliases, base = aliases_in(backward, aliases), storages_of(ops)

@@ -1,1 +1,1 @@
-"""Sharding: where parameters live, and the collectives that a trace needs for it."""
+"""The passes of `FSDP` (ZeRO-3): gathering sharded weights, and reducing their gradients."""

@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 
 def into_buckets(items: Iterable[tuple[T, Payload, Hashable]], most_bytes: int) -> list[tuple[list[T], Payload]]:
-    """Items of one kind share a bucket until it is full or the block ends. Copying a large one would not pay.
+    """Group the items into buckets of at most `most_bytes`. Return each bucket's items with their joint payload.
+
+    Items of one kind share a bucket until it is full or the block ends. An item of more than half a bucket stays alone,
+    since copying it would not pay.
 
     This reads only what is the same on all ranks, and since no bucket spans two blocks, none grows with depth.
     """
@@ -40,6 +43,7 @@ def _joined(payloads: Sequence[Payload]) -> Payload:
 
 
 def weight_gathers(ops: Iterable[BoundSymbol]) -> Iterator[tuple[BoundSymbol, Payload]]:
+    """The all-gathers of weights among these ops, each with its payload."""
     return ((op, payload) for op in ops if op.sym is collectives.all_gather.symbol and (payload := tag_of(op, Payload)))
 
 

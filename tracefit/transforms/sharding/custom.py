@@ -10,26 +10,48 @@ from tracefit.errors import TracefitError
 
 
 class Gather(ABC):
-    """How chosen weights travel. Their gradients pass straight through to the master shards.
+    """The base class for a custom format in which `FSDP` all-gathers chosen weights, such as a quantized one.
 
+        class HalfGather(tracefit.Gather):
+            def encode(self, shard):
+                return [shard.half()]
+
+            def decode(self, pieces, dtype):
+                return pieces[0].to(dtype)
+
+        model = thunder.jit(model, transforms=[FSDP(gather=HalfGather())])
+
+    The model computes with the decoded weights, and their gradients pass straight through to the master shards.
     `encode` and `decode` run again for the backward pass, so they must give the same results each time.
     """
 
     def applies_to(self, name: str, parameter: torch.Tensor) -> bool:
-        """`parameter` is on the meta device, with the whole shape. By default, matrices and larger are chosen."""
+        """Whether to encode this parameter. By default, those of two or more dimensions are encoded.
+
+        `parameter` is on the meta device, and has the unsharded shape.
+        """
         return parameter.dim() > 1
 
     @abstractmethod
     def encode(self, shard: torch.Tensor) -> Sequence[torch.Tensor]:
-        """The pieces to send for a rank's rows. Rows of zeros are added to `shard`, so all ranks have equally many."""
+        """The tensors to send for this rank's rows. `shard` is padded with zero rows, so all ranks have as many."""
 
     @abstractmethod
     def decode(self, pieces: Sequence[torch.Tensor], dtype: torch.dtype) -> torch.Tensor:
-        """The rows of all ranks, from their pieces joined along the first dimension. The model computes in `dtype`."""
+        """The rows of all ranks, from their `pieces` joined along the first dimension.
+
+        `dtype` is the one in which the model computes.
+        """
 
 
 class Float8Gather(Gather):
-    """Send matrices as `float8_e4m3fn`, with a float32 scale for each row. `names` is a glob, or several."""
+    """A `Gather` that sends matrices as `float8_e4m3fn`, with a float32 scale for each row.
+
+        model = thunder.jit(model, transforms=[FSDP(gather=Float8Gather("*.mlp.*"))])
+
+    Args:
+        names: A glob on parameter names, or several. By default, all matrices are sent in float8.
+    """
 
     def __init__(self, names: str | Iterable[str] = "*") -> None:
         self.names = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)

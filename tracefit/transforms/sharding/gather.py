@@ -1,4 +1,4 @@
-"""Making each weight from its shard, where it is used."""
+"""The pass that all-gathers each weight from its shards, where it is used."""
 
 from collections.abc import Iterator
 

@@ -1,4 +1,4 @@
-"""Averaging the parameters' gradients over the ranks, where they are made."""
+"""The pass that averages the parameters' gradients over the ranks, as soon as each is complete."""
 
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Mapping, Sequence
@@ -24,11 +24,13 @@ Ops = Generator[BoundSymbol, None, Tensor]
 
 @dataclass(frozen=True)
 class _Gradient:
+    """A parameter's gradient before its reduction. `index` is the parameter's position among the arguments."""
+
     index: int
     tensor: Tensor
     held: Held
     made_by: BoundSymbol
-    travels_as: torch.dtype
+    sent_dtype: torch.dtype
 
 
 def reduce_gradients(
@@ -44,11 +46,11 @@ def reduce_gradients(
     forward trace's arguments.
     """
     found = [
-        _Gradient(index, tensor, held, op, _travels_as(tensor, sharding))
+        _Gradient(index, tensor, held, op, _sent_dtype(tensor, sharding))
         for op, tensor, index in finished_gradients(backward)
         if (held := sharding.held.get(arguments[index]))
     ]
-    items = [(each, _payload(each), (each.travels_as, each.held.rows is None)) for each in found]
+    items = [(each, _payload(each), (each.sent_dtype, each.held.rows is None)) for each in found]
     is_alone = sharding.groups is None or sync is Sync.KEEP
     reducer = _Reducer(sharding, arguments, Names(backward), sync, list(results_of(backward)["gradients"]))
     after: Mapping[int, list[BoundSymbol]] = defaultdict(list)
@@ -58,17 +60,19 @@ def reduce_gradients(
     return with_gradients(backward, after, reducer.gradients)
 
 
-def _travels_as(gradient: Tensor, sharding: Sharding) -> torch.dtype:
+def _sent_dtype(gradient: Tensor, sharding: Sharding) -> torch.dtype:
     return (gradient.torch_dtype.is_floating_point and sharding.reduce_dtype) or gradient.torch_dtype
 
 
 def _payload(gradient: _Gradient) -> Payload:
-    size = gradient.tensor.changed("whole", dtype=gradient.travels_as).example_bytes
-    part = Part(gradient.held.name, tuple(gradient.tensor.shape), gradient.travels_as)
+    size = gradient.tensor.changed("whole", dtype=gradient.sent_dtype).example_bytes
+    part = Part(gradient.held.name, tuple(gradient.tensor.shape), gradient.sent_dtype)
     return Payload((gradient.held.name,), origin_of(gradient.made_by).block, size, (part,))
 
 
 class _Reducer:
+    """Writes the ops that reduce gradients, and keeps in `gradients` the values that the trace is to return."""
+
     def __init__(
         self, sharding: Sharding, arguments: Sequence[str], names: Names, sync: Sync, gradients: list[Tensor | None]
     ) -> None:
@@ -76,14 +80,15 @@ class _Reducer:
         self.gradients = gradients
 
     def ops_for(self, members: Sequence[_Gradient], payload: Payload) -> Iterator[BoundSymbol]:
+        """The casts and collectives for one gradient or one bucket. Under `no_sync()` it is only accumulated."""
         first, tags = members[0], placed_like(members[-1].made_by)
         wholes = [each.tensor for each in members]
         if self._groups is not None and self._sync is not Sync.REDUCE:
             operator = unsynced.keep if self._sync is Sync.KEEP else unsynced.merge
             for position, each in enumerate(members):
-                whole = wholes[position] = self._like(each, each.tensor, "whole", each.travels_as)
-                is_promoted = each.tensor.torch_dtype != each.travels_as and each.tensor.torch_device.type == "cpu"
-                args = each.tensor, INPUTS, each.index, each.travels_as, unsynced.STORE
+                whole = wholes[position] = self._like(each, each.tensor, "whole", each.sent_dtype)
+                is_promoted = each.tensor.torch_dtype != each.sent_dtype and each.tensor.torch_device.type == "cpu"
+                args = each.tensor, INPUTS, each.index, each.sent_dtype, unsynced.STORE
                 yield operator.bind(args, whole, tags | {payload, Scratch(whole.example_bytes * is_promoted)})
         if self._sync is Sync.KEEP:
             self.gradients[first.index] = wholes[0]
@@ -93,7 +98,7 @@ class _Reducer:
             return
         result = wholes[0]
         if self._groups is not None:
-            result = yield from self._as(first.travels_as, first, result, tags)
+            result = yield from self._as(first.sent_dtype, first, result, tags)
             result = yield from self._mean(result, first.held.rows, self._name(first, "grad"), payload, tags)
         self.gradients[first.index] = yield from self._as(first.held.dtype, first, result, tags)
 
@@ -106,8 +111,8 @@ class _Reducer:
         shapes, dtypes = [each.shape for each in wholes], [each.held.dtype for each in members]
         bucket = buckets.Bucket(self._names.numbered("bucket"), shapes, dtypes, rank, ranks)
         shape = ranks, sum(bucket.elements)
-        packed = Tensor(self._names.like(f"t_{bucket.name}"), shape, shape, first.travels_as, wholes[0].torch_device)
-        yield buckets.pack_gradients.bind((list(wholes), first.travels_as, bucket), packed, tags)
+        packed = Tensor(self._names.like(f"t_{bucket.name}"), shape, shape, first.sent_dtype, wholes[0].torch_device)
+        yield buckets.pack_gradients.bind((list(wholes), first.sent_dtype, bucket), packed, tags)
         name = self._names.like(f"{packed.name}_grad")
         mean = yield from self._mean(packed, first.held.rows and 1, name, payload, tags)
         for each in members:

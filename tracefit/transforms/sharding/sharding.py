@@ -12,7 +12,7 @@ from tracefit.executors.offload.tier import TierName
 
 @dataclass(frozen=True)
 class Held:
-    """How this rank holds a parameter."""
+    """How this rank stores a parameter: its rows, dtype and device, and any custom gather or offload tier."""
 
     name: str
     rows: int | None  # None if it has all of them.
@@ -24,7 +24,7 @@ class Held:
 
 @dataclass(frozen=True)
 class Groups:
-    """The ranks that share a weight's rows, those that hold the same rows, and all of both."""
+    """The process groups of FSDP: the ranks that share a weight's rows, those that hold the same rows, and all."""
 
     shards: Group
     replicas: Group | None
@@ -33,7 +33,10 @@ class Groups:
 
 @dataclass(frozen=True)
 class Sharding:
-    """`held` is keyed by trace argument. Without `groups` there is one rank, which casts, encodes or fetches."""
+    """The FSDP configuration of one trace. `held` says how each parameter is stored, by its name as an argument.
+
+    Without `groups` there is only one rank, and gathering a weight just casts, encodes or fetches it.
+    """
 
     held: Mapping[str, Held]
     groups: Groups | None

@@ -1,4 +1,4 @@
-"""The partitioner for a group of ranks, which reshards by collectives."""
+"""The SPMD partitioner for a group of ranks, which reshards by collectives."""
 
 import abc
 import math
@@ -33,7 +33,7 @@ class DistributedPartitioner(Partitioner):
 
     @abc.abstractmethod
     def choose(self, op: BoundSymbol, placements: Sequence[Placement]) -> None:
-        """Emit an op whose operands are at hand in these placements, usually by calling `run` with a strategy."""
+        """Emit an op whose operands are available in these placements, usually by calling `run` with a strategy."""
 
     def place(self, op: BoundSymbol) -> None:
         """Rewrite the next op of the trace."""
@@ -46,41 +46,47 @@ class DistributedPartitioner(Partitioner):
             self.choose(op, placements)
 
     def _dropout(self, op: BoundSymbol, shard: Shard) -> None:
-        """The mask is drawn for the whole tensor, as eager draws it, and applied to the shard."""
+        """Emit dropout on a shard. The mask is generated for the whole tensor, as in eager, and then sharded."""
         (source, chance, _), (result, mask) = op.args, op.output
-        drawn = self.new(result), self.declare(mask, REPLICATE)
-        self.ops.append(op.from_bsym(args=(self.blank(source), *op.args[1:]), output=drawn))
+        random_outputs = self.new(result), self.declare(mask, REPLICATE)
+        self.ops.append(op.from_bsym(args=(self.blank(source), *op.args[1:]), output=random_outputs))
         args = self.local(source, shard), self.local(mask, shard), 1 / (1 - chance)
         tags = (tag for tag in op.tags if not isinstance(tag, Random))
         self.emit(aten.native_dropout_backward.default, args, self.declare(result, shard), tags)
 
     def append(self, op: BoundSymbol, strategy: Strategy) -> None:
-        """A collective from `ops_to_place` gets its wait back."""
+        """Add an op that has been localized. A collective from `ops_to_place` gets its wait back."""
         if Tag.ASYNC in op.tags:
             self.ops.append(op.from_bsym(output=(pending := Value(self.names.numbered("pending"), "pending"))))
             op = wait.bind([pending], op.output, op.tags - {Tag.ASYNC})
         super().append(op, strategy)
 
     def local_length(self, shard: Shard) -> Length:
-        """A symbolic length gets an example of at least 2, since passes take 1 for a constant."""
+        """The length of this rank's part of the shard's axis.
+
+        A symbolic length gets an example of at least 2, since passes take 1 for a constant.
+        """
         size = sum(n for x, n in shard.runs if x == self.rank) if shard.runs else self._share(shard.axis, self.rank)
         return Length(size, size if isinstance(size, int) else max(2, -(-shard.axis.example // self.ranks)))
 
     def local_start(self, axis: Length) -> int | Value:
-        """The sum of the earlier ranks' lengths."""
+        """Where this rank's range of an evenly sharded axis starts: the sum of the earlier ranks' lengths."""
         return self.number(self.start_of(axis))
 
     def start_of(self, axis: Length) -> Size:
-        """`local_start` as an expression."""
+        """The same offset as `local_start`, but as a size expression and not as a value of the trace."""
         return normal(sum(self._share(axis, rank) for rank in range(self.rank)))
 
     def _share(self, axis: Length, rank: int) -> Size:
-        """The length of `mesh.shards.even_range`."""
+        """The length of a rank's range of the axis, as `mesh.shards.even_range` divides it."""
         total = axis.size + self.ranks - 1 - rank
         return total // self.ranks if isinstance(total, int) else normal(FloorDiv(total, self.ranks))
 
     def reshard(self, tensor: Tensor, target: Placement) -> None:
-        """From a local tensor that is at hand, or else through the whole tensor."""
+        """Emit the ops that give `tensor` in the `target` placement.
+
+        They start from a local tensor that exists already, or else go through the replicated tensor.
+        """
         held = self.held(tensor)
         source = REPLICATE if REPLICATE in held else next((x for x in held if x is not PARTIAL), PARTIAL)
         places = self.place_of(tensor, source), self.place_of(tensor, target)
@@ -89,7 +95,7 @@ class DistributedPartitioner(Partitioner):
             source, places = (source, _overlaid(tensor, source, target)) if is_fixed else (REPLICATE, (None, places[1]))
         given = self.local(tensor, REPLICATE if target is PARTIAL else source)
         result, order = self.declare_dense(tensor, target), memory_order(tensor)
-        if target is PARTIAL:  # The first rank stands for it.
+        if target is PARTIAL:  # The first rank has the whole value, and the others have zeros.
             self.emit(aten.zeros_like.default if self.rank else aten.clone.default, [given], result)
         elif source is REPLICATE:
             self.emit(reshard.own_shard, (given, order, *places, self.rank, self.ranks), result)
@@ -97,7 +103,7 @@ class DistributedPartitioner(Partitioner):
             self.exchange(reshard.collective_for(*places), (given, order, *places), result)
 
     def declare_dense(self, tensor: Tensor, placement: Placement) -> Tensor:
-        """`declare` for the result of a collective, which has no gaps."""
+        """Like `declare`, but with dense strides, as the result of a collective has."""
         made = self.declare(tensor, placement)
         made.strides = dense_strides(made.shape, memory_order(tensor))
         return made

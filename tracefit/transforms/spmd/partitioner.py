@@ -18,7 +18,8 @@ from tracefit.transforms.spmd.strategy import Strategy, copied_by, results_in, s
 from tracefit.trees import map_leaves
 
 aten = torch.ops.aten
-_MOST_DEPTH = 100  # Of a chain of ops that are run again in another placement. Before those, the tensor is resharded.
+# The longest chain of ops that are run again in another placement. The input of such a chain is resharded instead.
+_MOST_DEPTH = 100
 
 
 class Partitioner(abc.ABC):
@@ -44,7 +45,7 @@ class Partitioner(abc.ABC):
 
     @abc.abstractmethod
     def local_start(self, axis: Length) -> int | Value:
-        """Where its range of an evenly sharded axis starts."""
+        """Where this rank's or tile's range of an evenly sharded axis starts."""
 
     @abc.abstractmethod
     def reshard(self, tensor: Tensor, target: Placement) -> None:
@@ -52,7 +53,7 @@ class Partitioner(abc.ABC):
 
     @abc.abstractmethod
     def repeats(self, op: BoundSymbol, tensor: Tensor, strategy: Strategy) -> bool:
-        """Whether running `op` again under this strategy is a better way to get its result than resharding that."""
+        """Whether to get `tensor` by running `op` again under this strategy, instead of resharding it."""
 
     def begin(self, op: BoundSymbol) -> None:
         """Go on to the next op of the given trace."""
@@ -112,11 +113,11 @@ class Partitioner(abc.ABC):
             self.ops.append(op)
 
     def placement_of(self, tensor: Tensor) -> Placement:
-        """The placement in which a value is at hand."""
+        """The placement in which a value's users should look for it. It is `REPLICATE` by default."""
         return self.placements.get(tensor.name, REPLICATE)
 
     def held(self, tensor: Tensor) -> dict[Placement, Tensor]:
-        """A value's local tensors so far."""
+        """The local tensors that exist for a value so far, by placement."""
         self.placements.setdefault(tensor.name, REPLICATE)
         return self._locals.setdefault(tensor.name, {REPLICATE: tensor})
 
@@ -141,7 +142,7 @@ class Partitioner(abc.ABC):
             self.emit(grouped.ends_within, args, self.declare(tensor, placement))
         else:
             self.reshard(tensor, placement)
-        if self.placement_of(tensor) is PARTIAL:  # A sum that has been reduced for one user is so for all.
+        if self.placement_of(tensor) is PARTIAL:  # Once a partial sum is reduced, all later users take that result.
             self.placements[tensor.name] = placement
         return held[placement]
 
@@ -150,7 +151,10 @@ class Partitioner(abc.ABC):
         return self._makers.get(tensor.name)
 
     def blank(self, tensor: Tensor, is_sized: bool = True) -> Tensor:
-        """A whole tensor for an op that reads only its layout or, unless it `is_sized`, only its dtype and device."""
+        """A placeholder for an op that reads only the tensor's layout or, unless `is_sized`, its dtype and device.
+
+        It is an uninitialised tensor where that can serve, or else the replicated tensor itself.
+        """
         is_given = tensor.name not in self._makers and self.placement_of(tensor) is REPLICATE
         if is_given or (is_sized and not tensor.is_dense()):
             return self.local(tensor, REPLICATE)
@@ -161,7 +165,7 @@ class Partitioner(abc.ABC):
         return blank
 
     def declare(self, tensor: Tensor, placement: Placement) -> Tensor:
-        """The proxy for a value's local tensor in a new placement. It lies in memory as the value does."""
+        """Register and return the proxy of a value's local tensor in a new placement, in the value's memory order."""
         held = self._locals.setdefault(tensor.name, {})
         self.placements.setdefault(tensor.name, placement)
         sizes, shape, strides = [*tensor.sizes], [*tensor.shape], tensor.strides
@@ -183,7 +187,7 @@ class Partitioner(abc.ABC):
         return tensor.name
 
     def number(self, size: Size) -> int | Value:
-        """A size as an argument of an op."""
+        """A size as an argument of an op: an int, or the value of the trace that computes the expression."""
         if not isinstance(size, int) and size not in self._numbers:
             with self.after(*(each.name for each in size.free_symbols)):
                 self.ops.append(op := sizes.evaluate(size, self._symbols, self.names.numbered("n"), self.tags))

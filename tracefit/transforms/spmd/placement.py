@@ -30,17 +30,17 @@ class Length(NamedTuple):
     example: int = 1
 
     def times(self, other: "Length") -> "Length":
-        """The product of the two."""
+        """This length multiplied by `other`."""
         return Length(normal(self.size * other.size), self.example * other.example)
 
     def over(self, other: "Length") -> "Length | None":
-        """The quotient, or None unless it divides at all sizes."""
+        """This length divided by `other`, or None unless the division is exact at all sizes."""
         size = quotient(self.size, other.size) if other.example and not self.example % other.example else None
         return None if size is None else Length(size, self.example // other.example)
 
 
 class Shard(NamedTuple):
-    """The dimension `dim` is seen as [outer, axis, inner], and each rank or tile has a part of the axis.
+    """A sharded placement: `dim` is seen as [outer, axis, inner], and each rank or tile has a part of the axis.
 
     That part is one range, and about equal for all. Or else `runs` lists (rank, length) along the axis. Unlike
     DTensor's `Shard`, this survives a reshape. For two ranks:
@@ -56,7 +56,7 @@ class Shard(NamedTuple):
 
     @staticmethod
     def along(tensor: Tensor, dim: int) -> "Shard":
-        """Equal ranges of a whole dimension."""
+        """The shard that divides all of the tensor's dimension `dim` into about equal ranges."""
         return Shard(dim, Length(tensor.sizes[dim], tensor.shape[dim]))
 
     @staticmethod
@@ -75,7 +75,7 @@ class Shard(NamedTuple):
         return numpy.tile(numpy.repeat(ranks, lengths * (size // self.outer.size // self.axis.size)), self.outer.size)
 
     def reaches(self, ranks: int) -> bool:
-        """Whether its `runs` give each of so many ranks something."""
+        """Whether `runs` gives a part of the axis to each of `ranks` ranks."""
         return len({rank for rank, _ in self.runs}) == ranks
 
     def inner(self, tensor: Tensor) -> Size | None:
@@ -88,7 +88,10 @@ class Shard(NamedTuple):
 
 
 class GroupEnds(NamedTuple):
-    """The offsets of a grouped matmul whose rows are this sharded axis. Each shard counts from its own first row."""
+    """The placement of a grouped matmul's offsets if its rows are this sharded axis.
+
+    Each shard counts the offsets from its own first row.
+    """
 
     axis: Length
 
@@ -105,14 +108,14 @@ Placement: TypeAlias = Shard | GroupEnds | Unsharded
 
 
 def runs_of(owners: numpy.ndarray) -> Runs:
-    """(rank, length) for each run of equal owners."""
+    """The run-length encoding of `owners`: (rank, length) for each run of equal ranks."""
     starts = numpy.flatnonzero(numpy.diff(owners, prepend=-1))
     return tuple(zip(owners[starts].tolist(), numpy.diff(starts, append=len(owners)).tolist(), strict=True))
 
 
 @functools.lru_cache(maxsize=256)
 def chunked(dim: int, size: int, ranks: int) -> Shard:
-    """The same as DTensor's `Shard(dim)`."""
+    """The shard that DTensor's `Shard(dim)` gives to a dimension of this size."""
     return Shard.of(dim, numpy.repeat(numpy.arange(ranks), rows_by_rank(size, ranks)))
 
 

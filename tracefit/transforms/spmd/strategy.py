@@ -74,7 +74,7 @@ def strategy_giving(op: BoundSymbol, name: str, placement: Placement) -> Strateg
 
 
 def keeps_partial(op: BoundSymbol, placements: Sequence[Placement]) -> bool:
-    """Whether a sum over the ranks can be put off past this view, addition or cast, so that several share one."""
+    """Whether an all-reduce can be delayed past this view, addition or cast, so that several sums share one."""
     if PARTIAL not in placements or not (results := results_in(op)) or has_constant_tensor(op):
         return False
     source, result = tensors_of(op)[0], results[0]

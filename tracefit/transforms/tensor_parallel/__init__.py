@@ -1,1 +1,1 @@
-"""Tensor parallelism: which weights to split, and what that makes of each op."""
+"""Tensor parallelism: which weights to shard, and how each op then runs on a rank's features."""

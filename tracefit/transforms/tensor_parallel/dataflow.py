@@ -1,7 +1,8 @@
 """Following each projection's output features through a forward trace, to the projections that take them in.
 
-A product of a whole tensor and a weight is a column: its features get new labels. Features that an op needs together,
-as attention does a head's or a norm all of them, are united. A product that sums over labelled features is a row.
+A matmul of a replicated tensor and a weight is a column (a column-parallel layer): its features get new labels.
+Features that an op needs together, as attention does a head's or a norm all of them, are united into a group. A matmul
+that sums over labelled features is a row (a row-parallel layer).
 """
 
 import math
@@ -23,6 +24,8 @@ aten = torch.ops.aten
 
 
 class Role(Enum):
+    """The part that a weight plays in tensor parallelism. Each value is the words that reports use for it."""
+
     ROW = "as a row"
     COLUMN = "as a column"
     TABLE = "by vocabulary"
@@ -32,7 +35,7 @@ class Role(Enum):
 
 @dataclass(frozen=True)
 class Use:
-    """A weight could be split along `dim`, whose indices have these labels."""
+    """How a weight could be sharded: in this role and along `dim`, whose indices have these labels."""
 
     role: Role
     dim: int
@@ -41,7 +44,10 @@ class Use:
 
 @dataclass(frozen=True)
 class Stop:
-    """`op` needs so many features of this label's group at once, that there are too few groups for the ranks."""
+    """An op at which sharding must end, because it needs so many features together that too few groups are left.
+
+    `label` is one of those features, and `groups` the number of groups, which is less than that of the ranks.
+    """
 
     label: int
     groups: int
@@ -51,12 +57,18 @@ class Stop:
 
 @dataclass(frozen=True)
 class _View:
+    """A weight, or a view or cast of one."""
+
     weight: str
     dims: tuple[int | None, ...]  # The weight's dimension that each of its own is.
 
 
 class Dataflow:
-    """`weights` gives the parameters' names by trace argument, `asked` the plan, and `banned` are no columns."""
+    """Labels the features of a forward trace. `uses` then says how each weight could be sharded, and `stops` why not.
+
+    `weights` gives the parameters' names by trace argument, `asked` is the user's plan by parameter, and the `banned`
+    weights must not become columns.
+    """
 
     def __init__(
         self,
@@ -96,7 +108,7 @@ class Dataflow:
             return
         if all(each is None for each in labels) or self._rearrange(op, labels):
             return
-        # Classes need no more than a sum over the ranks, and a few features picked out can be sent to all.
+        # A vocabulary needs no more than a sum over the ranks, and a few features picked out can be sent to all.
         if kind is aten._log_softmax or (kind is aten.index and op.output.example_bytes < operands[0].example_bytes):
             return
         if has(op, Trait.ATTENTION) and rule is None:  # With dropout.
@@ -131,7 +143,10 @@ class Dataflow:
             self._views[result.name] = _View(view.weight, dims)
 
     def _use(self, view: _View, role: Role, dim: int, labels: Labels | None, size: int) -> Labels | None:
-        """The first use of a weight decides. A later one of the same dimension shares its features."""
+        """Record that a weight is used along `dim`. Return its labels there, or None if it cannot be sharded so.
+
+        The first use of a weight decides. A later use of the same dimension shares its features.
+        """
         if (own := view.dims[dim]) is None or self._asked.get(view.weight) == "replicate":
             return None
         if view.weight not in self.uses:
@@ -150,7 +165,7 @@ class Dataflow:
             self._labels[op.output.name] = labels.reshape(*[1] * (op.output.ndim - 1), -1)
 
     def _project(self, op: BoundSymbol, rule: ShardingRule, labels: Sequence[Labels | None]) -> bool:
-        """Whether it is the product of a tensor and a weight, as a column or a row."""
+        """Record `op` as a column or a row if it is a matmul of a tensor and a weight. Return whether it is one."""
         operands, result = tensors_of(op), rule.results[0] or ()
         pair = [index for index, factors in enumerate(rule.operands) if set(factors) - {None, GROUP_ENDS, *result}]
         if len(pair) != 2 or sum(operands[index].name in self._views for index in pair) != 1:
@@ -194,7 +209,10 @@ class Dataflow:
                     self._use(self._views[tensor.name], role, dim, along[factor], tensor.shape[dim])
 
     def _rearrange(self, op: BoundSymbol, labels: Sequence[Labels | None]) -> bool:
-        """Ops that only move features about keep them apart."""
+        """Pass the labels through a reshape, slice or concatenation. Return whether `op` was handled as one.
+
+        Ops that only move features about keep them apart.
+        """
         kind, first, source = kind_of(op), labels[0], tensors_of(op)[0]
         if has(op, Trait.RESHAPE) and first is not None:
             self._labels[op.output.name] = reshaped_labels(first, source.shape, op.output.shape)
@@ -220,7 +238,10 @@ class Dataflow:
         return True
 
     def _combine(self, op: BoundSymbol, rule: ShardingRule, labels: Sequence[Labels | None]) -> None:
-        """Features stay apart only along the factors that the result and all labelled operands have."""
+        """Unite the features that `op` needs together, and label its results.
+
+        Features stay apart only along the factors that the result and all labelled operands have.
+        """
         result = (rule.results[0] if rule.results else None) or ()
         live = {index: each for index, each in enumerate(labels) if each is not None}
         kept = set(result) - {None}
@@ -250,7 +271,7 @@ class Dataflow:
 
 
 def _arranged(labels: Labels, old: Factors, new: Factors) -> Labels:
-    """Their varying dimensions move to where `new` has the same factors."""
+    """The labels with each varying dimension moved to where `new` has the factor that it has in `old`."""
     dims = sorted(varying(labels), key=lambda dim: new.index(old[dim]))
     sizes = {new.index(old[dim]): labels.shape[dim] for dim in dims}
     order = [*dims, *(dim for dim in range(labels.ndim) if dim not in dims)]

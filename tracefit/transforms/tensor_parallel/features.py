@@ -13,11 +13,14 @@ Labels = numpy.ndarray
 
 
 class Features:
+    """A union-find over feature labels, which works on whole arrays of them. `count` labels exist so far."""
+
     def __init__(self) -> None:
         self._parent = numpy.empty(1024, numpy.int32)
         self.count = 0
 
     def new(self, count: int) -> Labels:
+        """Make `count` new labels, each in a group of its own."""
         labels = numpy.arange(self.count, self.count + count, dtype=numpy.int32)
         if self.count + count > len(self._parent):
             self._parent = numpy.resize(self._parent, 2 * (self.count + count))
@@ -26,19 +29,21 @@ class Features:
         return labels
 
     def groups(self, labels: Labels) -> Labels:
-        """Each label becomes the first of its group."""
+        """The labels with each replaced by the smallest label of its group."""
         roots = self._parent[labels]
         while not numpy.array_equal(above := self._parent[roots], roots):
             self._parent[roots] = roots = self._parent[above]
         return numpy.asarray(roots)
 
     def unite(self, one: Labels, other: Labels) -> Labels:
+        """Join the groups of two arrays of labels element by element, with broadcasting. Return the joint labels."""
         one, other = numpy.broadcast_arrays(one, other)
         while not numpy.array_equal(one := self.groups(one), other := self.groups(other)):
             numpy.minimum.at(self._parent, numpy.maximum(one, other).ravel(), numpy.minimum(one, other).ravel())
         return compact(one)
 
     def unite_along(self, labels: Labels, dims: Iterable[int]) -> Labels:
+        """Join the groups of all labels along these dimensions, which have the size 1 in the result."""
         for dim in dims:
             if labels.shape[dim] > 1:
                 labels = self.unite(labels, labels.take([0], dim))
@@ -46,6 +51,7 @@ class Features:
 
 
 def compact(labels: Labels) -> Labels:
+    """The labels with the size 1 in each dimension along which they do not change."""
     for dim in varying(labels):
         if (labels == (first := labels.take([0], dim))).all():
             labels = first
@@ -53,15 +59,20 @@ def compact(labels: Labels) -> Labels:
 
 
 def varying(labels: Labels) -> list[int]:
+    """The dimensions in which the labels have more than one entry."""
     return [dim for dim, size in enumerate(labels.shape) if size > 1]
 
 
 def widened(labels: Labels, dim: int, size: int) -> Labels:
+    """The labels with each entry repeated along `dim`, so that the dimension has this size."""
     return labels if labels.shape[dim] == size else labels.repeat(size // labels.shape[dim], dim)
 
 
 def reshaped_labels(labels: Labels, old: Sequence[int], new: Sequence[int]) -> Labels:
-    """Only the dimensions that merge with a varying one are spelled out."""
+    """The labels of a tensor after its reshape from `old` to `new`.
+
+    Only the dimensions that merge with a varying one are expanded.
+    """
     shape: list[int] = []
     start = end = 0
     while start < len(old) or end < len(new):

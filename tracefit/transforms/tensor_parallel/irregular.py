@@ -27,7 +27,10 @@ _ALIGNMENT = 16  # Of the rows of a grouped matmul's operands, in bytes.
 
 
 class IrregularOps:
-    """Places those ops. `wanted` has the shards in which gradients should be made. Each handler says if it could."""
+    """Partitions slices, concatenations, embeddings, attention with shared key heads, and chunked losses.
+
+    `wanted` has the shards in which gradients should be made. Each handler returns whether it could emit its op.
+    """
 
     def __init__(self, partitioner: DistributedPartitioner, wanted: Mapping[str, Placement]) -> None:
         self._own, self._wanted = partitioner, wanted
@@ -51,7 +54,10 @@ class IrregularOps:
         return shard if isinstance(shard, Shard) and shard.dim == dim and isinstance(tensor.sizes[dim], int) else None
 
     def _slices(self, op: BoundSymbol) -> bool:
-        """A slice that some rank has nothing of, such as a single key head, is taken from the whole tensor."""
+        """Emit a slice or split along the sharded dimension.
+
+        A slice that some rank has nothing of, such as a single key head, is taken from the replicated tensor.
+        """
         own, source, (dim,) = self._own, op.args[0], dims_of(op)
         if kind_of(op) is aten.slice:
             bounds = [_bounds(op)]
@@ -69,7 +75,7 @@ class IrregularOps:
         return True
 
     def _slice_backward(self, op: BoundSymbol) -> bool:
-        """The gradient gets the owners that the forward pass had."""
+        """Emit a slice's backward, so that the gradient is sharded as the forward slice's input was."""
         own, (dim,), bounds = self._own, dims_of(op), _bounds(op)
         shard = _are_numbers(*bounds) and self._sliced.get((op.output.sizes[dim], *bounds))
         if not (shard and self._shard_along(op.args[0], dim)):
@@ -82,7 +88,7 @@ class IrregularOps:
         return True
 
     def _cat(self, op: BoundSymbol) -> bool:
-        """Along the sharded dimension. The last rank takes the parts that are whole."""
+        """Emit a concatenation along the sharded dimension. The last rank takes parts that are not sharded on it."""
         (dim,), parts, last = dims_of(op), op.args[0], self._own.ranks - 1
         if not any(self._shard_along(each, dim) for each in parts) or any(x.ndim != op.output.ndim for x in parts):
             return False
@@ -119,7 +125,7 @@ class IrregularOps:
         return True
 
     def _shared_heads(self, op: BoundSymbol) -> bool:
-        """With fewer key heads than ranks, each rank picks the key head of each of its query heads."""
+        """Emit attention with fewer key heads than ranks: each rank picks the key head of each of its query heads."""
         own, rule, (query, key, *_) = self._own, rule_of(op), Attention.of(op)
         if rule is None or not (shard := self._shard_along(query, 1)) or key.sizes[1] == 1 or shard.inner(key):
             return False
@@ -156,7 +162,7 @@ class IrregularOps:
         return True
 
     def _loss(self, op: BoundSymbol) -> bool:
-        """Each rank computes a cross entropy's logits for its own part of the vocabulary, and none are gathered."""
+        """Emit a vocabulary-parallel loss: each rank computes the logits of its own shard, and none are gathered."""
         own, call = self._own, LossArguments(*op.args)
         columns = self._own_range(call.weight, shard := own.placement_of(call.weight), 1)
         if not (columns and isinstance(shard, Shard) and call.formula.is_by_columns):
@@ -177,7 +183,10 @@ class IrregularOps:
 
 
 def append_aligned(own: DistributedPartitioner, op: BoundSymbol, strategy: Strategy) -> bool:
-    """Emit a grouped matmul whose shards are padded with zeros, if its kernel would refuse their width."""
+    """Emit a grouped matmul with its shards padded by zeros, if its kernel would refuse their width.
+
+    Return whether it was emitted.
+    """
     pairs = list(zip(op.args[:2], strategy.operands, strict=False))
     widths = [x.sizes[placement.dim] for x, placement in pairs if isinstance(placement, Shard)]
     if not widths or not (extra := -widths[0] % (_ALIGNMENT // op.args[0].torch_dtype.itemsize)):
@@ -209,7 +218,10 @@ def append_aligned(own: DistributedPartitioner, op: BoundSymbol, strategy: Strat
 
 @functools.lru_cache(maxsize=1024)
 def _sliced(shard: Shard, size: int, bounds: tuple[int, ...], rank: int, ranks: int) -> Any:
-    """The shard of a slice, and this rank's bounds in its own. None if a rank would get nothing, or no even slice."""
+    """The shard of a slice, and the slice's bounds within this rank's local tensor.
+
+    None if some rank would get nothing, or indices that are not evenly spaced.
+    """
     owners, chosen = shard.owners(size), numpy.zeros(size, bool)
     chosen[slice(*bounds)] = True
     places = [numpy.flatnonzero(chosen[owners == each]) for each in range(ranks)]

@@ -1,4 +1,4 @@
-"""The tensor-parallel pass: the partitioner, started from the weights' shards."""
+"""The tensor-parallel pass: the SPMD partitioner, started from the weights' shards."""
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -75,7 +75,7 @@ def shard_features(joint: TraceCtx, given: WeightShards) -> TraceCtx:
 
 
 def _wanted(backward: Sequence[BoundSymbol], needs: Mapping[str, Sequence[Placement]]) -> dict[str, Placement]:
-    """The shards in which to make weights' gradients, from their matmul on, even if both its factors are whole."""
+    """The shards in which to compute weights' gradients, from their matmul on, even if its inputs are replicated."""
     wanted: dict[str, Placement] = {name: each[0] for name, each in needs.items() if isinstance(each[0], Shard)}
     for op in reversed(backward):
         name = next((each.name for each in op.flat_proxy_outs if each.name in wanted), None)
@@ -92,19 +92,26 @@ def _is_cheap(op: BoundSymbol) -> bool:
 
 
 class _ByFeatures(DistributedPartitioner):
+    """The partitioner that propagates the weights' shards to the features of the activations."""
+
     def __init__(self, joint: TraceCtx, given: WeightShards, wanted: Mapping[str, Placement]) -> None:
         super().__init__(joint, given.group)
         self._wanted, self._features, self._irregular = wanted, dict(given.features), IrregularOps(self, wanted)
 
     def repeats(self, op: BoundSymbol, tensor: Tensor, strategy: Strategy) -> bool:
-        """A view is taken anew from its base, so that all views of a tensor share one collective."""
+        """Whether `op` is cheap enough to run again, as a view or a cast is.
+
+        A view is taken anew from its base, so that all views of a tensor share one collective.
+        """
         return _is_cheap(op)
 
     def append(self, op: BoundSymbol, strategy: Strategy) -> None:
+        """Add an op that has been localized, and pad a grouped matmul's shards if its kernel needs that."""
         if not (kind_of(op) is aten._grouped_mm and append_aligned(self, op, strategy)):
             super().append(op, strategy)
 
     def choose(self, op: BoundSymbol, placements: Sequence[Placement]) -> None:
+        """Emit `op` unchanged if nothing about it is sharded, or else under the best strategy that it has."""
         is_whole = all(self.made_in(each) is REPLICATE for each in tensors_of(op))
         if is_whole and not any(each.name in self._wanted for each in op.flat_proxy_outs):
             self.ops.append(op)
@@ -114,14 +121,14 @@ class _ByFeatures(DistributedPartitioner):
             self._follow_features(op, strategy)
 
     def as_output(self, output: Tensor) -> Placement:
-        """An output's own shard if DTensor has that placement too."""
+        """The placement in which to return an output: its shard if DTensor can express that, or else `REPLICATE`."""
         shard = self.placement_of(output)
         if not isinstance(shard, Shard) or not isinstance(size := output.sizes[shard.dim], int):
             return REPLICATE
         return shard if shard.reaches(self.ranks) and shard == chunked(shard.dim, size, self.ranks) else REPLICATE
 
     def _strategies(self, op: BoundSymbol, placements: Sequence[Placement]) -> Iterator[Strategy | None]:
-        """The best first."""
+        """The candidate strategies for `op`, the best first. One that does not exist is None."""
         for each in op.flat_proxy_outs:
             if each.name in self._wanted:
                 yield strategy_giving(op, each.name, self._wanted[each.name])
@@ -134,7 +141,7 @@ class _ByFeatures(DistributedPartitioner):
         yield from (strategy_for(op, *each) for each in shards)
 
     def _follow_features(self, op: BoundSymbol, strategy: Strategy) -> None:
-        """What a matmul makes of a sharded weight goes on to the ranks that need those features."""
+        """Direct the result of a matmul by a sharded weight to the ranks that need those features."""
         for weight, stored in zip(tensors_of(op), strategy.operands, strict=True):
             if (
                 weight.name not in self._features

@@ -24,7 +24,10 @@ _SHARE, _ELEMENTS = 0.01, 2**20
 
 @dataclass(frozen=True)
 class Placed:
-    """A weight is stored in even chunks along `dim`. `features` says where its features are needed, heads uncut."""
+    """The decision for one weight: it is stored in even chunks along `dim`, or replicated if that is None.
+
+    `features` says which rank needs each of its features, so that no head is split. `note` explains the decision.
+    """
 
     note: str
     dim: int | None = None
@@ -32,11 +35,14 @@ class Placed:
 
 
 def asked_for(model: nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
-    """By parameter. A glob names parameters, or the modules that hold them, and a later one overrides an earlier."""
+    """Resolve the user's `plan` of globs to "column", "row" or "replicate" by parameter name.
+
+    A glob names parameters, or the modules that hold them, and a later one overrides an earlier.
+    """
     first_names = {id(each): name for name, each in model.named_parameters()}
     named = dict(model.named_parameters(remove_duplicate=False))
     asked: dict[str, str] = {}
-    for glob, way in plan.items():
+    for glob, strategy in plan.items():
         found = [x for name, x in named.items() if fnmatchcase(name, glob) or fnmatchcase(name, f"{glob}.*")]
         if not found:
             close = [name for name in named if fnmatchcase(name, f"*{glob}*")] or difflib.get_close_matches(glob, named)
@@ -44,17 +50,20 @@ def asked_for(model: nn.Module, plan: Mapping[str, str]) -> dict[str, str]:
                 f"The plan's {glob!r} matches no module or parameter. "
                 f"A glob must match a whole name, such as {listing(close or named, 3)}."
             )
-        found = [each for each in found if way == "replicate" or each.dim() > 1]
+        found = [each for each in found if strategy == "replicate" or each.dim() > 1]
         if not found:
-            raise TracefitError(f"The plan's {glob!r} selects no matrix, so it has no {way}s. Leave it out.")
-        asked |= {first_names[id(each)]: way for each in found}
+            raise TracefitError(f"The plan's {glob!r} selects no matrix, so it has no {strategy}s. Leave it out.")
+        asked |= {first_names[id(each)]: strategy for each in found}
     return asked
 
 
 def plan_weights(
     forward: TraceCtx, weights: Mapping[str, str], model: nn.Module, ranks: int, asked: Mapping[str, str]
 ) -> dict[str, Placed]:
-    """`weights` gives the parameters' names by trace argument."""
+    """Decide how each of the model's parameters is sharded, by name. It is an error if none can be.
+
+    `weights` gives the parameters' names by trace argument, and `asked` is the result of `asked_for`.
+    """
     banned: dict[str, Placed] = {}
     while True:
         assignment = _Assignment(Dataflow(forward, weights, ranks, asked, banned), model, ranks, asked)
@@ -74,6 +83,8 @@ def plan_weights(
 
 
 class _Assignment:
+    """Assigns the groups of features that a `Dataflow` has found to ranks, and so decides on each weight."""
+
     def __init__(self, flow: Dataflow, model: nn.Module, ranks: int, asked: Mapping[str, str]) -> None:
         self._flow, self._ranks, self._asked = flow, ranks, asked
         self._parameters = dict(model.named_parameters())
@@ -88,6 +99,7 @@ class _Assignment:
             self._stops.setdefault(int(flow.features.groups(numpy.array([stop.label]))[0]), stop)
 
     def misleading(self) -> dict[str, Placed]:
+        """The columns that must stay replicated, but whose features have made later layers look like rows."""
         return {
             name: self._too_few(name)
             for name, use in self._flow.uses.items()
@@ -96,7 +108,10 @@ class _Assignment:
         }
 
     def plan(self) -> dict[str, Placed]:
-        """Rows come first, as their features are exactly those that are computed apart."""
+        """The decision for every parameter.
+
+        Rows are placed first, as their features are exactly those that the ranks compute separately.
+        """
         uses = self._flow.uses
         order = list(Role)
         plan = {name: self._place(name, uses[name]) for name in sorted(uses, key=lambda x: order.index(uses[x].role))}
@@ -113,7 +128,7 @@ class _Assignment:
         if name in self._flow.multiplied:
             return Placed("whole, because all of it is applied to each head or part")
         is_matrix = self._parameters[name].dim() > 1
-        return Placed("whole, because the example inputs use it in no matrix product" if is_matrix else "whole")
+        return Placed("whole, because the example inputs use it in no matmul" if is_matrix else "whole")
 
     def _place(self, name: str, use: Use) -> Placed:
         groups, ranks, is_asked = self._groups[name], self._ranks, name in self._asked
@@ -128,7 +143,7 @@ class _Assignment:
         if len(numpy.unique(groups)) < ranks and use.role is not Role.TABLE:
             if not is_asked:
                 return self._too_few(name)
-            self._check_no_head_is_cut(name, use)
+            self._check_no_head_is_split(name, use)
             return Placed(f"{use.role.value}, by the plan", use.dim, stored)
         is_paired = use.role is Role.ROW or self._in_row[groups].any()
         if use.role in (Role.BIAS, Role.SCALE):
@@ -164,13 +179,13 @@ class _Assignment:
         if stop is None:
             return Placed(f"whole, because its features form only {count} groups")
         if stop.is_low_rank:
-            return Placed("whole, because it is the narrow half of a low-rank product")
+            return Placed("whole, because it is the narrow half of a low-rank pair of matmuls")
         where = f"{stop.op.sym.name.removeprefix('aten_').lstrip('_')} in {origin_of(stop.op).module or 'the model'}"
         if _is_about_heads(stop):
             return Placed(f"whole, because it has {count} head{'s' * (count > 1)} for {self._ranks} ranks ({where})")
         return Placed(f"whole, because {where} needs its features together")
 
-    def _check_no_head_is_cut(self, name: str, use: Use) -> None:
+    def _check_no_head_is_split(self, name: str, use: Use) -> None:
         if use.role is Role.COLUMN and (stop := self._stop_of(name)) and _is_about_heads(stop):
             raise TracefitError(
                 f"The plan would cut a head of {name}, which has {stop.groups} for {self._ranks} ranks. "
@@ -179,7 +194,7 @@ class _Assignment:
 
 
 def _is_about_heads(stop: Stop) -> bool:
-    """In attention, or in a norm of each head on the way there."""
+    """Whether sharding ended for lack of heads: in attention, or in a norm of each head on the way there."""
     shape = tensors_of(stop.op)[0].shape
     is_attention = has(stop.op, Trait.ATTENTION) or kind_of(stop.op) is torch.ops.aten.bmm
     return is_attention or (len(shape) > 3 and stop.groups in shape[1:-1])

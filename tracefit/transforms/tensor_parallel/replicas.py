@@ -1,4 +1,4 @@
-"""Keeping the weights that tensor-parallel ranks all hold whole the same on all of them."""
+"""Keeping replicated weights identical on all tensor-parallel ranks."""
 
 from collections import defaultdict
 
@@ -17,12 +17,13 @@ _BUCKET_BYTES = 2**22
 
 
 def average_replicas(backward: TraceCtx, splits: WeightShards) -> TraceCtx:
-    """Each rank computes these weights' gradients for itself, and kernels with atomics differ in the last bit.
+    """Average the gradients of the replicated weights over the tensor-parallel ranks.
 
     dw = norm_backward(g, x)    ->    dw = norm_backward(g, x)
                                       dw_mean = wait(all_reduce(dw))
 
-    Small ones share a collective, also across blocks. One that is a sum over the ranks needs none.
+    Each rank computes these gradients for itself, and kernels with atomics differ in the last bit. Small gradients
+    share a collective, also across blocks. One that is already a sum over the ranks needs none.
     """
     group, replicas = splits.group, splits.replicas
     names, made_by, gradients = Names(backward), producers(ops_of(backward)), list(results_of(backward)["gradients"])

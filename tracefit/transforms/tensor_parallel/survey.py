@@ -13,6 +13,7 @@ from tracefit.transforms.tensor_parallel.plan import Placed, asked_for, plan_wei
 
 
 def plan_for(request: TensorParallel, model: nn.Module, ranks: int, device: torch.device) -> dict[str, Placed]:
+    """Trace the model on the request's example inputs, and decide how each parameter is sharded, by name."""
     asked = asked_for(model, request.plan or {})
     if ranks == 1:
         return {name: Placed("whole, because there is one rank") for name, _ in model.named_parameters()}

@@ -1,4 +1,4 @@
-"""The trace of one tile: the partitioner, where resharding takes a tile of one of the loop's inputs."""
+"""The body of a loop over tiles, written by the SPMD partitioner: to reshard an input is to take a tile of it."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
@@ -22,7 +22,10 @@ OWN_ARGUMENTS = _RESULTS, _START, _ROWS
 
 
 class Body(Partitioner):
-    """Writes one of `count` tiles of a group. `cheap` gives the op outside the loop that is worth repeating in it."""
+    """The partitioner that writes the trace of one of a group's `count` tiles.
+
+    `cheap` gives the op outside the loop that makes a tensor, if that op is worth repeating inside the loop.
+    """
 
     def __init__(
         self,
@@ -64,17 +67,20 @@ class Body(Partitioner):
         return _START
 
     def first_name(self, tensor: Tensor) -> str:
-        """The whole tensor keeps its name, and is at hand if it is made outside the loop."""
+        """A new name for a value's tile.
+
+        The whole tensor keeps its name, and is available if made outside the loop.
+        """
         if tensor.name not in self._group.made:
             self.held(tensor)[REPLICATE] = tensor
         return self.names.like(f"{tensor.name}_tile")
 
     def maker_of(self, tensor: Tensor) -> BoundSymbol | None:
-        """Only ops outside the loop are repeated."""
+        """The op that makes `tensor`, if it is outside the loop and is cheap to repeat inside it."""
         return None if tensor.name in self._group.made else self._cheap(tensor)
 
     def repeats(self, op: BoundSymbol, tensor: Tensor, strategy: Strategy) -> bool:
-        """If that too reads only a tile."""
+        """Whether to repeat an op from outside the loop, which is done if it too would read only a tile."""
         return suits_tiles(op, strategy, self._weights) and any(isinstance(x, Shard) for x in strategy.operands)
 
     def reshard(self, tensor: Tensor, target: Placement) -> None:

@@ -1,8 +1,8 @@
 """Finding the groups of ops that can share a loop over tiles.
 
 An op joins the groups whose results it reads, and a group stays open until another op needs one of them whole. So the
-recomputed forward ops of a feed-forward layer share a loop with its backward ops. What only passes a result on, as the
-reduction of a weight's gradient does, waits for the loop's end. Collectives and draws keep their order.
+recomputed forward ops of a feed-forward layer share a loop with its backward ops. An op that only passes a result on,
+as the reduction of a weight's gradient does, waits for the loop's end. Collectives and random ops keep their order.
 """
 
 from collections.abc import Collection, Iterable, Sequence
@@ -35,7 +35,7 @@ class Group:
         self.is_rigid |= any(isinstance(each, GroupEnds) for each in strategy.operands)
 
     def allows(self, part: Shard | None) -> bool:
-        """Whether its axis can be narrowed to that of `part`."""
+        """Whether the group's axis can be narrowed to that of `part`."""
         return part is not None and (part.axis == self.axis or not self.is_rigid)
 
     def narrow(self, shard: Shard, part: Shard) -> None:
@@ -52,7 +52,7 @@ class Group:
 
 
 def grouped(ops: Sequence[BoundSymbol], segments: Sequence[int], weights: Collection[str]) -> list[BoundSymbol | Group]:
-    """In an order in which they can run. No group spans two segments."""
+    """The ops as groups and as single ops, in an order in which they can run. No group spans two segments."""
     grouping, current = _Grouping(ops, weights), None
     for op, segment in zip(ops, segments, strict=True):
         if segment != current and not is_view(op):
@@ -64,11 +64,13 @@ def grouped(ops: Sequence[BoundSymbol], segments: Sequence[int], weights: Collec
 
 
 def is_heavy(op: BoundSymbol) -> bool:
-    """Whether it is a matmul, a convolution or attention."""
+    """Whether `op` is a matmul, a convolution or attention."""
     return rules_of(op).has_workspace or has(op, Trait.ATTENTION) or getattr(rule_of(op), "is_matmul", False)
 
 
 class _Grouping:
+    """The state of one run of `grouped`: the open groups, the ops that wait for them, and the `placed` result."""
+
     def __init__(self, ops: Sequence[BoundSymbol], weights: Collection[str]) -> None:
         self.placed: list[BoundSymbol | Group] = []
         self._weights, self._position = weights, {id(op): at for at, op in enumerate(ops)}
@@ -79,10 +81,12 @@ class _Grouping:
         self._in_flight = {each.name for op in ops if is_collective(op) for each in op.flat_proxy_outs}
 
     def close_all(self) -> None:
+        """Place all open groups, and the ops that wait for them."""
         while self._open:
             self._close([*self._open])
 
     def visit(self, op: BoundSymbol) -> None:
+        """Take the next op: it joins or starts a group, waits for one, or is placed after the groups that it needs."""
         names = [each.name for each in op.flat_proxy_args]
         tiled = [x for x in names if x in self._open and isinstance(self._open[x].made[x], Shard)]
         later = {x for name in names if name not in tiled for x in self._awaits.get(name, {name} & self._open.keys())}

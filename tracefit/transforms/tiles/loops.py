@@ -36,11 +36,11 @@ from tracefit.transforms.tiles.body import OWN_ARGUMENTS, Body
 from tracefit.transforms.tiles.groups import Group, grouped, is_heavy
 from tracefit.transforms.tiles.strategies import by_heads, can_tile
 
-_NO_LARGER, _MUCH_SMALLER = 1.125, 0.5  # The first has room for a norm's statistics.
+_NO_LARGER, _MUCH_SMALLER = 1.125, 0.5  # The first allows for a norm's statistics.
 
 
 class Tileable(NamedTuple):
-    """What the pass needs to know of the whole step."""
+    """What the tiling pass needs to know of the whole step."""
 
     blocks: Blocks
     weights: Collection[str]  # The model's own tensors, and all that is made of them alone.
@@ -80,6 +80,8 @@ def run_in_tiles(trace: TraceCtx, step: Tileable, plan: Plan, finish: Callable[[
 
 
 class _Loops:
+    """Turns groups of ops into loop ops, and chooses each loop's number of tiles."""
+
     def __init__(self, trace: TraceCtx, step: Tileable, plan: Plan, finish: Callable[[TraceCtx], TraceCtx]) -> None:
         self._step, self._plan, self._finish, self._names = step, plan, finish, Names(trace)
         self._symbols = {each.name: each for each in values_of(trace) if is_symbol(each)}
@@ -90,6 +92,7 @@ class _Loops:
         self._sources = functools.cache(self._find_sources)
 
     def ops_for(self, item: BoundSymbol | Group, needed: Collection[str]) -> list[BoundSymbol]:
+        """The ops that replace a group or an op: a loop if that pays, or else plain ops. Later ops read `needed`."""
         if not isinstance(item, Group):
             is_wanted = self._plan.head_groups and is_attention_backward(item)
             if not (is_wanted and (found := by_heads(item))) or found[1].example < 2:
@@ -126,12 +129,18 @@ class _Loops:
         return tiles.bind(loop, self._names.numbered("loop"), placed_like(widest))
 
     def _repeats(self, tensor: Tensor) -> BoundSymbol | None:
-        """A norm's result, say, is made again from its input, and so need not be kept whole from an earlier loop."""
+        """The op that makes `tensor`, if a loop should recompute it tile by tile.
+
+        A norm's result, say, is recomputed from its input, and so need not be kept whole from an earlier loop.
+        """
         is_cheap = self._base(tensor) not in self._sources(self._base(tensor)) and can_tile(self._makers[tensor.name])
         return self._makers[tensor.name] if is_cheap else None
 
     def _find_sources(self, storage: str) -> frozenset[str]:
-        """What to keep in its place: tensors that are no larger, or else itself. A product must save much more."""
+        """The storages to keep in the place of this one: sources that are no larger, or else the storage itself.
+
+        A matmul is recomputed only if that saves much more.
+        """
         op, tensor = self._makers.get(storage), self._tensors[storage]
         if op is None or storage in self._whole or not can_tile(op) or has(op, Trait.ATTENTION):
             return frozenset([storage])
@@ -143,5 +152,5 @@ class _Loops:
 
 
 def is_attention_backward(op: BoundSymbol) -> bool:
-    """Only there does a kernel have buffers as large as its operands."""
+    """Whether `op` is attention's backward, the only kernel whose buffers are as large as its operands."""
     return has(op, Trait.ATTENTION) and Tag.BACKWARD in op.tags and Tag.RECOMPUTED not in op.tags

@@ -14,7 +14,10 @@ from tracefit.transforms.spmd.strategy import Strategy, strategy_for
 
 
 def can_tile(op: BoundSymbol) -> bool:
-    """Whether an op may stand in a loop. What leads to a choice may not, since it must round alike in both passes."""
+    """Whether an op may stand in a loop over tiles.
+
+    An op that leads to a discrete choice may not, since it must round alike in the forward and backward passes.
+    """
     values = op.flat_proxy_outs
     if op.tags & {Tag.EXACT, Tag.EFFECT} or not values or not all(isinstance(each, Tensor) for each in values):
         return False
@@ -51,7 +54,7 @@ def first_strategy(op: BoundSymbol, weights: Collection[str]) -> tuple[Strategy,
 
 
 def by_heads(op: BoundSymbol) -> tuple[Strategy, Length] | None:
-    """The strategy and axis for attention, along the keys' heads. A single one serves all groups of queries."""
+    """The strategy and axis that tile attention along the keys' heads. A single key head serves all query groups."""
     if (rule := rule_of(op)) is None or HEAD not in rule.operands[0]:
         return None
     counts = [x.sizes[own.index(HEAD)] for x, own in zip(tensors_of(op), rule.operands, strict=True) if HEAD in own]
