@@ -1,1 +1,1 @@
-"""From a module and its arguments to one joint Thunder trace, and the cache of compiled traces."""
+"""Capture: tracing a call of a module into one joint trace of forward and backward, and caching what is compiled."""

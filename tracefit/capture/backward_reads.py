@@ -1,6 +1,6 @@
 """A guard on the Python state that hooks and custom backward functions read.
 
-In eager they read it during the backward pass. A trace has the values that they had at the end of the forward pass.
+In eager mode they read that state during the backward pass. A trace has the values from the end of the forward pass.
 """
 
 import dataclasses
@@ -24,9 +24,10 @@ _CODE = type, BuiltinFunctionType, FunctionType, ModuleType, nn.Module, property
 
 
 class BackwardReads:
-    """The stores that are in the `state` are known by their positions, so that each call supplies its own.
+    """The Python state that a capture's backward pass read, which must not change between forward and backward.
 
-    The forward pass has `written` some keys, by the id of their store's target.
+    Stores that are in `state` are known by their positions, so that each call supplies its own. `written` has the keys
+    that the forward pass wrote, each with the id of its store's target.
     """
 
     def __init__(
@@ -55,7 +56,10 @@ class BackwardReads:
         return bool(self._names or self._others)
 
     def check_for(self, state: State) -> Callable[[], None]:
-        """At the end of a forward pass. The result is to be called before its backward pass."""
+        """Record the values at the end of a forward pass, and return a function that raises if any has changed.
+
+        Call that function before the backward pass.
+        """
         owners = [*map(state.objects.__getitem__, self._positions)]
         others = [
             store if at is None else dataclasses.replace(store, target=state.objects[at])
@@ -88,7 +92,7 @@ class BackwardReads:
         return [*map(dict.get, owners, self._names, itertools.repeat(Absent.KEY))]
 
     def _insides(self, values: list[Any]) -> dict[Any, Any]:
-        """Of the objects that the forward pass has made, which are new in each call."""
+        """The guard keys of the objects that the forward pass has made, by name. They are new objects in each call."""
         made = ((self._names[index], values[index]) for index in self._made)
         holders = (
             (name, x) for name, x in made if type(x) not in PLAIN and not isinstance(x, torch.Tensor | nn.Module)
@@ -97,5 +101,5 @@ class BackwardReads:
 
 
 def _is_same(one: Any, other: Any) -> bool:
-    """peft puts back an equal list of active adapters."""
+    """Whether two values are equal. Lists compare by their items, since peft puts back an equal list of adapters."""
     return is_equal(tuple(one), tuple(other)) if type(one) is type(other) is list else is_equal(one, other)

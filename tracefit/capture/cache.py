@@ -1,7 +1,7 @@
 """The cache of what was compiled from a model's captures.
 
-A call that passes an entry's `Guard` may still be in doubt: its `ReadGuard` objects, or was made after a capture that
-may have written to what it compares. The call is then captured again, and compiled only if the trace differs.
+A call that passes an entry's `Guard` may still be in doubt: the entry's `ReadGuard` fails, or was made after a capture
+that may have written to what it compares. The call is then captured again, and compiled only if the trace differs.
 """
 
 import itertools
@@ -32,7 +32,10 @@ FIRST_WARNING = 8
 
 @dataclass(eq=False)
 class _Entry(Generic[T]):
-    """A capture with its `varying` and its `findings` must give its `fingerprint` again."""
+    """One compiled capture, with the guards that decide whether a call can reuse it.
+
+    Capturing such a call with the entry's `varying` and `findings` must give its `fingerprint` again.
+    """
 
     guard: Guard
     snapshot: Snapshot  # Entries that read the same globals share it, and so a walk.
@@ -47,6 +50,8 @@ class _Entry(Generic[T]):
 
 
 class Cache(Generic[T]):
+    """One model's compiled captures, looked up by their guards. When it is full, the least recently used is evicted."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._entries: list[_Entry[T]] = []
@@ -58,6 +63,7 @@ class Cache(Generic[T]):
         self._doubted: list[_Entry[T]] = []
 
     def find(self, roots: dict[str, Any]) -> tuple[T, State] | None:
+        """Return the compiled entry whose guards this call passes, and the call's state. Return None on a miss."""
         if self._options.passes and self._settings != settings_of(self._options.passes):
             self._entries.clear()
         self._doubted = []
@@ -93,7 +99,10 @@ class Cache(Generic[T]):
         return None
 
     def add(self, roots: dict[str, Any], compile: Callable[[Capture], T]) -> tuple[T, State]:
-        """After `find` has found nothing."""
+        """Capture the call for which `find` has just missed, and return the compiled result and the call's state.
+
+        `compile` is not called if an entry that was in doubt turns out to have the same fingerprint.
+        """
         doubted, self._doubted, name = self._doubted, [], type(roots["self"]).__name__
         unconfirmed = next((each for each in doubted if each.reads.objection() is None), None)
         if doubted:
@@ -122,14 +131,14 @@ class Cache(Generic[T]):
         return compiled, captured.state
 
     def _drop_failed(self) -> None:
-        """Forget the traces with an opaque call that a run has shown to be unfit."""
+        """Drop the entries with an opaque call that has behaved differently in a run than in its probes."""
         for call in (call for entry in self._entries for call in entry.calls):
             if call.failure is not None and call.site is not None:
                 self._captures.ban(call.site, call.failure, call.is_guessed)
         self._entries = [entry for entry in self._entries if not any(call.failure for call in entry.calls)]
 
     def _learn_from_miss(self, roots: dict[str, Any]) -> str | None:
-        """What has changed since the last call."""
+        """Note what the next capture should make symbolic, and describe what has changed since the last call."""
         if not self._entries:
             return None
         latest = max(self._entries, key=lambda entry: entry.last_use)

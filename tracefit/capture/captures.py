@@ -1,7 +1,7 @@
-"""How general a model's next capture should be.
+"""Deciding how general a model's next capture should be, as automatic dynamic shapes do in `torch.compile`.
 
-The first has fixed sizes and values. A dimension that has been seen with two sizes is symbolic from then on, and so are
-the numbers that the code reads. A loop over a size that has changed the trace's length runs eagerly.
+The first capture has fixed sizes and values. A dimension that has been seen with two sizes is symbolic from then on,
+and so are the numbers that the code reads. A loop over a size that has changed the trace's length runs eagerly.
 """
 
 import warnings
@@ -28,6 +28,8 @@ _MOST_GUESSES = 2
 
 
 class Captures:
+    """Makes one model's captures, and remembers the sizes and the findings of the earlier ones."""
+
     def __init__(self, options: Options) -> None:
         self._options = options
         self._executed: frozenset[CodeType] = frozenset()
@@ -40,18 +42,23 @@ class Captures:
         self._last: tuple[FixedSizes, int] = {}, 0  # With the length of its trace.
 
     def note_miss(self, state: State, guard: Guard) -> None:
-        """`guard` is the one that served the last call."""
+        """Learn from a cache miss which sizes and values vary. `guard` is the one that served the last call."""
         self._note_sizes(state)
         if self._may_generalise and self._findings.has_symbols and guard.is_too_narrow(state):
             self._findings.generalises = True
 
     def ban(self, site: Hashable, why: str, was_guess: bool) -> None:
-        """A wrong guess gets another, from a call with other sizes."""
+        """Stop running a site as an opaque call, because one of its runs has differed from its probes.
+
+        If the sizes of its results were only guessed, it first gets up to `_MOST_GUESSES` more tries, on calls with
+        other sizes.
+        """
         self._wrong_guesses[site] += 1
         if not was_guess or self._wrong_guesses[site] > _MOST_GUESSES:
             self._findings.sites.ban(site, why)
 
     def like(self, roots: dict[str, Any], varying: Varying, findings: Findings) -> Capture:
+        """Capture the call with the given symbolic dimensions and findings, such as those of an earlier capture."""
         captured = capture(roots, varying, self._options, self._executed, findings)
         self._executed = captured.executed
         self._traced_paths |= captured.traced_paths
@@ -59,6 +66,7 @@ class Captures:
         return captured
 
     def new(self, roots: dict[str, Any]) -> tuple[Capture, Varying, Findings]:
+        """Capture the call as generally as the calls so far suggest. Also return the dimensions and findings used."""
         captured, varying, findings = self._most_general(roots)
         (fixed, length), now = self._last, captured.fixed_sizes
         self._last = now, sum(not (is_arithmetic(op) or is_view(op)) for op in halves(captured.trace)[0])
@@ -74,7 +82,10 @@ class Captures:
         return captured, varying, findings
 
     def _most_general(self, roots: dict[str, Any]) -> tuple[Capture, Varying, Findings]:
-        """A more cautious capture may find the sites with which a general one works."""
+        """Capture with the most general findings that work, falling back on more cautious ones.
+
+        A cautious capture may find the sites with which a general one works, so the general one is then tried again.
+        """
         wanted, varying = self._findings, {path: {*dims} for path, dims in self._varying.items() if dims}
         errors: list[TracefitError] = []
         for findings in wanted.fallbacks(is_symbolic=bool(varying)):

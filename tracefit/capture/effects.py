@@ -13,6 +13,10 @@ from tracefit.ir import Random, Tag
 
 
 def tags_for(overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], results: list[Any]) -> set[object]:
+    """The tags for one call of an operator: `EFFECT`, `VIEW`, `Random` or none.
+
+    It raises if the call writes to a tensor that the capture does not track, or returns a sparse tensor.
+    """
     if overload._schema.is_mutable and not (overload.overloadpacket in IN_PLACE_RANDOM_OPS and is_fake(args[0])):
         raise TracefitError(
             f"{overload} writes to a tensor that is neither an argument nor held by the model. Register it as a buffer."
@@ -27,7 +31,7 @@ def tags_for(overload: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]
     if args and isinstance(args[0], torch.Tensor) and storage_id(args[0]) == storage_id(tensors[0]):
         return {Tag.VIEW}
 
-    # Custom operators seldom declare that they draw, and replaying one that does not is harmless.
+    # Custom operators seldom declare that they are random, and replaying one that is not is harmless.
     is_unknown = overload.namespace not in ("aten", "prims") and not has_own_rules(overload)
     if torch.Tag.nondeterministic_seeded in overload.tags or is_unknown:
         schema = overload._schema.arguments

@@ -26,13 +26,15 @@ BY_REFERENCE = (type, FunctionType, ModuleType, Enum, torch.Tensor, torch.Genera
 
 
 class FoundIn(Enum):
+    """Where the epilogue finds the value of a reference in its pickle."""
+
     OUTPUT = "a result of the trace"
     STATE = "an object that the call could reach"
     CONSTANT = "the same object in every call"
 
 
 class Referring(pickle.Pickler):
-    """A pickler that leaves out each value to which it has a reference."""
+    """A pickler that stores chosen values as references, in `references`, instead of copying them."""
 
     def __init__(self) -> None:
         self.file = io.BytesIO()
@@ -40,15 +42,18 @@ class Referring(pickle.Pickler):
         self.references: list[tuple[Any, Any]] = []
 
     def reference_to(self, value: Any) -> tuple[Any, Any] | None:
+        """The kind and the key of the reference that replaces `value`, or None to pickle it as usual."""
         raise NotImplementedError
 
     def persistent_id(self, value: Any) -> int | None:
+        """Record the reference to `value` and return its index, or return None if `value` is to be pickled."""
         if (reference := self.reference_to(value)) is None:
             return None
         self.references.append(reference)
         return len(self.references) - 1
 
     def reducer_override(self, value: Any) -> Any:
+        """Pickle live weak references and bound methods by their parts, so that those parts can be references."""
         if type(value) is weakref.ref and value() is not None:
             return weakref.ref, (value(),)
         if isinstance(value, MethodType):
@@ -57,7 +62,11 @@ class Referring(pickle.Pickler):
 
 
 class Packer(Referring):
-    """`real` maps the id of each stand-in to the tensor that it stands for. What `is_dropped` is returned as None."""
+    """Pickles a traced call's result and its writes to Python state, and collects the trace's `outputs` from them.
+
+    `real` maps the id of each fake input to its real tensor. A value for which `is_dropped` is true is returned as
+    None.
+    """
 
     def __init__(self, state: State, real: dict[int, torch.Tensor], is_dropped: Callable[[Any], bool]) -> None:
         super().__init__()
@@ -69,6 +78,7 @@ class Packer(Referring):
         self._in_result = False
 
     def pack(self, result: Any, writes: Sequence[tuple[Store, Contents]]) -> None:
+        """Pickle the writes and then the result, which is the order in which `Epilogue` loads them."""
         try:
             self.dump(writes)
             self._in_result = True
@@ -82,6 +92,7 @@ class Packer(Referring):
             self.clear_memo()
 
     def output(self, value: Any) -> int:
+        """Make `value` an output of the trace, if it is not one yet, and return its index."""
         if id(value) not in self._output_index:
             self._output_index[id(value)] = len(self.outputs)
             self.outputs.append(value)
@@ -102,16 +113,19 @@ class Packer(Referring):
         return (FoundIn.CONSTANT, value) if isinstance(value, BY_REFERENCE) else None
 
     def epilogue(self) -> "Epilogue":
+        """The epilogue for what has been packed. It needs `located_in` before it can be called."""
         return Epilogue(self.file.getvalue(), tuple(self.references))
 
 
 @dataclass(frozen=True)
 class Epilogue:
+    """A callable that repeats a call's writes to Python state, and builds its result from a trace's outputs."""
+
     data: bytes
     references: tuple[tuple[FoundIn, Any], ...]
 
     def located_in(self, state: State) -> "Epilogue":
-        """Refer to the objects of `state` by position, so that a later call supplies its own."""
+        """A copy that refers to the objects of `state` by position, so that a later call supplies its own."""
 
         def locate(source: FoundIn, value: Any) -> tuple[FoundIn, Any]:
             if source is not FoundIn.STATE:
@@ -130,6 +144,8 @@ class Epilogue:
 
 
 class Unpacker(pickle.Unpickler):
+    """An unpickler for what `Referring` wrote, which replaces each reference by the item of `values` at its index."""
+
     def __init__(self, file: io.BytesIO, values: Sequence[Any]) -> None:
         super().__init__(file)
         self._values = values

@@ -1,4 +1,7 @@
-"""Which Python code runs during a capture, what it asks for beyond the objects that it can name, and what it calls."""
+"""A profile hook that records which Python code runs during a capture, what it reads, and what it calls.
+
+The reads are those that go beyond the objects that the code names, such as environment variables.
+"""
 
 import concurrent.futures
 import dis
@@ -51,19 +54,23 @@ _MODELS = Author.USER, Author.LIBRARY, Author.LAYER
 
 
 class Listener(Protocol):
+    """The callbacks by which `Executed` reports to the tracer."""
+
     def entering(self, code: CodeType, namespace: dict[str, Any]) -> None:
-        """One of the model's functions is about to run for the first time."""
+        """Prepare for one of the model's functions, which is about to run for the first time."""
 
     def unguarded(self, name: str) -> BaseException:
-        """What to raise in the place of a call that no guard could check."""
+        """Return the exception to raise in the place of a call whose result no guard could check."""
 
-    def has_set_precision(self) -> None: ...
+    def has_set_precision(self) -> None:
+        """Note that the model has just set one of torch's global precision settings."""
 
 
 class Executed:
-    """`code` is all that ran, natively or in Thunder's interpreter, and `reads` what that has asked for.
+    """Watches the Python code of one capture, and stops it before a call whose result no guard can check.
 
-    The `unseen_calls` are functions that may use native code without an event for the hook, each with its name.
+    `reads` collects what the code has read. `unseen_calls` maps each function that may use native code without an event
+    for the hook to the name of that native code.
     """
 
     def __init__(self, interpreted: bool, listener: Listener, unseen_calls: dict[CodeType, str]) -> None:
@@ -80,10 +87,14 @@ class Executed:
 
     @property
     def code(self) -> frozenset[CodeType]:
+        """The code objects that have run, natively or in Thunder's interpreter."""
         return frozenset(self._seen.values())
 
     def run(self, function: Callable[[], Any], modules: Iterable[ModuleType]) -> Any:
-        """The attributes that it asks of the user's modules are noted, and of the libraries among `modules`."""
+        """Call `function` under the profile hook, and return its result.
+
+        The attributes that it reads are noted for the user's Python modules, and for the libraries among `modules`.
+        """
         with self._watching(modules):
             try:
                 return profiling.run_with(self._hook, function)
@@ -108,7 +119,10 @@ class Executed:
             yield
 
     def unseen(self, function: Callable[..., Any], *args: Any) -> Any:
-        """For code that is not the model's, such as a fake kernel. With the hook it runs half as fast."""
+        """Call `function` with the hook paused, since the hook halves its speed.
+
+        This is for code that is not the model's, such as a fake kernel.
+        """
         if self._is_paused:
             return function(*args)
         # From Python 3.12 on, each switch rewrites all bytecode that runs afterwards.
@@ -171,7 +185,7 @@ class Executed:
             self._reached(self.unseen(_stores_for, code, namespace, frame), code)
 
     def note_attribute(self, module: Any, name: str, frame: FrameType) -> None:
-        """This frame reads a module's attribute."""
+        """Record that `frame` reads an attribute of an `nn.Module`, if it is the model's code in the backward pass."""
         if self.is_in_backward and not self._is_paused and author_of(frame.f_code.co_filename) in _MODELS:
             self._reached(self.unseen(_stores_of_attribute, module, name, frame.f_code), frame.f_code)
 
@@ -251,7 +265,10 @@ def _stores_of_attribute(module: Any, name: str, code: CodeType) -> list[Store]:
 
 
 def _changed_since(found: Iterable[tuple[Store, Contents]]) -> set[int]:
-    """The ids of the targets that differ from how they were first found. A flag may have been set and reset."""
+    """The ids of the store targets whose contents differ from their first snapshot in `found`.
+
+    Later snapshots do not count, since a flag may have been set and reset.
+    """
     first: dict[tuple[int, Any], Contents] = {}
     changed = set()
     for store, old in found:
@@ -272,7 +289,7 @@ def _model_behind(inner: FrameType) -> FrameType | None:
 
 
 def _is_result_used(frame: FrameType | None) -> bool:
-    """Of the call that this frame is making."""
+    """Whether the frame uses the result of the call that it is making, judged by its next bytecode instruction."""
     if frame is None:
         return False
     following = frame.f_code.co_code[frame.f_lasti + 2 : frame.f_lasti + 42 : 2]

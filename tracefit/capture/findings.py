@@ -12,26 +12,28 @@ from tracefit.capture.origins import Line
 
 @dataclass
 class Findings:
-    """With `generalises`, the values that the code would fix become symbols or opaque calls.
+    """The settings for the next attempt at a capture, which failed attempts adjust.
 
-    So do the sizes that the lines in `loops` would fix.
+    With `generalises`, the values on which the code would specialize the trace become symbols or opaque calls. So do
+    the sizes on which the source lines in `loops` would specialize it.
     """
 
     has_symbols: bool = True
     generalises: bool = False
     loops: frozenset[Line | None] = frozenset()
-    follows_sizes: bool = False  # Also those that depend on data and have a bound.
+    follows_sizes: bool = False  # Whether guards also compute the data-dependent sizes that have a bound.
     lists_are_lazy: bool = True
-    is_compiling: bool = True  # What libraries are told.
+    is_compiling: bool = True  # What `torch.compiler.is_compiling` tells libraries.
     failed_as_compiler: set[Line | None] = field(default_factory=set)
     unseen_calls: dict[CodeType, str] = field(default_factory=dict)  # The native code that each may use unseen.
     sites: Sites = field(default_factory=Sites)
 
     def copy(self, **changes: Any) -> "Findings":
+        """A copy with these fields changed. It has its own `sites`, and an empty `failed_as_compiler`."""
         return dataclasses.replace(self, sites=self.sites.copy(), failed_as_compiler=set(), **changes)
 
     def fallbacks(self, is_symbolic: bool) -> Iterator["Findings"]:
-        """These, and then ever more cautious ones."""
+        """Yield a copy of these findings, and then more cautious ones: with fixed values, and with fixed sizes too."""
         yield self.copy()
         if self.generalises:
             yield self.copy(generalises=False)

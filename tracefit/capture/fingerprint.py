@@ -15,13 +15,17 @@ _MOST_ELEMENTS = 4096  # A larger constant counts by its identity.
 
 
 class Fingerprint(NamedTuple):
-    """`math` leaves out how sizes are spelled, which may vary with those of the captured call."""
+    """Two digests of a capture: `math` of its ops alone, and `whole` also of its inputs, epilogue and value guard.
+
+    `math` leaves out how sizes are spelled, which may vary with the sizes of the captured call.
+    """
 
     math: bytes
     whole: bytes
 
 
 def fingerprint(captured: Capture) -> Fingerprint:
+    """Hash a capture. If two captures have the same `whole` digest, they can share what is compiled."""
     ops, epilogue = ops_of(captured.trace), captured.epilogue
     calls = [(op.sym.name, op.args, op.kwargs) for op in ops]
     math = [call for call, op in zip(calls, ops, strict=True) if not sizes.is_arithmetic(op)]

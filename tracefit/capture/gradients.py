@@ -40,7 +40,7 @@ def _reach(outputs: dict[int, torch.Tensor]) -> dict[Node, int]:
 
 @dataclass(frozen=True)
 class Output:
-    """A differentiable output, by its place among all outputs."""
+    """A differentiable output of the trace. `index` is its position among all outputs."""
 
     index: int
     is_aliased: bool  # It shares its storage with an input or another output.
@@ -50,15 +50,16 @@ class Output:
 
 @dataclass(frozen=True)
 class TakesNone:
-    """A custom function whose backward asks for None in the place of a missing gradient. It was captured with all.
+    """A custom autograd function whose backward expects None for a missing gradient, but was captured with all.
 
-    `outputs` has a bit mask for each of its results: the model's outputs that give that one a gradient.
+    `outputs` has a bit mask for each of the function's results: the model's outputs that give that result a gradient.
     """
 
     name: str
     outputs: frozenset[int]
 
     def check(self, present: int) -> None:
+        """Raise if the model outputs in the bit mask `present` give a gradient to only some of the results."""
         if len({bool(each & present) for each in self.outputs}) > 1:
             raise TracefitError(
                 f"This loss gives only some results of {self.name} a gradient. Its backward asks for None for the "
@@ -68,6 +69,8 @@ class TakesNone:
 
 
 class Backward:
+    """Records the backward pass of a traced forward pass. `outputs` has the differentiable outputs, by index."""
+
     def __init__(self, recorder: Recorder, outputs: Sequence[Any]) -> None:
         self._recorder = recorder
         self._count = len(outputs)
@@ -91,6 +94,7 @@ class Backward:
         return passing
 
     def taking_none(self) -> list[TakesNone]:
+        """The custom functions with `set_materialize_grads(False)` whose results a loss could use only in part."""
         passing, masks = self._passing(), defaultdict[Any, set[int]](set)
         for index, output in self.outputs.items():
             passing[get_gradient_edge(output)[:2]] |= 1 << index
@@ -115,7 +119,7 @@ class Backward:
         )
 
     def record(self, leaves: Sequence[torch.Tensor]) -> list[Tensor | None]:
-        """The gradient of each leaf."""
+        """Run autograd, recording its ops, and return the proxy of each leaf's gradient, or None if it gets none."""
         recorder = self._recorder
         recorder.locate = self._locate
         tangents = {
@@ -154,7 +158,10 @@ class Backward:
         return results
 
     def _as_gradient(self, tensor: torch.Tensor) -> torch.Tensor:
-        """A custom backward may return a constant. It too must vanish when its node does not run."""
+        """Return `tensor`, or a clone that is tagged as a gradient if it does not depend on one.
+
+        A custom backward may return a constant, and that too must be pruned when its node does not run.
+        """
         if self._proxy(tensor).name in self._gradients:
             return tensor
         self._force = True

@@ -33,7 +33,10 @@ class Guard:
         self._read = {x.proxy.name: x.position for x in captured.inputs if x.proxy.name in captured.values.inputs}
 
     def objection(self, state: State, now: dict[str, Any]) -> str | None:
-        """What has changed, or None if the trace is right for this call. Then the `state` has its derived symbols."""
+        """Describe what has changed since the capture, or return None if the trace is right for this call.
+
+        On success it sets `state.derived` to the guard values, which are those of the symbols derived from tensors.
+        """
         if now != self.switches:
             return next(name for name in now if now[name] != self.switches[name])
         if state.key != self._key:
@@ -58,7 +61,7 @@ class Guard:
         return None
 
     def is_too_narrow(self, state: State) -> bool:
-        """Whether it fixes numbers that the code has read, and this call's sizes or values are other ones."""
+        """Whether the capture specialized on numbers that the code read, and this call has other sizes or values."""
         if not self._values.fixes_numbers:
             return False
         if state.key != self._key:

@@ -1,4 +1,4 @@
-"""Fake tensors that stand in for the model's and the caller's real ones while a call is traced."""
+"""The fake tensors that replace the model's and the caller's real ones while a call is traced."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -14,7 +14,11 @@ from tracefit.state.signature import memory_order
 
 @dataclass
 class FakeInput:
-    """`visible` is what the model's code gets, and `leaf` is where its gradient arrives."""
+    """A real input tensor, with the fake tensors and the proxy that represent it in a capture.
+
+    `visible` is the fake tensor that the model's code gets, and `leaf` is the one at which its gradient arrives.
+    `symbols` has the name of each symbolic size, by dimension.
+    """
 
     real: torch.Tensor
     path: str
@@ -37,9 +41,11 @@ class FakeInput:
         return self._value is not before
 
     def is_changed(self) -> bool:
+        """Whether the tensor has been written to since the capture began."""
         return functional.unwrap(self.visible) is not self._first
 
     def has_new_history(self) -> bool:
+        """Whether an in-place op has changed the tensor's `grad_fn`."""
         return self.visible.grad_fn is not self._history
 
 
@@ -52,7 +58,11 @@ def fake_input(
     dtype: torch.dtype | None,
     device: torch.device | None,
 ) -> FakeInput:
-    """The sizes in the dimensions `varying` become symbols, apart from 0 and 1, which broadcast differently."""
+    """Make the fake tensor for `real`, and declare it as an input of the trace.
+
+    The sizes in the dimensions `varying` become symbols, apart from 0 and 1, which broadcast differently. With
+    `keeps_gaps` it has the exact strides of `real`, and fixed sizes. `dtype` and `device` override those of `real`.
+    """
     sizes: list[int | torch.SymInt] = list(real.shape)
     symbols = {}
     for dim in () if keeps_gaps else varying:

@@ -1,7 +1,7 @@
 """Thunder's own front end, as the first half of a capture.
 
 The interpreter traces the forward pass, and other people's transforms rewrite that trace. It then runs in the model's
-place, on the capture's stand-ins. So gradients are torch's, and guards and results work as for any other capture.
+place, on the capture's fake tensors. So gradients are torch's, and guards and results work as for any other capture.
 """
 
 import contextlib
@@ -34,7 +34,10 @@ from tracefit.state.walk import State
 
 @dataclass(frozen=True)
 class Interpreter:
-    """`transforms` rewrite its traces, and `executors` replace Python functions by symbols of their own."""
+    """The settings for a capture that goes through Thunder's interpreter.
+
+    `transforms` rewrite its traces, and `executors` replace Python functions by symbols of their own.
+    """
 
     transforms: tuple[Transform, ...] = ()
     executors: tuple[Executor, ...] = ()
@@ -42,7 +45,8 @@ class Interpreter:
     def __str__(self) -> str:
         return f"Thunder's interpreter, for {self._names() or 'code that uses its symbols'}"
 
-    def way_out(self) -> str:
+    def advice(self) -> str:
+        """The sentence for an error message that says how to avoid the interpreter."""
         return f"Without {self._names() or 'those symbols'}, the call does not need it."
 
     def _names(self) -> str:
@@ -50,11 +54,14 @@ class Interpreter:
 
 
 class Interpretation:
-    """One call, as the interpreter saw it. `attributes` are the names that it asked objects for."""
+    """One call, traced by Thunder's interpreter and ready to be replayed. It is the interpreter's `Observer`.
+
+    `attributes` has the names of the attributes that the call read.
+    """
 
     def __init__(self, how: Interpreter, entry: nn.Module, args: Any, kwargs: Any, origins: Origins) -> None:
         if torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda"):
-            raise TracefitError(f"Autocast is on, which does not work in {how}. {how.way_out()}")
+            raise TracefitError(f"Autocast is on, which does not work in {how}. {how.advice()}")
         self.attributes, self.mode = {"function"}, fake.plain_mode()
         self._roots = {"self": entry, "args": args, "kwargs": kwargs}
         self._origins, self._calls, self._numbers = origins, list[Call](), itertools.count()
@@ -79,7 +86,7 @@ class Interpretation:
         self.traces: list[TraceCtx] = self._placer.earlier(self._entry.computation_traces)
 
     def run(self) -> Any:
-        """What the model's own code would have done to the stand-ins, and returned."""
+        """Replay the traces on the fake inputs, repeat the call's writes to Python state, and return its result."""
         with interpreter.in_context(self._jitted):
             inputs, others = self._entry.prologue_fn(*self._roots["args"], **self._roots["kwargs"])
         computed = self._placer.run(function_of(self._entry.computation_traces[-1]), inputs)
@@ -95,10 +102,12 @@ class Interpretation:
         return "interpreting " + ascii(Origin(tuple(self._calls)).block or "the call").strip("'")
 
     def read(self, name: str) -> None:
+        """Note that the interpreted code has read an attribute of this name."""
         self.attributes.add(name)
 
     @contextlib.contextmanager
     def inside(self, module: nn.Module) -> Iterator[None]:
+        """Tag the ops that are traced in the block with a call of `module`, unless an inner call has tagged them."""
         name = self._origins.name_of(module)
         if name is None or (self._calls and self._calls[-1].module == name):
             yield
@@ -114,9 +123,11 @@ class Interpretation:
                 op.tags.add(tag_of(op, Origin) or origin)
 
     def opaque(self, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+        """Return a symbol that calls `function` itself when the trace is replayed."""
         return replay.opaque(self._executor, name, function)
 
     def results(self, value: Any) -> tuple[Any, ...]:
+        """Note the call's result and its writes to Python state, and return the tensor proxies that they hold."""
         stores = zip(self._state.stores, self._before, strict=True)
         self._changes: list[tuple[Store, Contents]] = [(x, changes_between(old, x.read())) for x, old in stores]
         self._result = value
@@ -126,7 +137,7 @@ class Interpretation:
         return self._proxies
 
     def _blank(self, tensor: torch.Tensor) -> torch.Tensor:
-        """Thunder asks it for sizes outside the modes that a stand-in needs."""
+        """A plain fake tensor like this functional one. Thunder reads sizes outside the modes that the latter needs."""
         if not functional.is_wrapped(tensor):
             return tensor
         known = next((blank for blank, original in self._originals.values() if original is tensor), None)
@@ -148,7 +159,10 @@ def _real(value: Any, new: dict[int, Any]) -> Any:
 
 
 class _Rewriter(Transform):
-    """Only this hook of `transform` runs here. Its others have had the user's module, or get the final traces."""
+    """Runs only the `transform_traces_pre_prologue` hook of a transform, and checks the traces that it returns.
+
+    The transform's other hooks have already been given the user's module, or get the final traces.
+    """
 
     def __init__(self, transform: Transform) -> None:
         self._transform = transform
@@ -175,4 +189,4 @@ def _failure(how: Interpreter, error: Exception) -> TracefitError:
     cause = error.__cause__ or error  # Thunder's own message prints the whole model.
     what = str(cause) if isinstance(cause, TracefitError) else f"{type(cause).__name__}: {cause}"
     where = f" ({Line(*place)})" if place else ""
-    return TracefitError(f"{what}{where}\nThe call was traced by {how}, which cannot follow that. {how.way_out()}")
+    return TracefitError(f"{what}{where}\nThe call was traced by {how}, which cannot follow that. {how.advice()}")

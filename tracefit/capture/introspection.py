@@ -1,4 +1,4 @@
-"""Questions to which a stand-in would give another answer than the real thing: answered as in eager, or refused."""
+"""Introspection that could tell a fake tensor or a symbolic size from a real one: it works as in eager, or raises."""
 
 import contextlib
 import sys
@@ -26,12 +26,12 @@ _KNOW_COMPILERS |= {"torchao", "liger_kernel", "thunder"}
 _NUMBERS: dict[type, type] = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
 
 
-def _asker() -> str:
+def _callers_file() -> str:
     return sys._getframe(2).f_code.co_filename
 
 
 def class_of(value: Any, real: dict[int, torch.Tensor]) -> type:
-    """What `type` would give in eager. `real` has the tensors that the stand-ins stand for, by their ids."""
+    """What `type(value)` would give in eager. `real` maps the id of each fake input to its real tensor."""
     if not functional.is_wrapped(value):
         return _NUMBERS.get(type(value)) or class_of_list(value)
     if (own := real.get(id(value))) is not None and not isinstance(own, DTensor):
@@ -40,30 +40,36 @@ def class_of(value: Any, real: dict[int, torch.Tensor]) -> type:
 
 
 def posing_tensors(real: dict[int, torch.Tensor]) -> contextlib.AbstractContextManager[None]:
-    """The same for `__class__` in the user's code. It slows every read of a tensor's attributes."""
+    """In this block, the user's code sees the class that `class_of` gives as a fake tensor's `__class__`.
+
+    This slows every read of a tensor's attributes.
+    """
 
     def get(tensor: torch.Tensor, name: str) -> Any:
-        is_asked = name == "__class__" and is_users_file(_asker())
+        is_asked = name == "__class__" and is_users_file(_callers_file())
         return class_of(tensor, real) if is_asked else object.__getattribute__(tensor, name)
 
     return all_replaced((functional.FunctionalTensor, "__getattribute__", get))
 
 
 def in_inference_mode(is_inference: bool) -> contextlib.AbstractContextManager[None]:
-    """What the model is told. Without it, the model calls torch's own function, and the guards then do too."""
+    """If `is_inference`, make `torch.is_inference_mode_enabled` return True to the model's code in this block.
+
+    Otherwise nothing is patched: the model calls torch's own function, and the guards then do too.
+    """
     usual = torch.is_inference_mode_enabled
-    return all_replaced(*[(torch, usual.__name__, lambda: is_model_file(_asker()) or usual())] * is_inference)
+    return all_replaced(*[(torch, usual.__name__, lambda: is_model_file(_callers_file()) or usual())] * is_inference)
 
 
 def _is_told_of_compiler(frame: FrameType) -> bool:
-    while frame.f_back is not None and _passes_question_on(frame):
+    while frame.f_back is not None and _wraps_is_compiling(frame):
         frame = frame.f_back
     is_encoder = frame.f_globals is vars(nn.modules.transformer)
     return _package_of(frame) in _KNOW_COMPILERS and not is_encoder
 
 
-def _passes_question_on(frame: FrameType) -> bool:
-    """torch and transformers have several names for `is_compiling`, some of them deprecated."""
+def _wraps_is_compiling(frame: FrameType) -> bool:
+    """Whether the frame only wraps `is_compiling`. torch and transformers have several aliases, some deprecated."""
     code, is_deprecation = frame.f_code, _package_of(frame) in ("typing_extensions", "warnings")
     return code.co_name.endswith("_compiling") or code.co_filename == calls.__file__ or is_deprecation
 
@@ -82,13 +88,17 @@ _validate = Operator("validate", _require_all)
 
 @contextlib.contextmanager
 def eager_introspection(fake_inputs: Sequence[FakeInput], recorder: Recorder, is_compiling: bool) -> Iterator[None]:
-    """Only the libraries that know compilers are told that one `is_compiling`."""
+    """In this block, the model's code sees symbolic sizes as plain numbers, and no compiler, as it would in eager.
+
+    If `is_compiling`, only the libraries that support compilers are told that one is running. The checks of
+    `torch.distributions` become ops. Reading an input's `.grad` or `._version` raises `Unsupported`.
+    """
     paths = {id(each.visible): each.path for each in fake_inputs}
     grad, version = (private.TENSOR_DESCRIPTORS[name] for name in ("grad", "_version"))
     is_all_true = private.is_all_true
 
     def validate(valid: torch.Tensor) -> Any:
-        """A distribution checks its arguments and samples. That now happens as the trace runs."""
+        """Record a distribution's check of its arguments or samples as an op, so that it happens as the trace runs."""
         frame = sys._getframe(1)
         if frame.f_globals is not vars(torch.distributions.distribution) or not functional.is_wrapped(valid):
             return is_all_true(valid)
@@ -105,22 +115,25 @@ def eager_introspection(fake_inputs: Sequence[FakeInput], recorder: Recorder, is
         return is_compiling and _is_told_of_compiler(sys._getframe(1))
 
     def posing_as(number: type) -> Callable[[Any, str], Any]:
-        """`isinstance` falls back on `__class__`."""
+        """A `__getattribute__` that gives `number` as the `__class__`, on which `isinstance` falls back."""
         return lambda x, name: (
-            number if name == "__class__" and is_model_file(_asker()) else object.__getattribute__(x, name)
+            number if name == "__class__" and is_model_file(_callers_file()) else object.__getattribute__(x, name)
         )
 
     def as_text(size: torch.SymInt, spec: str = "") -> str:
-        """Text may be a key, so it fixes the size. Libraries only put sizes into messages."""
-        return format(int(size), spec) if size.node.hint is not None and is_users_file(_asker()) else repr(size)
+        """Format a symbolic size. In the user's code this specializes on the size, since the text may be a key.
+
+        Libraries only put sizes into messages.
+        """
+        return format(int(size), spec) if size.node.hint is not None and is_users_file(_callers_file()) else repr(size)
 
     def get_grad(tensor: torch.Tensor) -> Any:
-        if id(tensor) in paths and is_model_file(_asker()):
+        if id(tensor) in paths and is_model_file(_callers_file()):
             raise Unsupported(f"It reads {paths[id(tensor)]}.grad. Read that outside, and pass it as an argument.")
         return grad.__get__(tensor)
 
     def get_version(tensor: torch.Tensor) -> int:
-        if id(tensor) in paths and is_model_file(_asker()):
+        if id(tensor) in paths and is_model_file(_callers_file()):
             raise Unsupported(
                 f"It reads {paths[id(tensor)]}._version, as a cache of what it makes of that tensor would. "
                 "A trace cannot see that change. Compute the value in each call."

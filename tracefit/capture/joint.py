@@ -37,7 +37,7 @@ from tracefit.capture.recorder import Recorder
 from tracefit.capture.refusal import cannot_capture, refusal
 from tracefit.capture.retry import Retry
 from tracefit.capture.tracing import FixedSizes, Input, Options, Traced, Tracer
-from tracefit.capture.unguarded import WAY_OUT, Unguarded
+from tracefit.capture.unguarded import ADVICE, Unguarded
 from tracefit.capture.values import ValueGuard
 from tracefit.compat import functional
 from tracefit.compat.symbols import noting_calls
@@ -69,7 +69,10 @@ from tracefit.trees import leaves_in
 
 @dataclass(frozen=True)
 class Capture:
-    """`state` is the call that was captured, walked as far as its code looked. Positions refer to it."""
+    """The result of a capture: the joint trace, and all that is needed to guard it and to call it.
+
+    `state` has the objects of the captured call, walked as far as its code looked. Positions refer to it.
+    """
 
     trace: TraceCtx
     state: State
@@ -79,7 +82,7 @@ class Capture:
     traced_paths: dict[str, str]  # By a tensor's path in `state`, the one that `varying` must give it.
     inputs: list[Input]
     symbols: dict[str, tuple[int, int]]  # The tensor and dimension that each symbol is read from.
-    bounds: dict[str, int]  # Of the symbols that depend on data.
+    bounds: dict[str, int]  # The upper bounds of the data-dependent symbols.
     size_guard: Callable[..., bool]
     values: ValueGuard
     fixed_sizes: FixedSizes
@@ -92,10 +95,10 @@ class Capture:
     output_count: int
     differentiable_outputs: tuple[Output, ...]
     strided: Collection[int]  # The positions of the tensors for which it matters whether they have gaps.
-    cached_outputs: frozenset[int]  # The keys and values of a cache.
+    cached_outputs: frozenset[int]  # The outputs that are keys and values of a KV cache.
     earlier: Sequence[TraceCtx]  # The traces that this one was made from.
     interpreter: Interpreter | None
-    lacks_loss: bool  # ChunkedLoss has found none.
+    lacks_loss: bool  # ChunkedLoss has found no loss to chunk.
     is_of_root: bool  # The call is one of the model itself.
 
 
@@ -106,9 +109,11 @@ def capture(
     executed: frozenset[CodeType] = frozenset(),
     findings: Findings | None = None,
 ) -> Capture:
-    """The code that earlier captures `executed` is guarded too, so that they can share one walk.
+    """Trace the call in `roots` into a joint trace, and try again with other settings until an attempt succeeds.
 
-    It adds to the `findings`.
+    `roots` is as for `Tracer`, and `varying` gives the symbolic dimensions by a tensor's path. The code that earlier
+    captures `executed` is guarded too, so that they can share one walk. `findings` is updated in place with what the
+    attempts learn. If no attempt can succeed, it raises a `TracefitError` that says why.
     """
     model, findings = roots["self"], findings or Findings()
     _check_no_iterators(model, (("args", each) for each in leaves_in(Iterator, roots["args"])))
@@ -133,7 +138,7 @@ def capture(
             retry = Retry(roots, tracer, findings, has_sites=options.interpreter is None)
             if retry.for_unguarded(read, takes_large=not any(varying.values())):
                 continue
-            reasons = filter(None, (read.cause.reason, findings.sites.last_rejection, WAY_OUT))
+            reasons = filter(None, (read.cause.reason, findings.sites.last_rejection, ADVICE))
             raise cannot_capture(model, read.cause.line, "\n".join(reasons)) from None
         except Exception as error:
             failure = error
@@ -222,7 +227,7 @@ def _finished(
 
 
 def _lookups(roots: dict[str, Any], traced: Traced) -> Lookups:
-    """What the guard must read: the names of the functions that ran, or in doubt of all that could have."""
+    """The names that the guard must read: those used by the functions that ran, or in doubt by all that could have."""
     wide = State(roots, traced.attributes)
     if traced.executed is None:
         return wide.lookups
@@ -259,7 +264,7 @@ def _assemble(traced: Traced, symbols: list[Value], recorder: Recorder) -> tuple
 
 
 def _settle_sizes(trace: TraceCtx, equal: Mapping[Any, Any]) -> None:
-    """Sizes that turned out to be equal get the same expression, also in the tensors from before that was known."""
+    """Give equal sizes the same expression, also in the tensors that were made before the equality was known."""
     settled = functools.cache(lambda size: size if isinstance(size, int) else normal(size.xreplace(equal)))
     for each in values_of(trace):
         if isinstance(each, Tensor):
@@ -271,7 +276,10 @@ def _is_affected(each: Input) -> bool:
 
 
 def _copies_of_written(inputs: list[Input], recorder: Recorder) -> Iterator[BoundSymbol]:
-    """The new value of an input is copied into it after the trace, and backward may still need the old one."""
+    """Yield an op that clones each input that the call writes to.
+
+    The new value of such an input is copied into it after the trace, and backward may still need the old one.
+    """
     for each in filter(Input.is_written, inputs):
         copy = each.proxy.renamed(recorder.names.like(f"{each.proxy.name}_before"))
         yield operator_for(torch.ops.aten.clone.default).bind([each.proxy], copy, [Tag.EFFECT])

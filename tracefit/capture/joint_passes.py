@@ -53,15 +53,23 @@ class PassError(TracefitError):
 
 
 def is_joint_pass(transform: object) -> bool:
+    """Whether `transform` is an instance, and not a class, that has a `transform_joint_trace` method."""
     return hasattr(transform, "transform_joint_trace") and not isinstance(transform, type)
 
 
 def settings_of(passes: Sequence[object]) -> object:
-    """Their attributes, and what their code can name. When that changes, what they made is out of date."""
+    """A key of the passes' attributes and of what their code can name.
+
+    When it changes, their traces are out of date.
+    """
     return State({"passes": (*passes,)}).key if passes else None
 
 
 def apply(transform: Any, joint: TraceCtx, recorder: Recorder) -> TraceCtx:
+    """Run a user's pass on a copy of the joint trace, and return its result as checked and tagged aten ops.
+
+    It raises `PassError` if the pass fails, returns an invalid trace, or relies on a size that is symbolic.
+    """
     name = type(transform).__name__
     copies = [op.from_bsym(args=substitute(op.args, {}), kwargs=substitute(op.kwargs, {})) for op in ops_of(joint)]
     given = rewritten(joint, copies, joint.get_provenance().pss, results=dict(results_of(joint)))
@@ -107,7 +115,10 @@ def _strides(tree: Any) -> list[Any]:
 
 
 class _Adoption:
-    """`sized` has the inputs of the ops that are right only for the sizes of this call."""
+    """Checks the trace that a user's pass has `written`, and records its new and changed ops as a capture would.
+
+    `sized` collects the inputs of the ops that are right only for the sizes of this call.
+    """
 
     def __init__(self, before: TraceCtx, written: TraceCtx, recorder: Recorder) -> None:
         self._before, self._written, self._recorder = before, written, recorder
@@ -125,9 +136,11 @@ class _Adoption:
         self.sized: list[Any] = []
 
     def of(self, proxy: Any) -> Any:
+        """The proxy in the adopted trace that corresponds to one in the user's trace."""
         return self._values.get(proxy.name, proxy)
 
     def trace(self) -> TraceCtx:
+        """Build the adopted trace, without dead code and with forward before backward. It raises `InvalidTrace`."""
         ops: list[BoundSymbol] = []
         for op in self._written.bound_symbols:
             if missing := [each.name for each in op.flat_proxy_args if each.name not in self._values]:
@@ -136,7 +149,7 @@ class _Adoption:
         name, results = self._written.get_provenance().pss, substitute(results_of(self._written), self._values)
         if map_proxies(type_of, results_of(self._before)) != map_proxies(type_of, results):
             raise InvalidTrace(self._written, None, "its results must keep their order, shapes and dtypes")
-        results = self._apart(results, ops)
+        results = self._unaliased(results, ops)
         forward, backward = halves(verify(rewritten(self._written, needed_for(results, ops), name, results=results)))
         if late := {x.name for op in backward for x in op.flat_proxy_outs} & {
             x.name for x in proxies_in(results["outputs"])
@@ -144,8 +157,8 @@ class _Adoption:
             raise InvalidTrace(self._written, None, f"the output {min(late)} is a result of the backward pass")
         return rewritten(self._written, forward + backward, name, results=results)
 
-    def _apart(self, results: dict[str, Any], ops: list[BoundSymbol]) -> dict[str, Any]:
-        """Copy a result that now lies in another tensor of the capture, such as a weight: it may be written to."""
+    def _unaliased(self, results: dict[str, Any], ops: list[BoundSymbol]) -> dict[str, Any]:
+        """Clone each result that now aliases another tensor of the capture, such as a weight. It may be written to."""
         old_base, new_base = storages_of(ops_of(self._before)), storages_of(ops)
         captured = {each.name for each in values_of(self._before)}
 
@@ -162,7 +175,10 @@ class _Adoption:
         }
 
     def _adopted(self, op: BoundSymbol) -> list[BoundSymbol]:
-        """A new op stands in the module of the one before it, and in the same pass unless an output needs it."""
+        """The ops that replace one op of the user's trace.
+
+        A new op belongs to the module of the op before it. It is also in the same pass, unless an output needs it.
+        """
         if again := [each.name for each in op.flat_proxy_outs if each.name in self._values]:
             raise InvalidTrace(self._written, op, f"{again[0]} is defined twice")
         original = self._originals.get(_identity(op))

@@ -28,7 +28,7 @@ View = tuple[int, Sequence[int], Sequence[int], int]  # The number of its base, 
 
 
 class _Launch(Named):
-    """`packed` has the kernel, its grid and its arguments."""
+    """A callable that launches one Triton kernel. `packed` has the kernel, its grid and its arguments."""
 
     def __init__(self, name: str, packed: Packed, written: Sequence[int]) -> None:
         super().__init__(name)
@@ -38,7 +38,10 @@ class _Launch(Named):
         return self._packed.key() if is_whole else None, self._written
 
     def __call__(self, bases: Sequence[Any], layouts: Sequence[Layout], views: Sequence[View], numbers: Any) -> Any:
-        """The kernel was told the strides in `layouts`. None stands for a tensor that nothing has written to yet."""
+        """Launch the kernel on `views` of the `bases`, and return the new values of the bases that it writes to.
+
+        The kernel was told the strides in `layouts`. A base that is None is a tensor that nothing has written to yet.
+        """
         bases = [_laid_out(x, y, at in self._written) for at, (x, y) in enumerate(zip(bases, layouts, strict=True))]
         given = [bases[at].as_strided(*layout, bases[at].storage_offset() + start) for at, *layout, start in views]
         kernel, grid, args, kwargs = self._packed.opened(given, numbers).load()
@@ -59,7 +62,10 @@ def _laid_out(tensor: Any, layout: Layout, must_copy: bool) -> torch.Tensor:
 
 
 def _base_of(tensor: torch.Tensor) -> torch.Tensor:
-    """A kernel gets only an address, and may go anywhere from there."""
+    """The tensor that `tensor` is a view of, or itself.
+
+    A kernel gets only an address, and may go anywhere from there.
+    """
     return tensor._base if tensor._base is not None and tensor._base.dtype == tensor.dtype else tensor
 
 
@@ -67,6 +73,8 @@ _launch = Operator("triton_kernel", lambda launch, *args: launch(*args), rules=R
 
 
 def traced_kernels(recorder: Recorder, call_arguments: CallArguments) -> contextlib.AbstractContextManager[None]:
+    """In this block, each launch of a Triton kernel is recorded as a `triton_kernel` op instead of being run."""
+
     def launch(kernel: Any, grid: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         function, packer = triton.function_of(kernel), CallPacker(triton.is_tritons, lambda value: False)
         if any(triton.is_tritons(each) and hasattr(each, "base") for each in (*args, *kwargs.values())):
@@ -74,7 +82,7 @@ def traced_kernels(recorder: Recorder, call_arguments: CallArguments) -> context
         try:
             with call_arguments.unwatched():
                 packer.dump((kernel, grid, args, kwargs))
-            writes = call_arguments.apart(lambda: triton.written_by(function))
+            writes = call_arguments.run_outside(lambda: triton.written_by(function))
         except (TypeError, AttributeError, OSError, pickle.PicklingError) as error:
             raise TracefitError(
                 f"The launch of the Triton kernel {function.__name__} cannot be kept: {error}."

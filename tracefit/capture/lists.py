@@ -1,6 +1,7 @@
-"""`tolist()` of a tensor whose values follow from the arguments, and the one use of such a list that fixes none.
+"""Tracing `tolist()` of a tensor whose values follow from the arguments.
 
-That is to split a tensor by it and join the pieces again, as vision models do with their images' features.
+Reading such a list specializes the trace on its values. One use does not: splitting a tensor by the list and joining
+the pieces again, as vision models do with their images' features.
 """
 
 import contextlib
@@ -17,21 +18,23 @@ from tracefit.capture.recorder import Recorder
 from tracefit.compat import functional
 from tracefit.patching import all_replaced
 
-_LONG = 64  # Values in such numbers will hardly come again.
+_LONG = 64  # A longer list is unlikely to have the same values in another call.
 _split, _cat = torch.Tensor.split, torch.cat
 
 
 class _Lazy(UserList[Any]):
-    """Passes for a `kind`, and is made only if code looks into it. An epilogue rebuilds it by its `recipe`."""
+    """A list or tuple, as `kind` says, that is made only if code looks into it. An epilogue rebuilds it by `recipe`."""
 
     def __init__(self, kind: type, make: Callable[[], Any], recipe: tuple[Any, ...]) -> None:
         self._kind, self._make, self.recipe = kind, make, recipe
 
     @functools.cached_property
     def data(self) -> Any:  # type: ignore[override]
+        """The real list or tuple. Making it specializes the trace on the values."""
         return self._make()
 
     def is_unopened(self) -> bool:
+        """Whether no code has looked at the items yet."""
         return "data" not in vars(self)
 
     @property  # type: ignore[misc]
@@ -62,11 +65,15 @@ def _pieces(tensor: torch.Tensor, lengths: torch.Tensor, dim: int) -> tuple[torc
 def followed_lists(
     recorder: Recorder, reader: values.ValueReader, generalises: bool, varies: Callable[[str], bool]
 ) -> contextlib.AbstractContextManager[Any]:
-    """`varies` is told of a list that should not be fixed. It may restart the capture, or say that it can be lazy."""
+    """In this block, `tolist()` of a tensor whose values a guard can compute returns those values, or a lazy list.
+
+    `varies` is called for a list on which the trace should not specialize. It may restart the capture, or return
+    whether the list can be lazy.
+    """
     usual = functional.FunctionalTensor.tolist
 
     def fixed(tensor: torch.Tensor) -> Any:
-        return reader.read(reader.question(values.tolist, recorder.proxy(functional.unwrap(tensor))))
+        return reader.read(reader.read_op(values.tolist, recorder.proxy(functional.unwrap(tensor))))
 
     def tolist(tensor: Any) -> Any:
         if not tensor.dim() or not reader.knows(proxy := recorder.proxy(functional.unwrap(tensor))):

@@ -17,6 +17,8 @@ from tracefit.state.code import is_model_file
 
 @dataclass(frozen=True)
 class Line:
+    """A line of a source file. It prints as the path, the number and the line's text."""
+
     path: str
     number: int
 
@@ -25,14 +27,16 @@ class Line:
 
 
 def last_model_line(stack: TracebackType | None) -> Line | None:
+    """The innermost line of a traceback that is in the model's code, or None."""
     lines = [Line(frame.f_code.co_filename, number) for frame, number in traceback.walk_tb(stack)]
     return next((line for line in reversed(lines) if is_model_file(line.path)), None)
 
 
 class Origins:
-    """Reads Python's stack, which unlike a module hook also shows a direct call of a module's method.
+    """Finds the module calls and the source line that the running op belongs to.
 
-    Code that runs in the model's place says where it is in `fixed`.
+    It reads Python's stack, which unlike a module hook also shows a direct call of a module's method. Code that runs in
+    the model's place sets `fixed` to say where it is.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -43,17 +47,20 @@ class Origins:
         self.fixed: tuple[Origin, Line | None] | None = None
 
     def name_of(self, module: nn.Module) -> str | None:
+        """The module's path in the model, or None if it is not one of the model's."""
         return self._names.get(id(module))
 
     def start(self) -> None:
-        """Frames outside the caller's are not the model's."""
+        """Make the caller's frame the boundary of all searches. Frames outside it are not the model's."""
         self._boundary = sys._getframe(1)
 
     def stop(self) -> None:
+        """Release the frames, and with them the tensors in their local variables."""
         self._frames.clear()
         self._boundary = None
 
     def line(self) -> Line | None:
+        """The innermost line of the model's code that is running, or None."""
         if self.fixed is not None:
             return self.fixed[1]
         frame: FrameType | None = sys._getframe(1)
@@ -64,13 +71,13 @@ class Origins:
         return None
 
     def frames(self) -> list[FrameType]:
-        """From the innermost outwards."""
+        """The frames from the caller's out to the boundary, innermost first."""
         frames = (frame for frame, _ in traceback.walk_stack(sys._getframe(1)))
         return [*itertools.takewhile(lambda frame: frame is not self._boundary, frames)]
 
     @contextlib.contextmanager
     def inside(self, module: object) -> Iterator[None]:
-        """Ops count for a call of this module, if it is one of the model's."""
+        """Attribute the ops in this block to a call of `module`, if it is one of the model's."""
         before, origin, name = self.fixed, self.origin(), self._names.get(id(module))
         if name is not None and origin.module != name:
             self.fixed = Origin((*origin.calls, Call(name, next(self._calls)))), self.line()
@@ -80,6 +87,7 @@ class Origins:
             self.fixed = before
 
     def origin(self) -> Origin:
+        """The module calls that are in progress, outermost first."""
         return self._origin(sys._getframe(1)) if self.fixed is None else self.fixed[0]
 
     def _origin(self, frame: FrameType | None) -> Origin:

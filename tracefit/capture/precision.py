@@ -1,4 +1,4 @@
-"""`param_dtype`: while a call is traced, the model sees its parameters and its arguments in that dtype."""
+"""Mixed precision by `param_dtype`: a traced model sees its parameters and its arguments in that dtype."""
 
 import contextlib
 import functools
@@ -31,7 +31,11 @@ def _can_be_cast(value: object) -> bool:
 
 
 def computed_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch.dtype]:
-    """By the id of each parameter that is cast."""
+    """Map the id of each parameter that is cast to `dtype`.
+
+    Only floating-point parameters of more than one byte are cast. Packed quantized weights, and the parameters of norms
+    that have running statistics, are not.
+    """
     if dtype is None:
         return {}
     norms = (each for each in model.modules() if isinstance(each, _NORMS) and each.running_mean is not None)
@@ -41,7 +45,10 @@ def computed_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[int, to
 
 
 def cast_all(tree: Any, dtype: torch.dtype | None) -> Any:
-    """A container is copied only if something in it changes, since the model may write to it."""
+    """Cast the floating-point tensors in `tree` to `dtype`, apart from those with one-byte elements.
+
+    A container is copied only if something in it changes, since the model may write to it.
+    """
     if dtype is None or not any(_can_be_cast(each) and each.dtype != dtype for each in tree_leaves(tree)):
         return tree
     return tree_map(lambda each: each.to(dtype) if _can_be_cast(each) else each, tree)
@@ -49,6 +56,7 @@ def cast_all(tree: Any, dtype: torch.dtype | None) -> Any:
 
 @contextlib.contextmanager
 def cast_arguments(args: Any, kwargs: Any, dtype: torch.dtype | None) -> Iterator[tuple[list[Any], dict[str, Any]]]:
+    """Yield a call's arguments cast to `dtype`. Afterwards, raise if the block has written to one that is a copy."""
     given = [*args, *kwargs.values()]
     cast = [cast_all(each, dtype) for each in given]
     copies = [new for old, new in zip(given, cast, strict=True) if new is not old]
@@ -67,7 +75,10 @@ def _is_weight(tensor: torch.Tensor) -> bool:
 
 
 class _MatchWeights(TorchFunctionMode):
-    """A float32 buffer or constant widens the activations that it meets, and the next layer would then fail."""
+    """Casts the operands of matmuls, convolutions and norms whose dtypes differ, so that their kernels accept them.
+
+    A float32 buffer or constant widens the activations that it meets, and the next layer would otherwise fail.
+    """
 
     def __init__(self, dtype: torch.dtype) -> None:
         super().__init__()
@@ -92,4 +103,5 @@ class _MatchWeights(TorchFunctionMode):
 
 
 def matching_weights(dtype: torch.dtype | None) -> contextlib.AbstractContextManager[Any]:
+    """In this block, matmuls and norms accept operands of mixed dtypes. It does nothing if `dtype` is None."""
     return contextlib.nullcontext() if dtype is None else _MatchWeights(dtype)

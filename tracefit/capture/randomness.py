@@ -17,7 +17,10 @@ from tracefit.ir import Random, tag_of
 
 
 def traced_generator_calls(recorder: Recorder) -> contextlib.AbstractContextManager[None]:
-    """Record `torch.get_rng_state` and its kin as ops. `torch.utils.checkpoint` repeats its draws with them."""
+    """In this block, `torch.get_rng_state`, `torch.manual_seed` and similar calls are recorded as ops.
+
+    Activation checkpointing by `torch.utils.checkpoint` uses them to repeat its random ops.
+    """
 
     def get_state(device: torch.device) -> torch.Tensor:
         with functional.without_callers_hooks():
@@ -48,7 +51,11 @@ def _host_generator(value: Any) -> tuple[Callable[[], Any], Callable[[Any], Any]
 
 @contextlib.contextmanager
 def generators_restored(objects: list[Any], device: torch.device) -> Iterator[Callable[[], list[Any]]]:
-    """Gives a way to ask which have moved: devices for their default ones, torch's others, and None for Python's."""
+    """Restore the random generators after the block: the default ones, and those among `objects`.
+
+    It yields a function that lists the generators whose state has changed. A default torch generator is listed as its
+    device, another torch generator as itself, and one of Python's or NumPy's as None.
+    """
     hosts = [(*pair, pair[0]()) for pair in map(_host_generator, (random, numpy.random, *objects)) if pair]
     generators = {each: each for each in objects if isinstance(each, torch.Generator)}
     generators |= {rng.default_generator(each): each for each in (torch.device("cpu"), device)}  # type: ignore[misc]
@@ -73,13 +80,13 @@ def generators_restored(objects: list[Any], device: torch.device) -> Iterator[Ca
 
 @contextlib.contextmanager
 def generators_untouched(objects: list[Any]) -> Iterator[None]:
-    """Refuse a forward that moves a generator while it is traced: the trace would keep that one draw for ever."""
+    """Refuse a forward that changes a real generator while it is traced: the trace would keep that sample for ever."""
     with generators_restored(objects, torch.device("cpu")) as ask:
         yield
         moved = ask()
     if None in moved:
         raise TracefitError(
-            "It draws from Python's or NumPy's random generator, and a trace would repeat that one draw. "
+            "It draws from Python's or NumPy's random generator, and a trace would repeat that one sample. "
             "Draw with torch, or draw outside the model and pass the result as an argument."
         )
     if moved:
@@ -87,12 +94,15 @@ def generators_untouched(objects: list[Any]) -> Iterator[None]:
 
 
 def check_generators_are_held(recorder: Recorder, objects: Iterable[Any]) -> None:
-    """A generator made inside forward starts anew in each eager call, but would run on in a trace."""
+    """Raise if a recorded random op uses a generator that is neither the default one nor among `objects`.
+
+    A generator that is made inside forward starts anew in each eager call, but would keep advancing in a trace.
+    """
     held = {value._cdata for value in (torch.default_generator, *objects) if isinstance(value, torch.Generator)}  # type: ignore[attr-defined]
     for op in recorder.ops:
-        draw = tag_of(op, Random)
-        if draw and draw.generator is not None and draw.generator._cdata not in held:  # type: ignore[attr-defined]
+        random_op = tag_of(op, Random)
+        if random_op and random_op.generator is not None and random_op.generator._cdata not in held:  # type: ignore[attr-defined]
             raise TracefitError(
-                f"At {op.source_filename}:{op.source_positions.lineno} it draws from a generator of its own making. "
+                f"At {op.source_filename}:{op.source_positions.lineno} it uses a generator that it creates itself. "
                 "Keep the generator as an attribute of the module, or pass it as an argument."
             )

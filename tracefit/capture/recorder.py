@@ -37,9 +37,10 @@ Follow = Callable[[BoundSymbol, list[sympy.Symbol]], dict[str, Any]]
 
 
 class Recorder:
-    """`locate` gives the place and the extra tags of the next op. `read` may answer an op that asks for a value.
+    """Listens to a fake tensor mode, and appends a bound symbol to `ops` for each op that runs in it.
 
-    `follow` may give the sizes that an op's data decide, by the names of their unknowns.
+    It has three callbacks. `locate` gives the place and the extra tags of the next op. `read` may give the result of an
+    op that reads a tensor's value. `follow` may give an op's data-dependent sizes, by the names of their symbols.
     """
 
     def __init__(self, origins: Origins) -> None:
@@ -60,16 +61,21 @@ class Recorder:
         self._numbers: dict[sympy.Basic, Value] = {}
 
     def start(self) -> None:
+        """Begin recording the ops that run in `mode`."""
         self.mode.listener = self._record
 
     def stop(self) -> None:
+        """Stop recording, release the fake tensors, and reset the callbacks."""
         self.mode.listener = None
         self._proxies.clear()
         self.locate, self.read, self.follow = self._in_forward, lambda op: None, lambda op, unknowns: {}
 
     @contextlib.contextmanager
     def resumed(self, locate: Callable[[BoundSymbol], tuple[Place, Iterable[object]]]) -> Iterator[list[BoundSymbol]]:
-        """The list gets the ops that run in the block. They may stand anywhere, so they compute their own sizes."""
+        """Record again after the capture has ended, and yield the list that gets the block's ops.
+
+        Those ops may be placed anywhere in the trace, so they compute their own sizes.
+        """
         self.ops, self.locate = [], locate
         self._numbers = {each.expression: each for each in self.bound.values()}
         try:
@@ -87,7 +93,7 @@ class Recorder:
             self.stop()
 
     def fake_for(self, proxy: Any) -> Any:
-        """The opposite of `proxy`."""
+        """A fake tensor or a symbolic number for a proxy. This is the inverse of `proxy`."""
         if not isinstance(proxy, Tensor):
             return self.symbols.value_of(proxy.expression)
         with replaced(self.mode, "listener", None):
@@ -97,16 +103,18 @@ class Recorder:
         return blank
 
     def progress(self) -> str:
+        """A progress message that names the pass and the block of the last recorded op."""
         if not self.ops:
             return "capturing"
         last, module = self.ops[-1], origin_of(self.ops[-1]).block or "the model"
         return f"capturing the {'backward' if Tag.BACKWARD in last.tags else 'forward'} of {printable(module)}"
 
     def last_line(self) -> Line | None:
+        """The model's source line for the last recorded op."""
         return self._line
 
     def declare(self, tensor: torch.Tensor, label: str | None = None) -> Tensor:
-        """A proxy for a fake tensor."""
+        """Make a new proxy for a fake tensor. Its name is made from `label`, or else numbered."""
         name = self.names.like("t_" + re.sub(r"\W+", "_", label, flags=re.ASCII).strip("_")) if label else None
         expressions = [size if isinstance(size, int) else symbolic.expression_of(size) for size in tensor.shape]
         examples = [symbolic.example_of(size) for size in tensor.shape]
@@ -116,14 +124,16 @@ class Recorder:
         return proxy
 
     def alias(self, tensor: torch.Tensor, proxy: Tensor) -> None:
+        """Let an existing proxy represent this fake tensor."""
         self._proxies[id(tensor)] = tensor, proxy
 
     def bind(self, symbol: sympy.Symbol) -> Value:
+        """Make the trace value that holds a size symbol, and add it to `bound`."""
         self.bound[symbol.name] = self._numbers[symbol] = Value(symbol.name, "symbol", symbol)
         return self.bound[symbol.name]
 
     def proxy(self, value: Any) -> Any:
-        """`value` as it is written in the trace."""
+        """`value` as it is written in the trace, with proxies for its fake tensors and symbolic numbers."""
         if isinstance(value, torch.Tensor):
             return self._proxies[id(value)][1] if id(value) in self._proxies else _constant(value)
         if isinstance(value, Symbolic):
@@ -133,6 +143,7 @@ class Recorder:
         return value
 
     def number(self, expression: sympy.Basic) -> Any:
+        """A Python number for a constant expression, or else a trace value, whose op is emitted on first use."""
         if not expression.free_symbols:
             return int(expression) if expression.is_Integer else (float if expression.is_number else bool)(expression)
         if expression not in self._numbers:
@@ -141,6 +152,7 @@ class Recorder:
         return self._numbers[expression]
 
     def emit(self, op: BoundSymbol) -> BoundSymbol:
+        """Append an op to the trace, tagged with its module calls and its source line, and return it."""
         (origin, line), tags = self.locate(op)
         self._line = line
         op.tags.update((origin, *tags))
@@ -158,11 +170,11 @@ class Recorder:
         if "c10d" in overload.namespace:
             raise Unsupported("It communicates with other ranks, which is not supported. Do that outside the model.")
         if torch.Tag.data_dependent_output in overload.tags:
-            answer = self.read(
+            guard_value = self.read(
                 self._bind(operator_for(overload), args, kwargs, Value(self.names.numbered("answer"), "number"))
             )
-            if answer is not None:
-                return answer
+            if guard_value is not None:
+                return guard_value
 
         if overload.overloadpacket in IN_PLACE_RANDOM_OPS:
             with self.mode:

@@ -16,11 +16,12 @@ _VALUE = "It needs the value of a tensor that depends on weights or on chance, f
 
 
 def cannot_capture(model: torch.nn.Module, where: object, reason: str) -> TracefitError:
+    """The error that says that `model` cannot be captured. `where` is a source line or a path, if one is known."""
     return TracefitError(f"Cannot capture {type(model).__name__}{f' at {where}' if where else ''}\n{reason}")
 
 
 def reason_for(model: torch.nn.Module, error: Exception) -> str:
-    """With the settings that may lead there."""
+    """Describe an error from a capture. If a tensor's value was needed, also name config settings that may avoid it."""
     if isinstance(error, symbolic.DataDependent):
         return _VALUE + _settings_near(model, last_model_line(error.__traceback__))
     message = str(error).partition(_STACK)[0]
@@ -30,7 +31,10 @@ def reason_for(model: torch.nn.Module, error: Exception) -> str:
 def refusal(
     model: torch.nn.Module, error: Exception, dtype: torch.dtype | None, rejection: str | None
 ) -> TracefitError:
-    """`rejection` says why the code around the line cannot run eagerly."""
+    """The error to raise for a failed capture, with the model's source line, the reason and advice.
+
+    `dtype` is the `param_dtype`, and `rejection` says why the code around the line cannot run eagerly.
+    """
     lines = [reason_for(model, error), *filter(None, [rejection])]
     if isinstance(error, symbolic.DataDependent):
         lines.append("Use torch.where or a mask there, or move it into a submodule whose results have fixed sizes.")

@@ -1,4 +1,4 @@
-"""Making a trace of Thunder's run under torch's autograd as the model's own code would have."""
+"""Replaying a trace from Thunder's interpreter under torch's autograd, as the model's own code would have run."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -32,14 +32,17 @@ _unknown = _executor.register_operator("unknown", meta=lambda: operations.proxy_
 
 
 class Placer(Transform):
-    """The last transform: each op is put in its module and on its line, and becomes the call that it stands for."""
+    """The last transform: it marks each op's module and source line, and turns it back into the torch call it was."""
 
     def __init__(self, origins: Origins) -> None:
         self._origins = origins
         self._by_result: dict[str, Origin] = {}
 
     def note(self, trace: TraceCtx, outermost: Origin) -> None:
-        """Before the other transforms."""
+        """Remember each op's origin, and replace the changes of grad mode by ops that Thunder keeps.
+
+        Call it before the other transforms. `outermost` is the origin of the ops that have none.
+        """
         self._outermost = outermost
         for at, op in enumerate(trace.bound_symbols):
             if op.sym.id == "set_grad_enabled":
@@ -63,10 +66,11 @@ class Placer(Transform):
         return prologue, placed, epilogue
 
     def earlier(self, traces: Sequence[TraceCtx]) -> list[TraceCtx]:
-        """Those that the user knows from Thunder."""
+        """The leading `traces`, up to this transform's input. They are the ones that a user of Thunder would expect."""
         return list(traces[: next(at for at, each in enumerate(traces) if each is self._last) + 1])
 
     def run(self, computation: Callable[..., Any], inputs: Sequence[Any]) -> Any:
+        """Call the computation. An error in generated code is raised again at the model's own source line."""
         try:
             return computation(*inputs)
         except Exception as error:
@@ -79,11 +83,13 @@ class Placer(Transform):
 
 
 def _raise_at(line: Line, error: Exception) -> None:
-    """Messages take their line from the traceback."""
+    """Raise `error` as if from this source line, since messages take their line from the traceback."""
     exec(compile("\n" * (line.number - 1) + "raise error", line.path, "exec"), {"error": error.with_traceback(None)})
 
 
 class _Place:
+    """A callable that tells `Origins` which module and source line the following ops belong to."""
+
     def __init__(self, origins: Origins, origin: Origin, line: Line | None) -> None:
         self._origins, self._place = origins, (origin, line)
 
@@ -92,7 +98,10 @@ class _Place:
 
 
 def _as_written(op: BoundSymbol, executors: Sequence[Any]) -> BoundSymbol:
-    """It stays even if its result is unused: it may draw random numbers, or update statistics."""
+    """The op as the torch call that it came from, unless that is unknown or a user's executor can run the op.
+
+    The call stays even if its result is unused: it may be a random op, or update statistics.
+    """
     origin = tag_of(op, operations.StandsFor)
     if origin is None or (operands := origin.operands(op)) is None:
         return op
@@ -112,7 +121,7 @@ def _check_gradient(op: BoundSymbol, executors: Sequence[Any]) -> None:
 
 
 def opaque(executor: TemporaryExecutor, name: str, function: Callable[..., Any]) -> Callable[..., Any]:
-    """A symbol that calls `function` itself."""
+    """A symbol that calls `function` itself, and that Thunder neither drops nor folds into a constant."""
 
     name = name.strip("_") if name.isidentifier() else "function"
     symbol = executor.register_operator(

@@ -1,4 +1,4 @@
-"""What to change for the next attempt at a capture. Each method says whether one is worth making."""
+"""Deciding what to change for the next attempt at a capture."""
 
 import functools
 from collections.abc import Iterable, Mapping
@@ -14,7 +14,7 @@ from tracefit.capture.opaque.sites import Cause, callers_in, frames_of, kind_of
 from tracefit.capture.origins import Line, last_model_line
 from tracefit.capture.refusal import cannot_capture, reason_for
 from tracefit.capture.tracing import Tracer
-from tracefit.capture.unguarded import WAY_OUT, Unguarded
+from tracefit.capture.unguarded import ADVICE, Unguarded
 from tracefit.compat import symbolic
 from tracefit.errors import InternalError, TracefitError, Unsupported
 from tracefit.ir import Origin, origin_of
@@ -22,15 +22,22 @@ from tracefit.state.reads import Reads
 from tracefit.state.snapshot import Snapshot
 from tracefit.state.walk import State
 
-_MOST_ROUNDS = 8
+_MOST_WRITE_RETRIES = 8
 _UNBOUNDED = "It makes a tensor whose size depends on weights or on chance, and that has no bound to plan with."
 
 
 class Retry:
+    """Updates the findings after one attempt. A method that returns a bool says whether to make another attempt.
+
+    With `has_sites`, code may be chosen to run eagerly. Where a method has `takes_large`, that allows even a module
+    that contains blocks to be chosen.
+    """
+
     def __init__(self, roots: dict[str, Any], tracer: Tracer, findings: Findings, has_sites: bool) -> None:
         self._roots, self._tracer, self._findings, self._has_sites = roots, tracer, findings, has_sites
 
     def after(self, failure: Exception, takes_large: bool) -> bool:
+        """Respond to an exception from the attempt: change a setting, or else choose code around it to run eagerly."""
         tracer, findings = self._tracer, self._findings
         if isinstance(failure, Unsupported | InternalError):
             return False
@@ -53,7 +60,11 @@ class Retry:
         return self._choose(callers, Cause(last_model_line(failure.__traceback__), reason, type(failure)), takes_large)
 
     def _for_libraries(self, line: Line | None) -> bool:
-        """Some leave out a default under a compiler, and then fail on None. If that is not the cause, it is undone."""
+        """Toggle whether libraries are told that a compiler is running, and return whether it was toggled.
+
+        Some libraries leave out a default under a compiler, and then fail on None. If the same line fails again, that
+        was not the cause, and the change is undone.
+        """
         findings = self._findings
         if findings.is_compiling == (line in findings.failed_as_compiler):
             return False
@@ -62,18 +73,23 @@ class Retry:
         return True
 
     def for_unguarded(self, read: Unguarded, takes_large: bool) -> bool:
+        """Choose a module to run eagerly around a read that no guard can check."""
         return self._choose(read.modules, read.cause, takes_large)
 
     def for_unseen(self, unseen: Mapping[str, str], reads: Reads) -> None:
-        """The next attempt stops at the functions that can reach this native code, which is by these names."""
+        """Make the next attempt stop at the functions that can reach native code which the profile hook cannot see.
+
+        `unseen` maps each name by which they reach it to a description. It raises if a name gives no new function.
+        """
         known = self._findings.unseen_calls
         for name, use in unseen.items():
             if not (found := [each for each in reads.naming(name) if each not in known]):
-                reason = f"It can reach {use}, whose result no guard can check. {WAY_OUT}"
+                reason = f"It can reach {use}, whose result no guard can check. {ADVICE}"
                 raise cannot_capture(self._roots["self"], name, reason)
             self._findings.unseen_calls = self._findings.unseen_calls | dict.fromkeys(found, use)
 
     def for_unbounded(self, ops: Iterable[BoundSymbol]) -> bool:
+        """Choose a module to run eagerly around the first op that makes a data-dependent size without a bound."""
         symbols = self._tracer.recorder.symbols
         for op in ops:
             sizes = (size for each in op.flat_proxy_outs for size in getattr(each, "sizes", ()))
@@ -84,7 +100,10 @@ class Retry:
         return False
 
     def for_writes(self, state: State, snapshot: Snapshot | None = None, calls: Iterable[Call] = ()) -> bool:
-        """An opaque call keeps its writes to itself, unless the traced code can see them."""
+        """Make the trace follow those writes of opaque calls to Python state that the traced code can see.
+
+        An opaque call keeps its other writes to itself. It raises if attempt after attempt finds new writes.
+        """
         keys: dict[int, Any] = {id(each): None for each in state.objects}
         keys |= {id(store.target): getattr(store, "names", None) for store in state.stores}
         keys |= {target: each.names for target, each in (snapshot.lookups.namespaces if snapshot else {}).items()}
@@ -94,8 +113,8 @@ class Retry:
             each.is_seen = is_seen
         new = {*filter(is_seen, self._tracer.own_writes)} - self._findings.sites.followed
         self._findings.sites.followed |= new
-        self._findings.sites.rounds_of_writes += bool(new)
-        if self._findings.sites.rounds_of_writes > _MOST_ROUNDS:
+        self._findings.sites.write_retries += bool(new)
+        if self._findings.sites.write_retries > _MOST_WRITE_RETRIES:
             raise TracefitError(
                 f"Cannot capture {type(self._roots['self']).__name__}. A part of it that runs eagerly stores values "
                 "under new keys in every call, as registering a hook does, and the code around that part reads them. "
@@ -115,6 +134,6 @@ class Retry:
 
 
 def _is_seen(keys: dict[int, Any], write: tuple[int, Any]) -> bool:
-    """Among `keys`, None stands for all of a store's."""
+    """Whether the traced code can see a write. `keys` has each store's visible keys, or None if all are visible."""
     target, key = write
     return target in keys and (keys[target] is None or key in keys[target])

@@ -60,9 +60,9 @@ class Options:
     survey_on: torch.device | None = None  # Forward alone, as if all tensors were there, for a trace that never runs.
     dry_run_on: torch.device | None = None  # The same with the backward pass.
     interpreter: Interpreter | None = None
-    heads: frozenset[int] = frozenset()  # Among the products in their order, those that give log-probabilities.
+    heads: frozenset[int] = frozenset()  # The indices of the matmuls that give log-probabilities.
     passes: Sequence[Any] = ()  # The transforms that have `transform_joint_trace`.
-    needs_bounds: bool = False  # Of the sizes that depend on data.
+    needs_bounds: bool = False  # Whether each data-dependent size must have a bound.
 
 
 @dataclass
@@ -80,18 +80,22 @@ class Input:
     requires_grad: bool | None = None  # Set if the call changes the flag.
 
     def is_parameter(self) -> bool:
+        """Whether the real tensor is an `nn.Parameter`."""
         return isinstance(self.real, torch.nn.Parameter)
 
     def is_written(self) -> bool:
+        """Whether the call writes to the tensor in place, in the forward or the backward pass."""
         return self.written_as is not None or self.written_in_backward is not None
 
     def is_models_own(self) -> bool:
-        """A trainable tensor that hangs on the model, unlike an argument or an earlier call's result."""
+        """Whether it is a leaf tensor that the model holds, unlike an argument or an earlier call's result."""
         return self.path.startswith("self.") and self.real.is_leaf
 
 
 @dataclass
 class Traced:
+    """What one successful attempt has recorded, before it is assembled into a `Capture`."""
+
     inputs: list[Input]
     epilogue: Epilogue
     outputs: list[Any]
@@ -112,7 +116,11 @@ class Traced:
 
 
 class Tracer:
-    """One attempt. `roots` holds `self`, `args`, `kwargs`, and an `entry`: what is called, if that is not the model."""
+    """One attempt at a capture. It is also the `Listener` of the attempt's `Executed`.
+
+    `roots` holds the model as `self`, the call's `args` and `kwargs`, and an `entry`: what is called if that is not the
+    model, or else None.
+    """
 
     def __init__(self, roots: dict[str, Any], options: Options, findings: Findings) -> None:
         self._roots, self._options, self._findings = roots, options, findings
@@ -126,22 +134,29 @@ class Tracer:
         self.used: set[str] = set()  # The modules' attributes that were read or written.
         self.could_follow_sizes = self.has_lazy_lists = False
         self._is_inference = torch.is_inference_mode_enabled()  # The capture itself runs outside that mode.
-        self._precisions: list[tuple[Any, Unguarded]] = []  # Each that the model has set, with where it did.
+        self._precisions: list[tuple[Any, Unguarded]] = []  # The settings after each change, and its place.
         self._entering: Callable[[CodeType, dict[str, Any]], None] | None = None
 
     def entering(self, code: CodeType, namespace: dict[str, Any]) -> None:
+        """Prepare for one of the model's functions, which is about to run for the first time."""
         if self._entering is not None:
             self._entering(code, namespace)
 
     def unguarded(self, name: str) -> Unguarded:
+        """The exception that ends the attempt at a call of `name`, whose result no guard can check."""
         return Unguarded.of_call(name, self.origins.frames(), self.inner)
 
     def has_set_precision(self) -> None:
+        """Note a change of torch's precision settings. The attempt fails if the call ends with other settings."""
         reason = "It changes one of torch's settings of precision for a while, and a trace runs under a single one."
         self._precisions.append((precision_settings(), Unguarded(reason, self.origins.frames(), self.inner)))
 
     def trace(self, varying: Mapping[str, Collection[int]], with_gaps: Collection[str]) -> Traced:
-        """`varying` gives the symbolic dimensions by a tensor's path."""
+        """Run the call on fake tensors, and return what was recorded.
+
+        `varying` gives the symbolic dimensions by a tensor's path. The tensors whose paths are in `with_gaps` keep
+        their exact strides.
+        """
         try:
             return self._trace(varying, with_gaps)
         finally:
@@ -164,7 +179,7 @@ class Tracer:
             randomness.generators_untouched(state.objects),
             state.restoring(),
             _arrays_untouched(state),
-            _fake_world(recorder, self.mode),
+            _fake_modes(recorder, self.mode),
             functional.as_compiler(findings.is_compiling),
             replaced(self.mode, "around", executed.unseen),
             fake.without_log(),
@@ -188,12 +203,12 @@ class Tracer:
             ]
             _share_cache_sizes(state, fake_inputs)
             _install(state, fake_inputs)
-            apart = functools.partial(executed.unseen, outside)
+            run_outside = functools.partial(executed.unseen, outside)
             known = _knowable(fake_inputs)
-            values = ValueReader(recorder, self.origins, known, apart, findings.has_symbols, findings.generalises)
+            values = ValueReader(recorder, self.origins, known, run_outside, findings.has_symbols, findings.generalises)
             stack.callback(values.forget)
             call_arguments = CallArguments(
-                roots, state, fake_inputs, apart, use, findings.sites.followed, options.param_dtype
+                roots, state, fake_inputs, run_outside, use, findings.sites.followed, options.param_dtype
             )
             opaque = OpaqueCalls(recorder, self.origins, values, call_arguments, findings.sites, self.inner)
             self.own_writes = call_arguments.own_writes
@@ -255,7 +270,7 @@ class Tracer:
     def _following(
         self, state: State, fake_inputs: list[FakeInput]
     ) -> Iterator[Callable[[CodeType, dict[str, Any]], None]]:
-        """Gives what prepares for one of the model's functions, before it first runs."""
+        """Yield the callback that prepares for each of the model's functions before it first runs."""
         real = {id(each.visible): each.real for each in fake_inputs}
         with contextlib.ExitStack() as stack:
             lend_type = stack.enter_context(classes.answering(functools.partial(introspection.class_of, real=real)))
@@ -270,18 +285,21 @@ class Tracer:
                         stack.enter_context(introspection.posing_tensors(real))
                 if not {"__getattribute__", "getattr_static"}.isdisjoint(
                     names.mentioned
-                ):  # These pass `AttributeUse` by.
+                ):  # These bypass `AttributeUse`.
                     self.use.read.update(names.strings)
 
             yield entering
 
     def _follow(self, values: ValueReader, op: BoundSymbol, unknowns: list[Any]) -> dict[str, Any]:
-        """A size with a bound needs no guard, and so no wait for the GPU, unless the code then asks for it."""
-        questions = values.size_questions(op, unknowns)
+        """Have the guard compute an op's data-dependent sizes, and return them by the names of their symbols.
+
+        A size with a bound needs no guard, and so no wait for the GPU, unless the code then asks for its value.
+        """
+        reads = values.size_reads(op, unknowns)
         if not self._findings.follows_sizes and all(map(self.recorder.symbols.has_bound, unknowns)):
-            self.could_follow_sizes |= bool(questions)
+            self.could_follow_sizes |= bool(reads)
             return {}
-        return {name: values.follow(ops) for name, ops in questions.items()}
+        return {name: values.follow(ops) for name, ops in reads.items()}
 
 
 def _run(
@@ -296,7 +314,7 @@ def _run(
     options: Options,
     executed: Executed,
 ) -> Traced:
-    """`as_model` is open while the model's code runs."""
+    """Run the forward pass and then the backward pass on the fake inputs. `as_model` is open while model code runs."""
     before = [store.read() for store in state.stores]
     with precision.cast_arguments(roots["args"], roots["kwargs"], options.param_dtype) as (args, kwargs):
         entry, seen = roots["self"] if roots["entry"] is None else roots["entry"], None
@@ -325,37 +343,37 @@ def _run(
     checked: set[Any] = set()
     recorder.check_assertions(checked)
 
-    needing = [(each, stand) for each, stand in zip(inputs, fake_inputs, strict=True) if stand.real.requires_grad]
+    needing = [(each, faked) for each, faked in zip(inputs, fake_inputs, strict=True) if faked.real.requires_grad]
     if needing and any(isinstance(out, torch.Tensor) and out.requires_grad for out in packer.outputs):
         backward = Backward(recorder, packer.outputs)
         traced.differentiable_outputs = backward.describe(_aliased(packer.outputs, [s.visible for s in fake_inputs]))
-        needing = [(each, stand) for each, stand in needing if stand.leaf.requires_grad]
+        needing = [(each, faked) for each, faked in needing if faked.leaf.requires_grad]
         traced.taking_none, executed.is_in_backward = backward.taking_none(), True
         with (
             as_model(),
             replaced(use, "on_read", executed.note_attribute),
         ):  # A checkpoint runs the code again.
-            gradients = backward.record([stand.leaf for _, stand in needing])
+            gradients = backward.record([faked.leaf for _, faked in needing])
         executed.is_in_backward = False
         for (each, _), gradient in zip(needing, gradients, strict=True):
             each.gradient = gradient
-        for each, stand in zip(inputs, fake_inputs, strict=True):
-            if stand.has_new_value():
-                each.written_in_backward = recorder.proxy(functional.unwrap(stand.visible))
+        for each, faked in zip(inputs, fake_inputs, strict=True):
+            if faked.has_new_value():
+                each.written_in_backward = recorder.proxy(functional.unwrap(faked.visible))
         recorder.check_assertions(checked)
         _check_backward_left_state(state, before, after)
     return traced
 
 
-def _after_forward(stand: FakeInput, packer: Packer) -> Input:
-    result = Input(stand.real, stand.path, stand.proxy, stand.symbols)
-    if stand.leaf.grad is not None:
+def _after_forward(faked: FakeInput, packer: Packer) -> Input:
+    result = Input(faked.real, faked.path, faked.proxy, faked.symbols)
+    if faked.leaf.grad is not None:
         raise TracefitError("It calls backward() itself. Return the loss and call backward() outside the model.")
-    if stand.has_new_value():
-        result.written_as = packer.output(stand.visible if stand.has_new_history() else stand.visible.detach())
-    is_leaf = stand.visible is stand.leaf and not stand.has_new_history()
-    if is_leaf and stand.leaf.requires_grad != stand.real.requires_grad:
-        result.requires_grad = stand.leaf.requires_grad
+    if faked.has_new_value():
+        result.written_as = packer.output(faked.visible if faked.has_new_history() else faked.visible.detach())
+    is_leaf = faked.visible is faked.leaf and not faked.has_new_history()
+    if is_leaf and faked.leaf.requires_grad != faked.real.requires_grad:
+        result.requires_grad = faked.leaf.requires_grad
     return result
 
 
@@ -393,7 +411,7 @@ def _aliased(outputs: list[Any], inputs: list[torch.Tensor]) -> frozenset[int]:
 
 
 def _share_cache_sizes(state: State, fake_inputs: list[FakeInput]) -> None:
-    """With a symbol of its own for each layer's length, no arithmetic on sizes could be reused."""
+    """Equate the symbols of the KV cache's equal sizes. With one for each layer, no size arithmetic could be reused."""
     cached = set(map(id, transformers.cached_tensors(state.objects)))
     first: dict[tuple[int, int], Any] = {}
     for each in fake_inputs:
@@ -430,10 +448,10 @@ def _arrays_untouched(state: State) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _fake_world(recorder: Recorder, mode: functional.Functionalize) -> Iterator[None]:
+def _fake_modes(recorder: Recorder, mode: functional.Functionalize) -> Iterator[None]:
     grad_mode = torch.set_grad_enabled(torch.is_grad_enabled())
     try:
         with recorder.mode, mode, functional.functional_tensor_fixes(), grad_mode:
             yield
     finally:
-        torch.clear_autocast_cache()  # It holds casts of the stand-ins.
+        torch.clear_autocast_cache()  # It holds casts of the fake tensors.

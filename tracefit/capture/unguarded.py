@@ -14,14 +14,14 @@ from tracefit.compat.calls import MODULE_CALL
 from tracefit.state import natives
 from tracefit.state.code import is_model_file, is_users_file
 
-WAY_OUT = "Do that outside the model, and pass the result as an argument."
+ADVICE = "Do that outside the model, and pass the result as an argument."
 _SETTER = re.compile(r"_?set_\w*(tf32|precision|default_dtype|flush_denormal|fp16_accumulation)\w*")
 
 
 class Unguarded(BaseException):
-    """Ends an attempt at a capture. The model's own `except Exception` must not stop it.
+    """Ends an attempt at a capture at a read that no guard can check. The model's `except Exception` cannot stop it.
 
-    `modules` are those around the read that could run eagerly, from the innermost outwards.
+    `modules` are the modules around the read that could run eagerly, from the innermost outwards.
     """
 
     def __init__(self, reason: str, frames: Sequence[FrameType], inner: set[int]) -> None:
@@ -31,13 +31,16 @@ class Unguarded(BaseException):
 
     @classmethod
     def of_call(cls, name: str, frames: Sequence[FrameType], inner: set[int]) -> "Unguarded":
-        """What a call uses up, the trial runs of a module would use up too."""
+        """The exception for a call of the function `name`.
+
+        If that call consumes something, no module may run eagerly, since the module's probes would consume it too.
+        """
         reason = f"It uses {name}, whose result no guard can check, so a trace would keep the first one."
         return cls(reason, frames, set() if natives.consumes(name) else inner)
 
 
 def _line_in(frames: Sequence[FrameType]) -> Line | None:
-    """The user's own line, if that is in the module which reads."""
+    """The line to report: the user's own if the innermost module call has one, or else the innermost model line."""
     end = next((at for at, each in enumerate(frames) if each.f_code is MODULE_CALL), len(frames))
     users = [each for each in frames[:end] if is_users_file(each.f_code.co_filename)]
     found = users or [each for each in frames if is_model_file(each.f_code.co_filename)]
@@ -45,11 +48,12 @@ def _line_in(frames: Sequence[FrameType]) -> Line | None:
 
 
 def sets_precision(function: Any) -> bool:
+    """Whether a native function is one of torch's setters for TF32, the default dtype or another precision setting."""
     return bool(_SETTER.fullmatch(function.__name__)) and natives.name_of(function).startswith("torch.")
 
 
 def precision_settings() -> tuple[Any, ...]:
-    """The global settings by which a kernel decides as it runs, so that a trace does not hold them."""
+    """The current global precision settings. Kernels read them as they run, so a trace does not hold them."""
     matmul, cudnn, mkldnn = torch.backends.cuda.matmul, torch.backends.cudnn, torch.backends.mkldnn
     reductions = matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction
     owners: Any = matmul, cudnn.conv, mkldnn.matmul  # type: ignore[attr-defined]

@@ -1,4 +1,4 @@
-"""Seeing a cross entropy whole. Below these two functions, torch has already taken it apart."""
+"""Intercepting `cross_entropy` and `nll_loss` as whole calls, before torch decomposes them."""
 
 import contextlib
 from collections.abc import Callable, Iterator
@@ -15,6 +15,8 @@ _REDUCTIONS = ("none", "mean", "sum")
 
 @dataclass(frozen=True)
 class LossCall:
+    """The arguments of one call of `cross_entropy`, or of `nll_loss` if `is_nll`."""
+
     is_nll: bool
     input: torch.Tensor
     target: torch.Tensor
@@ -26,6 +28,8 @@ class LossCall:
 
 @contextlib.contextmanager
 def intercepted(compute: Callable[[LossCall], torch.Tensor]) -> Iterator[None]:
+    """In this block, `F.cross_entropy` and `F.nll_loss` return what `compute` makes of their arguments."""
+
     def instead(is_nll: bool) -> Callable[..., torch.Tensor]:
         def loss(input: Any, target: Any, weight: Any, reduction: int, *rest: Any) -> torch.Tensor:
             return compute(LossCall(is_nll, input, target, weight, _REDUCTIONS[reduction], *rest))

@@ -26,13 +26,15 @@ _PICKS = (aten.gather.default, aten.index.Tensor)
 
 
 class HeadsFound(Exception):
-    """The call must be traced again, now that it is known which of its matmuls, by their order, are heads."""
+    """Asks for the call to be traced again, now that `heads` says which matmuls, by their order, are heads."""
 
     def __init__(self, heads: frozenset[int]) -> None:
         self.heads = heads
 
 
 class _Reductions(TorchFunctionMode):
+    """A mode that passes the result of every torch function through `instead`, which may replace it."""
+
     def __init__(self, instead: Callable[[torch.Tensor], torch.Tensor]) -> None:
         super().__init__()
         self._instead = instead
@@ -45,7 +47,11 @@ class _Reductions(TorchFunctionMode):
 
 
 class Chunker:
-    """Unless it `is_asked`, it only stands in for a library's own chunks."""
+    """Replaces one capture's losses and reductions of logits by chunked ops.
+
+    `is_asked` says whether the user gave `ChunkedLoss`. Without it, only TRL's own chunked log-probabilities are
+    replaced. `heads` has the indices of the matmuls that an earlier attempt has found to be heads.
+    """
 
     def __init__(self, recorder: Recorder, is_asked: bool, heads: Collection[int]) -> None:
         self._recorder, self._is_asked, self._known_heads = recorder, is_asked, heads
@@ -56,6 +62,7 @@ class Chunker:
 
     @contextlib.contextmanager
     def active(self, mode: functional.Functionalize) -> Iterator[None]:
+        """In this block, follow the matmuls that run in `mode`, and intercept their losses and reductions."""
         with contextlib.ExitStack() as stack:
             stack.enter_context(trl.with_our_chunks(self._of_rows))
             if self._is_asked:
@@ -66,10 +73,12 @@ class Chunker:
             yield
 
     def clear(self) -> None:
+        """Release all fake tensors."""
         for each in (self._terms, self._heads, self._chunked, self._paths):
             each.clear()
 
     def lacks_loss(self) -> bool:
+        """Whether `ChunkedLoss` was given, but nothing has been chunked."""
         return self._is_asked and not (self._has_loss or self._heads)
 
     def is_dropped(self, value: object) -> bool:
@@ -78,7 +87,10 @@ class Chunker:
         return bool(found and found.is_logits(allowed) and all(id(x.result) in self._chunked for x in found.matmuls))
 
     def check(self, ops: Sequence[BoundSymbol], outputs: Sequence[Any], values: Sequence[Any]) -> None:
-        """Once the forward pass has been traced. `outputs` are the proxies of its `values`."""
+        """After the forward pass, raise `HeadsFound` if there are more heads, or an error if chunking would not work.
+
+        `outputs` are the proxies of the forward pass's output `values`.
+        """
         if not self._is_asked:
             return
         pairs = zip(outputs, values, strict=True)
@@ -98,7 +110,7 @@ class Chunker:
     def _find_heads(
         self, ops: Sequence[BoundSymbol], outputs: Sequence[Any], values: Sequence[Any], scalars: Sequence[Any]
     ) -> frozenset[int]:
-        """The matmuls whose logits only a loss and reductions need, among them a log-probability."""
+        """The indices of the matmuls whose logits only reductions need, with a loss or a log-probability among them."""
         name_of, by_matmul = lambda x: self._recorder.proxy(x).name, defaultdict(list)
         for _, value, found in self._terms.reductions.values():
             for matmul in found.matmuls:
@@ -124,7 +136,7 @@ class Chunker:
         self._paths += path
 
     def _reduction(self, result: Any) -> Any:
-        """A reduction of a head's logits is computed in chunks instead."""
+        """If `result` is a reduction of a head's logits, return the same computed in chunks. Otherwise return it."""
         if id(result) not in self._terms.reductions or (found := self._terms.of(result)) is None:
             return result
         heads = [self._terms.matmuls[at] for at in self._known_heads if at < len(self._terms.matmuls)]
@@ -132,16 +144,16 @@ class Chunker:
             return result
         del self._terms.reductions[id(result)]
         self._note(found.matmuls, found.path)
-        has_classes = result.dim() > len(found.rows)
-        count = result.size(found.class_dim) if has_classes else 1
+        has_vocab_dim = result.dim() > len(found.rows)
+        count = result.size(found.vocab_dim) if has_vocab_dim else 1
         wanted = Wanted(found.term, result.dtype, result.requires_grad, count)
-        (new,) = self._heads.compute([wanted], found.class_dim)
-        new = new.reshape(*found.rows, count).movedim(-1, found.class_dim).reshape(result.shape).contiguous()
+        (new,) = self._heads.compute([wanted], found.vocab_dim)
+        new = new.reshape(*found.rows, count).movedim(-1, found.vocab_dim).reshape(result.shape).contiguous()
         self._terms.note(new, dataclasses.replace(found, path=(*found.path, new)))
         return new
 
     def _of_rows(self, function: Any, likes: Any, hidden: Any, weight: Any, bias: Any, targets: Any) -> Any:
-        matmul = Matmul(hidden, weight, bias, is_cut_off=not torch.is_grad_enabled())
+        matmul = Matmul(hidden, weight, bias, is_detached=not torch.is_grad_enabled())
         is_trained = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in (hidden, weight, bias))
         term = Applied(function, (matmul, Given(targets[:, None], (targets.size(0), 1))))
         wanted = (Wanted(Applied(operator.getitem, (term, at)), x, y and is_trained) for at, (x, y) in enumerate(likes))

@@ -1,4 +1,4 @@
-"""What a call of `cross_entropy` or `nll_loss` on a head's logits is traced as."""
+"""Tracing `cross_entropy` or `nll_loss` of a head's logits as a chunked loss."""
 
 import dataclasses
 from typing import Any
@@ -16,14 +16,14 @@ aten = torch.ops.aten
 
 
 def chunked(heads: Heads, call: LossCall, logits: Followed) -> torch.Tensor:
-    """The loss, computed from the head's inputs."""
+    """Emit the chunked ops for this call, and return the loss, which is computed from the head's inputs."""
     _check(call, logits)
     plain = _without_log_softmax(logits.term) if call.is_nll else logits.term
     is_autocast = torch.is_autocast_enabled(call.input.device.type)
     dtype, wide = summed_dtype(call.input.dtype) if is_autocast else call.input.dtype, summed_dtype(call.input.dtype)
     is_trained = torch.is_grad_enabled() and call.input.requires_grad
-    with heads.apart_from_model(is_trained):
-        target, columns = call.target.long().reshape(-1), call.input.size(logits.class_dim)
+    with heads.outside_model(is_trained):
+        target, columns = call.target.long().reshape(-1), call.input.size(logits.vocab_dim)
         weights = target.new_ones(columns, dtype=wide) if call.weight is None else call.weight.detach().to(wide)
         is_counted = target != call.ignore_index
         counts, indices = is_counted.to(wide), target * is_counted
@@ -33,12 +33,12 @@ def chunked(heads: Heads, call: LossCall, logits: Followed) -> torch.Tensor:
             hits, spread = hits * (1 - smoothing), weights * (smoothing / columns)
             scales = hits + counts * spread.sum()
 
-        head = heads.new([term := plain or logits.term], logits.class_dim, CrossEntropy)
+        head = heads.new([term := plain or logits.term], logits.vocab_dim, CrossEntropy)
         head.results += head.ref(term), *(head.input("row", each[:, None]) for each in (indices, hits, scales))
         head.results += (head.input("row", counts[:, None]), head.input("extra", spread)) if smoothing else ()
 
         def losses(wanted: list[bool], incoming: Any) -> tuple[torch.Tensor, list[Any]]:
-            """Each row's loss, and with their `incoming` gradient the wanted ones of the head's inputs."""
+            """Return each row's loss and, given their `incoming` gradient, the `wanted` gradients of the inputs."""
             values = [head.inputs()[0].new_empty(target.size(0), 1, dtype=wide) for _ in range(2)]
             gradients = head.emit([] if incoming is None else [(counts * incoming)[:, None]], wanted, values)
             return torch.where(is_counted, scales * values[0][:, 0] - values[1][:, 0], 0).to(dtype), gradients
@@ -57,14 +57,14 @@ def _check(call: LossCall, logits: Followed) -> None:
         raise cannot_chunk("a tensor that the logits are computed from is overwritten before the loss")
     if call.target.is_floating_point():
         raise cannot_chunk("its targets are probabilities, which are as large as the logits")
-    if logits.is_reduced or logits.class_dim != min(1, call.input.dim() - 1):
-        raise cannot_chunk("its classes are not the outputs of the projection")
+    if logits.is_reduced or logits.vocab_dim != min(1, call.input.dim() - 1):
+        raise cannot_chunk("its class dimension is not the projection's vocabulary")
     for size, expected in zip(call.target.shape, logits.rows, strict=True):
         private.check(size == expected, lambda: "The targets' shape does not fit the logits'.")
 
 
 def _without_log_softmax(term: Term) -> Term | None:
-    """The logits whose `log_softmax` a term is, if it is one. Its `nll_loss` is their cross entropy."""
+    """If the term is a `log_softmax` of logits, the term of those logits. Its `nll_loss` is their cross entropy."""
     if isinstance(term, Moved) and term.move.columns is None:
         return (inner := _without_log_softmax(term.term)) and dataclasses.replace(term, term=inner)
     if isinstance(term, Applied) and term.op is aten._to_copy.default:
@@ -77,25 +77,29 @@ class _Summed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, losses: Any, is_trained: bool, *inputs: torch.Tensor) -> torch.Tensor:
+        """Emit one op for both the losses and the inputs' gradients, and return the sum of the losses."""
         wanted = [is_trained and wants for wants in ctx.needs_input_grad[2:]]
         by_row, ctx.gradients = losses(wanted, 1 if any(wanted) else None)
         return by_row.sum(dtype=summed_dtype(by_row.dtype))
 
     @staticmethod
     def backward(ctx: Any, scale: torch.Tensor) -> Any:
+        """Scale the gradients that forward has computed."""
         check_first_order()
         return None, None, *(None if each is None else each.to(scale.dtype) * scale for each in ctx.gradients)
 
 
 class _ByRow(torch.autograd.Function):
-    """Each row's loss. Their gradient is known only in the backward pass, so the logits are made again there."""
+    """Each row's loss. The losses' gradient is known only in the backward pass, so the logits are recomputed there."""
 
     @staticmethod
     def forward(ctx: Any, losses: Any, *inputs: torch.Tensor) -> torch.Tensor:
+        """Emit the op that computes only the losses."""
         ctx.losses = losses
         return losses([False] * len(inputs), None)[0]
 
     @staticmethod
     def backward(ctx: Any, rows: torch.Tensor) -> Any:
+        """Emit the op that computes the inputs' gradients."""
         check_first_order()
         return None, *ctx.losses([*ctx.needs_input_grad[1:]], rows)[1]

@@ -20,7 +20,7 @@ Moves = tuple[Move, ...]
 
 
 class Wanted(NamedTuple):
-    """A term that gives `count` numbers for each row."""
+    """A request to compute a term, which gives `count` numbers for each row."""
 
     term: Term
     dtype: torch.dtype
@@ -29,10 +29,12 @@ class Wanted(NamedTuple):
 
 
 def cannot_chunk(reason: str) -> Unsupported:
+    """The error that says why `ChunkedLoss` cannot handle the model's loss."""
     return Unsupported(f"ChunkedLoss cannot chunk its loss: {reason}. Leave ChunkedLoss() out.")
 
 
 def check_first_order() -> None:
+    """Raise if the running backward pass has `create_graph=True`, since a chunked loss has no second derivative."""
     if torch.is_grad_enabled():
         raise cannot_chunk("the model differentiates it with create_graph=True")
 
@@ -53,7 +55,9 @@ def _key(term: Any, moves: Moves) -> tuple[Any, ...]:
 def _needs_gradient(leaf: Matmul | Given) -> bool:
     if isinstance(leaf, Given):
         return leaf.tensor.requires_grad
-    return not leaf.is_cut_off and any(x is not None and x.requires_grad for x in (leaf.hidden, leaf.weight, leaf.bias))
+    return not leaf.is_detached and any(
+        x is not None and x.requires_grad for x in (leaf.hidden, leaf.weight, leaf.bias)
+    )
 
 
 class Heads:
@@ -65,7 +69,7 @@ class Heads:
         self._by_rows: dict[Any, Head] = {}
 
     def clear(self) -> None:
-        """Let go of all tensors."""
+        """Release all fake tensors."""
         for each in self._all:
             vars(each).clear()  # Its autograd node leads back to it.
         self._all, self._by_rows = [], {}
@@ -74,33 +78,36 @@ class Heads:
         return bool(self._all)
 
     @contextlib.contextmanager
-    def apart_from_model(self, is_trained: bool) -> Iterator[None]:
-        """For our own ops. A checkpoint must not see what they save, since it would expect them again in its repeat."""
+    def outside_model(self, is_trained: bool) -> Iterator[None]:
+        """A context for the chunked loss's own ops, without autocast or the model's saved-tensor hooks.
+
+        Activation checkpointing must not see what they save, since it would expect the same when it recomputes.
+        """
         hooks = torch.autograd.graph.saved_tensors_hooks(torch.detach, lambda x: x)
         with torch.set_grad_enabled(is_trained), private.without_autocast(), hooks:
             yield
 
-    def new(self, terms: Sequence[Term], class_dim: int, kind: type[Formula] = Formula) -> "Head":
+    def new(self, terms: Sequence[Term], vocab_dim: int, kind: type[Formula] = Formula) -> "Head":
         """A head for these terms, which has no results yet."""
-        self._all.append(Head(self._recorder, kind, *_widest(terms), class_dim))
+        self._all.append(Head(self._recorder, kind, *_widest(terms), vocab_dim))
         return self._all[-1]
 
-    def compute(self, wanted: Sequence[Wanted], class_dim: int) -> list[torch.Tensor]:
-        """The terms' values. Each has two dimensions, the first for the rows."""
+    def compute(self, wanted: Sequence[Wanted], vocab_dim: int) -> list[torch.Tensor]:
+        """Emit the ops for the terms, and return their values. Each has two dimensions, the first for the rows."""
         terms = [each.term for each in wanted]
         trained = {_key(*leaf) for each in terms for leaf in _leaves(each) if _needs_gradient(leaf[0])}
-        rows = *_key(*_widest(terms)), class_dim
-        with self.apart_from_model(self._in_grad_mode or torch.is_grad_enabled()):
+        rows = *_key(*_widest(terms)), vocab_dim
+        with self.outside_model(self._in_grad_mode or torch.is_grad_enabled()):
             if rows not in self._by_rows or not self._by_rows[rows].can_take(trained):
-                self._by_rows[rows] = self.new(terms, class_dim)
+                self._by_rows[rows] = self.new(terms, vocab_dim)
             return self._by_rows[rows].add(wanted)
 
 
 class Head:
     """Builds a formula of one matmul's logits, and emits its `chunked_loss` ops."""
 
-    def __init__(self, recorder: Recorder, kind: type[Formula], matmul: Matmul, moves: Moves, class_dim: int) -> None:
-        self._recorder, self._kind, self._class_dim, self._has_bias = recorder, kind, class_dim, matmul.bias is not None
+    def __init__(self, recorder: Recorder, kind: type[Formula], matmul: Matmul, moves: Moves, vocab_dim: int) -> None:
+        self._recorder, self._kind, self._class_dim, self._has_bias = recorder, kind, vocab_dim, matmul.bias is not None
         self._hidden, self._weight, bias = self._factors(matmul, moves)
         self._tensors: dict[str, list[torch.Tensor]] = {"extra": [bias] * self._has_bias, "row": []}
         self._written: dict[int, Any] = {}  # Their proxies, from before any later write.
@@ -121,12 +128,15 @@ class Head:
         return [self._hidden, self._weight, *self._tensors["extra"], *self._tensors["row"]]
 
     def input(self, kind: str, tensor: torch.Tensor) -> Ref:
-        """Add an "extra" tensor, or one by "row"."""
+        """Add an input of the op, and return its reference. A "row" tensor is chunked, and an "extra" one is not."""
         self._tensors[kind].append(tensor)
         return Ref(kind, len(self._tensors[kind]) - 1)
 
     def ref(self, term: Any, moves: Moves = ()) -> Any:
-        """Add a term's steps and inputs. The moves of its rows are done to those inputs."""
+        """Add a term's steps and inputs to the formula, and return its reference.
+
+        Its moves are applied to the inputs.
+        """
         if isinstance(term, Moved):
             return self.ref(term.term, (term.move, *moves))
         if not isinstance(term, Applied | Given | Matmul):
@@ -154,7 +164,7 @@ class Head:
 
     def _factors(self, matmul: Matmul, moves: Moves) -> tuple[Any, Any, Any]:
         factors = matmul.hidden, matmul.weight, matmul.bias
-        hidden, weight, bias = (x.detach() if x is not None and matmul.is_cut_off else x for x in factors)
+        hidden, weight, bias = (x.detach() if x is not None and matmul.is_detached else x for x in factors)
         return self._as_rows(hidden, moves), _columns(weight, moves), None if bias is None else _columns(bias, moves)
 
     def _as_rows(self, tensor: Any, moves: Moves) -> torch.Tensor:
@@ -162,7 +172,10 @@ class Head:
         return tensor.movedim(self._class_dim, -1).reshape(-1, tensor.size(self._class_dim))
 
     def emit(self, gradients: Sequence[Any], wanted: list[bool], values: Sequence[torch.Tensor]) -> list[Any]:
-        """Emit the op, whose results the `values` stand for. Returns the `wanted` gradients of the inputs."""
+        """Emit a `chunked_loss` op whose results are the fake tensors `values`. Return the `wanted` input gradients.
+
+        `gradients` has the incoming gradients of the formula's results.
+        """
         recorder, inputs, count = self._recorder, self.inputs(), 2 + len(self._tensors["extra"])
 
         def blank(at: int, like: torch.Tensor) -> torch.Tensor:
@@ -196,7 +209,10 @@ class Head:
         ]
 
     def _joined(self, op: Any) -> Any:
-        """Put a new forward op in the earlier one's place, if its inputs can be made before that. Else both run."""
+        """Merge a new forward op into the earlier one, if its inputs can be computed before that.
+
+        Otherwise both run.
+        """
         ops, start, needed, earlier = self._recorder.ops, len(self._recorder.ops), [], ()
         if self._op is not None:
             at = next(at for at in reversed(range(len(ops))) if ops[at] is self._op)
@@ -231,27 +247,33 @@ def _columns(tensor: Any, moves: Moves) -> torch.Tensor:
 
 
 class _Inputs(torch.autograd.Function):
-    """It runs once all of a head's results have handed over their gradients."""
+    """The autograd node that emits a head's backward op, once all of its results have handed over their gradients."""
 
     @staticmethod
     def forward(ctx: Any, head: Head, *inputs: torch.Tensor) -> torch.Tensor:
+        """Return an empty tensor, which links each `_Result` to this node."""
         ctx.head = head
         ctx.set_materialize_grads(False)
         return inputs[0].new_empty(0)
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> Any:
+        """Emit the head's backward op, and return the gradients of its inputs."""
         check_first_order()
         return None, *ctx.head.backward()
 
 
 class _Result(torch.autograd.Function):
+    """The autograd node of one result of a head. It collects that result's gradient for `_Inputs`."""
+
     @staticmethod
     def forward(ctx: Any, head: Head, at: int, box: list[torch.Tensor], link: torch.Tensor) -> torch.Tensor:
+        """Return the result, which is passed in `box` so that autograd does not take it for an input."""
         ctx.head, ctx.at = head, at
         return box[0]
 
     @staticmethod
     def backward(ctx: Any, gradient: torch.Tensor) -> Any:
+        """Store the gradient on the head."""
         ctx.head.gradients[ctx.at] = gradient
         return None, None, None, None

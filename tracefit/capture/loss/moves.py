@@ -14,19 +14,24 @@ _RESHAPES = (aten.view.default, aten._unsafe_view.default, aten.unsqueeze.defaul
 
 
 class Move(NamedTuple):
-    """`apply` takes any size in the place of the classes, which end up in `class_dim`. Equal moves have equal keys."""
+    """A rearrangement of the rows of logits, such as a reshape, a transpose or a slice. Equal moves have equal keys.
+
+    `apply` accepts any size in the vocabulary dimension, which ends up at `vocab_dim`.
+    """
 
     key: str
     apply: Callable[[torch.Tensor], torch.Tensor]
-    class_dim: int
-    columns: slice | None = None  # Those that it keeps. The head's weight is sliced in its place.
+    vocab_dim: int
+    columns: slice | None = None  # The columns that it keeps. The head's weight is sliced instead.
 
 
 def same(one: Any, other: Any) -> bool:
+    """Whether two sizes are known to be equal, without adding a guard."""
     return statically_known_true(one == other)
 
 
 def changes_nothing(func: Any, args: Any, result: torch.Tensor) -> bool:
+    """Whether the op returns its first argument's values and shape, as a clone or a full slice does."""
     source = args[0]
     if func in (aten.slice.Tensor, aten.expand.default):
         return source.dim() == result.dim() and all(map(same, source.shape, result.shape))
@@ -34,7 +39,7 @@ def changes_nothing(func: Any, args: Any, result: torch.Tensor) -> bool:
 
 
 def move_of(func: Any, args: Any, result: torch.Tensor, dim: int) -> Move | None:
-    """The first of `args` has the classes in `dim`."""
+    """The move that an op makes, or None if it is not one. The first of `args` has the vocabulary in `dim`."""
     source = args[0]
     count, is_last = source.size(dim), dim == source.dim() - 1
     if func in _RESHAPES and is_last and result.dim() and same(result.size(-1), count):
@@ -58,7 +63,7 @@ def move_of(func: Any, args: Any, result: torch.Tensor, dim: int) -> Move | None
 
 
 def moves_to_parts(func: Any, args: Any, parts: Any, dim: int) -> list[Move | None]:
-    """For an op that cuts its first argument into `parts`."""
+    """The move that gives each of the `parts` of a `split` or an `unbind`. The list is empty for any other op."""
     source = args[0]
     if func is aten.unbind.int:
         along = args[1] if args[1:] else 0

@@ -1,6 +1,7 @@
 """Following what is computed from each row of a matmul, in case it turns out to be a head's log-probabilities.
 
-A tensor that is followed has a term: the ops that make it from the matmul, as if each had only rows and classes.
+A followed tensor has a term: an expression tree of the ops that make it from the matmul, written as if each tensor had
+only two dimensions, the rows and the vocabulary.
 """
 
 import dataclasses
@@ -35,12 +36,12 @@ class Matmul:
     weight: torch.Tensor
     bias: torch.Tensor | None
     result: torch.Tensor | None = None  # Below autograd.
-    is_cut_off: bool = False
+    is_detached: bool = False
 
 
 @dataclass(frozen=True, eq=False)
 class Applied:
-    """An op on terms, which are among its `args`."""
+    """A term that applies an op to other terms, which are among its `args`."""
 
     op: Callable[..., Any]
     args: tuple[Any, ...]
@@ -57,7 +58,7 @@ class Moved:
 
 @dataclass(frozen=True, eq=False)
 class Given:
-    """A tensor that goes in. It is the same for all rows, unless it is to be expanded to a `shape`."""
+    """A term for a tensor that is not followed, such as labels. All rows share it, unless it is expanded to `shape`."""
 
     tensor: torch.Tensor
     shape: Sequence[Any] | None = None
@@ -68,32 +69,41 @@ Term = Applied | Moved | Given | Matmul
 
 @dataclass(frozen=True, eq=False)
 class Followed:
-    """`rows` is its shape, apart from `class_dim`. If it `is_reduced`, that dimension is gone or has few entries."""
+    """What is known of a tensor that is computed from matmuls: its term, and which of its dimensions are rows.
+
+    `rows` is its shape without `vocab_dim`, the vocabulary dimension. If it `is_reduced`, that dimension is gone or has
+    few entries. `path` has the tensors on the way from the matmuls to it.
+    """
 
     term: Term
-    class_dim: int
+    vocab_dim: int
     rows: tuple[Any, ...]
     matmuls: frozenset[Matmul]
     ops: tuple[Any, ...] = ()
-    is_cut_off: bool = False  # No gradient flows through it.
+    is_detached: bool = False  # No gradient flows through it.
     is_reduced: bool = False
     is_elementwise: bool = True  # Each column is computed from the same column of the matmuls.
     operands: tuple[tuple[torch.Tensor, torch.Tensor], ...] = ()  # All else that went in, with its value then.
     path: tuple[torch.Tensor, ...] = ()
 
     def is_current(self) -> bool:
+        """Whether none of its operands has been written to since it was used."""
         return all(functional.unwrap(tensor) is value for tensor, value in self.operands)
 
     def is_logits(self, apart_from: Any = None) -> bool:
-        """Whether no op has normalised or reduced it, `apart_from` this one."""
+        """Whether no op has normalised or reduced it. The op `apart_from` does not count."""
         return not self.is_reduced and {*self.ops} & {*_NORMALISING, *_REDUCTIONS} <= {apart_from}
 
     def is_normalised(self) -> bool:
+        """Whether it has gone through a softmax, a log-softmax, a `logsumexp` or an `exp`."""
         return any(each in self.ops for each in _NORMALISING)
 
 
 class TermFollower:
-    """`reductions` has each result that is small, and that needs a whole row. `matmuls` are in their order."""
+    """Watches the ops of a capture, and builds the term of each tensor that is computed row by row from a matmul.
+
+    `matmuls` are in the order in which they ran. `reductions` has each result that is small but needs a whole row.
+    """
 
     def __init__(self) -> None:
         self.matmuls: list[Matmul] = []
@@ -102,15 +112,16 @@ class TermFollower:
         self._lost: dict[int, tuple[torch.Tensor, str]] = {}
 
     def clear(self) -> None:
-        """Let go of all tensors."""
+        """Release all fake tensors."""
         for each in (self.matmuls, self.reductions, self._known, self._lost):
             each.clear()
 
     def of(self, tensor: Any) -> Followed | None:
+        """What is known of a tensor. None if it has no term, was written to since, or has left a custom Function."""
         if id(tensor) not in self._known:
             return None
         _, value, found = self._known[id(tensor)]
-        has_own_backward = found.is_cut_off and tensor.grad_fn is not None  # It has left a custom Function.
+        has_own_backward = found.is_detached and tensor.grad_fn is not None  # It has left a custom Function.
         return None if has_own_backward or functional.unwrap(tensor) is not value else found
 
     def obstacle(self, tensor: Any) -> str | None:
@@ -121,17 +132,18 @@ class TermFollower:
         return self._lost[id(tensor)][1] if id(tensor) in self._lost else None
 
     def note(self, tensor: torch.Tensor, found: Followed) -> None:
+        """Record the term of a tensor, which holds until the tensor is written to."""
         self._known[id(tensor)] = tensor, functional.unwrap(tensor), found
         self._lost.pop(id(tensor), None)
 
     def before(self, func: Any, args: Any, kwargs: Any) -> Callable[[Any], None]:
-        """The function to call with the op's result."""
+        """Look at an op before it runs, and return the function to call with its result."""
         sources = {at: found for at, arg in enumerate(args) if (found := self.of(arg))}
         for each in args[1] if sources and func is aten.index.Tensor else ():
             if each is not None and each.dtype is torch.bool:
                 functional.unwrap(each).nonzero()  # So that the trace does not read the count of rows off the logits.
         obstacle = str(func) if sources else next(filter(None, map(self.obstacle, args)), None)
-        is_cut_off = not torch.is_grad_enabled() or func is aten.detach.default
+        is_detached = not torch.is_grad_enabled() or func is aten.detach.default
 
         def after(result: Any) -> None:
             results = result if isinstance(result, tuple | list) else [result]
@@ -141,7 +153,7 @@ class TermFollower:
                 self._known.pop(id(each), None)
                 self._lost[id(each)] = each, str(obstacle)
             if (matmul := _matmul_of(func, args, kwargs, result)) is not None:
-                self.matmuls.append(matmul := dataclasses.replace(matmul, is_cut_off=is_cut_off))
+                self.matmuls.append(matmul := dataclasses.replace(matmul, is_detached=is_detached))
                 made: Sequence[Followed | None] = [Followed(matmul, 1, (result.size(0),), frozenset([matmul]))]
                 used: dict[int, Followed] = {}
             elif sources:
@@ -152,22 +164,22 @@ class TermFollower:
             operands = [(x, functional.unwrap(x)) for x in others if functional.is_wrapped(x)]
             for each, found in zip(results, made, strict=False):
                 if found is not None and len(found.ops) < _MOST_OPS:
-                    self._add(each, func, found, [*used.values()], operands, is_cut_off)
+                    self._add(each, func, found, [*used.values()], operands, is_detached)
 
         return after
 
     def _add(
-        self, result: torch.Tensor, func: Any, found: Followed, used: list[Followed], operands: Any, is_cut_off: bool
+        self, result: torch.Tensor, func: Any, found: Followed, used: list[Followed], operands: Any, is_detached: bool
     ) -> None:
-        was_cut_off = bool(used) and all(each.is_cut_off for each in used)
-        was_cut_off &= not any(each.requires_grad for each, _ in operands)
-        needs_detach = is_cut_off and bool(used) and not was_cut_off
+        was_detached = bool(used) and all(each.is_detached for each in used)
+        was_detached &= not any(each.requires_grad for each, _ in operands)
+        needs_detach = is_detached and bool(used) and not was_detached
         found = dataclasses.replace(
             found,
             term=Applied(torch.detach, (found.term,)) if needs_detach else found.term,
             matmuls=found.matmuls.union(*(each.matmuls for each in used)),
             ops=(*(op for each in used for op in each.ops), func),
-            is_cut_off=is_cut_off or was_cut_off,
+            is_detached=is_detached or was_detached,
             is_elementwise=all(x.is_elementwise for x in used) and not (found.is_reduced or func in _SOFTMAXES),
             operands=(*(pair for each in used for pair in each.operands), *operands),
             path=(*(tensor for each in used for tensor in each.path), result),
@@ -186,7 +198,7 @@ def _matmul_of(func: Any, args: Any, kwargs: Any, result: Any) -> Matmul | None:
 
 
 def _pure_pointwise(func: Any, args: Any, kwargs: Any, result: torch.Tensor) -> tuple[Any, Any] | None:
-    """For a pointwise op, the one that gives the same without writing in place, and its keyword arguments."""
+    """For a pointwise op, return its out-of-place variant and its keyword arguments. None if it cannot be followed."""
     if func is aten._to_copy.default and result.device == args[0].device:
         return func, {"dtype": result.dtype}
     if torch.Tag.pointwise not in func.tags or torch.Tag.nondeterministic_seeded in func.tags:
@@ -205,20 +217,20 @@ def _rows(tensor: torch.Tensor, dim: int) -> tuple[Any, ...]:
 
 def _moved(source: Followed, move: Move | None, result: torch.Tensor) -> Followed | None:
     return move and dataclasses.replace(
-        source, term=Moved(source.term, move), class_dim=move.class_dim, rows=_rows(result, move.class_dim)
+        source, term=Moved(source.term, move), vocab_dim=move.vocab_dim, rows=_rows(result, move.vocab_dim)
     )
 
 
 def _follow(
     func: Any, args: Any, kwargs: Any, results: Sequence[torch.Tensor], sources: dict[int, Followed]
 ) -> tuple[Sequence[Followed | None], dict[int, Followed]]:
-    """What each result is, and the sources that it is made of."""
+    """Return the term of each result of an op, and those of the `sources` that the terms are made from."""
     source, result = sources.get(0), results[0]
     if (pointwise := _pure_pointwise(func, args, kwargs, result)) is not None and len(results) == 1:
         return _pointwise(*pointwise, args, result, sources)
     if source is None:
         return [], {}
-    dim, first = source.class_dim, {0: source}
+    dim, first = source.vocab_dim, {0: source}
     if func is aten.detach.default or changes_nothing(func, args, result):
         return [source], first
     if source.is_reduced:  # Only the dimension that it has lost may come back.
@@ -251,8 +263,8 @@ def _follow(
 
 
 def _gathered(source: Followed, tensor: torch.Tensor, index: torch.Tensor) -> Followed:
-    """An index may have fewer rows than the logits."""
-    term, dim = source.term, source.class_dim
+    """The term of a `gather` along the vocabulary. The index may have fewer rows than the logits."""
+    term, dim = source.term, source.vocab_dim
     for at, (size, own) in enumerate(zip(index.shape, tensor.shape, strict=True)):
         if at != dim and not guard_or_false(size == own):
             term = Moved(term, Move(f"first{at, size!r}", operator.methodcaller("narrow", at, 0, size), dim))
@@ -261,30 +273,30 @@ def _gathered(source: Followed, tensor: torch.Tensor, index: torch.Tensor) -> Fo
 
 
 def _picked_by_indices(source: Followed, tensor: torch.Tensor, indices: Any, result: torch.Tensor) -> Followed | None:
-    """As in `logits[arange(n), labels]`."""
-    is_whole = len(indices) == tensor.dim() == source.class_dim + 1 > 1
+    """The term of indexing such as `logits[arange(n), labels]`, or None for any other kind of indexing."""
+    is_whole = len(indices) == tensor.dim() == source.vocab_dim + 1 > 1
     if not is_whole or any(each is None or each.dtype in (torch.bool, torch.uint8) for each in indices):
         return None
     shape, count = result.shape, tensor.size(-1)
     key = f"pick{[id(functional.unwrap(each)) for each in indices]}"
     rows = Moved(source.term, Move(key, lambda x: x[tuple(each.expand(shape) for each in indices[:-1])], len(shape)))
-    classes = Moved(Given(indices[-1], shape), Move("last", lambda x: x[..., None], len(shape)))
-    term = Applied(_pick, (rows, classes, count))
+    labels = Moved(Given(indices[-1], shape), Move("last", lambda x: x[..., None], len(shape)))
+    term = Applied(_pick, (rows, labels, count))
     return Followed(term, len(shape), tuple(shape), source.matmuls, is_reduced=True) if type(count) is int else None
 
 
-def _pick(rows: torch.Tensor, classes: torch.Tensor, count: int) -> torch.Tensor:
-    return rows.gather(1, torch.where(classes < 0, classes + count, classes).long())
+def _pick(rows: torch.Tensor, labels: torch.Tensor, count: int) -> torch.Tensor:
+    return rows.gather(1, torch.where(labels < 0, labels + count, labels).long())
 
 
 def _pointwise(
     func: Any, kwargs: Any, args: Any, result: torch.Tensor, sources: dict[int, Followed]
 ) -> tuple[list[Followed], dict[int, Followed]]:
     def fits(at: int, found: Followed, dim: int) -> bool:
-        has_rows = args[at].dim() == result.dim() == len(found.rows) + 1 and found.class_dim == dim
+        has_rows = args[at].dim() == result.dim() == len(found.rows) + 1 and found.vocab_dim == dim
         return has_rows and all(map(same, found.rows, _rows(result, dim)))
 
-    dim = min(sources.values(), key=lambda each: each.is_reduced).class_dim
+    dim = min(sources.values(), key=lambda each: each.is_reduced).vocab_dim
     used = {at: found for at, found in sources.items() if fits(at, found, dim)}
     if not used or any(isinstance(each, Symbolic) for each in args):
         return [], {}

@@ -1,1 +1,1 @@
-"""Calls that run eagerly, each as one op of the trace."""
+"""Opaque calls: code that runs eagerly as one op of the trace, where `torch.compile` would have a graph break."""

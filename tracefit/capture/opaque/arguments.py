@@ -1,4 +1,4 @@
-"""The model's objects in the middle of a capture, as an opaque call must find them in a trial and in later runs."""
+"""Packing an opaque call's arguments, and the model's objects as they are at that call, for probes and later runs."""
 
 import contextlib
 import contextvars
@@ -27,9 +27,11 @@ Write = tuple[int, Any]  # The id of a store's target, and a key.
 
 
 class CallArguments:
-    """It is made once the stand-ins are in place. `apart` runs a function outside the capture's modes and patches.
+    """Packs the opaque calls of one capture, and sets the model up for their probes.
 
-    The model's own objects are kept as they are. The arguments, and what the call has made so far, are copied.
+    The model's own objects are kept by reference. The arguments, and what the traced call has made so far, are copied.
+
+    Create it once the fake tensors are in place. `run_outside` runs a function outside the capture's modes and patches.
     """
 
     def __init__(
@@ -37,12 +39,12 @@ class CallArguments:
         roots: dict[str, Any],
         state: State,
         fake_inputs: Sequence[FakeInput],
-        apart: Callable[[Callable[[], T]], T],
+        run_outside: Callable[[Callable[[], T]], T],
         use: AttributeUse,
         followed: set[Write],
         param_dtype: torch.dtype | None,
     ) -> None:
-        self.apart: Callable[[Callable[[], Any]], Any] = apart
+        self.run_outside: Callable[[Callable[[], Any]], Any] = run_outside
         self.unwatched, self.objects = use.paused, state.objects
         self._state, self._use, self._followed, self._dtype = state, use, followed, param_dtype
         self.installed = [store.read() for store in state.stores]
@@ -54,13 +56,13 @@ class CallArguments:
         self.pinned: dict[int, Any] = {}  # The objects that a call's op refers to.
 
     def as_found(self, module: nn.Module) -> Mapping[str, Any]:
-        """Its attributes at the start of the capture."""
+        """The module's attributes as they were at the start of the capture."""
         if not hasattr(self, "_attributes"):
             self._attributes = {id(x.target): y for x, y in zip(self._state.stores, self._state.contents, strict=True)}
         return self._attributes.get(id(vars(module)), {})
 
     def real_of(self, tensor: torch.Tensor) -> torch.Tensor | None:
-        """That of a stand-in which still has its first value."""
+        """The real tensor of a fake input that has not been written to, or None for any other tensor."""
         each = self._fake_inputs.get(id(tensor))
         return each.real if each is not None and not each.is_changed() else None
 
@@ -71,13 +73,13 @@ class CallArguments:
         }
 
     def _stores(self, kept: Mapping[int, Any]) -> Iterator[tuple[int, Store, Contents]]:
-        """Each with what it held when the model's code began."""
+        """For each store of a kept object, yield its position, itself, and its contents when the model's code began."""
         self.installed += self._state.contents[len(self.installed) :]
         pairs = enumerate(zip(self._state.stores, self.installed, strict=True))
         return ((at, store, contents) for at, (store, contents) in pairs if id(store.target) in kept)
 
     def call(self, name: str, title: str, function: Any, args: Any, kwargs: Any) -> tuple[Call, Any, Any, Any]:
-        """With its tensors, its numbers, and the objects among its arguments that it may change."""
+        """Pack a call. Return the `Call`, its tensors, its symbolic numbers, and the arguments that it may mutate."""
         if any(self._context.get(x, ...) is not y for x, y in contextvars.copy_context().items() if y is not None):
             raise TracefitError("a ContextVar is set around it")
         settings = settings_now(self._dtype)
@@ -105,7 +107,7 @@ class CallArguments:
         return call, tensors, packer.numbers, holders
 
     def _surroundings(self, function: Any, given: Any, packer: CallPacker) -> tuple[list[Place], list[Any]]:
-        """Where the model holds the call's tensors, and what the trace has stored within its reach.
+        """Return where the model holds the call's tensors, and what the traced code has stored within its reach.
 
         Those tensors are a module's own, and any other that needs a gradient or has been written to.
         """
@@ -131,7 +133,7 @@ class CallArguments:
         return places, presets
 
     def within_reach(self, function: Any) -> set[int]:
-        """The stores to which a module may write on a path that no trial took, apart from its tables of hooks."""
+        """The positions of the stores that a module may write to on a path that no probe took, except hook tables."""
         if not isinstance(function, nn.Module):
             return set()
         with self.unwatched():
@@ -145,9 +147,9 @@ class CallArguments:
 
     @contextlib.contextmanager
     def for_probe(self, call: Call) -> Iterator[dict[int, str]]:
-        """The model as it is between calls, and the paths of its real storages.
+        """In this block, the model is as it is between calls. Yield the paths of its real tensors, by storage id.
 
-        Parameters that are not the call's stay stand-ins, on which it would fail, and so do other modules' buffers.
+        Parameters that are not the call's stay fake tensors, on which it would fail, and so do other modules' buffers.
         """
         stores, placed = self._state.stores, {(id(each.store.target), each.key) for each in call.places}
         now, buffers = [store.read() for store in stores], set(map(id, self._model.buffers()))
@@ -173,7 +175,7 @@ class CallArguments:
                     tensor.data = data
 
     def note(self, call: Call, function: Any, use: AttributeUse, own_writes: Sequence[tuple[int, Any]]) -> None:
-        """What a trial has read of modules' settings needs a guard, since other ones may give other results."""
+        """Record the probes' writes, and guard the module settings that they read, which may affect the results."""
         self.own_writes.update((id(call.watches[at].store.target), key) for at, key in own_writes)
         self.pinned |= {id(each.store.target): each.store.target for each in call.watches.values()}
         modules = [*function.modules()] if isinstance(function, nn.Module) else []

@@ -24,7 +24,7 @@ from tracefit.trees import leaves_in
 
 
 class Place(NamedTuple):
-    """Where one of the op's inputs stands while the call runs."""
+    """The store and the key at which the op's input number `input` is put while the call runs."""
 
     store: Store
     key: Any
@@ -39,33 +39,43 @@ class Watch(NamedTuple):
 
 
 class Result(NamedTuple):
+    """The metadata that the trace declares for one tensor result of an opaque call."""
+
     dtype: torch.dtype
     device: torch.device
-    order: tuple[int, ...]  # Of its dimensions in memory.
+    order: tuple[int, ...]  # The order of its dimensions in memory.
     requires_grad: bool
 
 
 class Outcome(NamedTuple):
-    """`packed` has the result and then the values that are written, to the `keys` of the stores with these numbers."""
+    """What one run of an opaque call has returned and written.
+
+    `packed` has the result and then the written values. `keys` gives the number of the store, and the key, for each.
+    """
 
     packed: Packed
     keys: tuple[tuple[int, Any], ...]
     tensors: list[torch.Tensor]
     numbers: list[int]
-    own_writes: tuple[tuple[int, Any], ...]  # Those that the trace does not follow.
+    own_writes: tuple[tuple[int, Any], ...]  # The writes that the trace does not follow.
 
     def sizes(self) -> list[int]:
+        """The sizes of all its tensors, followed by its ints, as one flat list."""
         return [*(size for each in self.tensors for size in each.shape), *self.numbers]
 
     def structure(self) -> tuple[Any, ...]:
+        """What must be equal in every run: the Python values, the written keys, and the kinds of the tensors."""
         return self.packed.key(), self.keys, [(x.dtype, x.device, x.dim(), x.layout) for x in self.tensors]
 
 
 @dataclass(eq=False)
 class Call(Opaque):
-    """`packed` has the function, its arguments, and what the trace has stored on the model before; then the holders.
+    """One opaque call of a trace: how to run it, and what its probes have shown.
 
-    Sets of numbers refer to the op's input tensors, and go on with its results.
+    `packed` has the function, its arguments, and what the traced code has stored on the model before the call. A second
+    pickle in it has the holders, which are the argument objects that the call may mutate.
+
+    Collections of indices count the op's input tensors first, and then its results.
     """
 
     name: str
@@ -77,23 +87,24 @@ class Call(Opaque):
     needs_gradient: Collection[int]
     settings: Callable[[], contextlib.AbstractContextManager[Any]]
     watches: Mapping[int, Watch]  # The stores of its arguments count down from -1.
-    written: Sequence[int] = ()  # Their new values are the last results.
-    given_back: Collection[int] = ()  # To the backward op.
+    written: Sequence[int] = ()  # The inputs that it writes to. Their new values are the last results.
+    given_back: Collection[int] = ()  # The tensors that the backward op is given.
     differentiated: Sequence[int] = ()
     structure: tuple[Any, ...] = ()
     results: Sequence[Result] = field(default_factory=list)
-    written_later: Collection[int] = ()  # By the traced code.
+    written_later: Collection[int] = ()  # The tensors that the traced code writes to after the call.
     buffers: Collection[int] = ()
-    is_seen: Callable[[tuple[int, Any]], bool] = lambda write: False  # By the traced code.
+    is_seen: Callable[[tuple[int, Any]], bool] = lambda write: False  # Whether traced code sees a write.
     site: Any = None
     is_guessed: bool = False  # Its sizes may be right only by chance.
     may_repeat: bool = False  # Its trace can be given up midway.
-    failure: str | None = None  # How a run has differed from the trials.
+    failure: str | None = None  # How a run has differed from the probes.
 
     def signature(self, is_whole: bool) -> object:
         return self.title, self.packed.key() if is_whole else None, self.written, self.given_back, self.differentiated
 
     def run(self, tensors: Sequence[torch.Tensor], numbers: Sequence[Any]) -> tuple[Outcome, Tape]:
+        """Run the function eagerly on these inputs, and return its outcome and its autograd tape."""
         tape = Tape(self.title)
         entered = tape.entered({at: tensors[at] for at in self.needs_gradient})
         inputs = [entered[at] if at in entered else each.detach() for at, each in enumerate(tensors)]
@@ -126,35 +137,40 @@ class Call(Opaque):
         return Outcome(packer.packed(), tuple(followed), packer.tensors, packer.numbers, tuple(own)), tape
 
     def python_snapshot(self) -> PythonSnapshot:
+        """Take a snapshot of the Python state that the call may write to, so that it can be recomputed."""
         return PythonSnapshot([each.store for each in self.watches.values()])
 
     def forward(
         self, python_snapshot: PythonSnapshot, tensors: Sequence[Any], numbers: Sequence[Any], sizes: Sequence[Any]
     ) -> Any:
-        """`sizes` are those that the trace expects, with None for any. A buffer takes a rare write as it is."""
+        """Run the forward op, and check it against the probes. Return its tensors, ints, and any tape and flat tensor.
+
+        `sizes` are those that the trace expects, with None for any. A write to a buffer that no probe saw is made in
+        place, and is not repeated when the call is recomputed.
+        """
         if python_snapshot.is_past:
             tensors = [x.clone() if at in self.buffers else x for at, x in enumerate(tensors)]
         others = [each for at, each in enumerate(tensors) if at not in self.buffers]
         versions = _versions(others)
-        with python_snapshot.visited():
+        with python_snapshot.running():
             outcome, tape = self.run(tensors, numbers)
             if _versions(others) != versions:
-                raise self._unexpected("writes to an input that it left alone in its trials", may_repeat=False)
-            if what := self._surprise_in(outcome, tensors, sizes):
+                raise self._unexpected("writes to an input that it left alone in its probes", may_repeat=False)
+            if what := self._mismatch_in(outcome, tensors, sizes):
                 python_snapshot.put_back()
                 raise self._unexpected(what, may_repeat=not python_snapshot.is_past)
         results, flat = self.finish(outcome, tape, tensors)
         return *results, *outcome.numbers, *((tape, flat) if self.differentiated else ())
 
-    def _surprise_in(self, outcome: Outcome, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> str | None:
+    def _mismatch_in(self, outcome: Outcome, tensors: Sequence[torch.Tensor], sizes: Sequence[Any]) -> str | None:
         if outcome.structure() != self.structure:
-            return "returns or stores other Python values than in its trials"
+            return "returns or stores other Python values than in its probes"
         if seen := [key for at, key in outcome.own_writes if self.is_seen((id(self.watches[at].store.target), key))]:
-            return f"stores {seen[0]!r}, which the code around it uses, and did not in its trials"
+            return f"stores {seen[0]!r}, which the code around it uses, and did not in its probes"
         if any(expected not in (None, size) for expected, size in zip(sizes, outcome.sizes(), strict=True)):
             return f"gives the sizes {outcome.sizes()} in the place of {[*sizes]}"
         if any(x.requires_grad and not y.requires_grad for x, y in zip(outcome.tensors, self.results, strict=True)):
-            return "gives a result that needs a gradient, and did not in its trials"
+            return "gives a result that needs a gradient, and did not in its probes"
         storages = [*map(storage_id, (*tensors, *outcome.tensors))]
         shared = (storages[at] for at in self.written_later if storages.count(storages[at]) > 1)
         if any(each in storages[len(tensors) :] for each in shared):
@@ -168,14 +184,17 @@ class Call(Opaque):
         return TracefitError(f"{self.failure} Call the model again, and tracefit will try the module around it.")
 
     def finish(self, outcome: Outcome, tape: Tape, tensors: Sequence[torch.Tensor]) -> tuple[Any, torch.Tensor]:
-        """The results as the trace declares them, and the flat tensor."""
+        """Close the tape. Return the results, laid out as the trace declares, and the flat tensor of saved values."""
         taken, count = set(map(storage_id, tensors)), len(tensors)
         results = [_own(x.detach(), y.order, taken) for x, y in zip(outcome.tensors, self.results, strict=True)]
         given = {at: [*tensors, *results][at] for at in self.given_back}
         return results, tape.close(outcome.tensors, given, count, self.device)
 
     def gradients(self, tape: Tape, flat: torch.Tensor, given: Sequence[Any], incoming: Gradients) -> Gradients:
-        """Those of all inputs. A checkpoint inside the call runs its code again, and must find the weights."""
+        """Run the tape's backward pass, and return the inputs' gradients.
+
+        The weights are put in place first, since activation checkpointing inside the call runs its code again.
+        """
         tensors = dict(zip(self.given_back, given, strict=True))
         placed = {x.input: tensors[x.input] for x in self.places if x.input in tensors}
         entered = tape.entered({at: each for at, each in placed.items() if at in self.needs_gradient})
@@ -186,7 +205,10 @@ class Call(Opaque):
     def backward(
         self, tape: Tape, flat: torch.Tensor, given: Sequence[Any], incoming: Gradients, likes: Sequence[Any]
     ) -> tuple[Any, ...]:
-        """Zeros stand for the gradients that eager leaves out. The last result has their positions."""
+        """Run the backward op, and return a gradient for each differentiated input.
+
+        Zeros replace the gradients that eager leaves out, and one more result, the last, has their positions.
+        """
         found = self.gradients(tape, flat, given, incoming)
         if any(each is not None and at not in self.differentiated for at, each in enumerate(found)):
             raise self._unexpected("uses a tensor that it left alone when it was captured", may_repeat=False)
@@ -199,7 +221,7 @@ class Call(Opaque):
         return *results, frozenset(index for index, at in enumerate(self.differentiated) if found[at] is None)
 
     def _place(self, inputs: Mapping[int, torch.Tensor], undo: contextlib.ExitStack) -> dict[int, int]:
-        """Returns the number of each tensor that the call will see, by its id."""
+        """Put the inputs into the model's stores. Return the index of each tensor that the call will see, by its id."""
         numbered = {id(each): at for at, each in inputs.items()}
         for store, key, at in self.places:
             if (tensor := inputs.get(at)) is None:
@@ -217,7 +239,10 @@ class Call(Opaque):
 
 
 def settings_now(param_dtype: torch.dtype | None) -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Grad mode and autocast, which a trace otherwise spells out."""
+    """Return a context manager factory that restores the current grad mode and autocast, and matches `param_dtype`.
+
+    Traced ops have these settings built in, but an opaque call needs them as it runs.
+    """
     has_grad = torch.is_grad_enabled()
     autocast = {x: torch.get_autocast_dtype(x) for x in ("cpu", "cuda") if torch.is_autocast_enabled(x)}
 
@@ -234,11 +259,12 @@ def settings_now(param_dtype: torch.dtype | None) -> Callable[[], contextlib.Abs
 
 
 def result_like(tensor: torch.Tensor, requires_grad: bool) -> Result:
+    """The `Result` that describes this tensor. One with gaps is described as contiguous."""
     return Result(tensor.dtype, tensor.device, memory_order(tensor) or tuple(range(tensor.dim())), requires_grad)
 
 
 def _writes(watches: Mapping[int, Watch], before: Mapping[int, Contents]) -> tuple[Contents, Contents]:
-    """Those that the trace follows, and the others, by the number of a store and a key."""
+    """Return the writes that the trace follows, and the other writes. Each is keyed by a store's number and a key."""
     followed: Contents = {}
     own: Contents = {}
     for at, (store, names) in watches.items():
@@ -270,7 +296,7 @@ def _is_same_memory(one: Any, other: torch.Tensor) -> bool:
 
 
 def _own(tensor: torch.Tensor, order: Sequence[int], taken: set[int]) -> torch.Tensor:
-    """With a storage of its own and of its size, laid out in that `order`."""
+    """The tensor, or a copy, with an unshared storage of exactly its size and with its dimensions in this `order`."""
     is_alone = storage_id(tensor) not in taken and tensor.untyped_storage().nbytes() == tensor.nbytes
     if not (is_alone and tensor.permute([*order]).is_contiguous()):
         tensor = torch.empty_permuted(tensor.shape, [*order], dtype=tensor.dtype, device=tensor.device).copy_(tensor)

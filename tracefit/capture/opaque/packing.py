@@ -23,6 +23,8 @@ from tracefit.state.stores import Elements, Fields, Items, Store
 
 
 class Slot(Enum):
+    """What a reference in an opaque call's pickle refers to."""
+
     TENSOR = "one of the op's tensors"
     NUMBER = "one of its numbers"
     HOLDER = "an object among the arguments, which the call may change"
@@ -31,22 +33,29 @@ class Slot(Enum):
 
 @dataclass(frozen=True)
 class Packed:
+    """A pickle with its references, which can be loaded around other tensors and numbers."""
+
     data: bytes
     references: tuple[tuple[Slot, Any], ...]
 
     def opened(self, tensors: Sequence[Any], numbers: Sequence[Any], holders: Sequence[Any] = ()) -> Unpacker:
+        """An unpickler that resolves the references to these tensors, numbers and holders."""
         tables = {Slot.TENSOR: tensors, Slot.NUMBER: numbers, Slot.HOLDER: holders}
         values = [value if slot is Slot.CONSTANT else tables[slot][value] for slot, value in self.references]
         return Unpacker(io.BytesIO(self.data), values)
 
     def key(self) -> tuple[Any, ...]:
-        """Equal for two that differ only in their tensors and numbers."""
+        """A key that is equal for two pickles that differ only in their tensors and numbers."""
         constants = (getattr(x, "__code__", x) for slot, x in self.references if slot is Slot.CONSTANT)
         return self.data, *(x if isinstance(x, torch.dtype | torch.device) else id(x) for x in constants)
 
 
 class _Packer(Referring):
-    """What `is_kept` stays the same object. All else is copied, closures too."""
+    """The base of the picklers for opaque calls, which collects the `tensors` and `numbers` that they refer to.
+
+    Objects for which `is_kept` is true stay the same objects, as do modules, classes and plain functions. All else is
+    copied, closures too.
+    """
 
     def __init__(self, is_kept: Callable[[Any], bool]) -> None:
         super().__init__()
@@ -55,6 +64,7 @@ class _Packer(Referring):
         self._is_kept = is_kept
 
     def packed(self) -> Packed:
+        """Finish pickling, and return the pickle with its references."""
         self.clear_memo()
         return Packed(self.file.getvalue(), tuple(self.references))
 
@@ -74,19 +84,21 @@ class _Packer(Referring):
         code = value.__code__
         if any(op.opname == "STORE_DEREF" and op.argval in code.co_freevars for op in dis.get_instructions(code)):
             raise pickle.PicklingError(f"{value.__name__} assigns to a variable outside it")
-        home = FunctionType(_closure.__code__, value.__globals__)  # As a dict, its globals would be copied.
+        with_globals = FunctionType(_closure.__code__, value.__globals__)  # As a dict, its globals would be copied.
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
-        return _closure, (code, home, value.__defaults__, value.__kwdefaults__, cells)
+        return _closure, (code, with_globals, value.__defaults__, value.__kwdefaults__, cells)
 
 
-def _closure(code: CodeType, home: FunctionType, defaults: Any, keywords: Any, cells: Iterable[Any]) -> FunctionType:
-    function = FunctionType(code, home.__globals__, None, defaults, tuple(map(CellType, cells)))
+def _closure(
+    code: CodeType, with_globals: FunctionType, defaults: Any, keywords: Any, cells: Iterable[Any]
+) -> FunctionType:
+    function = FunctionType(code, with_globals.__globals__, None, defaults, tuple(map(CellType, cells)))
     function.__kwdefaults__ = keywords
     return function
 
 
 class CallPacker(_Packer):
-    """For what a capture passes to the call. `holders` are the copied objects of which `can_change` holds."""
+    """Pickles what a capture passes to a call. `holders` collects the copied objects for which `can_change` is true."""
 
     def __init__(self, is_kept: Callable[[Any], bool], can_change: Callable[[Any], bool]) -> None:
         super().__init__(is_kept)
@@ -94,6 +106,7 @@ class CallPacker(_Packer):
         self._can_change, self._indices = can_change, dict[int, tuple[Slot, int]]()
 
     def index_of(self, tensor: torch.Tensor) -> int:
+        """The tensor's index among the op's inputs, to which it is added if it is new."""
         if id(tensor) not in self._indices:
             self._indices[id(tensor)] = self._added(Slot.TENSOR, tensor)
         return self._indices[id(tensor)][1]
@@ -109,7 +122,7 @@ class CallPacker(_Packer):
 
 
 class OutcomePacker(_Packer):
-    """For what a real call returns and stores. Each mention of a tensor or an int is a result of its own."""
+    """Pickles what a real call returns and stores. Each mention of a tensor or an int is a result of its own."""
 
     def __init__(self, is_kept: Callable[[Any], bool], holders: Sequence[Any]) -> None:
         super().__init__(is_kept)
@@ -122,6 +135,7 @@ class OutcomePacker(_Packer):
 
 
 def stores_of(holder: Any) -> list[Store]:
+    """The stores through which an object can be mutated: its items or elements, its `__dict__` and its slots."""
     cls = type(holder)
     stores: list[Store] = [Items(holder)] if isinstance(holder, dict) else []
     stores += [Elements(holder)] if isinstance(holder, list | set | deque) else []

@@ -1,6 +1,6 @@
-"""Running an opaque call for real during a capture, to learn its results and its memory.
+"""A probe: one real run of an opaque call during a capture, to learn its results and its memory.
 
-Its inputs are real where they follow from the model's arguments or are whole weights, and made up otherwise.
+Its inputs are real where they follow from the model's arguments or are whole weights, and synthetic otherwise.
 """
 
 import functools
@@ -22,8 +22,11 @@ from tracefit.ir import Tensor
 from tracefit.trees import leaves_in
 
 
-class _Watchful(Meter):
-    """It also notes which storages are read and written, and protects those that are `foreign` to the trial."""
+class _ProbeMeter(Meter):
+    """A meter that also counts FLOPs, and notes which storages are read and written.
+
+    It refuses a write to a storage in `foreign`, which has the model's real tensors.
+    """
 
     supports_higher_order_operators = True
 
@@ -33,6 +36,7 @@ class _Watchful(Meter):
 
     @classmethod
     def ignore_compile_internals(cls) -> bool:
+        """Let code that uses `torch.compile` be compiled as usual under this mode."""
         return True
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -54,13 +58,17 @@ class _Watchful(Meter):
         return result
 
     def work(self, results: Sequence[torch.Tensor | None]) -> Work:
+        """The measured cost. Its scratch memory is the peak less the bytes of the `results`."""
         own = sum(self._size(each) for each in results if each is not None)
         return Work(max(0, self.peak - own), self.moved, self.flops, max(1, self.ops))
 
 
 @dataclass
 class Probe:
-    """It holds no tensor. Sets of numbers refer to the call's inputs, and go on with its results."""
+    """What one real run of an opaque call has shown, at the sizes in `symbols`. It holds no tensor.
+
+    Sets of indices count the call's inputs first, and then its results.
+    """
 
     symbols: Mapping[str, int]
     seed: int
@@ -78,8 +86,13 @@ class Probe:
     random_ops: Collection[Any] = ()
 
 
-def made_up(proxy: Tensor, shape: Sequence[int], seed: int, scale: float = 1) -> torch.Tensor:
-    """With the seed 0, signed floats and zeros. Otherwise positive floats, and zeros and ones, which index anything."""
+def synthetic_tensor(proxy: Tensor, shape: Sequence[int], seed: int, scale: float = 1) -> torch.Tensor:
+    """A synthetic tensor for an input whose real value is unknown.
+
+    With the seed 0, floats are normally distributed and integers are zero. With another seed, floats are positive, and
+    integers are zeros and ones, which are valid as indices. Booleans are all true with the seed 0, and otherwise
+    random.
+    """
     dtype, device = proxy.torch_dtype, proxy.torch_device
     tensor, generator = (
         torch.empty_permuted(shape, proxy.memory_order(), dtype=dtype, device=device),
@@ -101,13 +114,16 @@ def run_probe(
     seed: int,
     foreign: Any,
 ) -> tuple[Probe, list[torch.Tensor]]:
-    """With its results. It may write to `tensors`. `foreign` names the storages that it must leave alone."""
+    """Run the call's forward pass, and its backward pass if possible. Return the `Probe` and the result tensors.
+
+    The call may write to `tensors`. `foreign` has the paths of the storages that it must leave alone, by id.
+    """
     buffers = {
         x.input: tensors[x.input].clone()
         for x in call.places
         if x.input not in call.needs_gradient and tensors[x.input].numel() < 2**20
     }
-    with _Watchful(call.device, foreign) as meter:
+    with _ProbeMeter(call.device, foreign) as meter:
         outcome, tape = call.run(tensors, numbers)
         if any(each.layout is not torch.strided or each.is_nested for each in outcome.tensors):
             raise TracefitError("it gives a sparse or nested tensor")
@@ -143,7 +159,7 @@ def run_probe(
         incoming: Any = [
             torch.ones_like(x) if y.requires_grad else None for x, y in zip(results, call.results, strict=True)
         ]
-        with _Watchful(call.device, foreign) as meter:
+        with _ProbeMeter(call.device, foreign) as meter:
             gradients = call.gradients(tape, flat, [*tensors, *results], incoming)
         probe.work = forward, meter.work(gradients)
         probe.touched |= {at for at, each in enumerate(gradients) if each is not None}

@@ -1,4 +1,4 @@
-"""What the trials of an opaque call say: its results' sizes, what it saves and writes, and what it costs."""
+"""Probing an opaque call to learn its results' sizes, what it saves and writes, and what it costs."""
 
 import contextvars
 import gc
@@ -14,7 +14,7 @@ import torch
 from tracefit.capture import randomness
 from tracefit.capture.opaque.arguments import CallArguments
 from tracefit.capture.opaque.call import Call
-from tracefit.capture.opaque.probe import Probe, made_up, run_probe
+from tracefit.capture.opaque.probe import Probe, run_probe, synthetic_tensor
 from tracefit.capture.opaque.sizes import fitted, guessed, other_size, scaled
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.values import ValueReader
@@ -28,7 +28,7 @@ from tracefit.state.watch.attributes import AttributeUse
 _UNKNOWN_SIZE = 16  # For a size that depends on weights.
 
 
-class Unfit(Exception):
+class CannotBeOpaque(Exception):
     """Why a call cannot be one op. `raised` is the class of its own error, if that is the reason."""
 
     def __init__(self, reason: str, raised: type | None = None) -> None:
@@ -37,7 +37,11 @@ class Unfit(Exception):
 
 
 class Probing:
-    """`run` completes the call. `sizes` stays None for one whose results follow from the model's arguments."""
+    """Probes one opaque call on several inputs and sizes, and fills in its `Call` from what the probes show.
+
+    After `run`, `sizes` has an expression for each size of the results. It stays None if the results follow from the
+    model's arguments, and `values` then has the real results.
+    """
 
     def __init__(
         self,
@@ -68,10 +72,14 @@ class Probing:
         self.tags: list[object] = []
 
     def run(self, function: Any, may_fix_sizes: bool) -> None:
+        """Run the probes and complete the call, or raise `CannotBeOpaque`.
+
+        With `may_fix_sizes`, the trace is specialized on the inputs' sizes if no expressions fit those of the results.
+        """
         call, known = self._call, [at for at, each in enumerate(self._proxies) if self._values.knows(each)]
         self._reals = dict(zip(known, self._values.real([self._proxies[at] for at in known]), strict=True))
         # Inductor and Triton leave ContextVars set, which the next opaque call would take for the model's.
-        probes = self._call_arguments.apart(lambda: contextvars.copy_context().run(self._probes, may_fix_sizes))
+        probes = self._call_arguments.run_outside(lambda: contextvars.copy_context().run(self._probes, may_fix_sizes))
         self.probe, self.outcome, self._reals = probes[0], probes[0].outcome, {}
         own_writes = [each for probe in probes for each in probe.outcome.own_writes]
         watched = {at for at, _ in (*own_writes, *self.outcome.keys)} | self._call_arguments.within_reach(function)
@@ -95,13 +103,13 @@ class Probing:
         random_ops = {each for probe in probes for each in probe.random_ops}
         if own_writes or random_ops - {call.device} or self._has_effect:
             self.tags = [Tag.EFFECT]
-        elif self.sizes is not None and call.reason is not None:  # It may draw on a path that no trial took.
+        elif self.sizes is not None and call.reason is not None:  # It may be random on a path no probe took.
             self.tags = [Random(call.device)]
 
     def _probes(self, may_fix_sizes: bool) -> list[Probe]:
         try:
             first = self._probe(self._example, 0)
-        except Unfit as error:
+        except CannotBeOpaque as error:
             if self._is_known or error.raised is None:
                 raise
             first = self._probe(self._example, 1)
@@ -115,8 +123,8 @@ class Probing:
         probes += self._others(self._example, 1)
         self.values = ()
         if any(each.structure != first.structure or each.sizes != first.sizes for each in probes):
-            raise Unfit("its results' sizes, or the Python values among them, depend on its inputs' values")
-        # Real indices would not suit other sizes, nor made-up ones each other, and a kernel may not check them.
+            raise CannotBeOpaque("its results' sizes, or the Python values among them, depend on its inputs' values")
+        # Real indices would not suit other sizes, nor synthetic ones each other, and a kernel may not check them.
         has_indices = any(not (x.is_floating_point() or x.dtype is torch.bool) for x in self._reals.values())
         names = () if has_indices else self._free
         others = [x for name in names for x in self._others(self._example | self._changed(name), 0)]
@@ -128,7 +136,7 @@ class Probing:
         )
         if self.sizes is None:
             if not (may_fix_sizes and self._symbols.fix(self._free.values())):
-                raise Unfit("its results' sizes do not follow from those of its inputs")
+                raise CannotBeOpaque("its results' sizes do not follow from those of its inputs")
             self.sizes, others = [*first.sizes], []
         return [*probes, *others]
 
@@ -136,29 +144,34 @@ class Probing:
         return {name: other_size(self._example, name)}
 
     def _others(self, symbols: Mapping[str, int], seed: int) -> list[Probe]:
-        """Made-up inputs may be ones that it does not take."""
+        """A list of one more probe, or an empty list if the call raises, since it may not accept synthetic inputs."""
         try:
             return [self._probe(symbols, seed)]
-        except Unfit as error:
+        except CannotBeOpaque as error:
             if error.raised is None:
                 raise
             return []
 
     def _check_repeats(self, first: Probe) -> None:
-        """If what it reads moves on with each run, as a counter does, the trials would put it ahead of eager's."""
+        """Raise unless a second probe gives the same results.
+
+        If what the call reads advances with each run, as a counter does, the probes would put it ahead of eager's.
+        """
         before = self.values
         self._probe(first.symbols, first.seed)
         pairs = zip(before, self.values, strict=False)
         if not all(x.shape == y.shape and torch.allclose(x, y, 1e-5, 0, equal_nan=True) for x, y in pairs):
-            raise Unfit("its results differ from one run to the next, so trying it out would change later ones")
+            raise CannotBeOpaque("its results differ from one run to the next, so probing it would change later ones")
 
     def _check_nothing_stays(self, first: Probe) -> None:
-        """A cache fills only once."""
+        """Raise if the call leaves a tensor alive in every run. A cache is allowed, since it fills only once."""
         if first.kept_bytes() and self._call.reason is not None:
             self.values = ()
             again = self._probe(first.symbols, first.seed, keeps_values=False)
             if again.kept_bytes() and (gc.collect(), again.kept_bytes())[1]:
-                raise Unfit("it stores a tensor where tracefit cannot follow it, such as in a library's collector")
+                raise CannotBeOpaque(
+                    "it stores a tensor where tracefit cannot follow it, such as in a library's collector"
+                )
             self._probe(first.symbols, first.seed) if self._is_known else None
 
     def _probe(self, symbols: Mapping[str, int], seed: int, keeps_values: bool = True) -> Probe:
@@ -179,11 +192,11 @@ class Probing:
         except Unsupported:
             raise
         except TracefitError as error:
-            raise Unfit(str(error)) from None
+            raise CannotBeOpaque(str(error)) from None
         except pickle.PicklingError as error:
-            raise Unfit(f"its result cannot be rebuilt for each call ({error})") from None
+            raise CannotBeOpaque(f"its result cannot be rebuilt for each call ({error})") from None
         except Exception as error:  # It is the model's code.
-            raise Unfit(f"a trial of it raises {type(error).__name__}: {error}", type(error)) from None
+            raise CannotBeOpaque(f"a probe run of it raises {type(error).__name__}: {error}", type(error)) from None
         if probe.written:
             call.written = sorted({*call.written, *probe.written})
             return self._probe(symbols, seed, keeps_values)
@@ -197,4 +210,4 @@ class Probing:
         if weight is not None and not fake.is_wrapper(weight) and (weight.dtype, weight.device) == like:
             return weight.detach()
         scale = 1 / math.sqrt(max(1, shape[-1])) if at in self._weights and len(shape) > 1 else 1
-        return made_up(proxy, shape, seed, scale)
+        return synthetic_tensor(proxy, shape, seed, scale)

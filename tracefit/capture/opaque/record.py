@@ -12,7 +12,7 @@ from torch import nn
 from tracefit.capture.opaque.arguments import CallArguments
 from tracefit.capture.opaque.call import Call, Outcome
 from tracefit.capture.opaque.packing import stores_of
-from tracefit.capture.opaque.probing import Probing, Unfit
+from tracefit.capture.opaque.probing import CannotBeOpaque, Probing
 from tracefit.capture.opaque.sites import Cause, Restart, Sites, callers_in, kind_of
 from tracefit.capture.origins import Origins
 from tracefit.capture.recorder import Recorder
@@ -28,7 +28,10 @@ from tracefit.state.stores import Store
 
 
 class OpaqueCalls:
-    """`inner` has the ids of the modules that may be sites."""
+    """Intercepts the calls that must run eagerly in one capture, probes them, and records them as ops.
+
+    `inner` has the ids of the modules that may be sites.
+    """
 
     def __init__(
         self,
@@ -50,7 +53,7 @@ class OpaqueCalls:
         self._made: list[tuple[Call, Sequence[torch.Tensor], Sequence[int], bool]] = []
 
     def finish(self) -> list[Call]:
-        """After the model's code has run."""
+        """After the model's code has run, note which of each call's tensors it wrote to later. Return the calls."""
         made, self._made = self._made, []
         for call, tensors, versions, _ in made:
             call.written_later = [at for at, each in enumerate(tensors) if each._version != versions[at]]
@@ -59,6 +62,10 @@ class OpaqueCalls:
 
     @contextlib.contextmanager
     def active(self, is_dry_run: bool) -> Iterator[None]:
+        """In this block, calls of the chosen sites, and of FlexAttention's functions, become opaque ops.
+
+        In a dry run, FlexAttention's functions are traced through placeholders instead.
+        """
         chosen = self._sites.chosen
         with contextlib.ExitStack() as stack:
             for function, instead in (flex_plan if is_dry_run else flex).functions().items():
@@ -76,7 +83,10 @@ class OpaqueCalls:
             yield
 
     def varies(self, reason: str) -> None:
-        """The line that is running can be traced, but for one value only. Restarts if there is a site around it."""
+        """Report that the running line can be traced for one value only.
+
+        Raise `Restart` if a site around it is found.
+        """
         callers = [*callers_in(self._origins.frames(), self._inner)]
         with self._call_arguments.unwatched():
             if self._sites.choose(callers, Cause(self._origins.line(), reason), self._kind_of, takes_large=False):
@@ -91,7 +101,7 @@ class OpaqueCalls:
         title = printable(self._origins.name_of(function) or "" if is_module else f"{function.__qualname__}()")
         try:
             return self._record(title, function, args, kwargs, site)
-        except Unfit as error:
+        except CannotBeOpaque as error:
             self._sites.reject(site, f"{title} cannot run eagerly inside a trace, since {error}." * is_module)
             self._sites.is_hopeless |= is_module and cause.error is not None and error.raised is cause.error
             raise Restart from None
@@ -99,7 +109,7 @@ class OpaqueCalls:
     def _by_design(self, instead: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         try:
             return self._record(function.__name__, instead, args, kwargs, None)
-        except Unfit as error:
+        except CannotBeOpaque as error:
             raise TracefitError(f"{function.__name__} cannot be an op of the trace, since {error}.") from error
 
     def _record(self, title: str, function: Any, args: Any, kwargs: dict[str, Any], site: Hashable) -> Any:
@@ -109,7 +119,7 @@ class OpaqueCalls:
                 recorder.names.numbered("call"), title, function, args, kwargs
             )
         except TracefitError as error:
-            raise Unfit(str(error)) from error
+            raise CannotBeOpaque(str(error)) from error
         call.kind = type(function).__name__ if isinstance(function, nn.Module) else "function"
         call.site, call.reason = site, None if cause is None else str(cause)
         proxies = recorder.proxy([*map(functional.unwrap, tensors)])
@@ -118,7 +128,7 @@ class OpaqueCalls:
         )
         probing.run(function, may_fix_sizes=cause is None or cause.error is not None)
         if Tag.EFFECT in probing.tags and cause is not None and cause.error is None:
-            raise Unfit("it changes Python state")
+            raise CannotBeOpaque("it changes Python state")
         call.work = flex.with_scores(call.work, function, args, kwargs)
         with self._origins.inside(function):
             emit = _Emitter(call, probing, proxies, recorder.proxy(numbers), recorder, self._values)
@@ -144,7 +154,7 @@ def _traced(instead: Any, function: Any, args: Any, kwargs: dict[str, Any]) -> A
 
 
 class _Emitter:
-    """Records the two ops of one call."""
+    """Records the forward op and the backward op of one opaque call."""
 
     def __init__(
         self, call: Call, probing: Probing, inputs: Any, numbers: Any, recorder: Recorder, values: ValueReader
@@ -154,6 +164,7 @@ class _Emitter:
         self.numbers: list[Any] = []
 
     def forward(self) -> tuple[torch.Tensor, ...]:
+        """Emit the snapshot op and the forward op, and return fake tensors for the results. Also set `numbers`."""
         call, probing, recorder, names = self.call, self._probing, self._recorder, self._recorder.names
         if probing.sizes is None:
             found = [*map(self._values.new_size, probing.probe.sizes)]
@@ -180,12 +191,13 @@ class _Emitter:
         if probing.sizes is None:
             for proxy, value in zip(self._outputs, probing.values, strict=True):
                 self._values.remember(proxy, value)
-            questions: list[Any] = [(sizes.size, each, dim) for each in self._outputs for dim in range(each.ndim)]
-            for size, question in zip(found, [*questions, *((sizes.same, each) for each in numbers)], strict=True):
-                self._values.define(size, [self._values.question(*question)])
+            read_ops: list[Any] = [(sizes.size, each, dim) for each in self._outputs for dim in range(each.ndim)]
+            for size, read_op in zip(found, [*read_ops, *((sizes.same, each) for each in numbers)], strict=True):
+                self._values.define(size, [self._values.read_op(*read_op)])
         return tuple(results)
 
     def backward(self, gradients: Sequence[torch.Tensor | None]) -> list[torch.Tensor | None]:
+        """Emit the backward op, and return a fake gradient, or None, for each input."""
         call, recorder, found = self.call, self._recorder, dict[int, torch.Tensor]()
         likes = []
         for at in call.differentiated:
@@ -206,8 +218,11 @@ class _Emitter:
 
 
 class _Node(torch.autograd.Function):
+    """The autograd node that makes the capture's backward pass emit an opaque call's backward op."""
+
     @staticmethod
     def forward(ctx: Any, emit: _Emitter, *tensors: torch.Tensor) -> Any:
+        """Emit the forward op, and mark the results that need no gradient."""
         ctx.emit, results = emit, emit.forward()
         ctx.set_materialize_grads(False)
         ctx.mark_non_differentiable(
@@ -217,6 +232,7 @@ class _Node(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        """Emit the backward op, unless no result has a gradient."""
         if all(each is None for each in gradients):
             return (None,) * len(ctx.needs_input_grad)
         return None, *ctx.emit.backward(gradients)

@@ -1,4 +1,7 @@
-"""Which modules and functions run eagerly: the smallest around a line that cannot be traced, or not for all sizes."""
+"""Choosing the sites of graph breaks: the modules and functions that run eagerly.
+
+A site is the smallest module or function around a line that cannot be traced, or not for all sizes.
+"""
 
 import traceback
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +25,8 @@ class Restart(BaseException):
 
 @dataclass(frozen=True)
 class Cause:
+    """Why a site runs eagerly: the source line that could not be traced, and the reason."""
+
     line: Line | None
     reason: str
     error: type | None = None  # None if it can be traced, though only for one size.
@@ -32,7 +37,10 @@ class Cause:
 
 
 def kind_of(module: nn.Module, attributes: Mapping[str, object]) -> Any:
-    """Equal for the modules that are likely to fail alike. One capture for each module would take too long."""
+    """A key that is equal for modules that are likely to fail alike.
+
+    One capture for each module would take too long.
+    """
 
     def token(value: object) -> object:
         return value if isinstance(value, bool | str | None) else getattr(value, "__code__", type(value))
@@ -43,7 +51,10 @@ def kind_of(module: nn.Module, attributes: Mapping[str, object]) -> Any:
 
 
 def has_blocks(module: nn.Module) -> bool:
-    """As one op, all its weights would be gathered at once, and no block could be recomputed alone."""
+    """Whether the module contains a `ModuleList` with parameters, such as a stack of transformer blocks.
+
+    As one op, all its weights would be gathered at once, and no block could be recomputed alone.
+    """
     return any(
         isinstance(each, nn.ModuleList) and next(each.parameters(), None) is not None for each in module.modules()
     )
@@ -51,9 +62,10 @@ def has_blocks(module: nn.Module) -> bool:
 
 @dataclass
 class Sites:
-    """A site is a kind of module, or a function's code. `followed` has the writes that the trace must see.
+    """The sites that are chosen to run eagerly, and those that have been ruled out.
 
-    One with blocks is a last resort, for a line that fails at fixed sizes.
+    A site is a kind of module, or a function's code. A module with blocks is a last resort, for a line that fails at
+    fixed sizes. `followed` has the writes to Python state that the trace must see.
     """
 
     chosen: dict[Hashable, Cause] = field(default_factory=dict)
@@ -62,23 +74,28 @@ class Sites:
     banned: dict[Hashable, str] = field(default_factory=dict)  # Rejected for good, by a run.
     last_rejection: str | None = None
     is_hopeless: bool = False  # The error is the model's own.
-    rounds_of_writes: int = 0  # The captures that have added to `followed`.
+    write_retries: int = 0  # The captures that have added to `followed`.
 
     def copy(self) -> "Sites":
+        """A copy for a new capture, in which only the banned sites are still rejected."""
         last = next(reversed(self.banned.values()), None)
         return Sites(dict(self.chosen), dict(self.banned), set(self.followed), dict(self.banned), last)
 
     def ban(self, site: Hashable, why: str) -> None:
+        """Rule out a site for all later captures."""
         self.chosen.pop(site, None)
         self.banned[site] = why
 
     def choose(self, callers: Iterable[nn.Module | CodeType], cause: Cause, kind: Kind, takes_large: bool) -> bool:
-        """Whether one of these, which go from the innermost outwards, is worth a try."""
+        """Choose the first of `callers` that is not rejected, and return whether there was one.
+
+        `callers` go from the innermost outwards. Unless `takes_large`, the search stops at a module with blocks.
+        """
         for each in () if self.is_hopeless else callers:
             site = kind(each) if isinstance(each, nn.Module) else each
             if isinstance(each, nn.Module) and not takes_large and has_blocks(each):
                 return False
-            if site in self.chosen:  # Its calls take another way than the one that is intercepted.
+            if site in self.chosen:  # It was chosen already, so its calls bypass the interception.
                 self.reject(site, "")
             if site not in self.rejected:
                 self.chosen[site] = cause
@@ -86,13 +103,17 @@ class Sites:
         return False
 
     def reject(self, site: Hashable, why: str) -> None:
+        """Rule out a chosen site for this capture. `why` is kept for the error message, unless it is empty."""
         del self.chosen[site]
         self.rejected[site] = why
         self.last_rejection = why or self.last_rejection
 
 
 def callers_in(frames: Sequence[FrameType], inner: set[int]) -> Iterator[nn.Module | CodeType]:
-    """`frames` go outwards, and `inner` has the ids of the submodules."""
+    """Yield the modules and functions in `frames` that could be sites, from the innermost outwards.
+
+    `frames` must be in that order, and `inner` has the ids of the submodules.
+    """
     for frame in frames:
         code = frame.f_code
         if code is calls.MODULE_CALL and id(module := frame.f_locals.get("self")) in inner:
@@ -107,4 +128,5 @@ def _is_named_function(code: CodeType) -> bool:
 
 
 def frames_of(error: BaseException) -> list[FrameType]:
+    """The frames of an exception's traceback, from the innermost outwards."""
     return [frame for frame, _ in traceback.walk_tb(error.__traceback__)][::-1]

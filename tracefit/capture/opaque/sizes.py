@@ -1,4 +1,4 @@
-"""From the trials of an opaque call at a few sizes to expressions for all sizes."""
+"""Fitting expressions for all sizes to the probes of an opaque call at a few sizes."""
 
 import itertools
 import math
@@ -14,7 +14,10 @@ _LARGE = 256
 
 
 def other_size(symbols: Mapping[str, int], name: str) -> int:
-    """Far enough from the captured one to cross a chunk's edge, and without costing much more memory."""
+    """Another value at which to probe the symbol `name`.
+
+    It is far enough from the captured value to cross a chunk's edge, and does not cost much more memory.
+    """
     size = symbols[name]
     if size >= _LARGE:
         return size - size // 8 * 4
@@ -34,7 +37,7 @@ def _candidates(inputs: Sequence[sympy.Expr], value: int, symbols: Mapping[str, 
 
 
 def fitted(probes: Sequence[Probe], inputs: Sequence[sympy.Expr]) -> list[Size] | None:
-    """An expression for each size that the call gives, among those of its `inputs`. None if one has none."""
+    """For each size that the call gives, an expression of `inputs` that matches all probes. None if one has none."""
     found = []
     for values in zip(*(each.sizes for each in probes), strict=True):
         candidates = _candidates(inputs, values[0], probes[0].symbols)
@@ -44,9 +47,10 @@ def fitted(probes: Sequence[Probe], inputs: Sequence[sympy.Expr]) -> list[Size] 
 
 
 def guessed(probes: Sequence[Probe], shapes: Sequence[Sequence[Size]]) -> list[Size] | None:
-    """For a call that was not tried at other sizes for all symbols.
+    """Guess an expression for each size of a call that was not probed at other values of all its symbols.
 
-    A result is like the input whose shape begins most like its own. Other sizes are an input's if they are equal.
+    A result takes its leading sizes from the input whose shape begins most like its own. Each other size is an input's
+    size, or the product of two, if it equals that. It returns None if a probe contradicts the guess.
     """
     first, found = probes[0], list[Size]()
     inputs = [*dict.fromkeys(size for each in shapes for size in each if not isinstance(size, int))]
@@ -64,9 +68,10 @@ def guessed(probes: Sequence[Probe], shapes: Sequence[Sequence[Size]]) -> list[S
 
 
 def scaled(probes: Sequence[Probe], symbols: Mapping[str, sympy.Symbol], amount: Callable[[Probe], int]) -> Size:
-    """The largest amount at the captured sizes. Beyond them it grows with each size as fast as it was seen to.
+    """An expression that extrapolates a measured `amount`, such as bytes or FLOPs, to all sizes.
 
-    That is linearly if nothing was seen, and at most as a square.
+    It starts from the largest amount at the captured sizes, and grows with each symbol as fast as the probes showed:
+    linearly if no probe changed that symbol, and at most quadratically.
     """
     example = probes[0].symbols
     base: Size = max(amount(each) for each in probes if each.symbols == example)

@@ -10,12 +10,15 @@ from tracefit.state.stores import Store, changes_between
 
 
 class PythonSnapshot:
+    """The contents of some stores, and the states of Python's and NumPy's generators, before an opaque call."""
+
     def __init__(self, stores: Sequence[Store]) -> None:
         self._stores, self._contents = stores, [each.read() for each in stores]
         self._random, self._numpy = random.getstate(), numpy.random.get_state()
         self.is_past = False  # The call has run once.
 
     def put_back(self) -> None:
+        """Restore the stores and the generators to the snapshot."""
         for store, contents in zip(self._stores, self._contents, strict=True):
             if changes := changes_between(store.read(), contents):
                 store.write(changes)
@@ -23,8 +26,11 @@ class PythonSnapshot:
         numpy.random.set_state(self._numpy)
 
     @contextlib.contextmanager
-    def visited(self) -> Iterator[None]:
-        """The first time, what the block changes stays. Later it leaves nothing behind."""
+    def running(self) -> Iterator[None]:
+        """A context for one run of the call. The first run's changes stay.
+
+        A later run, which is a recomputation, starts from the snapshot and leaves nothing behind.
+        """
         if not self.is_past:
             yield
             self.is_past = True

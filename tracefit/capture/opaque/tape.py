@@ -27,16 +27,21 @@ class _Shared:
 
 
 class _Enter(torch.autograd.Function):
-    """With leaves for inputs, the graph would hold their memory."""
+    """The autograd node that collects the gradients of a call's inputs.
+
+    As leaves, the graph would hold their memory.
+    """
 
     @staticmethod
     def forward(ctx: Any, anchor: torch.Tensor, shared: _Shared, tensors: dict[int, torch.Tensor]) -> Any:
+        """Return aliases of the tensors, which have this node as their `grad_fn`."""
         ctx.set_materialize_grads(False)
         ctx.shared, ctx.indices = shared, [*tensors]
         return tuple(each.detach() for each in tensors.values())
 
     @staticmethod
     def backward(ctx: Any, *gradients: torch.Tensor | None) -> Any:
+        """Add the gradients to the tape's totals."""
         if (totals := ctx.shared.gradients) is None:
             raise TracefitError(
                 f"{ctx.shared.name} runs eagerly, and has stored a tensor that was then differentiated outside it. "
@@ -49,19 +54,23 @@ class _Enter(torch.autograd.Function):
 
 
 class _Saved:
-    """It holds its `tensor`, or is a view into a `source`. None stands for the flat tensor."""
+    """A tensor that autograd has saved. It holds the `tensor` itself, or describes a view into a `source`.
+
+    A source is the index of an input or a result, or None for the flat tensor.
+    """
 
     def __init__(self, tensor: torch.Tensor, shared: _Shared, source: int | None) -> None:
         self.tensor: torch.Tensor | None = tensor.detach()
         self.version, self.source, self._shared = tensor._version, source, shared
 
     def point(self, source: int | None, start: int) -> None:
-        """`start` is in bytes, from that of the source."""
+        """Release the tensor, and remember it as a view that begins `start` bytes after the start of `source`."""
         assert self.tensor is not None
         self._layout = self.tensor.dtype, self.tensor.shape, self.tensor.stride(), start
         self.tensor, self.source = None, source
 
     def unpacked(self) -> torch.Tensor:
+        """The saved tensor, rebuilt as a view of its source if it was released."""
         if self.tensor is not None:
             return self.tensor
         (dtype, shape, strides, start), source = self._layout, self._shared.sources[self.source]
@@ -74,25 +83,28 @@ def _start_of(tensor: torch.Tensor) -> int:
 
 
 class Tape:
-    """The tensors that the backward op is given are numbered: the inputs, and then the results."""
+    """The autograd graph of one run of an opaque call, whose saved tensors are handed back for the backward pass.
+
+    The tensors that the backward op is given are numbered: the inputs first, and then the results.
+    """
 
     def __init__(self, name: str) -> None:
         self._shared, self._saved = _Shared(name), list[_Saved]()
         self._strides: dict[int, tuple[int, ...]] = {}
         self._edges: list[GradientEdge | None] = []
         self.anchor = torch.empty(0, requires_grad=True, device="cpu")
-        self.read: set[int] = set()  # Those of which it has saved a view.
+        self.read: set[int] = set()  # The indices of the tensors of which it has saved a view.
         self._bytes = 0
 
     def entered(self, tensors: Mapping[int, torch.Tensor]) -> dict[int, torch.Tensor]:
-        """The same tensors, with gradients that arrive here."""
+        """Return aliases of the tensors, whose gradients this tape collects under the same indices."""
         with torch.enable_grad():
             aliases = _Enter.apply(self.anchor, self._shared, dict(tensors)) if tensors else ()
         return dict(zip(tensors, aliases, strict=True))
 
     @contextlib.contextmanager
     def recording(self, inputs: Mapping[int, int]) -> Iterator[None]:
-        """`inputs` gives the number of a tensor by its id."""
+        """In this block, the tape notes each tensor that autograd saves. `inputs` maps an input's id to its index."""
         shared, saved = self._shared, self._saved
 
         def pack(tensor: torch.Tensor) -> _Saved:
@@ -105,7 +117,10 @@ class Tape:
     def close(
         self, results: Sequence[torch.Tensor], given: Mapping[int, torch.Tensor], first: int, device: torch.device
     ) -> torch.Tensor:
-        """The flat tensor, with all that was saved and is not among those that will be `given`. `first` is a result."""
+        """Take the saved tensors out of the graph, and return the flat byte tensor that has those not in `given`.
+
+        `given` has the tensors that the backward op will be given, by index. `first` is the index of the first result.
+        """
         self._edges = [get_gradient_edge(each) if each.requires_grad else None for each in results]
         by_storage = {storage_id(each): at for at, each in given.items() if at >= first}
         rest: dict[int, list[_Saved]] = {}
@@ -133,10 +148,11 @@ class Tape:
         return flat
 
     def edges(self) -> list[GradientEdge]:
+        """The gradient edges of the results that need a gradient. They are known after `close`."""
         return [each for each in self._edges if each is not None]
 
     def backward(self, flat: torch.Tensor, given: Mapping[int, torch.Tensor], incoming: Gradients, count: int) -> Any:
-        """The gradients of `count` inputs."""
+        """Run autograd from the results' `incoming` gradients, and return the gradients of the first `count` inputs."""
         shared = self._shared
         if len(flat) != self._bytes:
             raise TracefitError(
@@ -156,7 +172,7 @@ class Tape:
 
 
 class _Overwritten(torch.Tensor):
-    """Saved, and then written to. As in eager, that is an error only if the backward pass needs it."""
+    """A placeholder for a saved tensor that was then written to. As in eager, it raises only if backward needs it."""
 
     def __new__(cls, like: torch.Tensor) -> "_Overwritten":
         return torch.Tensor._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=like.device)
@@ -167,7 +183,7 @@ class _Overwritten(torch.Tensor):
 
 
 def _span(views: Sequence[Any]) -> tuple[int, int]:
-    """The bytes of their storage that they cover, from an aligned start."""
+    """The start and the end, in bytes, of the part of their storage that the views cover. The start is aligned."""
     ends = (
         _start_of(x) + x.itemsize * (1 + sum((n - 1) * s for n, s in zip(x.shape, x.stride(), strict=True)))
         for x in views
