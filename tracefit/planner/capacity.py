@@ -20,7 +20,10 @@ NEEDS_A_BUDGET = 'Fit() takes what a GPU can give. On {}, name a budget, as in F
 
 
 def check_budget(budget: int | None, device: torch.device) -> None:
-    """What torch has reserved, and what the device has free, is all that tensors can ever get."""
+    """Raise if a budget is more than the GPU can give, or is missing on a device that is not a GPU.
+
+    What torch has reserved, and what the device has free, is all that tensors can ever get.
+    """
     if device.type != "cuda" and budget is None:
         raise TracefitError(NEEDS_A_BUDGET.format(f"the {device.type.upper()}"))
     if device.type == "cuda" and budget is not None and budget > (usable := min(_limits(device))):
@@ -31,13 +34,13 @@ def check_budget(budget: int | None, device: torch.device) -> None:
 
 
 def _limits(device: torch.device) -> tuple[int, int]:
-    """By the device, and by `set_per_process_memory_fraction`."""
+    """The bytes that torch can have: by the device's free memory, and by `set_per_process_memory_fraction`."""
     free, total = torch.cuda.mem_get_info(device)
     return free + torch.cuda.memory_reserved(device), int(total * torch.cuda.get_per_process_memory_fraction(device))
 
 
 def nccl_reserve(connected: int, unconnected: int) -> int:
-    """The bytes that NCCL may still take, for so many groups that have run their first collectives or have not."""
+    """The bytes that NCCL may still take, for so many groups that have run a collective and that have not."""
     return connected * _NCCL_GROWTH + unconnected * _NCCL_GROUP
 
 
@@ -47,7 +50,7 @@ def _safe(usable: int, allowed: int, reserve: int, is_expandable: bool) -> int:
 
 
 def safe_budget(budget: int | None, device: torch.device, reserve: int, own_bytes: int | None = None) -> int:
-    """`budget`, or less if the allocator's reserve and other tensors would not fit beside it.
+    """The bytes to plan for: `budget`, or less if the allocator's reserve and other tensors would not fit beside it.
 
     The model must be in place, where it takes `own_bytes`. Without a budget, each call counts the other tensors.
     `reserve` is left free outside the allocator.
@@ -74,7 +77,7 @@ def safe_budget(budget: int | None, device: torch.device, reserve: int, own_byte
 
 
 def safe_bytes_of(profile: Device, has_ranks: bool) -> int | None:
-    """The same for a device that has nothing else on it."""
+    """The `safe_budget` of an empty device with this profile, or None if the profile gives no memory size."""
     if profile.memory is None or profile.type != "cuda":
         return profile.memory
     return _safe(profile.memory - _CONTEXT, profile.memory, nccl_reserve(0, has_ranks), is_expandable=True)

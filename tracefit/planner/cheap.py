@@ -20,9 +20,11 @@ _SOURCE, _SINK = ("source",), ("sink",)
 def cheap_values(
     forward: TraceCtx, backward: TraceCtx, blocks: Blocks, fuser: Fuser, pinned: Collection[str]
 ) -> frozenset[str]:
-    """In each segment, those behind the cut of fewest bytes between other kernels' results and what backward reads.
+    """The names of the forward values that are cheaper to recompute inside fused backward kernels than to save.
 
-    That leaves a norm its input and its statistics, and a gated activation its two inputs. The `pinned` are not cheap.
+    In each segment, they lie behind the minimum cut, in bytes, between other kernels' results and what backward reads.
+    So a norm saves its input and its statistics, and a gated activation its two inputs. The `pinned` values are never
+    cheap.
     """
     ops, base = ops_of(forward), storages_of(ops_of(forward))
 
@@ -62,7 +64,10 @@ def _names(inputs: dict[str, list[str]]) -> list[str]:
 
 
 def _behind_cut(inputs: dict[str, list[str]], read: Collection[str], sizes: dict[str, int]) -> set[str]:
-    """Of equal cuts, networkx gives the one nearest to the sink, which recomputes least."""
+    """The values on the sink's side of the minimum cut, which are recomputed.
+
+    Of equal cuts, networkx gives the one nearest to the sink, which recomputes least.
+    """
     graph = nx.DiGraph()
     graph.add_nodes_from([_SOURCE, _SINK])
     for name, size in sizes.items():

@@ -1,8 +1,9 @@
-"""Choosing the cheapest recomputation and offload within a budget. This sees plain data, and imports no Thunder.
+"""Choosing the cheapest activation checkpointing and offloading within a budget.
 
-Each segment has a few good ways to run, searched once for all segments that are alike. While a segment runs, forward
-or backward, the earlier ones hold what they have saved, so one pass over the segments finds the best combination. What
-else is live at that time is read off the caller's simulation, which also has the last word on every plan.
+This module sees plain data, and imports no Thunder. Each segment has a few good strategies, searched once for all
+segments that are alike. While a segment runs, forward or backward, the earlier ones hold what they have saved, so one
+pass over the segments finds the best combination. What else is live at that time is read off the caller's simulation,
+which also makes the final check of every plan.
 """
 
 import itertools
@@ -27,7 +28,7 @@ _MOST_ATTEMPTS = 8
 
 @dataclass(frozen=True)
 class OtherVariant:
-    """The op runs in the way of this index, and not in its first."""
+    """The choice to run `op` as its variant with this index, and not as its first."""
 
     op: Any
     index: int
@@ -35,13 +36,19 @@ class OtherVariant:
 
 @dataclass(frozen=True)
 class Solution:
+    """The planner's choices for a whole step, with the seconds that they add and the simulated peak in bytes."""
+
     repeated: frozenset[Hashable]  # Ops, the storages that are offloaded, and each `OtherVariant`.
     cost: float
     peak: int
 
 
 class Planner:
-    """One serves all sizes of a trace: the choices that were good for the first are weighed again for the others."""
+    """Picks a strategy for each segment of one trace.
+
+    One planner serves all sizes of the trace: the choices that were good for the first size are weighed again for the
+    others.
+    """
 
     def __init__(self) -> None:
         self._choices: list[list[int]] = []
@@ -59,14 +66,18 @@ class Planner:
 
     def _plan(self, segments: Sequence[Segment], budget: int, simulate: Simulate, offloads: bool) -> Solution:
         def attempt(picks: Sequence[Outcome]) -> tuple[Solution, numpy.ndarray]:
-            """Also, for each segment, the bytes beside its forward and backward that the picks do not account for."""
+            """Simulate the picks. Also returns the bytes in each segment's two peaks that the picks do not explain."""
             repeated = frozenset(
                 node
                 for segment, pick in zip(segments, picks, strict=True)
                 for node in (
                     *(segment.forward[op] for op in bits(pick.repeated)),
                     *(segment.storages[x] for x in pick.moved),
-                    *(OtherVariant(op, way) for op, way in segment.in_each_variant[pick.way].ways.items() if way),
+                    *(
+                        OtherVariant(op, variant)
+                        for op, variant in segment.in_each_variant[pick.variant].variants.items()
+                        if variant
+                    ),
                 )
             )
             forward, backward, rest = simulate(repeated)
@@ -92,7 +103,7 @@ class Planner:
                 break
             if plan.peak <= budget and (count or candidate.peak > 0.98 * budget):
                 break
-            if count:  # In a deep model, each new choice can miss by a little in a new way.
+            if count:  # In a deep model, each new choice can miss by a little for a new reason.
                 margin = 2 * (margin + candidate.peak - budget)
         if plan.peak <= budget:
             return plan
@@ -108,18 +119,22 @@ class Planner:
         for segment, choices in zip(segments, self._choices, strict=True):
             if segment.key not in weighed:
                 own = [each.evaluate(keep) for each in segment.in_each_variant for keep in (segment.free, *choices)]
-                own = undominated(own) if segment.ways else own
+                own = undominated(own) if segment.variants else own
                 weighed[segment.key] = with_offloads(segment, own) if offloads else own
         return [weighed[segment.key] for segment in segments]
 
 
 def _needs(options: Sequence[Outcome], others: numpy.ndarray) -> numpy.ndarray:
-    """Of each option, apart from what earlier segments have saved."""
+    """The peak bytes of each option, apart from what earlier segments have saved."""
     return (numpy.array([(each.forward_peak, each.backward_peak) for each in options]) + others).max(1)
 
 
 def _cheapest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray, budget: int) -> list[Outcome] | None:
-    """Dynamic programming over the bytes saved so far, keeping only the states that no other beats in both ways."""
+    """The cheapest option for each segment such that all fit in the budget, or None.
+
+    It is dynamic programming over the bytes saved so far, which keeps only the states that no other beats in both bytes
+    and cost.
+    """
     saved, cost = numpy.zeros(1, dtype=numpy.int64), numpy.zeros(1)
     trail = []
     for own, beside in zip(options, others, strict=True):
@@ -145,7 +160,10 @@ def _cheapest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray, budge
 def _in_runs(
     picks: list[Outcome], options: Sequence[Sequence[Outcome]], others: numpy.ndarray, budget: int
 ) -> list[Outcome]:
-    """Equal segments with equal picks stand together, if that fits too. Such a plan is quicker to simulate."""
+    """Reorder the picks of equal segments so that equal picks are adjacent, if that fits too.
+
+    Such a plan is quicker to simulate.
+    """
     runs = itertools.groupby(range(len(picks)), lambda at: id(options[at]))
     ordered = [pick for _, run in runs for pick in sorted((picks[at] for at in run), key=lambda x: (x.saved, x))]
     earlier = numpy.cumsum([0, *(pick.saved for pick in ordered[:-1])])
@@ -153,7 +171,7 @@ def _in_runs(
 
 
 def _smallest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray) -> list[Outcome]:
-    least = -(2**60)  # That the later segments need, beside what is saved before them.
+    least = -(2**60)  # The bytes that the later segments need, beside what is saved before them.
     for own, beside in zip(reversed(options), others[::-1], strict=True):
         least = numpy.maximum(_needs(own, beside), least + numpy.array([each.saved for each in own])).min()
     picks = _cheapest(options, others, least)

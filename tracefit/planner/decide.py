@@ -19,12 +19,17 @@ _WINDOW = 2  # The first level with the device's whole window in flight.
 
 
 class Choice(NamedTuple):
+    """A candidate plan: what this rank does to save memory, and the index of the `Level` for its collectives."""
+
     saving: Saving
     level: int
 
 
 class Decision:
-    """The spare tier has `capacity` for so many bytes of activations. Unless it `may_fold`, each estimate is exact."""
+    """The search for one call's `Choice`, with a cache of the candidates that it has simulated.
+
+    The spare tier has `capacity` for that many bytes of activations. Unless it `may_fold`, each estimate is exact.
+    """
 
     def __init__(
         self, options: Options, folder: Folder, call: CallSizes, budget: int, capacity: int | None, may_fold: bool
@@ -42,22 +47,29 @@ class Decision:
         self._estimates: dict[Choice, Estimate] = {}
 
     def timeline(self, choice: Choice) -> Timeline:
+        """The exact simulation of a choice, on the whole lowered trace."""
         if choice not in self._timelines:
             plan = self._options.plan(self._call, *choice)
             self._timelines[choice] = Timeline(lower(self._joint, plan), self._call)
         return self._timelines[choice]
 
     def estimate(self, choice: Choice) -> Estimate:
+        """The memory and the time of a choice, from a shortened trace where that is allowed and worthwhile."""
         if choice not in self._estimates:
             plan, whole = self._options.plan(self._call, *choice), functools.partial(self.timeline, choice)
             self._estimates[choice] = self._folder.estimate(plan, self._call, whole, self._may_fold)
         return self._estimates[choice]
 
     def fits(self, choice: Choice) -> bool:
+        """Whether the choice's estimated need is within the budget."""
         return self.estimate(choice).need <= self._budget
 
     def choose(self, earlier: Iterable[Saving], known: Iterable[Choice]) -> Choice:
-        """The fastest that fits, or else the smallest. `earlier` served other calls, and the `known` should fit."""
+        """The fastest choice found that fits, or else the smallest.
+
+        The `earlier` savings served other calls, and are tried first. The `known` choices should fit, and are the
+        fallback.
+        """
         for saving in sorted({NOTHING: None} | dict.fromkeys(earlier), key=lambda x: (x.tiles, sum(map(len, x[:3])))):
             choice = Choice(saving, self._lowest)
             least = 0 if saving == NOTHING else _WASTEFUL * self._budget
@@ -83,7 +95,11 @@ class Decision:
         return Choice(self._options.saving(self._call, loops, level, budget, self._capacity, estimate), level)
 
     def _without_loops(self) -> list[Choice]:
-        """The room for copies in flight may be better spent, unless the requests alone make some."""
+        """The best choices without tiles, with copies in flight and without.
+
+        The memory for copies in flight may be better spent, so both are tried, unless the first fits and the requests
+        alone make copies.
+        """
         found = []
         for level in range(self._lowest, -1, -1):
             found.append(self._best(NOTHING, level))
@@ -94,7 +110,10 @@ class Decision:
         return found
 
     def _with_window(self, choice: Choice) -> list[Choice]:
-        """On a GPU, copies are free only as far as enough of them are in flight."""
+        """The best choice with a whole window of copies in flight, if `choice` offloads from a GPU.
+
+        There, copies are free only as far as enough of them are in flight.
+        """
         if self._call.profile.type == "cpu" or not (choice.saving.offloaded or any(self._call.off_device)):
             return []
         return [self._best(Saving(tiles=choice.saving.tiles, head_groups=choice.saving.head_groups), _WINDOW)]
@@ -108,7 +127,7 @@ class Decision:
         return [0, *self._options.tile_counts(sizes)], [0, *self._options.head_counts(sizes)]
 
     def _with_loops(self) -> list[Choice]:
-        """The fewest that fit. With a few more, there may be room to recompute less."""
+        """The choices with the fewest tiles and head groups that fit, and with a few more, which may recompute less."""
         found, (tiles, heads) = [], self._counts()
         for level in range(self._lowest, -1, -1):
             if (smallest := self._smallest_with_loops(level)) is None:
@@ -122,14 +141,14 @@ class Decision:
         return found
 
     def _fewest(self, choice: Choice, field: str, counts: Sequence[int]) -> Choice:
-        """If none fits, the smaller of the first and the last."""
+        """`choice` with the first of `counts` that fits as its `field`, or else the smaller of the two extremes."""
         choices = [choice._replace(saving=choice.saving._replace(**{field: each})) for each in counts]  # type: ignore[arg-type]
         if not self.fits(choices[-1]):
             return min(choices[0], choices[-1], key=lambda each: self.estimate(each).need)
         return choices[bisect.bisect_left(choices, True, hi=len(choices) - 1, key=self.fits)]
 
     def _raised(self, choice: Choice) -> Choice:
-        """Higher levels spend what is left of the budget."""
+        """`choice` at a higher level, which spends the rest of the budget on prefetching and on gathered weights."""
         if choice.level == 0:
             return choice
         sizes, weights = self._call.sizes(), self._joint.weights
@@ -143,7 +162,7 @@ class Decision:
         return choice._replace(level=level)
 
     def smallest_choices(self) -> Iterable[list[Choice]]:
-        """For each level from the highest that is needed: the smallest saving, with more and more loops."""
+        """For each level, from the highest that is needed, the smallest saving with more and more loops."""
         tiles, heads = self._counts()
         for level in range(self._lowest, -1, -1):
             ladder = [self._best(NOTHING, level, 0)]
@@ -159,7 +178,10 @@ def fewest_moves(
     decision: Callable[[OffDevice], Decision],
     budget: int,
 ) -> tuple[OffDevice, Choice]:
-    """The fastest homes with which the activations' smallest plan fits, or else all moves with the smallest plan."""
+    """The fastest set of offloaded parameters with which the activations' smallest plan fits, and that plan.
+
+    If there is none, it returns all moves with the smallest plan.
+    """
     everything = decision(furthest := moves.after(off_device, orders[0]))
 
     def moved(choice: Choice, order: Sequence[moves.Move]) -> tuple[float, OffDevice, Choice]:

@@ -16,7 +16,7 @@ from tracefit.planner.segment import Op, Variant
 from tracefit.transforms.blocks import Blocks
 from tracefit.transforms.memory.reuse import overwritable
 
-_CONTENTION = 0.02  # Of its time, a copy keeps the device's memory busy.
+_CONTENTION = 0.02  # The share of its time for which a copy keeps the device's memory busy.
 
 
 def describe(
@@ -28,11 +28,13 @@ def describe(
     fused: Mapping[str, bool],
     forms: Mapping[str, Sequence[BoundSymbol]],
 ) -> nx.DiGraph:
-    """An op's node is the tuple of its results' names. `fixed` has the choices that are made already, by result.
+    """Build the graph that `segment.py` describes from a forward and a backward trace.
+
+    An op's node is the tuple of its results' names. `fixed` has the choices that are made already, by result.
 
     Views are folded into their storages. `weights`, gathered or not, are left out: no choice changes them. `fused` says
     of each result that a region computes whether it is stored. One that is not is left out too, and its users read its
-    inputs. `forms` has the ops that can stand for one, by its first result.
+    inputs. `forms` has the variants of an op, by its first result.
     """
     graph = nx.DiGraph()
     graph.add_node((), op=Op(blocks.count - 1, is_backward=True))  # So that even an empty last segment is there.
@@ -63,8 +65,8 @@ def describe(
                 cost, scratch = 0.0 if is_backward else time_of(op, sizes).seconds, scratch_bytes(op, sizes)
                 overwrites = [x for each in overwritable(op, base, fresh) if (x := base(each)) in read]
             choice = max((fixed[name] for name in node if name in fixed), default=None)
-            ways = _ways(forms.get(node[0], ()), sizes)
-            graph.add_node(node, op=Op(segment, bool(is_backward), cost, scratch, tuple(overwrites), choice, ways))
+            variants = _variants(forms.get(node[0], ()), sizes)
+            graph.add_node(node, op=Op(segment, bool(is_backward), cost, scratch, tuple(overwrites), choice, variants))
             graph.add_edges_from((name, node) for name in read)
             for name, size in made.items():
                 graph.add_node(name, bytes=size)
@@ -72,14 +74,17 @@ def describe(
     return graph
 
 
-def _ways(forms: Sequence[BoundSymbol], sizes: Sizes) -> tuple[Variant, ...]:
+def _variants(forms: Sequence[BoundSymbol], sizes: Sizes) -> tuple[Variant, ...]:
     seconds = [time_of(op, sizes).seconds for op in forms]
     results = [{each.name: sizes.bytes(each) for each in op.flat_proxy_outs} for op in forms]
     return tuple(Variant(seconds[i] - seconds[0], scratch_bytes(op, sizes), results[i]) for i, op in enumerate(forms))
 
 
 def shrink(graph: nx.DiGraph, names: Collection[str], count: int) -> None:
-    """These storages exist only as one of so many tiles. To save one would make it whole."""
+    """Divide the sizes of the named storages by `count`, since only one tile of each exists at a time.
+
+    Their ops are marked as recomputed, because saving such a storage would make it whole.
+    """
     for name in filter(graph.__contains__, names):
         graph.nodes[name].update(bytes=graph.nodes[name]["bytes"] // count, is_tile=True)
         for node in graph.pred[name]:
@@ -95,9 +100,13 @@ def price_offloads(
     surcharge: float,
     idle: float,
 ) -> None:
-    """A storage that many segments read, such as a mask, would come back early and stay: it is left alone.
+    """Annotate the graph's storages with the cost of offloading them.
 
-    The link is `idle` for this share of the time. The `surcharge` counts even where computing hides a copy.
+    The `fixed` storages must be offloaded, and the `free` ones may be. A storage that many segments read, such as a
+    mask, would come back early and stay, so it is left alone.
+
+    `price` gives the seconds to start the copies of so many bytes, and to make them. The link is `idle` for this share
+    of the time. The `surcharge` counts even where computing hides a copy.
     """
     ops, graph.graph["idle"] = graph.nodes(data="op"), idle
     for name, size in graph.nodes(data="bytes"):

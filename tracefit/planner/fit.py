@@ -34,13 +34,17 @@ _OTHER_SYNC = (
 
 
 class Fitted(NamedTuple):
+    """A plan that fits, with the least budget that it needs and the bytes that it saves for the backward pass."""
+
     plan: Plan
     need: int
     saved_bytes: int
 
 
 class Fitter:
-    """Each rank chooses what to recompute, offload and tile for its own sizes. None of that changes the collectives.
+    """Finds and caches a plan within the budget for each call of one captured trace.
+
+    Each rank chooses what to recompute, offload and tile for its own sizes. None of that changes the collectives.
 
     If it `compiles`, the fused kernels of a plan are made before the plan is accepted, and their own buffers count.
     """
@@ -57,6 +61,7 @@ class Fitter:
         self.unsaved_bytes = functools.lru_cache(_MOST_CALLS)(self._unsaved_bytes)
 
     def highest_level(self, call: CallSizes) -> int | NoPlan:
+        """Search for the call's plan, and return the index of the highest `Level` that it fits at, or why none fits."""
         if call not in self._chosen:
             if len(self._chosen) >= _MOST_CALLS:
                 self._chosen.clear()
@@ -75,7 +80,11 @@ class Fitter:
     def off_device_for(
         self, off_device: OffDevice, call_with: Callable[[OffDevice], CallSizes]
     ) -> OffDevice | NoPlan | None:
-        """Those with which a call would fit that does not with these. None if nothing more can move."""
+        """What must be off the device for a call to fit that does not fit with `off_device`.
+
+        `call_with` describes the call for any such set. The result is None if nothing more can move, and a `NoPlan` if
+        moving does not help.
+        """
         if not (orders := orders_of([*self._joint.context.parameters.values()], off_device))[0]:
             return None
         for may_fold in (True, False):
@@ -92,6 +101,7 @@ class Fitter:
         return None if found == off_device else found
 
     def plan(self, call: CallSizes, level: int) -> Fitted:
+        """The call's plan at the `level` that the ranks have agreed on. `highest_level` must have accepted the call."""
         if (call, level) not in self._checked:
             lowered = self._hold(lower(self._joint, self._options.plan(call, self._chosen[call].saving, level)))
             timeline = self._check(lowered, call)
@@ -100,7 +110,7 @@ class Fitter:
         return self._checked[call, level]
 
     def check_other(self, lowered: Lowered, call: CallSizes, present: int, sync: Sync) -> None:
-        """A backward pass other than the planned one."""
+        """Raise if a backward pass other than the planned one would exceed the budget."""
         if (key := (lowered.plan, call, present, sync)) not in self._other_passes:
             self._check(lowered, call, present, sync)
             self._other_passes.add(key)
@@ -124,7 +134,7 @@ class Fitter:
         return tier_refusal(timeline, call, self._capacity)
 
     def _unsaved_bytes(self, call: CallSizes) -> int:
-        """What the same call would need under `no_grad`, beside what is there before it."""
+        """The bytes that the same call would need under `no_grad`, beside those that are resident before it."""
         return Timeline(self._hold(lower(self._joint, self._options.plan(call, NOTHING, 0))), call, 0).unsaved_bytes
 
     def _has_grown(self, timeline: Timeline) -> bool:

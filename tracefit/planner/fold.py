@@ -1,4 +1,4 @@
-"""Trying out a plan on a shorter trace, in which a run of equal segments with equal choices has lost its middle.
+"""Estimating a plan on a shorter trace, which leaves out the middle of each run of equal segments with equal choices.
 
 What the missing segments would have saved, and the gradients that they would have left, are added to the peaks of the
 others. That is close where a segment's ops reach only its neighbours. `Fitter` checks its choice on the whole trace.
@@ -21,23 +21,29 @@ from tracefit.transforms.lower import Joint, Lowered
 from tracefit.transforms.plan import Plan
 
 _MOST_PLANS = 16
-_REACH = 2  # In segments, of a prefetch or of a transfer in flight.
-_LEAST_SHARE = 0.2  # Of the segments. To leave out fewer would not pay for the check.
+_REACH = 2  # The number of segments that a prefetch or a transfer in flight can span.
+_LEAST_SHARE = 0.2  # To leave out a smaller share of the segments would not pay for the check.
 
 
 class Estimate(NamedTuple):
-    """The budget that each segment's forward needs, that of its backward, and that of the step."""
+    """A plan's estimated memory and time.
+
+    `forward` and `backward` have the budget, in bytes, that each segment needs in that pass, and `need` is that of the
+    step.
+    """
 
     forward: list[int]
     backward: list[int]
     need: int
     timeline: Timeline
-    stands_for: Mapping[str, str]  # For each value that the timeline lacks, its like.
+    stands_for: Mapping[str, str]  # For each value that the timeline lacks, its counterpart in a simulated segment.
     seconds: float
     offloaded: int  # The bytes of activations.
 
 
 class Folder:
+    """Estimates the plans of one joint trace quickly, by leaving repeated segments out of the simulation."""
+
     def __init__(self, joint: Joint) -> None:
         blocks, (forward, backward) = joint.blocks, halves(joint.trace)
         self._joint, self._blocks = joint, blocks
@@ -71,6 +77,10 @@ class Folder:
         self._lowered = functools.lru_cache(_MOST_PLANS)(self._lower)
 
     def estimate(self, plan: Plan, call: CallSizes, whole: Callable[[], Timeline], may_fold: bool) -> Estimate:
+        """Estimate a plan for one call.
+
+        It uses the exact timeline from `whole` unless it `may_fold` and enough segments can be left out.
+        """
         gaps, shorter = self._lowered(plan) if may_fold else ([], None)
         timeline = whole() if shorter is None else Timeline(shorter, call)
         count, turn = self._blocks.count, len(timeline.forward_ops)
@@ -123,7 +133,10 @@ class Folder:
         return [*filter(None, (range(start + _REACH, end - _REACH) for start, end in itertools.pairwise(ends)))]
 
     def _without(self, gaps: list[range]) -> TraceCtx:
-        """The segments on both sides of a gap read each other's values in the place of those from inside it."""
+        """The joint trace without the segments in `gaps`.
+
+        The segments on both sides of a gap read each other's values in the place of those from inside it.
+        """
         dropped, new = {each for gap in gaps for each in gap}, dict[str, Any]()
         for gap in gaps:
             for inside, outside, in_backward in (gap[-1], gap.start - 1, False), (gap.start, gap.stop, True):

@@ -13,7 +13,9 @@ from tracefit.transforms.blocks import Blocks
 
 
 class GatherSchedule:
-    """`transient` has the gathered weights with their views and casts.
+    """The backward op before which each sharded matrix is gathered again.
+
+    `transient` has the gathered weights with their views and casts.
 
     `by_segment` pairs each matrix with a result of the op that it is gathered before, in the order of the backward
     pass. `pinned` has the values that must not be recomputed, because their weight would not be there.

@@ -15,7 +15,10 @@ SAVED = "saved tensors"
 
 
 def away_bytes(lowered: Lowered, call: CallSizes) -> dict[str, Counter[str]]:
-    """By the name of a tier, and by what they are. A size that depends on data and has no bound is not counted."""
+    """The bytes that a plan keeps off the device, by the name of the tier and then by the kind of tensor.
+
+    A size that depends on data and has no bound is not counted.
+    """
     found: dict[str, Counter[str]] = {}
     for tier, kind, size in call.resident.away:
         found.setdefault(tier, Counter())[kind] += size
@@ -27,26 +30,28 @@ def away_bytes(lowered: Lowered, call: CallSizes) -> dict[str, Counter[str]]:
 
 
 def on_host_and_disk(away: Mapping[str, Counter[str]]) -> tuple[int, int]:
+    """The totals of `away_bytes` in host memory and on disk."""
     host = away[HOST].total() if HOST in away else 0
     return host, sum(each.total() for each in away.values()) - host
 
 
 def describe_away(kinds: Mapping[str, int]) -> str:
+    """One tier's bytes as text for a message: each kind of tensor with its size."""
     return ", ".join(f"{kind} {format_bytes(size)}" for kind, size in kinds.items() if size)
 
 
 def overflow(lowered: Lowered, call: CallSizes, capacity: HostCapacity) -> str | None:
-    """What to say if a tier is too small."""
+    """The error message if a tier is too small for the plan, or else None."""
     for name, kinds in away_bytes(lowered, call).items():
         if (most := capacity(name)) is not None and kinds.total() > most:
             if name == HOST:
-                where, ways = "host memory", "Offload to a folder, free some memory, or use more hosts"
+                where, advice = "host memory", "Offload to a folder, free some memory, or use more hosts"
             else:
                 where = f"space in {lowered.joint.context.places[name].description}"
-                ways = "Free some space, or name another folder"
+                advice = "Free some space, or name another folder"
             return (
                 f"This step needs {format_bytes(kinds.total(), round_up=True)} of {where}, and a rank has "
                 f"{format_bytes(most)}.\nThat is for {describe_away(kinds)}.\n"
-                f"{ways}. A larger budget or a smaller batch would move less."
+                f"{advice}. A larger budget or a smaller batch would move less."
             )
     return None

@@ -12,15 +12,21 @@ _WEIGHT, _GRADIENT, _STATE = range(3)
 
 
 class Move(NamedTuple):
+    """The offloading of some of one parameter's tensors, which frees at most `bytes` on the device.
+
+    `kinds` are indices into `OffDevice`: the weight, the gradient, the optimizer state.
+    """
+
     name: str
     kinds: tuple[int, ...]
     bytes: int
 
 
 def orders_of(parameters: Sequence[Parameter], off_device: OffDevice) -> list[list[Move]]:
-    """The orders that are worth comparing. Each ends with all that can move, and a weight takes the rest along.
+    """The orders of offloading that are worth comparing.
 
-    Frozen weights lead, as they only travel one way. The last layers come first, whose gradients are held longest.
+    Each ends with all that can move, and a weight takes its gradient and its state along. Frozen weights lead, as they
+    are only copied in one direction. The last layers come first, since their gradients are held longest.
     """
     own = [each for each in reversed(parameters) if each.tier is not None and each.bytes]
     trained = [each for each in own if each.is_trained and each.stepping and each.stepping.moves_state]
@@ -47,13 +53,17 @@ def _moves(wanted: Iterable[tuple[Parameter, tuple[int, ...]]], off_device: OffD
 
 
 def after(off_device: OffDevice, moves: Sequence[Move]) -> OffDevice:
+    """What is off the device once the `moves` are added to `off_device`."""
     return off_device.union(
         OffDevice(*(frozenset(each.name for each in moves if kind in each.kinds) for kind in range(3)))
     )
 
 
 def fewest(off_device: OffDevice, moves: Sequence[Move], excess: Callable[[OffDevice], int]) -> OffDevice | None:
-    """The first of the `moves`, until there is no `excess`. Each frees at most its bytes, so this counts up."""
+    """What is off the device after a short prefix of `moves` that leaves no `excess`, or None if none does.
+
+    Each move frees at most its bytes, so the search counts up from the bytes that are in excess.
+    """
     before, count = [0, *itertools.accumulate(each.bytes for each in moves)], 0
     for tries in itertools.count():
         if (over := excess(found := after(off_device, moves[:count]))) <= 0:

@@ -20,6 +20,7 @@ _LOW_BIT_LAUNCHES = 5  # For each parameter.
 
 @functools.lru_cache(maxsize=512)
 def optimizer_cost(make: MakeOptimizer, shards: Sequence[Shard], device_type: str) -> OptimizerCost:
+    """Measure the cost of an optimizer's step for these shards, by running it on small CPU tensors and scaling up."""
     if not shards:
         return OptimizerCost()
     scale = max(1, -(-sum(count for count, _, _ in shards) // _ELEMENTS))

@@ -1,4 +1,4 @@
-"""The ways in which one captured trace can save memory, and the plan that follows from a choice among them."""
+"""The options that one captured trace has for saving memory, and the plan that follows from a choice among them."""
 
 import dataclasses
 import functools
@@ -24,18 +24,22 @@ from tracefit.transforms.plan import InFlight, Plan
 from tracefit.transforms.tiles.loops import is_attention_backward
 
 _MOST_TILES, _HEAD_GROUPS = 128, (2, 4, 8)
-_SURCHARGES = (0, 1, 30, 1000)  # On offloading, in its copy's times, until the tier has room for it.
+_SURCHARGES = (0, 1, 30, 1000)  # Multiples of a copy's time, added to its cost until the offloads fit the tier.
 
 
 class Saving(NamedTuple):
+    """One rank's choices for saving memory: what to recompute and offload, and how to chunk and tile."""
+
     recomputed: frozenset[str] = frozenset()
     offloaded: frozenset[str] = frozenset()
-    chunkings: frozenset[tuple[str, Chunking]] = frozenset()  # Where a loss does not run in its fastest way.
+    chunkings: frozenset[tuple[str, Chunking]] = frozenset()  # The losses that do not use their fastest chunking.
     tiles: int = 0
     head_groups: int = 0
 
 
 class Level(NamedTuple):
+    """The choices that change the collectives: how many are in flight, and which weights stay gathered."""
+
     in_flight: InFlight
     kept_segments: int  # The last ones, whose weights stay gathered.
 
@@ -45,7 +49,10 @@ Estimates = Callable[[Saving], Estimate]
 
 
 class Options:
-    """What changes the collectives is a `Level`, on whose index the ranks agree. Higher ones take more bytes."""
+    """What one joint trace can recompute, offload, chunk and tile, and the search among those options.
+
+    What changes the collectives is a `Level`, on whose index the ranks agree. Higher levels take more bytes.
+    """
 
     def __init__(self, joint: Joint) -> None:
         self.joint, fuser, self._plain = joint, joint.context.fuser, joint.unplanned()
@@ -64,6 +71,7 @@ class Options:
         self._planners: dict[int, Planner] = {}  # By the count of tiles.
 
     def plan(self, call: CallSizes, saving: Saving, level: int) -> Plan:
+        """The `Plan` that carries out `saving` for this call, at the level with this index."""
         (in_flight, kept), by_segment = self._levels[level], list(self.gathers.by_segment.values())
         sizes, gathered = call.sizes(), self.gathers.vectors.union(*by_segment[:kept])
         fastest = {name: next(iter(forms)) for name, forms in self._loss_forms(sizes).items()}
@@ -80,12 +88,15 @@ class Options:
         )
 
     def tile_counts(self, sizes: Sizes) -> list[int]:
-        """The last gives the smallest tiles that are worth having, so that a smaller batch needs no larger ones."""
+        """The numbers of tiles to try, in rising order.
+
+        The last gives the smallest tiles that are worth having, so that a smaller batch needs no larger ones.
+        """
         most = min(_MOST_TILES, -(-sizes.bytes(self.joint.largest_tileable) // sizes.profile.smallest_tile))
         return [*(2**power for power in range(1, (most - 1).bit_length())), most] if most > 2 else []
 
     def head_counts(self, sizes: Sizes) -> list[int]:
-        """If attention's own buffers are worth cutting."""
+        """The numbers of head groups to try for attention's backward. There are none if its buffers are small."""
         ops = filter(is_attention_backward, ops_of(self._plain[1]) if self._plain[1] else ())
         largest = max((x for op in ops if 2 * (x := scratch_bytes(op, sizes)) > sizes.bytes(op.args[0])), default=0)
         return [count for count in _HEAD_GROUPS if largest // count >= sizes.profile.smallest_tile]
@@ -93,12 +104,15 @@ class Options:
     def saving(
         self, call: CallSizes, loops: Saving, level: int, budget: int, capacity: int | None, estimate: Estimates
     ) -> Saving:
-        """The cheapest plan with these `loops` that fits, or else the smallest. It offloads up to `capacity`."""
+        """The cheapest saving with these `loops` that fits, or else the smallest.
+
+        It offloads up to `capacity` bytes.
+        """
         (forward, backward), joint, sizes = self._plain, self.joint, call.sizes()
         if backward is None:  # Only the losses' chunks can shrink.
             names = [*(by_name := self._loss_forms(sizes))]
-            ways = (frozenset(zip(names, each, strict=True)) for each in zip(*by_name.values(), strict=False))
-            choices = [loops, *(loops._replace(chunkings=each) for each in itertools.islice(ways, 1, None))]
+            chunkings = (frozenset(zip(names, each, strict=True)) for each in zip(*by_name.values(), strict=False))
+            choices = [loops, *(loops._replace(chunkings=each) for each in itertools.islice(chunkings, 1, None))]
             return next((each for each in choices if estimate(each).need <= budget), choices[-1])
         if self._fused is None:
             self._fused = _inner_results(estimate(NOTHING), self._fixed, Region)
@@ -108,8 +122,11 @@ class Options:
         ops = graph.nodes(data="op")
 
         def saving(chosen: frozenset[Any]) -> Saving:
-            """Ops stand for their results, unless another segment reads those or they are recomputed anyway."""
-            ways = {(x.op[0], [*forms[x.op[0]]][x.index]) for x in chosen if isinstance(x, OtherVariant)}
+            """The planner's nodes as a `Saving`.
+
+            Ops stand for their results, unless another segment reads those or they are recomputed anyway.
+            """
+            chunkings = {(x.op[0], [*forms[x.op[0]]][x.index]) for x in chosen if isinstance(x, OtherVariant)}
             nodes = [each for each in chosen if not isinstance(each, OtherVariant)]
             recomputed = frozenset(
                 name
@@ -119,7 +136,9 @@ class Options:
             )
             unstored = (name for name in fused if recomputed and not fused[name])
             offloaded = frozenset(each for each in nodes if ops[each] is None)
-            return loops._replace(recomputed=recomputed.union(unstored), offloaded=offloaded, chunkings=frozenset(ways))
+            return loops._replace(
+                recomputed=recomputed.union(unstored), offloaded=offloaded, chunkings=frozenset(chunkings)
+            )
 
         if loops.tiles:
             if loops.tiles not in self._in_tiles:
@@ -143,7 +162,7 @@ class Options:
         return found
 
     def _loss_forms(self, sizes: Sizes) -> dict[str, dict[Chunking, BoundSymbol]]:
-        """The ways to run each chunked loss, fastest first."""
+        """The variants of each chunked loss, fastest first."""
         found = {}
         for op in self.joint.losses:
             forms = ((each, chunked(op, each, self.joint.fuses_loss)) for each in chunkings_for(op, sizes.is_cpu))
@@ -152,7 +171,10 @@ class Options:
 
 
 def _inner_results(estimate: Estimate, fixed: Mapping[str, bool], kind: type[Region]) -> dict[str, bool]:
-    """For each result that such a region computes, whether either pass stores it, as it must what is not recomputed."""
+    """For each result that a region of this `kind` computes, whether either pass stores it.
+
+    A result that may not be recomputed counts as stored.
+    """
     ops = [*estimate.timeline.forward_ops, *estimate.timeline.backward_ops]
     stored = {each.name.removesuffix("_again") for op in ops for each in op.flat_proxy_outs}
     inner = (op for each in ops if (region := tag_of(each, kind)) for op in region.ops if not is_view(op))

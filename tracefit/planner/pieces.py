@@ -10,11 +10,14 @@ from tracefit.transforms.plan import OffDevice
 
 _FEWEST_PIECES, _BUCKETS = 16, 8  # A piece's bytes are at most this share of all, and so many of the device's buckets.
 _PIECE_LAUNCHES = 5
-_COUNTER_BYTES = 16  # Of a state's scalars, which stay.
+_COUNTER_BYTES = 16  # The bytes of a state's scalars, which stay on the device.
 
 
 def pieces_of(parameters: Iterable[Parameter], off_device: OffDevice, profile: Device) -> list[list[Parameter]]:
-    """The device's come first, so that it works while the host does. A step without temporaries is one piece."""
+    """Partition the parameters of attached optimizers into the pieces that are updated together, in their order.
+
+    The device's pieces come first, so that it works while the host does. A step without temporaries is one piece.
+    """
     keys = {
         x.name: (x.stepping.optimizer, [*Update].index(x.update(off_device)), id(x.tier))
         for x in parameters
@@ -35,7 +38,10 @@ def pieces_of(parameters: Iterable[Parameter], off_device: OffDevice, profile: D
 
 
 def step_cost(parameters: Sequence[Parameter], off_device: OffDevice, profile: Device) -> tuple[OptimizerCost, float]:
-    """With the seconds of its copies and of the host's own updates. The pieces before and after one are in flight."""
+    """The cost of the attached optimizers' step on the device, and the seconds of its copies and the host's updates.
+
+    While one piece is updated, the pieces before and after it are in flight, and count as scratch.
+    """
     trained = [
         (each, each.stepping) for each in parameters if each.stepping and (each.is_trained or each.stepping.cost.state)
     ]
@@ -61,6 +67,9 @@ def step_cost(parameters: Sequence[Parameter], off_device: OffDevice, profile: D
 
 
 def streaming_seconds(parameter: Parameter, off_device: OffDevice, profile: Device) -> float:
-    """A gradient travels one way, and the rest both."""
+    """The seconds of the copies for one parameter's update.
+
+    The gradient is only fetched, and the rest also sent back.
+    """
     weight, gradient, state = parameter.away(off_device)
     return (2 * weight + gradient + 2 * state) / rate_of(parameter.tier, profile)

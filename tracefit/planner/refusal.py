@@ -13,17 +13,20 @@ from tracefit.transforms.budget import enough_for, format_bytes
 
 
 class NoPlan(NamedTuple):
-    """The other fields describe the smallest plan, or the one for which a tier is too small."""
+    """Why a call is refused: the `message` for the user, and the figures behind it.
+
+    The figures describe the smallest plan, or the one for which a tier is too small.
+    """
 
     need: int
     message: str
     kinds: tuple[tuple[str, int], ...]  # What fills its peak.
     seconds: float
     held_output_bytes: int
-    temporaries: int  # Of the optimizer, if the peak is in its step.
+    temporaries: int  # The optimizer's scratch bytes, if the peak is in its step.
     host_bytes: int
     disk_bytes: int
-    offloaded_bytes: int  # Those of both that are activations.
+    offloaded_bytes: int  # The part of the host's and the disk's bytes that is activations.
     is_tier_full: bool = False
     notes: tuple[str, ...] = ()
 
@@ -43,18 +46,20 @@ def _failure(timeline: Timeline, call: CallSizes, message: str) -> NoPlan:
 
 
 def tier_refusal(timeline: Timeline, call: CallSizes, capacity: HostCapacity) -> NoPlan | None:
+    """The refusal of a plan that offloads more than a tier can hold, or None if the tiers are large enough."""
     message = overflow(timeline.lowered, call, capacity)
     return None if message is None else _failure(timeline, call, message)._replace(is_tier_full=True)
 
 
 def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
+    """The refusal of a call whose `smallest` plan exceeds the budget. It says what fills the peak, and what to try."""
     need, held = smallest.own_need, smallest.held_output_bytes
     outputs = f" Outputs other than the loss add {format_bytes(held)}." if 100 * held > need else ""
     if has_cache := 100 * (cache := smallest.held_bytes(smallest.lowered.joint.cached_outputs)) > need:
         outputs += f" The cache of keys and values that it returns takes {format_bytes(cache)}."
     if others := call.resident.others:
         outputs += f" Other tensors on the device take about {format_bytes(others)}."
-    advice = ", ".join([f'Try Fit("{enough_for(need)}")', *_ways(smallest, call, has_cache)])
+    advice = ", ".join([f'Try Fit("{enough_for(need)}")', *_remedies(smallest, call, has_cache)])
     if call.sync is not Sync.REDUCE:
         note = "Under no_sync(), each rank keeps whole gradients. Without it, they accumulate in their shards."
     elif present := call.resident.gradients:
@@ -71,8 +76,8 @@ def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
     )
 
 
-def _ways(smallest: Timeline, call: CallSizes, has_cache: bool) -> list[str]:
-    """Only those that would lower this peak."""
+def _remedies(smallest: Timeline, call: CallSizes, has_cache: bool) -> list[str]:
+    """The changes to suggest to the user, which are only those that would lower this peak."""
     joint, kinds, resident = smallest.lowered.joint, smallest.at_peak()[1], call.resident
     large = {kind for kind, size in kinds.items() if 20 * size > smallest.peak}
     has_logits = any(kind_of(op) is torch.ops.aten.nll_loss_forward for op in smallest.forward_ops)
@@ -80,7 +85,7 @@ def _ways(smallest: Timeline, call: CallSizes, has_cache: bool) -> list[str]:
     has_tier, trains = joint.movable.spare is not None, bool(smallest.backward_ops)
     has_temporaries = smallest.peaks_at_end() and resident.optimizer_step and resident.optimizer_step.scratch
     is_own = trains and bool(large & {Kind.WEIGHTS, Kind.GRADIENTS, Kind.OPTIMIZER})
-    ways = {
+    remedies = {
         "use_cache=False": has_cache,
         "fused=True in the optimizer": has_temporaries and not is_attached,
         "attach(model, optimizer)": not is_attached and (has_temporaries or (has_tier and is_own)),
@@ -92,6 +97,8 @@ def _ways(smallest: Timeline, call: CallSizes, has_cache: bool) -> list[str]:
         "a smaller batch": Kind.ACTIVATIONS in large,
     }
     found = [
-        way for way, helps in ways.items() if helps and not ("in_backward" in way and smallest.lowered.plan.updated)
+        remedy
+        for remedy, helps in remedies.items()
+        if helps and not ("in_backward" in remedy and smallest.lowered.plan.updated)
     ]
-    return [*found[:-1], *(f"or {way}" for way in found[-1:])]
+    return [*found[:-1], *(f"or {remedy}" for remedy in found[-1:])]

@@ -1,4 +1,4 @@
-"""The planner's model of a stretch of the step: what recomputing some of its ops saves, and what it costs.
+"""The planner's model of a segment of the step: what recomputing some of its ops saves, and what it costs.
 
 The graph is a networkx DiGraph in the order of the step. An op's node has an `Op` under the key "op", and a storage's
 node has its size under "bytes". If it can be offloaded it has the cost of that under "offload", and 0 there means that
@@ -15,7 +15,7 @@ import networkx as nx
 
 
 class Variant(NamedTuple):
-    """One way to run an op: what it costs more than the first, its scratch, and the bytes of its results."""
+    """One implementation of an op: its extra seconds over the first, its scratch, and its results' bytes."""
 
     cost: float
     scratch: int
@@ -24,28 +24,34 @@ class Variant(NamedTuple):
 
 @dataclass(frozen=True)
 class Op:
+    """An op in the planner's graph. `cost` is the seconds that recomputing it takes."""
+
     segment: int
     is_backward: bool
     cost: float = 0.0
     scratch: int = 0  # Bytes that it needs only while it runs.
     overwrites: tuple[Hashable, ...] = ()  # Inputs that can hold its result, if nothing reads them later.
     recomputed: bool | None = None  # None leaves the choice to the planner.
-    ways: tuple[Variant, ...] = ()  # If it has several. The ops of one segment all take the way of the same index.
+    variants: tuple[Variant, ...] = ()  # If it has several. A segment's ops all take the same index.
 
 
 class Outcome(NamedTuple):
+    """One strategy for a segment: the seconds that it adds, the bytes that it saves for backward, and its peaks."""
+
     cost: float
     saved: int
     forward_peak: int
     backward_peak: int
     repeated: int  # The forward ops that run again, as a bit mask.
-    kept: int  # Those whose results are saved.
+    kept: int  # The forward ops whose results are saved.
     moved: tuple[int, ...] = ()  # The saved storages that the planner sends to a tier.
-    movable: tuple[int, ...] = ()  # Those that it could still send, in the order in which they are made.
-    way: int = 0
+    movable: tuple[int, ...] = ()  # The storages that it could still send, in the order in which they are made.
+    variant: int = 0
 
 
 class _Access(NamedTuple):
+    """The storages that one op reads, writes and may overwrite, by their numbers in the segment, and its scratch."""
+
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     scratch: int
@@ -53,6 +59,7 @@ class _Access(NamedTuple):
 
 
 def bits(mask: int) -> Iterator[int]:
+    """The indices of the bits that are set in `mask`, lowest first."""
     while mask:
         lowest = mask & -mask
         yield lowest.bit_length() - 1
@@ -60,15 +67,20 @@ def bits(mask: int) -> Iterator[int]:
 
 
 class Segment:
-    """Storages that other segments read are never made again: saving them is what ends a chain of recomputation."""
+    """The forward and backward ops of one part of the step, usually a block, in a form that is quick to evaluate.
 
-    def __init__(self, graph: nx.DiGraph, nodes: Sequence[Hashable], way: int = 0) -> None:
+    Forward ops go by their indices, and sets of them are bit masks. `free` has those that the planner may save or
+    recompute. Storages that other segments read are never recomputed: saving them is what ends a chain of
+    recomputation.
+    """
+
+    def __init__(self, graph: nx.DiGraph, nodes: Sequence[Hashable], variant: int = 0) -> None:
         ops: dict[Hashable, Op] = {node: graph.nodes[node]["op"] for node in nodes}
-        self.ways = {node: min(way, len(op.ways) - 1) for node, op in ops.items() if op.ways}
-        ways = {node: ops[node].ways[index] for node, index in self.ways.items()}
-        resized = {storage: size for each in ways.values() for storage, size in each.results.items()}
-        self._way, self._way_cost = way, sum(each.cost for each in ways.values())
-        count = 0 if way else max((len(op.ways) for op in ops.values()), default=0)
+        self.variants = {node: min(variant, len(op.variants) - 1) for node, op in ops.items() if op.variants}
+        variants = {node: ops[node].variants[index] for node, index in self.variants.items()}
+        resized = {storage: size for each in variants.values() for storage, size in each.results.items()}
+        self._variant, self._variant_cost = variant, sum(each.cost for each in variants.values())
+        count = 0 if variant else max((len(op.variants) for op in ops.values()), default=0)
         self.in_each_variant = [self, *(Segment(graph, nodes, other) for other in range(1, count))]
         self.forward = [node for node in nodes if not ops[node].is_backward]
         number: dict[Hashable, int] = {}
@@ -77,7 +89,7 @@ class Segment:
             return tuple(number.setdefault(storage, len(number)) for storage in storages)
 
         def step(node: Hashable) -> _Access:
-            scratch, overwrites = ways.get(node, ops[node]).scratch, ops[node].overwrites
+            scratch, overwrites = variants.get(node, ops[node]).scratch, ops[node].overwrites
             return _Access(numbered(graph.pred[node]), numbered(graph.succ[node]), scratch, numbered(overwrites))
 
         self._forward = tuple(map(step, self.forward))
@@ -114,16 +126,22 @@ class Segment:
         self.key = self.forward_key, self._backward, self._bytes, self._outputs, self._gradients, self._offload
 
     def bytes_of(self, op: int) -> int:
+        """The total size of the results of the forward op with this index."""
         return sum(self._bytes[each] for each in self._forward[op].outputs)
 
     def cost_of(self, op: int) -> float:
+        """The seconds that recomputing the forward op with this index takes."""
         return self._costs[op]
 
     def made_from(self, op: int) -> int:
+        """The mask of the recomputable ops whose results this forward op reads."""
         return self._needs[op]
 
     def evaluate(self, keep: int, moved: tuple[int, ...] = ()) -> Outcome:
-        """If the ops in the mask `keep` are saved, and any other runs again just before backward first needs it."""
+        """The outcome of saving the ops in the mask `keep`, and offloading the storages in `moved`.
+
+        Any other op is recomputed just before the backward pass first needs it.
+        """
         keep &= self.free
         steps: list[_Access] = []
         repeated = kept = 0
@@ -148,15 +166,18 @@ class Segment:
         saved = sum(self._bytes[each] for each in live)
         forward_peak = self._peak(self._forward, live | self._outputs)
         cost = sum(self._costs[index] for index in bits(repeated)) + sum(self._offload[each] for each in moved)
-        each_way = sum(self._link[each] for each in moved) / 2  # The backward pass takes about twice as long.
-        cost += max(0, each_way - self._hidden) + max(0, each_way - 2 * self._hidden)
+        one_direction = sum(self._link[each] for each in moved) / 2  # The backward pass takes about twice as long.
+        cost += max(0, one_direction - self._hidden) + max(0, one_direction - 2 * self._hidden)
         movable = tuple(sorted(each for each in live if self._offload[each]))
         return Outcome(
-            cost + self._way_cost, saved, forward_peak, backward_peak, repeated, kept, moved, movable, self._way
+            cost + self._variant_cost, saved, forward_peak, backward_peak, repeated, kept, moved, movable, self._variant
         )
 
     def _peak(self, steps: Sequence[_Access], live: set[int]) -> int:
-        """Walks back from what is `live` after the steps, and leaves in it what is live before them."""
+        """The peak bytes during `steps`.
+
+        It walks back from what is `live` after them, and leaves in that set what is live before them.
+        """
         sizes = self._bytes
         peak = total = sum(sizes[each] for each in live)
         for inputs, outputs, extra, overwrites in reversed(steps):
@@ -187,6 +208,7 @@ def _with_reloads(steps: Iterable[_Access], away: set[int]) -> Iterator[_Access]
 
 
 def segments_of(graph: nx.DiGraph) -> list[Segment]:
+    """Split the planner's graph into its segments, in the order of the forward pass."""
     nodes: dict[int, list[Hashable]] = {}
     for node, op in graph.nodes(data="op"):
         if op is not None:

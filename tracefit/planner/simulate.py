@@ -25,10 +25,12 @@ from tracefit.transforms.lower import Lowered
 
 _SLACK = 6144  # For scalars that torch wraps in tensors, the ranks' handshakes, and a generator's state in a replay.
 _MARGIN, _MARGIN_BYTES = 1.002, 2**14  # For the small buffers of kernels that no rule describes.
-_CALL_LAUNCHES = 100  # The guards, and the way into autograd's engine.
+_CALL_LAUNCHES = 100  # The guards, and the entry into autograd's engine.
 
 
 class Kind(Enum):
+    """The categories into which reports and refusals divide the device's memory."""
+
     WEIGHTS = "weights"
     GRADIENTS = "gradients"
     OPTIMIZER = "optimizer"
@@ -42,7 +44,10 @@ _ARRIVING = {copies.reload.symbol.name: Kind.ACTIVATIONS, updates.bring.symbol.n
 
 @dataclass
 class Storage:
-    """It is made by the op at the time `first`. A kernel's own buffer has no `tensor`."""
+    """One allocation, which is live from the op at the time `first` to that at `last`.
+
+    Times are indices into `Timeline.live`. A kernel's own buffer has no `tensor`.
+    """
 
     bytes: int
     kind: Kind
@@ -52,9 +57,10 @@ class Storage:
 
 
 class Timeline:
-    """`live` has the bytes at each op of forward and then of backward, and last at the optimizer's step.
+    """The simulated memory and time of one step under a plan.
 
-    `need` is the least budget that holds it, and `own_need` that without the bytes that are `shared`.
+    `live` has the bytes at each op of forward and then of backward, and last at the optimizer's step. `need` is the
+    least budget that holds the step, and `own_need` is that without the bytes that are `shared`.
     """
 
     def __init__(self, lowered: Lowered, call: CallSizes, present: int | None = None) -> None:
@@ -102,6 +108,7 @@ class Timeline:
         self.own_need = self.need - resident.shared
 
     def need_for(self, peak: int, held_output_bytes: int) -> int:
+        """The budget that this peak needs, with a margin, the held outputs, and the bytes that are not the step's."""
         return (
             math.ceil(peak * _MARGIN)
             + _MARGIN_BYTES
@@ -118,12 +125,12 @@ class Timeline:
         return list(itertools.accumulate(changes[:-1]))
 
     def by_kind(self) -> dict[Kind, list[int]]:
-        """The parts of `live`."""
+        """`live`, split into a series for each kind of memory."""
         at_rest = self._at_rest()
         return {x: self._over_time((each for each in self.storages if each.kind is x), at_rest.get(x, 0)) for x in Kind}
 
     def at_peak(self) -> tuple[str, dict[Kind, int]]:
-        """When it is, and what fills it."""
+        """When the peak occurs, as a phrase for a message, and the bytes of each kind that fill it."""
         time, kinds = self.live.index(self.peak), Counter(self._at_rest())
         for storage in self.storages:
             kinds[storage.kind] += storage.bytes * (storage.first <= time <= storage.last)
@@ -136,27 +143,31 @@ class Timeline:
         return when, {kind: kinds[kind] for kind in Kind if kinds[kind]}
 
     def describe_peak(self) -> str:
+        """`at_peak` as a sentence for the user."""
         (when, kinds), (name, unit) = self.at_peak(), unit_for(self.peak)
         return f"At its peak, {when}: {', '.join(f'{x.value} {size / unit:.1f}' for x, size in kinds.items())} {name}."
 
     def peaks_at_end(self) -> bool:
-        """Then no activation is part of the peak."""
+        """Whether the peak comes after the backward pass, so that no activation is part of it."""
         return self.live[-1] == self.peak and bool(self.backward_ops)
 
     def extra_seconds(self) -> float:
-        """What recomputing and waiting for copies add, by the device's profile."""
+        """The seconds that recomputing and waiting for copies add, by the device's profile."""
         again = (op for op in unfused(self.backward_ops) if Tag.RECOMPUTED in op.tags and computes(op))
         waiting = sum(self.durations()[:-1]) - sum(self.durations(with_copies=False)[:-1])
         return sum(time_of(op, self.sizes).seconds for op in again) + waiting
 
     def idle_share(self, tier: TierName | None) -> float:
-        """Of the forward pass, in which the link to that tier has nothing to copy."""
+        """The share of the forward pass's time in which the link to that tier has nothing to copy."""
         count, ops = len(self.forward_ops), self.forward_ops
         busy = sum(self._link_seconds(time, op) for time, op in enumerate(ops) if op.args and op.args[-1] is tier)
         return max(0, 1 - busy / max(1e-9, sum(self.durations(with_copies=False)[:count])))
 
     def host_share(self) -> float:
-        """Of both passes, in which the host is busy starting kernels. For the rest, it has time to start copies."""
+        """The share of both passes' time in which the host is busy starting kernels.
+
+        In the rest, it has time to start copies.
+        """
         return sum(each.host for each in self._times) / max(1e-9, sum(self.durations(with_copies=False)[:-1]))
 
     def durations(self, with_copies: bool = True) -> list[float]:
@@ -194,7 +205,7 @@ class Timeline:
         return size * (1 + is_added) / rate_of(tier, self.sizes.profile)
 
     def held_bytes(self, outputs: Collection[int]) -> int:
-        """Of the outputs with these indices."""
+        """The number of bytes in the storages of the outputs with these indices."""
         return sum(each.bytes for each in self._distinct([self._outputs[index] for index in outputs]))
 
     def _at_rest(self) -> dict[Kind, int]:

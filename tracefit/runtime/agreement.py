@@ -1,4 +1,4 @@
-"""What the ranks must tell each other about a pass, beyond its claim: their collectives, and which gradients exist."""
+"""What the ranks exchange about a pass when they use different parameters: collectives, and which gradients exist."""
 
 import functools
 import weakref
@@ -22,7 +22,7 @@ _MOST_KEPT = 64
 
 
 class Shared(NamedTuple):
-    """What holds for all ranks in one pass."""
+    """The facts about one pass that are combined over the ranks, and that each rank acts on."""
 
     transfers: Sequence[Transfer]
     unsynced: Sequence[str]  # The weights with gradients from under `no_sync()`, for which the pass makes none.
@@ -30,23 +30,33 @@ class Shared(NamedTuple):
 
     @classmethod
     def of(cls, own: Compiled, unsynced: Sequence[str] = ()) -> "Shared":
+        """The facts of this rank's `own` trace alone, which hold for all ranks if their traces agree."""
         return cls(own.transfers, unsynced, bool(own.uncertain))
 
 
 class Agreement:
+    """Keeps one model's passes correct when its ranks use different parameters, as with data-dependent branches."""
+
     def __init__(self, model: nn.Module, policy: WeightPolicy, unsynced: Unsynced) -> None:
         self._model, self._policy, self._ranks, self._unsynced = model, policy, policy.layout.ranks, unsynced
-        self._known: dict[tuple[int, ...], Shared] = {}  # By all ranks' digests, so all have the same.
-        self._received: dict[str, torch.Tensor] = {}  # In a pass that this rank has only joined.
+        self._known: dict[tuple[int, ...], Shared] = {}  # Keyed by all ranks' digests, so all ranks cache alike.
+        self._received: dict[str, torch.Tensor] = {}  # The gradients from a pass that this rank has only joined.
 
     def joining(self, own: Compiled) -> Callable[[], None] | None:
-        """What this rank must do if the others run this pass without it."""
+        """The function that takes part in this pass's collectives if the other ranks run the pass without this one.
+
+        It is None if the pass cannot be joined.
+        """
         return functools.partial(_join, weakref.ref(self), own.transfers) if own.can_be_joined else None
 
     def on(
         self, vote: Vote, own: Shared, updated: Collection[str] = (), accumulates: bool = True
     ) -> tuple[Shared, Merged | None]:
-        """After a handshake in which the ranks' parameters were allowed to differ."""
+        """Combine the ranks' facts about a pass, after a handshake in which their parameters were allowed to differ.
+
+        Also returns the merged sequence of collectives, or None if the ranks did not differ. `updated` and
+        `accumulates` are as in `Merged.check`.
+        """
         received, self._received = self._received, {}
         if vote.differences is None:
             return own, None
@@ -67,7 +77,11 @@ class Agreement:
         return shared, merged
 
     def rest_of(self, place: str, advice: str, own: Compiled) -> tuple[Shared, Merged | None]:
-        """This rank has run its backward pass early. Those that had another have only joined it, and run theirs now."""
+        """Take part in the backward passes of the other ranks, after this rank has run its own early.
+
+        The ranks that had a different backward pass have so far only joined this rank's, and run theirs now. Returns
+        the same as `on`.
+        """
         with self._ranks.starting(place, advice) as vote:
             vote.claim = Claim(own.claim.parts[0], data=["no more collectives"])
         shared, merged = self.on(vote, Shared((), (), False), accumulates=engine.accumulates_everywhere())
@@ -78,11 +92,15 @@ class Agreement:
         return shared, merged
 
     def forget(self) -> None:
-        """After an error."""
+        """Drop the gradients received in a joined pass, which an error may have left behind."""
         self._received = {}
 
     def before(self, backward: Compiled, inputs: Sequence[Any]) -> dict[int, tuple[bool, bool]]:
-        """For each uncertain gradient of a parameter: whether it has a `.grad`, and one from under `no_sync()`."""
+        """Record which parameters have gradients before a backward pass that may turn out to give them none.
+
+        For each such input's index, the result says whether it has a `.grad`, and whether it has one from under
+        `no_sync()`.
+        """
         own = ((at, inputs[at]) for at in backward.uncertain if inputs[at] is not None)
         return {at: (each.grad is not None, self._unsynced.has_any([each])) for at, each in own}
 
@@ -95,7 +113,11 @@ class Agreement:
         shared: Shared,
         merged: Merged | None,
     ) -> dict[str, Any]:
-        """A weight gets the others' gradients too, and none if no rank has made one."""
+        """Complete a backward trace's `results` with the gradients from other ranks' traces.
+
+        A weight's gradient is None if no rank has computed one. Gradients that are left from under `no_sync()` are
+        reduced here.
+        """
         if not (shared.is_uncertain or shared.unsynced or merged):
             return results
         gradients, parameters = [*results["gradients"]], dict(self._model.named_parameters())

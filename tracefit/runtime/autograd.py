@@ -26,7 +26,7 @@ Backward = Callable[[list[Any], dict[int, torch.Tensor]], Sequence[torch.Tensor 
 
 @dataclass
 class _Handover:
-    """What the nodes of one call tell each other during one run of the engine."""
+    """What the autograd nodes of one call pass to each other during one run of the engine."""
 
     run: int | None = None
     saved: list[Any] = field(default_factory=list)
@@ -34,6 +34,7 @@ class _Handover:
     senders: dict[int, set[int]] = field(default_factory=dict)
 
     def current(self) -> "_Handover":
+        """This handover, emptied first if its contents are from another run of the engine."""
         if self.run != engine.current_run():
             self.run, self.saved, self.gradients, self.senders = engine.current_run(), [], {}, {}
         return self
@@ -44,6 +45,8 @@ def _link(device: torch.device) -> torch.Tensor:
 
 
 class _Inputs(torch.autograd.Function):
+    """The autograd node that runs the backward trace and returns the inputs' gradients."""
+
     @staticmethod
     def forward(ctx: Any, backward: Backward, handover: _Handover, device: torch.device, *inputs: Any) -> Any:
         ctx.run, ctx.handover, ctx.is_cuda = backward, handover, device.type == "cuda"
@@ -64,6 +67,8 @@ class _Inputs(torch.autograd.Function):
 
 
 class _Saved(torch.autograd.Function):
+    """The autograd node that holds the saved values, and hands them over when the backward pass starts."""
+
     @staticmethod
     def forward(ctx: Any, link: torch.Tensor, handover: _Handover, saved: list[Any]) -> Any:
         ctx.set_materialize_grads(False)
@@ -87,6 +92,8 @@ class _Saved(torch.autograd.Function):
 
 
 class _Output(torch.autograd.Function):
+    """The autograd node of one output, which hands over the gradient that reaches it from outside the model."""
+
     @staticmethod
     def forward(ctx: Any, handover: _Handover, output: Output, box: list[Any], link: Any, *made_from: Any) -> Any:
         ctx.set_materialize_grads(False)
@@ -111,9 +118,10 @@ class _Output(torch.autograd.Function):
 def connect(
     inputs: Sequence[torch.Tensor], values: list[Any], outputs: Sequence[Output], saved: list[Any], backward: Backward
 ) -> Any:
-    """Give the `outputs` among `values` `backward` as their way to `inputs`. Each must follow those it is made from.
+    """Connect the `outputs` among `values` to `inputs` in autograd's graph, with `backward` as their backward pass.
 
-    Returns the node that runs it.
+    They are replaced in `values`. Each output must come after those that it is computed from. Returns the node that
+    runs `backward`.
     """
     handover = _Handover()
     with torch.enable_grad():

@@ -1,4 +1,4 @@
-"""From the meshes of a model's requests to the layout of its ranks."""
+"""Combining the device meshes of `FSDP`, `TensorParallel` and `ContextParallel` into one layout of ranks."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -17,6 +17,10 @@ from tracefit.transforms.requests import FSDP, ContextParallel, Parallel, Tensor
 
 
 def layout_for(axes: Sequence[Parallel], device: torch.device) -> Layout:
+    """The layout of ranks for these requests, with the process group started if need be.
+
+    Without requests, or outside a distributed launch, it is the layout of a single process.
+    """
     if not axes:
         return Layout.on(None)
     if not is_launched():
@@ -45,7 +49,7 @@ def _shared_ranks(one: DeviceMesh, other: DeviceMesh) -> list[int]:
 
 
 def _including(shards: DeviceMesh, context: DeviceMesh) -> DeviceMesh:
-    """Context-parallel ranks that FSDP's mesh does not have hold replicas of its shards."""
+    """FSDP's mesh, extended to the context-parallel ranks. The ranks that it lacked hold replicas of its shards."""
     if len(both := _shared_ranks(shards, context)) == context.size():
         return shards
     if len(both) > 1 or shards.ndim > 1:

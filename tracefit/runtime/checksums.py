@@ -1,4 +1,4 @@
-"""Lines that differ between tensor-parallel ranks that were given different tensors."""
+"""Checksums of tensors, with which tensor- and context-parallel ranks detect that they were given different values."""
 
 import zlib
 from collections import deque
@@ -12,15 +12,23 @@ from tracefit.executors.collectives import as_bytes
 from tracefit.mesh.claims import Near
 
 _EXACT_BYTES, _ROW, _PROJECTIONS = 2**20, 2**10, 4
-_LATE = 2  # The passes by which a GPU's sums are compared later, apart from those of the first ones.
+_LATE = 2  # A GPU's checksums are compared this many passes late, except in the first passes.
 
 
 class Checksums:
+    """Describes each pass's tensors for a handshake.
+
+    After the first passes, a GPU's checksums are reported late, so that the host does not wait for them.
+    """
+
     def __init__(self) -> None:
         self._passes, self._late = 0, deque[list[Callable[[], str]]]()
 
     def lines(self, tensors: Iterable[tuple[str, torch.Tensor]], are_exact: bool) -> list[str]:
-        """For one pass. Unless they `are_exact`, tensors may differ as the results of atomic additions do."""
+        """The lines of a `Claim` that describe one pass's tensors, and any checksums now due from an earlier pass.
+
+        Unless `are_exact`, floating-point tensors may differ as much as the results of atomic additions do.
+        """
         self._passes += 1
         lines, late = [], []
         for path, tensor in tensors:
@@ -42,9 +50,9 @@ def _is_on_host(tensor: torch.Tensor) -> bool:
 
 def _line(subject: str, tensor: torch.Tensor, is_exact: bool) -> Callable[[], str]:
     if is_exact or not (tensor.is_floating_point() and tensor.numel()):
-        data = _on_its_way(_summed(tensor))
+        data = _start_copy_to_host(_summed(tensor))
         return lambda: f"{subject} and the checksum {zlib.crc32(data().numpy().data):08x}"
-    sketch, share = _on_its_way(_sketched(tensor)), max(1e-4, 4 * torch.finfo(tensor.dtype).eps)
+    sketch, share = _start_copy_to_host(_sketched(tensor)), max(1e-4, 4 * torch.finfo(tensor.dtype).eps)
 
     def line() -> str:
         norm, *numbers = sketch().nan_to_num(0, 0, 0).tolist()
@@ -55,7 +63,7 @@ def _line(subject: str, tensor: torch.Tensor, is_exact: bool) -> Callable[[], st
     return line
 
 
-def _on_its_way(small: torch.Tensor) -> Callable[[], torch.Tensor]:
+def _start_copy_to_host(small: torch.Tensor) -> Callable[[], torch.Tensor]:
     if small.is_cpu:
         return small.clone().detach
     copy, done = small.to("cpu", non_blocking=True), torch.Event(small.device)
@@ -69,11 +77,12 @@ def _on_its_way(small: torch.Tensor) -> Callable[[], torch.Tensor]:
 
 
 def checksum(tensor: torch.Tensor) -> int:
+    """A CRC-32 of the tensor's contents. It waits for the device."""
     return zlib.crc32(_summed(tensor).cpu().numpy().data)
 
 
 def _summed(tensor: torch.Tensor) -> torch.Tensor:
-    """Its bytes. A large tensor is first summed where it lies, in short rows."""
+    """The bytes to take a checksum of. A large tensor is first summed on its own device, in short rows."""
     flat = tensor.detach().resolve_conj().resolve_neg().contiguous()
     data = as_bytes(flat.as_strided([flat.numel()], [1]))
     if len(data) <= _EXACT_BYTES:
@@ -83,7 +92,7 @@ def _summed(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _sketched(tensor: torch.Tensor) -> torch.Tensor:
-    """Its norm, and its products with a few fixed tensors of numbers that look random."""
+    """The tensor's norm, and its inner products with a few fixed pseudo-random tensors."""
     rows = torch.atleast_2d(tensor.detach()).flatten(0, -2)
 
     def noise(count: int, start: float) -> torch.Tensor:
@@ -91,5 +100,5 @@ def _sketched(tensor: torch.Tensor) -> torch.Tensor:
         return (places + start).square().sin()
 
     with private.without_autocast():
-        products = (rows @ noise(rows.size(1), 1).to(rows.dtype)).float() * noise(len(rows), 0.5)
-    return torch.cat([torch.linalg.vector_norm(rows).float()[None], products.sum(0)])
+        projections = (rows @ noise(rows.size(1), 1).to(rows.dtype)).float() * noise(len(rows), 0.5)
+    return torch.cat([torch.linalg.vector_norm(rows).float()[None], projections.sum(0)])

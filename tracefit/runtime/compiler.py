@@ -37,12 +37,15 @@ from tracefit.transforms.plan import OffDevice
 from tracefit.transforms.requests import FSDP, ChunkedLoss, Fit, Request, first_of
 
 _MOST_PROGRAMS, _MOST_SIZES = 16, 256
-_STEPS = 128  # Of a whole device, in which other tensors count.
-_CORES = 16  # Of the host that the profiles' rates are for.
+_STEPS = 128  # Other tensors are counted in units of a whole device's budget divided by this.
+_CORES = 16  # The cores of the host that the profiles' rates are for.
 
 
 class Compiler:
-    """What all captures of a model, and of its copies, are compiled with. `profile` is given for a dry run."""
+    """The settings that all captures of a model, and of its copies, are compiled with.
+
+    `profile` is given for a dry run.
+    """
 
     def __init__(
         self,
@@ -76,6 +79,7 @@ class Compiler:
         self._warned: set[str] = set()
 
     def warn_of_eager_calls(self, captured: Capture) -> None:
+        """Warn of the capture's graph breaks (calls that run eagerly), once for each reason."""
         for reason, text in describe_calls(ops_of(captured.trace)).items():
             if reason not in self._warned:
                 self._warned.add(reason)
@@ -95,7 +99,7 @@ class Run:
 
 
 class Entry:
-    """What is kept of one capture: how to call it, and its programs. It holds no tensor of the call."""
+    """A cache entry for one capture: how to call it, and its programs. It holds no tensor of the call."""
 
     def __init__(
         self, compiler: Compiler, updates: InBackward, name: str, unsynced: Unsynced, captured: Capture
@@ -107,7 +111,7 @@ class Entry:
         compiler.warn_of_eager_calls(captured)
         self.has_opaque_calls = bool(captured.calls)
         known = {*map(id, model.parameters()), *map(id, model.buffers())}
-        # Tensors that hang on the model, and that no rank has sent to the rest.
+        # Tensors on the model that are neither parameters nor buffers, so no rank has broadcast them.
         held = (each for each in captured.inputs if each.path.startswith("self.") and id(each.real) not in known)
         self.unregistered = [(each.path, each.position) for each in held]
         buffers = set(map(id, model.buffers()))
@@ -148,7 +152,10 @@ class Entry:
         )
 
     def highest_level(self, call: CallSizes) -> int | NoPlan:
-        """That of `Fitter`, on which the ranks must agree."""
+        """The highest level at which this call fits, as in `Fitter.highest_level`, or why it does not fit.
+
+        The ranks must agree on a level. Without `Fit` it is 0, and only the tiers' capacity is checked.
+        """
         if self.fitter is not None:
             return self.fitter.highest_level(call)
         if (tiers := self.compiler.policy.tiers).all() and call not in self._within_capacity:
@@ -160,7 +167,10 @@ class Entry:
     def level_or_off_device(
         self, call: CallSizes, tensors: Sequence[torch.Tensor], may_move: bool
     ) -> int | OffDevice | NoPlan:
-        """If no plan fits as things are, the homes with which one would."""
+        """The result of `highest_level` or, if no plan fits as things are, what to offload so that one would.
+
+        It proposes to offload only if the parameters `may_move`.
+        """
         level = self.highest_level(call)
         if not (isinstance(level, NoPlan) and self.fitter and may_move) or level.is_tier_full:
             return level
@@ -172,6 +182,7 @@ class Entry:
         return self.fitter.off_device_for(call.off_device, call_with) or level
 
     def run(self, call: CallSizes, level: int) -> Run:
+        """Plan this call at the `level` that the ranks have agreed on, and return its program without running it."""
         if self.fitter is None:
             return Run(self, self._program(self._asked_for(call)), call)
         fitted = self.fitter.plan(call, level)

@@ -25,7 +25,10 @@ from tracefit.transforms.requests import ChunkedLoss, Fit, Request, first_of
 
 @dataclass(frozen=True)
 class Extensions:
-    """`finishers` are the transforms that work on final traces."""
+    """What third-party executors and transforms add to capture, fusion and the final traces.
+
+    `finishers` are the transforms that work on final traces.
+    """
 
     interpreter: Interpreter | None = None
     fuser: Fuser | None = None
@@ -34,13 +37,14 @@ class Extensions:
     executors: Sequence[Executor] = ()
 
     def finish(self, traces: list[TraceCtx]) -> None:
+        """Apply the `finishers` to the last of `traces`, and append each new trace to that list."""
         for each in self.finishers:
             trace = each.transform_trace_post_optimization(traces[-1], executors_list=self.executors)
             traces += [trace] * (trace is not traces[-1])
 
 
 def extensions_of(data: Any, is_function: bool, device: torch.device) -> Extensions:
-    """`data` is Thunder's compile data."""
+    """Read the `Extensions` from Thunder's compile `data`, and refuse the options and transforms that cannot work."""
     if given := thunder_module.unsupported_options(data):
         raise TracefitError(f"tracefit's transforms do not support thunder.jit's {listing(given)}. Leave it out.")
     foreign = [each for each in data.transforms if not isinstance(each, Request)]
@@ -69,7 +73,10 @@ def extensions_of(data: Any, is_function: bool, device: torch.device) -> Extensi
 def fusion_for(
     transforms: Sequence[object], executors: Sequence[Executor], is_off: bool, device: torch.device
 ) -> tuple[Fuser | None, bool]:
-    """What fuses regions, and whether a chunked loss is compiled. On a GPU, neither needs asking for."""
+    """Choose the fuser, if any, and whether a chunked loss is compiled.
+
+    On a GPU, both are on by default: the fuser under `Fit`, and the compiled loss under `ChunkedLoss`.
+    """
     is_default, is_named = device.type == "cuda" and not is_off, torch_compile_ex in executors
     fuser: Fuser | None = None
     if any(each is not torch_compile_ex for each in executors):
@@ -92,6 +99,7 @@ def _can_compile(device: torch.device) -> bool:
 
 
 def refuse_missing_executor(transforms: Sequence[Any], executors: Sequence[Any]) -> None:
+    """Raise if tracefit's transforms are used with an executor that is unknown or not installed."""
     if not any(isinstance(each, Request) for each in transforms):
         return
     names = sorted(str(each.name) for each in get_all_executors() if isinstance(each, FusionExecutor))
@@ -107,6 +115,7 @@ def refuse_missing_executor(transforms: Sequence[Any], executors: Sequence[Any])
 
 
 def rewrites_early(transform: Transform) -> bool:
+    """Whether the transform overrides `transform_traces_pre_prologue`, and so needs Thunder's interpreter."""
     return _has(transform, "transform_traces_pre_prologue")
 
 

@@ -1,6 +1,6 @@
 """`generate` on a model that has a budget, or whose weights only its traces can use.
 
-The model's own method runs as it is. For its length, each call of the model or of a submodule goes to a trace.
+The model's own method runs unchanged. While it runs, each call of the model or of a submodule goes to a trace.
 """
 
 from typing import Any
@@ -19,7 +19,10 @@ _ADVICE = "Every rank must call generate, with the same options."
 
 
 def generate(routes: Routes, batch: SameBatch, device: torch.device | None, args: Any, kwargs: Any) -> Any:
-    """`device` is where offloaded weights are used."""
+    """Run the model's own `generate` through traces, and keep the ranks in step until all have finished.
+
+    `device` is where offloaded weights are used, or None if there are none.
+    """
     model: Any = routes.model
     traced = routes.call()
     assert traced is not None

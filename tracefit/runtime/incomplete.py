@@ -22,7 +22,10 @@ _REFUSAL = (
 
 
 class Incomplete(torch.Tensor):
-    """`outside`, plus the unknown parts that the outputs `senders` pass on."""
+    """A gradient of which only the part from `outside` the model is known, and which raises if it is read.
+
+    The rest would come from the outputs whose indices are in `senders`, and stays inside the trace.
+    """
 
     senders: set[int]
     outside: torch.Tensor | None
@@ -60,7 +63,10 @@ def _parts(gradient: Any) -> tuple[set[int], Any]:
 
 
 def from_outside(gradient: torch.Tensor | None, senders: set[int]) -> torch.Tensor | None:
-    """If the parts from `senders` are no longer in `gradient`, a hook has replaced it."""
+    """The part of an output's `gradient` that comes from outside the model, if there is one.
+
+    It raises if the parts from `senders` are no longer in `gradient`, since a hook has then replaced it.
+    """
     found, outside = _parts(gradient)
     if found != senders:
         raise TracefitError(_REFUSAL)

@@ -29,12 +29,16 @@ _HOOK_OPTIONS = (
 
 
 class JittedModule(ThunderModule):
-    """Attributes are the original's, and its methods run with this as `self`. Its own hooks run around the trace."""
+    """The module that `thunder.jit` returns with tracefit's transforms.
+
+    Its attributes are the original's, and the original's methods run with it as `self`. Its own hooks run around the
+    trace.
+    """
 
     _forward_fn: Runner
 
     def __init_subclass__(cls, **options: Any) -> None:
-        """The original's base classes must not register a subclass."""
+        """Do nothing, so that the original's base classes do not register a subclass."""
 
     def __getattribute__(self, name: str) -> Any:
         state = own(self)
@@ -47,7 +51,7 @@ class JittedModule(ThunderModule):
             if name not in vars(ThunderModule):
                 raise
             return object.__getattribute__(self, name)
-        if type(value) is MethodType and value.__self__ is model and _can_stand_in(model, value):
+        if type(value) is MethodType and value.__self__ is model and _can_rebind(model, value):
             value = MethodType(value.__func__, self)
         return (
             _forward_of(self, model.forward)
@@ -67,7 +71,7 @@ class JittedModule(ThunderModule):
         delattr(self._model, name)
 
     def __del__(self) -> None:
-        """The original's is for the original."""
+        """Do nothing, so that the original's `__del__` runs only for the original."""
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         state = own(self)
@@ -76,7 +80,7 @@ class JittedModule(ThunderModule):
         return state["_forward_fn"](*args, **kwargs)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any) -> None:
-        """Whole tensors, as from `full_state_dict`, are cut to this rank's shards."""
+        """Load into the original. Full tensors, as from `full_state_dict`, are sliced to this rank's shards."""
         self._forward_fn.forget_updates()
         named = self._model.named_parameters(remove_duplicate=False)
         shards = {prefix + name: each for name, each in named if prefix + name in state_dict}
@@ -84,15 +88,18 @@ class JittedModule(ThunderModule):
         self._model._load_from_state_dict(state_dict, prefix, *args)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "JittedModule":
-        twin = thunder.jit(copy.deepcopy(self._model, memo))
-        take_over(twin, self._forward_fn.for_copy(twin._model, thunder.compile_stats(twin)))
-        return twin
+        jitted_copy = thunder.jit(copy.deepcopy(self._model, memo))
+        take_over(jitted_copy, self._forward_fn.for_copy(jitted_copy._model, thunder.compile_stats(jitted_copy)))
+        return jitted_copy
 
     def __reduce_ex__(self, protocol: Any) -> NoReturn:
         raise TracefitError("A jitted model cannot be pickled. Use tracefit.save, or save its full_state_dict.")
 
     def no_sync(self) -> contextlib.AbstractContextManager[None]:
-        """Backward passes in this block keep their gradients whole. The first one after it reduces them."""
+        """A context manager in which backward passes accumulate full gradients without reducing them, as in DDP.
+
+        The first backward pass after the block reduces them.
+        """
         return self._forward_fn.no_sync()
 
 
@@ -100,14 +107,22 @@ _OURS = frozenset(name for name, value in vars(JittedModule).items() if callable
 _routing: "weakref.WeakSet[Any]" = weakref.WeakSet()
 
 
-def _can_stand_in(model: Any, method: Any) -> bool:
-    """A model's own `self._model` must not become the original."""
+def _can_rebind(model: Any, method: Any) -> bool:
+    """Whether the method can run with the jitted module as `self`.
+
+    It cannot if the model has an attribute that Thunder's wrapper hides: its own `self._model` must not become the
+    original.
+    """
     has_clash = any(name in vars(model) or name in model._modules for name in _THUNDERS)
     return not has_clash or getattr(method, "__module__", None) == nn.Module.__module__
 
 
 def _forward_of(jitted: Any, inner: Any) -> Callable[..., Any]:
-    """It stands for the forward of this moment, so a later one can wrap it. In a trace it is that forward itself."""
+    """The jitted module's `forward` attribute, which runs `inner` through a trace.
+
+    It stays bound to `inner`, so a forward that is assigned later can wrap it. During capture it calls `inner`
+    directly.
+    """
     is_method = type(inner) is MethodType and inner.__self__ is jitted._model
 
     def run(jitted: Any, inner: Any, args: Any, kwargs: Any) -> Any:
@@ -132,7 +147,7 @@ def _forward_of(jitted: Any, inner: Any) -> Callable[..., Any]:
 
 @contextlib.contextmanager
 def uncompiled_forward(module: nn.Module) -> Iterator[None]:
-    """A forward that is assigned in this block runs around the trace, and is gone afterwards."""
+    """A context manager in which an assigned `forward` runs around the trace, and is removed afterwards."""
     with contextlib.ExitStack() as stack:
         if isinstance(module, JittedModule) and "forward" not in own(module):
             own(module)["forward"] = module.forward
@@ -141,13 +156,16 @@ def uncompiled_forward(module: nn.Module) -> Iterator[None]:
 
 
 def _without_routing(function: Any) -> Any:
-    """So that putting back an earlier forward also brings back its traces."""
+    """Undo `_forward_of`, so that putting back an earlier forward also brings back its traces."""
     return function.__wrapped__ if function in _routing else function
 
 
 @functools.lru_cache(maxsize=256)
 def _class_like(cls: Any, is_subclass: bool) -> type:
-    """`type(model)` is asked for its name and its forward, and Python looks up special methods only there."""
+    """A subclass of `JittedModule` with the name and the `forward` of `cls`, and optionally its subclass too.
+
+    Trainers ask `type(model)` for its name and its forward, and Python looks up special methods only there.
+    """
     members = {
         "forward": cls.forward,
         "__new__": lambda _, *args, **kwargs: cls(*args, **kwargs),
@@ -157,7 +175,7 @@ def _class_like(cls: Any, is_subclass: bool) -> type:
 
 
 def release_weights(jitted: Any) -> None:
-    """Thunder's own references to them would keep the originals alive."""
+    """Drop the references to the weights in Thunder's wrapper, which would keep the originals alive."""
     if isinstance(jitted, ThunderModule):
         jitted._overrides_parameters.clear()
         jitted._overrides_buffers.clear()
@@ -165,6 +183,7 @@ def release_weights(jitted: Any) -> None:
 
 
 def take_over(jitted: ThunderModule, runner: Runner) -> None:
+    """Turn Thunder's wrapper, in place, into a `JittedModule` whose calls go to `runner`."""
     release_weights(jitted)
     model, state = jitted._model, own(jitted)
     cls: Any = type(model)

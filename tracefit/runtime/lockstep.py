@@ -23,7 +23,7 @@ from tracefit.runtime.merged import Merged
 
 @dataclass
 class Promise:
-    """A pass that the ranks have agreed on. Whatever happens on this one, the others now wait for its collectives."""
+    """A pass that the ranks have agreed on. Whatever happens on this rank, the others now wait for its collectives."""
 
     vote: Vote
     merged: Merged | None
@@ -32,7 +32,10 @@ class Promise:
 
 
 class Lockstep:
-    """A rank that fails sends zeros to the remaining collectives, and the others discard what they made of them."""
+    """A trace as a function that completes its collectives even if it fails.
+
+    A rank that fails sends zeros to the remaining collectives, and the other ranks discard their results.
+    """
 
     def __init__(self, trace: TraceCtx, ranks: Ranks, bindings: Mapping[str, Any]) -> None:
         self.function, self._ranks, self._bindings = to_function(trace, bindings), ranks, bindings
@@ -43,7 +46,7 @@ class Lockstep:
         self._symbols = {each.name: at for at, each in enumerate(saved) if is_symbol(each)}
 
     def sizes_in(self, saved: Sequence[Any]) -> dict[str, int]:
-        """For a backward trace."""
+        """The values of a backward trace's symbolic sizes, by name, read from its `saved` values."""
         return {name: saved[at] for name, at in self._symbols.items()}
 
     def __call__(self, promise: Promise, *args: Any) -> Any:
@@ -52,7 +55,10 @@ class Lockstep:
 
     @contextlib.contextmanager
     def keeping(self, promise: Promise) -> Iterator[None]:
-        """Around all that comes between the handshake and the call."""
+        """A context manager that completes the promised collectives if its block fails before the trace starts.
+
+        It must wrap all that comes between the handshake and the call.
+        """
         try:
             yield
         except BaseException:
@@ -100,7 +106,10 @@ class Lockstep:
 
 
 def _free(error: BaseException | None, args: Sequence[Any]) -> None:
-    """What the step holds. After an out-of-memory error the zeros need that room, and so does the next call."""
+    """Free the tensors that the failed step holds.
+
+    After an out-of-memory error the zeros need that memory, and so does the next call.
+    """
     for each in args[:2]:
         if isinstance(each, list):
             each.clear()

@@ -1,7 +1,8 @@
 """One sequence of collectives for ranks whose traces use different parameters.
 
-It holds each rank's own in their order. Between those, a rank joins the others': with its shard in a gather, and with
-zeros in a reduction. Means add up, so a gradient that is reduced at two places is still right.
+It holds each rank's own collectives in their order. Between those, a rank joins the other ranks' collectives: with its
+shard in a gather, and with zeros in a reduction. Means add up, so a gradient that is reduced at two places is still
+right.
 """
 
 import contextlib
@@ -33,19 +34,26 @@ class Transfer(NamedTuple):
     parts: tuple[Part, ...]
 
     def is_reduction(self) -> bool:
+        """Whether this reduces gradients, and does not gather weights."""
         return self.op != _GATHER
 
     def bytes(self) -> int:
+        """The total size of the tensors that it gathers or reduces, unsharded."""
         return sum(math.prod(each.shape) * each.dtype.itemsize for each in self.parts)
 
 
 def transfers_in(ops: Iterable[BoundSymbol]) -> tuple[Transfer, ...]:
+    """The collectives of weights and gradients among `ops`, in their order."""
     pairs = ((op, tag_of(op, Payload)) for op in ops if is_collective(op))
     return tuple(Transfer(op.sym.name, op.args[-1].name, payload.parts) for op, payload in pairs if payload)
 
 
 def merge(sequences: Iterable[Sequence[Transfer]], has_replicas: bool) -> list[Transfer]:
-    """With replicas, what a rank has got in another's reduction must reach them too."""
+    """One sequence that contains each rank's sequence of collectives in order.
+
+    With replicas, it ends in an all-reduce for each reduce-scatter that some rank only joins, since the gradient that
+    such a rank receives must reach its replicas too.
+    """
     merged, distinct = list[Transfer](), [*dict.fromkeys(sequences)]
     for each in distinct:
         changes = difflib.SequenceMatcher(None, merged, each, autojunk=False).get_opcodes()
@@ -63,7 +71,10 @@ def _marked(merged: Iterable[Transfer], own: Sequence[Transfer]) -> Iterator[tup
 
 
 class Merged:
-    """One run of this rank's `own` collectives among all. `gradients` gets the shards from the others', by name."""
+    """One run through the merged collectives, in which this rank joins those that are not its `own`.
+
+    `gradients` collects the shards of gradients from the joined reductions, by the weight's name.
+    """
 
     def __init__(
         self, merged: Sequence[Transfer], own: Sequence[Transfer], policy: WeightPolicy, model: torch.nn.Module
@@ -75,10 +86,14 @@ class Merged:
         self.gradients: dict[str, torch.Tensor] = {}
 
     def names(self, is_gather: bool) -> set[str]:
+        """The weights that only other ranks' collectives gather or, unless `is_gather`, reduce."""
         return {part.weight for each in self._others if (each.op == _GATHER) is is_gather for part in each.parts}
 
     def check(self, updated: Collection[str], accumulates: bool) -> None:
-        """`updated` are the weights that the pass updates. Unless it `accumulates`, it sets no `.grad`."""
+        """Raise if this rank cannot join the other ranks' collectives and still get the right result.
+
+        `updated` are the weights that the pass updates. Unless the pass `accumulates`, it sets no `.grad`.
+        """
         gathered, reduced = self.names(True), self.names(False)
         if missing := sorted((gathered | reduced) - self._parameters.keys()):
             raise TracefitError(f"The ranks differ: this one's model lacks {listing(missing, 3)}.")
@@ -115,7 +130,7 @@ class Merged:
 
     @contextlib.contextmanager
     def joining(self) -> Iterator[None]:
-        """Each of the rank's own collectives first joins those before it."""
+        """A context manager in which each of this rank's own collectives first joins the others' that precede it."""
         for link in self._policy.links.values():
             vars(link)["before_start"] = self.catch_up
         try:
@@ -125,7 +140,7 @@ class Merged:
                 del vars(link)["before_start"]
 
     def catch_up(self) -> None:
-        """Up to this rank's next own collective, or to the end."""
+        """Join the other ranks' collectives, up to this rank's next own collective or to the end."""
         while self._next < len(self._all):
             each, is_own = self._all[self._next]
             messages = None if is_own else self._start(each)

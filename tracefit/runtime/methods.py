@@ -1,4 +1,4 @@
-"""The few methods of a model that cannot run as they are on its jitted twin."""
+"""Replacements for the few methods of a model that cannot run unchanged on the jitted module."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ from tracefit.runtime.same_batch import SameBatch
 
 
 class Role(Enum):
-    """What an attribute of transformers' or peft's models does, where it cannot stay as it is."""
+    """What an attribute of a transformers or peft model does, for those that the jitted module must replace."""
 
     DEVICE = auto()  # It is read off a weight, which may be offloaded.
     GENERATES = auto()
@@ -43,7 +43,10 @@ ROLES = {
 
 
 class Methods:
-    """The model computes on `device`. Its weights are elsewhere if it `offloads`."""
+    """One jitted model's replacements for the attributes in `ROLES`.
+
+    The model computes on `device`. Its weights are stored elsewhere if it `offloads`.
+    """
 
     def __init__(self, routes: Routes, batch: SameBatch, device: torch.device, offloads: bool) -> None:
         self._routes, self._batch, self._device, self.offloads = routes, batch, device, offloads
@@ -77,7 +80,10 @@ class Methods:
         return result
 
     def own_parts(self, parameters: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> dict[str, Any]:
-        """What this rank's parameters are to load. If one rank is given the shards of another, all refuse."""
+        """The part of each of `values` that this rank's parameter of that name is to load.
+
+        If one rank is given the shards of another, all ranks raise.
+        """
         parts = {name: cut_like(each, values[name]) for name, each in parameters.items()}
         mesh = self._layout.mesh
         loaded = {name: x for name, x in parts.items() if isinstance(x, DTensor) and x.device_mesh is not mesh}
@@ -87,7 +93,7 @@ class Methods:
         return parts
 
     def adopt_new_modules(self) -> None:
-        """Parameters that have been added since `thunder.jit` become shards of the first rank's."""
+        """Shard the parameters added since `thunder.jit`, with rank 0's values, and route new modules' calls."""
         layout = self._layout
         if layout.mesh is not None:
             with layout.ranks.together("Every rank must add the same parameters.") as vote:
@@ -100,7 +106,10 @@ class Methods:
 def _same_embeddings(
     model: Any, new_num_tokens: int | None = None, pad_to_multiple_of: int | None = None, mean_resizing: bool = True
 ) -> Any:
-    """`resize_token_embeddings` on shards, which trainers also call where it changes nothing."""
+    """`resize_token_embeddings` for a sharded model, which allows only a call that changes nothing.
+
+    Trainers make such calls.
+    """
     count = len((embeddings := model.get_input_embeddings()).weight)
     if new_num_tokens not in (None, count) or count % (pad_to_multiple_of or 1):
         raise TracefitError("The embeddings are sharded. Call resize_token_embeddings first, and then thunder.jit.")

@@ -1,4 +1,4 @@
-"""The last steps, for traces that are to run: frees, the checks, other people's transforms, and code."""
+"""Turning lowered traces into functions: inserting frees, verifying, applying other transforms, and generating code."""
 
 import functools
 from collections.abc import Mapping, Sequence
@@ -26,15 +26,18 @@ from tracefit.transforms.views import merge_views
 
 @dataclass(frozen=True)
 class Compiled:
-    """A trace as a `function`. `traces` has each pass's result, and ends in that one."""
+    """A forward or backward trace as a `function`, with the facts that running it needs.
+
+    `traces` has each pass's result, and ends in the trace that runs.
+    """
 
     traces: list[TraceCtx]
     function: Lockstep
     claim: Claim
     random_ops: tuple[Random, ...]
     differentiated: frozenset[int]  # The inputs that it computes a gradient for.
-    updated: tuple[int, ...]  # Those that it updates.
-    uncertain: tuple[int, ...]  # Those whose gradients may turn out to be absent.
+    updated: tuple[int, ...]  # The inputs that it updates.
+    uncertain: tuple[int, ...]  # The inputs whose gradients may turn out to be absent.
     transfers: tuple[Transfer, ...]
     can_be_joined: bool  # A rank that runs no trace can take part in all its collectives, and it can be run twice.
 
@@ -51,13 +54,17 @@ class Program:
 
     @functools.cached_property
     def forward(self) -> Compiled:
+        """The forward pass, which is verified and compiled on first use."""
         lowered, joints = self.lowered, self.lowered.joints
         verify_all(joints)
         verify_effects(joints[-1], lowered.forward[0], verify(lowered.unpruned))
         return self._compiled(f"a forward pass of {self.name}", [*lowered.joint.traces, *joints[1:]], lowered.forward)
 
     def backward(self, sync: unsynced.Sync, present: int | None = None) -> Compiled:
-        """By default, that from the loss."""
+        """The backward pass for the outputs in the bit mask `present`, which is compiled on first use.
+
+        By default, it is the backward pass from the loss.
+        """
         key = self.lowered.joint.likely if present is None else present, sync
         if key not in self._backward:
             what = f"a backward pass of {self.name}" + " under no_sync()" * (sync is unsynced.Sync.KEEP)

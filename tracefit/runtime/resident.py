@@ -25,19 +25,21 @@ from tracefit.state.signature import gaps
 from tracefit.transforms.parameters import Parameter
 from tracefit.transforms.plan import OffDevice
 
-_MOST_HOMES, _KINDS = 16, ("weights", "gradients", "optimizer state")
+_MOST_RESIDENCES, _KINDS = 16, ("weights", "gradients", "optimizer state")
 
 
 def optimizer_for(make: MakeOptimizer, parameters: Sequence[torch.Tensor], device: torch.device) -> OptimizerCost:
+    """The cost of the optimizer that `make` builds, for this rank's shards of the trained parameters on `device`."""
     shards = [dtensor.local(each) for each in parameters if each.requires_grad]
     shards = [each for each in shards if each.is_meta or each.device.type == device.type]
     return optimizer_cost(make, tuple((each.numel(), each.dim(), each.dtype) for each in shards), device.type)
 
 
 class ResidentCounter:
-    """Counts what is there before a call. Calls that share a trace have the same weights at the same positions.
+    """Counts the bytes that are on the device before each call of one trace.
 
-    With a `unit`, it also counts all other tensors on the GPU, in such steps that calls can share a plan.
+    Calls that share a trace have the same weights at the same positions. With a `unit`, it also counts all other
+    tensors on the GPU, rounded up to a multiple of the unit so that calls can share a plan.
     """
 
     def __init__(
@@ -80,10 +82,10 @@ class ResidentCounter:
         self._step = None if optimizer is None else optimizer_for(optimizer, here, self.device)
         on_host = [each for each in stepped if tiers.device_of(each).type != self.device.type]
         self._host_state = 0 if optimizer is None else optimizer_for(optimizer, on_host, torch.device("cpu")).state
-        self._at_rest = functools.lru_cache(_MOST_HOMES)(self._find_at_rest)
+        self._at_rest = functools.lru_cache(_MOST_RESIDENCES)(self._find_at_rest)
 
     def _find_at_rest(self, off_device: OffDevice) -> tuple[ResidentBytes, list[int]]:
-        """What is the same for every call, and the positions of the tensors whose gradients are on the device."""
+        """The bytes that are the same for every call, and the positions of the tensors with gradients on the device."""
         rows, step, seconds = self._rows, self._step, 0.0
         if any(each.stepping for each in rows.values()):
             own, seconds = step_cost([*rows.values()], off_device, self.profile)
@@ -116,7 +118,10 @@ class ResidentCounter:
         off_device: OffDevice,
         shared: int = 0,
     ) -> CallSizes:
-        """`tensors` are all that the call can reach. `shared` are the bytes of others that share its budget."""
+        """Describe one call for the planner: its sizes, and the bytes that are resident before it.
+
+        `tensors` are all that the call can reach. `shared` is the number of bytes that others take of its budget.
+        """
         size, inputs, (resident, trained) = self._size, [tensors[at] for at in self._inputs], self._at_rest(off_device)
         has_gradients = any(tensors[at].grad is not None for at in self._trained)
         # An offloaded weight that has been cast or copied is no longer on its tier.
@@ -145,7 +150,10 @@ class ResidentCounter:
         return CallSizes(tuple(symbols.items()), self.device, resident, sync, self.profile, off_device)
 
     def with_gradients(self, call: CallSizes, parameters: Sequence[torch.Tensor | None]) -> CallSizes:
-        """As they are now. `parameters` has an entry for each of the trace's inputs."""
+        """A copy of `call` that counts the gradients that exist now.
+
+        `parameters` has an entry for each of the trace's inputs.
+        """
         known = [(at, each) for at, each in enumerate(parameters) if each is not None]
         gradients = max(call.resident.gradients, sum(self._size(each.grad) for _, each in known))
         accumulating = frozenset(at for at, each in known if can_add_in_place(each))

@@ -18,14 +18,14 @@ from tracefit.compat import engine
 from tracefit.compat.calls import COMPILED_CALL, are_routes_bypassed
 from tracefit.errors import InternalError, TracefitError
 
-Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Of a submodule, or with None of the model.
+Call = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]  # Calls a submodule, or the model if given None.
 
 
 class Routes:
-    """While it `is_plain`, modules run their own code: in a capture, and inside a call of the original model.
+    """Sends the direct calls of one model's submodules to `call`, which runs them as traces.
 
-    The modules do not keep it alive. If it `takes_root`, the original model's own call goes to a trace too.
-    Unless it `is_strict`, a submodule whose capture is refused runs eagerly, with a warning.
+    The modules do not keep it alive. If it `takes_root`, the original model's own call goes to a trace too. Unless it
+    `is_strict`, a submodule whose capture is refused runs eagerly, with a warning.
     """
 
     def __init__(self, model: nn.Module, call: Call, takes_root: bool, is_strict: bool, is_used: bool) -> None:
@@ -36,10 +36,12 @@ class Routes:
 
     @property
     def is_plain(self) -> bool:
+        """Whether modules now run their own code, as in a capture and inside a call of the original model."""
         return getattr(self._thread, "is_plain", False) or are_routes_bypassed()
 
     @contextlib.contextmanager
     def plainly(self) -> Iterator[None]:
+        """A context manager in which this thread's calls of the modules run their own code, not traces."""
         before, self._thread.is_plain = self.is_plain, True
         try:
             yield
@@ -47,7 +49,7 @@ class Routes:
             self._thread.is_plain = before
 
     def open(self) -> None:
-        """On the modules that the model has now."""
+        """Install a route on the model, and on each submodule with parameters that it has now."""
         if not self._is_used:
             return
         close(self.model)
@@ -57,7 +59,7 @@ class Routes:
 
     @contextlib.contextmanager
     def closed(self) -> Iterator[None]:
-        """Thunder's interpreter would lose track of a module in its route."""
+        """A context manager that removes the routes, in which Thunder's interpreter would lose track of a module."""
         closed = close(self.model)
         try:
             with self.plainly():
@@ -69,6 +71,7 @@ class Routes:
 
     @contextlib.contextmanager
     def all_through(self, call: Call) -> Iterator[None]:
+        """A context manager in which `call` gets every routed call, that of the original model included."""
         before, self.takes_root, self.call = (self.takes_root, self.call), True, lambda: call
         try:
             yield
@@ -77,10 +80,12 @@ class Routes:
 
 
 def are_open_on(module: nn.Module) -> bool:
+    """Whether a jitted model that is still alive has a route on this module."""
     return isinstance(route := vars(module).get(COMPILED_CALL), _Route) and route.routes() is not None
 
 
 def close(model: nn.Module) -> list[tuple[nn.Module, Any]]:
+    """Remove the routes from a model and its submodules, and return each such module with its route."""
     found = [(x, route) for x in model.modules() if isinstance(route := vars(x).get(COMPILED_CALL), _Route)]
     for module, route in found:
         del vars(module)[COMPILED_CALL]
@@ -90,12 +95,14 @@ def close(model: nn.Module) -> list[tuple[nn.Module, Any]]:
 
 
 class _Route:
+    """One module's replacement for `_call_impl`, which sends each call to a trace or to the module's own code."""
+
     def __init__(self, routes: Routes, module: nn.Module) -> None:
         self.routes, self._module = weakref.ref(routes), weakref.ref(module)
         self.compiled, self._was_plain = vars(module).get(COMPILED_CALL), True
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy of the module gets None."""
+        """Pickle as None, so that a copy of the module has no route."""
         return type(None), ()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

@@ -78,6 +78,7 @@ class Runner(TrainingState):
         self._name = self._ranks.from_first(f"{type(model).__name__} number {next(_serial_numbers)}")
 
     def for_copy(self, model: nn.Module, stats: CompileStats) -> "Runner":
+        """A runner for a deep copy of the model. It shares this one's compiler, and offloads the same parameters."""
         runner = Runner(model, self.compiler, stats)
         runner._move_to(self.residence.off_device)
         return runner
@@ -95,12 +96,16 @@ class Runner(TrainingState):
         return self.call(None, args, kwargs)
 
     def count_optimizer(self, make: MakeOptimizer | None) -> None:
+        """Plan for the optimizer that `make` builds, or for none, in the place of `Fit`'s.
+
+        It clears the trace caches.
+        """
         self.compiler = copy.copy(self.compiler)  # Copies of the model share it.
         self.compiler.optimizer, self._observer.budget = make, None
         self._caches.clear()
 
     def check_ddp(self) -> None:
-        """DDP would look for the gradients of offloaded weights on the GPU."""
+        """Raise if weights are offloaded from a GPU, where DDP would look for their gradients."""
         if self.compiler.options.param_device not in (None, torch.device("cpu")):
             raise TracefitError(
                 "This model's weights are offloaded, and DistributedDataParallel needs them on the GPU. Add FSDP() to "
@@ -118,6 +123,7 @@ class Runner(TrainingState):
 
     @contextlib.contextmanager
     def keeping_logits(self) -> Iterator[None]:
+        """A context manager that turns `ChunkedLoss` off, so that calls return their logits."""
         before, self._chunks_loss = self._chunks_loss, False
         try:
             yield
@@ -125,7 +131,10 @@ class Runner(TrainingState):
             self._chunks_loss = before
 
     def call(self, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """`entry` is a submodule or an earlier forward, or None for the model."""
+        """Run one forward pass through a trace, and start again whenever it must be recaptured.
+
+        `entry` is what is called: a submodule or an earlier forward, or None for the model.
+        """
         self._stats.calls += 1
         with self._ranks.signals_held(), self.routes.plainly(), self._unsynced.opened(), self.updates.unlocked():
             while True:
@@ -170,7 +179,11 @@ class Runner(TrainingState):
     def _prepare(
         self, called: Any, args: tuple[Any, ...], kwargs: dict[str, Any], waiting: contextlib.ExitStack
     ) -> tuple[State, Run, Promise] | None:
-        """None if parameters have had to move first, or if other ranks' collectives need more room."""
+        """Find the call's trace and plan, and agree on them with the other ranks.
+
+        Returns None if it must be repeated: parameters have had to move first, or other ranks' collectives need more
+        memory.
+        """
         ranks, place = self._ranks, f"a forward pass of {self._name}"
         self._agreement.forget()
         with ranks.starting(place, _ADVICE) as vote:
@@ -195,11 +208,11 @@ class Runner(TrainingState):
             run = self._propose(vote, entry, call, batch) if vote.setting >= 0 else None
 
         if vote.least() < 0:
-            guard_values = ranks.from_all(level)
-            if failures := [each for each in guard_values if isinstance(each, NoPlan)]:
+            results_by_rank = ranks.from_all(level)
+            if failures := [each for each in results_by_rank if isinstance(each, NoPlan)]:
                 raise TracefitError(max(failures).message)  # The budget to suggest is that of the rank that needs most.
             with ranks.together(_ADVICE):  # All move the same, or clipping would sum on different devices.
-                self._move_to(OffDevice().union(*(each for each in guard_values if isinstance(each, OffDevice))))
+                self._move_to(OffDevice().union(*(each for each in results_by_rank if isinstance(each, OffDevice))))
             return None
         if run is None or not vote.is_settled():
             agreed = min((each.setting for each in vote.rows if each.setting >= 0), default=vote.least())
@@ -254,7 +267,7 @@ class Runner(TrainingState):
         return Entry(self.compiler, self.updates, self._name, self._unsynced, captured)
 
     def _with_reserve(self, call: CallSizes, entry: Entry) -> CallSizes:
-        """For the call that is expected before this one's backward pass."""
+        """A copy of `call` that reserves memory for another call, if one is expected before its backward pass."""
         sharing, budget = self.sharing, self.compiler.budget
         if entry.fitter is None or not entry.step.is_differentiable:
             return call
@@ -278,7 +291,7 @@ class Runner(TrainingState):
     def _run_backward(
         self, run: Run, pending: Pending | None, present: int, check: Callable[[], None], *args: Any
     ) -> dict[str, Any]:
-        """`args` are the backward trace's."""
+        """Check a backward pass, agree on it with the other ranks, and run it. `args` are the backward trace's."""
         inputs, fitter, place = args[-1], run.entry.fitter, f"a backward pass of {self._name}"
         sync = self._sync(inputs) if engine.accumulates_everywhere() else Sync.REDUCE
         with self._ranks.starting(place, _ADVICE) as vote:
@@ -332,6 +345,7 @@ class Runner(TrainingState):
 
     @contextlib.contextmanager
     def no_sync(self) -> Iterator[None]:
+        """A context manager in which backward passes accumulate gradients without reducing them across ranks."""
         before, self._syncs = self._syncs, False
         try:
             yield

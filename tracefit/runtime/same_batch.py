@@ -21,7 +21,10 @@ _PLACES = {torch.ops.aten.roll: "shifts", torch.ops.aten.slice: "start", torch.o
 
 
 class SameBatch:
-    """Those are the ranks of the tensor axis and of the context axis. Without either, this does nothing."""
+    """Checks that tensor- and context-parallel ranks have the same inputs, and keeps their generators equal.
+
+    The `describe` methods give lines for a `Claim`. Without either axis, this does nothing.
+    """
 
     def __init__(self, layout: Layout) -> None:
         self.layout, self._checksums = layout, Checksums()
@@ -29,10 +32,11 @@ class SameBatch:
         self._axes = [Ranks(x) for x in (layout.tensor_group, layout.context_group) if x is not None and x.size() > 1]
 
     def describe_gradients(self, gradients: Iterable[tuple[str, torch.Tensor]]) -> list[str]:
+        """Lines that differ between ranks whose outputs' gradients differ by more than rounding."""
         return self._checksums.lines(gradients, are_exact=False) if self._axes else []
 
     def describe(self, tensors: Iterable[tuple[str, torch.Tensor]], args: Any, kwargs: Any) -> Iterator[str]:
-        """Lines that differ between ranks that were given different values."""
+        """Lines that differ between ranks that were given different tensors, numbers or strings."""
         if self._axes:
             yield from self._checksums.lines(tensors, are_exact=True)
             for name, given in (*enumerate(args), *sorted(kwargs.items())):
@@ -40,7 +44,10 @@ class SameBatch:
                     yield f"the argument [{name!r}]={', '.join(map(repr, plain))}"
 
     def describe_buffers(self, buffers: Iterable[tuple[str, torch.Tensor]]) -> Iterator[str]:
-        """Those that the model only reads. One on a GPU, or a large one, is summed again only once it has changed."""
+        """A line with the checksum of each buffer that the model only reads.
+
+        A buffer on a GPU, or a large one, is summed again only once it has changed.
+        """
         for path, each in buffers if self._axes else ():
             version = None if each.is_inference() or (each.is_cpu and each.nbytes <= _SMALL_BYTES) else each._version
             if version is None or self._buffers.get(each, (None,))[0] != version:
@@ -48,7 +55,7 @@ class SameBatch:
             yield f"{path} with the checksum {self._buffers[each][1]:08x}"
 
     def constants(self, captured: Capture) -> list[str]:
-        """The numbers and arrays that the model's code has put into a trace, apart from sizes."""
+        """Lines for the numbers and tensors that the model's code has put into a trace, apart from sizes."""
         lines: dict[str, None] = {}
         for op in ops_of(captured.trace) if self._axes else ():
             is_arithmetic = torch.Tag.pointwise in getattr(overload_of(op), "tags", ())
@@ -67,16 +74,17 @@ class SameBatch:
         return [*lines]
 
     def generators(self, random_ops: Iterable[Random]) -> int:
-        """A digest of their states."""
+        """A digest of the states of the generators that these random ops use."""
         own = (x.generator or default_generator(x.device) for x in random_ops) if self._axes else ()
         return zlib.crc32(b"".join(each.get_state().numpy().tobytes() for each in own))
 
     def share_if_different(self, random_ops: Iterable[Random], vote: Vote) -> None:
+        """Call `share_generators` if the handshake has shown different states among the ranks that take this batch."""
         if len({vote.rows[rank].generators for rank in self.layout.ranks.batch_team if vote.rows}) > 1:
             self.share_generators(random_ops)
 
     def share_generators(self, random_ops: Iterable[Random]) -> None:
-        """The ranks take the first one's states, so that what is whole stays the same on all of them."""
+        """Give the ranks the first rank's generator states, so that replicated values stay the same on all of them."""
         generators = [each.generator or default_generator(each.device) for each in random_ops]
         for ranks in self._axes if generators else ():
             states = ranks.from_first([each.get_state().numpy() for each in generators])

@@ -47,17 +47,21 @@ _listeners: list[Callable[[bool], None]] = []
 
 
 def _has_only_passes(transforms: Sequence[object]) -> bool:
-    """Then no request of ours is told of the model."""
+    """Whether there are users' joint passes but no request, so that Thunder tells no request of the model."""
     return first_of(transforms, Request) is None and any(map(is_joint_pass, transforms))
 
 
 def install(jitted: ThunderModule) -> None:
+    """Set up a jitted module, unless an earlier transform in its list has done so."""
     if not isinstance(jitted, JittedModule):  # Thunder calls each transform in turn.
         set_up(jitted)
 
 
 def set_up(jitted: ThunderModule) -> None:
-    """For the device that the model is on now."""
+    """Check the transforms, shard or materialize the weights, and make `jitted` a `JittedModule`.
+
+    The set-up is for the device that the model is on now.
+    """
     runner = _runner(jitted._model, thunder.compile_data(jitted), thunder.compile_stats(jitted), jitted)
     take_over(jitted, runner)
     runner.before_compile = functools.partial(_check_overrides, weakref.proxy(jitted))
@@ -131,7 +135,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
         least = layout.ranks.least(budget)
         budget = least if fit and fit.budget is None else budget
     runner = Runner(model, Compiler(policy, transforms, extensions, budget), stats)
-    if fit is not None and fit.optimizer is not None:  # Now, so that trying it out adds nothing to the first step.
+    if fit is not None and fit.optimizer is not None:  # Now, so that probing it adds nothing to the first step.
         optimizer_for(fit.optimizer, list(model.parameters()), device)
     for listener in _listeners:
         listener(layout.mesh is not None)
@@ -151,7 +155,10 @@ def _check_overrides(jitted: ThunderModule) -> None:
 
 
 def _check_function(model: nn.Module, transforms: Sequence[object]) -> None:
-    """Weights are laid out once, and a call's arguments come too late for that."""
+    """Raise if a transform must lay out weights, and the jitted function refers to none.
+
+    Weights are laid out once, and a call's arguments come too late for that.
+    """
     kinds = Parallel | Materialize
     moving = [x for x in transforms if isinstance(x, kinds) or (isinstance(x, Offload) and x.parameters)]
     if moving and next(model.parameters(), None) is None:
@@ -162,6 +169,7 @@ def _check_function(model: nn.Module, transforms: Sequence[object]) -> None:
 
 
 def check_model(model: nn.Module, materialize: Materialize | None) -> None:
+    """Raise if the model is jitted or sharded already, has lazy tensors, or has meta tensors and no `Materialize`."""
     if any(isinstance(module, ThunderModule) for module in model.modules()):
         raise TracefitError("The model is, or contains, a jitted module. Call thunder.jit once, on the original.")
     tensors: dict[str, torch.Tensor] = dict(model.named_parameters()) | dict(model.named_buffers())
@@ -203,9 +211,10 @@ def _on_jit(jitted: ThunderModule) -> None:
 
 
 def hook_into_jit(on_set_up: Callable[[bool], None]) -> None:
-    """For what `thunder.jit` does before it tells a transform. Calls without ours stay as they are.
+    """Hook tracefit into `thunder.jit`, also for what that does before it tells a transform.
 
-    `on_set_up` is called after each model has been jitted with ours, and is told whether that is sharded.
+    Calls without tracefit's transforms stay as they are. `on_set_up` is called after each model has been jitted with
+    them, and is told whether that model is sharded.
     """
     _listeners.append(on_set_up)
     Request.transform_module = staticmethod(install)

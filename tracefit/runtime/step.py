@@ -30,7 +30,10 @@ _BLANK = torch.empty(0, device="meta")
 
 
 class Step:
-    """Holds no tensor of the captured call. `wrappers` make DTensors of the outputs that are only this rank's part."""
+    """Runs the calls of one capture: it passes in the tensors, connects autograd, and applies the side effects.
+
+    It holds no tensor of the captured call. `wrappers` make DTensors of the outputs that are only this rank's shard.
+    """
 
     def __init__(self, captured: Capture, wrappers: Mapping[int, Callable[[torch.Tensor], torch.Tensor]]) -> None:
         self.wrappers = wrappers
@@ -46,7 +49,7 @@ class Step:
         self._backward_reads, self._taking_none = captured.backward_reads, captured.taking_none
 
     def check(self, state: State) -> None:
-        """A trace treats its inputs as separate, so a write to one must not change another."""
+        """Raise if an input that the model writes to shares memory with another. A trace treats them as separate."""
         for written in self._written:
             for other in self._inputs:
                 if other is not written and overlap(state.tensors[written.position], state.tensors[other.position]):
@@ -56,6 +59,7 @@ class Step:
                     )
 
     def tensors(self, state: State) -> list[torch.Tensor]:
+        """The call's tensors that are inputs of the trace, in the trace's order."""
         return [state.tensors[each.position] for each in self._inputs]
 
     def arguments(self, state: State) -> list[tuple[str, torch.Tensor]]:
@@ -63,17 +67,17 @@ class Step:
         return [(each.path, state.tensors[each.position]) for each in self._inputs if not each.path.startswith("self.")]
 
     def sizes(self, state: State) -> dict[str, int]:
-        """The symbols that the forward trace is given."""
+        """The values of the symbolic sizes that the forward trace is given, by name."""
         return {name: state.tensors[at].size(dim) for name, (at, dim) in self._symbols.items()} | state.derived
 
     def symbols(self, state: State) -> dict[str, int]:
-        """With the bounds of the sizes that depend on data."""
+        """The `sizes`, and the upper bounds of the sizes that depend on data."""
         return self._bounds | self.sizes(state)
 
     def __call__(
         self, state: State, forward: Callable[..., Any], backward: Backward, connected: Callable[[Any], None]
     ) -> Any:
-        """`connected` is told of the node that will run `backward`."""
+        """Run `forward` and return the model's result. `connected` is told of the node that will run `backward`."""
         tensors = self.tensors(state)
         with torch.set_grad_enabled(self.is_differentiable):
             given = [self._prepared(state.tensors[each.position], each) for each in self._inputs]
@@ -125,9 +129,11 @@ class _Call:
         }
 
     def note_versions(self) -> None:
+        """Record the tensors' version counters, so that the backward pass can detect a later write."""
         self._versions = {index: tensor._version for index, tensor in self._tensors.items()}
 
     def backward(self, saved: list[Any], gradients: dict[int, torch.Tensor]) -> Gradients:
+        """Run the backward pass from the outputs' `gradients`, apply its writes, and return the inputs' gradients."""
         step = self._step
         incoming = [_contiguous(gradients.pop(index, None)) for index in range(step._output_count)]
         present = sum(1 << index for index, gradient in enumerate(incoming) if gradient is not None)
@@ -157,7 +163,7 @@ class _Call:
 
 
 def _own(gradient: torch.Tensor | None, callers: Container[torch.UntypedStorage]) -> torch.Tensor | None:
-    """Autograd may make it a `.grad` and later add to it, so it must not be the caller's memory."""
+    """The gradient, cloned if it is in the caller's memory, since autograd may make it a `.grad` and add to it."""
     return gradient.clone() if gradient is not None and gradient.untyped_storage() in callers else gradient
 
 

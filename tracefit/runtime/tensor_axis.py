@@ -1,4 +1,4 @@
-"""A model's tensor-parallel axis: its plan, and its outputs that stay split."""
+"""A model's tensor-parallel axis: its plan, and its outputs that stay sharded."""
 
 import functools
 from collections.abc import Callable, Mapping
@@ -23,7 +23,7 @@ Wrappers = dict[int, Callable[[torch.Tensor], torch.Tensor]]
 
 
 class TensorAxis:
-    """The ranks that split each layer, and how each weight is cut among them."""
+    """The ranks that split each layer, and how each weight is sharded among them."""
 
     def __init__(self, plan: Mapping[str, Placed], layout: Layout) -> None:
         self.plan, self.layout = plan, layout
@@ -31,6 +31,7 @@ class TensorAxis:
         self.link = None if group is None or group.size() == 1 else Link("tensor_ranks", group)
 
     def splits_of(self, captured: Capture, model: nn.Module) -> WeightShards | None:
+        """How a capture's inputs are sharded on this axis, or None without tensor parallelism."""
         if self.link is None:
             return None
         names = {id(each): name for name, each in model.named_parameters()}
@@ -46,7 +47,7 @@ class TensorAxis:
         return WeightShards(self.link.in_trace, splits, features, captured.cached_outputs, frozenset(replicas))
 
     def wrappers(self, captured: TraceCtx, own: TraceCtx) -> Wrappers:
-        """What makes DTensors of the outputs that are smaller in this rank's `own` trace."""
+        """A function that makes a DTensor, for the index of each output that is smaller in this rank's `own` trace."""
         pairs = enumerate(zip(results_of(captured)["outputs"], results_of(own)["outputs"], strict=True))
         return {
             index: functools.partial(self._wrap, dim, whole.sizes[dim])

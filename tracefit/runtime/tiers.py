@@ -1,4 +1,4 @@
-"""The tiers that `Offload` and `Fit(offload_to=...)` ask for, and what goes to each."""
+"""The tiers (host memory, or folders on disk) that `Offload` and `Fit(offload_to=...)` use, and what goes to each."""
 
 import os
 import re
@@ -22,6 +22,7 @@ from tracefit.transforms.selection import blocks_of, select
 
 
 def check_tier(folder: Path | None, device: torch.device) -> None:
+    """Raise if tensors on `device` cannot usefully be offloaded to `folder`. None stands for host memory."""
     if device.type not in ("cpu", "cuda"):
         raise TracefitError(
             f"Offloading works on the CPU and on CUDA, not on {device}. Use Rematerialize or Fit alone."
@@ -34,13 +35,17 @@ def check_tier(folder: Path | None, device: torch.device) -> None:
 
 
 def open_tier(name: str, folder: Path | None, device: torch.device, pool: Pool) -> Tier:
+    """Make the tier that stores tensors in `folder`, or in host memory if that is None."""
     check_tier(folder, device)
     copier = copier_for(device)
     return HostTier(name, copier, pool) if folder is None else DiskTier(name, copier, pool, folder)
 
 
 class Tiers:
-    """`of_parameter` is keyed by name, and `spare` is the tier that `Fit` may use."""
+    """One model's tiers, and which activations and parameters `Offload` sends to each.
+
+    `of_parameter` is keyed by the parameter's name, and `spare` is the tier that `Fit` may use.
+    """
 
     def __init__(self, model: nn.Module, requests: Sequence[Any], device: torch.device) -> None:
         offloads = [each for each in requests if isinstance(each, Offload)]
@@ -50,7 +55,7 @@ class Tiers:
                 "Two Offload transforms have different pinned limits, and they share one pool. Give one."
             )
         self.device, self._limit = device, min(limits, default=None)
-        self.on_host = 0  # What the last call has kept there from step to step.
+        self.on_host = 0  # The bytes that the last call has kept in host memory from step to step.
         self._open: dict[Path | None, Tier] = {}
         self.routes: list[Route] = []
         self.of_parameter: dict[str, Tier] = {}
@@ -60,22 +65,28 @@ class Tiers:
         self.spare = None if fit is None or fit.offload_to is None else self._tier(fit.offload_to).in_trace
 
     def all(self) -> list[Tier]:
+        """Every tier that a request has named, each once."""
         return list(self._open.values())
 
     def maps(self, tensor: torch.Tensor) -> bool:
+        """Whether the tensor's memory belongs to one of the tiers."""
         return any(tier.maps(tensor) for tier in self._open.values())
 
     def named(self, name: str) -> Tier:
+        """The tier that traces refer to by this name."""
         return next(each for each in self._open.values() if each.name == name)
 
     def capacity(self, name: str) -> int | None:
-        """The bytes that this rank can keep there in all. What it has taken of the host's no longer shows as free."""
+        """The number of bytes that this rank can keep on the named tier in all, or None if that is unknown.
+
+        It includes the host memory that the rank has taken already, which no longer shows as free.
+        """
         if name == HOST:
             return free_bytes() + max([self.on_host, *(each.pool.taken for each in self.all())])
         return tier.capacity() if isinstance(tier := self.named(name), DiskTier) else None
 
     def check_capacity(self, model: nn.Module, ranks: int) -> None:
-        """For the offloaded weights that are still to be built."""
+        """Raise if a tier is too small for this rank's share of the offloaded weights that are still to be built."""
         blanks = [(name, each.nbytes) for name, each in model.named_parameters() if each.is_meta]
         for tier in self.all():
             size = sum(size for name, size in blanks if self.of_parameter.get(name) is tier) // ranks
@@ -86,14 +97,16 @@ class Tiers:
                 )
 
     def release(self, tensor: torch.Tensor) -> None:
+        """Tell the tier that stores this tensor that the host is done with it for now."""
         next(each for each in self._open.values() if each.maps(tensor)).release(tensor)
 
     def synchronize(self) -> None:
-        """Then the host can read what has been stored."""
+        """Wait for the copies to all tiers, so that the host can read what has been stored."""
         for each in self._open.values():
             each.synchronize()
 
     def device_of(self, tensor: torch.Tensor) -> torch.device:
+        """The device that a tensor counts as being on. A dry run overrides this."""
         return tensor.device
 
     def _open_tier(self, name: str, folder: Path | None) -> Tier:

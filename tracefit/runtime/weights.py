@@ -1,4 +1,4 @@
-"""How each parameter of a model is held, and what that means for each argument of its traces."""
+"""How each parameter of a model is stored, and what that means for each argument of its traces."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -33,17 +33,19 @@ _CONTEXT = "context_ranks"
 
 
 class WeightPolicy:
-    """The set-up of a model, real or simulated, before any weight is touched. It holds no tensor.
+    """How one model's weights are sharded, cast, encoded and offloaded.
 
-    Making one checks the requests against the model, and tries out the custom gather on all that it chooses.
-    `placed` is how the tensor axis splits each weight, as a capture on the device `survey_on` shows. A dry run's is not
-    the device of its tiers.
+    It holds no tensor. It is made for a real or a simulated model, before any weight is touched. Making one checks the
+    requests against the model, and probes the custom gather on each weight that the gather applies to.
+
+    `placed` is how the tensor axis shards each weight, as a capture on the device `survey_on` shows. In a dry run, that
+    is not the device of the tiers.
     """
 
     def __init__(
         self, model: nn.Module, requests: Sequence[Any], layout: Layout, tiers: Tiers, survey_on: torch.device
     ) -> None:
-        self._data_group, self._tried_on = layout.data_group, None if survey_on == tiers.device else survey_on
+        self._data_group, self._probed_on = layout.data_group, None if survey_on == tiers.device else survey_on
         for kind in (FSDP, TensorParallel, ContextParallel, Materialize, Fit):
             if sum(isinstance(each, kind) for each in requests) > 1:
                 raise TracefitError(f"`transforms` has more than one {kind.__name__}. Keep one.")
@@ -71,7 +73,7 @@ class WeightPolicy:
                 self._coding(name, parameter, dtypes.get(id(parameter), parameter.dtype), survey_on)
 
     def describe(self) -> tuple[list[str], list[str]]:
-        """What must be the same on all ranks, and on those of FSDP's axes."""
+        """Two lists of lines for a `Claim`: the settings that all ranks must share, and those for FSDP's axes alone."""
         request, mesh = self._request, self.layout.mesh
         lines = [
             f"{name}={getattr(request, name)}" for name in ("reshard_after_forward", "param_dtype", "reduce_dtype")
@@ -86,6 +88,10 @@ class WeightPolicy:
         return lines, [f"a custom gather of the pieces {each.pieces}" for each in self._codings.values()]
 
     def sharding_of(self, captured: Capture, model: nn.Module) -> Sharding | None:
+        """How a capture's weights are gathered and their gradients reduced, or None if there is nothing to do.
+
+        It raises for an input that the policy cannot handle, such as a DTensor of another model.
+        """
         names = {id(parameter): name for name, parameter in model.named_parameters()}
         held = {}
         for each in captured.inputs:
@@ -114,6 +120,7 @@ class WeightPolicy:
         return Sharding(held, groups, request.reshard_after_forward, request.reduce_dtype) if held or groups else None
 
     def context_axis_of(self, captured: Capture, is_planned: bool) -> ContextAxis | None:
+        """What the context-parallel pass must know of a capture's inputs, or None without context parallelism."""
         if self._context is None:
             return None
         inputs = captured.inputs
@@ -124,7 +131,7 @@ class WeightPolicy:
         return ContextAxis(self._context.in_trace, parameters, own, given if captured.is_of_root else None, is_planned)
 
     def sent_of(self, parameter: torch.Tensor, part: Part) -> torch.Tensor:
-        """What this rank gives to a gather, as a trace would make it."""
+        """The tensor that this rank sends to a gather of `part`, cast or encoded as a trace would do it."""
         shard = dtensor.local(parameter).detach().to(self.tiers.device)
         if part.piece is None:
             return shard.to(part.dtype)
@@ -132,7 +139,7 @@ class WeightPolicy:
         return self._coding(part.weight, parameter, computed, shard.device).encode(shard)[part.piece]
 
     def zero_gradient(self, name: str, parameter: torch.Tensor) -> torch.Tensor:
-        """As it is before a reduction. It takes no memory."""
+        """A gradient of zeros, with the shape and dtype that it has before a reduction. It takes no memory."""
         zero = torch.zeros((), dtype=self._request.reduce_dtype or parameter.dtype, device=self.tiers.device)
         return zero.expand(self._gathered_shape(name, parameter))
 
@@ -154,7 +161,10 @@ class WeightPolicy:
             )
 
     def _check_argument(self, each: Input) -> None:
-        """Only a tensor-parallel model returns DTensors, in its cache."""
+        """Raise unless a DTensor argument is one that the model could have returned, and is only read.
+
+        Only a tensor-parallel model returns DTensors, in its cache.
+        """
         real: Any = each.real
         first, *others = real.placements
         is_own = self.layout.tensor_group is not None and real.device_mesh == self.layout.mesh
@@ -203,7 +213,7 @@ class WeightPolicy:
         placements = layout.placements_of(name, parameter)
         group = layout.shard_group if layout.data_dims and placements[-1].is_shard() else None
         rank, ranks = (0, 1) if group is None else (group.rank(), group.size())
-        device = self._tried_on or device
+        device = self._probed_on or device
         weight = Weight(self._gathered_shape(name, parameter), parameter.dtype, dtype, device, rank, ranks)
         if weight not in self._codings:
             self._codings[weight] = Coding(f"coding{len(self._codings)}", self._request.gather, weight)

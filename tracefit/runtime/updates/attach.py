@@ -1,4 +1,4 @@
-"""Handing a stock optimizer to a model's plan."""
+"""`tracefit.attach`, which makes a stock optimizer a part of a model's memory plan."""
 
 import functools
 import weakref
@@ -21,20 +21,38 @@ from tracefit.runtime.updates.probe import check_pieces
 AnyOptimizer = TypeVar("AnyOptimizer", bound=torch.optim.Optimizer)
 
 
-class _Bond(NamedTuple):
+class _Attachment(NamedTuple):
+    """The runner that an optimizer is attached to, and the hooks to remove if it is attached again."""
+
     runner: "weakref.ref[Runner]"
     hooks: list[RemovableHandle]
 
 
-_bonds: "weakref.WeakKeyDictionary[torch.optim.Optimizer, _Bond]" = weakref.WeakKeyDictionary()
+_attachments: "weakref.WeakKeyDictionary[torch.optim.Optimizer, _Attachment]" = weakref.WeakKeyDictionary()
 
 
 def attach(model: Any, optimizer: AnyOptimizer, *, in_backward: bool = False) -> AnyOptimizer:
-    """Make `optimizer` a part of the jitted model's plan. Go on calling it as before; it is also returned.
+    """Make `optimizer` a part of the jitted model's memory plan, and return it.
 
-    Its step then runs a few parameters at a time. With `Fit(offload_to=...)`, as much of its state, of the gradients
-    and of the weights moves there as the budget needs. With `in_backward`, each weight is updated as soon as its
-    gradient is complete, and what would need the gradients afterwards, such as clipping, is refused.
+    Go on calling the optimizer as before. Its step then runs a few parameters at a time. With `Fit(offload_to=...)`, as
+    much of its state, of the gradients and of the weights moves there as the budget needs. Every rank must call
+    `attach`, with the same arguments.
+
+    Args:
+        model: What `thunder.jit` returned, with tracefit's transforms.
+        optimizer: An optimizer of that model's parameters, made after `thunder.jit`.
+        in_backward: Update each weight inside `backward()`, as soon as its gradient is complete, and free the gradient.
+            What would need the gradients afterwards, such as clipping, is refused.
+
+    Raises:
+        TracefitError: If the optimizer's step cannot be shown to give the same numbers when it runs in pieces.
+
+    Example:
+        model = thunder.jit(model, transforms=[Fit("20GiB", offload_to="cpu")])
+        optimizer = tracefit.attach(model, torch.optim.AdamW(model.parameters()))
+        model(**batch).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
     """
     runner = runner_of(model)
     if not isinstance(runner, Runner):
@@ -51,7 +69,7 @@ def attach(model: Any, optimizer: AnyOptimizer, *, in_backward: bool = False) ->
     stepper = runner.updates.steppers[attached.number] = Stepper(runner.residence, attached, runner.layout.ranks)
     optimizers.replace_step(own, functools.partial(_step, runner.updates, stepper))
     optimizers.scaler_watchers().add(runner.updates)
-    for each in _bonds[own].hooks if own in _bonds else ():
+    for each in _attachments[own].hooks if own in _attachments else ():
         each.remove()
     hooks = [
         own.register_state_dict_pre_hook(lambda _: attached.check_whole()),
@@ -59,7 +77,7 @@ def attach(model: Any, optimizer: AnyOptimizer, *, in_backward: bool = False) ->
         own.register_load_state_dict_post_hook(stepper.after_load, prepend=True),
         own.register_load_state_dict_pre_hook(functools.partial(_before_load, runner.updates), prepend=True),
     ]
-    _bonds[own] = _Bond(weakref.ref(runner), hooks)
+    _attachments[own] = _Attachment(weakref.ref(runner), hooks)
     return optimizer
 
 
@@ -73,7 +91,7 @@ def _checked(runner: Runner, optimizer: object, in_backward: object) -> torch.op
     own = {id(each) for group in optimizer.param_groups for each in group["params"]}
     if not (names := {name for name, each in runner.routes.model.named_parameters() if id(each) in own}):
         raise TracefitError("The optimizer has none of this model's parameters. Make it after thunder.jit, from those.")
-    if optimizer in _bonds and _bonds[optimizer].runner() is not runner:
+    if optimizer in _attachments and _attachments[optimizer].runner() is not runner:
         raise TracefitError("This optimizer is attached to another model. Give each model an optimizer of its own.")
     if in_backward and quantized.is_low_bit(optimizer) and tiers.device.type != "cpu" and names & {*tiers.of_parameter}:
         raise TracefitError(f"A quantized optimizer cannot update offloaded weights in backward. {WITHOUT}")

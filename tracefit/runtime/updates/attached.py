@@ -24,13 +24,19 @@ _RESUME = "Load a checkpoint into the model and the optimizer, or attach a new o
 
 
 def is_bulk(parameter: torch.Tensor, key: str, value: object) -> bool:
-    """Whether this entry of its state can live on a tier. Counters stay where the optimizer has put them."""
+    """Whether this entry of a parameter's optimizer state can live on a tier.
+
+    Counters stay where the optimizer has put them.
+    """
     return type(value) in (torch.Tensor, DTensor) and key != "step" and (value.ndim > 0 or parameter.ndim == 0)  # type: ignore[attr-defined]
 
 
 @dataclass
 class Fault:
-    """A step has broken off. It is mended once the state has been loaded and each of the weights written to."""
+    """The record of an optimizer step that was interrupted, with only some of the weights updated.
+
+    It is cleared once the optimizer's state has been loaded and each of the affected weights has been written to.
+    """
 
     message: str
     versions: dict[int, int]  # By the id of a weight.
@@ -38,33 +44,38 @@ class Fault:
 
 
 class Attached:
-    """It does not keep the optimizer alive."""
+    """One attached optimizer, with the progress of its current step. It does not keep the optimizer alive."""
 
     def __init__(self, optimizer: torch.optim.Optimizer, number: int, in_backward: bool, has_plain_state: bool) -> None:
         self.held, self.number, self.in_backward = weakref.ref(optimizer), number, in_backward
         self.has_plain_state = has_plain_state
         self.fault: Fault | None = None
-        self.trained: set[int] = set()  # The ids of those that have or will have state, even if they are frozen now.
+        self.trained: set[int] = set()  # The ids of parameters that have or will have state, even if frozen now.
         self._makers: dict[str, MakeOptimizer] = {}
-        self.begun: list[torch.Tensor] = []  # Those that this step has updated, or has started to.
+        self.begun: list[torch.Tensor] = []  # The parameters that this step has updated, or has started to.
         self.updated = 0
 
     @property
     def optimizer(self) -> Any:
+        """The optimizer, or None once it has been freed."""
         return self.held()
 
     def groups(self) -> dict[int, dict[str, Any]]:
-        """By the id of a parameter."""
+        """The parameter group of each of the optimizer's parameters, by the parameter's id."""
         return {id(each): group for group in getattr(self.optimizer, "param_groups", ()) for each in group["params"]}
 
     def note_trained(self) -> None:
+        """Add the parameters that require a gradient now to `trained`."""
         groups = getattr(self.optimizer, "param_groups", ())
         self.trained.update(id(each) for group in groups for each in group["params"] if each.requires_grad)
 
     def stepping(
         self, parameter: torch.Tensor, group: dict[str, Any], tier: TierName | None, profile: Device, cores: float
     ) -> Stepping:
-        """This rank has such a share of the `cores` that the profile's host has."""
+        """Estimate the cost of one parameter's update, and whether the host should run it if the weight is offloaded.
+
+        `cores` is this rank's share, from 0 to 1, of the cores that the profile's host has.
+        """
         shard, make, is_plain = dtensor.local(parameter), maker_of(self.optimizer, group), self.has_plain_state
         make = self._makers.setdefault(repr(make.keywords), make)  # type: ignore[assignment]
         has_state = (
@@ -81,13 +92,17 @@ class Attached:
         return Stepping(self.number, cost, self.in_backward, is_plain, seconds)
 
     def bulk_of(self, parameter: torch.Tensor) -> list[torch.Tensor]:
+        """The tensors of a parameter's optimizer state that can live on a tier."""
         state = self.optimizer.state.get(parameter, {}) if self.has_plain_state else {}
         return [value for key, value in state.items() if is_bulk(parameter, key, value)]
 
     def update(
         self, parameters: Sequence[torch.Tensor], gradients: Mapping[int, Any], *args: Any, **kwargs: Any
     ) -> None:
-        """While all the optimizer's gradients are hidden."""
+        """Run the optimizer's own step for these parameters alone, with `gradients` keyed by their ids.
+
+        The caller must have hidden all the optimizer's gradients.
+        """
         self.begun += parameters
         try:
             for each in parameters:
@@ -102,12 +117,16 @@ class Attached:
         self.updated += len(parameters)
 
     def move_counters(self, parameter: torch.Tensor, group: Mapping[str, Any], device: torch.device) -> None:
-        """For a weight on the host. A fused optimizer needs them where it runs, and none can use a GPU's there."""
+        """Move the scalar state of a weight that is stored on the host to the `device` of its update, if need be.
+
+        A fused optimizer needs its counters where it runs, and no optimizer can use a GPU's counters on the host.
+        """
         state = self.optimizer.state.get(parameter, {})
         if device.type == "cpu" or group.get("fused") or group.get("capturable"):
             state.update({key: x.to(device) for key, x in state.items() if torch.is_tensor(x) and not x.dim()})
 
     def check_whole(self) -> None:
+        """Raise if a step was interrupted, and the weights and the state have not both been loaded since."""
         if (fault := self.fault) is not None:
             weights = (each for group in getattr(self.optimizer, "param_groups", ()) for each in group["params"])
             if not fault.has_state or any(fault.versions.get(id(each)) == each._version for each in weights):
@@ -117,7 +136,10 @@ class Attached:
 
 @contextlib.contextmanager
 def all_or_told(attached: Sequence[Attached], count: int, if_untouched: str) -> Iterator[None]:
-    """Around the updates of so many parameters. An error says whether the weights are still whole."""
+    """A context manager for updating `count` parameters, whose errors say whether any weight has changed.
+
+    If one has, its optimizer gets a `Fault`. Otherwise the message ends with the advice `if_untouched`.
+    """
     for each in attached:
         each.begun, each.updated = [], 0
     try:

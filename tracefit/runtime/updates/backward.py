@@ -44,7 +44,10 @@ _NOT_FINITE = (
 
 
 class Spent(torch.Tensor):
-    """It allows only what `zero_grad(set_to_none=False)` does, and that only once the step has ended."""
+    """A placeholder for the `.grad` of a weight that the backward pass has updated, which raises if it is used.
+
+    It allows only what `zero_grad(set_to_none=False)` does, and that only once the step has ended.
+    """
 
     is_zeroed = is_locked = is_skipped = False
     __torch_function__ = private.NO_TORCH_FUNCTION  # type: ignore[assignment]
@@ -57,6 +60,7 @@ class Spent(torch.Tensor):
 
     @property
     def data(self) -> torch.Tensor:
+        """The placeholder itself, so that a use of `.grad.data` raises too."""
         return self
 
     @data.setter
@@ -85,25 +89,28 @@ class _Unstepped(NamedTuple):
 
 
 def is_finite(gradients: Sequence[torch.Tensor | None]) -> bool:
-    """Whether this backward pass's loss is, and the `gradients` of the model's outputs. It waits for the device."""
+    """Whether this backward pass's loss and the `gradients` of the outputs are finite. It waits for the device."""
     losses = (each.detach() for each in engine.roots() if each.numel() == 1)
     parts = (dtensor.local(each) for each in (*losses, *gradients) if each is not None)
     return not any(map(bool, [~torch.linalg.vector_norm(x, math.inf).isfinite() for x in parts if x.numel()]))
 
 
 class InBackward:
-    """What the update ops of one model's traces call."""
+    """Runs one model's updates inside the backward pass, and tracks them until `step()`.
+
+    The update ops of the model's traces call `bring` and `update`.
+    """
 
     def __init__(self, residence: Residence) -> None:
         self.residence, self.steppers = residence, dict[int, Stepper]()
         self._calls: weakref.WeakKeyDictionary[Any, Collection[str]] = weakref.WeakKeyDictionary()  # By their nodes.
         self._unstepped: dict[int, _Unstepped] = {}  # By optimizer.
         self._skips = False
-        self._nonzero: list[torch.Tensor] = []  # For each gradient that the last pass has skipped, whether it was.
+        self._nonzero: list[torch.Tensor] = []  # For each gradient that the last pass skipped, whether it was nonzero.
 
     @contextlib.contextmanager
     def unlocked(self) -> Iterator[None]:
-        """Around a pass of the model. Afterwards the weights that await `step()` are locked."""
+        """A context manager for a pass of the model, which unlocks the weights that await `step()` until its end."""
         self._set_locks(self._unstepped.values(), False)
         try:
             yield
@@ -119,6 +126,7 @@ class InBackward:
                 gradient.is_locked = is_locked
 
     def check_call(self) -> None:
+        """Raise before a forward pass if a step was interrupted, or if `in_backward` is used under DDP."""
         for each in self.residence.attached:
             each.check_whole()
             if each.in_backward and optimizers.is_under_ddp():
@@ -128,11 +136,12 @@ class InBackward:
                 )
 
     def expect(self, names: Collection[str], node: Any) -> None:
-        """Its backward pass would update these."""
+        """Record that the backward pass of this autograd `node` would update the weights with these `names`."""
         if names:
             self._calls[node] = names
 
     def before_scaling(self) -> None:
+        """Raise if a `GradScaler` is about to scale a loss while a backward pass that updates weights is pending."""
         if self._calls and any(each.in_backward and each.optimizer for each in self.residence.attached):
             raise TracefitError(
                 "With in_backward=True, weights would be updated before a GradScaler has unscaled and checked their "
@@ -140,7 +149,10 @@ class InBackward:
             )
 
     def check(self, parameters: Sequence[torch.Tensor], names: Collection[str], sync: Sync) -> None:
-        """Before a backward pass that would update these."""
+        """Raise if a backward pass cannot update these parameters as eager would.
+
+        Otherwise, reserve space on the tier for their optimizer state.
+        """
         if not names:
             return
         steppers = self._steppers_of(parameters)
@@ -185,7 +197,10 @@ class InBackward:
 
     @contextlib.contextmanager
     def updating(self, parameters: Sequence[torch.Tensor], skips: bool) -> Iterator[None]:
-        """Around every backward trace. One that `skips` its updates frees the gradients all the same."""
+        """A context manager for every backward trace, which leaves the updated `parameters` with `Spent` gradients.
+
+        A trace that `skips` its updates frees the gradients all the same.
+        """
         steppers, self._skips = self._steppers_of(parameters), skips
         self._nonzero = [] if parameters else self._nonzero
         with contextlib.ExitStack() as stack:
@@ -209,12 +224,17 @@ class InBackward:
             spent.is_skipped = skips
 
     def bring(self, parameter: torch.Tensor, tier: Tier) -> Callable[[], Staging]:
+        """Start to copy what a parameter's update needs from its tier. The returned function waits for the copies."""
         stepper, piece = self._piece_of(parameter)
         staging = stepper.staging(piece, {})
         assert staging is not None
         return staging.arrived
 
     def update(self, parameter: torch.Tensor, gradient: torch.Tensor, staging: Staging | None, is_shared: bool) -> None:
+        """Update one parameter with its finished gradient, which is copied first if it `is_shared`.
+
+        If this pass skips its updates, only record whether the gradient is nonzero.
+        """
         if self._skips:
             return self._nonzero.append(gradient.any())
         stepper, piece = self._piece_of(parameter)
@@ -228,7 +248,10 @@ class InBackward:
         return self.steppers[row.stepping.optimizer], [(tensor, row)]
 
     def make_up_for_skip(self, stepper: Stepper) -> None:
-        """`step()` follows a loss that was not finite. That of a batch without labels has gradients of zero."""
+        """Run the updates that `backward()` skipped for a non-finite loss, if the user calls `step()` all the same.
+
+        That is possible only if all gradients were zero, as for a batch without labels. Otherwise it raises.
+        """
         weights = (each for group in stepper.attached.optimizer.param_groups for each in group["params"])
         if skipped := [each for each in weights if getattr(each.grad, "is_skipped", False)]:
             with stepper.ranks.together("Every rank must call step(), or none."):
@@ -240,7 +263,11 @@ class InBackward:
             each.grad = Spent(each)
 
     def left_for_step(self, stepper: Stepper) -> list[torch.Tensor]:
-        """The parameters that the user's `step()` must still update."""
+        """The parameters that the user's `step()` must still update.
+
+        It unlocks those that the backward pass has updated, and raises if they or the optimizer's settings have changed
+        since.
+        """
         optimizer = stepper.attached.optimizer
         unstepped = self.forget(stepper.attached.number)
         if unstepped is not None and any(each._version != version for each, version in unstepped.weights.values()):
@@ -258,17 +285,18 @@ class InBackward:
         return [each for each in parameters if each.grad is not None and not isinstance(each.grad, Spent)]
 
     def forget(self, number: int) -> _Unstepped | None:
-        """The step of this optimizer has ended, or a load takes its place."""
+        """Unlock and return what awaits this optimizer's `step()`, since the step has come or a load replaces it."""
         unstepped = self._unstepped.pop(number, None)
         self._set_locks(filter(None, [unstepped]), False)
         return unstepped
 
     def forget_all(self) -> None:
+        """Unlock the weights that await the `step()` of any optimizer, and stop tracking them."""
         for number in [*self._unstepped]:
             self.forget(number)
 
 
 def _settings(optimizer: torch.optim.Optimizer) -> list[dict[str, Any]]:
-    """A tensor's value would cost a wait for the GPU."""
+    """A snapshot of each group's settings. A tensor counts by its version, since its value would wait for the GPU."""
     own = ({name: x for name, x in group.items() if name != "params"} for group in optimizer.param_groups)
     return [{name: (id(x), x._version) if torch.is_tensor(x) else x for name, x in each.items()} for each in own]

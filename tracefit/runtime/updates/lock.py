@@ -46,11 +46,13 @@ def _locked_class(cls: type, reason: str) -> type:
 
 
 def lock(parameter: Any, reason: str) -> None:
+    """Make writes to the parameter raise a `TracefitError` with `reason`, by changing its class in place."""
     unlock(parameter)
     parameter.__class__ = _locked_class(parameter.__class__, reason)
 
 
 def unlock(parameter: Any) -> None:
+    """Give a locked parameter its own class back. Any other is left as it is."""
     if isinstance(parameter, _Locked):
         parameter.__class__ = type(parameter).__bases__[1]
 

@@ -1,4 +1,4 @@
-"""What a model must know of the optimizers that step its parameters, though nobody has attached them."""
+"""Watching the optimizers that step a model's parameters, including those that nobody has attached."""
 
 import functools
 import warnings
@@ -38,6 +38,7 @@ class Observer:
             _observers.add(self)
 
     def before_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """For a sharded model, check for unreduced gradients, and shard any state that was loaded from a file."""
         if self._layout.mesh is None:
             return
         self._unsynced.before_step(each for group in optimizer.param_groups for each in group["params"])
@@ -48,13 +49,17 @@ class Observer:
             self._checked[optimizer] = optimizer.state
 
     def before_call(self) -> None:
-        """Inside the ranks' handshake. An attached optimizer's state may be needed before its `step`."""
+        """Shard the newly loaded state of attached optimizers, which may be needed before their `step`.
+
+        It runs inside the ranks' handshake.
+        """
         for optimizer in filter(None, (each.optimizer for each in self._residence.attached)):
             if self._layout.mesh is not None and self._checked.get(optimizer) is not optimizer.state:
                 shard_state.adopt_state(optimizer)
                 self._checked[optimizer], self._residence.is_settled = optimizer.state, False
 
     def after_step(self, optimizer: torch.optim.Optimizer) -> None:
+        """Count the state of an optimizer that is not attached, and warn if its first step exceeds the budget."""
         if self.budget is None or self._residence.has(optimizer):
             return
         is_new = optimizer not in self._counted
@@ -66,7 +71,10 @@ class Observer:
                 self._check_step(optimizer, parameters, self.budget)
 
     def _check_step(self, optimizer: torch.optim.Optimizer, parameters: list[torch.Tensor], budget: int) -> None:
-        """No plan can shrink the step itself. Only torch's own optimizers are tried out unasked."""
+        """Warn if the optimizer's step itself exceeds the budget, since no plan can shrink it.
+
+        Only torch's own optimizers are probed for their temporaries without being asked.
+        """
         model, device, scratch = self._residence.model, self._residence.tiers.device, 0
         if type(optimizer).__module__.startswith("torch.optim."):
             try:
@@ -86,7 +94,7 @@ class Observer:
         return [each for group in optimizer.param_groups for each in group["params"] if id(each) in own]
 
     def _bytes(self, tree: Any) -> int:
-        """Of the tensors on the device."""
+        """The number of bytes that the tensors in `tree` take on the device."""
         tiers, profile = self._residence.tiers, self._residence.profile
         tensors = (x for each in leaves_in(torch.Tensor, tree) for x in dtensor.plain_parts(each))
         here = (each for each in tensors if each.device.type == tiers.device.type and not tiers.maps(each))
@@ -99,7 +107,7 @@ def _state_bytes(counted: "weakref.WeakKeyDictionary[Any, tuple[int, int]]", res
 
 @functools.cache
 def _register_hooks() -> None:
-    """torch calls these for every optimizer. They do nothing for those of other models."""
+    """Register torch's global step hooks, once. They run for every optimizer, and ignore those of other models."""
 
     def before(optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for each in [*_observers]:

@@ -19,14 +19,17 @@ Piece = Sequence[tuple[torch.Tensor, Parameter]]
 
 
 class Stepper:
+    """Runs one attached optimizer's step in pieces of a few parameters, and stages what each needs from a tier."""
+
     def __init__(self, residence: Residence, attached: Attached, ranks: Ranks) -> None:
         self.attached, self._residence, self.ranks = attached, residence, ranks
         self._pieces: list[Piece] = []
-        self._cut_for: tuple[object, object] = None, None  # The rows and the homes.
+        self._partitioned_for: tuple[object, object] = None, None  # The residence's `rows` and `off_device`.
         self._has_stepped = False
         self._loading: list[tuple[torch.Tensor, str, torch.Tensor]] = []
 
     def check(self) -> None:
+        """Raise if another optimizer has replaced this one, or if an earlier step was interrupted."""
         if self.attached not in self._residence.attached:
             raise TracefitError(
                 "Another optimizer has been attached for this one's parameters since. Attach this one again to use it."
@@ -34,24 +37,24 @@ class Stepper:
         self.attached.check_whole()
 
     def step(self, parameters: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> None:
-        """For those of the optimizer's that have a gradient. While one piece is updated, the next is on its way."""
+        """Update these parameters, which must have gradients. While one piece is updated, the next is prefetched."""
         residence, attached, wanted = self._residence, self.attached, set(map(id, parameters))
         pieces = [*filter(None, ([pair for pair in piece if id(pair[0]) in wanted] for piece in self._all_pieces()))]
         outside = [each for each in parameters if id(each) not in residence.rows()]
         ranks = self.ranks if any(residence.off_device) else Ranks()  # Only a tier can fail on one rank alone.
         with (
-            all_or_told([attached], len(parameters), "Mend the cause, and call step() again."),
+            all_or_told([attached], len(parameters), "Fix the cause, and call step() again."),
             ranks.together(),
             self.synchronized(),
         ):
-            if not self._has_stepped:  # No rank may go ahead of one whose tier has no room for the state.
+            if not self._has_stepped:  # No rank may go ahead of one whose tier has no space for the state.
                 with ranks.together():
                     residence.reserve_states(parameters)
             self._has_stepped = True
             residence.reserve_states(parameters)
             residence.relocate_all([pair for piece in pieces for pair in piece])
             with optimizers.hidden_gradients(attached.optimizer) as gradients, contextlib.ExitStack() as in_flight:
-                stagings = (in_flight.enter_context(self._visiting(piece, gradients)) for piece in pieces)
+                stagings = (in_flight.enter_context(self._staged(piece, gradients)) for piece in pieces)
                 coming, finish = next(stagings, None), None
                 for piece in pieces:
                     staging = coming and coming.arrived()
@@ -65,10 +68,13 @@ class Stepper:
 
     def _all_pieces(self) -> list[Piece]:
         rows, off_device = self._residence.rows(), self._residence.off_device
-        if self._cut_for[0] is not rows or self._cut_for[1] is not off_device:
+        if self._partitioned_for[0] is not rows or self._partitioned_for[1] is not off_device:
             own = {row.name: (x, row) for x, row in rows.values() if row.stepping and self._is_own(row)}
             pieces = pieces_of([row for _, row in own.values()], off_device, self._residence.profile)
-            self._pieces, self._cut_for = [[own[row.name] for row in piece] for piece in pieces], (rows, off_device)
+            self._pieces, self._partitioned_for = (
+                [[own[row.name] for row in piece] for piece in pieces],
+                (rows, off_device),
+            )
         return self._pieces
 
     def _is_own(self, row: Parameter) -> bool:
@@ -76,14 +82,15 @@ class Stepper:
 
     @contextlib.contextmanager
     def synchronized(self) -> Iterator[None]:
+        """A context manager that waits for all copies to the tiers when its block ends."""
         try:
             yield
         finally:
             self._residence.tiers.synchronize()
 
     @contextlib.contextmanager
-    def _visiting(self, piece: Piece, gradients: Mapping[int, torch.Tensor]) -> Iterator[Staging | None]:
-        """After an error, nothing may arrive in memory that has been freed."""
+    def _staged(self, piece: Piece, gradients: Mapping[int, torch.Tensor]) -> Iterator[Staging | None]:
+        """Start a piece's staging, and wait for it on exit, so that after an error no copy arrives in freed memory."""
         staging = self.staging(piece, gradients)
         try:
             yield staging
@@ -92,6 +99,7 @@ class Stepper:
                 staging and staging.arrived()
 
     def staging(self, piece: Piece, gradients: Mapping[int, torch.Tensor]) -> Staging | None:
+        """Start to copy a piece's offloaded tensors to the device. Returns None if its update needs no copies."""
         residence, row = self._residence, piece[0][1]
         if row.update(residence.off_device) is not Update.STREAMED:
             return None
@@ -102,6 +110,7 @@ class Stepper:
     def update(
         self, piece: Piece, staging: Staging | None, gradients: Mapping[int, Any], *args: Any, **kwargs: Any
     ) -> None:
+        """Update one piece, through its `staging` if it has one, and move any new state to its tier."""
         residence, attached, tensors = self._residence, self.attached, [tensor for tensor, _ in piece]
         on_host = [each for each in tensors if each.device.type != residence.tiers.device.type]
         groups = attached.groups() if on_host else {}
@@ -116,7 +125,10 @@ class Stepper:
                 residence.tiers.release(dtensor.local(each))
 
     def before_load(self, optimizer: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-        """torch would move all of the state to the parameters' devices. What belongs on a tier is kept from it."""
+        """A pre-hook of `load_state_dict` that takes the entries that belong on a tier out of the `saved` state.
+
+        torch would move all of the state to the parameters' devices.
+        """
         own, given = (
             [x for each in groups for x in each["params"]] for groups in (optimizer.param_groups, saved["param_groups"])
         )
@@ -134,6 +146,7 @@ class Stepper:
         return saved | {"state": state}
 
     def after_load(self, optimizer: torch.optim.Optimizer) -> None:
+        """A post-hook of `load_state_dict` that puts back the entries that `before_load` took out."""
         for parameter, name, value in self._loading:
             optimizer.state[parameter][name] = value
         self._loading, self._residence.is_settled = [], False

@@ -1,4 +1,4 @@
-"""Making another optimizer like the user's, and trying out on it whether its step can be cut into pieces."""
+"""Making another optimizer like the user's, and probing with it whether the step can be split into pieces."""
 
 import functools
 import inspect
@@ -16,7 +16,10 @@ _RATE = 0.01  # The user's may be 0, or too small to move anything.
 
 
 def maker_of(optimizer: torch.optim.Optimizer, group: dict[str, Any] | None = None) -> "functools.partial[Any]":
-    """It has the first learning rate, and the other settings of this group or else of the largest."""
+    """A function that builds an optimizer like this one for other parameters.
+
+    That optimizer has the initial learning rate, and the other settings of `group`, or else of the largest group.
+    """
     group = group or max(optimizer.param_groups, key=lambda group: sum(each.numel() for each in group["params"]))
     own = {name: value for name, value in group.items() if name not in ("params", "lr")}
     options = _simple(vars(optimizer)) | optimizer.defaults | own | quantized.options_of(optimizer)
@@ -51,14 +54,16 @@ def _twin(optimizer: torch.optim.Optimizer, group: dict[str, Any], parameters: S
 
 
 def _shared_state(optimizer: Any) -> dict[str, Any]:
-    """What is not any one parameter's, so that each piece would advance it."""
+    """The optimizer's values that belong to no single parameter, so that each piece's step would advance them."""
     holders = vars(optimizer), optimizer.defaults, optimizer.state, *optimizer.param_groups
     entries = ((name, x) for each in holders for name, x in each.items() if isinstance(name, str))
     return {name: x.tolist() if torch.is_tensor(x) else x for name, x in entries if torch.is_tensor(x) or _is_simple(x)}
 
 
 def check_pieces(optimizer: torch.optim.Optimizer, by_rows: bool) -> bool:
-    """A step for each parameter, or for each half of its rows, must give what one step for all gives.
+    """Raise unless stepping each parameter alone gives the same numbers as one step for all.
+
+    With `by_rows`, so must stepping each half of a parameter's rows alone.
 
     Returns whether the state can move to a tier: it must be plain tensors, each an entry of its own.
     """
@@ -69,11 +74,11 @@ def check_pieces(optimizer: torch.optim.Optimizer, by_rows: bool) -> bool:
         try:
             optimizer_cost(maker_of(optimizer, group), tuple(kinds), "cpu")
         except TracefitError as error:
-            raise _untried(optimizer, error.__cause__) from error
+            raise _probe_failure(optimizer, error.__cause__) from error
     return is_plain
 
 
-def _untried(optimizer: torch.optim.Optimizer, error: BaseException | None) -> TracefitError:
+def _probe_failure(optimizer: torch.optim.Optimizer, error: BaseException | None) -> TracefitError:
     return TracefitError(
         f"attach cannot try out {type(optimizer).__name__} on small tensors ({type(error).__name__}: {error}), so it "
         "does not know whether its step can run in pieces. Use it without attach."
@@ -104,7 +109,7 @@ def _check_group(optimizer: torch.optim.Optimizer, group: dict[str, Any], by_row
         if not whole.any():
             raise ValueError("its step changes nothing")
     except Exception as error:  # It is the user's code.
-        raise _untried(optimizer, error) from error
+        raise _probe_failure(optimizer, error) from error
     name = type(optimizer).__name__
     if changed := [key for key, each in shared[1].items() if each != shared[0].get(key)]:
         raise TracefitError(

@@ -23,7 +23,10 @@ from tracefit.transforms.plan import OffDevice
 
 
 class Residence:
-    """`off_device` only grow: what has gone to the tier stays there. They start with what `Offload` asks for."""
+    """Tracks which of a model's weights, gradients and optimizer states are offloaded, and moves them.
+
+    `off_device` starts with what `Offload` asks for, and only grows: what has gone to a tier stays there.
+    """
 
     def __init__(self, model: nn.Module, tiers: Tiers, profile: Device, cores: float) -> None:
         self.model, self.tiers, self.profile, self._cores = model, tiers, profile, cores
@@ -31,33 +34,39 @@ class Residence:
         self.off_device = OffDevice(offloaded, *[offloaded if profile.type != "cpu" else frozenset()] * 2)
         self.attached: list[Attached] = []
         self._have_moved: set[str] = set()  # What the user assigns to the `.data` of these is copied, as for an EMA.
-        self._reserved: dict[str, list[Any]] = {}  # The room for states that do not exist yet.
+        self._reserved: dict[str, list[Any]] = {}  # The space for states that do not exist yet.
         self.is_settled, self._is_planned, self._numbers = True, False, itertools.count()
         self._rows: dict[int, tuple[torch.Tensor, Parameter]] | None = None
 
     def add(self, optimizer: torch.optim.Optimizer, in_backward: bool, has_plain_state: bool) -> Attached:
-        """It takes the place of those that have any of its parameters."""
+        """Attach an optimizer, in the place of any attached ones that have some of its parameters."""
         own = (new := Attached(optimizer, next(self._numbers), in_backward, has_plain_state)).groups().keys()
         self.attached = [*(each for each in self.attached if each.groups() and own.isdisjoint(each.groups())), new]
         self._rows, self.is_settled, self._is_planned = None, False, False
         return new
 
     def has(self, optimizer: torch.optim.Optimizer) -> bool:
+        """Whether this optimizer is attached to the model."""
         return any(each.optimizer is optimizer for each in self.attached)
 
     def check_whole(self) -> None:
+        """Raise if the step of any attached optimizer was interrupted."""
         for each in self.attached:
             each.check_whole()
 
     def signature(self) -> tuple[object, ...]:
-        """It changes when plans no longer hold: an optimizer has been attached, has grown, or has gone."""
+        """A value that changes when plans no longer hold: an optimizer has been attached, has grown, or has gone."""
         for each in self.attached:
             each.note_trained()
         sizes = ([len(x["params"]) for x in getattr(each.optimizer, "param_groups", ())] for each in self.attached)
         return *((each.number, len(each.trained)) for each in self.attached), *itertools.chain(*sizes)
 
     def rows(self) -> Mapping[int, tuple[torch.Tensor, Parameter]]:
-        """By the id of a parameter. They serve all captures, so one that is frozen for a while still `is_trained`."""
+        """Each parameter with its description for the planner, by the parameter's id.
+
+        It is empty unless an optimizer is attached or weights are offloaded. The descriptions serve all captures, so a
+        parameter that is frozen for a while still `is_trained`.
+        """
         if self._rows is None:
             self._rows = {id(tensor): (tensor, row) for tensor, row in self._describe()}
         return self._rows
@@ -76,7 +85,10 @@ class Residence:
             yield each, Parameter(name, size, is_trained, tier, own, next(found, None), bool(is_mapped))
 
     def parameters_of(self, captured: Capture) -> dict[str, Parameter]:
-        """Described anew, since a new capture may come of a change to them."""
+        """Each parameter's description for one capture, by name, with its position and whether it can move.
+
+        They are described anew, since a change to them may be the cause of the capture.
+        """
         self._rows, self.is_settled = None, False
         inputs = {id(each.real): (at, each) for at, each in enumerate(captured.inputs)}
         tensors = {id(each): dtensor.local(each) for each in (*self.model.parameters(), *captured.state.tensors)}
@@ -103,10 +115,11 @@ class Residence:
         return found
 
     def move_to(self, off_device: OffDevice) -> None:
+        """Add to what is to be off the device. Nothing is copied until `settle`."""
         self.off_device, self.is_settled = self.off_device.union(off_device), False
 
     def settle(self) -> None:
-        """Once a plan holds for the `off_device`."""
+        """Move every tensor to where `off_device` says that it lives. Call it once a plan holds for `off_device`."""
         if not self.is_settled:
             with torch.inference_mode(False), torch.no_grad():
                 self.relocate_all([*self.rows().values()])
@@ -115,15 +128,17 @@ class Residence:
             self.is_settled = self._is_planned = True
 
     def tier_of(self, row: Parameter) -> Tier:
+        """The tier that stores this parameter's tensors when they are off the device."""
         assert row.tier is not None
         return self.tiers.named(row.tier.name)
 
     def bulk_of(self, tensor: torch.Tensor, row: Parameter) -> list[torch.Tensor]:
+        """The tensors of a parameter's state, in its attached optimizer, that can live on a tier."""
         own = (x for x in self.attached if row.stepping and x.number == row.stepping.optimizer and x.optimizer)
         return [each for attached in own for each in attached.bulk_of(tensor)]
 
-    def _strays(self, tensor: torch.Tensor, row: Parameter) -> Iterator[tuple[str, torch.Tensor]]:
-        """Whatever of a parameter should be on its tier, and is not."""
+    def _misplaced(self, tensor: torch.Tensor, row: Parameter) -> Iterator[tuple[str, torch.Tensor]]:
+        """The tensors of a parameter that should be on its tier and are not, each with its kind."""
         name, off_device = row.name, self.off_device
         is_moved = name in off_device.weights and (not row.offloaded_to or row.update(off_device) is Update.STREAMED)
         wanted: dict[str, list[Any]] = {
@@ -135,8 +150,9 @@ class Residence:
             yield from ((kind, x) for x in tensors if x is not None and not self.tier_of(row).maps(dtensor.local(x)))
 
     def relocate_all(self, parameters: Sequence[tuple[torch.Tensor, Parameter]]) -> None:
+        """`relocate` each of the parameters. It raises if another tensor shares the memory of one that must move."""
         for tensor, row in parameters if any(self.off_device) else ():
-            for kind, each in self._strays(tensor, row):
+            for kind, each in self._misplaced(tensor, row):
                 if kind == "gradient" or (kind == "weight" and row.name not in self._have_moved):
                     optimizers.check_unshared(each, f"the {kind} {'of ' * (kind == 'gradient')}{row.name}")
             self.relocate(tensor, row)
@@ -144,7 +160,7 @@ class Residence:
                 self._have_moved.add(row.name)
 
     def reserve_states(self, parameters: Iterable[torch.Tensor]) -> None:
-        """Before their first update, so that a full tier cannot stop a step midway."""
+        """Reserve space for optimizer state before its first update, so that a full tier cannot stop a step midway."""
         for tensor, row in filter(None, map(self.rows().get, map(id, parameters))) if self.off_device.states else ():
             is_first = (
                 row.name in self.off_device.states and row.name not in self._reserved and not self.bulk_of(tensor, row)
@@ -154,9 +170,12 @@ class Residence:
                 self._reserved[row.name] = [self.tier_of(row).reserve(size) for _ in range(count)]
 
     def relocate(self, tensor: torch.Tensor, row: Parameter) -> None:
-        """The host needs no pinned memory for a state that only it works on."""
+        """Move a parameter's weight, gradient and state to its tier, where they belong there and are not there yet.
+
+        State that only the host works on needs no pinned memory, and goes to ordinary host memory.
+        """
         is_hosts_own = row.update(self.off_device) is Update.IN_PLACE and row.tier is not None and not row.tier.is_disk
-        for kind, each in self._strays(tensor, row):
+        for kind, each in self._misplaced(tensor, row):
             local = dtensor.local(each)
             if kind == "state":
                 self._reserved.pop(row.name, None)
@@ -170,7 +189,10 @@ class Residence:
                 optimizers.repoint(each, local.to(self.tiers.device, copy=True))
 
     def loaded(self, parameter: torch.Tensor, key: str, value: Any) -> Any:
-        """An entry of a state that is being loaded, on its tier if it belongs there, or might once there is a plan."""
+        """Place an entry of optimizer state that is being loaded, and return it.
+
+        It goes to its tier if it belongs there, or might once there is a plan.
+        """
         row = self.rows()[id(parameter)][1] if id(parameter) in self.rows() else None
         if not (row and row.tier and row.stepping and row.stepping.moves_state and is_bulk(parameter, key, value)):
             return value
@@ -184,4 +206,5 @@ class Residence:
         )
 
     def holds(self, tensor: torch.Tensor) -> bool:
+        """Whether this rank's part of the tensor is stored on a tier."""
         return self.tiers.maps(dtensor.local(tensor))

@@ -17,7 +17,10 @@ from tracefit.mesh.ranks import Ranks
 
 
 def own_part(parameter: Any, key: str, value: Any) -> Any:
-    """An entry of a parameter's optimizer state, as this rank needs it. A whole tensor is cut, on its own device."""
+    """An entry of a parameter's optimizer state, as this rank needs it.
+
+    A full tensor is sliced to this rank's shard, on its own device.
+    """
     if not (isinstance(parameter, DTensor) and isinstance(value, torch.Tensor)):
         return value
     mesh, placements = parameter.device_mesh, parameter.placements
@@ -30,7 +33,7 @@ def own_part(parameter: Any, key: str, value: Any) -> Any:
 
 
 def is_from_file(optimizer: torch.optim.Optimizer) -> bool:
-    """Whether it has state for shards that neither a step nor `tracefit.load` can have put there."""
+    """Whether the optimizer has state for shards that neither a step nor `tracefit.load` can have put there."""
     return any(
         value.device_mesh is not parameter.device_mesh if isinstance(value, DTensor) else key != "step"
         for parameter, state in optimizer.state.items()
@@ -41,7 +44,7 @@ def is_from_file(optimizer: torch.optim.Optimizer) -> bool:
 
 
 def adopt_state(optimizer: torch.optim.Optimizer) -> None:
-    """Cuts the whole tensors in its state, and refuses the parts of other ranks."""
+    """Shard the full tensors in the optimizer's state, and raise if it has the shards of another rank."""
     for parameter, state in optimizer.state.items():
         if isinstance(parameter, DTensor) and isinstance(state, dict):
             if quantized.has_local_state(optimizer):
