@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import settings
 
-from tests import phantom
+from tests import phantom, sweep
 from tests.phantom.races import assert_no_races
 
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers would report each run.
@@ -14,6 +14,19 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 pytest.register_assert_rewrite("tests.parity")
+
+
+def pytest_addoption(parser):
+    parser.addoption("--sweep-share", metavar="TURN/COUNT", type=sweep.share, help="run only this share of the sweep")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    if share := config.getoption("--sweep-share"):
+        names = {each.nodeid for each in items if each.get_closest_marker("sweep")}
+        left_out = names - sweep.chosen(names, *share)
+        config.hook.pytest_deselected(items=[each for each in items if each.nodeid in left_out])
+        items[:] = [each for each in items if each.nodeid not in left_out]
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import pytest
 import thunder
 import torch
 from torch.distributed.tensor import DTensor
+from torch.utils._pytree import keystr, tree_flatten_with_path
 
 from tracefit import FSDP, Rematerialize, TensorParallel, full_state_dict
 from tracefit.transforms.budget import parse_bytes
@@ -40,19 +41,34 @@ def assert_same(actual, expected, **tolerance):
     torch.testing.assert_close(actual, expected, **TOLERANCE | tolerance)
 
 
+def assert_near(actual, expected, share):
+    """For low precision: each tensor's error is at most this share of its own norm, however small its values are."""
+    ours, theirs = (tree_flatten_with_path(each)[0] for each in (actual, expected))
+    assert [path for path, _ in ours] == [path for path, _ in theirs]
+    for (path, own), (_, other) in zip(ours, theirs, strict=True):
+        if isinstance(other, torch.Tensor) and other.is_floating_point():
+            error, norm = (own.double() - other.double()).norm(), other.double().norm()
+            assert own.shape == other.shape and error <= share * norm, f"{keystr(path)}: {error / norm:.3g} of its norm"
+        else:
+            assert_same(own, other)
+
+
 def generator_states():
     return torch.get_rng_state(), torch.cuda.is_initialized() and torch.cuda.get_rng_state()
 
 
-def assert_same_step(eager, jitted, run, seed=0, **tolerance):
-    """`run(model)` calls backward, and may return something more to compare."""
+def assert_same_step(eager, jitted, run, seed=0, share=None, **tolerance):
+    """`run(model)` calls backward, and may return something more to compare. A `share` is that of `assert_near`."""
     seen = []
     for model in (eager, jitted):
         model.zero_grad()
         torch.manual_seed(seed)
         seen.append((run(model), gradients(model), dict(model.named_buffers()), generator_states()))
     assert any(gradient is not None for gradient in seen[0][1].values())
-    assert_same(seen[1], seen[0], **tolerance)
+    if share is None:
+        assert_same(seen[1], seen[0], **tolerance)
+    else:
+        assert_near(seen[1], seen[0], share)
 
 
 def backward_on(inputs):

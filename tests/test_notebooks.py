@@ -7,7 +7,7 @@ from nbclient import NotebookClient
 FOLDER = Path(__file__).parent.parent / "notebooks"
 SHOWN = {
     "passes": ("def joint", "all_gather", "reduce_scatter", "recomputed"),
-    "budget": ("No plan fits", "Fit needs the room"),
+    "budget": ("No plan fits", "Fit needs the memory"),
     "shards": ("on the meta device", "reduce_scatter", "split along dimension"),
     "own_pass": ("aten_clamp", "ClipActivationGradients", "direct capture"),
 }

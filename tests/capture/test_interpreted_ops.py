@@ -72,6 +72,8 @@ CODE = {
     "draws": lambda x, state: x * state.exponential_() * torch.randperm(4) + torch.normal(state, 1.0),
     "nested no_grad": nested_no_grad,
     "writes": writes,
+    "special function": lambda x, state: torch.special.log_ndtr(x) + torch.special.i0e(x),
+    "promoted dtype": lambda x, state: x.to(torch.promote_types(x.dtype, torch.float64)),
     "gradient at zero": lambda x, state: F.normalize(x * 0),
     "named results": lambda x, state: x.max(1).values + x.topk(2).indices[:, 0] + isinstance(x.split(3), tuple),
     "class": lambda x, state: x * (2 + (type(x * 2) is torch.Tensor) + 2 * (x.__class__ is torch.Tensor)),

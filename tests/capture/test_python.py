@@ -103,7 +103,7 @@ def test_sizes_and_numbers_that_depend_on_weights():
 COUNTER = numpy.zeros(1)
 REFUSED = {
     "torch.where": lambda self, x: x if self.linear(x).sum() > 0 else -x,
-    "Draw with torch": lambda self, x: self.linear(x) * random.random(),
+    "torch's random functions": lambda self, x: self.linear(x) * random.random(),
     "real tensors": lambda self, x: torch.from_numpy(self.linear(x).detach().numpy()),
     "creates a parameter": lambda self, x: setattr(self, "late", nn.Parameter(torch.ones(4))),
     "NumPy array": lambda self, x: COUNTER.__iadd__(1),

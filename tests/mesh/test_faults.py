@@ -107,11 +107,11 @@ def test_ranks_before_and_after_an_optimizers_step_cannot_save(tmp_path):
 @on_ranks(2)
 def test_a_warm_step_waits_for_one_round_in_each_pass(transforms):
     jitted = jit(mlp(), FSDP(), *transforms)
-    line, counts = runner_of(jitted).layout.ranks.control, []
+    control, counts = runner_of(jitted).layout.ranks.control, []
     for step in range(8):
-        before = line.rounds
+        before = control.rounds
         loss = jitted(torch.ones(2 + step + dist.get_rank(), 8)).sum()
-        counts.append((line.rounds - before, loss.backward() or line.rounds - before))
+        counts.append((control.rounds - before, loss.backward() or control.rounds - before))
     assert counts[3:] == [(1, 2)] * 5
 
 

@@ -47,14 +47,18 @@ def test_modules_say_what_is_done_to_them_and_why(report, tmp_path):
     assert weights <= sum(x["bytes"] for x in data["collectives"] if x["op"] == "reduce_scatter") < 1.02 * weights
 
 
-def test_the_plan_is_shown_by_the_names_in_the_trace(report, tmp_path):
+def test_json_has_the_plan_by_the_names_in_the_trace(report, tmp_path):
     data = saved(report, tmp_path / "report.json")
     plan, passes = data["plan"], json.dumps(data["passes"])
     assert plan["reuses_buffers"] and not plan["offloaded"] and "t_lm_head_weight" in plan["kept_gathered"]
-    assert any(f"{name}_again" in passes for name in plan["recomputed"])
-    assert re.search(r"made again .* t\w+, .* more", str(report)) and "kept gathered" in saved(
-        report, tmp_path / "a.html"
-    )
+    assert any(f"{name}_recomputed" in passes for name in plan["recomputed"])
+
+
+def test_the_plan_is_shown_by_modules_and_ops(report, tmp_path):
+    assert re.search(r"Recomputed in backward: mlp in model\.layers\.\[0-3\] \(16 of \d+ ops\)", str(report))
+    assert "Weights gathered only once: all 81" in str(report)
+    assert "mlp in model.layers.[0-3]" in saved(report, tmp_path / "a.html")
+    assert not re.search(r"\bt(\d+|_\w+)\b", str(report))
 
 
 def test_a_pass_shows_one_of_the_blocks_that_it_changed_alike(report, tmp_path):

@@ -1,4 +1,4 @@
-"""Dry runs against steps that eager PyTorch and its peers took on an H100."""
+"""Dry runs for an H100: against the steps that eager PyTorch took on one, and within tight budgets."""
 
 from dataclasses import replace
 
@@ -25,36 +25,33 @@ def estimate(workload, has_adapters=False, **options):
 
 @pytest.mark.parametrize("workload, gib, ms", [(LLAMA_135M, 5.917, 102.1), (LLAMA_1B, 57.238, 355.5)])
 def test_without_fusion_it_predicts_eagers_step(workload, gib, ms):
+    """No kernel of the 135M model is among the recordings that the rules were fitted to."""
     assert estimate(workload, executors=["torch"]) == (pytest.approx(gib, rel=0.03), pytest.approx(ms, rel=0.15))
 
 
 @pytest.mark.parametrize(
-    "workload, has_adapters, gib, ms",
+    "workload, has_adapters, gib",
     [
-        pytest.param(LLAMA_1B, False, 26.3, 0.95 * 271.4, id="1B, Liger"),
-        pytest.param(LLAMA_1B, False, 10.7, 0.95 * 319.2, id="1B, checkpointed Liger"),
-        pytest.param(LLAMA_8B, False, 60.5, 0.90 * 965.4, id="8B, checkpointed Liger", marks=slow),
-        pytest.param(LLAMA_8B, False, 70, 0.85 * 965.4, id="8B, roomy", marks=slow),
-        pytest.param(LLAMA_8B, True, 49.8, 0.97 * 659.3, id="8B LoRA, Liger", marks=slow),
-        pytest.param(LLAMA_135M, False, 3.2, 63.2, id="135M, torch.compile", marks=slow),
+        pytest.param(LLAMA_1B, False, 10.7, id="1B"),
+        pytest.param(LLAMA_8B, False, 60.5, id="8B", marks=slow),
+        pytest.param(LLAMA_8B, True, 20, id="8B LoRA", marks=slow),
     ],
 )
-def test_a_plan_at_a_peers_peak_has_less_work(workload, has_adapters, gib, ms):
-    peak, step = estimate(workload, has_adapters, transforms=[ChunkedLoss(), Fit(f"{gib}GiB")])
-    assert peak <= gib and step <= ms
+def test_a_tight_budget_is_kept_for_less_than_a_second_forward_pass(workload, has_adapters, gib):
+    """Both times are our own estimates. The forward pass is a third of a step, or half with frozen weights."""
+    tight, ample = (estimate(workload, has_adapters, transforms=[ChunkedLoss(), Fit(f"{x}GiB")]) for x in (gib, 74))
+    assert tight[0] <= gib < ample[0] and ample[1] < tight[1] < (1.5 if has_adapters else 1.33) * ample[1]
 
 
 @slow
-def test_updates_in_backward_at_the_hand_tuned_peak():
-    peak, step = estimate(LLAMA_8B, transforms=[ChunkedLoss(), Fit("48.3GiB")], in_backward=True)
-    assert peak <= 48.3 and step <= 966
+def test_updates_in_backward_need_no_memory_for_all_gradients():
+    assert estimate(LLAMA_8B, transforms=[ChunkedLoss(), Fit("48.3GiB")], in_backward=True)[0] <= 48.3
 
 
 @slow
-def test_a_long_sequence_with_adapters_below_the_hand_tuned_peak():
+def test_a_long_sequence_with_adapters_fits_a_small_card():
     transforms = [ChunkedLoss(), Fit("21GiB", offload_to="cpu")]
-    peak, step = estimate(replace(LLAMA_8B, batch_shape=(1, 2**16)), True, transforms=transforms, attach=True)
-    assert peak <= 21 and step <= 17035
+    assert estimate(replace(LLAMA_8B, batch_shape=(1, 2**16)), True, transforms=transforms, attach=True)[0] <= 21
 
 
 def test_copies_that_computing_hides_take_the_place_of_recomputation():

@@ -6,7 +6,15 @@ from torch import nn
 
 from benchmarks.meter import Peak, allocator_peak, live_bytes
 from tests.models import Apply, batch, build
-from tests.parity import assert_ranks_train_alike, assert_same, assert_same_step, assert_trains_alike, jit, pair
+from tests.parity import (
+    assert_near,
+    assert_ranks_train_alike,
+    assert_same,
+    assert_same_step,
+    assert_trains_alike,
+    jit,
+    pair,
+)
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Rematerialize, TracefitError, explain
 
@@ -109,7 +117,7 @@ def test_autocast(dtype):
         return loss
 
     x, labels = examples()
-    assert_same_step(*pair(headed(LOSSES["soft cap"]), ChunkedLoss()), run, rtol=0.03, atol=0.1)
+    assert_same_step(*pair(headed(LOSSES["soft cap"]), ChunkedLoss()), run, share=0.03)
 
 
 def test_no_tensor_is_as_large_as_the_logits():
@@ -123,7 +131,9 @@ def test_no_tensor_is_as_large_as_the_logits():
 def test_a_half_precision_head_gets_the_gradient_of_every_class(classes):
     model = Apply(lambda self, x, y: (flat(self.head(x).float(), y),), head=nn.Linear(64, classes)).bfloat16()
     inputs = torch.randn(4, 16, 64).bfloat16(), torch.randint(classes, (4, 16))
-    assert_same_step(*pair(model, ChunkedLoss()), scaled_backward(*inputs), rtol=0.03, atol=1)
+    eager, jitted = pair(model, ChunkedLoss())
+    assert_same_step(eager, jitted, scaled_backward(*inputs), share=0.02)
+    assert_near(*(each.head.weight.grad.unbind() for each in (jitted, eager)), 0.05)
 
 
 def test_a_half_precision_head_makes_no_whole_product_for_a_chunk():

@@ -143,6 +143,19 @@ def test_however_they_are_written(name):
     assert name == "in_slices" or thunder.cache_misses(jitted) == 2
 
 
+@pytest.mark.parametrize("is_frozen", [False, True])
+def test_a_function_of_two_heads(is_frozen):
+    def divergence(self, x, labels):
+        own, other = self.head(self.linear(x).tanh()), self.teacher(x.sin())
+        divergences = F.kl_div((own / 2).log_softmax(-1), (other / 2).softmax(-1), reduction="none").sum(-1)
+        return divergences + picked(other.log_softmax(-1), labels), picked(own.log_softmax(-1), labels)
+
+    model = Apply(divergence, head=nn.Linear(4, CLASSES), teacher=nn.Linear(4, CLASSES).requires_grad_(not is_frozen))
+    eager, jitted = pair(model, ChunkedLoss())
+    assert_same_step(eager, jitted, step_on(7), atol=2e-5)
+    assert not holds_logits(jitted)
+
+
 @given(st.integers(1, 3), st.integers(1, 400), st.sampled_from([37, 700]))
 def test_any_count_of_rows(size, length, classes):
     if classes not in _models:

@@ -12,7 +12,7 @@ from torch import nn
 
 from benchmarks.meter import Peak, live_bytes
 from tests.models import Apply, batch, build, mlp, odd_shapes
-from tests.parity import assert_same, backward_on, gradients, jit, op_names, rows
+from tests.parity import assert_near, assert_same, backward_on, gradients, jit, op_names, rows
 from tests.ranks import on_ranks
 from tests.transforms.traffic import collectives_in, input_bytes, last_traces
 from tracefit import FSDP, ChunkedLoss, Fit, Float8Gather, Gather, Rematerialize, TracefitError, explain
@@ -93,8 +93,7 @@ def test_float32_buffers_beside_bfloat16_layers():
     jitted, x = jit(copy.deepcopy(eager), FSDP(param_dtype=BF16)), torch.randn(64, 4, requires_grad=True)
     results = [(model(x), torch.autograd.grad(model(x).sum(), x)) for model in (jitted, eager)]
     assert results[0][0].dtype == BF16
-    assert_same(*results, atol=0.1, rtol=0.05, check_dtype=False)
-    assert_same(jitted.norm.running_mean, eager.norm.running_mean, atol=0.01)
+    assert_near((results[0], jitted.norm.running_mean), (results[1], eager.norm.running_mean), 0.03)
 
 
 def test_a_product_without_a_weight_keeps_a_buffers_precision():

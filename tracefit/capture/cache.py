@@ -90,9 +90,9 @@ class Cache(Generic[T]):
             if scope not in states:
                 states[scope] = State(roots, attributes, tree=self._trees.get(attributes), snapshot=snapshot)
                 self._trees[attributes] = states[scope].tree
-            if entry in self._doubted or entry.guard.objection(states[scope], now) is not None:
+            if entry in self._doubted or entry.guard.failure_reason(states[scope], now) is not None:
                 continue
-            if entry.is_confirmed and entry.reads.objection() is None:
+            if entry.is_confirmed and entry.reads.failure_reason() is None:
                 entry.last_use, self._last_snapshot = next(self._clock), snapshot
                 return entry.compiled, states[scope]
             self._doubted.append(entry)
@@ -104,19 +104,19 @@ class Cache(Generic[T]):
         `compile` is not called if an entry that was in doubt turns out to have the same fingerprint.
         """
         doubted, self._doubted, name = self._doubted, [], type(roots["self"]).__name__
-        unconfirmed = next((each for each in doubted if each.reads.objection() is None), None)
+        unconfirmed = next((each for each in doubted if each.reads.failure_reason() is None), None)
         if doubted:
             latest = unconfirmed or max(doubted, key=lambda entry: entry.last_use)
-            objection, varying, findings = latest.reads.objection(), latest.varying, latest.findings.copy()
+            failure_reason, varying, findings = latest.reads.failure_reason(), latest.varying, latest.findings.copy()
             captured = self._captures.like(roots, varying, findings)
         else:
-            objection = self._learn_from_miss(roots)
+            failure_reason = self._learn_from_miss(roots)
             captured, varying, findings = self._captures.new(roots)
         self._settings, reads, found = settings_of(self._options.passes), captured.reads, fingerprint(captured)
-        written = None if unconfirmed is None else unconfirmed.reads.objection()
+        written = None if unconfirmed is None else unconfirmed.reads.failure_reason()
         is_confirmed = not reads.may_have_written if unconfirmed is None else written is None
         if unconfirmed is None or written is not None:
-            self._warn_if_frequent(name, objection or written)
+            self._warn_if_frequent(name, failure_reason or written)
         same = next((each for each in doubted if each.fingerprint.whole == found.whole), None)
         compiled = compile(captured) if same is None else same.compiled
 
@@ -145,13 +145,13 @@ class Cache(Generic[T]):
         snapshot = Snapshot(latest.snapshot.lookups)
         state = State(roots, latest.guard.attributes, snapshot=snapshot)
         self._captures.note_miss(state, latest.guard)
-        return latest.snapshot.first_difference(snapshot) or latest.guard.objection(state, switches())
+        return latest.snapshot.first_difference(snapshot) or latest.guard.failure_reason(state, switches())
 
-    def _warn_if_frequent(self, name: str, objection: str | None) -> None:
+    def _warn_if_frequent(self, name: str, failure_reason: str | None) -> None:
         count = self._compiles = self._compiles + 1
-        if objection is not None and count >= FIRST_WARNING and count.bit_count() == 1:
+        if failure_reason is not None and count >= FIRST_WARNING and count.bit_count() == 1:
             warnings.warn(
                 f"{name} has needed {count} compiles, the last because of a change in "
-                f"{objection}. If that changes in every call, keep it in a tensor, and compute with that.",
+                f"{failure_reason}. If that changes in every call, keep it in a tensor, and compute with that.",
                 stacklevel=2,
             )

@@ -233,7 +233,7 @@ class Executed:
         if self._is_paused or self._aside is not None:
             return
         if self._is_interpreted or _model_behind(frame) is not None:
-            names = self.reads.variables if namespace is os.environ else self.reads.asked_of(namespace)
+            names = self.reads.variables if namespace is os.environ else self.reads.names_read_from(namespace)
             names.add(name)
             if self.is_in_backward and name is not None:
                 self.reads.in_backward[Reached.of(Items(namespace, [name]), True)] = None

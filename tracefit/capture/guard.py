@@ -32,7 +32,7 @@ class Guard:
         self._has_nested = any(each.is_nested for each in captured.state.tensors)
         self._read = {x.proxy.name: x.position for x in captured.inputs if x.proxy.name in captured.values.inputs}
 
-    def objection(self, state: State, now: dict[str, Any]) -> str | None:
+    def failure_reason(self, state: State, now: dict[str, Any]) -> str | None:
         """Describe what has changed since the capture, or return None if the trace is right for this call.
 
         On success it sets `state.derived` to the guard values, which are those of the symbols derived from tensors.
@@ -66,7 +66,7 @@ class Guard:
             return False
         if state.key != self._key:
             return [*map(_sizes, state.tensors)] != self._sizes
-        return self.objection(state, self.switches) is not None
+        return self.failure_reason(state, self.switches) is not None
 
     def _first_difference(self, state: State) -> str:
         for path, new, old in zip(state.store_paths, state.key, self._key, strict=False):

@@ -87,7 +87,7 @@ def generators_untouched(objects: list[Any]) -> Iterator[None]:
     if None in moved:
         raise TracefitError(
             "It draws from Python's or NumPy's random generator, and a trace would repeat that one sample. "
-            "Draw with torch, or draw outside the model and pass the result as an argument."
+            "Use torch's random functions, or sample outside the model and pass the result as an argument."
         )
     if moved:
         raise TracefitError("It seeds or sets a torch.Generator. Do that outside the model, or call torch.manual_seed.")

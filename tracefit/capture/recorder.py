@@ -171,7 +171,7 @@ class Recorder:
             raise Unsupported("It communicates with other ranks, which is not supported. Do that outside the model.")
         if torch.Tag.data_dependent_output in overload.tags:
             guard_value = self.read(
-                self._bind(operator_for(overload), args, kwargs, Value(self.names.numbered("answer"), "number"))
+                self._bind(operator_for(overload), args, kwargs, Value(self.names.numbered("guard_value"), "number"))
             )
             if guard_value is not None:
                 return guard_value
@@ -181,7 +181,7 @@ class Recorder:
                 result: Any = blank_like(args[0])
         else:
             result = run()
-        unknowns = self.symbols.take_new_unknowns()
+        unknowns = self.symbols.take_unbacked_symbols()
         if unknowns and leaves_in(torch.Tensor, result):
             self._followed |= self.follow(self._bind(operator_for(overload), args, kwargs, None, result), unknowns)
             unknowns = [each for each in unknowns if each.name not in self._followed]

@@ -12,7 +12,7 @@ from tracefit.integrations.transformers import tracing as transformers
 
 _STACK = "\nException raised from"  # What follows is a C++ stack.
 _LINES_BEFORE = 4
-_VALUE = "It needs the value of a tensor that depends on weights or on chance, for a branch or a size."
+_VALUE = "It needs the value of a tensor that depends on weights or on random numbers, for a branch or a size."
 
 
 def cannot_capture(model: torch.nn.Module, where: object, reason: str) -> TracefitError:

@@ -23,7 +23,7 @@ from tracefit.state.snapshot import Snapshot
 from tracefit.state.walk import State
 
 _MOST_WRITE_RETRIES = 8
-_UNBOUNDED = "It makes a tensor whose size depends on weights or on chance, and that has no bound to plan with."
+_UNBOUNDED = "It makes a tensor whose size depends on weights or on random numbers, and that has no bound to plan with."
 
 
 class Retry:

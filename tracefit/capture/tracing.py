@@ -87,7 +87,7 @@ class Input:
         """Whether the call writes to the tensor in place, in the forward or the backward pass."""
         return self.written_as is not None or self.written_in_backward is not None
 
-    def is_models_own(self) -> bool:
+    def belongs_to_model(self) -> bool:
         """Whether it is a leaf tensor that the model holds, unlike an argument or an earlier call's result."""
         return self.path.startswith("self.") and self.real.is_leaf
 
@@ -273,7 +273,9 @@ class Tracer:
         """Yield the callback that prepares for each of the model's functions before it first runs."""
         real = {id(each.visible): each.real for each in fake_inputs}
         with contextlib.ExitStack() as stack:
-            lend_type = stack.enter_context(classes.answering(functools.partial(introspection.class_of, real=real)))
+            lend_type = stack.enter_context(
+                classes.overriding_type(functools.partial(introspection.class_of, real=real))
+            )
 
             def entering(code: CodeType, namespace: dict[str, Any]) -> None:
                 names = names_in(code)

@@ -127,7 +127,7 @@ class ValueReader:
 
     def read_op(self, operator: Operator, *args: Any) -> BoundSymbol:
         """An op that applies `operator` to `args` to read a Python value. It is for the guard, and is not recorded."""
-        return operator.bind(args, Value(self._recorder.names.numbered("answer"), "number"))
+        return operator.bind(args, Value(self._recorder.names.numbered("guard_value"), "number"))
 
     def read(self, read_op: BoundSymbol) -> Any:
         """Return the op's real result, or a new symbol for it, and guard it. Return None if it cannot be known."""

@@ -88,7 +88,7 @@ def _increment_versions(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     torch.autograd.graph.increment_version([each for each in stepped if isinstance(each, DTensor)])
 
 
-def cut_like(shard: torch.Tensor, value: Any) -> Any:
+def shard_like(shard: torch.Tensor, value: Any) -> Any:
     """Return this rank's part of the full tensor `value`, sharded like `shard`.
 
     Nothing is sent, and only that part is copied. Unless `shard` is a DTensor and `value` a plain tensor, `value` is

@@ -17,7 +17,7 @@ _CPU, _TAKES_NONE = torch.device("cpu"), "_tracefit_takes_none"
 _with_node_hooks: set[int] = set()  # The ids of leaves.
 
 
-def current_run() -> int:
+def current_graph_task() -> int:
     """Return the id of the backward pass (graph task) that this thread is running, or -1 outside of one."""
     return torch._C._current_graph_task_id()
 
@@ -114,7 +114,7 @@ def takes_none(node: Any) -> bool:
 
 
 def has_hooks(leaf: Any) -> bool:
-    """Whether a leaf has gradient hooks. Pre-hooks on its node count only inside `minding_node_hooks`."""
+    """Whether a leaf has gradient hooks. Pre-hooks on its node count only inside `counting_node_hooks`."""
     return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks) or id(leaf) in _with_node_hooks
 
 
@@ -125,7 +125,7 @@ def has_node_hooks(accumulator: Any) -> bool:
 
 
 @contextmanager
-def minding_node_hooks(nodes: Iterable[Any]) -> Iterator[None]:
+def counting_node_hooks(nodes: Iterable[Any]) -> Iterator[None]:
     """In this block, `has_hooks` counts the pre-hooks of `nodes` whose leaves already have a `.grad` to add to."""
     leaves = ((each, leaf) for each in nodes if (leaf := getattr(each, "variable", None)) is not None)
     hooked = {id(leaf) for each, leaf in leaves if leaf.grad is not None and has_node_hooks(each)} - _with_node_hooks

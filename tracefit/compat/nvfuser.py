@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 
-def mend_if_among(executors: Iterable[Any]) -> None:
+def patch_if_among(executors: Iterable[Any]) -> None:
     """Patch Thunder's `compute_contiguity` if its nvFuser executor is among `executors`."""
     thunders: Any = sys.modules.get("thunder.executors.nvfuserex_impl")
     if thunders is not None and thunders.ex in executors:

@@ -161,7 +161,7 @@ class Symbols:
         upper = self.env.var_to_range[symbol].upper
         return bool(upper.is_Integer and upper < 2**48)
 
-    def take_new_unknowns(self) -> list[sympy.Symbol]:
+    def take_unbacked_symbols(self) -> list[sympy.Symbol]:
         """Return and clear the data-dependent (unbacked) symbols that the last op has created."""
         new = list(self.env.pending_fresh_unbacked_symbols)
         self.env.pending_fresh_unbacked_symbols.clear()

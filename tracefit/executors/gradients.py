@@ -30,7 +30,7 @@ def can_add_in_place(tensor: torch.Tensor) -> bool:
     )
 
 
-def laid_out_like(tensor: torch.Tensor | None, gradient: torch.Tensor) -> torch.Tensor:
+def with_strides_of(tensor: torch.Tensor | None, gradient: torch.Tensor) -> torch.Tensor:
     """The gradient with the strides of `tensor`, or contiguous if that is None. It is copied only if need be."""
     if tensor is None or (like := dtensor.local(tensor)).is_contiguous():
         return gradient.contiguous()
@@ -55,7 +55,7 @@ def add_gradient(parameter: torch.Tensor, own: torch.Tensor) -> None:
 def _deliver(gradient: torch.Tensor, inputs: Inputs, index: int) -> torch.Tensor | None:
     tensor = inputs[index]
     if tensor is None or tensor.grad is None or not (can_add_in_place(tensor) and engine.accumulates_everywhere()):
-        return laid_out_like(tensor, gradient)  # Or autograd would copy it while all the others are alive.
+        return with_strides_of(tensor, gradient)  # Or autograd would copy it while all the others are alive.
     dtensor.local(tensor.grad).add_(gradient)
     return None
 
@@ -72,13 +72,13 @@ def _store(gradient: torch.Tensor, inputs: Inputs, index: int, tier: Tier) -> Ca
         if not tier.maps(total):
             optimizers.check_unshared(total, "a gradient")
             optimizers.repoint(parameter.grad, total := tier.relocate(total))
-        return tier.start_add(total, laid_out_like(total, gradient))
+        return tier.start_add(total, with_strides_of(total, gradient))
     if not parameter.is_cpu and (engine.has_hooks(parameter) or not is_usual or parameter.grad is not None):
         raise TracefitError(
             "Fit has moved this weight's gradient to the host, where hooks on the weight and torch.autograd.grad "
             "cannot have it. Use backward(), and register hooks before the first call."
         )
-    stored = tier.blank_like(gradient := laid_out_like(parameter, gradient))
+    stored = tier.blank_like(gradient := with_strides_of(parameter, gradient))
     finish = tier.start_store(memory_of(stored), memory_of(gradient))
 
     def result() -> torch.Tensor | None:

@@ -57,7 +57,7 @@ def _rules(which: int) -> Rules:
 
 
 python_snapshot = Operator("python_snapshot", lambda call: call.python_snapshot(), rules=VIEW)
-forward = Operator("opaque", lambda call, *args: call.forward(*args), rules=_rules(0).but(Trait.STEPPED))
+forward = Operator("opaque", lambda call, *args: call.forward(*args), rules=_rules(0).but(Trait.DISCONTINUOUS))
 backward = Operator("opaque_backward", lambda call, *args: call.backward(*args), rules=_rules(1).but(Trait.TAKES_NONE))
 is_absent = Operator("is_absent", lambda absent, at, given: at in absent or (bool(given) and all(given)), rules=VIEW)
 are_all_absent = Operator("are_all_absent", all, rules=VIEW)

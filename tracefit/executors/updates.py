@@ -43,8 +43,8 @@ def _fetched_footprint(op: BoundSymbol, sizes: Sizes, input_bytes: int) -> Footp
     return Footprint(payload.bytes)
 
 
-bring = asynchronous(
-    "bring_state", lambda inputs, at, own, tier: own.bring(inputs[at], tier), Rules(footprint=_fetched_footprint)
+fetch_state = asynchronous(
+    "fetch_state", lambda inputs, at, own, tier: own.fetch_state(inputs[at], tier), Rules(footprint=_fetched_footprint)
 )
 update = Operator(
     "update_weight",

@@ -1,6 +1,6 @@
 """Support for bitsandbytes' 4-bit weights, and for the low-bit optimizers of bitsandbytes and torchao.
 
-Only `pack_blanks` imports one of these libraries before the user's program has.
+Only `quantize_meta_model` imports one of these libraries before the user's program has.
 """
 
 import functools
@@ -169,7 +169,8 @@ def check_owner(shard: DTensor, state: dict[str, Any]) -> None:
     """Raise unless a parameter's local `state` was created at this rank's coordinate, in a mesh of this shape."""
     if state and state.get(_OWNER) != _owner_of(shard):
         own, saved = (
-            "the place {} in {}".format(*x) if x else "whole tensors" for x in (_owner_of(shard), state.get(_OWNER))
+            "the coordinate {} in {}".format(*x) if x else "whole tensors"
+            for x in (_owner_of(shard), state.get(_OWNER))
         )
         raise TracefitError(f"This quantized state is for {saved}, and this rank has {own}. {OWN_PART}")
 
@@ -214,7 +215,7 @@ def _restored(optimizer: Any, parameter: torch.Tensor, key: str, value: Any) -> 
     return result
 
 
-def pack_blanks(model: Any) -> None:
+def quantize_meta_model(model: Any) -> None:
     """Give a meta model the NF4 layers, with double quantization, that transformers would load. It is for a dry run."""
     import bitsandbytes
     from bitsandbytes.functional import QuantState

@@ -12,7 +12,7 @@ from tracefit.compat import dtensor, engine
 from tracefit.errors import TracefitError
 from tracefit.executors.collectives import from_first_rank
 from tracefit.executors.offload.tier import Tier
-from tracefit.materialize.formats.stored import cut
+from tracefit.materialize.formats.stored import slice_box
 from tracefit.materialize.slots import Slot
 from tracefit.materialize.source import Source
 from tracefit.mesh.layout import Layout
@@ -77,7 +77,7 @@ def _local_shard(whole: torch.Tensor, box: Box | None, layout: Layout, device: t
     """Broadcast the first rank's `whole` and return its `box`, which is never a view of a larger storage."""
     group = layout.ranks.group
     with layout.ranks.or_closing():
-        part = cut(whole.to(device) if group is None else from_first_rank(whole, group, device), box)
+        part = slice_box(whole.to(device) if group is None else from_first_rank(whole, group, device), box)
         return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
 
 

@@ -15,7 +15,7 @@ from torch import nn
 from tracefit.compat.fake import storage_id
 from tracefit.compat.private import OpOverload, TorchDispatchMode
 from tracefit.integrations.transformers import pretrained
-from tracefit.materialize.formats.stored import FileRegion, Piece, Stored, cut
+from tracefit.materialize.formats.stored import FileRegion, Piece, Stored, slice_box
 
 aten = torch.ops.aten
 
@@ -67,7 +67,9 @@ class _Computed:
     def read_into(self, target: torch.Tensor, corner: Sequence[int]) -> None:
         whole = self.convert([each.read(None, each.dtype, "cpu") for each in self.sources])[self.target]
         target.copy_(
-            cut(whole, tuple(range(first, first + size) for first, size in zip(corner, target.shape, strict=True)))
+            slice_box(
+                whole, tuple(range(first, first + size) for first, size in zip(corner, target.shape, strict=True))
+            )
         )
 
 

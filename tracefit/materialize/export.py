@@ -24,7 +24,7 @@ from tracefit.materialize.companions import tokenizer_files, tokenizer_files_in
 from tracefit.materialize.formats.safetensor import Writer, check_dtype
 from tracefit.materialize.publish import draft_in, publish
 from tracefit.materialize.save import as_folder, writing_to
-from tracefit.materialize.state_dict import check_whole, original, steps_taken, whole
+from tracefit.materialize.state_dict import check_not_interrupted, original, steps_taken, whole
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
 from tracefit.progress import progress
@@ -85,7 +85,7 @@ def _export(folder: object, model: nn.Module, merge: bool, has_tokenizer: bool) 
     layout = Layout.of(module := original(model))
     with layout.ranks.signals_held(), contextlib.ExitStack() as stack:
         with layout.ranks.together("Every rank must call export, with the same arguments.") as vote:
-            check_whole(model)
+            check_not_interrupted(model)
             path, is_adapter = as_folder(folder), peft.has_adapters(module) and not merge
             with writing_to(path):
                 _check_not_mixed(path, is_adapter)

@@ -56,7 +56,7 @@ def load(folder: str | os.PathLike[str], model: nn.Module, optimizer: torch.opti
             each.forget_updates()
         for action in actions:
             action()
-        protection.start_anew(layout.mesh)
+        protection.reset_steps(layout.mesh)
 
 
 def load_optimizer(folder: str, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
@@ -108,7 +108,7 @@ class _Saved:
             for step in outer:
                 branch = branch.setdefault(str(step), {})
             branch[str(last)] = folder.tensors.get(key, key)
-        self._rank = layout.ranks.batch_team[0]  # Ranks that share a batch must have the same buffers.
+        self._rank = layout.ranks.batch_group[0]  # Ranks that share a batch must have the same buffers.
         self._same_ranks = layout.ranks.count == folder.read_object("tracefit.ranks")
 
     def for_model(self, module: nn.Module) -> Callable[[], None]:

@@ -28,7 +28,7 @@ from tracefit.errors import TracefitError, listing
 from tracefit.executors.rng import default_generator
 from tracefit.integrations import quantized
 from tracefit.materialize.formats.distributed import METADATA, Folder, sealed
-from tracefit.materialize.state_dict import check_whole, original, steps_taken
+from tracefit.materialize.state_dict import check_not_interrupted, original, steps_taken
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.groups import closing_on_error, lost_contact
 from tracefit.mesh.layout import Layout
@@ -66,7 +66,7 @@ def _save(folder: object, model: nn.Module, optimizer: torch.optim.Optimizer | N
     layout = Layout.of(module := original(model))
     with layout.ranks.signals_held(), contextlib.ExitStack() as stack:
         with layout.ranks.together("Every rank must call save, with the same arguments.") as vote:
-            check_whole(model)
+            check_not_interrupted(model)
             path = as_folder(folder)
             if layout.mesh and any((layout.mesh.mesh.diff(dim=dim) < 0).any() for dim in range(layout.mesh.ndim)):
                 raise TracefitError(

@@ -26,7 +26,7 @@ class TrainingState(abc.ABC):
     layout: Layout
 
     @abc.abstractmethod
-    def check_whole(self) -> None:
+    def check_not_interrupted(self) -> None:
         """Raise if the step of an attached optimizer was interrupted."""
 
     @abc.abstractmethod
@@ -122,10 +122,10 @@ def steps_taken(layout: Layout) -> str:
     return f"shards after {protection.steps_on(layout.mesh)} steps of an optimizer since the start or the last load"
 
 
-def check_whole(model: nn.Module) -> None:
+def check_not_interrupted(model: nn.Module) -> None:
     """Raise if the step of an optimizer that is attached to the model was interrupted."""
     for each in trainings_in(model):
-        each.check_whole()
+        each.check_not_interrupted()
 
 
 def original(model: nn.Module) -> nn.Module:

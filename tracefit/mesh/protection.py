@@ -42,7 +42,7 @@ def steps_on(mesh: Any) -> int:
     return _steps[mesh]
 
 
-def start_anew(mesh: Any) -> None:
+def reset_steps(mesh: Any) -> None:
     """Forget the mesh's count of steps, and any interrupted step, because all ranks have loaded one state."""
     _steps.pop(mesh, None)
     for hold in _holds.values():
@@ -96,8 +96,8 @@ def _coordinate_in(mesh: DeviceMesh) -> list[int]:
 
 def _misplaced(saved: DeviceMesh, own: DeviceMesh) -> TracefitError:
     return TracefitError(
-        f"This is the shard for the place {_coordinate_in(saved)} in a mesh of the shape {[*saved.shape]}, and this "
-        f"rank has the place {_coordinate_in(own)} in {[*own.shape]}. {OWN_PART}"
+        f"This is the shard for the coordinate {_coordinate_in(saved)} in a mesh of shape {[*saved.shape]}, and this "
+        f"rank has the coordinate {_coordinate_in(own)} in {[*own.shape]}. {OWN_PART}"
     )
 
 

@@ -93,25 +93,25 @@ class Ranks:
         self.rank, self.count = (0, 1) if group is None else (group.rank(), group.size())
         grid = grid or [range(self.count)]
         self._teams: list[Any] = [[range(self.count)], grid, [*zip(*grid, strict=True)]]  # For each part of a claim.
-        self.data_team = next(each for each in grid if self.rank in each)
+        self.data_ranks = next(each for each in grid if self.rank in each)
         if isinstance(group, dist.ProcessGroup) and self.count > 1:  # A dry run's groups are not.
             self.control = control_channel_of(group)
             groups.use((group, self.control.group, *subgroups))
 
     @property
-    def batch_teams(self) -> Sequence[Sequence[int]]:
+    def batch_groups(self) -> Sequence[Sequence[int]]:
         """The ranks, partitioned so that the ranks of each part take the same batch."""
         teams: Sequence[Sequence[int]] = self._teams[BATCH]
         return teams
 
     @property
-    def batch_team(self) -> Sequence[int]:
+    def batch_group(self) -> Sequence[int]:
         """The ranks that take the same batch as this one, itself included."""
-        return next(each for each in self.batch_teams if self.rank in each)
+        return next(each for each in self.batch_groups if self.rank in each)
 
     def share_batches(self, others: Collection[int]) -> None:
-        """Merge the `batch_teams` of the `others`, which are ranks that take this rank's batch. All ranks call it."""
-        own = sorted(rank for team in self.batch_teams if not set(team).isdisjoint(others) for rank in team)
+        """Merge the `batch_groups` of the `others`, which are ranks that take this rank's batch. All ranks call it."""
+        own = sorted(rank for team in self.batch_groups if not set(team).isdisjoint(others) for rank in team)
         self._teams[BATCH] = sorted(set(self.from_all(tuple(own))))
 
     def together(self, advice: str = "") -> contextlib.AbstractContextManager[Vote]:

@@ -176,7 +176,7 @@ def _inner_results(estimate: Estimate, fixed: Mapping[str, bool], kind: type[Reg
     A result that may not be recomputed counts as stored.
     """
     ops = [*estimate.timeline.forward_ops, *estimate.timeline.backward_ops]
-    stored = {each.name.removesuffix("_again") for op in ops for each in op.flat_proxy_outs}
+    stored = {each.name.removesuffix("_recomputed") for op in ops for each in op.flat_proxy_outs}
     inner = (op for each in ops if (region := tag_of(each, kind)) for op in region.ops if not is_view(op))
     names = (each.name for op in inner if Tag.RECOMPUTED not in op.tags for each in op.flat_proxy_outs)
     found = {name: name in stored or fixed.get(name) is False for name in names}

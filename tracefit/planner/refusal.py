@@ -59,7 +59,7 @@ def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
         outputs += f" The cache of keys and values that it returns takes {format_bytes(cache)}."
     if others := call.resident.others:
         outputs += f" Other tensors on the device take about {format_bytes(others)}."
-    advice = ", ".join([f'Try Fit("{enough_for(need)}")', *_remedies(smallest, call, has_cache)])
+    advice = ", ".join([f'Try Fit("{enough_for(need)}")', *changes_that_save(smallest, call, has_cache)])
     if call.sync is not Sync.REDUCE:
         note = "Under no_sync(), each rank keeps whole gradients. Without it, they accumulate in their shards."
     elif present := call.resident.gradients:
@@ -76,7 +76,7 @@ def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
     )
 
 
-def _remedies(smallest: Timeline, call: CallSizes, has_cache: bool) -> list[str]:
+def changes_that_save(smallest: Timeline, call: CallSizes, has_cache: bool) -> list[str]:
     """The changes to suggest to the user, which are only those that would lower this peak."""
     joint, kinds, resident = smallest.lowered.joint, smallest.at_peak()[1], call.resident
     large = {kind for kind, size in kinds.items() if 20 * size > smallest.peak}

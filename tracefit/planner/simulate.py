@@ -39,7 +39,7 @@ class Kind(Enum):
     WORKSPACE = "workspace"
 
 
-_ARRIVING = {copies.reload.symbol.name: Kind.ACTIVATIONS, updates.bring.symbol.name: Kind.OPTIMIZER}
+_ARRIVING = {copies.reload.symbol.name: Kind.ACTIVATIONS, updates.fetch_state.symbol.name: Kind.OPTIMIZER}
 
 
 @dataclass
@@ -162,6 +162,10 @@ class Timeline:
         count, ops = len(self.forward_ops), self.forward_ops
         busy = sum(self._link_seconds(time, op) for time, op in enumerate(ops) if op.args and op.args[-1] is tier)
         return max(0, 1 - busy / max(1e-9, sum(self.durations(with_copies=False)[:count])))
+
+    def device_share(self) -> float:
+        """The share of both passes' time in which the device is busy. In the rest, it waits for the host."""
+        return sum(each.device for each in self._times) / max(1e-9, sum(self.durations(with_copies=False)[:-1]))
 
     def host_share(self) -> float:
         """The share of both passes' time in which the host is busy starting kernels.

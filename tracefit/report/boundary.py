@@ -19,7 +19,10 @@ _LENGTHS, _FIRST_LENGTHS = 16, (2**15, 2**10, 0)  # Those in each doubling, and 
 def last_fitting(
     sizes: Sequence[int], need: Callable[[int], int], budget: int, scale: Callable[[int], float], first_step: int = 1
 ) -> int | None:
-    """`need` rises along `sizes`, and is about linear in `scale(size)`. None if not even the first fits."""
+    """The last of `sizes` whose `need` is within `budget`, or None if not even the first is.
+
+    `need` must rise along `sizes`. The search is quickest if it is about linear in `scale(size)`.
+    """
     needs = {0: need(sizes[0])}
     if needs[0] > budget:
         return None
@@ -49,13 +52,13 @@ def _smallest(job: Job) -> NoPlan:
 
 
 def _need(job: Job) -> int:
-    """What the host cannot hold of the smallest plan must stay on the device."""
+    """The device memory of the job's smallest plan, with what the host cannot hold of it."""
     found = _smallest(job)
     return found.need + max(0, found.host_bytes - (job.device.host_memory or found.host_bytes))
 
 
 def longest_sequence(job: Job) -> Job:
-    """The shortest that is tried, if none fits. It is within a sixteenth of the longest."""
+    """The job with the longest sequence that fits, to within a sixteenth, or else with the shortest that is tried."""
     most = min(job.longest or MOST_TOKENS, MOST_TOKENS // job.batch)
     lengths = {(_LENGTHS + step) << power for power in range(most.bit_length()) for step in range(_LENGTHS)}
     sizes = sorted({each for each in lengths if each < most} | {most})
@@ -69,22 +72,25 @@ def longest_sequence(job: Job) -> Job:
 
 
 def largest_batch(job: Job) -> Job:
-    """A batch of 1 if none fits."""
+    """The job with the largest batch that fits, or else with a batch of 1."""
     sizes = range(1, MOST_TOKENS // job.length + 1)
     found = last_fitting(sizes, lambda x: _need(dataclasses.replace(job, batch=x)), parse_bytes(job.budget), float)
     return dataclasses.replace(job, batch=found or 1)
 
 
 def ranks_for(job: Job, failure: NoPlan) -> int | None:
-    """An estimate, from the part of the peak that is sharded. None if the rest alone is too much."""
+    """An estimate of the ranks on which the job would fit, or None if what is not sharded is already too much."""
     sharded = sum(size for kind, size in failure.kinds if kind in ("weights", "gradients", "optimizer"))
-    room = parse_bytes(job.budget) - (failure.need - sharded)
-    count = math.ceil(job.ranks * sharded / room / job.batch_ranks) * job.batch_ranks if room > 0 else 0
+    spare = parse_bytes(job.budget) - (failure.need - sharded)
+    count = math.ceil(job.ranks * sharded / spare / job.batch_ranks) * job.batch_ranks if spare > 0 else 0
     return count if job.ranks < count <= _MOST_RANKS else None
 
 
 def fewest_ranks(job: Job) -> Job:
-    """If none fits, the most that were tried. It starts low, since a weight with too few rows stays whole."""
+    """The job on the fewest ranks that fit, or else on the most that were tried.
+
+    The search starts low, since a weight with fewer rows than ranks is not sharded.
+    """
     budget, step = parse_bytes(job.budget), job.batch_ranks
     smallest = functools.cache(lambda ranks: _smallest(dataclasses.replace(job, ranks=ranks)))
     too_few, ranks = 0, step

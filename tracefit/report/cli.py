@@ -15,12 +15,12 @@ from tracefit.errors import InternalError, TracefitError, printable
 from tracefit.executors.rules.device import NAMED
 from tracefit.integrations import quantized
 from tracefit.planner.refusal import NoPlan
-from tracefit.report.advice import remedies
 from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, longest_sequence
 from tracefit.report.devices import device_for, typed_bytes, usable_bytes
 from tracefit.report.dry_run import Attach
 from tracefit.report.explain import Report, checked_path
 from tracefit.report.job import OPTIMIZERS, Job, check_installed, meta_model
+from tracefit.report.remedies import remedies
 from tracefit.report.splits import fastest_split
 from tracefit.transforms.budget import enough_for
 
@@ -33,6 +33,8 @@ _DTYPES = {
 
 
 class _Parser(argparse.ArgumentParser):
+    """An argument parser that raises a `TracefitError` where argparse would exit."""
+
     def error(self, message: str) -> NoReturn:
         raise TracefitError(f"{message}. See `{self.prog} --help`.")
 
@@ -94,7 +96,7 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def _job(options: argparse.Namespace) -> Job:
-    """What is quick to check comes first."""
+    """The job that the options describe. Quick checks come before the model is built."""
     device, budget, across = device_for(options.device), options.budget, options.tensor_parallel or 1
     context = options.context_parallel or 1
     if budget is not None:
@@ -157,8 +159,10 @@ def _job(options: argparse.Namespace) -> Job:
 
 def _refusal(job: Job, failure: NoPlan) -> tuple[list[str], dict[str, object]]:
     found = [*remedies(job, failure)]
-    ways = [*map(str, found)] or ["No one change that was tried would fit. --ranks min finds the fewest ranks that do."]
-    lines = [*failure.message.splitlines()[:2], *failure.notes, *ways]
+    changes = [*map(str, found)] or [
+        "No one change that was tried would fit. --ranks min finds the fewest ranks that do."
+    ]
+    lines = [*failure.message.splitlines()[:2], *failure.notes, *changes]
     sizes = {"smallest_budget_bytes": failure.need, "host_bytes": failure.host_bytes, "disk_bytes": failure.disk_bytes}
     return lines, sizes | {
         "peak_by_kind": dict(failure.kinds),
@@ -179,7 +183,7 @@ def _describe(job: Job) -> str:
 
 
 def _notes(job: Job, options: argparse.Namespace) -> Iterator[str]:
-    """Where a real job may need more than this plan."""
+    """Remarks on where a real job may need more memory than this plan."""
     yield from (*job.notes, *job.check_length())
     if job.optimizer == "none":
         yield "No optimizer is counted. Most jobs need --optimizer adamw."
@@ -199,7 +203,7 @@ def _notes(job: Job, options: argparse.Namespace) -> Iterator[str]:
     if options.in_backward:
         yield "--in-backward allows no clipping, no GradScaler and no accumulation."
     if None in (options.ranks, options.batch, options.seq):
-        yield "The search leaves no room for a padded batch's mask, or for gradients that accumulate."
+        yield "The search leaves no memory for a padded batch's mask, or for gradients that accumulate."
     if options.device is None and job.device.type == "cpu":
         yield "This is a plan for CPUs. For GPUs, pass --device."
 
@@ -267,6 +271,7 @@ def _plan(options: argparse.Namespace) -> int:
 
 @rare_collections()
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command line, and return its exit status."""
     try:
         return _plan(_parser().parse_args(arguments))
     except TracefitError as error:

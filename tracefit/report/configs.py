@@ -23,6 +23,7 @@ _MOST_STEPS = 10**7 // 2  # Lines of Python. A million labels take two million.
 
 
 def read_config(name: str) -> Any:
+    """The transformers config of a folder or a Hub name. One that would take too long to build is refused."""
     import transformers
 
     path = Path(os.path.expanduser(name))
@@ -60,7 +61,7 @@ def _check_depth(settings: dict[str, Any]) -> None:
 
 @contextlib.contextmanager
 def _few_steps() -> Iterator[None]:
-    """A config's constructor may spell out a pattern as often as one of its settings says, whichever that is."""
+    """Limit the lines that a config's constructor runs, since a setting may make it repeat a pattern without end."""
     steps, earlier = itertools.count(), sys.gettrace()
 
     def step(frame: FrameType, *_: Any) -> Any:
@@ -77,6 +78,7 @@ def _few_steps() -> Iterator[None]:
 
 @contextlib.contextmanager
 def few_modules(name: str) -> Iterator[None]:
+    """Refuse the model `name` if too many modules are built inside this block."""
     count = itertools.count(1)
 
     def note(*_: Any) -> None:
@@ -88,4 +90,5 @@ def few_modules(name: str) -> Iterator[None]:
 
 
 def first_line(error: Exception) -> str:
+    """The start of an error's message, on one line."""
     return " ".join(str(error).split())[:200] or type(error).__name__

@@ -15,6 +15,8 @@ from tracefit.report.names import alike, folded
 
 
 class MixingRow(NamedTuple):
+    """A group of alike modules, and their ops that mix tokens."""
+
     modules: str
     ops: list[str]
 
@@ -30,6 +32,7 @@ def mixing_ops(facts: Facts) -> list[MixingRow]:
 
 
 def describe_context(facts: Facts) -> Iterator[str]:
+    """The summary's sentences on context parallelism: how attention runs, and which ops are not sharded."""
     if (context_axis := facts.run.program.lowered.joint.context.context_axis) is None:
         return
     attention = [Attention.of(op) for op in _forward(facts) if has(op, Trait.ATTENTION) and Tag.MIXES not in op.tags]
@@ -37,8 +40,10 @@ def describe_context(facts: Facts) -> Iterator[str]:
         "exchanges tokens for heads": sum(not each.query_shard for each in attention),
         "gathers the keys and values": sum(bool(each.query_shard) for each in attention),
     }
-    ways = " and ".join(f"{way} in {count} call{'s' * (count > 1)}" for way, count in calls.items() if count)
-    yield f"Context parallel over {context_axis.group.size} ranks." + f" Fused attention {ways}." * bool(ways)
+    strategies = " and ".join(f"{how} in {count} call{'s' * (count > 1)}" for how, count in calls.items() if count)
+    yield f"Context parallel over {context_axis.group.size} ranks." + f" Fused attention {strategies}." * bool(
+        strategies
+    )
     if rows := mixing_ops(facts):
         found = (f"{' '.join(x.ops)} in {printable(x.modules) or 'the model'}" for x in rows)
         yield f"These ops mix tokens, so every rank runs them on whole inputs: {listing(found)}."

@@ -22,12 +22,12 @@ _MOST_BYTES = 10**5
 
 
 def usable_bytes(device: Device) -> int | None:
-    """The command's default budget. It leaves room for what a dry run does not see, such as a padded batch's mask."""
+    """The command's default budget. It leaves memory for what a dry run does not see, such as a padded batch's mask."""
     return None if device.memory is None else int(device.memory * _USABLE)
 
 
 def device_for(name: str | os.PathLike[str] | None) -> Device:
-    """None is the kind that this machine has."""
+    """The profile with this name, or in this file. None gives that of this machine's kind of device."""
     if name is None:
         return NAMED["cuda" if torch.cuda.is_available() else "cpu"]
     if (text := os.fspath(name) if isinstance(name, os.PathLike) else str(name)).lower() in NAMED:
@@ -51,6 +51,7 @@ def device_for(name: str | os.PathLike[str] | None) -> Device:
 
 
 def typed_bytes(amount: object, what: str) -> int:
+    """The bytes of an amount that a user has typed. A small number without a unit is refused as a mistake."""
     size = parse_bytes(amount, what)
     if size < _LEAST_BARE and not str(amount).strip()[-1].isalpha():
         raise TracefitError(f'{what} has no unit, so it is {size} bytes. Write it like "70GiB".')

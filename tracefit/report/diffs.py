@@ -16,7 +16,10 @@ Signed = list[tuple[str, BoundSymbol]]
 
 
 class Row(NamedTuple):
-    """`sign` is +, - or a space. `module` is what follows the block's name in the module's, if it lies in the block."""
+    """One line of a diff.
+
+    `sign` is +, - or a space. If the op's module lies in the block, `module` is the rest of its name.
+    """
 
     sign: str
     text: str
@@ -25,7 +28,7 @@ class Row(NamedTuple):
 
 
 class Hunk(NamedTuple):
-    """The rows are those of the first of `blocks`."""
+    """The diff of a group of blocks that changed alike. The rows are those of the first of `blocks`."""
 
     name: str
     phase: str
@@ -34,6 +37,8 @@ class Hunk(NamedTuple):
 
 
 class Change(NamedTuple):
+    """What one pass did to one trace: its counts of added and removed ops, and its hunks."""
+
     name: str
     trace: str
     added: int
@@ -42,7 +47,10 @@ class Change(NamedTuple):
 
 
 def changes_in(forward: Sequence[TraceCtx], backward: Sequence[TraceCtx]) -> list[Change]:
-    """Each list is in the order of making. A trace of another kind than the one before is listed whole."""
+    """The change of each pass, from the traces in the order in which they were made.
+
+    A trace of another kind than the one before it is listed whole.
+    """
     changes = []
     for before, after in (*itertools.pairwise([None, *forward]), *itertools.pairwise(backward)):
         kinds = tuple(each.siginfo().name for each in (before, after) if each is not None)
@@ -65,7 +73,7 @@ def _change(before: Sequence[BoundSymbol], trace: TraceCtx) -> Change:
 
 
 def _by_block(ops: Sequence[BoundSymbol]) -> dict[tuple[str, str], list[BoundSymbol]]:
-    """An op that only moves a tensor counts where it stands, which is how a prefetch shows."""
+    """The ops by phase and block. An op that only moves a tensor counts where it stands, so that a prefetch shows."""
     places: list[tuple[str, str] | None] = [
         ("backward" if Tag.BACKWARD in op.tags else "forward", origin_of(op).block)
         if computes(op) and tag_of(op, Origin) is not None

@@ -19,7 +19,7 @@ from tracefit.errors import TracefitError, printable
 from tracefit.executors.rules.device import Device
 from tracefit.executors.unsynced import Sync, Unsynced
 from tracefit.integrations import quantized
-from tracefit.materialize.formats.stored import cut
+from tracefit.materialize.formats.stored import slice_box
 from tracefit.materialize.slots import slots_of
 from tracefit.mesh.layout import Layout
 from tracefit.planner.capacity import NEEDS_A_BUDGET, safe_bytes_of
@@ -45,6 +45,8 @@ Inputs = Mapping[str, Any] | tuple[Any, ...]
 
 
 class Attach(Enum):
+    """Whether a dry run plans for an attached optimizer, and whether that updates inside the backward pass."""
+
     NO = auto()
     YES = auto()
     IN_BACKWARD = auto()
@@ -71,9 +73,9 @@ def plan(
     counted as that of `Fit` is. `executors` may be `["torch"]` or `["torchcompile"]`, as for `thunder.jit`. `attach`
     and `in_backward` plan for a call of `tracefit.attach` with that optimizer.
     """
-    way = Attach.IN_BACKWARD if in_backward else Attach.YES if attach else Attach.NO
+    attachment = Attach.IN_BACKWARD if in_backward else Attach.YES if attach else Attach.NO
     counts = RankCounts(ranks, tensor_ranks, context_ranks)
-    result = dry_run(model, inputs, transforms, counts, device_for(device), optimizer, executors, way)
+    result = dry_run(model, inputs, transforms, counts, device_for(device), optimizer, executors, attachment)
     if isinstance(result, NoPlan):
         raise TracefitError("\n".join([result.message, *result.notes]))
     return result
@@ -89,6 +91,7 @@ def dry_run(
     executors: Sequence[str] | None,
     attach: Attach,
 ) -> Report | NoPlan:
+    """Capture and plan a step as the first rank would. Returns the report, or why no plan fits."""
     _check(model, inputs, transforms)
     if executors not in (None, ["torch"], ("torch",), ["torchcompile"], ("torchcompile",)):
         raise TracefitError(f'A dry run takes executors=["torch"] or ["torchcompile"], not {executors!r}.')
@@ -139,7 +142,7 @@ def dry_run(
 
 
 def _budget(fit: Fit | None, device: Device, ranks: int) -> tuple[int | None, list[str]]:
-    """With a remark if it is less than was asked for."""
+    """The budget in bytes, with a remark if it is less than was asked for."""
     asked, safe, name = budget_of(fit), safe_bytes_of(device, ranks > 1), printable(device.name)
     if fit is None or (asked is not None and asked <= (safe or asked)):
         return asked, []
@@ -184,7 +187,7 @@ def _can_be_planned(transform: Any) -> bool:
 
 
 def _without_weights(model: nn.Module) -> nn.Module:
-    """A copy. Buffers are shared, as a capture may read their values and never writes to them."""
+    """A copy of the model on the meta device. It shares the buffers, which a capture may read but never writes."""
     memo: dict[int, Any] = {id(each): each for each in model.buffers()}
     memo |= {id(x): nn.Parameter(torch.empty_like(x, device="meta"), x.requires_grad) for x in model.parameters()}
     for each in filter(quantized.is_packed, model.parameters()):
@@ -209,7 +212,7 @@ def _laid_out(
     policy = WeightPolicy(model, transforms, layout, SimulatedTiers(model, transforms, device), CPU)
     for slot in slots_of(model) if layout.mesh else ():
         if slot.is_parameter:
-            shard = slot.as_parameter(cut(slot.tensor.detach(), slot.box(policy.layout)), policy.layout)
+            shard = slot.as_parameter(slice_box(slot.tensor.detach(), slot.box(policy.layout)), policy.layout)
             vars(shard).update(vars(slot.tensor))
             slot.replace(shard)
     return policy

@@ -10,6 +10,7 @@ from tracefit.errors import TracefitError
 from tracefit.executors.opaque import calls_in
 from tracefit.planner.host_capacity import on_host_and_disk
 from tracefit.report import text
+from tracefit.report.advice import advice_on
 from tracefit.report.context import mixing_ops
 from tracefit.report.facts import Facts
 from tracefit.runtime.jitted import runner_of
@@ -19,14 +20,17 @@ _FORMAT = 1
 
 
 class Report:
-    """`peak_bytes` is for a caller who keeps only the loss. Keeping the other outputs adds `held_output_bytes`."""
+    """A step's memory and plan, from `explain` or `plan`. Print it, save it, or show it in a notebook.
+
+    `peak_bytes` is the peak for a caller who keeps only the loss. Keeping the other outputs adds `held_output_bytes`.
+    """
 
     def __init__(self, facts: Facts, notes: Sequence[str] = ()) -> None:
         self.peak_bytes, self.held_output_bytes = facts.timeline.peak, facts.timeline.held_output_bytes
         self._facts, self._summary = facts, [*text.summary(facts), *notes]
 
     def __repr__(self) -> str:
-        return "\n".join([*self._summary, *text.details(self._facts)])
+        return "\n".join([*self._summary, *text.details(self._facts, advice_on(self._facts))])
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Report) and (self.peak_bytes, self._summary) == (other.peak_bytes, other._summary)
@@ -35,7 +39,7 @@ class Report:
         return self.peak_bytes
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """As one HTML file that needs no network, or as JSON, by the ending of `path`."""
+        """Write the report as one HTML file that needs no network, or as JSON, by the suffix of `path`."""
         path = checked_path(path)
         content = json.dumps(self._data(), indent=1) if path.suffix.lower() == ".json" else self._html(True)
         try:
@@ -50,7 +54,7 @@ class Report:
         return self._html(False)
 
     def _repr_svg_(self) -> str:
-        """For viewers that show no HTML."""
+        """The plot alone, for viewers that show no HTML."""
         from tracefit.report.plot import memory_svg
 
         return memory_svg(self._facts)
@@ -58,7 +62,7 @@ class Report:
     def _html(self, is_whole_page: bool) -> str:
         from tracefit.report.page import render  # matplotlib takes long to import.
 
-        return render(self._facts, self._summary, is_whole_page)
+        return render(self._facts, self._summary, advice_on(self._facts), is_whole_page)
 
     def _data(self, with_steps: bool = True) -> dict[str, Any]:
         facts, timeline = self._facts, self._facts.timeline
@@ -79,6 +83,8 @@ class Report:
             "collectives": facts.collectives,
             "eager_calls": [{"name": x.title, "reason": x.reason} for x in calls_in(timeline.forward_ops) if x.reason],
             "mixing_ops": mixing_ops(facts),
+            "choices": dict(facts.choices),
+            "advice": advice_on(facts),
             "plan": facts.plan.as_json(),
         }
         if with_steps:
@@ -95,6 +101,7 @@ def _plain(value: Any) -> Any:
 
 
 def checked_path(path: str | os.PathLike[str]) -> Path:
+    """`path` as a `Path`, if it has a report's suffix and its folder exists."""
     if not isinstance(path, str | os.PathLike) or Path(path).suffix.lower() not in (".html", ".htm", ".json"):
         raise TracefitError(f"A report is saved to a file that ends in .html or .json, not to {path!r}.")
     if not (path := Path(path).expanduser()).parent.is_dir():

@@ -13,6 +13,7 @@ from tracefit.executors.rules.device import Device
 from tracefit.ir import Payload, origin_of, tag_of, unfused
 from tracefit.planner.host_capacity import away_bytes
 from tracefit.planner.simulate import Storage, Timeline
+from tracefit.report.choices import choices_in
 from tracefit.report.diffs import Change, changes_in
 from tracefit.report.modules import ModuleRow, module_rows
 from tracefit.runtime.compiler import Run
@@ -21,6 +22,8 @@ _MOST_TENSORS = 10
 
 
 class TensorRow(NamedTuple):
+    """A tensor that is alive at the peak, with the op, module and source line that made it."""
+
     bytes: int
     kind: str
     type: str
@@ -30,7 +33,7 @@ class TensorRow(NamedTuple):
 
 
 class CollectiveRow(NamedTuple):
-    """`bytes` are those of the whole tensors, of which each rank sends a share."""
+    """The collectives of one kind in one pass. `bytes` counts the whole tensors, of which each rank sends a share."""
 
     op: str
     phase: str
@@ -40,7 +43,7 @@ class CollectiveRow(NamedTuple):
 
 
 class Facts:
-    """`device` is given for a dry run."""
+    """The figures and tables of a report on one call. `device` is the profile of a dry run."""
 
     def __init__(self, run: Run, device: Device | None = None) -> None:
         run = dataclasses.replace(run, call=dataclasses.replace(run.call, sync=run.sync or run.call.sync))
@@ -52,7 +55,7 @@ class Facts:
 
     @functools.cached_property
     def largest(self) -> list[TensorRow]:
-        """Of those that the step makes."""
+        """The largest of the tensors that the step makes and that are alive at its peak."""
         time = self.timeline.live.index(self.timeline.peak)
         alive = (
             x for x in self.timeline.storages if x.first <= time <= x.last and x.bytes and x.first < len(self._ops)
@@ -71,7 +74,10 @@ class Facts:
         )
 
     def _source(self, storage: Storage) -> str | None:
-        """An op that a pass has added counts for the next line of its module. A library's path starts at its name."""
+        """The source line that made a storage.
+
+        An op that a pass has added counts for the next line of its module. A library's path starts at its name.
+        """
         module = origin_of(self._ops[storage.first]).module
         ops = (op for each in self._ops[storage.first :] for op in unfused([each]))
         if (op := next((x for x in ops if x.source_filename and origin_of(x).module == module), None)) is None:
@@ -80,11 +86,18 @@ class Facts:
         return line.removeprefix("".join(op.source_filename.rpartition(f"-packages{os.sep}")[:2]))
 
     @functools.cached_property
+    def choices(self) -> list[tuple[str, str]]:
+        """The plan's choices, in terms of modules and ops."""
+        return choices_in(self.timeline)
+
+    @functools.cached_property
     def modules(self) -> list[ModuleRow]:
+        """What the plan does with each group of alike modules."""
         return module_rows(self.run, self.timeline)
 
     @functools.cached_property
     def collectives(self) -> list[CollectiveRow]:
+        """The step's collectives, by kind, pass and number of ranks."""
         found: dict[tuple[str, str, int], list[int]] = defaultdict(list)
         for time, size in self.timeline.moved.items():
             if is_collective(op := self._ops[time]):
@@ -94,14 +107,15 @@ class Facts:
 
     @functools.cached_property
     def changes(self) -> list[Change]:
+        """What each pass changed in the traces."""
         run = self.run
         backward = run.program.backward(run.call.sync, run.present).traces if self.timeline.backward_ops else []
         return changes_in(run.program.forward.traces, backward)
 
     def estimated_seconds(self) -> dict[str, float]:
-        """Of both passes' computing, of sending as a ring would, and of the whole step with its optimizer.
+        """The estimated seconds of computation, of communication in a ring, and of the whole step with its optimizer.
 
-        Between ranks, weights and their gradients travel beside the computing. Activations are waited for.
+        Collectives of weights and gradients overlap with the computation. Those of activations are waited for.
         """
         timeline, beside, awaited = self.timeline, 0.0, 0.0
         for time, size in timeline.moved.items():
@@ -116,4 +130,5 @@ class Facts:
 
     @functools.cached_property
     def away(self) -> dict[str, Counter[str]]:
+        """For each tier, the bytes of each kind of tensor that is offloaded to it."""
         return away_bytes(self.run.program.lowered, self.run.call)

@@ -47,7 +47,10 @@ _NO_CACHE = "This plan is without a cache of keys and values. Pass use_cache=Fal
 def meta_model(
     name: str, dtype: torch.dtype | None, lora_rank: int | None, in_4_bits: bool = False
 ) -> tuple[nn.Module, list[str]]:
-    """Reads only its config. `dtype` is by default the config's. The notes say where the two differ."""
+    """The model on the meta device, built from its config alone, with notes on how it differs from that.
+
+    `dtype` is by default the config's.
+    """
     try:
         import transformers
     except ImportError:
@@ -81,7 +84,7 @@ def meta_model(
                 *[_NO_CACHE] * bool(cached),
             ]
             if in_4_bits:
-                quantized.pack_blanks(model)
+                quantized.quantize_meta_model(model)
             return (_with_adapters(model, lora_rank) if lora_rank else model).train(), notes
     except TracefitError:
         raise
@@ -90,6 +93,7 @@ def meta_model(
 
 
 def check_installed(library: str, option: str) -> None:
+    """Refuse `option` if the library that it needs is missing."""
     if importlib.util.find_spec(library) is None:
         raise TracefitError(f"{option} needs {library}: pip install {library}")
 
@@ -108,7 +112,7 @@ def _differences(config: Any, model: nn.Module, in_4_bits: bool) -> Iterator[str
 
 
 def _positions(model: Any) -> tuple[int | None, bool]:
-    """The most that its config names, and whether a table has a row for each."""
+    """The most positions that the model's config names, and whether a table has a row for each."""
     most = getattr(model.config.get_text_config(), "max_position_embeddings", None)
     if not isinstance(most, int) or most <= 0:
         return None, False
@@ -127,7 +131,10 @@ def _with_adapters(model: Any, rank: int) -> nn.Module:
 
 @dataclass(frozen=True)
 class Job:
-    """`batch` is that of each rank. `offload` is "cpu" or a folder."""
+    """A model, its batch, its ranks and its transforms.
+
+    `batch` is that of each rank. `offload` is "cpu" or a folder.
+    """
 
     name: str
     model: nn.Module
@@ -149,25 +156,28 @@ class Job:
 
     @property
     def attach(self) -> Attach:
+        """How the job's optimizer is attached, if at all."""
         may_move = self.offload is not None and self.budget is not None and self.optimizer != "none"
         return Attach.IN_BACKWARD if self.in_backward else Attach.YES if may_move else Attach.NO
 
     @property
     def batch_ranks(self) -> int:
-        """So many take one batch."""
+        """The number of ranks that work on one batch together."""
         return self.tensor_ranks * self.context_ranks
 
     @property
     def dtype(self) -> torch.dtype:
+        """The dtype of the model's weights."""
         return next(self.model.parameters()).dtype
 
     @property
     def longest(self) -> int | None:
+        """The longest sequence that the model's table of positions allows, or None if it has no such table."""
         most, has_table = _positions(self.model)
         return most if has_table else None
 
     def check_length(self) -> list[str]:
-        """A capture has no values, so it does not see an index beyond a table."""
+        """Refuse or remark on a sequence beyond the model's positions, which a capture without values cannot see."""
         most, has_table = _positions(self.model)
         if most is None or self.length <= most:
             return []
@@ -177,15 +187,17 @@ class Job:
 
     @property
     def usable_bytes(self) -> int | None:
+        """The device's memory without what kernels and the allocator reserve, or None if it is unknown."""
         return safe_bytes_of(self.device, self.ranks > 1)
 
     @property
     def builds_on_tier(self) -> bool:
-        """`Fit` moves weights at the first call, which is too late if the device cannot hold them until then."""
+        """Whether the weights must be built offloaded, as the device could not hold them until `Fit`'s first call."""
         size, usable = sum(each.nbytes for each in self.model.parameters()) // self.ranks, self.usable_bytes
         return self.offloads_parameters or (self.offload is not None and usable is not None and size > usable)
 
     def run(self) -> Report | NoPlan:
+        """The result of a dry run of this job."""
         ids = torch.zeros(self.batch, self.length, dtype=torch.long)
         transforms = [getattr(requests, name)(*args, **kwargs) for name, args, kwargs in self._requests()]
         inputs, optimizer = {"input_ids": ids, "labels": ids}, OPTIMIZERS[self.optimizer][0]
@@ -201,6 +213,7 @@ class Job:
         )
 
     def smallest(self) -> NoPlan:
+        """The job's smallest plan, which a dry run with a budget of one byte describes."""
         result = dataclasses.replace(self, budget="1").run()
         assert isinstance(result, NoPlan)
         return result
@@ -224,13 +237,14 @@ class Job:
         ]
 
     def after_jit(self) -> list[str]:
+        """The advice to call `attach`, if the job needs that."""
         if self.attach is Attach.NO:
             return []
         option = ", in_backward=True" * self.in_backward
         return [f"Then, with the optimizer made from its parameters: tracefit.attach(model, optimizer{option})"]
 
     def code(self) -> list[str]:
-        """The last line has the arguments of `thunder.jit`."""
+        """The Python that sets this job up. The last line has the arguments of `thunder.jit`."""
         calls, texts = self._requests(), []
         lines, meshes = self._meshes({name for name, _, _ in calls})
         for name, args, kwargs in calls:
@@ -240,7 +254,7 @@ class Job:
         return [*lines, f"transforms=[{', '.join(texts)}]{executors}"]
 
     def _meshes(self, names: Collection[str]) -> tuple[list[str], dict[str, str]]:
-        """The lines that make them, and each request's own. FSDP shards over the context-parallel ranks too."""
+        """The lines that make the meshes, and each transform's mesh. FSDP shards over context-parallel ranks too."""
 
         def line(name: str, **sizes: int) -> str:
             dims = ", ".join(f'"{each}"' for each in sizes)

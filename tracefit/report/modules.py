@@ -15,7 +15,7 @@ from tracefit.transforms.tensor_parallel.plan import Placed
 
 
 class ModuleRow(NamedTuple):
-    """The bytes are those of each of `modules`."""
+    """What a plan does with a group of alike modules, and why. The bytes are those of each of `modules`."""
 
     name: str
     modules: list[str]
@@ -27,6 +27,7 @@ class ModuleRow(NamedTuple):
 
 
 def module_rows(run: Run, timeline: Timeline) -> list[ModuleRow]:
+    """A row for each group of alike modules, in the order in which they run."""
     saved, recomputed, offloaded = Counter[str](), Counter[str](), Counter[str]()
     why: dict[str, set[str]] = defaultdict(set)
     joint, ops = run.program.lowered.joint, timeline.forward_ops
@@ -40,11 +41,11 @@ def module_rows(run: Run, timeline: Timeline) -> list[ModuleRow]:
     }
     for op in filter(computes, unfused(ops)):
         for each in op.flat_proxy_outs:
-            if f"{each.name}_again" in again and each.name not in joint.transient:
+            if f"{each.name}_recomputed" in again and each.name not in joint.transient:
                 recomputed[module := origin_of(op).module] += timeline.sizes.bytes(each)
                 is_asked = joint.fixed.get(each.name, False)
                 is_cheap = each.name in run.program.lowered.plan.cheap
-                reason = "a fused kernel makes it cheaply" if is_cheap else "Fit needs the room"
+                reason = "a fused kernel makes it cheaply" if is_cheap else "Fit needs the memory"
                 why[module].add(f"recomputed: {'Rematerialize selects it' if is_asked else reason}")
 
     for op in ops:
@@ -53,7 +54,7 @@ def module_rows(run: Run, timeline: Timeline) -> list[ModuleRow]:
             is_asked = op.args[0].name in joint.movable.fixed(timeline.sizes)
             why[module].add(
                 f"offloaded to {op.args[-1].description}: "
-                + ("Offload selects it" if is_asked else "Fit needs the room")
+                + ("Offload selects it" if is_asked else "Fit needs the memory")
             )
 
     weights: dict[str, list[str]] = defaultdict(list)
@@ -98,7 +99,7 @@ def _weights(run: Run, timeline: Timeline) -> Iterator[tuple[str, str]]:
         elif moved := [
             x for x, names in zip(("values", "gradient", "state"), plan.off_device, strict=True) if name in names
         ]:
-            notes.append(f"its {' and '.join(moved)} moved to the tier: Fit needs the room")
+            notes.append(f"its {' and '.join(moved)} moved to the tier: Fit needs the memory")
         if name in plan.updated:
             notes.append("updated in the backward pass")
         if notes:
@@ -106,4 +107,5 @@ def _weights(run: Run, timeline: Timeline) -> Iterator[tuple[str, str]]:
 
 
 def describe_placement(placed: Placed) -> str:
+    """How tensor parallelism splits a weight, and why."""
     return ("" if placed.dim is None else f"split along dimension {placed.dim}, ") + placed.note

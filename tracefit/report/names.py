@@ -18,7 +18,7 @@ def alike(named: Iterable[tuple[str, K]]) -> list[tuple[list[str], K]]:
 
 
 def folded(names: list[str]) -> str:
-    """`layers.[0-2,5].mlp`, for a group."""
+    """One name for a group of names from `alike`, such as `layers.[0-2,5].mlp`."""
     if len(names) == 1:
         return names[0]
     parts = [_NUMBER.split(name, maxsplit=1) for name in names]

@@ -34,18 +34,19 @@ _STYLE: Any = {
 
 
 def memory_svg(facts: Facts) -> str:
+    """A stacked plot of the bytes of each kind over the step, with the peak and the budget."""
     timeline, (unit_name, unit) = facts.timeline, unit_for(facts.timeline.peak)
     live, kinds = numpy.array(timeline.live), timeline.by_kind()
-    # The highest moment of each stretch, so that no peak is lost.
-    stretches = numpy.array_split(numpy.arange(len(live)), min(_POINTS, len(live)))
-    times = [each[live[each].argmax()] for each in stretches]
+    # The highest point of each interval, so that no peak is lost.
+    intervals = numpy.array_split(numpy.arange(len(live)), min(_POINTS, len(live)))
+    times = [each[live[each].argmax()] for each in intervals]
     shown = [kind for kind in _COLOURS if any(kinds[kind])]
     ends = len(timeline.forward_ops), len(live) - 1
     with matplotlib.rc_context(_STYLE):
         axes = (figure := Figure((9, 3.6), layout="constrained")).subplots()
         layers = (numpy.array(kinds[kind])[[*times, -1]] / unit for kind in shown)
         labels, colours = [kind.value for kind in shown], [_COLOURS[kind] for kind in shown]
-        edges = [*(each[0] for each in stretches), len(live)]
+        edges = [*(each[0] for each in intervals), len(live)]
         axes.stackplot(edges, *layers, labels=labels, colors=colours, step="post", linewidth=0)
         top = timeline.peak / unit
         axes.plot(live.argmax(), top, "v", color=_INK, clip_on=False, label=f"peak, {format_bytes(timeline.peak)}")
@@ -66,4 +67,5 @@ def memory_svg(facts: Facts) -> str:
 
 
 def in_text_colour(svg: str) -> str:
+    """The plot with its text and axes in the colour of the page's text."""
     return svg.replace(_INK, "currentColor")

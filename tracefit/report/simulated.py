@@ -1,4 +1,4 @@
-"""What a dry run has in the place of ranks, tiers and a GPU. It is the first rank, which has the largest shards."""
+"""The simulated tiers and GPU kernels of a dry run, which plays the first rank, as that has the largest shards."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -26,7 +26,7 @@ _WIDEST_FLASH, _ALIGNMENT = 256, 16
 
 
 class SimulatedTiers(Tiers):
-    """Every tensor counts as being on the device, apart from the weights that are offloaded."""
+    """Tiers that hold nothing. Every tensor counts as being on the device, apart from offloaded weights."""
 
     def __init__(self, model: nn.Module, requests: Sequence[Any], profile: Device) -> None:
         super().__init__(model, requests, torch.device(profile.type))
@@ -52,7 +52,7 @@ class SimulatedTiers(Tiers):
 
 
 class GpuKernels(TorchFunctionMode):
-    """A dry run is captured on the CPU. These are the ops for which a GPU's kernels save other tensors."""
+    """Makes a capture on the CPU save what a GPU's attention and dropout kernels would save."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -60,7 +60,7 @@ class GpuKernels(TorchFunctionMode):
         self._dropout = 0.0
 
     def restore_dropout(self, captured: Capture) -> None:
-        """The passes split no fused attention that has it."""
+        """Put the dropout back into the attention ops, so that the passes see that they cannot shard them."""
         for op in ops_of(captured.trace) if self._dropout else ():
             if has(op, Trait.ATTENTION):
                 op.kwargs = {**op.kwargs, "dropout_p": self._dropout}
@@ -72,7 +72,10 @@ class GpuKernels(TorchFunctionMode):
     def _attention(
         self, query: Any, key: Any, value: Any, attn_mask: Any = None, dropout_p: float = 0, *args: Any, **kwargs: Any
     ) -> torch.Tensor:
-        """The CPU's fused kernel saves what a GPU's does. That also has dropout, for which it saves only a seed."""
+        """Attention by the CPU's fused kernel, which saves what a GPU's does.
+
+        Dropout is left out, since a GPU saves only a seed for it.
+        """
         cause = None
         is_flash = query.itemsize == 2 and attn_mask is None and query.size(-1) <= _WIDEST_FLASH
         if query.dim() != 4 or query.dtype is torch.float64:
@@ -96,13 +99,13 @@ class GpuKernels(TorchFunctionMode):
 
 
 def _dropout(input: torch.Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> torch.Tensor:
-    """A GPU's mask has one byte for each element."""
+    """Dropout that saves one byte for each element, as a GPU's does."""
     is_fused = training and not inplace and 0 < p < 1
     return torch.native_dropout(input, p, True)[0] if is_fused else F.dropout(input, p, training, inplace)
 
 
 def move_to(captured: Capture, device: torch.device) -> None:
-    """The passes choose their collectives and count their buffers by a tensor's device."""
+    """Mark every tensor as being on `device`, by which the passes choose collectives and count buffers."""
     for each in values_of(captured.trace):
         if isinstance(each, Tensor):
             each.torch_device = device

@@ -14,7 +14,7 @@ _MOST_TENSOR_RANKS = 8  # They wait for each other in every layer, and so must s
 
 
 class Split(NamedTuple):
-    """`peak_bytes` is that of the smallest plan if none `fits`."""
+    """One division of the ranks among the three axes. If it does not fit, `peak_bytes` is that of its smallest plan."""
 
     data_ranks: int
     context_ranks: int
@@ -29,7 +29,7 @@ class Split(NamedTuple):
 
 
 def fastest_split(job: Job, tensor_ranks: int | None) -> tuple[Job, Report | NoPlan, list[Split]]:
-    """With all that were tried. If none fits, the one that needs least."""
+    """The fastest job, its result, and all splits that were tried. If none fits, it is the one that needs least."""
     tried = [*_dry_runs(job, tensor_ranks)]
     own, result, _ = max(tried, key=lambda each: (each[2].tokens_per_second or 0, -each[2].peak_bytes))
     return own, result, [each[2] for each in tried]

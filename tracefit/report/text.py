@@ -19,6 +19,7 @@ from tracefit.executors.tiles import tile_sizes
 from tracefit.ir import Region, Tag, loops_in, ops_of, tag_of, unfused
 from tracefit.planner.host_capacity import describe_away
 from tracefit.planner.simulate import Timeline
+from tracefit.report.choices import recomputed_ops
 from tracefit.report.context import describe_context
 from tracefit.report.facts import Facts
 from tracefit.report.modules import describe_placement, gathered
@@ -37,6 +38,7 @@ _BARS = "▁▂▃▄▅▆▇█"
 
 
 def summary(facts: Facts) -> Iterator[str]:
+    """The sentences that open a report, in every format."""
     timeline, compiler = facts.timeline, facts.run.entry.compiler
     budget = "" if facts.budget is None else f", of a budget of {format_bytes(facts.budget)}"
     yield f"Peak: {format_bytes(timeline.peak)}{budget}."
@@ -44,9 +46,7 @@ def summary(facts: Facts) -> Iterator[str]:
     if timeline.held_output_bytes:
         yield f"Keeping the other outputs adds {format_bytes(timeline.held_output_bytes)}."
     if timeline.backward_ops:
-        again = [op for op in unfused(timeline.backward_ops) if Tag.RECOMPUTED in op.tags]
-        again = [*{op.flat_proxy_outs[0].name: op for op in again}.values()]  # Regions repeat cheap ops.
-        counts = f"{sum(map(computes, again))} of {sum(map(computes, unfused(timeline.forward_ops)))}"
+        counts = f"{len(recomputed_ops(timeline))} of {sum(map(computes, unfused(timeline.forward_ops)))}"
         yield f"Saved for backward: {format_bytes(timeline.saved_bytes)}. Recomputed: {counts} ops."
     if (weights := gathered(timeline))[0]:
         yield f"Gathered again in backward: {len(weights[1])} of {len(weights[0])} weights."
@@ -80,10 +80,11 @@ def _describe_parameters(facts: Facts) -> Iterator[str]:
         )
         yield f"{where}: {format_bytes(kinds.total())}, for {describe_away(kinds)}."
     rows = [each for each in facts.run.program.lowered.joint.context.parameters.values() if each.is_trained]
-    ways = Counter((each.stepping.in_backward, each.update(facts.plan.off_device)) for each in rows if each.stepping)
-    if ways and facts.timeline.backward_ops:
+    updates = Counter((each.stepping.in_backward, each.update(facts.plan.off_device)) for each in rows if each.stepping)
+    if updates and facts.timeline.backward_ops:
         parts = (
-            f"{count} {_UPDATES[way]}{', in the backward pass' * is_early}" for (is_early, way), count in ways.items()
+            f"{count} {_UPDATES[where]}{', in the backward pass' * is_early}"
+            for (is_early, where), count in updates.items()
         )
         yield f"Weights that the attached optimizer updates: {'; '.join(parts)}."
 
@@ -94,7 +95,8 @@ def _describe_loops(timeline: Timeline) -> Iterator[str]:
         if own := [each for each in loops if has(each.ops[0], Trait.ATTENTION) is is_attention]:
             ops = sum(computes(op) for each in own for op in each.ops)
             most = max(tile_sizes(each, timeline.sizes)[1] for each in own)
-            yield f"{name}: {ops} op{'s' * (ops > 1)} in {len(own)} loop{'s' * (len(own) > 1)} of up to {most} rounds."
+            counts = f"{ops} op{'s' * (ops > 1)} in {len(own)} loop{'s' * (len(own) > 1)}"
+            yield f"{name}: {counts} of up to {most} iterations."
 
 
 def _describe_loss(op: BoundSymbol, sizes: Sizes) -> str:
@@ -127,7 +129,8 @@ def _describe_tier(tier: Tier, timeline: Timeline) -> Iterator[str]:
         yield f"Pinned: {format_bytes(pool.reserved)} of at most {format_bytes(pool.limit)}.{rest}"
 
 
-def details(facts: Facts) -> Iterator[str]:
+def details(facts: Facts, advice: Sequence[str]) -> Iterator[str]:
+    """The lines that follow the summary: the memory over the step, the tables, and the advice."""
     yield from ("", "Memory over the step:", f"  {_sparkline(facts.timeline.live)}")
     yield from _table(
         "The largest tensors at the peak:",
@@ -153,10 +156,11 @@ def details(facts: Facts) -> Iterator[str]:
             for x in facts.collectives
         ),
     )
-    yield from _table("The plan, by the names in the joint trace:", facts.plan.rows())
+    yield from _table("The plan:", ((f"{label}: {text}",) for label, text in facts.choices))
     groups = alike((name, describe_placement(placed)) for name, placed in facts.run.entry.compiler.axis.plan.items())
     names = ((name, note) for x, note in groups for name in ([folded(x)] if len(x) > _MOST_LISTED else x))
     yield from _table("Tensor-parallel weights:", ((f"{name}: {note}",) for name, note in names))
+    yield from _table("Advice:", ((each,) for each in advice))
 
 
 def _sparkline(live: Sequence[int]) -> str:

@@ -62,7 +62,7 @@ class Agreement:
             return own, None
         if vote.differences not in self._known:
             everyone = self._ranks.from_all(own)
-            team = [everyone[rank] for rank in self._ranks.data_team]
+            team = [everyone[rank] for rank in self._ranks.data_ranks]
             self._known = dict([*self._known.items()][-_MOST_KEPT:])
             self._known[vote.differences] = Shared(
                 merge((each.transfers for each in team), REPLICAS in self._policy.links),

@@ -35,8 +35,8 @@ class _Handover:
 
     def current(self) -> "_Handover":
         """This handover, emptied first if its contents are from another run of the engine."""
-        if self.run != engine.current_run():
-            self.run, self.saved, self.gradients, self.senders = engine.current_run(), [], {}, {}
+        if self.run != engine.current_graph_task():
+            self.run, self.saved, self.gradients, self.senders = engine.current_graph_task(), [], {}, {}
         return self
 
 
@@ -55,7 +55,7 @@ class _Inputs(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, _: Any) -> Any:
-        with engine.minding_node_hooks(node for node, _ in ctx.next_functions):
+        with engine.counting_node_hooks(node for node, _ in ctx.next_functions):
             gradients = ctx.run(ctx.handover.saved, ctx.handover.gradients)
         pairs = zip(ctx.next_functions, gradients, strict=True)
         skipped = [node for (node, _), gradient in pairs if gradient is None and hasattr(node, "variable")]

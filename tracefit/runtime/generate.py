@@ -38,7 +38,7 @@ def generate(routes: Routes, batch: SameBatch, device: torch.device | None, args
     batch.share_generators(map(Random, sorted(devices, key=str)))
 
     # Under FSDP a rank that has finished goes on calling the model, since the others need its shards.
-    is_sharded, is_split = group is not None and group.size() > 1, len(ranks.batch_team) > 1
+    is_sharded, is_split = group is not None and group.size() > 1, len(ranks.batch_group) > 1
     any_unfinished = (lambda x: not _on_all(ranks, "the end of a step of generate", x)) if is_sharded else None
     any_late = (lambda x: not _on_all(ranks, "a time limit in generate", not x)) if is_split else None
     with ranks.together(_ADVICE) as vote:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
-from tracefit.compat.dtensor import cut_like
+from tracefit.compat.dtensor import shard_like
 from tracefit.errors import TracefitError
 from tracefit.materialize.build import build
 from tracefit.materialize.export import save_pretrained, save_shards_of
@@ -84,7 +84,7 @@ class Methods:
 
         If one rank is given the shards of another, all ranks raise.
         """
-        parts = {name: cut_like(each, values[name]) for name, each in parameters.items()}
+        parts = {name: shard_like(each, values[name]) for name, each in parameters.items()}
         mesh = self._layout.mesh
         loaded = {name: x for name, x in parts.items() if isinstance(x, DTensor) and x.device_mesh is not mesh}
         if mesh is not None and loaded:

@@ -42,7 +42,7 @@ class Routes:
     @contextlib.contextmanager
     def plainly(self) -> Iterator[None]:
         """A context manager in which this thread's calls of the modules run their own code, not traces."""
-        before, self._thread.is_plain = self.is_plain, True
+        before, self._thread.is_plain = getattr(self._thread, "is_plain", False), True
         try:
             yield
         finally:
@@ -111,7 +111,7 @@ class _Route:
         if torch.compiler.is_compiling() or (routes := self.routes()) is None or (call := routes.call()) is None:
             return plain(*args, **kwargs)
         is_root = module is routes.model
-        if engine.current_run() < 0:  # In a backward pass, a checkpoint must repeat what it did.
+        if engine.current_graph_task() < 0:  # In a backward pass, a checkpoint must repeat what it did.
             self._was_plain = routes.is_plain or (is_root and not routes.takes_root)
         if routes.is_plain:
             return plain(*args, **kwargs)

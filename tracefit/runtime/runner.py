@@ -83,8 +83,8 @@ class Runner(TrainingState):
         runner._move_to(self.residence.off_device)
         return runner
 
-    def check_whole(self) -> None:
-        self.residence.check_whole()
+    def check_not_interrupted(self) -> None:
+        self.residence.check_not_interrupted()
 
     def forget_updates(self) -> None:
         self.updates.forget_all()

@@ -80,7 +80,7 @@ class SameBatch:
 
     def share_if_different(self, random_ops: Iterable[Random], vote: Vote) -> None:
         """Call `share_generators` if the handshake has shown different states among the ranks that take this batch."""
-        if len({vote.rows[rank].generators for rank in self.layout.ranks.batch_team if vote.rows}) > 1:
+        if len({vote.rows[rank].generators for rank in self.layout.ranks.batch_group if vote.rows}) > 1:
             self.share_generators(random_ops)
 
     def share_generators(self, random_ops: Iterable[Random]) -> None:

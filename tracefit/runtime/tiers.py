@@ -142,4 +142,4 @@ class Tiers:
 
 
 def _in_two_places(names: Sequence[str]) -> TracefitError:
-    return TracefitError(f"Two Offload transforms send {listing(names, 3)} to different places. Let one of them go.")
+    return TracefitError(f"Two Offload transforms send {listing(names, 3)} to different places. Remove one of them.")

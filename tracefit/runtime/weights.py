@@ -110,7 +110,7 @@ class WeightPolicy:
                 rows = len(dtensor.local(real)) if is_split else None
                 device = self.tiers.device_of(real) if tier else each.proxy.torch_device
                 held[each.proxy.name] = Held(name, rows, real.dtype, device, coding, place)
-            is_trained = each.gradient is not None and each.is_models_own()
+            is_trained = each.gradient is not None and each.belongs_to_model()
             if self.layout.mesh is not None and is_trained and not isinstance(real, DTensor):
                 raise TracefitError(
                     f"{each.path} needs a gradient but is not sharded, so the ranks would drift apart. "

@@ -78,7 +78,7 @@ class Reads:
     changed: set[int] = field(default_factory=set)  # The targets of the stores that a library's function has changed.
     in_backward: dict[Reached, Any] = field(default_factory=dict)  # With the target, if no guard can supply it.
 
-    def asked_of(self, namespace: dict[str, Any]) -> set[Any]:
+    def names_read_from(self, namespace: dict[str, Any]) -> set[Any]:
         """The mutable set of the names that code has looked up in a module's namespace."""
         return self.asked.setdefault(id(namespace), (namespace, set()))[1]
 
@@ -108,7 +108,7 @@ class ReadGuard:
         foreign = (reads.changed & self.owners.keys()) - state.position.keys()
         self.may_have_written = walk.sees_foreign_state or bool(foreign)
 
-    def objection(self) -> str | None:
+    def failure_reason(self) -> str | None:
         """The path of a value that has changed since the capture, or None if the guard passes."""
         return None if self._all.hold() else next((x for x, own in self._parts.items() if not own.hold()), "a setting")
 

@@ -15,12 +15,12 @@ from tracefit.ir.verify import InvalidTrace, type_of, verify, verify_effects
 
 
 def verify_all(traces: Sequence[TraceCtx]) -> None:
-    """Each is made from the one before. The first one's ops have the results that their kernels gave."""
-    try:
-        verify(traces[-1])
-    except InvalidTrace:  # The fault is that of the first pass whose result has one.
-        for trace in traces:
-            verify(trace)
+    """Verify each trace, where each is a pass's result from the one before.
+
+    The first trace's ops have the results that their kernels gave, so only later ops are checked against their rules.
+    """
+    for trace in traces:
+        verify(trace)
     known = {_signature(op) for op in ops_of(traces[0])} if traces[1:] else set()
     for before, after in itertools.pairwise(traces):
         verify_effects(before, after)

@@ -43,7 +43,9 @@ class Joint:
         self.traces, self.trace, sharding = [*captured.earlier, *own], own[-1], context.sharding
         whole = own[-2] if sharding else own[-1]  # Its weights are not yet shards.
         self.weights = {x.name: x for x, each in zip(whole.args, captured.inputs, strict=False) if each.is_parameter()}
-        self.own = {x.name for x, each in zip(self.trace.args, captured.inputs, strict=False) if each.is_models_own()}
+        self.own = {
+            x.name for x, each in zip(self.trace.args, captured.inputs, strict=False) if each.belongs_to_model()
+        }
         self.movable = Movable(whole, routes, spare)
         self.is_sharded = sharding is not None and sharding.groups is not None
         self.must_move = self.is_sharded or bool(routes)

@@ -39,7 +39,7 @@ def overlap_copies(trace: TraceCtx, window: int) -> TraceCtx:
 
 def overlap_updates(trace: TraceCtx, window: int) -> TraceCtx:
     """Prefetch the state that each weight update needs, and await its copy back late. No op that computes moves."""
-    return rewritten(trace, _overlapped(ops_of(trace), [updates.bring], [updates.send], window))
+    return rewritten(trace, _overlapped(ops_of(trace), [updates.fetch_state], [updates.send], window))
 
 
 def _overlapped(

@@ -14,7 +14,7 @@ from tests.ranks import on_ranks
 from tests.runtime.updates.loops import ADAMW, Loop, deep, vectors
 from tracefit import FSDP, TracefitError, attach, full_state_dict, load, save
 
-OTHERS = r"(shard|state is) for the place \[0\].*has the place \[1\].*tracefit\.save"
+OTHERS = r"(shard|state is) for the coordinate \[0\].*has the coordinate \[1\].*tracefit\.save"
 
 
 def trained(make=ADAMW):

@@ -10,7 +10,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import tracefit
 from tests.materialize.loading import assert_equal, count_reads, loaded
 from tests.models import CAUSAL, batch, build, construct
-from tests.parity import assert_same, backward_on, gradients, jit, loss_of
+from tests.parity import assert_near, assert_same, backward_on, gradients, jit, loss_of
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Fit, Float8Gather, TensorParallel, TracefitError, full_state_dict
 
@@ -92,8 +92,9 @@ def test_two_by_two_matches_eager_with_clipping(name):
 
 @on_ranks(4)
 def test_two_axes_with_mixed_precision_and_a_custom_gather():
-    eager = build("llama", num_hidden_layers=1).eval()
+    """float8 changes each gradient by a few hundredths. A sum over the wrong ranks would halve or double it."""
+    eager = build("llama", num_hidden_layers=1, attention_bias=False).eval()
     jitted = jit(copy.deepcopy(eager), *two_axes(param_dtype=torch.bfloat16, gather=Float8Gather()))
-    for model in (eager, jitted):
-        backward_on(batch("llama"))(model)
-    assert_same(gradients(jitted), gradients(eager), atol=0.02)
+    sum(loss_of(eager, batch("llama", replica)) / 2 for replica in range(2)).backward()
+    backward_on(batch("llama", dist.get_rank() // 2))(jitted)
+    assert_near(gradients(jitted), gradients(eager), 0.12)

@@ -30,7 +30,11 @@ def test_a_bad_request(options, message):
 def test_a_split_that_cannot_be_made_leaves_the_model_as_it_was():
     llama, image = build("llama", num_key_value_heads=1, num_hidden_layers=1), batch("resnet")
     cases = [
-        (llama, [TensorParallel(plan={"*.k_proj": "column"})], r"cut a head of model.layers.0.self_attn.k_proj.weight"),
+        (
+            llama,
+            [TensorParallel(plan={"*.k_proj": "column"})],
+            r"split a head of model.layers.0.self_attn.k_proj.weight",
+        ),
         (llama, [TensorParallel(plan={"q_proj": "column"})], r"'q_proj' matches no.*model.layers.0.self_attn.q_proj"),
         (llama, [TensorParallel(plan={"model.norm": "row"})], "selects no matrix"),
         (llama, [TensorParallel(plan={"*": "replicate"})], "nothing to split"),

@@ -167,7 +167,7 @@ def test_experts_whose_parts_the_grouped_kernel_would_refuse():
     eager, jitted = pair(eager, TensorParallel(plan={"*.self_attn": "replicate", "*.gate": "replicate"}))
     assert all(x.placements[0].is_shard() for name, x in jitted.named_parameters() if "experts" in name)
     for length in (5, 7):
-        assert_same_step(eager, jitted, backward_on(batch("mixtral", length=length)), rtol=0.02, atol=0.02)
+        assert_same_step(eager, jitted, backward_on(batch("mixtral", length=length)), share=0.05)
 
 
 @on_ranks(2)
@@ -177,8 +177,8 @@ def test_autocast():
             loss = model(**batch("llama")).loss
         loss.backward()
 
-    eager, jitted = pair(build("llama", num_hidden_layers=1), TensorParallel())
-    assert_same_step(eager, jitted, run, atol=5e-3)
+    eager, jitted = pair(build("llama", num_hidden_layers=1, attention_bias=False), TensorParallel())
+    assert_same_step(eager, jitted, run, share=0.03)
     assert [*map(exchanges, last_traces(jitted))] == [(3, 1), (3, 0)]
 
 

@@ -107,7 +107,7 @@ class Head:
     """Builds a formula of one matmul's logits, and emits its `chunked_loss` ops."""
 
     def __init__(self, recorder: Recorder, kind: type[Formula], matmul: Matmul, moves: Moves, vocab_dim: int) -> None:
-        self._recorder, self._kind, self._class_dim, self._has_bias = recorder, kind, vocab_dim, matmul.bias is not None
+        self._recorder, self._kind, self._vocab_dim, self._has_bias = recorder, kind, vocab_dim, matmul.bias is not None
         self._hidden, self._weight, bias = self._factors(matmul, moves)
         self._tensors: dict[str, list[torch.Tensor]] = {"extra": [bias] * self._has_bias, "row": []}
         self._written: dict[int, Any] = {}  # Their proxies, from before any later write.
@@ -169,7 +169,7 @@ class Head:
 
     def _as_rows(self, tensor: Any, moves: Moves) -> torch.Tensor:
         tensor = functools.reduce(lambda each, move: move.apply(each), moves, tensor)
-        return tensor.movedim(self._class_dim, -1).reshape(-1, tensor.size(self._class_dim))
+        return tensor.movedim(self._vocab_dim, -1).reshape(-1, tensor.size(self._vocab_dim))
 
     def emit(self, gradients: Sequence[Any], wanted: list[bool], values: Sequence[torch.Tensor]) -> list[Any]:
         """Emit a `chunked_loss` op whose results are the fake tensors `values`. Return the `wanted` input gradients.

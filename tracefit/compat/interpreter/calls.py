@@ -36,7 +36,7 @@ from tracefit.compat.interpreter.observer import Observer, as_lookaside, refuse,
 from tracefit.compat.interpreter.operations import as_in_torch, is_builtin_op
 from tracefit.patching import replaced
 
-_QUERY = re.compile(r"_*(is|are|has|get|log)_|.*_(enabled|available)$|__(?!enter|exit)|(promote|result)type_of|numel$")
+_QUERY = re.compile(r"_*(is|are|has|get|log)_|.*_(enabled|available)$|__(?!enter|exit)|(promote|result)_type|numel$")
 _VALUES = (torch.Size, torch.device, torch.dtype, torch.finfo, torch.iinfo)
 
 

@@ -25,7 +25,7 @@ from tracefit.compat.proxies import thunder_device, thunder_dtype
 
 Function = Callable[..., Any]
 _STOPS_GRADIENT = re.compile(r"detach|_like|^(torch_)?new_")
-_NAMESPACES = frozenset({"torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._irregular"})
+_NAMESPACES = frozenset({"torch._C._nn", "torch._C._fft", "torch._C._linalg", "torch._C._special"})
 
 
 class Untraceable(Exception):

@@ -169,8 +169,8 @@ def _flex_attention(is_backward: bool) -> Rules:
     def scratch(op: BoundSymbol, sizes: Sizes) -> int:
         return sizes.is_cpu * flex.CPU_BYTES_PER_SCORE * scores(op, sizes) + is_backward * sizes.bytes(op.args[0])
 
-    return Rules(time, scratch, traits=Trait.NO_CHOICE)
+    return Rules(time, scratch, traits=Trait.INERT_INTEGERS)
 
 
-ATTENTION = Rules(_time, _scratch, sharding=_by_heads, traits=Trait.ATTENTION | Trait.NO_CHOICE)
+ATTENTION = Rules(_time, _scratch, sharding=_by_heads, traits=Trait.ATTENTION | Trait.INERT_INTEGERS)
 PLANNED_FLEX = {flex_plan.PLANNED: _flex_attention(False), f"{flex_plan.PLANNED}_backward": _flex_attention(True)}

@@ -168,11 +168,11 @@ class Trait(Flag):
 
     RESHAPE = auto()  # It gives its input's elements, in their order.
     SIZED = auto()  # Its second argument has the result's sizes.
-    BLIND = auto()  # It reads only the sizes, strides and dtype of its first argument.
+    METADATA_ONLY = auto()  # It reads only the sizes, strides and dtype of its first argument.
     STRIDED = auto()  # It reads memory by strides and offsets.
     ATTENTION = auto()
-    STEPPED = auto()  # A tiny change of its input can change its result by much.
-    NO_CHOICE = auto()  # Its integer results do not depend on its inputs.
+    DISCONTINUOUS = auto()  # A tiny change of its input can change its result by much.
+    INERT_INTEGERS = auto()  # Its integer results do not depend on its inputs.
     FRESH = auto()  # Its result has a storage of its own in any case.
     LINEAR = auto()  # Its result is zero if its first argument is.
     BILINEAR = auto()  # Its result is zero if either argument is.

@@ -108,6 +108,6 @@ RULES = {
     "native_layer_norm_backward _fused_rms_norm_backward": _ROWS.but(time=_in_passes(2, 2), scratch=_norm_sums_scratch),
     "native_group_norm native_group_norm_backward": Rules(_in_passes(2, 3), contiguous_copies),
     "_native_batch_norm_legit_functional _native_batch_norm_legit_no_training": Rules(_in_passes(2, 3)),
-    "cudnn_batch_norm cudnn_batch_norm_backward": Rules(_in_passes(2.3, 3), traits=Trait.NO_CHOICE),
+    "cudnn_batch_norm cudnn_batch_norm_backward": Rules(_in_passes(2.3, 3), traits=Trait.INERT_INTEGERS),
     "native_batch_norm_backward": Rules(_in_passes(2, 3), lambda op, sizes: sizes.bytes(op.args[0])),
 }

@@ -37,7 +37,7 @@ def rules_for(overload: OpOverload) -> Rules:
     if rules := _BY_NAME.get(overload.name()) or _BY_NAME.get(overload._schema.name):
         return rules
     if overload.overloadpacket in IN_PLACE_RANDOM_OPS:
-        return elementwise.RANDOM.but(Trait.BLIND)
+        return elementwise.RANDOM.but(Trait.METADATA_ONLY)
     if overload.is_view:
         return elementwise.VIEW
     if torch.Tag.pointwise in overload.tags:

@@ -14,7 +14,7 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from wrapt import when_imported
 
-from tracefit.compat.dtensor import cut_like
+from tracefit.compat.dtensor import shard_like
 from tracefit.integrations.peft.layers import has_plain_initialisation
 from tracefit.patching import around
 from tracefit.runtime import routes
@@ -38,7 +38,7 @@ def _whole(layer: Any) -> Iterator[None]:
             for group in mesh.get_all_groups():
                 dist.broadcast(value, group=group, group_src=0)
             with torch.no_grad():
-                shard.copy_(cut_like(shard, value))
+                shard.copy_(shard_like(shard, value))
     finally:
         layer._parameters.update(shards)
 

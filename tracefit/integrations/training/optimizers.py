@@ -8,7 +8,7 @@ import torch
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
 from tracefit.integrations import quantized
-from tracefit.materialize.formats.stored import cut
+from tracefit.materialize.formats.stored import slice_box
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.jitted import JittedModule
 from tracefit.runtime.resident import optimizer_for
@@ -67,10 +67,10 @@ def check_on_shards(optimizer: torch.optim.Optimizer, layout: Layout, device: to
         except Exception:  # It cannot be probed like this, so its first real step must tell.
             return
         try:
-            part = moved(lambda tensor: dtensor.wrap(cut(tensor, box), layout.mesh, placements, shape))
+            part = moved(lambda tensor: dtensor.wrap(slice_box(tensor, box), layout.mesh, placements, shape))
         except Exception as error:  # It is the user's code.
             raise TracefitError(refusal.format(f" ({type(error).__name__}: {str(error)[:200]})")) from error
-        if (part - cut(whole, box)).abs().max() > 0.05 * whole.abs().max():
+        if (part - slice_box(whole, box)).abs().max() > 0.05 * whole.abs().max():
             raise TracefitError(refusal.format(": it gives other numbers there"))
 
 

@@ -39,7 +39,7 @@ class Training:
         self._layout = layout = next(layouts, Layout.on(None))
         self.is_sharded = layout.mesh is not None
         self.has_budget = any(each.compiler.budget is not None for each in self._runners)
-        groups, own = layout.ranks.batch_teams, layout.ranks.batch_team
+        groups, own = layout.ranks.batch_groups, layout.ranks.batch_group
         self.batch_ranks, self.leaders, self.data_rank = len(own), [each[0] for each in groups], groups.index(own)
 
     @staticmethod

@@ -56,7 +56,7 @@ def span(shape: Sequence[int], stride: Sequence[int]) -> int:
     return 1 + sum((size - 1) * step for size, step in zip(shape, stride, strict=True)) if all(shape) else 0
 
 
-def cut(tensor: torch.Tensor, box: Box | None) -> torch.Tensor:
+def slice_box(tensor: torch.Tensor, box: Box | None) -> torch.Tensor:
     """The view of `tensor` that `box` selects, or the tensor itself if there is no box."""
     return tensor[tuple(slice(each.start, each.stop) for each in box)] if box else tensor
 
@@ -186,7 +186,7 @@ class Stored:
             place = tuple(range(x.start - first, x.stop - first) for x, first in zip(shared, firsts, strict=True))
             corner = [each.start - offset for each, offset in zip(shared, piece.offsets, strict=True)]
             with self._named():
-                piece.locate().read_into(cut(target, place), corner)
+                piece.locate().read_into(slice_box(target, place), corner)
 
     @contextlib.contextmanager
     def _named(self) -> Iterator[None]:

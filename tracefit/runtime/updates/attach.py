@@ -72,7 +72,7 @@ def attach(model: Any, optimizer: AnyOptimizer, *, in_backward: bool = False) ->
     for each in _attachments[own].hooks if own in _attachments else ():
         each.remove()
     hooks = [
-        own.register_state_dict_pre_hook(lambda _: attached.check_whole()),
+        own.register_state_dict_pre_hook(lambda _: attached.check_not_interrupted()),
         own.register_load_state_dict_pre_hook(stepper.before_load),
         own.register_load_state_dict_post_hook(stepper.after_load, prepend=True),
         own.register_load_state_dict_pre_hook(functools.partial(_before_load, runner.updates), prepend=True),

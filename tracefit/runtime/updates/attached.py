@@ -125,7 +125,7 @@ class Attached:
         if device.type == "cpu" or group.get("fused") or group.get("capturable"):
             state.update({key: x.to(device) for key, x in state.items() if torch.is_tensor(x) and not x.dim()})
 
-    def check_whole(self) -> None:
+    def check_not_interrupted(self) -> None:
         """Raise if a step was interrupted, and the weights and the state have not both been loaded since."""
         if (fault := self.fault) is not None:
             weights = (each for group in getattr(self.optimizer, "param_groups", ()) for each in group["params"])

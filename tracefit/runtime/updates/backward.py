@@ -14,7 +14,7 @@ import torch
 
 from tracefit.compat import dtensor, engine, optimizers, private
 from tracefit.errors import TracefitError
-from tracefit.executors.gradients import laid_out_like
+from tracefit.executors.gradients import with_strides_of
 from tracefit.executors.offload.tier import Tier
 from tracefit.executors.unsynced import Sync
 from tracefit.runtime.updates.attached import all_or_told
@@ -98,7 +98,7 @@ def is_finite(gradients: Sequence[torch.Tensor | None]) -> bool:
 class InBackward:
     """Runs one model's updates inside the backward pass, and tracks them until `step()`.
 
-    The update ops of the model's traces call `bring` and `update`.
+    The update ops of the model's traces call `fetch_state` and `update`.
     """
 
     def __init__(self, residence: Residence) -> None:
@@ -128,7 +128,7 @@ class InBackward:
     def check_call(self) -> None:
         """Raise before a forward pass if a step was interrupted, or if `in_backward` is used under DDP."""
         for each in self.residence.attached:
-            each.check_whole()
+            each.check_not_interrupted()
             if each.in_backward and optimizers.is_under_ddp():
                 raise TracefitError(
                     "With in_backward=True, weights would be updated before DistributedDataParallel has averaged their "
@@ -206,7 +206,7 @@ class InBackward:
         with contextlib.ExitStack() as stack:
             stack.callback(self.residence.tiers.synchronize)
             for each in steppers.values():
-                each.attached.check_whole()
+                each.attached.check_not_interrupted()
             attached = [each.attached for each in steppers.values()]
             stack.enter_context(all_or_told(attached, len(parameters), "Call the model again."))
             for one in attached:
@@ -223,7 +223,7 @@ class InBackward:
             parameter.grad = spent = Spent(parameter)
             spent.is_skipped = skips
 
-    def bring(self, parameter: torch.Tensor, tier: Tier) -> Callable[[], Staging]:
+    def fetch_state(self, parameter: torch.Tensor, tier: Tier) -> Callable[[], Staging]:
         """Start to copy what a parameter's update needs from its tier. The returned function waits for the copies."""
         stepper, piece = self._piece_of(parameter)
         staging = stepper.staging(piece, {})
@@ -238,7 +238,7 @@ class InBackward:
         if self._skips:
             return self._nonzero.append(gradient.any())
         stepper, piece = self._piece_of(parameter)
-        own = laid_out_like(parameter, gradient)
+        own = with_strides_of(parameter, gradient)
         own = own.clone() if is_shared and own is gradient else own  # Some optimizers write to it.
         stepper.update(piece, staging, {id(parameter): dtensor.like(parameter, own)})
 

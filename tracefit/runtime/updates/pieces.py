@@ -34,7 +34,7 @@ class Stepper:
             raise TracefitError(
                 "Another optimizer has been attached for this one's parameters since. Attach this one again to use it."
             )
-        self.attached.check_whole()
+        self.attached.check_not_interrupted()
 
     def step(self, parameters: Sequence[torch.Tensor], *args: Any, **kwargs: Any) -> None:
         """Update these parameters, which must have gradients. While one piece is updated, the next is prefetched."""

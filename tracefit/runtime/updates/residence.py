@@ -49,10 +49,10 @@ class Residence:
         """Whether this optimizer is attached to the model."""
         return any(each.optimizer is optimizer for each in self.attached)
 
-    def check_whole(self) -> None:
+    def check_not_interrupted(self) -> None:
         """Raise if the step of any attached optimizer was interrupted."""
         for each in self.attached:
-            each.check_whole()
+            each.check_not_interrupted()
 
     def signature(self) -> tuple[object, ...]:
         """A value that changes when plans no longer hold: an optimizer has been attached, has grown, or has gone."""

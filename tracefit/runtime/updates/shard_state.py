@@ -10,7 +10,7 @@ from torch.distributed.tensor import DTensor
 
 from tracefit.compat import dtensor
 from tracefit.integrations import quantized
-from tracefit.materialize.formats.stored import cut
+from tracefit.materialize.formats.stored import slice_box
 from tracefit.mesh import protection
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.ranks import Ranks
@@ -28,7 +28,7 @@ def own_part(parameter: Any, key: str, value: Any) -> Any:
         return protection.on_mesh(value, mesh)
     if key == "step" or value.shape != parameter.shape:
         return value
-    own = cut(value, Layout(Ranks(), mesh).box(value.shape, placements)).clone()
+    own = slice_box(value, Layout(Ranks(), mesh).box(value.shape, placements)).clone()
     return dtensor.wrap(own, mesh, placements, value.shape)
 
 

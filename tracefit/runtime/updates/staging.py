@@ -7,7 +7,7 @@ import torch
 
 from tracefit.compat import dtensor
 from tracefit.compat.optimizers import repoint
-from tracefit.executors.gradients import laid_out_like
+from tracefit.executors.gradients import with_strides_of
 from tracefit.executors.offload.tier import Tier, memory_of
 
 
@@ -45,7 +45,7 @@ class Staging:
     def send(self) -> Callable[[], None]:
         """Start to copy the written tensors back. The returned function waits, and then frees the device's memory."""
         pairs = zip(self._stored[: self._count], self._copies, strict=False)
-        departures = [self._tier.start_store(memory_of(x), memory_of(laid_out_like(x, copy))) for x, copy in pairs]
+        departures = [self._tier.start_store(memory_of(x), memory_of(with_strides_of(x, copy))) for x, copy in pairs]
         self._copies = []
 
         def finish() -> None:

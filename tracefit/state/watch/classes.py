@@ -42,7 +42,7 @@ class _LikeType(type):
 
 
 class EagerType(type, metaclass=_LikeType):
-    """A replacement for the builtin `type` that differs only in its result for one argument, which `answering` sets."""
+    """A replacement for the builtin `type`, whose result for one argument `overriding_type` sets."""
 
     def __class_getitem__(cls, item: Any) -> GenericAlias:
         return GenericAlias(type, item)
@@ -52,7 +52,7 @@ EagerType.__name__ = EagerType.__qualname__ = "type"
 
 
 @contextlib.contextmanager
-def answering(class_of: Callable[[Any], type]) -> Iterator[Callable[[dict[str, Any]], None]]:
+def overriding_type(class_of: Callable[[Any], type]) -> Iterator[Callable[[dict[str, Any]], None]]:
     """Make `EagerType(x)` return `class_of(x)` in this thread during the block.
 
     It yields a function that installs `EagerType` as `type` in a module's globals for the rest of the block, unless

@@ -155,7 +155,7 @@ class _ByTokens(DistributedPartitioner):
         if not shards and Tag.BACKWARD not in op.tags:
             strategy = self._sequences.first_strategy(op)
         is_layer = kind_of(op) is aten.convolution or op.sym is opaque.forward.symbol  # Worth naming in any case.
-        if strategy is None and (is_layer or any(at or not has(op, Trait.BLIND) for at, _ in shards)):
+        if strategy is None and (is_layer or any(at or not has(op, Trait.METADATA_ONLY) for at, _ in shards)):
             op = op.from_bsym(tags=op.tags | {Tag.MIXES})
         return self.run(op, strategy or uniform(op, REPLICATE))
 

@@ -95,7 +95,7 @@ def _only_moves(op: BoundSymbol) -> bool:
 def _mixes(op: BoundSymbol, followed: dict[str, Shard]) -> bool:
     """Whether `op` mixes the shards of the `followed` tensors. If not, its results are added to `followed`."""
     given = [(at, followed[each.name]) for at, each in enumerate(tensors_of(op)) if each.name in followed]
-    if not given or has(op, Trait.BLIND):
+    if not given or has(op, Trait.METADATA_ONLY):
         return False
     if has(op, Trait.ATTENTION) or tag_of(op, Random) is not None:
         followed[op.flat_proxy_outs[0].name] = given[0][1]

@@ -51,7 +51,7 @@ class Executors(Fuser):
                     f"The executor {each.name} implements none of Thunder's symbols, so it would do nothing here. "
                     "Leave it out."
                 )
-        nvfuser.mend_if_among(executors)
+        nvfuser.patch_if_among(executors)
         self._executors, self._has_warned = executors, False
         self._fuses = any(isinstance(each, FusionExecutor) for each in executors)
         self.least_ops = 2 if all(isinstance(each, FusionExecutor) for each in executors) else 1

@@ -31,7 +31,7 @@ def chooses(op: BoundSymbol) -> bool:
         [each.torch_dtype.is_floating_point for each in proxies if isinstance(each, Tensor) and each.ndim]
         for proxies in (op.flat_proxy_args, op.flat_proxy_outs)
     )
-    return any(inputs) and (not all(outputs) or has(op, Trait.STEPPED)) and not has(op, Trait.NO_CHOICE)
+    return any(inputs) and (not all(outputs) or has(op, Trait.DISCONTINUOUS)) and not has(op, Trait.INERT_INTEGERS)
 
 
 def mark_cheap(joint: TraceCtx, cheap: Collection[str]) -> TraceCtx:

@@ -128,8 +128,8 @@ def rematerialize(joint: TraceCtx, recomputed: Collection[str], early: Sequence[
     h = dropout(x)                state = save_generator()
     ...                           h = dropout(x)
     dw = mm(g, h)         ->      ...
-                                  h_again = replay_dropout(state, x)
-                                  dw = mm(g, h_again)
+                                  h_recomputed = replay_dropout(state, x)
+                                  dw = mm(g, h_recomputed)
     """
     earlier: dict[str, list[str]] = {}
     for value, result in early:
@@ -151,7 +151,7 @@ def rematerialize(joint: TraceCtx, recomputed: Collection[str], early: Sequence[
         return sorted(found.values(), key=lambda op: order[id(op)])
 
     def repeat(op: BoundSymbol) -> BoundSymbol:
-        output = map_proxies(lambda proxy: proxy.renamed(names.like(f"{proxy.name}_again")), op.output)
+        output = map_proxies(lambda proxy: proxy.renamed(names.like(f"{proxy.name}_recomputed")), op.output)
         copy = with_inputs(op, copies).from_bsym(output=output, tags=op.tags | {Tag.BACKWARD, Tag.RECOMPUTED})
         pairs = zip(op.flat_proxy_outs, copy.flat_proxy_outs, strict=True)
         copies.update((old.name, new) for old, new in pairs if old.name in recomputed)

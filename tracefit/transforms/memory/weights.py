@@ -122,7 +122,7 @@ def update_weights(backward: TraceCtx, wanted: Mapping[int, Updated], aliases: M
         brought = Value(names.like(f"{gradient.name}_state"), "state") if size else None
         payload = Payload((name,), origin_of(op).block, size)
         if brought is not None:
-            own += awaited(updates.bring, (INPUTS, index, OPTIMIZERS, tier), brought, names, tags, payload)
+            own += awaited(updates.fetch_state, (INPUTS, index, OPTIMIZERS, tier), brought, names, tags, payload)
         own.append(updates.update.bind((gradient, brought, INPUTS, index, is_shared, OPTIMIZERS), None, tags | {cost}))
         if brought is not None:
             sent = Value(names.like(f"{brought.name}_sent"), "none")

@@ -95,7 +95,7 @@ class Partitioner(abc.ABC):
         """`op` with local tensors in the place of its operands and results."""
         given = [
             self.blank(tensor, is_sized=not has(op, Trait.SIZED))
-            if not at and placement is REPLICATE and has(op, Trait.BLIND) and tensor is op.args[0]
+            if not at and placement is REPLICATE and has(op, Trait.METADATA_ONLY) and tensor is op.args[0]
             else self.local(tensor, placement)
             for at, (tensor, placement) in enumerate(zip(tensors_of(op), strategy.operands, strict=True))
         ]

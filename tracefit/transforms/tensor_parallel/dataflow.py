@@ -92,7 +92,7 @@ class Dataflow:
 
     def _visit(self, op: BoundSymbol) -> None:
         operands, rule, kind = tensors_of(op), rule_of(op), kind_of(op)
-        if has(op, Trait.BLIND) or not all(
+        if has(op, Trait.METADATA_ONLY) or not all(
             math.prod(each.shape) for each in op.flat_proxy_outs if hasattr(each, "shape")
         ):
             return

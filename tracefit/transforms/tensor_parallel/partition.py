@@ -87,7 +87,7 @@ def _wanted(backward: Sequence[BoundSymbol], needs: Mapping[str, Sequence[Placem
 
 
 def _is_cheap(op: BoundSymbol) -> bool:
-    is_cheap = Tag.VIEW in op.tags or kind_of(op) is aten._to_copy or has(op, Trait.BLIND)
+    is_cheap = Tag.VIEW in op.tags or kind_of(op) is aten._to_copy or has(op, Trait.METADATA_ONLY)
     return is_cheap and len(tensors_of(op)) == 1 and not must_run(op)
 
 

@@ -188,7 +188,7 @@ class _Assignment:
     def _check_no_head_is_split(self, name: str, use: Use) -> None:
         if use.role is Role.COLUMN and (stop := self._stop_of(name)) and _is_about_heads(stop):
             raise TracefitError(
-                f"The plan would cut a head of {name}, which has {stop.groups} for {self._ranks} ranks. "
+                f"The plan would split a head of {name}, which has {stop.groups} for {self._ranks} ranks. "
                 'Leave it out of the plan, or give it "replicate".'
             )
 
