@@ -266,7 +266,7 @@ def test_groups_of_heads_with_several_sequences(kernel, is_padded, monkeypatch):
         jitted = assert_as_close_to_float32(
             model.cuda(), lambda each: jit(each, Fit("1GiB")), on_gpu(padded(inputs) if is_padded else inputs)
         )
-    assert [kernel.lower() in loop.ops[0].sym.name for loop in tiles.loops(jitted)[1]] == [True, True]
+    assert [loop.ops[0].kwargs["kernel"] for loop in tiles.loops(jitted)[1]] == [kernel.lower()] * 2
 
 
 def test_tiles_in_which_an_expert_has_no_token(monkeypatch):

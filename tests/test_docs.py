@@ -17,7 +17,7 @@ from torch.distributed.device_mesh import init_device_mesh
 import tracefit
 from tests.integrations.runs import texts, tokenizer
 from tests.models import batch, build, mlp
-from tests.parity import backward_on, jit, rows
+from tests.parity import backward_on, jit, op_names, rows
 from tests.ranks import on_ranks
 from tracefit.report.cli import main
 
@@ -73,6 +73,21 @@ def test_a_block_of_python_runs(name, folder, tmp_path, monkeypatch):
 def test_a_block_with_a_mesh_runs(name, folder):
     model = run(blocks("python")[name].replace('"cuda", (4, 2)', '"cpu", (2, 2)'), folder)["model"]
     assert next(model.parameters()).device_mesh.size() == dist.get_world_size()
+
+
+@on_ranks(2)
+def test_the_architectures_traces_are_the_real_ones(folder):
+    model = run(blocks("python")["architecture-0"], folder)["model"]
+    forward, backward = thunder.last_traces(model), thunder.last_backward_traces(model)
+    real = (name for trace in (forward[0], forward[-1], backward[-1]) for name in op_names(trace))
+    shown = re.findall(r" = (\w+)\(", blocks("text")["architecture-0"] + blocks("text")["architecture-1"])
+    assert shown == [name for name in real if name != "aten_t" and not name.startswith("python_")]
+
+
+def test_the_paths_in_the_architecture_exist():
+    paths = re.findall(r"`([\w/]+(?:/|\.py))`", (ROOT / "docs/architecture.md").read_text())
+    assert len(paths) > 20
+    assert [each for each in paths if not [*ROOT.glob(each), *ROOT.glob(f"tracefit/**/{each}")]] == []
 
 
 COMMANDS = [line for code in blocks("sh").values() for line in code.splitlines() if line.startswith("tracefit ")]

@@ -21,6 +21,7 @@ from typing import Any, NoReturn, Protocol
 from thunder.core import interpreter
 
 from tracefit.capture import unguarded
+from tracefit.compat import calls
 from tracefit.state import natives
 from tracefit.state.checks import PLAIN
 from tracefit.state.code import Author, author_of, author_of_module, is_users_file, is_users_module, names_in
@@ -158,7 +159,9 @@ class Executed:
             code, namespace = inner.code, getattr(inner.globals, "value", inner.globals)
         if (is_aside := self._is_aside.get(id(code))) is None:
             self._seen[id(code)] = code
-            is_aside = self._is_aside[id(code)] = bool(_ASIDE.fullmatch(_name_of(code, namespace)))
+            # `torch.tensor(...)` runs real kernels. One that is written in Python is no more the model's than another.
+            is_kernel = author_of(code.co_filename) in _MODELS and calls.is_device_kernel(frame)
+            is_aside = self._is_aside[id(code)] = is_kernel or bool(_ASIDE.fullmatch(_name_of(code, namespace)))
         if is_aside or (code.co_name in ("write", "flush") and _is_of_standard_output(frame)):
             self._aside = frame, ("return",)
         elif (author := author_of(code.co_filename)) in _MODELS:

@@ -11,7 +11,7 @@ import inspect
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any
 
 import torch
@@ -97,3 +97,10 @@ def bypassing_routes() -> Iterator[None]:
         yield
     finally:
         _thread.bypasses = before
+
+
+def is_device_kernel(frame: FrameType) -> bool:
+    """Whether the dispatcher has called this frame's function as an operator's kernel for real tensors on a device."""
+    arguments = (frame.f_locals.get(name) for name in frame.f_code.co_varnames[: frame.f_code.co_argcount])
+    keys = (each.highestPriorityTypeId() for each in arguments if type(each) is torch._C.DispatchKeySet)
+    return any(each in (torch._C.DispatchKey.CPU, torch._C.DispatchKey.CUDA) for each in keys)
