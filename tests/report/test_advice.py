@@ -33,7 +33,7 @@ def test_a_good_plan_gets_none():
         ("ChunkedLoss\\(\\) computes the loss without", {"transforms": [FSDP()]}),
         ("Fit\\(budget\\), in the place of", {"transforms": [ChunkedLoss(), Rematerialize()], "vocabulary": 1000}),
         ("of the step. Try a larger budget", {"transforms": [ChunkedLoss(), Fit("1.7GiB")], "vocabulary": 1000}),
-        ("Pass fused=True", {"optimizer": functools.partial(torch.optim.AdamW, foreach=True), "length": 64}),
+        ("pass fused=True", {"optimizer": functools.partial(torch.optim.AdamW, foreach=True), "length": 64}),
         ("waits for the host", {"length": 8}),
         ("or fewer ranks", {"length": 8, "ranks": 8, "transforms": [ChunkedLoss(), FSDP()], "device": "rtx4090"}),
         (

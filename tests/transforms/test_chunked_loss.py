@@ -99,6 +99,23 @@ def test_kinds_of_loss(name):
     assert jitted(*inputs)[1] is None
 
 
+def gated(combine):
+    def forward(self, x, labels):
+        return (flat(combine(F.softplus(self.gate(hidden := self.linear(x))), self.head(hidden)), labels),)
+
+    return Apply(forward, gate=nn.Linear(4, 1), head=nn.Linear(4, CLASSES))
+
+
+@pytest.mark.parametrize("combine", [lambda gate, z: gate * z, lambda gate, z: z / gate], ids=["before", "after"])
+def test_a_temperature_for_each_token_is_not_taken_for_the_head(combine):
+    assert_same_step(*pair(gated(combine), ChunkedLoss()), scaled_backward(*examples()), atol=1e-3)
+
+
+def test_one_column_that_is_spread_over_the_classes_is_refused():
+    with pytest.raises(TracefitError, match="not the projection's vocabulary"):
+        jit(gated(lambda gate, z: gate * torch.arange(CLASSES)), ChunkedLoss())(*examples())
+
+
 def test_a_frozen_head_and_only_ignored_labels():
     model = headed(LOSSES["shifted"])
     model.head.requires_grad_(False)

@@ -4,8 +4,9 @@ from typing import NamedTuple
 
 import torch
 
-from tracefit.executors.rules.base import kind_of
+from tracefit.executors.rules.base import kind_of, tensors_of
 from tracefit.executors.unsynced import Sync
+from tracefit.ir import producers, unfused
 from tracefit.planner.call import CallSizes
 from tracefit.planner.host_capacity import SAVED, HostCapacity, away_bytes, on_host_and_disk, overflow
 from tracefit.planner.simulate import Kind, Timeline
@@ -76,11 +77,23 @@ def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
     )
 
 
+def logits_bytes(timeline: Timeline) -> int:
+    """The bytes of the largest logits that `ChunkedLoss` would surely avoid: those that come straight from a matmul."""
+    ops, largest = [*unfused(timeline.forward_ops)], 0
+    makers = producers(ops)
+    for loss in (op for op in ops if kind_of(op) is torch.ops.aten.nll_loss_forward):
+        op = makers.get(loss.args[0].name)
+        while op is not None and len(operands := tensors_of(op)) == 1:
+            op = makers.get(operands[0].name)
+        if op is not None and kind_of(op) in (torch.ops.aten.mm, torch.ops.aten.addmm):
+            largest = max(largest, timeline.sizes.bytes(loss.args[0]))
+    return largest
+
+
 def changes_that_save(smallest: Timeline, call: CallSizes, has_cache: bool) -> list[str]:
     """The changes to suggest to the user, which are only those that would lower this peak."""
     joint, kinds, resident = smallest.lowered.joint, smallest.at_peak()[1], call.resident
     large = {kind for kind, size in kinds.items() if 20 * size > smallest.peak}
-    has_logits = any(kind_of(op) is torch.ops.aten.nll_loss_forward for op in smallest.forward_ops)
     is_attached = any(each.stepping for each in joint.context.parameters.values())
     has_tier, trains = joint.movable.spare is not None, bool(smallest.backward_ops)
     has_temporaries = smallest.peaks_at_end() and resident.optimizer_step and resident.optimizer_step.scratch
@@ -92,7 +105,7 @@ def changes_that_save(smallest: Timeline, call: CallSizes, has_cache: bool) -> l
         "attach(model, optimizer, in_backward=True)": Kind.GRADIENTS in large and not resident.gradients,
         "FSDP() on more ranks": is_own or Kind.WEIGHTS in large,
         "Offload(parameters=True)": Kind.WEIGHTS in large and not (trains or is_attached),
-        "ChunkedLoss()": has_logits and Kind.ACTIVATIONS in large,
+        "ChunkedLoss()": logits_bytes(smallest) and Kind.ACTIVATIONS in large,
         "offload_to=" + " with attach(model, optimizer)" * (is_own and not is_attached): trains and not has_tier,
         "a smaller batch": Kind.ACTIVATIONS in large,
     }

@@ -2,11 +2,7 @@
 
 from collections.abc import Iterator
 
-import torch
-
-from tracefit.executors.rules.base import kind_of
-from tracefit.ir import unfused
-from tracefit.planner.refusal import changes_that_save
+from tracefit.planner.refusal import changes_that_save, logits_bytes
 from tracefit.report.facts import Facts
 from tracefit.transforms.budget import format_bytes
 
@@ -41,13 +37,12 @@ def _on_time(facts: Facts) -> Iterator[str]:
 def _on_memory(facts: Facts) -> Iterator[str]:
     timeline, step = facts.timeline, facts.run.call.resident.optimizer_step
     least = _LARGE * timeline.peak
-    losses = (op for op in unfused(timeline.forward_ops) if kind_of(op) is torch.ops.aten.nll_loss_forward)
-    if (logits := max((timeline.sizes.bytes(op.args[0]) for op in losses), default=0)) >= least:
+    if (logits := logits_bytes(timeline)) >= least:
         yield f"Each copy of the logits takes {format_bytes(logits)}. ChunkedLoss() computes the loss without them."
     if (cache := timeline.held_bytes(timeline.lowered.joint.cached_outputs)) >= least and timeline.backward_ops:
         yield f"The cache of keys and values takes {format_bytes(cache)}. Pass use_cache=False to train without it."
     if step and timeline.peaks_at_end() and step.scratch >= least:
         yield (
-            f"The peak is in the optimizer's step, whose temporaries take {format_bytes(step.scratch)}. Pass "
-            "fused=True to the optimizer, or call attach(model, optimizer)."
+            f"The peak is in the optimizer's step, whose temporaries take {format_bytes(step.scratch)}. Call "
+            "attach(model, optimizer), or pass fused=True if the optimizer has that option."
         )

@@ -75,6 +75,7 @@ def _places(ops: Iterable[BoundSymbol], names_ops: bool = True) -> str:
     for op in ops:
         origin = origin_of(op)
         child = origin.module.removeprefix(origin.block).lstrip(".").partition(".")[0]
+        child = f"{origin.block}.{child}" if child.isdigit() else child
         is_in_list = any(each.is_entry for each in origin.calls)
         own = name_of(op) if names_ops and (is_in_list or not origin.block) else ""
         parts[origin.block].update(dict.fromkeys(filter(None, [child or own])))

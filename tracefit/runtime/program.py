@@ -95,7 +95,7 @@ class Program:
         gradients = results.get("gradients", ())
         uncertain = tuple(index for index, each in enumerate(results.get("absent", ())) if each is not None)
         data = [*collectives, *["gradients that may be absent"] * bool(uncertain)]
-        claim = Claim([what], data=data, batch=[*others, f"draws from {len(random_ops)} generators"])
+        claim = Claim([what], data=data, batch=[*others, f"random ops on {len(random_ops)} generators"])
         differentiated = frozenset(index for index, each in enumerate(gradients) if each is not None)
         updated = tuple(op.args[3] for op in ops if op.sym is updates.update.symbol)
         function, transfers = Lockstep(traces[-1], self._ranks, self._bindings), transfers_in(ops)

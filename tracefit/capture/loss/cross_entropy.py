@@ -7,6 +7,7 @@ import torch
 
 from tracefit.capture.loss.calls import LossCall
 from tracefit.capture.loss.heads import Heads, cannot_chunk, check_first_order
+from tracefit.capture.loss.moves import same
 from tracefit.capture.loss.terms import Applied, Followed, Moved, Term
 from tracefit.compat import private
 from tracefit.executors.loss.cross_entropy import CrossEntropy
@@ -57,7 +58,12 @@ def _check(call: LossCall, logits: Followed) -> None:
         raise cannot_chunk("a tensor that the logits are computed from is overwritten before the loss")
     if call.target.is_floating_point():
         raise cannot_chunk("its targets are probabilities, which are as large as the logits")
-    if logits.is_reduced or logits.vocab_dim != min(1, call.input.dim() - 1):
+    is_broadcast = all(same(each.weight.size(1), 1) for each in logits.matmuls)
+    if (
+        logits.is_reduced
+        or logits.vocab_dim != min(1, call.input.dim() - 1)
+        or (is_broadcast and not same(call.input.size(logits.vocab_dim), 1))
+    ):
         raise cannot_chunk("its class dimension is not the projection's vocabulary")
     for size, expected in zip(call.target.shape, logits.rows, strict=True):
         private.check(size == expected, lambda: "The targets' shape does not fit the logits'.")

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tracefit.capture.loss.moves import Move
+from tracefit.capture.loss.moves import Move, same
 from tracefit.capture.loss.terms import Applied, Given, Matmul, Moved, Term
 from tracefit.capture.recorder import Recorder
 from tracefit.compat import functional, private
@@ -235,9 +235,15 @@ class Head:
 
 
 def _widest(terms: Sequence[Term]) -> tuple[Matmul, Moves]:
-    """The matmul whose logits are chunked, with its moves. The others become steps of the formula."""
+    """The matmul whose logits are chunked, with its moves. The others become steps of the formula.
+
+    It is not a gate of one column, which is broadcast, and not an adapter, whose input is narrower.
+    """
     matmuls = ((leaf, moves) for each in terms for leaf, moves in _leaves(each) if isinstance(leaf, Matmul))
-    return max(matmuls, key=lambda each: (each[0].weight.size(0), _needs_gradient(each[0])))
+    return max(
+        matmuls,
+        key=lambda each: (not same(each[0].weight.size(1), 1), each[0].weight.size(0), _needs_gradient(each[0])),
+    )
 
 
 def _columns(tensor: Any, moves: Moves) -> torch.Tensor:

@@ -53,9 +53,9 @@ class CrossEntropy(Formula):
             adjusted = adjusted.to(summed_dtype(adjusted.dtype))
         logits, made = adjusted.detach(), list[torch.Tensor]()
         if is_traced:
-            is_target = torch.arange(chunk.size(1), device=chunk.device, dtype=torch.int32) == targets.int()
+            is_target = torch.arange(logits.size(1), device=chunk.device, dtype=torch.int32) == targets.int()
         else:
-            is_own = (places := targets.clamp(0, chunk.size(1) - 1)) == targets
+            is_own = (places := targets.clamp(0, logits.size(1) - 1)) == targets
 
         if request.values:
             own = torch.where(is_target, logits, 0) if is_traced else torch.where(is_own, logits.gather(1, places), 0)
