@@ -149,7 +149,8 @@ LAYERS = {
 
 @pytest.mark.parametrize("name", LAYERS)
 def test_torchs_own_layers(name):
-    model = block(lambda self, x: self.layer(self.linear(x))[0], layer=LAYERS[name]())
+    """The exponential matters: a norm's result has a constant mean square, so all gradients would be zero."""
+    model = block(lambda self, x: self.layer(self.linear(x))[0].exp(), layer=LAYERS[name]())
     assert_trains_alike(*pair(model), [torch.randn(2, 3, 4), torch.randn(2, 3, 4), torch.randn(5, 3, 4)])
 
 

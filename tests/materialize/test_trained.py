@@ -198,7 +198,10 @@ def test_a_grown_vocabulary_keeps_its_rows(name, tmp_path):
         )
         for key in ("model.embed_tokens.weight", "lm_head.weight"):
             assert_equal(state[key][:97], eager.state_dict()[key][:97])
-            assert_same(state[key][97], eager.state_dict()[key][97], atol=0.1 if allowed else 1e-5)
+            if allowed:  # The new rows are then initialised, and are not the mean of the others.
+                assert state[key][97:99].std().item() == pytest.approx(eager.config.initializer_range, rel=0.4)
+            else:
+                assert_same(state[key][97], eager.state_dict()[key][97], atol=1e-5)
         assert (state["model.embed_tokens.weight"][99] == 5).all() == (model is inside)
     with pytest.raises(TracefitError, match="resize_token_embeddings first"):
         jitted.resize_token_embeddings(104)

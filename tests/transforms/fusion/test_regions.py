@@ -164,7 +164,7 @@ def test_an_executor_that_would_do_nothing_is_refused():
 
 @pytest.mark.parametrize(
     ("executor", "advice"),
-    [("torch_compile", '"torchcompile"'), ("nvfuser", r"tracefit\[nvfuser\]"), (None, "nvFuser")],
+    [("torch_compile", '"torchcompile"'), ("nvfuser", "pip install nvfuser"), (None, "nvFuser")],
 )
 def test_a_missing_executor_is_named(executor, advice):
     if thunder.nvfuser_executor is not None and executor != "torch_compile":
