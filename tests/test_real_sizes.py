@@ -34,7 +34,7 @@ def peak_of(step):
     ids=["1B", "8B LoRA"],
 )
 @on_ranks(1, on_gpu=True)
-def test_a_step_fills_its_budget_as_predicted_and_never_waits(case):
+def test_a_step_fills_its_budget_as_predicted_and_waits_only_for_its_labels(case):
     torch.use_deterministic_algorithms(False)
     training, budget = Training(case), parse_bytes(case.budget)
     assert 0.95 * budget <= (peak := peak_of(training.step)) <= budget
@@ -42,7 +42,7 @@ def test_a_step_fills_its_budget_as_predicted_and_never_waits(case):
     if phantom.IS_ACTIVE:
         with Work() as work:
             training.step()
-        assert work.syncs == 1  # For the loss's value.
+        assert work.syncs == 2  # The other is for the loss's value.
 
 
 @pytest.mark.parametrize("kernel", ["EFFICIENT", pytest.param("CUDNN", marks=pytest.mark.sweep)])

@@ -60,7 +60,7 @@ from tracefit.ir import (
 from tracefit.progress import stage
 from tracefit.state.lookups import Lookups, Narrowing
 from tracefit.state.reads import ReadGuard
-from tracefit.state.signature import gaps
+from tracefit.state.signature import as_captured, gaps
 from tracefit.state.snapshot import Snapshot
 from tracefit.state.stores import join
 from tracefit.state.walk import State
@@ -100,6 +100,12 @@ class Capture:
     interpreter: Interpreter | None
     lacks_loss: bool  # ChunkedLoss has found no loss to chunk.
     is_of_root: bool  # The call is one of the model itself.
+
+    def examples(self) -> dict[str, Any]:
+        """The captured call's value for each symbol, and for each plain tensor that needs no gradient, by its name."""
+        plain = (x for x in self.inputs if type(x.real) is torch.Tensor and not x.real.requires_grad)
+        lengths = {name: self.state.tensors[at].size(dim) for name, (at, dim) in self.symbols.items()}
+        return {each.proxy.name: as_captured(each.real) for each in plain} | lengths | self.state.derived
 
 
 def capture(

@@ -19,6 +19,7 @@ from tracefit.compat import functional
 from tracefit.executors import sizes
 from tracefit.executors.aten import operator_for
 from tracefit.executors.codegen import to_function
+from tracefit.executors.host import HostFunction
 from tracefit.executors.symbols import Operator
 from tracefit.ir import Tensor, Value, make_trace, must_run, needed_for, producers, proxies_in
 from tracefit.trees import leaves_in
@@ -37,6 +38,7 @@ def _expect(value: Any, expected: str, read_op: int) -> None:
 
 _expecting = Operator("expect", _expect)
 tolist = Operator("tolist", torch.Tensor.tolist)
+_HOST_SYMBOLS = [each.symbol for each in (_expecting, tolist, sizes.arithmetic, sizes.size, sizes.same)]
 
 
 class _ValueRead(NamedTuple):
@@ -214,6 +216,9 @@ class ValueReader:
         function = None
         if inputs or results or any(map(_reads_outer_tensor, ops)):  # Otherwise it cannot fail.
             function = to_function(make_trace("guard", "tracefit", inputs, ops, results))
+        is_on_gpu = any(isinstance(each, Tensor) and each.torch_device.type == "cuda" for each in inputs)
+        if is_on_gpu and (on_host := HostFunction.of("guard", ops, results, _HOST_SYMBOLS)):
+            inputs, function = [*on_host.inputs], on_host.now  # It waits once, and not for each read.
         lines = [each.line for each in self._reads]
         fixes_numbers = self._fixes_numbers and function is not None
         return ValueGuard(ops, function, tuple(x.name for x in inputs), self._derived, lines, fixes_numbers)

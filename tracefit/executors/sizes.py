@@ -28,7 +28,7 @@ def _require(holds: bool, condition: str) -> None:
 
 
 # Its line is the expression itself, so all that it needs bound is the module that expressions use.
-_evaluate = Operator("math", math, rules=VIEW, printer=_print_expression)  # type: ignore[arg-type]
+arithmetic = Operator("math", math, rules=VIEW, printer=_print_expression)  # type: ignore[arg-type]
 size = Operator("size", torch.Tensor.size)
 same = Operator("same", lambda number: number)
 require = Operator("require", _require, [Tag.EFFECT])
@@ -37,12 +37,12 @@ require = Operator("require", _require, [Tag.EFFECT])
 def evaluate(expression: sympy.Basic, symbols: Mapping[str, Value], name: str, tags: Iterable[object]) -> BoundSymbol:
     """An op that computes `expression` from the `symbols`, and is printed like `name = 2*s0 + 1`."""
     used = [symbols[symbol] for symbol in sorted(map(str, expression.free_symbols))]
-    return _evaluate.bind((python_expression(expression), *used), Value(name, "number", expression), tags)
+    return arithmetic.bind((python_expression(expression), *used), Value(name, "number", expression), tags)
 
 
 def is_arithmetic(op: BoundSymbol) -> bool:
     """Whether the op only computes an expression of sizes, or checks a condition on them."""
-    return op.sym in (_evaluate.symbol, require.symbol)
+    return op.sym in (arithmetic.symbol, require.symbol)
 
 
 def predicate(conditions: Iterable[sympy.Basic], symbols: Sequence[str]) -> Callable[..., bool]:

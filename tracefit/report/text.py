@@ -24,6 +24,7 @@ from tracefit.report.context import describe_context
 from tracefit.report.facts import Facts
 from tracefit.report.modules import describe_placement, gathered
 from tracefit.report.names import alike, folded
+from tracefit.report.tokens import describe_tokens
 from tracefit.transforms.budget import format_bytes
 from tracefit.transforms.chunks import is_loss
 from tracefit.transforms.parameters import Update
@@ -53,6 +54,7 @@ def summary(facts: Facts) -> Iterator[str]:
     if plan := compiler.axis.plan:
         yield f"Tensor parallel: {sum(x.dim is not None for x in plan.values())} of {len(plan)} weights are split."
     yield from describe_context(facts)
+    yield from describe_tokens(facts)
     yield from (line for tier in compiler.policy.tiers.all() for line in _describe_tier(tier, timeline))
     yield from _describe_parameters(facts)
     yield from _describe_loops(timeline)

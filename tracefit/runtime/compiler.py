@@ -135,6 +135,7 @@ class Entry:
             self.has_opaque_calls,
             policy.context_axis_of(captured, compiler.budget is not None),
             {each.proxy.name for each in captured.inputs if each.belongs_to_model()},
+            None if compiler.budget is None else captured.examples(),
         )
         joint = Joint(captured, context, extensions.fuses_loss, policy.rematerialized, tiers.routes, tiers.spare)
         self.step = Step(captured, axis.wrappers(captured.trace, joint.trace))

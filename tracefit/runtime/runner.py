@@ -21,6 +21,7 @@ from tracefit.compat import engine, optimizers
 from tracefit.compat.collector import rare_collections
 from tracefit.errors import RecaptureNeeded, TracefitError
 from tracefit.executors import rng
+from tracefit.executors.host import sharing_copies
 from tracefit.executors.offload.tier import HOST
 from tracefit.executors.unsynced import Sync, Unsynced
 from tracefit.materialize.state_dict import TrainingState
@@ -138,7 +139,7 @@ class Runner(TrainingState):
         self._stats.calls += 1
         with self._ranks.signals_held(), self.routes.plainly(), self._unsynced.opened(), self.updates.unlocked():
             while True:
-                with contextlib.suppress(RecaptureNeeded):
+                with contextlib.suppress(RecaptureNeeded), sharing_copies((args, kwargs)):
                     return self._call(entry, args, kwargs)
 
     def _call(self, entry: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

@@ -37,6 +37,7 @@ def loss_name(op: BoundSymbol) -> str:
 def chunked(op: BoundSymbol, chunking: Chunking, is_fused: bool) -> BoundSymbol:
     """The loss op with these options. With `by_columns`, the weight's gradient comes out in the weight's dtype."""
     options = {name: value for name, value in (*chunking._asdict().items(), ("is_fused", is_fused)) if value}
+    options |= {"only": op.kwargs["only"]} if "only" in op.kwargs else {}
     if not chunking.by_columns:
         return op.from_bsym(kwargs=options)
     wide = op.output[1][1]

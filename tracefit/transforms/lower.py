@@ -38,7 +38,8 @@ class Joint:
         routes: Sequence[Route],
         spare: TierName | None,
     ) -> None:
-        self.context, self.fuses_loss, self.cached_outputs = context, fuses_loss, captured.cached_outputs
+        self.context = dataclasses.replace(context, examples=None)  # It must not keep the call's tensors alive.
+        self.fuses_loss, self.cached_outputs = fuses_loss, captured.cached_outputs
         verify_all(own := run_passes(Stage.CAPTURED, captured.trace, context))
         self.traces, self.trace, sharding = [*captured.earlier, *own], own[-1], context.sharding
         whole = own[-2] if sharding else own[-1]  # Its weights are not yet shards.

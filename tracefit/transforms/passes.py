@@ -11,6 +11,7 @@ from tracefit.errors import InternalError
 from tracefit.executors.offload.tier import TierName
 from tracefit.executors.unsynced import Sync
 from tracefit.transforms.absent import flag_absent_gradients
+from tracefit.transforms.attention.rewrite import drop_masks
 from tracefit.transforms.chunks import scale_in_place, size_chunks
 from tracefit.transforms.context_parallel.partition import ContextAxis, shard_sequence
 from tracefit.transforms.deliver import deliver_gradients
@@ -20,6 +21,7 @@ from tracefit.transforms.fusion.marks import mark_cheap, mark_exact
 from tracefit.transforms.fusion.order import input_gradients_first
 from tracefit.transforms.fusion.regions import fuse
 from tracefit.transforms.fusion.sums import fold_sums
+from tracefit.transforms.labels import skip_ignored_labels
 from tracefit.transforms.memory.offload import offload_saved
 from tracefit.transforms.memory.recompute import rematerialize
 from tracefit.transforms.memory.reuse import reuse_buffers
@@ -62,6 +64,8 @@ class Context:
     has_opaque_calls: bool = False
     context_axis: ContextAxis | None = None
     own: Collection[str] = ()  # The arguments that are the model's own tensors.
+    # Under `Fit`, before there is a plan: the captured values of the arguments that the host may read.
+    examples: Mapping[str, object] | None = None
     tileable: Tileable | None = None  # If the plan has loops.
     # These four are by the position of an argument, and follow from the plan.
     fetched: Mapping[int, Moved] = field(default_factory=dict)
@@ -98,8 +102,10 @@ class Pass(NamedTuple):
 
 
 PASSES = (
+    Pass(Stage.CAPTURED, drop_masks, lambda x: x.examples is not None, lambda x: [x.examples]),
     Pass(Stage.CAPTURED, shard_features, lambda x: x.splits, lambda x: [x.splits]),
     Pass(Stage.CAPTURED, shard_sequence, lambda x: x.context_axis, lambda x: [x.context_axis]),
+    Pass(Stage.CAPTURED, skip_ignored_labels, lambda x: x.examples is not None, lambda x: [x.examples]),
     Pass(Stage.CAPTURED, narrow_adapters, lambda x: x.fuses_in_registers, lambda x: [x.own]),
     Pass(Stage.CAPTURED, gather_weights, lambda x: x.sharding, lambda x: [x.sharding]),
     Pass(Stage.JOINT, size_chunks, lambda x: x.plan.chunkings, lambda x: [dict(x.plan.chunkings), x.plan.fuses_loss]),

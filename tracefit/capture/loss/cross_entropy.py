@@ -29,13 +29,14 @@ def chunked(heads: Heads, call: LossCall, logits: Followed) -> torch.Tensor:
         is_counted = target != call.ignore_index
         counts, indices = is_counted.to(wide), target * is_counted
         counted = weights.index_select(0, indices) * counts  # This also refuses a target that is out of range.
+        targets = target.masked_fill(~is_counted, -1)
         hits, scales, smoothing = counted, counted if plain else torch.zeros_like(counted), call.label_smoothing
         if smoothing:
             hits, spread = hits * (1 - smoothing), weights * (smoothing / columns)
             scales = hits + counts * spread.sum()
 
         head = heads.new([term := plain or logits.term], logits.vocab_dim, CrossEntropy)
-        head.results += head.ref(term), *(head.input("row", each[:, None]) for each in (indices, hits, scales))
+        head.results += head.ref(term), *(head.input("row", each[:, None]) for each in (targets, hits, scales))
         head.results += (head.input("row", counts[:, None]), head.input("extra", spread)) if smoothing else ()
 
         def losses(wanted: list[bool], incoming: Any) -> tuple[torch.Tensor, list[Any]]:

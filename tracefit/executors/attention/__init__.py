@@ -7,8 +7,9 @@ from typing import Any
 
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.executors.attention import kernels, query_shard
-from tracefit.executors.rules.attention import ATTENTION, Attention
+from tracefit.executors.attention import blocks, kernels, query_shard
+from tracefit.executors.attention.visible import VisibleKeys
+from tracefit.executors.rules.attention import ATTENTION, Attention, suits_flash
 from tracefit.executors.rules.base import arguments_of, overload_of
 from tracefit.executors.symbols import Operator
 
@@ -17,10 +18,20 @@ _TENSORS = Attention._fields[:7]
 
 def _attend(*tensors: Any, kernel: str, **options: Any) -> Any:
     arguments, is_backward = dict(zip(_TENSORS, tensors, strict=False), **options), len(tensors) == len(_TENSORS)
+    if "visible" in options:
+        return _attend_to_visible(arguments | {"kernel": kernel}, options["visible"](), is_backward)
     run = kernels.kernel_for(kernel, is_backward)
     if "query_shard" not in options:
         return run(arguments)
     return (query_shard.backward if is_backward else query_shard.forward)(run, arguments, *options["query_shard"])
+
+
+def _attend_to_visible(arguments: kernels.Arguments, visible: VisibleKeys, is_backward: bool) -> Any:
+    query, value = arguments["query"], arguments["value"]
+    is_plain = "cap" not in arguments and "query_shard" not in arguments
+    if is_plain and suits_flash(query.dtype, query.size(3), value.size(3)) and (flash := visible.flash):
+        return (flash.backward if is_backward else flash.forward)(arguments)
+    return (blocks.backward if is_backward else blocks.forward)(arguments, visible)
 
 
 attention = Operator("attention", _attend, rules=ATTENTION)

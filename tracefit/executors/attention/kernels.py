@@ -42,7 +42,8 @@ def _with_aligned_rows(bias: Any) -> Any:
     return torch.constant_pad_nd(stored, [0, -bias.size(-1) % _ALIGNMENT])[..., : bias.size(-1)].expand(bias.shape)
 
 
-def _with_tokens_outermost(tensor: torch.Tensor) -> torch.Tensor:
+def with_tokens_outermost(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor of [batch, heads, tokens, features] that lies in memory as [batch, tokens, heads, features]."""
     return tensor.transpose(1, 2).contiguous().transpose(1, 2)
 
 
@@ -53,7 +54,7 @@ def kernel_for(kernel: str, is_backward: bool) -> Kernel:
     if kernel != "cpu":  # The flash and cuDNN kernels ignore the strides of the log-sum-exp.
         fixes |= {"mask": _with_aligned_rows, "logsumexp": torch.Tensor.contiguous}
     if kernel == "efficient":  # It takes a token's stride to be heads x width.
-        fixes["out"] = _with_tokens_outermost
+        fixes["out"] = with_tokens_outermost
     overload = _OVERLOADS[kernel, is_backward]
     names = {each.name: ALIASES.get(each.name, each.name) for each in overload._schema.arguments}
 

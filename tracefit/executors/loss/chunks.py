@@ -77,25 +77,33 @@ def in_chunks(
     by_columns: bool = False,
     is_fused: bool = False,
     exchange: Callable[..., Tensors] | None = None,
+    only: Callable[[], torch.Tensor | None] | None = None,
 ) -> tuple[Tensors, Gradients]:
-    """Run the op on its `LossArguments`. With a part of the vocabulary, `exchange` completes each chunk's values."""
+    """Run the op on its `LossArguments`. With a part of the vocabulary, `exchange` completes each chunk's values.
+
+    `only` may give the indices of the rows that count. The others get zeros.
+    """
     formula, hidden, weight, extras, by_row, gradients, wanted = args
     (rows, width), request, first_by_row = hidden.shape, formula.request(extras, gradients, wanted), 2 + len(extras)
     step, gradients = Chunking(most_rows).rows_for(rows, width, hidden.is_cpu), [x for x in gradients if x is not None]
+    columns, index = _columns_for(weight.size(1), max(1, -(-rows // step))), only and only()
+    count = rows if index is None else len(index)
     totals: list[Any] = [None] * len(wanted)
     for at, each in enumerate((hidden, weight, *extras, *by_row)):
         if wanted[at] and not 0 < at < first_by_row:
-            totals[at] = each.new_empty(each.shape)
+            totals[at] = (each.new_empty if index is None else each.new_zeros)(each.shape)
         elif wanted[at]:
             dtype = each.dtype if at == 1 and by_columns else summed_dtype(each.dtype)
-            totals[at] = (torch.empty_like if at == 1 and rows else torch.zeros_like)(each, dtype=dtype)
-    has_second_pass, values = wanted[1] and by_columns and rows > step, list[Tensors]()
+            totals[at] = (torch.empty_like if at == 1 and count else torch.zeros_like)(each, dtype=dtype)
+    has_second_pass, values = wanted[1] and by_columns and count > step, list[Tensors]()
 
     def project(hidden: torch.Tensor, weight: torch.Tensor, extras: Tensors) -> torch.Tensor:
         return torch.addmm(extras[0], hidden, weight) if formula.has_bias else torch.mm(hidden, weight)
 
-    def run(part: slice) -> None:
-        chunk, own = project(hidden[part], weight, extras), [*extras, *(x[part] for x in (*by_row, *gradients))]
+    def run(span: slice) -> None:
+        part: Any = span if index is None else index[span]
+        inputs, *own = (each[part] for each in (hidden, *by_row, *gradients))
+        chunk, own = project(inputs, weight, extras), [*extras, *own]
         if exchange is None:
             made = formula(request, is_fused, chunk, *own)
         else:
@@ -103,25 +111,29 @@ def in_chunks(
             made = [*made, *(formula(request._replace(values=0), is_fused, chunk, *own, made[0]) if gradients else ())]
         values.append(made[: request.values])
         for at, each in zip((2 + at for at, x in enumerate(request.wanted) if x), made[request.values :], strict=True):
-            totals[at].add_(each) if at < first_by_row else totals[at][part].copy_(each)
+            totals[at].add_(each) if at < first_by_row else totals[at].__setitem__(part, each.to(totals[at].dtype))
         if formula.has_bias and wanted[2]:
             totals[2].add_(chunk.sum(0, dtype=totals[2].dtype))
-        if wanted[0]:
-            torch.mm(chunk, weight.T, out=totals[0][part])
         if wanted[1] and not has_second_pass:
-            _add_matmul(totals[1], hidden[part], chunk, is_first=part.start == 0)
+            _add_matmul(totals[1], inputs, chunk, is_first=span.start == 0)
+        if wanted[0] and index is None:
+            torch.mm(chunk, weight.T, out=totals[0][part])
+        elif wanted[0]:  # The copy of the rows has served, and takes their gradient.
+            totals[0].index_copy_(0, part, torch.mm(chunk, weight.T, out=inputs))
 
-    for part in [*spans(rows, step)] or [slice(0, 0)]:
-        run(part)
+    for span in [*spans(count, step)] or [slice(0, 0)]:
+        run(span)
     results = [torch.cat(each) for each in zip(*values, strict=True)]
-    second_pass = Request(len(extras), (False,) * len(request.wanted), request.given, 0, has_any_columns=True)
-    for part in spans(weight.size(1), _columns_for(weight.size(1), -(-rows // step))) if has_second_pass else ():
-        own = [each[part] if each.numel() > 1 else each for each in extras]
-        chunk = project(hidden, weight[:, part], own)
-        formula(second_pass, is_fused, chunk, *own, *formula.from_column(by_row, part.start), *gradients, results[0])
-        torch.mm(hidden.T, chunk, out=totals[1][:, part])
-        del chunk
-    return results, totals
+    if has_second_pass:
+        second_pass = Request(len(extras), (False,) * len(request.wanted), request.given, 0, has_any_columns=True)
+        inputs, *others = (each if index is None else each[index] for each in (hidden, *by_row, *gradients))
+        for span in spans(weight.size(1), columns):
+            own = [each[span] if each.numel() > 1 else each for each in extras]
+            chunk = project(inputs, weight[:, span], own)
+            formula(second_pass, is_fused, chunk, *own, *formula.from_column(others, span.start), results[0])
+            torch.mm(inputs.T, chunk, out=totals[1][:, span])
+            del chunk
+    return [x if index is None else x.new_zeros(rows, *x.shape[1:]).index_copy_(0, index, x) for x in results], totals
 
 
 def _cpu_rows(width: int) -> int:
@@ -198,6 +210,8 @@ def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
         part = max(_columns_for(columns, 8) * width, _columns_for(width, 8) * columns * call.weight.is_contiguous())
         beside = max(beside, call.wanted[1] * (dtype.itemsize + 4) * part)
     vectors = sum(sizes.rounded(each * wide) for each in (*[rows] * 8, *[columns] * 2 * len(call.extras)))
+    if "only" in op.kwargs:  # A copy of the rows that count, and of their vectors.
+        vectors += sizes.rounded((rows if has_second_pass else step) * (width * dtype.itemsize + 8 * len(call.by_row)))
     return sizes.rounded(largest * dtype.itemsize) + beside + vectors
 
 
