@@ -45,7 +45,7 @@ def both(condition, seed, length, padding):
     vectors = tokens(seed, length, padding, size=3)
     vectors |= {"document": (vectors["positions"] == 0).cumsum(1), "noise": (9 * vectors["x"][..., 0]).long()}
     mask, shape = Mask(condition, -torch.inf, torch.float32, zeroes_empty_rows=True), (3, length, length)
-    visible = VisibleKeys(mask, torch.device("cpu"), shape, [vectors[each.name] for each in mask.vectors()])
+    visible = VisibleKeys.of(mask, torch.device("cpu"), shape, [vectors[each.name] for each in mask.vectors()])
     return visible, dense(condition, vectors, shape)
 
 

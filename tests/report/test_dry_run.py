@@ -145,5 +145,5 @@ def test_a_gpus_attention_with_dropout_is_not_split_and_few_key_heads_need_no_gp
         return repr(tracefit.plan(model, batch("llama", length=16), transforms=[transform], ranks=ranks, device="h100"))
 
     assert "exchanges tokens for heads" in summary(0.0, tracefit.ContextParallel(), 2)
-    assert "whole inputs: _scaled_dot_product" in summary(0.1, tracefit.ContextParallel(), 2)
+    assert "whole inputs: attention" in summary(0.1, tracefit.ContextParallel(), 2)
     assert "over 4 ranks" in summary(0.0, tracefit.TensorParallel(), 4)

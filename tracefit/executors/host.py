@@ -126,7 +126,7 @@ class HostFunction(Named):
 
     def __init__(self, name: str, inputs: Sequence[Any], ops: Sequence[BoundSymbol], results: Any) -> None:
         super().__init__(name)
-        self.inputs, self.ops = inputs, ops
+        self.inputs, self.ops, self.results = inputs, ops, results
         self._function = to_function(make_trace("on_host", "tracefit", inputs, ops, results))
 
     @staticmethod
@@ -166,11 +166,9 @@ def ops_behind(results: Any, makers: Mapping[str, BoundSymbol], allowed: Collect
 class Recipe(Named):
     """What an `on_host` op makes: `finish` of a host function's results, which holds `held_bytes` on the device."""
 
-    def __init__(
-        self, function: HostFunction, finish: Callable[..., Any], held_bytes: Callable[[Sizes], int], description: str
-    ) -> None:
+    def __init__(self, function: HostFunction, finish: Callable[..., Any], held_bytes: Callable[[Sizes], int]) -> None:
         super().__init__(function.name)
-        self.function, self.finish, self.held_bytes, self.description = function, finish, held_bytes, description
+        self.function, self.finish, self.held_bytes = function, finish, held_bytes
 
 
 def _on_host(recipe: Recipe, *values: Any) -> Callable[[], Any]:

@@ -138,7 +138,7 @@ class Entry:
             None if compiler.budget is None else captured.examples(),
         )
         joint = Joint(captured, context, extensions.fuses_loss, policy.rematerialized, tiers.routes, tiers.spare)
-        self.step = Step(captured, axis.wrappers(captured.trace, joint.trace))
+        self.step = Step(captured, joint.trace, axis.wrappers(captured.trace, joint.trace))
         self.fitter = (
             None
             if compiler.budget is None

@@ -7,13 +7,16 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from typing import Any
 
 import torch
+from thunder.core.trace import TraceCtx
 from torch.distributed.tensor import DTensor
 
 from tracefit.capture.joint import Capture
 from tracefit.capture.tracing import Input
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
+from tracefit.executors.host import on_host
 from tracefit.executors.rules.base import Trait, has
+from tracefit.executors.tokens import COUNT, TokensRecipe
 from tracefit.ir import ops_of
 from tracefit.runtime import autograd
 from tracefit.state.signature import as_captured, gaps, overlap
@@ -32,11 +35,16 @@ _BLANK = torch.empty(0, device="meta")
 class Step:
     """Runs the calls of one capture: it passes in the tensors, connects autograd, and applies the side effects.
 
-    It holds no tensor of the captured call. `wrappers` make DTensors of the outputs that are only this rank's shard.
+    It holds no tensor of the captured call. `own` is the joint trace as this rank runs it, and `wrappers` make DTensors
+    of the outputs that are only this rank's shard.
     """
 
-    def __init__(self, captured: Capture, wrappers: Mapping[int, Callable[[torch.Tensor], torch.Tensor]]) -> None:
+    def __init__(
+        self, captured: Capture, own: TraceCtx, wrappers: Mapping[int, Callable[[torch.Tensor], torch.Tensor]]
+    ) -> None:
         self.wrappers = wrappers
+        recipes = (op.args[0] for op in ops_of(own) if op.sym is on_host.symbol)
+        self._tokens = next((each for each in recipes if isinstance(each, TokensRecipe)), None)
         self.is_differentiable = bool(captured.differentiable_outputs)
         self._reads_offsets = any(has(op, Trait.STRIDED) for op in ops_of(captured.trace))
         self._keeps_strides = {at for at in captured.strided if gaps(captured.state.tensors[at])}
@@ -68,7 +76,12 @@ class Step:
 
     def sizes(self, state: State) -> dict[str, int]:
         """The values of the symbolic sizes that the forward trace is given, by name."""
-        return {name: state.tensors[at].size(dim) for name, (at, dim) in self._symbols.items()} | state.derived
+        sizes = {name: state.tensors[at].size(dim) for name, (at, dim) in self._symbols.items()} | state.derived
+        if self._tokens is None:
+            return sizes
+        read = {each.name for each in self._tokens.function.inputs}
+        tensors = {x.proxy.name: as_captured(state.tensors[x.position]) for x in self._inputs if x.proxy.name in read}
+        return sizes | {COUNT: self._tokens.length(sizes | tensors)}
 
     def symbols(self, state: State) -> dict[str, int]:
         """The `sizes`, and the upper bounds of the sizes that depend on data."""

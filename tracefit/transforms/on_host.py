@@ -23,6 +23,12 @@ class OnHost:
         self.names, self._examples, self._makers = Names(joint), examples, producers(ops_of(joint))
         self._symbols = {each.name: each for each in joint.args if is_symbol(each)}
 
+    def reuse(self, function: host.HostFunction) -> None:
+        """Let new functions read the values of one that the pass before has made, and has taken out of the trace."""
+        for name, op in producers(function.ops).items():
+            self._makers.setdefault(name, op)
+            self.names.like(name)
+
     def function(self, values: Sequence[Any], lengths: Sequence[Size] = ()) -> host.HostFunction | None:
         """The function that gives the `lengths` and the `values` as two lists, or None if the host cannot."""
         if any(each.name not in self._symbols for size in lengths for each in getattr(size, "free_symbols", ())):

@@ -27,6 +27,7 @@ from tracefit.transforms.memory.recompute import rematerialize
 from tracefit.transforms.memory.reuse import reuse_buffers
 from tracefit.transforms.memory.weights import Moved, Updated, fetch_weights, update_weights
 from tracefit.transforms.overlap import overlap_collectives, overlap_copies, overlap_updates
+from tracefit.transforms.padding import drop_padding
 from tracefit.transforms.parameters import Parameter
 from tracefit.transforms.plan import Plan
 from tracefit.transforms.prune import prune_gradients
@@ -103,6 +104,7 @@ class Pass(NamedTuple):
 
 PASSES = (
     Pass(Stage.CAPTURED, drop_masks, lambda x: x.examples is not None, lambda x: [x.examples]),
+    Pass(Stage.CAPTURED, drop_padding, lambda x: x.examples is not None and not x.context_axis, lambda x: [x.examples]),
     Pass(Stage.CAPTURED, shard_features, lambda x: x.splits, lambda x: [x.splits]),
     Pass(Stage.CAPTURED, shard_sequence, lambda x: x.context_axis, lambda x: [x.context_axis]),
     Pass(Stage.CAPTURED, skip_ignored_labels, lambda x: x.examples is not None, lambda x: [x.examples]),

@@ -61,7 +61,7 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
             reach is not None and not reach.outputs & present
         ):
             absent.update(proxy.name for proxy in op.flat_proxy_outs)
-        elif missing and Tag.ACCUMULATE not in op.tags and _keeps_zeros(op, missing):
+        elif missing and Tag.ACCUMULATE not in op.tags and keeps_zeros(op, missing):
             absent.update(proxy.name for proxy in op.flat_proxy_outs)
             zero.update((proxy.name, placed_like(op)) for proxy in op.flat_proxy_outs)
         elif has(op, Trait.TAKES_NONE):
@@ -83,7 +83,7 @@ def prune_gradients(backward: TraceCtx, present: int) -> TraceCtx:
     return rewritten(backward, needed_for(results, ops), results=results)
 
 
-def _keeps_zeros(op: BoundSymbol, zeros: Collection[str]) -> bool:
+def keeps_zeros(op: BoundSymbol, zeros: Collection[str]) -> bool:
     """Whether the op's result is known to be zero, given that these arguments are.
 
     Computing such a result could give NaN, as 0/0 does for the unused eigenvectors of equal eigenvalues.

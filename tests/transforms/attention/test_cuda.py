@@ -79,6 +79,16 @@ def test_a_packed_model_is_fused_around_it(name):
     assert drops_all_masks(assert_as_close_to_float32(model, lambda x: jit(x, ChunkedLoss(), Fit("1GiB")), inputs))
 
 
+@pytest.mark.parametrize("name", mostly_in_the_sweep(["mistral", "gpt2"], "mistral"))
+def test_padding_is_dropped_with_eagers_dropout(name, flash_calls):
+    eager, jitted = pair(model_of(name, resid_pdrop=0.1).cuda(), ChunkedLoss(), Fit("1GiB"))
+    assert_same_step(eager, jitted, backward_on(on_gpu(batch_of("both", length=40, size=3))), atol=1e-5)
+    assert "Padding is dropped" in str(explain(jitted))
+    inputs = on_gpu(batch_of("holes", length=40, size=3))
+    assert_as_close_to_float32(model_of(name).cuda(), lambda x: unfused(x, ChunkedLoss(), Fit("1GiB")), inputs)
+    assert len(flash_calls) == 2
+
+
 @pytest.mark.hollow
 def test_any_batch_keeps_the_budget_and_waits_at_most_once():
     sizes = {"hidden_size": 1024, "num_attention_heads": 16, "num_key_value_heads": 4, "num_hidden_layers": 1}

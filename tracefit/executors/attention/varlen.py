@@ -160,13 +160,8 @@ class Flash:
             made = aten._flash_attention_backward(
                 *operands, *call.lengths, *unused, scale=arguments.get("scale"), **call.window
             )
-            totals = [
-                _put(totals[0], query, rows, made[0]),
-                *(
-                    _put(*each, call.keys, part, adds=True)
-                    for *each, part in zip(totals[1:], (key, value), made[1:], strict=True)
-                ),
-            ]
+            totals[0] = _put(totals[0], query, rows, made[0])
+            totals[1:] = (_put(totals[at], x, call.keys, made[at], adds=True) for at, x in ((1, key), (2, value)))
             del operands, made
         totals = [*map(self._by_head, totals)]
         if (sinks := arguments.get("sinks")) is not None:

@@ -1,17 +1,29 @@
 """The keys that each query sees in one call. This takes the place of a square mask, in memory that is linear."""
 
 import functools
+import math
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy
 import torch
 
 from tracefit.executors.attention import varlen
-from tracefit.executors.attention.conditions import AllOf, AtLeast, Condition, Sides, comparisons_in, ranges_for
+from tracefit.executors.attention.conditions import (
+    AllOf,
+    AtLeast,
+    Condition,
+    Ranges,
+    Sides,
+    comparisons_in,
+    joined,
+    ranges_for,
+)
 from tracefit.executors.host import to_device
 from tracefit.executors.rules.attention import FEWEST_ROWS, SMALL_MASK
+from tracefit.executors.rules.base import Sizes
+from tracefit.ir import Size
 
 _ALIGNMENT = 8  # A GPU's kernel reads a bias without a copy if its rows are multiples of this.
 # What a block costs beside its scores: for each key as much as so many queries, and a fixed count of multiplications.
@@ -42,30 +54,66 @@ class Mask(NamedTuple):
         vectors: list[Any] = [vector for each in comparisons_in(self.condition) for _, vector in each.terms]
         return [each for each in dict.fromkeys(vectors) if each.name is not None]
 
+    def padding(self) -> list[AtLeast]:
+        """The comparisons that every visible key must pass, and that read only tensors with a value for each key."""
+        parts = self.condition.parts if isinstance(self.condition, AllOf) else [self.condition]
+        comparisons: list[Any] = [each for each in parts if isinstance(each, AtLeast) and each.terms]
+        return [x for x in comparisons if all(vector.name and "k" in vector.roles for _, vector in x.terms)]
+
+    def held_bytes(self, shape: Sequence[Size], sizes: Sizes) -> int:
+        """What its `VisibleKeys` may keep on the device: two vectors for each comparison, indices, and a small mask."""
+        batch, queries, keys = values = [*map(sizes.value, shape)]
+        vectors = (len({*comparisons_in(self.condition)}) + 4) * sum(
+            sizes.rounded(8 * batch * x) for x in (queries, keys)
+        )
+        is_small = math.prod(values) <= SMALL_MASK[sizes.profile.type]
+        return vectors + is_small * sizes.rounded(math.prod(values) * self.dtype.itemsize) + (not sizes.is_cpu) * 2**14
+
+
+def sides_of(comparison: AtLeast, shape: Sequence[int], values: Mapping[Any, Any]) -> Sides:
+    """A comparison's values in a call with this batch, these queries and these keys, from those of its vectors."""
+    batch, queries, keys = shape
+    values = {Vector(None, "q"): numpy.arange(queries), Vector(None, "k"): numpy.arange(keys), **values}
+    sides = Sides(numpy.zeros((batch, keys), numpy.int64), numpy.full((batch, queries), -comparison.constant))
+    for factor, vector in comparison.terms:
+        assert isinstance(vector, Vector)
+        own = numpy.asarray(values[vector]).astype(numpy.int64).reshape(batch if "b" in vector.roles else 1, -1)
+        side, sign = (sides.keys, 1) if "k" in vector.roles else (sides.least, -1)
+        side += sign * factor * own
+    return sides
+
 
 class VisibleKeys:
-    """A mask's values in one call. `shape` is the batch, the queries and the keys, and `values` are its `vectors`."""
+    """A mask's values in one call. `shape` is the batch, the queries and the keys."""
 
-    def __init__(self, mask: Mask, device: torch.device, shape: Sequence[int], values: Sequence[Any]) -> None:
-        self.mask, self.device, self.shape = mask, device, tuple(shape)
-        batch, queries, keys = shape
-        given = dict(zip(mask.vectors(), values, strict=True))
-        given |= {Vector(None, "q"): numpy.arange(queries), Vector(None, "k"): numpy.arange(keys)}
-        self._sides = {each: self._sides_of(each, given) for each in comparisons_in(mask.condition)}
-        start = numpy.zeros((batch, queries), numpy.int64)
-        self.ranges = ranges_for(mask.condition, self._sides, start, start + keys)
+    def __init__(self, mask: Mask, device: torch.device, shape: Sequence[int], sides: Mapping[AtLeast, Sides]) -> None:
+        self.mask, self.device, self.shape, self._sides = mask, device, tuple(shape), sides
         self._blocks: dict[Any, list[tuple[slice, slice]]] = {}
         self._whole_bias: torch.Tensor | None = None
 
-    def _sides_of(self, comparison: AtLeast, given: dict[Any, Any]) -> Sides:
-        batch, queries, keys = self.shape
-        sides = Sides(numpy.zeros((batch, keys), numpy.int64), numpy.full((batch, queries), -comparison.constant))
-        for factor, vector in comparison.terms:
-            assert isinstance(vector, Vector)
-            values = numpy.asarray(given[vector]).astype(numpy.int64).reshape(batch if "b" in vector.roles else 1, -1)
-            side, sign = (sides.keys, 1) if "k" in vector.roles else (sides.least, -1)
-            side += sign * factor * values
-        return sides
+    @staticmethod
+    def of(mask: Mask, device: torch.device, shape: Sequence[int], values: Sequence[Any]) -> "VisibleKeys":
+        """The mask for these `values` of its vectors."""
+        given = dict(zip(mask.vectors(), values, strict=True))
+        return VisibleKeys(mask, device, shape, {x: sides_of(x, shape, given) for x in comparisons_in(mask.condition)})
+
+    def among(self, index: Any, count: int) -> "VisibleKeys":
+        """The mask for one row that has the tokens at this `index` of the flattened batch.
+
+        Those after the first `count` only fill the row. They see no key, and no query sees them.
+        """
+        rows, is_used = (index // self.shape[2])[None], numpy.arange(len(index)) < count
+        keys, queries = (numpy.where(is_used, rows, self.shape[0] + each) for each in (0, 1))
+        own = {AtLeast(((sign, "row"),), 0): Sides(sign * keys, sign * queries) for sign in (1, -1)}
+        sides = {key: Sides(*(x.ravel()[index][None] for x in each)) for key, each in self._sides.items()}
+        mask = self.mask._replace(condition=joined(AllOf, *own, self.mask.condition))
+        return VisibleKeys(mask, self.device, (1, len(index), len(index)), own | sides)
+
+    @functools.cached_property
+    def ranges(self) -> Ranges:
+        """The range of keys of each query."""
+        start = numpy.zeros(self.shape[:2], numpy.int64)
+        return ranges_for(self.mask.condition, self._sides, start, start + self.shape[2])
 
     @functools.cached_property
     def segments(self) -> varlen.Segments | None:
@@ -94,7 +142,7 @@ class VisibleKeys:
     @property
     def is_small(self) -> bool:
         """Whether the whole mask is so small that it is made once, and kept for all layers."""
-        return numpy.prod(self.shape).item() <= SMALL_MASK[self.device.type]
+        return math.prod(self.shape) <= SMALL_MASK[self.device.type]
 
     def blocks(self, queries: range, most_scores: int, work: int) -> list[tuple[slice, slice]]:
         """Blocks of these queries, each with its range of keys, in the size that costs least.

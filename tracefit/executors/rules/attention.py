@@ -98,7 +98,7 @@ def suits_flash(dtype: torch.dtype, width: int, value_width: int) -> bool:
 
 def most_segments(batch: int, tokens: int) -> int:
     """The most sequences in one call of flash attention, whose backward pass pads each by 128 queries."""
-    return min(2**15, max(2 * batch, tokens // 512))
+    return min(2**15, max(2 * batch, min(64, tokens // 16), tokens // 512))
 
 
 def most_scores(query: Sequence[int], keys: int, kernel: str, device: str) -> int:

@@ -68,7 +68,7 @@ def masked_kernel(op: BoundSymbol, graph: Graph, masks: MaskReader) -> Found | N
     users = [*{id(x): x for each in op.flat_proxy_outs[1:] for x in graph.users(each)}.values()]
     if not users:
         return Found(inputs, mask, options, op, op.output[0])
-    backward, own = users[0], [each.name for each in (*call[:4], *op.output[:2])]
+    backward, own = users[0], [getattr(each, "name", None) for each in (*call[:4], *op.output[:2])]
     if (
         users[1:]
         or backward.sym is not attention_backward.symbol

@@ -1,7 +1,6 @@
 """The pass that replaces each attention whose mask is understood by an op that makes neither mask nor scores."""
 
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,11 +12,9 @@ from thunder.core.trace import TraceCtx
 from tracefit.executors import host
 from tracefit.executors.aten import operator_for
 from tracefit.executors.attention import attention, attention_backward
-from tracefit.executors.attention.conditions import comparisons_in
 from tracefit.executors.attention.visible import Mask, VisibleKeys
 from tracefit.executors.loss.formula import summed_dtype
-from tracefit.executors.rules.attention import SMALL_MASK
-from tracefit.executors.rules.base import Sizes, Trait, has, kind_of
+from tracefit.executors.rules.base import Trait, has, kind_of
 from tracefit.executors.symbols import Operator
 from tracefit.ir import GradientOf, Size, Tag, Tensor, needed_for, ops_of, placed_like, results_of, rewritten, tag_of
 from tracefit.transforms.attention.found import SAME_ORDER, Found, Result, masked_kernel, without_repeats
@@ -33,9 +30,18 @@ _TOKENS_OUTERMOST = 0, 2, 1, 3
 
 @dataclass(frozen=True)
 class Kept:
-    """A tag on an attention op whose mask, or on a softmax whose scores, are still made whole."""
+    """A tag that says why an attention op has its mask, a softmax its scores, or a loss its padded tokens."""
 
     reason: str
+
+
+class MaskRecipe(host.Recipe):
+    """Makes a mask's `VisibleKeys`. `description` says what it was like in the captured call."""
+
+    def __init__(self, function: host.HostFunction, mask: Mask, shape: Sequence[Size], device: torch.device) -> None:
+        finish = functools.partial(VisibleKeys.of, mask, device)
+        super().__init__(function, finish, functools.partial(mask.held_bytes, shape))
+        self.mask, self.shape, self.description = mask, shape, ""
 
 
 def drop_masks(joint: TraceCtx, examples: Mapping[str, Any]) -> TraceCtx:
@@ -144,22 +150,11 @@ class _Rewriter:
         function = self._host.function([self.masks.values[each.name] for each in mask.vectors()], shape)
         if function is None:
             raise NotProven("it depends on more than the call's integer arguments and buffers")
-        finish = functools.partial(VisibleKeys, mask, device)
-        example = (results := self._host.example(function)) and finish(*results)
-        held = functools.partial(_held_bytes, mask, shape)
-        recipe = host.Recipe(function, finish, held, example.describe() if example else "")
+        recipe = MaskRecipe(function, mask, shape, device)
+        if example := (results := self._host.example(function)) and recipe.finish(*results):
+            recipe.description = example.describe()
         self.first.append(op := host.bind(recipe, self._host.names.numbered("visible")))
         return {"visible": op.output, **(example.cost_hints() if example else {})}
-
-
-def _held_bytes(mask: Mask, shape: Sequence[Size], sizes: Sizes) -> int:
-    """What `VisibleKeys` may keep on the device: two vectors for each comparison, flash's indices, and a small mask."""
-    batch, queries, keys = values = [*map(sizes.value, shape)]
-    vectors = (len({*comparisons_in(mask.condition)}) + 2) * (
-        sizes.rounded(8 * batch * queries) + sizes.rounded(8 * batch * keys)
-    )
-    is_small = math.prod(values) <= SMALL_MASK[sizes.profile.type]
-    return vectors + is_small * sizes.rounded(math.prod(values) * mask.dtype.itemsize) + (not sizes.is_cpu) * 2**14
 
 
 def _in_place_of(old: BoundSymbol, operator: Operator, args: Any, results: Any, options: Any) -> BoundSymbol:

@@ -13,11 +13,10 @@ from tracefit.compat.symbolic import FloorDiv
 from tracefit.executors import reshard
 from tracefit.executors.channels import awaited, wait
 from tracefit.executors.collectives import Group
-from tracefit.executors.rules.base import kind_of, tensors_of
-from tracefit.executors.rules.sharding import has_constant_tensor
+from tracefit.executors.rules.base import tensors_of
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Names, Random, Size, Tag, Tensor, Value, normal, ops_of
-from tracefit.transforms.spmd.partitioner import Partitioner, dense_strides, memory_order
+from tracefit.ir import Names, Size, Tag, Tensor, Value, normal, ops_of
+from tracefit.transforms.spmd.partitioner import Partitioner, is_dropout, memory_order
 from tracefit.transforms.spmd.placement import PARTIAL, REPLICATE, Length, Placement, Shard, runs_of
 from tracefit.transforms.spmd.strategy import Strategy
 
@@ -39,20 +38,10 @@ class DistributedPartitioner(Partitioner):
         """Rewrite the next op of the trace."""
         self.begin(op)
         placements = [*map(self.placement_of, tensors_of(op))]
-        is_dropout = kind_of(op) is aten.native_dropout and op.args[1] != 1 and op.args[2] is not False
-        if is_dropout and not has_constant_tensor(op) and isinstance(shard := placements[0], Shard):
-            self._dropout(op, shard)
+        if is_dropout(op) and isinstance(shard := placements[0], Shard):
+            self.dropout(op, shard)
         else:
             self.choose(op, placements)
-
-    def _dropout(self, op: BoundSymbol, shard: Shard) -> None:
-        """Emit dropout on a shard. The mask is generated for the whole tensor, as in eager, and then sharded."""
-        (source, chance, _), (result, mask) = op.args, op.output
-        random_outputs = self.new(result), self.declare(mask, REPLICATE)
-        self.ops.append(op.from_bsym(args=(self.blank(source), *op.args[1:]), output=random_outputs))
-        args = self.local(source, shard), self.local(mask, shard), 1 / (1 - chance)
-        tags = (tag for tag in op.tags if not isinstance(tag, Random))
-        self.emit(aten.native_dropout_backward.default, args, self.declare(result, shard), tags)
 
     def append(self, op: BoundSymbol, strategy: Strategy) -> None:
         """Add an op that has been localized. A collective from `ops_to_place` gets its wait back."""
@@ -101,12 +90,6 @@ class DistributedPartitioner(Partitioner):
             self.emit(reshard.own_shard, (given, order, *places, self.rank, self.ranks), result)
         else:
             self.exchange(reshard.collective_for(*places), (given, order, *places), result)
-
-    def declare_dense(self, tensor: Tensor, placement: Placement) -> Tensor:
-        """Like `declare`, but with dense strides, as the result of a collective has."""
-        made = self.declare(tensor, placement)
-        made.strides = dense_strides(made.shape, memory_order(tensor))
-        return made
 
     def place_of(self, tensor: Tensor, placement: Placement) -> tuple[Any, ...] | None:
         """A shard as an argument of a reshard op, which reads it as a `reshard.Place`."""

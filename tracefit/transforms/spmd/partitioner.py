@@ -11,8 +11,9 @@ from thunder.core.symbol import BoundSymbol
 from tracefit.executors import grouped, sizes
 from tracefit.executors.aten import operator_for
 from tracefit.executors.rules.base import Trait, has, kind_of, tensors_of
+from tracefit.executors.rules.sharding import has_constant_tensor
 from tracefit.executors.symbols import Operator
-from tracefit.ir import Names, Size, Tag, Tensor, Value, is_symbol, must_run, normal, placed_like, substitute
+from tracefit.ir import Names, Random, Size, Tag, Tensor, Value, is_symbol, must_run, normal, placed_like, substitute
 from tracefit.transforms.spmd.placement import PARTIAL, REPLICATE, GroupEnds, Length, Placement, Shard
 from tracefit.transforms.spmd.strategy import Strategy, copied_by, results_in, strategy_giving
 from tracefit.trees import map_leaves
@@ -112,6 +113,15 @@ class Partitioner(abc.ABC):
         else:
             self.ops.append(op)
 
+    def dropout(self, op: BoundSymbol, shard: Placement) -> None:
+        """Emit dropout on a shard. The mask is generated for the whole tensor, as in eager, and then sharded."""
+        (source, chance, _), (result, mask) = op.args, op.output
+        random_outputs = self.new(result), self.declare(mask, REPLICATE)
+        self.ops.append(op.from_bsym(args=(self.blank(source), *op.args[1:]), output=random_outputs))
+        args = self.local(source, shard), self.local(mask, shard), 1 / (1 - chance)
+        tags = (tag for tag in op.tags if not isinstance(tag, Random))
+        self.emit(aten.native_dropout_backward.default, args, self.declare(result, shard), tags)
+
     def placement_of(self, tensor: Tensor) -> Placement:
         """The placement in which a value's users should look for it. It is `REPLICATE` by default."""
         return self.placements.get(tensor.name, REPLICATE)
@@ -168,19 +178,20 @@ class Partitioner(abc.ABC):
         """Register and return the proxy of a value's local tensor in a new placement, in the value's memory order."""
         held = self._locals.setdefault(tensor.name, {})
         self.placements.setdefault(tensor.name, placement)
-        sizes, shape, strides = [*tensor.sizes], [*tensor.shape], tensor.strides
-        if isinstance(placement, Shard):
-            dim, whole, own = placement.dim, max(1, placement.axis.example), self.local_length(placement)
-            span = strides[dim] * shape[dim] // max(1, placement.outer.example)
-            inner = placement.inner(tensor) or 1  # An attention kernel may pad its log-sum-exp.
-            sizes[dim] = normal(placement.outer.size * own.size * inner)
-            shape[dim] = sizes[dim] if isinstance(sizes[dim], int) else max(1, shape[dim] * own.example // whole)
-            strides = tuple(each * own.example // whole if 0 < span <= each else each for each in strides)
-            strides = dense_strides(shape, memory_order(tensor)) if tensor.is_dense() else strides
-        name = self.names.like(tensor.name) if held else self.first_name(tensor)
-        made = Tensor(name, sizes, shape, tensor.torch_dtype, tensor.torch_device, strides)
+        own = self.local_type(tensor, placement) if isinstance(placement, Shard) else tensor
+        made = own.renamed(self.names.like(tensor.name) if held else self.first_name(tensor))
         held.setdefault(placement, made)
         return made
+
+    def declare_dense(self, tensor: Tensor, placement: Placement) -> Tensor:
+        """Like `declare`, but with dense strides, as a new tensor has."""
+        made = self.declare(tensor, placement)
+        made.strides = dense_strides(made.shape, memory_order(tensor))
+        return made
+
+    def local_type(self, tensor: Tensor, shard: Shard) -> Tensor:
+        """A proxy with the sizes and strides of a tensor's shard."""
+        return resized(tensor, shard, self.local_length(shard))
 
     def first_name(self, tensor: Tensor) -> str:
         """The name of a value's first local tensor."""
@@ -210,6 +221,24 @@ class Partitioner(abc.ABC):
     def view(self, tensor: Tensor, result: Tensor, tags: Iterable[object]) -> None:
         """Add a reshape of `tensor` to `result`."""
         self.emit(aten.view.default, (tensor, [*map(self.number, result.sizes)]), result, {*tags, Tag.VIEW})
+
+
+def is_dropout(op: BoundSymbol) -> bool:
+    """Whether `op` is a GPU's fused dropout, which `Partitioner.dropout` can apply to a shard."""
+    is_active = kind_of(op) is aten.native_dropout and op.args[1] != 1 and op.args[2] is not False
+    return is_active and not has_constant_tensor(op)
+
+
+def resized(tensor: Tensor, shard: Shard, own: Length) -> Tensor:
+    """A proxy like `tensor`, in its memory order, where the shard's axis has the length `own`."""
+    sizes, shape, dim, whole = [*tensor.sizes], [*tensor.shape], shard.dim, max(1, shard.axis.example)
+    span = tensor.strides[dim] * shape[dim] // max(1, shard.outer.example)
+    inner = shard.inner(tensor) or 1  # An attention kernel may pad its log-sum-exp.
+    sizes[dim] = normal(shard.outer.size * own.size * inner)
+    shape[dim] = sizes[dim] if isinstance(sizes[dim], int) else max(1, shape[dim] * own.example // whole)
+    strides = tuple(each * own.example // whole if 0 < span <= each else each for each in tensor.strides)
+    strides = dense_strides(shape, memory_order(tensor)) if tensor.is_dense() else strides
+    return Tensor(tensor.name, sizes, shape, tensor.torch_dtype, tensor.torch_device, strides)
 
 
 def memory_order(tensor: Tensor) -> list[int]:

@@ -53,6 +53,7 @@ class Shard(NamedTuple):
     axis: Length
     outer: Length = Length()
     runs: Runs = ()
+    batch_dim: int | None = None  # Only where padding is dropped: the dimension of rows, which become one row.
 
     @staticmethod
     def along(tensor: Tensor, dim: int) -> "Shard":
