@@ -12,7 +12,7 @@ from benchmarks.meter import Peak, live_bytes
 from tests.integrations.runs import ARGUMENTS, assert_runs_alike, causal, texts, tokenizer, wait_for_all
 from tests.parity import jit
 from tests.ranks import on_ranks
-from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TracefitError
+from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TracefitError, explain
 
 LORA = {"r": 2, "target_modules": "all-linear", "init_lora_weights": False}
 
@@ -87,12 +87,20 @@ def runs(*quick):
 def check(folder, name, *transforms):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "ChunkedLoss|This step exceeds|Each new size")
-        assert_runs_alike(*RUNS[name](folder), *transforms)
+        return assert_runs_alike(*RUNS[name](folder), *transforms)[1]
 
 
 @pytest.mark.parametrize("name", runs("sft, adapted", "dpo", "grpo"))
 def test_on_one_rank(name, tmp_path):
-    check(tmp_path, name, ChunkedLoss(), Fit("30MiB"))
+    trainer = check(tmp_path, name, ChunkedLoss(), Fit("30MiB"))
+    if name in ("sft, adapted", "dpo", "grpo"):
+        assert "Padding is dropped" in str(explain(trainer.model)), str(explain(trainer.model))
+
+
+def test_packing_compiles_for_its_first_two_batches_at_most(tmp_path):
+    trainer = sft(tmp_path, packing=True, max_length=24, max_steps=8)(jit(causal(), ChunkedLoss(), Fit("30MiB")), "run")
+    trainer.train()
+    assert thunder.cache_misses(trainer.model) <= 2 and " documents" in str(explain(trainer.model))
 
 
 @pytest.mark.parametrize("name", runs("sft, adapted by the trainer"))

@@ -38,6 +38,12 @@ def run(folder, capsys):
     return command
 
 
+def test_documents_make_a_row_cheaper_to_attend_to(run):
+    whole, packed = (run("--seq", 2048, "--budget", "1GiB", *each) for each in ([], ["--documents", 64]))
+    assert any("32 documents" in line for line in packed["summary"])
+    assert packed["estimated_seconds"]["computing"] < 0.7 * whole["estimated_seconds"]["computing"]
+
+
 def test_the_line_to_paste_gives_the_planned_peak(folder):
     command = [sys.executable, "-m", "tracefit", "plan", folder, "--batch", "2", "--seq", "256", "--device", "cpu"]
     command += ["--budget", "34MiB", "--optimizer", "adamw"]

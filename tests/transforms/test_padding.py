@@ -1,5 +1,7 @@
 """Under `Fit`, padded tokens are dropped wherever nothing that the caller can see depends on them."""
 
+import math
+
 import pytest
 import thunder
 import torch
@@ -31,9 +33,9 @@ def drops_padding(jitted):
 def test_architectures(name):
     eager, jitted = pair(model_of(name, hidden_dropout_prob=0.1, resid_pdrop=0.1), *FITTED)
     for seed, (kind, length) in enumerate([("right", 24), ("left", 24), ("holes", 37), ("both", 50), ("all", 9)]):
-        assert_same_step(eager, jitted, backward_on(batch_of(kind, seed, length, 3)), atol=1e-5)
+        assert_same_step(eager, jitted, backward_on(batch_of(kind, seed, length, 3 - (seed == 3))), atol=1e-5)
         assert drops_padding(jitted) or name not in DENSE, str(explain(jitted))
-    assert thunder.cache_misses(jitted) <= 2 + (name in ("mistral", "gemma2", "gpt_oss"))
+    assert thunder.cache_misses(jitted) <= 3 + (name in ("mistral", "gemma2", "gpt_oss"))
 
 
 def hooked(function):
@@ -64,12 +66,27 @@ STEPS = {
 }
 
 
-def stacked(names, masks, returns=None):
+def log_probabilities(logits, labels):
+    """As TRL has them: for each token, and zero where the label is ignored."""
+    logs, is_counted = logits.log_softmax(-1), labels != -100
+    picked, entropy = logs.gather(-1, labels.clamp(min=0)[..., None])[..., 0], (logs.exp() * logs).sum(-1)
+    return [each.masked_fill(~is_counted, 0) for each in (picked, entropy)]
+
+
+HEADS = {
+    "all": lambda head, x, y: F.cross_entropy(head(x).flatten(0, 1), y.flatten()),
+    "shifted": lambda head, x, y: F.cross_entropy(head(x)[:, :-1].flatten(0, 1), y[:, 1:].flatten()),
+    "for each token": lambda head, x, y: F.cross_entropy(head(x).mT, y, reduction="none").square().mean(),
+    "log-probabilities": lambda head, x, y: math.prod(log_probabilities(head(x[:, :-1]), y[:, 1:])).sin().mean(),
+}
+
+
+def stacked(names, masks, returns=None, head="all"):
     def forward(self, x, is_token, positions, labels):
         states = [x]
         for name, layer in zip(names, self.layers, strict=True):
             states.append(STEPS[name](self, states[-1] + layer(states[-1], is_token, positions)))
-        loss = F.cross_entropy(self.head(states[-1]).flatten(0, 1), labels.flatten())
+        loss = HEADS[head](self.head, states[-1], labels)
         return loss if returns is None else (loss, states[returns])
 
     layers = nn.ModuleList(attending(ATTENTIONS["fused"], [MASKS[x] for x in masks]).blocks[0] for _ in names)
@@ -97,6 +114,15 @@ def test_only_steps_that_treat_each_token_alone_lose_their_padding(name):
     assert drops_padding(jitted) != ("Padded tokens are computed, because" in str(explain(jitted)))
 
 
+@pytest.mark.parametrize("head", HEADS)
+@pytest.mark.parametrize("size", [1, 3])
+def test_kinds_of_loss(head, size):
+    eager, jitted = pair(stacked(["norm"], ["causal", "padded keys"], head=head), *FITTED)
+    for seed, padding in enumerate(["both", "none"]):
+        assert_same_step(eager, jitted, step_on(seed, padding, True, size), atol=1e-5)
+    assert drops_padding(jitted), str(explain(jitted))
+
+
 @settings(max_examples=15)
 @given(
     st.lists(st.sampled_from([*STEPS]), min_size=3, max_size=3),
@@ -107,6 +133,25 @@ def test_only_steps_that_treat_each_token_alone_lose_their_padding(name):
 def test_any_model_and_any_batch(names, masks, returns, inputs):
     names[1:] = ([*STEPS][[*STEPS].index(each) % 9] for each in names[1:])  # So that many drop some padding.
     assert_same_step(*pair(stacked(names, [*masks, "padded keys"], returns), *FITTED), step_on(*inputs), atol=1e-5)
+
+
+def test_the_tokens_that_fill_the_row_make_no_nan():
+    """A norm without an epsilon is fine for every real token, and for the padding after it."""
+    model = stacked(["norm"], ["causal", "padded keys"])
+    model.layers[0].out.register_forward_pre_hook(lambda _, args: args[0] / args[0].norm(dim=-1, keepdim=True))
+    eager, jitted = pair(model, *FITTED)
+    assert_same_step(eager, jitted, step_on(0, "right"), atol=1e-5)
+
+
+def test_a_sum_over_tokens_gives_the_padding_a_gradient():
+    def mixing(self, args):
+        rows = args[0].flatten(0, 1)
+        return (rows + (rows @ rows.T / 16).softmax(-1) @ rows).view(args[0].shape), *args[1:]
+
+    (model := stacked(["norm"], ["causal", "padded keys"])).layers[0].register_forward_pre_hook(mixing)
+    eager, jitted = pair(model, *FITTED)
+    assert_same_step(eager, jitted, step_on(0, "both"), atol=1e-5)
+    assert drops_padding(jitted)
 
 
 def test_a_returned_cache_keeps_the_padding():

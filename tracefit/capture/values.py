@@ -216,7 +216,8 @@ class ValueReader:
         function = None
         if inputs or results or any(map(_reads_outer_tensor, ops)):  # Otherwise it cannot fail.
             function = to_function(make_trace("guard", "tracefit", inputs, ops, results))
-        is_on_gpu = any(isinstance(each, Tensor) and each.torch_device.type == "cuda" for each in inputs)
+        on_gpu = [each for each in inputs if isinstance(each, Tensor) and each.torch_device.type == "cuda"]
+        is_on_gpu = bool(on_gpu) and not any(each.torch_dtype.is_floating_point for each in on_gpu)
         if is_on_gpu and (on_host := HostFunction.of("guard", ops, results, _HOST_SYMBOLS)):
             inputs, function = [*on_host.inputs], on_host.now  # It waits once, and not for each read.
         lines = [each.line for each in self._reads]

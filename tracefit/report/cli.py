@@ -19,7 +19,7 @@ from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, l
 from tracefit.report.devices import device_for, typed_bytes, usable_bytes
 from tracefit.report.dry_run import Attach
 from tracefit.report.explain import Report, checked_path
-from tracefit.report.job import OPTIMIZERS, Job, check_installed, meta_model
+from tracefit.report.job import OPTIMIZERS, Job, check_installed, meta_model, takes_positions
 from tracefit.report.remedies import remedies
 from tracefit.report.splits import fastest_split
 from tracefit.transforms.budget import enough_for
@@ -68,6 +68,7 @@ def _parser() -> argparse.ArgumentParser:
         help="sequences on each rank, or max for the most that fit",
     )
     add("--seq", type=_count("max"), required=True, metavar="S", help="tokens in each sequence, or max for the most")
+    add("--documents", type=_count(), metavar="LENGTH", help="pack each sequence with documents of this length")
     add("--budget", metavar="X", help="memory for each rank, such as 70GiB (default: nine tenths of a named GPU's)")
     add("--device", help=f"{', '.join(NAMED)}, or a profile's file (default: this machine's kind)")
     add("--tensor-parallel", "--tp", type=_count(), metavar="T", help="ranks that split each layer (default: 1)")
@@ -137,9 +138,13 @@ def _job(options: argparse.Namespace) -> Job:
         options.lora = options.qlora
     if "8bit" in options.optimizer:
         check_installed(OPTIMIZERS[options.optimizer][1].partition(".")[0], f"--optimizer {options.optimizer}")
+    model, notes = meta_model(options.model, _DTYPES.get(options.dtype), options.lora, options.qlora is not None)
+    if options.documents is not None and not takes_positions(model):
+        raise TracefitError(f"--documents needs a model that takes position_ids, and {options.model!r} does not.")
     return Job(
         options.model,
-        *meta_model(options.model, _DTYPES.get(options.dtype), options.lora, options.qlora is not None),
+        model,
+        notes,
         device,
         options.ranks or across * context,
         across,
@@ -154,6 +159,7 @@ def _job(options: argparse.Namespace) -> Job:
         options.offload_parameters,
         ["torch"] if options.no_fuse else None,
         options.in_backward,
+        options.documents,
     )
 
 
@@ -178,7 +184,7 @@ def _describe(job: Job) -> str:
     return (
         f"{printable(job.name)}: {size} parameters in {_name(job.dtype)}, on {job.ranks} "
         f"rank{'s' * (job.ranks > 1)} of {printable(job.device.name)}, each {team}"
-        f"with {job.batch} x {job.length} tokens."
+        f"with {job.batch} x {job.length} tokens{f' in documents of {job.documents}' * bool(job.documents)}."
     )
 
 

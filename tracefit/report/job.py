@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib.util
+import inspect
 import json
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -92,6 +93,12 @@ def meta_model(
         raise TracefitError(f"No model can be built from the config of {name!r}: {first_line(error)}") from error
 
 
+def takes_positions(model: Any) -> bool:
+    """Whether the model, or the one inside its adapters, has the argument `position_ids`."""
+    inner = model.get_base_model() if hasattr(model, "peft_config") else model
+    return "position_ids" in inspect.signature(inner.forward).parameters
+
+
 def check_installed(library: str, option: str) -> None:
     """Refuse `option` if the library that it needs is missing."""
     if importlib.util.find_spec(library) is None:
@@ -153,6 +160,7 @@ class Job:
     offloads_parameters: bool
     executors: list[str] | None
     in_backward: bool
+    documents: int | None = None  # The length of the documents that each row is packed with.
 
     @property
     def attach(self) -> Attach:
@@ -174,12 +182,12 @@ class Job:
     def longest(self) -> int | None:
         """The longest sequence that the model's table of positions allows, or None if it has no such table."""
         most, has_table = _positions(self.model)
-        return most if has_table else None
+        return most if has_table and self.documents is None else None
 
     def check_length(self) -> list[str]:
         """Refuse or remark on a sequence beyond the model's positions, which a capture without values cannot see."""
         most, has_table = _positions(self.model)
-        if most is None or self.length <= most:
+        if most is None or min(self.length, self.documents or self.length) <= most:
             return []
         if has_table:
             raise TracefitError(f"--seq is {self.length}, and the model has a table of only {most} positions.")
@@ -201,6 +209,9 @@ class Job:
         ids = torch.zeros(self.batch, self.length, dtype=torch.long)
         transforms = [getattr(requests, name)(*args, **kwargs) for name, args, kwargs in self._requests()]
         inputs, optimizer = {"input_ids": ids, "labels": ids}, OPTIMIZERS[self.optimizer][0]
+        if self.documents is not None:
+            positions = (torch.arange(self.length) % self.documents).repeat(self.batch, 1)
+            inputs |= {"position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
         return dry_run(
             self.model,
             inputs,

@@ -10,8 +10,9 @@ from tracefit.executors.tokens import COUNT, visible_tokens
 from tracefit.ir import halves, origin_of, tag_of
 from tracefit.report.facts import Facts
 from tracefit.report.names import alike, folded
-from tracefit.transforms.attention.rewrite import Kept, MaskRecipe
+from tracefit.transforms.attention.rewrite import MaskRecipe
 from tracefit.transforms.chunks import is_loss
+from tracefit.transforms.graph import Kept
 
 
 def describe_tokens(facts: Facts) -> Iterator[str]:

@@ -4,6 +4,7 @@ A value is computed for the kept tokens if all of its users are. So whatever the
 tokens in another way than attention, stays whole, and so does all that leads to it.
 """
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -13,15 +14,14 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.executors import host, tokens
-from tracefit.executors.loss.chunks import chunked_loss
 from tracefit.executors.rules.attention import Attention, named_tensors
-from tracefit.executors.rules.base import Trait, has, kind_of, name_of, overload_of, tensors_of
-from tracefit.ir import Tag, Tensor, Value, halves, needed_for, ops_of, proxies_in, results_of, rewritten
-from tracefit.transforms.attention.graph import Graph, NotProven
+from tracefit.executors.rules.base import Trait, arguments_of, has, kind_of, name_of, overload_of, tensors_of
+from tracefit.executors.rules.sharding import dims_of, rule_of
+from tracefit.ir import Size, Tag, Tensor, Value, halves, needed_for, normal, ops_of, proxies_in, results_of, rewritten
 from tracefit.transforms.attention.masks import MaskReader
-from tracefit.transforms.attention.rewrite import Kept, MaskRecipe
-from tracefit.transforms.chunks import is_cross_entropy
-from tracefit.transforms.labels import targets_of
+from tracefit.transforms.attention.rewrite import MaskRecipe
+from tracefit.transforms.graph import Graph, Kept, NotProven, is_number
+from tracefit.transforms.labels import Labels, labels_of
 from tracefit.transforms.on_host import OnHost
 from tracefit.transforms.prune import keeps_zeros
 from tracefit.transforms.spmd.partitioner import Partitioner, is_dropout, memory_order, resized
@@ -42,7 +42,7 @@ def drop_padding(joint: TraceCtx, examples: Mapping[str, Any]) -> TraceCtx:
     """
     graph, forward = Graph(joint), halves(joint)[0]
     padded = [op for op in forward if "visible" in op.kwargs and _recipe_of(op, graph).mask.padding()]
-    losses = [op for op in forward if _is_cross_entropy(op)]
+    losses = [op for op in forward if labels_of(op, graph)]
     if not (padded and losses):
         return joint
     try:
@@ -52,10 +52,6 @@ def drop_padding(joint: TraceCtx, examples: Mapping[str, Any]) -> TraceCtx:
         return rewritten(joint, (kept if op is losses[-1] else op for op in ops_of(joint)))
 
 
-def _is_cross_entropy(op: BoundSymbol) -> bool:
-    return op.sym is chunked_loss.symbol and is_cross_entropy(op)
-
-
 def _recipe_of(attention: BoundSymbol, graph: Graph) -> MaskRecipe:
     return graph.makers[attention.kwargs["visible"].name].args[0]
 
@@ -63,13 +59,12 @@ def _recipe_of(attention: BoundSymbol, graph: Graph) -> MaskRecipe:
 def _without_padding(
     joint: TraceCtx, graph: Graph, padded: Sequence[BoundSymbol], loss: BoundSymbol, on_host: OnHost
 ) -> TraceCtx:
-    query, targets = padded[-1].args[0], targets_of(loss)
-    layout = _Layout(*(Length(query.sizes[dim], query.shape[dim]) for dim in (0, 2)))
-    if targets.sizes[0] != layout.batch.times(layout.length).size:
-        raise NotProven("the loss does not have a row for each token")
+    query, labels = padded[-1].args[0], labels_of(loss, graph)
+    assert labels is not None
+    layout = _Layout(*(Length(query.sizes[dim], query.shape[dim]) for dim in (0, 2)), loss.args[1].sizes[0])
     if not all(_recipe_of(op, graph).mask.zeroes_empty_rows for op in padded):
         raise NotProven("its mask is finite, so a query that sees no token would attend to the padding")
-    strategies = _forward_strategies(joint, graph, layout, targets, padded)
+    strategies = _forward_strategies(joint, graph, layout, labels, padded)
     recipes = [*dict.fromkeys(_recipe_of(op, graph) for op in padded if id(op) in strategies)]
     if 2 * sum(id(op) in strategies for op in padded) <= len(padded):
         raise NotProven("the model returns values of all tokens, such as a cache, or mixes tokens outside attention")
@@ -79,11 +74,11 @@ def _without_padding(
     values = {x: y for each in recipes for x, y in zip(each.mask.vectors(), each.function.results[1], strict=True)}
     padding = [each.mask.padding() for each in recipes]
     vectors = [*dict.fromkeys(vector for own in padding for each in own for _, vector in each.terms)]
-    function = on_host.function([targets, *(values[x] for x in vectors)], (layout.batch.size, layout.length.size))
+    function = on_host.function([labels.tensor, *(values[x] for x in vectors)], (layout.batch.size, layout.length.size))
     if function is None or (results := on_host.example(function)) is None:
         raise NotProven("its labels do not follow from the values of the call's integer arguments")
-    recipe = tokens.TokensRecipe(function, padding, vectors, query.torch_device)
-    own = _ByRealTokens(joint, graph, layout, on_host, recipe, recipe.finish(*results), targets)
+    recipe = tokens.TokensRecipe(function, labels.counted, padding, vectors, query.torch_device)
+    own = _ByRealTokens(joint, graph, layout, on_host, recipe, recipe.finish(*results), labels)
     for op in ops_of(joint):
         own.place(op, strategies.get(id(op)))
     whole = {
@@ -100,14 +95,34 @@ class _Layout:
     An op can run on any set of tokens if its sharding rule lets it run on any rows and on any places in them.
     """
 
-    def __init__(self, batch: Length, length: Length) -> None:
+    def __init__(self, batch: Length, length: Length, rows: Size) -> None:
+        """The loss has so many `rows`: one for each token, or for each but the last of a sequence."""
         self.batch, self.length = batch, length
+        lengths = length, Length(normal(length.size - 1), length.example - 1)
+        if not (found := [each for each in lengths if batch.times(each).size == rows and each.size != 1]):
+            raise NotProven("the loss does not have a row for each token")
+        self._of_loss = self.shard(0, 0, found[0])
 
-    def shard(self, batch_dim: int, dim: int) -> Shard:
+    def shard(self, batch_dim: int, dim: int, length: Length) -> Shard:
         """The placement of a tensor with these dimensions for the rows and the tokens. They are one if it is flat."""
         if self.batch.size == 1:
-            return Shard(dim, self.length)
-        return Shard(dim, self.length, self.batch if batch_dim == dim else Length(), batch_dim=batch_dim)
+            return Shard(dim, length)
+        return Shard(dim, length, self.batch if batch_dim == dim else Length(), batch_dim=batch_dim)
+
+    def before_slice(self, op: BoundSymbol, shard: Shard) -> Shard | None:
+        """If `op` cuts the last token off to give this shard, or is the backward of that: the shard with all tokens."""
+        if (
+            kind_of(op) not in (aten.slice, aten.slice_backward)
+            or dims_of(op) != {shard.dim}
+            or shard.axis == self.length
+        ):
+            return None
+        arguments, (short, whole) = (
+            arguments_of(op),
+            sorted((op.args[0], op.output), key=lambda each: each.shape[shard.dim]),
+        )
+        is_cut = is_number(arguments["start"], 0, None) and is_number(arguments["step"], 1) and shard.is_all_of(short)
+        return shard._replace(axis=self.length) if is_cut and whole.sizes[shard.dim] == self.length.size else None
 
     def is_whole(self, placement: Placement) -> bool:
         """Whether a placement has both dimensions. One without a `batch_dim` is that of a tensor which rows share."""
@@ -121,7 +136,12 @@ class _Layout:
             return None
         tensors, count = [*tensors_of(op), *results_in(op)], len(by_place.operands)
         found = [
-            *map(self._joined, tensors, [*by_row.operands, *by_row.results], [*by_place.operands, *by_place.results])
+            *map(
+                functools.partial(self._joined, shard.axis),
+                tensors,
+                [*by_row.operands, *by_row.results],
+                [*by_place.operands, *by_place.results],
+            )
         ]
         if (
             None in found
@@ -131,27 +151,34 @@ class _Layout:
             return None
         return Strategy(found[:count], found[count:])
 
-    def _joined(self, tensor: Tensor, row: Placement, place: Placement) -> Any:
+    def _joined(self, length: Length, tensor: Tensor, row: Placement, place: Placement) -> Any:
         if not isinstance(place, Shard):
             return place if row is place else None
         if self.batch.size == 1 or row is REPLICATE:
-            return place if place == Shard(place.dim, self.length) and place.is_all_of(tensor) else None
+            return place if place == Shard(place.dim, length) and place.is_all_of(tensor) else None
         if not isinstance(row, Shard) or row != Shard(row.dim, self.batch):
             return None
-        shard = self.shard(row.dim, place.dim)
+        shard = self.shard(row.dim, place.dim, length)
         is_exact = place.inner(tensor) == 1 and (row.dim == place.dim or row.is_all_of(tensor))
         return shard if is_exact and place == shard._replace(batch_dim=None) else None
+
+    def for_loss(self, op: BoundSymbol) -> Strategy:
+        """The strategy of a chunked loss. Its labels may have other symbols for their sizes than its input."""
+        if (rule := rule_of(op)) is None:
+            raise NotProven("its loss reads a constant tensor")
+        operands = [self._of_loss if any(each) else REPLICATE for each in rule.operands]
+        return Strategy(operands, [self._of_loss if any(each or ()) else PARTIAL for each in rule.results])
 
     def for_attention(self, op: BoundSymbol) -> Strategy | None:
         """The strategy of an attention op whose queries and keys are both the batch's tokens."""
         operands, results = named_tensors(op)
         if any((x.sizes[0], x.sizes[2]) != (self.batch.size, self.length.size) for _, x in operands):
             return None
-        return Strategy([self.shard(0, 2)] * len(operands), [self.shard(0, 2)] * len(results))
+        return Strategy(*([self.shard(0, 2, self.length)] * len(each) for each in (operands, results)))
 
 
 def _forward_strategies(
-    joint: TraceCtx, graph: Graph, layout: _Layout, targets: Tensor, padded: Sequence[BoundSymbol]
+    joint: TraceCtx, graph: Graph, layout: _Layout, labels: Labels, padded: Sequence[BoundSymbol]
 ) -> dict[int, Strategy]:
     """The strategy of each forward op that needs only the kept tokens, by the op's id."""
     wanted: dict[str, set[Placement]] = {x.name: {REPLICATE} for x in proxies_in(results_of(joint))}
@@ -159,13 +186,15 @@ def _forward_strategies(
     for op in reversed(halves(joint)[0]):
         results, strategy = results_in(op), None
         demands = [(at, each) for at, x in enumerate(results) for each in wanted.get(x.name, ())]
-        if _is_cross_entropy(op) and targets_of(op).name == targets.name:
-            strategy = layout.strategy(op, 0, layout.shard(0, 0))
+        if labels_of(op, graph) == labels:
+            strategy = layout.for_loss(op)
         elif demands and all(layout.is_whole(each) for _, each in demands):
             at, shard = demands[0]
             assert isinstance(shard, Shard)
             if is_dropout(op):  # Its mask stays whole.
                 strategy = Strategy([shard], [shard, REPLICATE])
+            elif kind_of(op) is aten.slice and (whole := layout.before_slice(op, shard)):
+                strategy = Strategy([whole], [shard])
             elif has(op, Trait.ATTENTION):
                 strategy = layout.for_attention(op) if id(op) in attentions else None
             else:
@@ -195,10 +224,10 @@ class _ByRealTokens(Partitioner):
         on_host: OnHost,
         recipe: tokens.TokensRecipe,
         example: tokens.Tokens,
-        targets: Tensor,
+        labels: Labels,
     ) -> None:
         super().__init__(on_host.names, [*joint.args, _COUNT])
-        self._graph, self._layout, self._host, self._example, self._targets = graph, layout, on_host, example, targets
+        self._graph, self._layout, self._host, self._example, self._labels = graph, layout, on_host, example, labels
         self._constants, self._zero, self._options = MaskReader(graph), set[str](), dict[str, dict[str, Any]]()
         self.ops.append(op := host.bind(recipe, self.names.like("tokens")))
         self._tokens = op.output
@@ -214,12 +243,23 @@ class _ByRealTokens(Partitioner):
         if strategy is None:
             return self.run(op, uniform(op, REPLICATE))
         if self._gives_zeros(op):
-            self._zero.update(each.name for each in results_in(op))
+            self._zero.update(
+                x.name for x, each in zip(results_in(op), strategy.results, strict=True) if each is not PARTIAL
+            )
         elif PARTIAL in strategy.results:
             raise NotProven(f"its backward pass sums over all tokens in {name_of(op)}")
+        if (
+            kind_of(op) in (aten.slice, aten.slice_backward)
+            and len({getattr(x, "axis", None) for x in (*strategy[0], *strategy[1])}) > 1
+        ):
+            # The row keeps a sequence's last token either way. The loss leaves it out, so its gradient is zero.
+            source, result = self.local(op.args[0], strategy.operands[0]), self.declare(op.output, strategy.results[0])
+            result.strides = source.strides
+            self.emit(aten.alias.default, [source], result, {*op.tags, Tag.VIEW})
+            return None
         if has(op, Trait.ATTENTION):
             op = op.from_bsym(kwargs={x: y for x, y in op.kwargs.items() if x != "longest"} | self._in_row(op))
-        elif _is_cross_entropy(op):
+        elif self._is_own_loss(op):
             op = op.from_bsym(kwargs=op.kwargs | {"only": self._labelled})
         return self.run(op, strategy._replace(results=[REPLICATE if x is PARTIAL else x for x in strategy.results]))
 
@@ -227,7 +267,7 @@ class _ByRealTokens(Partitioner):
         """Run on the kept tokens if an operand has only those, unless the op is better off with whole gradients."""
         given = [(at, x, shard) for at, x in enumerate(tensors_of(op)) if isinstance(shard := self.made_in(x), Shard)]
         if self._is_own_loss(op):
-            return self._layout.strategy(op, 0, self._layout.shard(0, 0))
+            return self._layout.for_loss(op)
         if has(op, Trait.ATTENTION):
             call = Attention.of(op)
             if call.out is None or self.made_in(call.out) is REPLICATE:
@@ -239,11 +279,17 @@ class _ByRealTokens(Partitioner):
             return None
         if not self._gives_zeros(op) and all(x.name in self._zero for _, x, _ in given):
             return None
+        if (
+            kind_of(op) is aten.slice_backward
+            and self._gives_zeros(op)
+            and (whole := self._layout.before_slice(op, given[0][2]))
+        ):
+            return Strategy([given[0][2]], [whole])
         strategy = self._layout.strategy(op, given[0][0], given[0][2])
         return strategy if strategy and all(strategy.operands[at] == shard for at, _, shard in given) else None
 
     def _is_own_loss(self, op: BoundSymbol) -> bool:
-        return _is_cross_entropy(op) and targets_of(op).name == self._targets.name
+        return labels_of(op, self._graph) == self._labels
 
     def _gives_zeros(self, op: BoundSymbol) -> bool:
         """Whether the op's results are zero for every dropped token, and get nothing from one if they are sums."""
@@ -255,7 +301,11 @@ class _ByRealTokens(Partitioner):
             values = [x for x in tensors_of(op) if x.torch_dtype is not torch.bool] + [*op.args[2:]] * (
                 kind_of(op) is aten.masked_fill
             )
-            return all(getattr(x, "name", None) in self._zero or self._constants.constant(x) == 0 for x in values)
+            return (
+                bool(values)
+                and op.output.torch_dtype is not torch.bool
+                and all(getattr(x, "name", None) in self._zero or self._constants.constant(x) == 0 for x in values)
+            )
         first = getattr(op.args[0], "name", None) if op.args else None
         is_derivative = getattr(overload_of(op), "namespace", None) == "aten" and "_backward" in name_of(op)
         return first in self._zero if is_derivative else bool(op.args) and keeps_zeros(op, self._zero)
@@ -282,6 +332,8 @@ class _ByRealTokens(Partitioner):
 
     def local_type(self, tensor: Tensor, shard: Shard) -> Tensor:
         """The rows become one."""
+        if shard.batch_dim == shard.dim:
+            return super().local_type(tensor, Shard(shard.dim, shard.outer.times(shard.axis)))
         if shard.batch_dim is not None:
             tensor = resized(tensor, Shard(shard.batch_dim, self._layout.batch), Length())
         return super().local_type(tensor, Shard(shard.dim, shard.axis))
@@ -300,7 +352,7 @@ class _ByRealTokens(Partitioner):
             raise NotProven("its backward pass needs an activation for all tokens")
         assert isinstance(shard, Shard)
         source = self.local(tensor, shard if target is REPLICATE else REPLICATE)
-        args = source, self._tokens, shard.batch_dim, shard.dim, order
+        args = source, self._tokens, shard.batch_dim, shard.dim, self.number(shard.axis.size), order
         if target is REPLICATE:
             self.emit(tokens.put_tokens, (*args, [*map(self.number, tensor.sizes)]), self.declare_dense(tensor, target))
         else:

@@ -15,6 +15,7 @@ from tests.parity import (
     gradients,
     jit,
     mostly_in_the_sweep,
+    pair,
 )
 from tests.phantom.work import Work
 from tests.test_cuda import ADAMW, on_gpu

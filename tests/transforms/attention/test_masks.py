@@ -1,5 +1,7 @@
 """Under `Fit`, attention makes neither its mask nor its scores, and gives eager's results."""
 
+import sys
+
 import pytest
 import thunder
 import torch
@@ -8,7 +10,16 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.parity import assert_same_step, backward_on, pair
-from tests.transforms.attention.programs import ATTENTIONS, MASKS, PADDINGS, attending, drops_all_masks, remarks, tokens
+from tests.transforms.attention.programs import (
+    ATTENTIONS,
+    MASKS,
+    PADDINGS,
+    attending,
+    drops_all_masks,
+    pairs,
+    remarks,
+    tokens,
+)
 from tests.transforms.test_chunked_loss import Reversed
 from tracefit import Fit
 from tracefit.executors.rules.attention import SMALL_MASK
@@ -106,6 +117,26 @@ def test_some_projections_are_frozen(frozen):
     eager, jitted = pair(model, Fit("1GiB"))
     assert_same_step(eager, jitted, backward_on(tokens(0, 20)))
     assert drops_all_masks(jitted)
+
+
+@pytest.mark.parametrize(
+    "mask",
+    [
+        lambda places, *_: (places[:, None] - places).abs() <= sys.maxsize,
+        lambda places, *_: ((places + 250).byte() != -1) & (places[:, None] >= places),
+        lambda places, *_: torch.gt(*pairs(places.where(places % 3 > 0, sys.maxsize))),
+    ],
+    ids=["no window", "wrapped", "sentinel"],
+)
+def test_integers_at_the_ends_of_their_range(mask):
+    assert remarks(check(ATTENTIONS["fused"], [mask, MASKS["window"]]))
+
+
+def test_one_attentions_result_is_the_next_ones_key():
+    def twice(self, query, key, value, mask):
+        return written_out()(self, query, written_out()(self, query, key, value, mask), value, mask)
+
+    assert drops_all_masks(check(twice, [MASKS["causal"]], key_heads=4))
 
 
 def test_detached_scores_give_the_queries_no_gradient():

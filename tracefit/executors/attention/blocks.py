@@ -66,9 +66,10 @@ class _Block:
         """Each key head takes the queries of its group as more rows, so no key is repeated."""
         mask, scale, cap, rows = self._visible.mask, self._own["scale"], self._own.get("cap"), query.shape[:3]
         scores = (query.reshape(*key.shape[:2], -1, query.size(3)) @ key.mT).reshape(*rows, -1)
-        scores = scores * scale if cap is None else (scores * (scale / cap)).tanh() * cap
+        scores = scores.to(summed_dtype(scores.dtype))
+        scores = (scores * scale if cap is None else (scores * (scale / cap)).tanh() * cap).to(mask.dtype)
         if mask.replaces:
-            scores = torch.where(self._visible.holds(self._queries, self.keys), scores.to(mask.dtype), mask.fill)
+            scores = torch.where(self._visible.holds(self._queries, self.keys), scores, mask.fill)
         else:
             scores = scores + self._visible.bias(self._queries, self.keys)
         dtype = summed_dtype(scores.dtype)

@@ -25,6 +25,8 @@ from tracefit.executors.rules.attention import FEWEST_ROWS, SMALL_MASK
 from tracefit.executors.rules.base import Sizes
 from tracefit.ir import Size
 
+# An integer at the end of its range, such as a sentinel, moves inwards so that adding a constant cannot overflow.
+_HUGE, _MARGIN = 2**63 - 2**33, 2**34
 _ALIGNMENT = 8  # A GPU's kernel reads a bias without a copy if its rows are multiples of this.
 # What a block costs beside its scores: for each key as much as so many queries, and a fixed count of multiplications.
 _ROWS_FOR_KEYS, _START = 64, {"cpu": 2e6, "cuda": 1e10}
@@ -78,6 +80,7 @@ def sides_of(comparison: AtLeast, shape: Sequence[int], values: Mapping[Any, Any
     for factor, vector in comparison.terms:
         assert isinstance(vector, Vector)
         own = numpy.asarray(values[vector]).astype(numpy.int64).reshape(batch if "b" in vector.roles else 1, -1)
+        own = own - _MARGIN * numpy.sign(own) * ((own > _HUGE) | (own < -_HUGE))
         side, sign = (sides.keys, 1) if "k" in vector.roles else (sides.least, -1)
         side += sign * factor * own
     return sides
@@ -100,11 +103,10 @@ class VisibleKeys:
     def among(self, index: Any, count: int) -> "VisibleKeys":
         """The mask for one row that has the tokens at this `index` of the flattened batch.
 
-        Those after the first `count` only fill the row. They see no key, and no query sees them.
+        After the first `count`, the index starts again. Those copies attend only to each other.
         """
-        rows, is_used = (index // self.shape[2])[None], numpy.arange(len(index)) < count
-        keys, queries = (numpy.where(is_used, rows, self.shape[0] + each) for each in (0, 1))
-        own = {AtLeast(((sign, "row"),), 0): Sides(sign * keys, sign * queries) for sign in (1, -1)}
+        rows = (index // self.shape[2] + self.shape[0] * (numpy.arange(len(index)) // count))[None]
+        own = {AtLeast(((sign, "row"),), 0): Sides(sign * rows, sign * rows) for sign in (1, -1)}
         sides = {key: Sides(*(x.ravel()[index][None] for x in each)) for key, each in self._sides.items()}
         mask = self.mask._replace(condition=joined(AllOf, *own, self.mask.condition))
         return VisibleKeys(mask, self.device, (1, len(index), len(index)), own | sides)

@@ -86,7 +86,7 @@ def in_chunks(
     formula, hidden, weight, extras, by_row, gradients, wanted = args
     (rows, width), request, first_by_row = hidden.shape, formula.request(extras, gradients, wanted), 2 + len(extras)
     step, gradients = Chunking(most_rows).rows_for(rows, width, hidden.is_cpu), [x for x in gradients if x is not None]
-    columns, index = _columns_for(weight.size(1), max(1, -(-rows // step))), only and only()
+    columns, index = _columns_for(weight.size(1), -(-rows // step)), only and only()
     count = rows if index is None else len(index)
     totals: list[Any] = [None] * len(wanted)
     for at, each in enumerate((hidden, weight, *extras, *by_row)):
@@ -141,7 +141,7 @@ def _cpu_rows(width: int) -> int:
 
 
 def _columns_for(columns: int, parts: int) -> int:
-    return min(columns, -(-columns // (parts * 64)) * 64)
+    return min(columns, -(-columns // (max(1, parts) * 64)) * 64)
 
 
 def _sums_in_place(dtype: torch.dtype, is_cpu: bool) -> bool:

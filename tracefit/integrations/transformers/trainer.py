@@ -6,7 +6,7 @@ For a model without a jitted part, the patched methods behave as before.
 import functools
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, MutableMapping
 from typing import Any
 
 import torch
@@ -32,6 +32,7 @@ _CONTRADICTING = {
     "activation_offloading": "Use tracefit's Offload(), or Fit(offload_to=...), instead.",
 }
 _CHECKPOINTING = ("activation_checkpointing", "gradient_checkpointing")
+_LONGEST = ("max_length_q", "max_length_k")
 _log = logging.getLogger("tracefit")
 
 
@@ -99,6 +100,8 @@ def _check_settings(trainer: Any, training: Training) -> None:
         config, advice = args.accelerator_config, "Tensor-parallel and context-parallel ranks must take the same batch."
         refused |= {name: advice for name in ("eval_use_gather_object", "num_generations") if getattr(args, name, None)}
         refused |= {"dispatch_batches": advice} if config.dispatch_batches else {}
+        if getattr(args, "train_sampling_strategy", None) == "batch_rebalance":
+            refused["train_sampling_strategy"] = f'{advice} "batch_rebalance" gives each its own.'
     if "lomo" in args.optim:
         refused["optim"] = "LOMO steps inside eager's backward pass. Choose another optimizer."
     if refused:
@@ -157,6 +160,19 @@ def _grad_norm(trainer: Any, training: Training, usual: Any, *args: Any, **kwarg
 def _move_model(trainer: Any, training: Training, usual: Any, model: Any, device: Any) -> None:
     if not training.holds_weights:
         usual(model, device)
+
+
+def _prepare_inputs(trainer: Any, training: Training, usual: Any, inputs: Any) -> Any:
+    """Pass a packed batch's longest length as a tensor, since each new Python number would cost a compile.
+
+    Only flash-attn's kernels read it.
+    """
+    inputs, config = usual(inputs), getattr(trainer.model, "config", None)
+    if isinstance(inputs, MutableMapping) and "flash" not in str(getattr(config, "_attn_implementation", "flash")):
+        inputs.update(
+            {name: torch.tensor(inputs[name], device="cpu") for name in _LONGEST if type(inputs.get(name)) is int}
+        )
+    return inputs
 
 
 def _total_batch(trainer: Any, training: Training, usual: Any, args: Any) -> int:
@@ -232,6 +248,7 @@ _ON_JITTED: dict[str, Callable[..., Any]] = {
     "train": _train,
     "_get_grad_norm": _grad_norm,
     "_move_model_to_device": _move_model,
+    "_prepare_inputs": _prepare_inputs,
     "get_total_train_batch_size": _total_batch,
     "evaluation_loop": _evaluate,
     "save_model": _save_model,

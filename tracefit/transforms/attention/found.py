@@ -13,8 +13,8 @@ from tracefit.executors.attention.visible import Mask
 from tracefit.executors.rules.attention import Attention
 from tracefit.executors.rules.base import arguments_of, kind_of
 from tracefit.ir import Tensor, must_run
-from tracefit.transforms.attention.graph import Graph, NotProven
 from tracefit.transforms.attention.masks import CAUSAL, MaskReader
+from tracefit.transforms.graph import Graph, NotProven
 
 aten = torch.ops.aten
 SAME_ORDER = 0, 1, 2, 3

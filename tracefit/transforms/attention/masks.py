@@ -15,7 +15,7 @@ from tracefit.executors.attention.conditions import ALWAYS, AllOf, AnyOf, AtLeas
 from tracefit.executors.attention.visible import Mask, Vector
 from tracefit.executors.rules.base import Trait, arguments_of, has, kind_of, name_of, overload_of
 from tracefit.ir import Tensor, Value, must_run
-from tracefit.transforms.attention.graph import Graph, NotProven, is_identity, is_number
+from tracefit.transforms.graph import Graph, NotProven, is_identity, is_number
 
 aten = torch.ops.aten
 SCORES = "bhqk"  # The roles of the dimensions of attention's scores.
@@ -26,7 +26,8 @@ _FILLS = {
 }
 _FILL_ARGUMENTS = {aten.scalar_tensor: "s", **dict.fromkeys((aten.full, aten.new_full, aten.full_like), "fill_value")}
 _COMPARISONS = aten.ge, aten.gt, aten.le, aten.lt, aten.eq, aten.ne
-_LEAST_FILL = -1e8  # Beside any score that a model makes, its weight is then exactly zero.
+_LEAST_FILL = -65000  # About float16's least. Beside any score that a model makes, its weight is exactly zero.
+_MOST_DEPTH = 48  # A longer chain of ops is the model's residual stream.
 
 
 class Choice(NamedTuple):
@@ -43,9 +44,9 @@ class Choice(NamedTuple):
         return self.condition if test(self.then) else negated(self.condition)
 
 
-def hides(fill: Any, dtype: torch.dtype) -> bool:
+def hides(fill: Any) -> bool:
     """Whether a score with this number added, or in its place, gets no weight."""
-    return fill <= max(_LEAST_FILL, torch.finfo(dtype).min)
+    return fill <= _LEAST_FILL
 
 
 class MaskReader:
@@ -53,13 +54,13 @@ class MaskReader:
 
     def __init__(self, graph: Graph) -> None:
         self._graph, self.values = graph, dict[str, Any]()
-        self._known: dict[tuple[str, str], Choice] = {}
+        self._known, self._depth = dict[tuple[str, str], Choice](), 0
 
     def additive(self, bias: Any, dtype: torch.dtype) -> Mask:
         """The mask that adding `bias` to the scores stands for. `dtype` is that of the sum."""
         choice = self.read(bias)
         fill = next((each for each in choice[1:] if each != 0), -torch.inf)
-        if not (hides(fill, dtype) and {choice.then, choice.otherwise} <= {0, fill}):
+        if not (hides(fill) and {choice.then, choice.otherwise} <= {0, fill}):
             raise NotProven("it adds other numbers to the scores than zero and minus infinity")
         return Mask(choice.where(lambda value: value == 0), fill, dtype)
 
@@ -78,7 +79,13 @@ class MaskReader:
         if not isinstance(value, Tensor) or value.ndim > len(roles):
             raise NotProven("it is made from a constant tensor, or from a number that varies")
         if (key := (value.name, roles := _roles_of(value, roles))) not in self._known:
-            self._known[key] = self._read(value, roles)
+            if (depth := self._depth) > _MOST_DEPTH:
+                raise NotProven("it is made by too long a chain of ops")
+            try:
+                self._depth = depth + 1
+                self._known[key] = self._read(value, roles)
+            finally:
+                self._depth = depth
         return self._known[key]
 
     def _read(self, tensor: Tensor, roles: str) -> Choice:
@@ -143,6 +150,10 @@ class MaskReader:
             return joined(AllOf, *(joined(AnyOf, *(_sum((1, x), (-1, y)) for x in lefts)) for y in rights))
 
         kind, (left, right) = kind_of(op), op.args
+        for one, other in (left, right), (right, left):  # torch would wrap a number that a narrow dtype cannot hold.
+            is_narrow = isinstance(one, Tensor) and one.torch_dtype.itemsize < 4
+            if is_narrow and not (is_number(other, *range(128)) or getattr(other, "ndim", 0)):
+                raise NotProven("it compares narrow integers with a wide number")
         if kind in (aten.eq, aten.ne):
             found = joined(AllOf, at_least(left, right), at_least(right, left))
         else:
@@ -157,6 +168,8 @@ class MaskReader:
 
     def _linear(self, value: Any, roles: str) -> AtLeast:
         """A tensor of whole numbers as a sum of vectors."""
+        if isinstance(value, int) and abs(value) >= 2**31:
+            raise NotProven("it compares with a number that is too large")
         if isinstance(value, int):
             return AtLeast((), int(value))
         if not _is_whole(value):

@@ -1,8 +1,8 @@
 """The pass that replaces each attention whose mask is understood by an op that makes neither mask nor scores."""
 
+import contextlib
 import functools
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -18,21 +18,14 @@ from tracefit.executors.rules.base import Trait, has, kind_of
 from tracefit.executors.symbols import Operator
 from tracefit.ir import GradientOf, Size, Tag, Tensor, needed_for, ops_of, placed_like, results_of, rewritten, tag_of
 from tracefit.transforms.attention.found import SAME_ORDER, Found, Result, masked_kernel, without_repeats
-from tracefit.transforms.attention.graph import Graph, NotProven
 from tracefit.transforms.attention.masks import MaskReader
 from tracefit.transforms.attention.scores import SOFTMAXES, WrittenOut
+from tracefit.transforms.graph import Graph, Kept, NotProven
 from tracefit.transforms.on_host import OnHost
 from tracefit.transforms.spmd.partitioner import dense_strides
 
 aten = torch.ops.aten
 _TOKENS_OUTERMOST = 0, 2, 1, 3
-
-
-@dataclass(frozen=True)
-class Kept:
-    """A tag that says why an attention op has its mask, a softmax its scores, or a loss its padded tokens."""
-
-    reason: str
 
 
 class MaskRecipe(host.Recipe):
@@ -60,16 +53,17 @@ def drop_masks(joint: TraceCtx, examples: Mapping[str, Any]) -> TraceCtx:
     if not candidates:
         return joint
     rewriter, reads_strides = _Rewriter(joint, examples), any(has(op, Trait.STRIDED) for op in ops)
+    graph, masks, attentions = rewriter.graph, rewriter.masks, []
     for op in candidates:
-        try:
-            graph, masks = rewriter.graph, rewriter.masks
+        with rewriter.or_keeping(op):
             found = WrittenOut(op, graph, masks).found() if id(op) in is_softmax else masked_kernel(op, graph, masks)
             if found is not None and reads_strides:
                 raise NotProven("the model reads a tensor's memory by its strides")
-            if found is not None:
-                rewriter.replace(without_repeats(found, graph))
-        except NotProven as error:
-            rewriter.new[id(op)] = [op.from_bsym(tags=op.tags | {Kept(*error.args)})]
+            attentions += [] if found is None else [(op, without_repeats(found, graph))]
+    graph.kept |= {x.name for _, each in attentions for x in (*each.inputs.values(), each.grad_out) if x is not None}
+    for op, found in attentions:
+        with rewriter.or_keeping(op):
+            rewriter.replace(found)
     if not rewriter.new:
         return joint
     ops = [*rewriter.first, *(each for op in ops for each in rewriter.new.get(id(op), [op]))]
@@ -83,6 +77,14 @@ class _Rewriter:
         self.graph, self._host = Graph(joint), OnHost(joint, examples)
         self.masks, self.first, self.new = MaskReader(self.graph), list[BoundSymbol](), dict[int, list[BoundSymbol]]()
         self._visible = functools.cache(self._find_visible)
+
+    @contextlib.contextmanager
+    def or_keeping(self, op: BoundSymbol) -> Iterator[None]:
+        """If the block cannot prove something, tag `op` with the reason."""
+        try:
+            yield
+        except NotProven as error:
+            self.new[id(op)] = [op.from_bsym(tags=op.tags | {Kept(*error.args)})]
 
     def replace(self, found: Found) -> None:
         """Put the new ops in the places of an attention's old ones."""

@@ -19,8 +19,8 @@ from tracefit.executors.rules.attention import WRITTEN_OUT
 from tracefit.executors.rules.base import Trait, arguments_of, has, kind_of, name_of
 from tracefit.ir import Tag, Tensor, must_run
 from tracefit.transforms.attention.found import DROPOUT, Found, Result
-from tracefit.transforms.attention.graph import Graph, NotProven, is_identity, is_number, order_of
 from tracefit.transforms.attention.masks import MaskReader, hides
+from tracefit.transforms.graph import Graph, NotProven, is_identity, is_number, order_of
 
 aten = torch.ops.aten
 SOFTMAXES = aten._softmax, aten._safe_softmax
@@ -72,7 +72,7 @@ class WrittenOut:
         scale, cap = math.prod(self._factors), self._factors[0] if self._factors[1:] else None
         if not all(0 < each < math.inf for each in self._factors):
             raise NotProven("its scores are not scaled by a positive number")
-        mask = next(iter(self._mask), Mask(ALWAYS, -math.inf, inputs["query"].torch_dtype))
+        mask = next(iter(self._mask), Mask(ALWAYS, -math.inf, self._softmax.args[0].torch_dtype))
         is_safe = kind_of(self._softmax) is aten._safe_softmax and mask.fill == -math.inf
         mask = mask._replace(zeroes_empty_rows=is_safe or bool(self._sinks))
         options = {"kernel": WRITTEN_OUT, "scale": scale, "cap": cap}
@@ -114,7 +114,8 @@ class WrittenOut:
         if kind is aten.cat and not (is_scaled or self._mask or self._sinks) and _is_last(op) and len(op.args[0]) == 2:
             scores, sinks = op.args[0]
             self._sinks.append(sinks)
-            return scores if isinstance(sinks, Tensor) and sinks.sizes == (*scores.sizes[:3], 1) else None
+            is_alike = isinstance(sinks, Tensor) and sinks.torch_dtype == scores.torch_dtype
+            return scores if is_alike and sinks.sizes == (*scores.sizes[:3], 1) else None
         if kind in (aten.add, aten.masked_fill, aten.where) and not (is_scaled or self._mask):
             return self._masked(op)
         if kind is aten.tanh and not self._factors[1:]:
@@ -143,7 +144,7 @@ class WrittenOut:
             self._mask.append(self._masks.additive(op.args[1 - at], dtype))
             return op.args[at]
         chosen, fill = (op.args[1], op.args[2]) if at == 0 else (op.args[0], op.args[3 - at])
-        if (fill := self._masks.constant(fill)) is None or not hides(fill, dtype):
+        if (fill := self._masks.constant(fill)) is None or not hides(fill):
             return None
         condition = self._masks.read(chosen).where(bool)
         self._mask.append(Mask(condition if at == 1 else negated(condition), fill, dtype, replaces=True))

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -16,7 +17,14 @@ aten = torch.ops.aten
 
 
 class NotProven(Exception):
-    """A mask or a softmax must stay as it is. The argument is the reason, for `explain`."""
+    """A mask, a softmax or the padding must stay as it is. The argument is the reason, for `explain`."""
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A tag that says why an attention op has its mask, a softmax its scores, or a loss its padded tokens."""
+
+    reason: str
 
 
 def is_number(argument: Any, *numbers: int | None) -> bool:
@@ -57,6 +65,7 @@ class Graph:
     def __init__(self, joint: TraceCtx) -> None:
         self.makers, self._base = producers(ops_of(joint)), storages_of(ops_of(joint))
         self._returned = {self._base(each) for each in proxies_in(results_of(joint))}
+        self.kept: set[str] = set()  # The values that new ops read, and that `last_layout` must not skip.
         self._users = defaultdict[str, list[BoundSymbol]](list)
         for op in joint.bound_symbols:
             for name in {each.name for each in op.flat_proxy_args}:
@@ -98,7 +107,9 @@ class Graph:
 
     def last_layout(self, tensor: Tensor, order: Sequence[int], apart_from: Any = None) -> tuple[Tensor, list[int]]:
         """Follow a tensor while its only user copies or permutes it. `order` is permuted along with it."""
-        while len(users := [op for op in self.users(tensor) if op is not apart_from]) == 1:
+        while (
+            tensor.name not in self.kept and len(users := [x for x in self.users(tensor) if x is not apart_from]) == 1
+        ):
             is_in_same_pass = (Tag.BACKWARD in users[0].tags) == (Tag.BACKWARD in self.makers[tensor.name].tags)
             if not (is_in_same_pass and ((moved := order_of(users[0])) or is_identity(users[0]))):
                 break
