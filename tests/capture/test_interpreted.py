@@ -31,6 +31,8 @@ from tests.parity import (
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TracefitError, explain
 
+INTERPRETING_SECONDS = 900  # Thunder's interpreter takes minutes for a real architecture.
+
 
 class Watch(Transform):
     def transform_traces_pre_prologue(self, prologue, computation, epilogue, **options):
@@ -68,6 +70,7 @@ def recomputed_modules(jitted):
 
 
 @pytest.mark.sweep
+@pytest.mark.timeout(INTERPRETING_SECONDS)
 def test_a_transform_rewrites_a_llama_beside_rematerialize():
     model = build("llama")
     eager, jitted = halved(model), jit(model, HalveLinears(), Rematerialize("model.layers.1"), ChunkedLoss())
@@ -79,7 +82,8 @@ def test_a_transform_rewrites_a_llama_beside_rematerialize():
 
 
 @pytest.mark.sweep
-@on_ranks(2)
+@pytest.mark.timeout(INTERPRETING_SECONDS)
+@on_ranks(2, timeout=INTERPRETING_SECONDS)
 def test_a_transform_rewrites_a_llama_beside_fsdp():
     model = build("llama")
     reference, jitted = halved(model), jit(model, FSDP(), HalveLinears())
@@ -89,6 +93,7 @@ def test_a_transform_rewrites_a_llama_beside_fsdp():
 
 @pytest.mark.parametrize("name", ["gpt2", "resnet"])
 @pytest.mark.sweep
+@pytest.mark.timeout(INTERPRETING_SECONDS)
 def test_other_architectures_match_eager(name):
     assert_trains_alike(*pair(build(name), Watch(), Fit("1GiB")), [batch(name, seed) for seed in range(2)])
 

@@ -18,6 +18,7 @@ from contextlib import ExitStack, contextmanager
 from types import CodeType, FrameType, ModuleType
 from typing import Any, NoReturn, Protocol
 
+import thunder
 from thunder.core import interpreter
 
 from tracefit.capture import unguarded
@@ -38,6 +39,7 @@ _HANDOVERS = {
 # Thunder's interpreter runs each function through the first, whose argument `frame` has the function's code, and
 # calls native ones from the second.
 _INTERPRETS, _DISPATCHES = interpreter._run_frame.__code__, interpreter._call_dispatch.__code__
+_THUNDER = os.path.dirname(thunder.__file__) + os.sep
 # Nothing inside these functions counts. They import, show messages, read source code or clean up.
 _ASIDE = re.compile(
     r"(importlib(?!\.resources)|_frozen_importlib\w*|traceback|inspect|platform|sysconfig|bdb|pdb"
@@ -80,6 +82,7 @@ class Executed:
         self._unseen_calls = {id(code): name for code, name in unseen_calls.items()}
         self._seen: dict[int, CodeType] = {}  # Hashing code is slow.
         self._is_aside: dict[int, bool] = {}
+        self._thunders: set[int] = set()  # Nearly all events of an interpreted call are from Thunder's own code.
         self._aside: tuple[FrameType, tuple[str, ...]] | None = None  # Until this frame has one of these events.
         self._is_paused = self._is_collecting = False
         self._found: list[tuple[Store, Contents]] = []  # Near each of a library's functions that writes, as it began.
@@ -140,7 +143,7 @@ class Executed:
         self._is_collecting = phase == "start"
 
     def _note(self, frame: FrameType, event: str, argument: Any) -> None:
-        if self._is_paused or self._is_collecting:
+        if id(frame.f_code) in self._thunders or self._is_paused or self._is_collecting:
             return
         if self._aside is not None:
             if frame is self._aside[0] and event in self._aside[1]:
@@ -162,6 +165,13 @@ class Executed:
             # `torch.tensor(...)` runs real kernels. One that is written in Python is no more the model's than another.
             is_kernel = author_of(code.co_filename) in _MODELS and calls.is_device_kernel(frame)
             is_aside = self._is_aside[id(code)] = is_kernel or bool(_ASIDE.fullmatch(_name_of(code, namespace)))
+            if (
+                not is_aside
+                and code is frame.f_code
+                and code is not _DISPATCHES
+                and code.co_filename.startswith(_THUNDER)
+            ):
+                self._thunders.add(id(code))
         if is_aside or (code.co_name in ("write", "flush") and _is_of_standard_output(frame)):
             self._aside = frame, ("return",)
         elif (author := author_of(code.co_filename)) in _MODELS:
