@@ -7,6 +7,7 @@ GPU, peaks are counted and times are estimated.
 import argparse
 import importlib.metadata
 import json
+import math
 import multiprocessing
 import sys
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
@@ -22,6 +23,7 @@ from tests import phantom
 
 DOCS = Path(__file__).parent.parent / "docs"
 PEERS = ["eager", "checkpointing", "Liger", "Liger, checkpointing", "torch.compile", "torch.compile, checkpointing"]
+UNCHECKPOINTED = ["eager", "Liger", "torch.compile"]
 IN_BACKWARD = ["Liger, checkpointing, in backward", "Liger, host checkpoints, in backward"]
 TILED, OFFLOADED = "Liger, host checkpoints, tiles, bfloat16 adapters", "Liger, checkpointing, FSDP2 offload"
 NARROW, NVFUSER = "Liger, bfloat16 adapters", "tracefit, nvFuser"
@@ -30,6 +32,8 @@ LONGEST = "8B LoRA, 1 x 524288"  # A step takes about ten minutes, so it runs on
 WORKLOADS = {
     "135M, 8 x 512": (LLAMA_135M, ["eager", "checkpointing", "Liger", "torch.compile"], {"3.2GiB": []}),
     "1B, 4 x 4096": (LLAMA_1B, PEERS[:5], {"26.3GiB": [], "10.7GiB": [], "30.2GiB": ["nvFuser"]}),
+    "1B padded, 8 x 2048": (replace(LLAMA_1B, batch_shape=(8, 2048)), UNCHECKPOINTED, {"26.3GiB": []}),
+    "1B packed, 1 x 16384": (replace(LLAMA_1B, batch_shape=(1, 2**14)), UNCHECKPOINTED, {"26.3GiB": []}),
     "8B, 1 x 8192": (
         LLAMA_8B,
         [*(x for x in PEERS if "checkpointing" in x), *IN_BACKWARD, OFFLOADED],
@@ -46,7 +50,8 @@ def cases():
     for name, (workload, peers, budgets) in WORKLOADS.items():
         ours = ((", ".join(["tracefit", *options]), budget) for budget, options in budgets.items())
         for way, budget in (*((each, None) for each in peers), *ours):
-            yield name, Case(workload, way, budget, lora="LoRA" in name)
+            rows = next((each for each in ("padded", "packed") if each in name), "full")
+            yield name, Case(workload, way, budget, lora="LoRA" in name, rows=rows)
 
 
 def run(case, with_kernels):
@@ -74,14 +79,15 @@ def label_of(row):
 
 def draw(rows, path, is_estimated):
     names = list(dict.fromkeys(row["workload"] for row in rows))
-    figure, grid = plt.subplots(1, len(names), figsize=(2.9 * len(names), 3.6), layout="constrained", squeeze=False)
+    shape = math.ceil(len(names) / 3), min(3, len(names))
+    figure, grid = plt.subplots(*shape, figsize=(10, 3.2 * shape[0]), layout="constrained", squeeze=False)
     others = [*PEERS, *IN_BACKWARD, TILED, OFFLOADED, NARROW, NVFUSER]
     marks = {
         way: {"marker": x, "color": f"C{at % 9 + 1}", "linestyle": ""}
         for at, (way, x) in enumerate(zip(others, "s^vDPX<>*hdp", strict=True))
     }
     lines = {}
-    for axes, name in zip(grid[0], names, strict=True):
+    for axes, name in zip(grid.flat, names, strict=False):
         for way, style in {"tracefit": {"marker": "o", "color": "C0"}, **marks}.items():
             own = [row for row in rows if row["workload"] == name and "error" not in row]
             own = [row for row in own if way == label_of(row)]
@@ -90,7 +96,9 @@ def draw(rows, path, is_estimated):
         axes.margins(0.12)
         axes.set(title=name, xlabel="peak (GiB)", xlim=0, ylim=0)
         axes.grid(alpha=0.3)
-    grid[0][0].set_ylabel("estimated step (ms)" if is_estimated else "step (ms)")
+    for axes in grid.flat[len(names) :]:
+        axes.remove()
+    figure.supylabel("estimated step (ms)" if is_estimated else "step (ms)")
     figure.legend(lines.values(), lines, loc="outside lower center", ncols=4, frameon=False)
     with plt.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tracefit"}):
         figure.savefig(path, metadata={"Date": None, "Creator": None})

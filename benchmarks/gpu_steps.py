@@ -22,6 +22,7 @@ from tests.phantom.work import Work
 
 ADAMW = functools.partial(torch.optim.AdamW, lr=1e-5, fused=True)
 GIB, WARM_STEPS, LOSS_PARTS, TILE_TOKENS = 2**30, 2, 8, 4096
+DOCUMENT = 2048
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Case:
 
     The peers' are: Liger, checkpointing, torch.compile, in backward, host checkpoints, tiles, FSDP2 offload, and
     bfloat16 adapters in the place of peft's float32 ones. After "tracefit" may come: in backward, offload, nvFuser.
+    `rows` is "full", "padded" (from half of the length to all of it), or "packed" (documents of `DOCUMENT` tokens).
     """
 
     workload: Workload
@@ -37,6 +39,7 @@ class Case:
     budget: str | None = None
     lora: bool = False
     device: str = "cuda"
+    rows: str = "full"
 
     def has(self, option):
         return option in self.way.split(", ")
@@ -119,8 +122,8 @@ def compile_in_parts(llama):
     def summed_loss(hidden, targets):
         return F.cross_entropy(llama.lm_head(hidden).float(), targets, reduction="sum")
 
-    def forward(input_ids, labels, **_):
-        rows = llama.model(input_ids).last_hidden_state.flatten(0, 1).chunk(LOSS_PARTS)
+    def forward(input_ids, labels, attention_mask=None, position_ids=None, **_):
+        rows = llama.model(input_ids, attention_mask, position_ids).last_hidden_state.flatten(0, 1).chunk(LOSS_PARTS)
         following = F.pad(labels, (-1, 1), value=-100).flatten()
         return {"loss": sum(map(summed_loss, rows, following.chunk(LOSS_PARTS))) / (following != -100).sum()}
 
@@ -129,17 +132,27 @@ def compile_in_parts(llama):
         layer.forward = torch.compile(layer.forward)
 
 
+def batch_for(case):
+    count, length = case.workload.batch_shape
+    ids = torch.randint(case.workload.vocabulary, (count, length), generator=torch.Generator().manual_seed(0))
+    batch, places = {"input_ids": ids, "labels": ids}, torch.arange(length).repeat(count, 1)
+    if case.rows == "padded":
+        is_token = places < torch.linspace(length // 2, length - 1, count).unsqueeze(1)
+        batch |= {"attention_mask": is_token.long(), "labels": ids.masked_fill(~is_token, -100)}
+    elif case.rows == "packed":
+        batch |= {"position_ids": places % DOCUMENT, "labels": ids.masked_fill(places % DOCUMENT == 0, -100)}
+    return {name: each.to(case.device) for name, each in batch.items()}
+
+
 class Training:
     def __init__(self, case):
         self.case, self.model, self.losses = case, model_for(case), []
         self.optimizer = optimizer_for(case, self.model)
-        generator = torch.Generator().manual_seed(0)
-        self.ids = torch.randint(case.workload.vocabulary, case.workload.batch_shape, generator=generator)
-        self.ids = self.ids.to(case.device)
+        self.batch = batch_for(case)
 
     def step(self):
         start = time.perf_counter()
-        loss = self.model(input_ids=self.ids, labels=self.ids)["loss"]
+        loss = self.model(**self.batch)["loss"]
         loss.backward()
         if self.optimizer:
             self.optimizer.step()

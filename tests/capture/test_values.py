@@ -1,6 +1,7 @@
 """Values and sizes that follow from the arguments are followed through any op, and new ones cost few compiles."""
 
 import random
+import warnings
 
 import pytest
 import thunder
@@ -8,9 +9,9 @@ import torch
 import transformers as hf
 
 from tests.models import DECODER, Apply, batch, block
-from tests.parity import assert_same, assert_same_step, assert_trains_alike, backward_on, pair
+from tests.parity import assert_same, assert_same_step, assert_trains_alike, backward_on, op_names, pair, rows
 from tests.vision import QWENS, qwen, qwen_batch
-from tracefit import Fit
+from tracefit import Fit, Rematerialize
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*eagerly, as one op")
 
@@ -61,13 +62,51 @@ def test_twenty_batches_of_other_grids_and_lengths():
     assert_same(features[1], features[0], atol=1e-5)
 
 
-@pytest.mark.sweep
-def test_linear_attention_takes_any_count_of_chunks():
+def linear_attention():
     heads = {f"linear_{side}_head_dim": 8 for side in ("key", "value")}
     heads |= {f"linear_num_{side}_heads": 2 for side in ("key", "value")}
     config = hf.Qwen3_5TextConfig(**DECODER, **heads, head_dim=8, layer_types=["linear_attention", "full_attention"])
     torch.manual_seed(0)
-    eager, jitted = pair(hf.AutoModelForCausalLM.from_config(config).train(), Fit("256MiB"))
+    return hf.AutoModelForCausalLM.from_config(config).train()
+
+
+def test_a_long_scan_runs_eagerly_at_once_and_its_package_is_named():
+    eager, jitted = pair(linear_attention(), Fit("1GiB"))
+    ids = torch.randint(0, 50, (1, 3072))
+    with pytest.warns(UserWarning, match="(?s)gated_delta_rule.*runs eagerly.*flash-linear-attention"):
+        assert_same_step(eager, jitted, backward_on({"input_ids": ids, "labels": ids}), atol=1e-5)
+    assert len(op_names(thunder.last_traces(jitted)[0])) < 1000
+
+
+def halved(x):
+    return x.tanh() / 2
+
+
+def scan(x):
+    for _ in range(400):
+        x = halved(x) + 1
+    return x
+
+
+def through_weights(self, x):
+    for _ in range(260):
+        x = halved(x) + self.linear.bias + 1
+    return x
+
+
+@pytest.mark.parametrize("code", [lambda self, x: scan(self.linear(x)), through_weights], ids=["scan", "weights"])
+def test_only_a_long_loop_without_weights_runs_eagerly(code):
+    eager, jitted = pair(block(code), Rematerialize())
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        assert_same_step(eager, jitted, backward_on(rows()))
+    sites = [str(each.message).split()[0] for each in caught if "runs eagerly" in str(each.message)]
+    assert sites == ([] if code is through_weights else ["scan()"])
+
+
+@pytest.mark.sweep
+def test_linear_attention_takes_any_count_of_chunks():
+    eager, jitted = pair(linear_attention(), Fit("256MiB"))
     for length in (16, 70, 140, 64, 9, 300):
         assert_same_step(eager, jitted, backward_on(batch("llama", length=length)), atol=1e-5)
     assert thunder.cache_misses(jitted) == 3

@@ -117,6 +117,23 @@ def check_split(folder, axis):
     )
 
 
+def noisy(rows):
+    batch = transformers.DataCollatorForLanguageModeling(tokenizer(), mlm=False)(rows)
+    return {**batch, "input_ids": batch["input_ids"].where(torch.rand(batch["input_ids"].shape) < 0.5, 1)}
+
+
+@on_ranks(2)
+def test_ranks_that_take_one_batch_get_the_same_one_from_a_random_collator(tmp_path):
+    trainer = trainer_for(tmp_path, jit(causal(), ContextParallel()), dataloader_num_workers=1)
+    trainer.data_collator, ids = noisy, [None, None]
+    torch.distributed.all_gather_object(ids, next(iter(trainer.get_train_dataloader()))["input_ids"])
+    assert torch.equal(*ids) and (ids[0] == 1).any()
+    arguments = TrainingArguments(str(tmp_path), **ARGUMENTS)
+    arguments.train_sampling_strategy = "batch_rebalance"
+    with pytest.raises(TracefitError, match=r"`train_sampling_strategy`.*batch_rebalance"):
+        Trainer(trainer.model, arguments)
+
+
 @pytest.mark.filterwarnings("ignore:ChunkedLoss found no loss")
 @pytest.mark.parametrize(
     "arguments", [{"label_smoothing_factor": 0.1}, {"neftune_noise_alpha": 5, "gradient_checkpointing": True}]

@@ -39,8 +39,9 @@ Follow = Callable[[BoundSymbol, list[sympy.Symbol]], dict[str, Any]]
 class Recorder:
     """Listens to a fake tensor mode, and appends a bound symbol to `ops` for each op that runs in it.
 
-    It has three callbacks. `locate` gives the place and the extra tags of the next op. `read` may give the result of an
+    It has four callbacks. `locate` gives the place and the extra tags of the next op. `read` may give the result of an
     op that reads a tensor's value. `follow` may give an op's data-dependent sizes, by the names of their symbols.
+    `on_forward_op` is told of each op of the forward pass.
     """
 
     def __init__(self, origins: Origins) -> None:
@@ -53,6 +54,7 @@ class Recorder:
         self.locate: Callable[[BoundSymbol], tuple[Place, Iterable[object]]] = self._in_forward
         self.read: Callable[[BoundSymbol], Any] = lambda op: None
         self.follow: Follow = lambda op, unknowns: {}
+        self.on_forward_op: Callable[[BoundSymbol], None] = lambda op: None
         self.failed_in: Origin | None = None  # Of the forward op whose backward raised.
         self._followed: dict[str, Any] = {}
         self._origins = origins
@@ -69,6 +71,7 @@ class Recorder:
         self.mode.listener = None
         self._proxies.clear()
         self.locate, self.read, self.follow = self._in_forward, lambda op: None, lambda op, unknowns: {}
+        self.on_forward_op = lambda op: None
 
     @contextlib.contextmanager
     def resumed(self, locate: Callable[[BoundSymbol], tuple[Place, Iterable[object]]]) -> Iterator[list[BoundSymbol]]:
@@ -162,6 +165,7 @@ class Recorder:
         return op
 
     def _in_forward(self, op: BoundSymbol) -> tuple[Place, Iterable[object]]:
+        self.on_forward_op(op)
         place = self._origins.origin(), self._origins.line()
         self.places.setdefault(fake.newest_autograd_node(), place)
         return place, ()

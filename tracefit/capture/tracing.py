@@ -22,6 +22,7 @@ from tracefit.capture.inputs import FakeInput, fake_input
 from tracefit.capture.interpreted import Interpretation, Interpreter
 from tracefit.capture.kernels import traced_kernels
 from tracefit.capture.lists import followed_lists
+from tracefit.capture.loops import MOST_OPS, LongLoops
 from tracefit.capture.loss.chunker import Chunker
 from tracefit.capture.opaque.arguments import CallArguments
 from tracefit.capture.opaque.call import Call
@@ -213,19 +214,25 @@ class Tracer:
             opaque = OpaqueCalls(recorder, self.origins, values, call_arguments, findings.sites, self.inner)
             self.own_writes = call_arguments.own_writes
             recorder.read, recorder.follow = values.read, functools.partial(self._follow, values)
+            if options.interpreter is None:
+                weights = {x.proxy.name for x in fake_inputs if isinstance(x.real, torch.nn.Parameter)}
+                reason = f"It loops for over {MOST_OPS} ops, which would take minutes to compile."
+                loops = LongLoops(weights, self.origins.frames, functools.partial(opaque.avoid, reason))
+                recorder.on_forward_op = loops.note
+                stack.callback(loops.stop)
             recorder.start()
             self.origins.start()
 
             def list_varies(reason: str) -> bool:
                 if options.interpreter is not None or not findings.has_symbols:
                     return False
-                opaque.varies(reason)
+                opaque.avoid(reason)
                 self.has_lazy_lists = findings.lists_are_lazy
                 return findings.lists_are_lazy
 
             def size_is_fixed(size: int) -> None:
                 if (line := self.origins.line()) in findings.loops:
-                    opaque.varies("It loops over a size, so a trace would serve no other.")
+                    opaque.avoid("It loops over a size, so a trace would serve no other.")
                 fixed_sizes.setdefault(line, set()).add(size)
 
             @contextlib.contextmanager

@@ -23,7 +23,8 @@ _END = "the end of a pass"
 _ROUNDS_FOR_SIGNAL, _PAUSE_SECONDS, _SECONDS_FOR_SIGNAL = 15, 0.2, 8
 _SAME_BATCH = (
     "Tensor-parallel and context-parallel ranks each compute a part of one result, so give them the same batch, in the "
-    "same mode, and compute the same loss from it. Only ranks that differ on FSDP's axis alone take different batches."
+    "same mode, and compute the same loss from it. Only ranks that differ on FSDP's axis alone take different batches. "
+    "A random collator or dataset needs the same seed on these ranks, also in a DataLoader's workers."
 )
 _SAME_CALLS = "Every rank must make the same calls, in the same order."
 T = TypeVar("T")

@@ -50,7 +50,7 @@ def skip_ignored_labels(joint: TraceCtx, examples: Mapping[str, Any]) -> TraceCt
         if (labels := labels_of(op, graph)) is None:
             continue
         if labels not in first and (function := on_host.function([labels.tensor])):
-            recipe = host.Recipe(function, *(functools.partial(each, labels) for each in (_labelled, _held_bytes)))
+            recipe = host.Recipe(function, functools.partial(_labelled, labels), functools.partial(_held_bytes, labels))
             first[labels] = host.bind(recipe, on_host.names.numbered("labelled"))
         if labels in first:
             new[id(op)] = op.from_bsym(kwargs=op.kwargs | {"only": first[labels].output})

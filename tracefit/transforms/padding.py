@@ -61,7 +61,8 @@ def _without_padding(
 ) -> TraceCtx:
     query, labels = padded[-1].args[0], labels_of(loss, graph)
     assert labels is not None
-    layout = _Layout(*(Length(query.sizes[dim], query.shape[dim]) for dim in (0, 2)), loss.args[1].sizes[0])
+    batch, length = (Length(query.sizes[dim], query.shape[dim]) for dim in (0, 2))
+    layout = _Layout(batch, length, loss.args[1].sizes[0])
     if not all(_recipe_of(op, graph).mask.zeroes_empty_rows for op in padded):
         raise NotProven("its mask is finite, so a query that sees no token would attend to the padding")
     strategies = _forward_strategies(joint, graph, layout, labels, padded)
@@ -182,7 +183,7 @@ def _forward_strategies(
 ) -> dict[int, Strategy]:
     """The strategy of each forward op that needs only the kept tokens, by the op's id."""
     wanted: dict[str, set[Placement]] = {x.name: {REPLICATE} for x in proxies_in(results_of(joint))}
-    found, attentions = {}, set(map(id, padded))
+    found, attentions = dict[int, Strategy](), set(map(id, padded))
     for op in reversed(halves(joint)[0]):
         results, strategy = results_in(op), None
         demands = [(at, each) for at, x in enumerate(results) for each in wanted.get(x.name, ())]

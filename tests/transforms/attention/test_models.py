@@ -126,14 +126,23 @@ def test_under_tensor_parallelism(name):
 
 
 @pytest.mark.parametrize(
-    "name, kind, key_heads", [("mistral", "packed", 2), ("llama", "packed", 1), ("gpt_oss", "left", 1)]
+    "name, kind, heads, key_heads",
+    [
+        pytest.param("mistral", "packed", 4, 2, marks=pytest.mark.sweep),
+        ("llama", "packed", 4, 1),
+        pytest.param("gpt_oss", "left", 4, 1, marks=pytest.mark.sweep),
+        ("gpt_oss", "left", 1, 1),
+        pytest.param("llama", "packed", 1, 1, marks=pytest.mark.sweep),
+    ],
 )
 @on_ranks(2)
-def test_under_context_parallelism(name, kind, key_heads):
+def test_under_context_parallelism(name, kind, heads, key_heads):
     SMALL_MASK["cpu"] = 1 + dist.get_rank() * 2**16
-    eager, jitted = pair(model_of(name, num_key_value_heads=key_heads), ContextParallel(), ChunkedLoss(), Fit("1GiB"))
+    model = model_of(name, num_attention_heads=heads, num_key_value_heads=key_heads)
+    eager, jitted = pair(model, ContextParallel(), ChunkedLoss(), Fit("1GiB"))
     for length in (41, 70):
         assert_same_step(eager, jitted, backward_on(batch_of(kind, length, length)))
     ops = [op for op in thunder.last_traces(jitted)[-1].bound_symbols if "visible" in op.kwargs]
-    assert ["query_shard" in op.kwargs for op in ops] == [key_heads == 1] * 2
+    assert ["query_shard" in op.kwargs for op in ops] == [heads == 1] * 2
+    assert heads == 1 or {op.args[0].shape[1] for op in ops} == {heads // 2}  # So each rank has half of all the work.
     assert "skip the head" in str(explain(jitted))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Hashable, Iterator, Sequence
-from types import CodeType
+from types import CodeType, FrameType
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from tracefit.capture.opaque.call import Call, Outcome
 from tracefit.capture.opaque.packing import stores_of
 from tracefit.capture.opaque.probing import CannotBeOpaque, Probing
 from tracefit.capture.opaque.sites import Cause, Restart, Sites, callers_in, kind_of
-from tracefit.capture.origins import Origins
+from tracefit.capture.origins import Line, Origins
 from tracefit.capture.recorder import Recorder
 from tracefit.capture.values import ValueReader
 from tracefit.compat import calls, functional
@@ -22,8 +22,10 @@ from tracefit.errors import TracefitError, printable
 from tracefit.executors import opaque, sizes
 from tracefit.integrations.flex import kernels as flex
 from tracefit.integrations.flex import planned as flex_plan
+from tracefit.integrations.transformers import tracing as transformers
 from tracefit.ir import Tag, Tensor, Value
 from tracefit.patching import replaced
+from tracefit.state.code import is_model_file
 from tracefit.state.stores import Store
 
 
@@ -82,14 +84,18 @@ class OpaqueCalls:
                 stack.enter_context(calls.modules_through(takes, lambda x, *y: self._at_site(self._kind_of(x), x, *y)))
             yield
 
-    def varies(self, reason: str) -> None:
-        """Report that the running line can be traced for one value only.
+    def avoid(self, reason: str, frames: Sequence[FrameType] | None = None) -> None:
+        """Report that the running line, or that of the first of `frames`, can be traced but had better run eagerly.
 
         Raise `Restart` if a site around it is found.
         """
-        callers = [*callers_in(self._origins.frames(), self._inner)]
+        frames = self._origins.frames() if frames is None else frames
+        callers = [*callers_in(frames, self._inner)]
+        lines = (Line(x.f_code.co_filename, x.f_lineno) for x in frames if is_model_file(x.f_code.co_filename))
+        if package := transformers.missing_package(frames):
+            reason += f" On a GPU, `pip install {package}` replaces it with a much faster kernel."
         with self._call_arguments.unwatched():
-            if self._sites.choose(callers, Cause(self._origins.line(), reason), self._kind_of, takes_large=False):
+            if self._sites.choose(callers, Cause(next(lines, None), reason), self._kind_of, takes_large=False):
                 raise Restart
 
     def _kind_of(self, module: nn.Module) -> Hashable:

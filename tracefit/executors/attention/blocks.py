@@ -50,7 +50,8 @@ class _Block:
 
     def _fused(self, is_backward: bool) -> Sequence[Any]:
         """A GPU uses the efficient kernel, since cuDNN would build a plan for each new size of a block."""
-        own = dict(self._own, mask=self._visible.bias(self._queries, self.keys), dropout_p=0.0, is_causal=False)
+        mask = self._visible.bias(self._queries, self.keys)
+        own: dict[str, Any] = {**self._own, "mask": mask, "dropout_p": 0.0, "is_causal": False}
         if not (query := own["query"]).is_cuda:
             return kernel_for("cpu", is_backward)(own)
         own |= {"mask": own["mask"].expand(-1, query.size(1), -1, -1), "compute_log_sumexp": True}

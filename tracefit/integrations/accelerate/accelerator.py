@@ -73,6 +73,13 @@ def _for_jitted(cls: Any) -> type:
                 self.training.count_buckets()
             return result
 
+        def prepare_data_loader(self, data_loader: Any, *args: Any, **kwargs: Any) -> Any:
+            """Seed the workers of ranks that share a batch alike. Trainer would seed them by their own ranks."""
+            seed = getattr(data_loader, "worker_init_fn", None)
+            if self.training.batch_ranks > 1 and isinstance(seed, functools.partial) and "rank" in seed.keywords:
+                data_loader.worker_init_fn = functools.partial(seed, rank=self.process_index)
+            return super().prepare_data_loader(data_loader, *args, **kwargs)
+
         def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
             """Register the optimizer with tracefit, and skip its device placement if tracefit places its state.
 

@@ -3,7 +3,7 @@
 While it is traced, transformers does not look at a mask's values, and so passes attention a dense mask where eager mode
 passes `is_causal`. That costs memory and time, and on CUDA it rules out flash attention. The wrappers here inspect the
 values instead: a mask that hides nothing, or positions that pack no sequences, become a guard on the trace. Any other
-batch gets the dense mask, in a trace that is correct for all values.
+batch gets the dense mask, in a trace that is correct for all values, and `Fit` then leaves that mask out.
 """
 
 import contextlib
@@ -11,6 +11,7 @@ import functools
 import os
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
@@ -19,6 +20,7 @@ from tracefit.patching import replaced
 
 Assume = Callable[[torch.Tensor, Callable[[], bool]], bool]
 
+_KERNELS = "transformers.integrations.hub_kernels"
 
 # The sharding rules of its matmuls for experts.
 MATMUL_FORMULAS = {
@@ -92,6 +94,14 @@ def without_reading_addresses() -> Iterator[None]:
 
     with replaced(experts, "_can_use_grouped_mm", can_use):
         yield
+
+
+def missing_package(frames: Iterable[FrameType]) -> str | None:
+    """The package whose kernel transformers would call instead of the reference code that runs in these frames."""
+    for each in frames:
+        if each.f_globals.get("__name__") == _KERNELS and (package := each.f_locals.get("package")):
+            return each.f_globals.get("_PACKAGE_TO_DISTRIBUTION", {}).get(package, package)
+    return None
 
 
 def settings_behind(modules: Iterable[Any], attributes: Collection[str], path: str) -> list[str]:

@@ -152,7 +152,7 @@ class MaskReader:
         kind, (left, right) = kind_of(op), op.args
         for one, other in (left, right), (right, left):  # torch would wrap a number that a narrow dtype cannot hold.
             is_narrow = isinstance(one, Tensor) and one.torch_dtype.itemsize < 4
-            if is_narrow and not (is_number(other, *range(128)) or getattr(other, "ndim", 0)):
+            if is_narrow and not (is_number(other, *range(128)) or getattr(other, "ndim", 0) > 0):
                 raise NotProven("it compares narrow integers with a wide number")
         if kind in (aten.eq, aten.ne):
             found = joined(AllOf, at_least(left, right), at_least(right, left))

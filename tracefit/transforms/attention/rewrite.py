@@ -25,7 +25,7 @@ from tracefit.transforms.on_host import OnHost
 from tracefit.transforms.spmd.partitioner import dense_strides
 
 aten = torch.ops.aten
-_TOKENS_OUTERMOST = 0, 2, 1, 3
+TOKENS_OUTERMOST = 0, 2, 1, 3
 
 
 class MaskRecipe(host.Recipe):
@@ -105,7 +105,7 @@ class _Rewriter:
         self._put(found.forward, op, [(out, Result(*self.graph.last_layout(found.out, SAME_ORDER, old)))])
         if found.backward is not None:
             made = {
-                name: self._like(x, SAME_ORDER if name == "sinks" else _TOKENS_OUTERMOST)
+                name: self._like(x, SAME_ORDER if name == "sinks" else TOKENS_OUTERMOST)
                 for name, x in found.inputs.items()
             }
             args = query, key, value, None, out, logsumexp, found.grad_out
@@ -138,7 +138,7 @@ class _Rewriter:
     def _name(self) -> str:
         return self._host.names.numbered("t")
 
-    def _like(self, like: Tensor, order: Sequence[int] = _TOKENS_OUTERMOST) -> Tensor:
+    def _like(self, like: Tensor, order: Sequence[int] = TOKENS_OUTERMOST) -> Tensor:
         return Tensor(
             self._name(), like.sizes, like.shape, like.torch_dtype, like.torch_device, dense_strides(like.shape, order)
         )
