@@ -143,7 +143,7 @@ def main():
         }
         path.write_text(json.dumps(results, indent=1) + "\n")
         figures = result.get("error") or f"{result['step_ms']:8.1f} ms {results['times']}{result['peak_gib']:8.2f} GiB"
-        print(f"{name:20}{case.way:52}{case.budget or '':9}{figures}", flush=True)
+        print(f"{name:22}{case.way:52}{case.budget or '':9}{figures}", flush=True)
     _pools.pop().shutdown()
     draw([*rows.values()], options.output / "gpu.svg", phantom.IS_ACTIVE)
 

@@ -123,7 +123,11 @@ def compile_in_parts(llama):
         return F.cross_entropy(llama.lm_head(hidden).float(), targets, reduction="sum")
 
     def forward(input_ids, labels, attention_mask=None, position_ids=None, **_):
-        rows = llama.model(input_ids, attention_mask, position_ids).last_hidden_state.flatten(0, 1).chunk(LOSS_PARTS)
+        rows = (
+            llama.model(input_ids, attention_mask=attention_mask, position_ids=position_ids)
+            .last_hidden_state.flatten(0, 1)
+            .chunk(LOSS_PARTS)
+        )
         following = F.pad(labels, (-1, 1), value=-100).flatten()
         return {"loss": sum(map(summed_loss, rows, following.chunk(LOSS_PARTS))) / (following != -100).sum()}
 

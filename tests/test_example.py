@@ -111,6 +111,8 @@ def test_sft_gives_eagers_losses_on_two_ranks(tmp_path):
         f"model = AutoModelForCausalLM.from_pretrained({name!r}, dtype=torch.float32)",
         script.read_text(),
     )
+    # torch can deadlock while it frees DDP's gloo group, so the reference exits before that.
+    eager = eager.replace("end_training()", "wait_for_everyone(), sys.stdout.flush(), os._exit(0)")
     (tmp_path / "eager.py").write_text(eager.replace(" and thunder.cache_misses(model)", " and False"))
     torchrun, losses = (
         ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"],
