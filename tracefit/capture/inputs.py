@@ -8,6 +8,7 @@ import torch
 from tracefit.capture.recorder import Recorder
 from tracefit.compat import functional
 from tracefit.errors import TracefitError
+from tracefit.executors.quantized.formats import as_weight
 from tracefit.ir import Tensor
 from tracefit.state.signature import memory_order
 
@@ -62,17 +63,19 @@ def fake_input(
 
     The sizes in the dimensions `varying` become symbols, apart from 0 and 1, which broadcast differently. With
     `keeps_gaps` it has the exact strides of `real`, and fixed sizes. `dtype` and `device` override those of `real`.
+    A quantized weight appears with its values' shape and dtype.
     """
-    sizes: list[int | torch.SymInt] = list(real.shape)
+    like = as_weight(real)
+    sizes: list[int | torch.SymInt] = list(like.shape)
     symbols = {}
     for dim in () if keeps_gaps else varying:
         if real.size(dim) > 1:
             sizes[dim] = recorder.symbols.new_size(real.size(dim))
             symbols[dim] = recorder.bind(recorder.symbols.inputs[-1]).name
 
-    order = memory_order(real) or tuple(range(real.dim()))
+    order = memory_order(like) or tuple(range(real.dim()))
     make, layout = (torch.empty_strided, real.stride()) if keeps_gaps else (torch.empty_permuted, order)
-    blank = functional.unwrap(make(sizes, layout, dtype=dtype or real.dtype, device=device or real.device))
+    blank = functional.unwrap(make(sizes, layout, dtype=dtype or like.dtype, device=device or real.device))
     proxy = recorder.declare(blank, path.removeprefix("self."))
     visible = leaf = functional.wrap(blank).requires_grad_(real.requires_grad)
     if not real.is_leaf:  # Only a tensor with a history may be written in place.

@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from tracefit.compat.private import tree_leaves, tree_map
 from tracefit.errors import TracefitError
+from tracefit.executors.quantized.formats import as_weight
 from tracefit.integrations import quantized
 
 # Their kernels want weights in the dtype of the running statistics.
@@ -33,7 +34,7 @@ def _can_be_cast(value: object) -> bool:
 def computed_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[int, torch.dtype]:
     """Map the id of each parameter that is cast to `dtype`.
 
-    Only floating-point parameters of more than one byte are cast. Packed quantized weights, and the parameters of norms
+    Only floating-point parameters of more than one byte are cast. bitsandbytes' weights, and the parameters of norms
     that have running statistics, are not.
     """
     if dtype is None:
@@ -41,7 +42,7 @@ def computed_dtypes(model: nn.Module, dtype: torch.dtype | None) -> dict[int, to
     norms = (each for each in model.modules() if isinstance(each, _NORMS) and each.running_mean is not None)
     exempt = {id(parameter) for each in norms for parameter in each.parameters()}
     exempt |= {id(each) for each in model.parameters() if quantized.is_packed(each)}
-    return {id(each): dtype for each in model.parameters() if _can_be_cast(each) and id(each) not in exempt}
+    return {id(each): dtype for each in model.parameters() if _can_be_cast(as_weight(each)) and id(each) not in exempt}
 
 
 def cast_all(tree: Any, dtype: torch.dtype | None) -> Any:

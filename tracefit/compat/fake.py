@@ -46,6 +46,9 @@ class ListenedFakeMode(FakeTensorMode):
         self.listener = None
 
         def run() -> Any:
+            if func is torch.ops.aten._grouped_mm.default and args[0].dtype in (torch.float32, torch.float16):
+                with self:
+                    return _grouped_result(*args, **kwargs or {})
             with enable_python_dispatcher():  # The fake kernels that take symbolic sizes are written in Python.
                 return dispatch(func, types, args, kwargs or {})
 
@@ -53,6 +56,15 @@ class ListenedFakeMode(FakeTensorMode):
             return listener(func, args, kwargs or {}, lambda: self._results.of(func, args, kwargs or {}, run))
         finally:
             self.listener = listener
+
+
+def _grouped_result(left: Any, right: Any, offs: Any = None, bias: Any = None, out_dtype: Any = None) -> torch.Tensor:
+    """The result of `_grouped_mm`, whose fake kernel takes only bfloat16, unlike the real one. Its rows are padded."""
+    groups = [] if left.dim() != right.dim() else [len(left if offs is None else offs)]
+    rows, width, unit = left.size(-2), right.size(-1), 16 // left.itemsize
+    padded = (width + unit - 1) // unit * unit
+    strides = [rows * padded] * len(groups) + [padded, 1]
+    return torch.empty_strided([*groups, rows, width], strides, dtype=out_dtype or left.dtype, device=left.device)
 
 
 def without_log() -> contextlib.AbstractContextManager[None]:

@@ -11,7 +11,7 @@ from tracefit.integrations.transformers.trainer import hook_into_trainer
 def hook_into_trainers(is_sharded: bool) -> None:
     """Patch the trainers, once, after a model has been jitted.
 
-    For a sharded model, also patch accelerate and peft. The patched methods behave as before for other models.
+    For a sharded or quantized model, also patch accelerate and peft. For other models, nothing changes.
     """
     _hook_into_trainers()
     if is_sharded:

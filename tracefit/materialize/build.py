@@ -16,7 +16,6 @@ from tracefit.materialize.formats.stored import slice_box
 from tracefit.materialize.slots import Slot
 from tracefit.materialize.source import Source
 from tracefit.mesh.layout import Layout
-from tracefit.mesh.shards import Box
 from tracefit.progress import progress
 from tracefit.state.signature import overlap
 
@@ -29,7 +28,8 @@ def build(
 ) -> None:
     """Replace the tensor of each slot by this rank's shard, on `device` or on the offload tier that `tiers` names.
 
-    The values come from `source`, or from the model if it has them already. Reading, initialising and offloading, which
+    The values come from `source`, or from the model if it has them already, and are quantized shard by shard.
+    Reading, initialising and offloading, which
     can fail, come first, and nothing is installed until they have worked on every rank.
     """
     parts: dict[Slot, torch.Tensor] = {}
@@ -41,30 +41,28 @@ def build(
         with layout.ranks.together():
             for slot in stored:
                 tier = tiers.get(slot.name)
-                parts[slot] = (
-                    tier.relocate(source.read(slot, torch.device("cpu"))) if tier else source.read(slot, device)
-                )
+                part = slot.packed(source.read(slot, torch.device("cpu") if tier and not slot.packing else device))
+                parts[slot] = tier.relocate(part) if tier else part
+                del part
                 bar.update(slot.tensor.nbytes)
         # A generator's stream cannot be entered midway, so every rank would have to repeat all the random ops.
         for slot in made:
             with layout.ranks.together():
                 whole = source.initial_value(slot) if layout.is_first else slot.tensor
-            parts[slot] = _relocated(
-                _local_shard(whole, slot.box(layout), layout, device), tiers.get(slot.name), layout
-            )
+            parts[slot] = _relocated(_local_shard(whole, slot, layout, device), tiers.get(slot.name), layout)
             del whole
             bar.update(slot.tensor.nbytes)
         for slot in slots:
             if slot.name in tiers and slot not in parts:
-                own = _local_shard(slot.tensor.detach(), slot.box(layout), layout, device)
+                own = _local_shard(slot.tensor.detach(), slot, layout, device)
                 parts[slot] = _relocated(own, tiers[slot.name], layout)
         source.finish()
 
         for slot in slots:
             if slot in parts:
                 _install(slot, parts.pop(slot), layout)
-            elif not slot.tensor.is_meta and (layout.mesh is not None or slot.tensor.device != device):
-                _install(slot, _local_shard(slot.tensor.detach(), slot.box(layout), layout, device), layout)
+            elif not slot.tensor.is_meta and (layout.mesh is not None or slot.tensor.device != device or slot.packing):
+                _install(slot, _local_shard(slot.tensor.detach(), slot, layout, device), layout)
         for slot in views:
             assert slot.transposes is not None
             if not overlap(local := dtensor.local(slot.transposes.tensor).detach(), slot.tensor) or layout.mesh:
@@ -73,11 +71,11 @@ def build(
         _watch_optimizers()
 
 
-def _local_shard(whole: torch.Tensor, box: Box | None, layout: Layout, device: torch.device) -> torch.Tensor:
-    """Broadcast the first rank's `whole` and return its `box`, which is never a view of a larger storage."""
-    group = layout.ranks.group
+def _local_shard(whole: torch.Tensor, slot: Slot, layout: Layout, device: torch.device) -> torch.Tensor:
+    """Broadcast the first rank's `whole` and return this rank's shard, which is never a view of a larger storage."""
+    group, box = layout.ranks.group, slot.box(layout, whole.shape)
     with layout.ranks.or_closing():
-        part = slice_box(whole.to(device) if group is None else from_first_rank(whole, group, device), box)
+        part = slot.packed(slice_box(whole.to(device) if group is None else from_first_rank(whole, group, device), box))
         return part if part.untyped_storage().nbytes() == part.nbytes else part.clone()
 
 

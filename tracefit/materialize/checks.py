@@ -3,6 +3,7 @@
 import hashlib
 import re
 from collections.abc import Collection
+from typing import Any
 
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import as_bytes
@@ -33,16 +34,28 @@ def check_not_quantized(checkpoint: Checkpoint, unused: Collection[str], has_fau
     `has_faults`, which says that the checkpoint does not fit the model.
     """
     signs = [key for key in unused if _OF_QUANTIZER.fullmatch(key)]
-    if not signs and has_faults and (path := checkpoint.beside("config.json", is_needed=False)):
-        config = read_json(path)
-        inner = config.get("text_config")
-        if any(isinstance(each, dict) and each.get("quantization_config") for each in (config, inner)):
-            signs = ["a quantization_config"]
+    is_understood = any(x.fault or any(piece.packing for piece in x.pieces) for x in checkpoint.tensors.values())
+    if not signs and has_faults and not is_understood:
+        signs = ["a quantization_config"] * bool(_quantization_config(checkpoint))
     if signs:
         raise TracefitError(
-            f"The checkpoint {checkpoint.name} is quantized: it has {listing(signs, 3)}. Materialize loads only plain "
-            "weights. Name the model that it was made from, or load it with from_pretrained and leave Materialize out."
+            f"The checkpoint {checkpoint.name} is quantized: it has {listing(signs, 3)}. Materialize loads plain "
+            "weights, MXFP4, and float8 with block scales. Name the model that it was made from, and add Quantize(), "
+            "or load it with from_pretrained and leave Materialize out."
         )
+
+
+def _quantization_config(checkpoint: Checkpoint) -> Any:
+    config = read_json(path) if (path := checkpoint.beside("config.json", is_needed=False)) else {}
+    found = (x.get("quantization_config") for x in (config, config.get("text_config")) if isinstance(x, dict))
+    return next(filter(None, found), None)
+
+
+def float8_block_size(checkpoint: Checkpoint) -> list[int] | None:
+    """The rows and columns that share a scale, if the checkpoint's config gives them."""
+    config = _quantization_config(checkpoint)
+    size = config.get("weight_block_size") if isinstance(config, dict) else None
+    return size if isinstance(size, list) and [type(x) is int and x > 0 for x in size] == [True] * 2 else None
 
 
 def sample_of(checkpoint: Checkpoint, keys: Collection[str]) -> str:

@@ -125,7 +125,8 @@ def _unsqueezed(piece: Piece, dim: int) -> Piece:
     def insert(values: tuple[int, ...], value: int) -> tuple[int, ...]:
         return (*values[:dim], value, *values[dim:])
 
-    return Piece(insert(piece.offsets, 0), insert(piece.shape, 1), functools.partial(_Unsqueezed, piece.locate, dim))
+    locate = functools.partial(_Unsqueezed, piece.locate, dim)
+    return Piece(insert(piece.offsets, 0), insert(piece.shape, 1), locate, piece.packing)
 
 
 @dataclasses.dataclass(frozen=True)

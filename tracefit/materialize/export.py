@@ -24,7 +24,7 @@ from tracefit.materialize.companions import tokenizer_files, tokenizer_files_in
 from tracefit.materialize.formats.safetensor import Writer, check_dtype
 from tracefit.materialize.publish import draft_in, publish
 from tracefit.materialize.save import as_folder, writing_to
-from tracefit.materialize.state_dict import check_not_interrupted, original, steps_taken, whole
+from tracefit.materialize.state_dict import check_not_interrupted, original, packings_in, steps_taken, whole
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
 from tracefit.progress import progress
@@ -54,20 +54,21 @@ def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = Fa
 
 
 def save_pretrained(model: nn.Module, /, save_directory: Any, **options: Any) -> None:
-    """The `save_pretrained` method of transformers or peft, for a sharded model.
+    """The `save_pretrained` method of transformers or peft, for a sharded or quantized model.
 
     Every rank must call it, unless it is given a `state_dict` of whole tensors.
     """
     given = options.get("state_dict") or {}
-    if given and not any(isinstance(each, DTensor) for each in given.values()):
+    is_packed = any(name in given and not given[name].is_floating_point() for name in packings_in(model))
+    if given and not (is_packed or any(isinstance(each, DTensor) for each in given.values())):
         type(model).save_pretrained(model, save_directory, **options)  # type: ignore[attr-defined]
         return
     usual = {"state_dict": None, "safe_serialization": True, "push_to_hub": False, "variant": None}
     others = [name for name, x in options.items() if name != "is_main_process" and x != usual.get(name, ...)]
     if others := [name for name in others if name != "state_dict" or given.keys() != model.state_dict().keys()]:
         raise TracefitError(
-            f"On shards, save_pretrained does not take {listing(others)}. Leave that out, or also pass "
-            "state_dict=tracefit.full_state_dict(model), which every rank must compute."
+            f"On shards or quantized weights, save_pretrained does not take {listing(others)}. Leave that out, or "
+            "also pass state_dict=tracefit.full_state_dict(model), which every rank must compute."
         )
     _export(save_directory, model, False, has_tokenizer=False)
 

@@ -12,6 +12,7 @@ from torch.distributed.tensor import Replicate, Shard
 from tracefit.compat import dtensor
 from tracefit.compat.private import tree_map
 from tracefit.errors import TracefitError, listing
+from tracefit.executors.quantized.formats import Packing
 from tracefit.integrations import quantized
 from tracefit.materialize.formats.distributed import METADATA, Folder, check_no_lost_metadata
 from tracefit.materialize.formats.files import open_checkpoint
@@ -19,7 +20,7 @@ from tracefit.materialize.formats.stored import Stored, damaged
 from tracefit.materialize.save import FORMAT_VERSION, as_folder, generators, parameter_names
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source, misfit
-from tracefit.materialize.state_dict import layout_of, original, trainings_in
+from tracefit.materialize.state_dict import layout_of, original, packings_in, repacked, trainings_in
 from tracefit.mesh import protection
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
@@ -78,8 +79,13 @@ def load_weights(folder: str, model: nn.Module, layout: Layout) -> None:
         vote.claim = Claim([*map(source.describe, slots), *source.claims])
     with layout.ranks.signals_held(), layout.ranks.together(), torch.no_grad():
         for slot in filter(source.is_stored, slots):
-            dtensor.local(slot.tensor).detach().copy_(source.read(slot, torch.device("cpu")))
+            part = repacked(slot.name, slot.tensor, source.read(slot, torch.device("cpu")))
+            dtensor.local(slot.tensor).detach().copy_(part)
             torch.autograd.graph.increment_version(slot.tensor)
+
+
+def _format(packing: Packing | None) -> str:
+    return f"in {packing.format} of {packing.dtype}" if packing else "unquantized"
 
 
 class _Saved:
@@ -119,6 +125,12 @@ class _Saved:
         state = module.state_dict(keep_vars=True)
         faults = [f"it lacks {key}" for key in state if key not in entries]
         faults += [f"the model lacks {key}" for key in entries if key not in state]
+        saved, own = self._folder.packings(), packings_in(module)
+        faults += [
+            f"it has {key} {_format(saved.get(key))}, and the model {_format(own.get(key))}"
+            for key in state
+            if key in entries and saved.get(key) != own.get(key)
+        ]
         held = {id(each) for each in (*module.parameters(), *module.buffers())}
         targets: dict[int, tuple[torch.Tensor, Stored]] = {}
         for key, value in state.items():

@@ -28,7 +28,7 @@ from tracefit.errors import TracefitError, listing
 from tracefit.executors.rng import default_generator
 from tracefit.integrations import quantized
 from tracefit.materialize.formats.distributed import METADATA, Folder, sealed
-from tracefit.materialize.state_dict import check_not_interrupted, original, steps_taken
+from tracefit.materialize.state_dict import check_not_interrupted, original, packings_in, steps_taken
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.groups import closing_on_error, lost_contact
 from tracefit.mesh.layout import Layout
@@ -137,6 +137,8 @@ def _state(
         "model": shards | others if layout.is_first else shards,
         "ranks": {str(layout.ranks.rank): own if layout.is_first else own | {"model": others}},
     }
+    if has_weights and (packings := packings_in(module)):
+        state["tracefit"]["packings"] = ({key: tuple(each) for key, each in packings.items()},)
     if optimizer is not None:
         names = [name for group in parameter_names(module, optimizer) for name in group]
         packed = optimizer.state_dict()

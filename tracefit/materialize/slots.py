@@ -1,7 +1,9 @@
 """Each tensor of a model, with all its names and all the places that hold it."""
 
 import itertools
+import math
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,6 +13,7 @@ from torch import nn
 from tracefit.compat import dtensor
 from tracefit.compat.fake import is_plain, storage_id
 from tracefit.errors import TracefitError
+from tracefit.executors.quantized.formats import PackedWeight, Packing, as_weight, packing_of
 from tracefit.integrations import quantized
 from tracefit.mesh.layout import Layout
 from tracefit.mesh.shards import Box
@@ -29,24 +32,53 @@ class Slot:
     is_parameter: bool = False
     places: list[tuple[Store, object]] = field(default_factory=list)
     transposes: "Slot | None" = None  # The slot of which this parameter is a transposed view.
+    packing: Packing | None = None  # How it is quantized, or is to be.
+
+    @property
+    def like(self) -> torch.Tensor:
+        """A tensor with the shape and dtype of the slot's values, whether they are packed or not."""
+        return as_weight(self.tensor)
+
+    @property
+    def stored_shape(self) -> tuple[int, ...]:
+        """The shape of the whole tensor once it is installed."""
+        return self.packing.packed_shape(self.like.shape) if self.packing else self.tensor.shape
+
+    @property
+    def stored_bytes(self) -> int:
+        """The size of the whole tensor once it is installed."""
+        return math.prod(self.stored_shape) if self.packing else self.tensor.nbytes
 
     def describe(self) -> str:
-        """The tensor's names, dtype, shape and whether it is frozen, as text that ranks can compare."""
+        """The tensor's names, dtype, shape, format and whether it is frozen, as text that ranks can compare."""
         frozen = ", frozen" if self.is_parameter and not self.tensor.requires_grad else ""
-        return f"{' = '.join(self.keys) or self.name} ({self.tensor.dtype}{list(self.tensor.shape)}{frozen})"
+        packed = f", in {self.packing.format}" if self.packing else ""
+        return f"{' = '.join(self.keys) or self.name} ({self.like.dtype}{list(self.like.shape)}{frozen}{packed})"
 
-    def box(self, layout: Layout) -> Box | None:
-        """The indices of this rank's shard in each dimension, or None for the whole tensor."""
-        return layout.box(self.tensor.shape, layout.placements_of(self.name, self.tensor) if self.is_parameter else ())
+    def box(self, layout: Layout, shape: Sequence[int] | None = None) -> Box | None:
+        """The indices of this rank's shard in each dimension, or None for the whole tensor.
+
+        They are those of the values, unless the `shape` of the packed tensor is given.
+        """
+        placements = layout.placements_of(self.name, self.tensor) if self.is_parameter else ()
+        return layout.box(shape or self.like.shape, placements)
+
+    def packed(self, part: torch.Tensor) -> torch.Tensor:
+        """This rank's shard as it is to be stored, from its values or from that already."""
+        return self.packing.pack(part) if self.packing and part.is_floating_point() else part
 
     def as_parameter(self, local: torch.Tensor, layout: Layout) -> nn.Parameter:
         """Wrap this rank's shard `local` as the new parameter, which is a DTensor if the layout has a mesh."""
+        requires_grad = self.tensor.requires_grad
         if layout.mesh is None:
-            return nn.Parameter(local, self.tensor.requires_grad)
-        if self.transposes is not None:
-            return dtensor.as_parameter(self.transposes.tensor.detach().T, self.tensor.requires_grad)  # type: ignore[arg-type]
-        whole = dtensor.wrap(local, layout.mesh, layout.placements_of(self.name, self.tensor), self.tensor.shape)
-        return dtensor.as_parameter(whole, self.tensor.requires_grad)
+            new = (PackedWeight if self.packing else nn.Parameter)(local, requires_grad)
+        elif self.transposes is not None:
+            new = dtensor.as_parameter(self.transposes.tensor.detach().T, requires_grad)  # type: ignore[arg-type]
+        else:
+            whole = dtensor.wrap(local, layout.mesh, layout.placements_of(self.name, self.tensor), self.stored_shape)
+            new = dtensor.as_parameter(whole, requires_grad)
+        vars(new).update({"packing": self.packing} if self.packing else {})
+        return new
 
     def replace(self, new: torch.Tensor) -> None:
         """Put `new` in every place that holds the slot's tensor."""
@@ -57,7 +89,10 @@ class Slot:
 
 def slots_of(model: nn.Module) -> list[Slot]:
     """A slot for each parameter, buffer and quantization scale of the model, and for any other meta tensor on it."""
-    slots = {id(tensor): Slot(tensor, name, is_parameter=True) for name, tensor in model.named_parameters()}
+    slots = {
+        id(each): Slot(each, name, is_parameter=True, packing=packing_of(each))
+        for name, each in model.named_parameters()
+    }
     for name, tensor in model.named_buffers():
         slots.setdefault(id(tensor), Slot(tensor, name))
     for key, tensor in model.state_dict(keep_vars=True).items():

@@ -1,5 +1,6 @@
 """Where each tensor of a model comes from: a checkpoint, what `meta_init` recorded, or the model as it is."""
 
+import dataclasses
 import functools
 import os
 import warnings
@@ -17,6 +18,7 @@ from tracefit.materialize import checks, history, names, precedence, streams
 from tracefit.materialize.companions import Companions
 from tracefit.materialize.formats import hub
 from tracefit.materialize.formats.files import Checkpoint, is_on_hub, open_checkpoint
+from tracefit.materialize.formats.quantized import as_packed, with_scales_joined
 from tracefit.materialize.formats.stored import Stored
 from tracefit.materialize.log import view_of, was_never_recorded, was_written
 from tracefit.materialize.replay import Replay
@@ -40,12 +42,14 @@ class Source:
     def __init__(self, model: nn.Module, slots: Sequence[Slot], layout: Layout) -> None:
         self._model, self._slots, self._layout = model, slots, layout
         self._stored: names.Match = {}
+        self._packed: dict[Slot, Stored] = {}
         self._recorded: dict[Slot, torch.Tensor] = {}
         self._replay = Replay()
         self._companions: Companions | None = None
         self._starts_afresh = self._is_first_load = False
         self._loaded: dict[Slot, history.Loaded] = {}  # What the user has loaded.
         self._kept: set[Slot] = set()
+        self._widened: list[Slot] = []
         self._resized: dict[Slot, Resized] = {}
         self._checkpoint: Checkpoint | None = None
         self._ignored: list[str] = []
@@ -95,10 +99,15 @@ class Source:
         return slot.describe() + " from the checkpoint" * self.is_stored(slot) + " on meta" * self.is_initialised(slot)
 
     def read(self, slot: Slot, device: torch.device) -> torch.Tensor:
-        """Read this rank's shard of a stored slot. It raises if the checkpoint has different values for tied names."""
+        """Read this rank's shard of a stored slot. It raises if the checkpoint has different values for tied names.
+
+        The result is packed bytes if the slot keeps the checkpoint's quantized format, and otherwise values.
+        """
+        if packed := self._packed.get(slot):
+            return packed.read(slot.box(self._layout, packed.shape), torch.uint8, device)
         first, *others = self._stored[slot]
         box = slot.box(self._layout)
-        part = first.read(box, slot.tensor.dtype, device)
+        part = first.read(box, slot.like.dtype, device)
         for other in others:
             if not _holds(other, box, part):
                 raise TracefitError(
@@ -151,6 +160,7 @@ class Source:
         made = [x for x in self._recorded if (x.keys or x.is_parameter) and x not in {*self._loaded, *self._resized}]
         kinds = {
             "initialised {}": made,
+            "dequantized {}, whose blocks TensorParallel would divide": self._widened,
             "kept what was loaded into {} before": [
                 x for x in self._slots if x in self._kept or (x in self._loaded and x not in self._stored)
             ],
@@ -179,6 +189,9 @@ class Source:
 
     def _matched(self, checkpoint: Checkpoint, allow_missing: Sequence[str]) -> names.Match:
         saved = [slot for slot in self._slots if slot.keys or slot.is_parameter]
+        own = {key.rpartition(".")[2] for slot in saved for key in slot.keys}
+        tensors = with_scales_joined(checkpoint.tensors, own, functools.partial(checks.float8_block_size, checkpoint))
+        checkpoint = dataclasses.replace(checkpoint, tensors=tensors)
         found, in_base = names.match(self._model, saved, checkpoint), peft.base_names(self._model)
         used = {key for tensors in found.values() for each in tensors for key in each.sources or [each.key]}
         unused = [key for key in checkpoint.tensors if key not in used]
@@ -201,10 +214,10 @@ class Source:
                     missing.append(slot.name)
             elif slot in self._resized:
                 found.pop(slot)[0].check(None)
-            elif slot in allowed and any(each.shape != slot.tensor.shape and not each.fault for each in found[slot]):
+            elif slot in allowed and any(each.shape != slot.like.shape and not each.fault for each in found[slot]):
                 del found[slot]
             else:
-                faults += filter(None, (misfit(slot.tensor, slot.is_parameter, each) for each in found[slot]))
+                faults += filter(None, (misfit(slot.like, slot.is_parameter, each) for each in found[slot]))
 
         checks.check_not_quantized(checkpoint, unused, bool(faults or missing or (unused and allowed - found.keys())))
         if faults:
@@ -219,15 +232,31 @@ class Source:
                 + (f"It has {listing(unused, 4)}, which the model does not. " if unused else "")
                 + "Build the model as it was when it was saved, or name a new head in `allow_missing`."
             )
-        for slot, tensors in found.items():
-            for each in tensors:
+        for slot, sources in found.items():
+            for each in sources:
                 each.check(slot.box(self._layout))
+            if len(sources) == 1 and slot.is_parameter and not slot.tensor.requires_grad:
+                self._keep_packed(slot, sources[0])
         if self._layout.ranks.count > 1:
             read = {key for tensors in found.values() for each in tensors for key in each.sources or [each.key]}
             self.claims = [f"a checkpoint whose bytes give the digest {checks.sample_of(checkpoint, read)}"]
         others = (x for x in unused if not checkpoint.is_native or x.startswith("model."))
         self._ignored = [key for key in others if not pretrained.may_be_unexpected(self._model, key)]
         return found
+
+    def _keep_packed(self, slot: Slot, stored: Stored) -> None:
+        """Let a frozen weight keep the checkpoint's quantized format, unless its shards would divide the blocks."""
+        if (found := as_packed(stored, slot.like.dtype)) is None:
+            return
+        dim, packing = self._layout.splits.get(slot.name, self._layout.split_of(slot.tensor)), found[0]
+        if (
+            dim is not None
+            and self._layout.mesh
+            and not packing.can_shard(len(stored.shape), dim, self._layout.mesh.size(0))
+        ):
+            self._widened.append(slot)
+        elif self._is_first_load or packing == slot.packing:
+            slot.packing, self._packed[slot] = found
 
     def _plan_initialisation(self, seed: int | None) -> None:
         made = (each for each in self._slots if each.tensor.is_meta or each in self._resized)

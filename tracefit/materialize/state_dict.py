@@ -14,9 +14,11 @@ from tracefit.compat import dtensor
 from tracefit.compat.module import callable_of
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.collectives import finish, from_first_rank, start_all_gather
+from tracefit.executors.quantized.formats import TARGETS, Packing, packing_of
 from tracefit.mesh import protection
 from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
+from tracefit.state.signature import overlap
 from tracefit.state.walk import State
 
 
@@ -42,6 +44,7 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
     """The original model's `state_dict()`, as whole CPU tensors that training no longer changes.
 
     Every rank must call it, and every rank gets all of it. Buffers are rank 0's, and tied names share one tensor.
+    Quantized weights have their rounded values, in the model's dtype.
 
     Args:
         model: The jitted model, or the module that was jitted.
@@ -67,6 +70,13 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 def whole(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     """A CPU copy of all of a sharded tensor, or of the first rank's value of any other. Every rank must call it."""
+    gathered = _gathered(tensor, layout)
+    if (packing := packing_of(tensor)) is not None:
+        return packing.unpack(gathered).cpu().contiguous()
+    return gathered.to("cpu", copy=overlap(gathered, dtensor.local(tensor)))
+
+
+def _gathered(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     local, group = dtensor.local(tensor).detach(), layout.ranks.group
     if layout.mesh is not None and local.device.type != layout.mesh.device_type:
         local = local.to(layout.mesh.device_type)
@@ -76,8 +86,29 @@ def whole(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
                 box, dim = layout.box(tensor.shape, tensor.placements[:axis]), placement.dim
                 size, group = len(box[dim]) if box else tensor.size(dim), tensor.device_mesh.get_group(axis)
                 local = finish(start_all_gather(local.movedim(dim, 0), size, group)).movedim(0, dim)
-        return local.contiguous().cpu()
-    return (local if group is None else from_first_rank(local, group, local.device)).to("cpu", copy=True)
+        return local.contiguous()
+    return local if group is None else from_first_rank(local, group, local.device)
+
+
+def packings_in(module: nn.Module) -> dict[str, Packing]:
+    """How each quantized weight is packed, by each of its names."""
+    return {name: x for name, each in module.named_parameters(remove_duplicate=False) if (x := packing_of(each))}
+
+
+def repacked(name: str, parameter: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+    """What to copy into this rank's shard of a parameter, so that it has the values in `part`."""
+    if (packing := packing_of(parameter)) is None or not part.is_floating_point():
+        return part
+    own = dtensor.local(parameter).detach()
+    part = part.detach().to(own.device, packing.dtype)
+    if packing.format in TARGETS:
+        return packing.pack(part)
+    if not torch.equal(packing.unpack(own), part):
+        raise TracefitError(
+            f"{name} is frozen and stored in {packing.format}, so it cannot take other values. Build the model anew, "
+            "with Materialize of the checkpoint that has them."
+        )
+    return own
 
 
 def on_first_rank(state: Any) -> Any:

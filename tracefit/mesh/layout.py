@@ -1,6 +1,7 @@
 """The device mesh of a model, and which part of each parameter each rank holds."""
 
 import itertools
+import math
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -12,6 +13,7 @@ from torch import nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.tensor import DTensor, Placement, Replicate, Shard
 
+from tracefit.compat.simulated_mesh import SimulatedGroup, SimulatedMesh
 from tracefit.errors import TracefitError
 from tracefit.mesh.groups import new_group, use
 from tracefit.mesh.ranks import Ranks
@@ -27,6 +29,8 @@ def _group_of(mesh: DeviceMesh, first_dim: int = 0) -> Any:
     """The process group of the ranks that share this rank's coordinates in the dimensions before `first_dim`."""
     if first_dim == mesh.ndim - 1:
         return mesh.get_group(first_dim)
+    if isinstance(mesh, SimulatedMesh):
+        return SimulatedGroup(math.prod(mesh.shape[first_dim:]))
     members = tuple(sorted(mesh.mesh[tuple(mesh.get_coordinate() or ())[:first_dim]].flatten().tolist()))
     if len(members) == dist.get_world_size():
         return dist.group.WORLD

@@ -6,12 +6,13 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from typing import NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 
 from tracefit.compat.collector import rare_collections
 from tracefit.errors import InternalError, TracefitError, printable
+from tracefit.executors.quantized.formats import TARGETS, as_weight
 from tracefit.executors.rules.device import NAMED
 from tracefit.integrations import quantized
 from tracefit.planner.refusal import NoPlan
@@ -19,9 +20,10 @@ from tracefit.report.boundary import MOST_TOKENS, fewest_ranks, largest_batch, l
 from tracefit.report.devices import device_for, typed_bytes, usable_bytes
 from tracefit.report.dry_run import Attach
 from tracefit.report.explain import Report, checked_path
+from tracefit.report.frozen import Adapters
 from tracefit.report.job import OPTIMIZERS, Job, check_installed, meta_model, takes_positions
 from tracefit.report.remedies import remedies
-from tracefit.report.splits import fastest_split
+from tracefit.report.splits import faster_for_experts, fastest_split
 from tracefit.transforms.budget import enough_for
 
 NOTHING_FITS, BAD_INPUT, INTERNAL_FAULT = 1, 2, 3
@@ -80,11 +82,21 @@ def _parser() -> argparse.ArgumentParser:
         metavar="C",
         help="ranks that split each sequence, or auto for the fastest split of --ranks",
     )
+    add(
+        "--expert-parallel",
+        "--ep",
+        type=_count("auto"),
+        default=1,
+        metavar="E",
+        help="ranks among which the experts are divided, or auto for the faster of that and gathering them",
+    )
     add("--dtype", choices=_DTYPES, type=str.lower, help="of the weights (default: the config's)")
     add("--param-dtype", choices=_DTYPES, type=str.lower, help="to compute in, as FSDP's param_dtype")
     add("--optimizer", choices=OPTIMIZERS, type=str.lower, default="none", help="whose memory counts (default: none)")
     add("--lora", nargs="?", const=8, type=_count(), metavar="R", help="train only adapters of this rank (8)")
     add("--qlora", nargs="?", const=8, type=_count(), metavar="R", help="the same, on bitsandbytes' 4-bit weights")
+    add("--lora-targets", metavar="LIST", help="modules and stacks to adapt, such as q_proj,experts.down_proj")
+    add("--quantize", choices=TARGETS, type=str.lower, help="store the frozen weights so, experts included")
     add("--offload", nargs="?", const="cpu", metavar="FOLDER", help="move what must to host memory, or a folder")
     add("--host-memory", metavar="X", help="the host memory that each rank may offload to (default: any)")
     add("--offload-parameters", action="store_true", help="keep the weights there too")
@@ -115,6 +127,16 @@ def _job(options: argparse.Namespace) -> Job:
             "--context-parallel auto needs numbers for --ranks, --batch and --seq, and a --budget or a --device whose "
             "memory is known."
         )
+    if options.expert_parallel != 1 and None in (options.ranks, options.context_parallel):
+        raise TracefitError("--expert-parallel needs numbers for --ranks and --context-parallel.")
+    if options.expert_parallel is None and searches:
+        raise TracefitError("--expert-parallel auto needs numbers for --batch and --seq.")
+    if options.expert_parallel not in (None, 1) and options.ranks % (across * options.expert_parallel):
+        raise TracefitError(
+            f"--ranks must be a multiple of --expert-parallel{' times --tensor-parallel' * (across > 1)}."
+        )
+    if (options.lora_targets is not None or options.quantize) and options.lora is None and options.qlora is None:
+        raise TracefitError("--quantize and --lora-targets need --lora, since only frozen weights are quantized.")
     if options.in_backward and options.optimizer == "none":
         raise TracefitError("--in-backward needs an --optimizer, such as adamw-fused.")
     if budget is None and searches:
@@ -132,13 +154,17 @@ def _job(options: argparse.Namespace) -> Job:
     if offload == "cpu" and device.type == "cpu":
         raise TracefitError("On a CPU, offloading needs a folder. Pass --offload FOLDER, or name a GPU with --device.")
     if options.qlora is not None:
-        if options.lora is not None or across > 1:
-            raise TracefitError("--qlora goes with neither --lora nor --tensor-parallel. Leave one out.")
+        if options.lora is not None or across > 1 or options.quantize:
+            raise TracefitError("--qlora goes with neither --lora nor --tensor-parallel nor --quantize. Leave one out.")
         check_installed("bitsandbytes", "--qlora")
         options.lora = options.qlora
     if "8bit" in options.optimizer:
         check_installed(OPTIMIZERS[options.optimizer][1].partition(".")[0], f"--optimizer {options.optimizer}")
-    model, notes = meta_model(options.model, _DTYPES.get(options.dtype), options.lora, options.qlora is not None)
+    targets = None if options.lora_targets is None else options.lora_targets.replace(",", " ").split()
+    if targets == []:
+        raise TracefitError("--lora-targets is empty. Name some modules, as in q_proj,v_proj.")
+    adapters = options.lora and Adapters(options.lora, targets)
+    model, notes = meta_model(options.model, _DTYPES.get(options.dtype), adapters, options.qlora is not None)
     if options.documents is not None and not takes_positions(model):
         raise TracefitError(f"--documents needs a model that takes position_ids, and {options.model!r} does not.")
     return Job(
@@ -160,6 +186,8 @@ def _job(options: argparse.Namespace) -> Job:
         ["torch"] if options.no_fuse else None,
         options.in_backward,
         options.documents,
+        options.quantize,
+        options.expert_parallel or 1,
     )
 
 
@@ -178,7 +206,7 @@ def _refusal(job: Job, failure: NoPlan) -> tuple[list[str], dict[str, object]]:
 
 
 def _describe(job: Job) -> str:
-    count = sum(x.numel() * (1 + quantized.is_packed(x)) for x in job.model.parameters())
+    count = sum(as_weight(x).numel() * (1 + quantized.is_packed(x)) for x in job.model.parameters())
     team = f"team of {job.batch_ranks} " * (job.context_ranks > 1)
     size = f"{count / 1e9:.1f}B" if count >= 1e9 else f"{count / 1e6:.1f}M"
     return (
@@ -214,8 +242,13 @@ def _notes(job: Job, options: argparse.Namespace) -> Iterator[str]:
         yield "This is a plan for CPUs. For GPUs, pass --device."
 
 
-def _heading(job: Job, lora_rank: int | None, in_4_bits: bool) -> str:
-    adapters = f', after get_peft_model with LoraConfig(r={lora_rank}, target_modules="all-linear")' * bool(lora_rank)
+def _heading(job: Job, options: argparse.Namespace) -> str:
+    in_4_bits, targets = options.qlora is not None, 'target_modules="all-linear"'
+    if options.lora_targets is not None:
+        config = cast(Any, job.model).peft_config["default"]
+        named = {name: sorted(getattr(config, name) or ()) for name in ("target_modules", "target_parameters")}
+        targets = ", ".join(f"{name}={json.dumps(each)}" for name, each in named.items())
+    adapters = f", after get_peft_model with LoraConfig(r={options.lora}, {targets})" * bool(options.lora)
     packing = (
         ' and BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_use_double_quant=True, '
         f"bnb_4bit_compute_dtype={job.dtype})"
@@ -239,6 +272,8 @@ def _plan(options: argparse.Namespace) -> int:
     job = next((search(job) for given, search in searches if given is None), job)
     if options.context_parallel is None:
         job, result, splits = fastest_split(job, 1 if options.qlora else options.tensor_parallel)
+    elif options.expert_parallel is None:
+        job, result, splits = faster_for_experts(job)
     else:
         result, splits = job.run(), []
     # A search only estimates what the host's limit leaves to the device.
@@ -250,7 +285,7 @@ def _plan(options: argparse.Namespace) -> int:
             repr(result),
             "",
             *notes,
-            _heading(job, options.lora, options.qlora is not None),
+            _heading(job, options),
             *job.code(),
             *job.after_jit(),
         ]
@@ -264,7 +299,7 @@ def _plan(options: argparse.Namespace) -> int:
         lines, data = _refusal(job, result._replace(notes=(*result.notes, *notes)))
     fits = isinstance(result, Report)
     shape = {"ranks": job.ranks, "tensor_ranks": job.tensor_ranks, "batch": job.batch, "seq": job.length}
-    shape |= {"context_ranks": job.context_ranks}
+    shape |= {"context_ranks": job.context_ranks, "expert_ranks": job.expert_ranks}
     data |= {"splits": [each._asdict() for each in splits]} if splits else {}
     if options.json:
         print(

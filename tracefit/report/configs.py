@@ -14,6 +14,7 @@ from typing import Any
 from torch.nn.modules.module import register_module_module_registration_hook
 
 from tracefit.errors import TracefitError
+from tracefit.materialize.formats.files import read_json
 
 _MOST_BYTES, _MOST_LAYERS, _MOST_MODULES = 10**7, 512, 100_000
 _MOST = {"num_labels": 10**6}  # transformers makes a name for each.
@@ -28,6 +29,9 @@ def read_config(name: str) -> Any:
 
     path = Path(os.path.expanduser(name))
     if path.is_dir() and not (path / "config.json").is_file():
+        if (path / "adapter_config.json").is_file():
+            base = read_json(path / "adapter_config.json").get("base_model_name_or_path")
+            raise TracefitError(f"{name!r} holds an adapter. Plan its base model, {base!r}, with --lora.")
         raise TracefitError(f"The folder {name!r} has no config.json.")
     if not os.path.exists(path) and (name.startswith((".", "/", "~")) or name.count("/") > 1):
         raise TracefitError(f"There is no folder {name!r}.")

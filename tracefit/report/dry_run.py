@@ -16,6 +16,7 @@ from tracefit.capture.joint import capture
 from tracefit.capture.joint_passes import is_joint_pass
 from tracefit.compat.collector import rare_collections
 from tracefit.errors import TracefitError, printable
+from tracefit.executors.quantized.formats import packing_of
 from tracefit.executors.rules.device import Device
 from tracefit.executors.unsynced import Sync, Unsynced
 from tracefit.integrations import quantized
@@ -60,6 +61,7 @@ def plan(
     ranks: int = 1,
     tensor_ranks: int | None = None,
     context_ranks: int | None = None,
+    expert_ranks: int | None = None,
     device: str | os.PathLike[str] | None = None,
     optimizer: MakeOptimizer | None = None,
     executors: Sequence[str] | None = None,
@@ -69,12 +71,12 @@ def plan(
     """What `explain` would say on the first rank after one step. `model` may be on the meta device, and stays as it is.
 
     `inputs` are one rank's: a dict of keyword arguments, or a tuple. `tensor_ranks` of the `ranks` go to
-    `TensorParallel`, and `context_ranks` to `ContextParallel`. `device` names a profile or a file. `optimizer` is
-    counted as that of `Fit` is. `executors` may be `["torch"]` or `["torchcompile"]`, as for `thunder.jit`. `attach`
-    and `in_backward` plan for a call of `tracefit.attach` with that optimizer.
+    `TensorParallel`, `context_ranks` to `ContextParallel`, and `expert_ranks` to `ExpertParallel`. `device` names a
+    profile or a file. `optimizer` is counted as that of `Fit` is. `executors` may be `["torch"]` or `["torchcompile"]`,
+    as for `thunder.jit`. `attach` and `in_backward` plan for a call of `tracefit.attach` with that optimizer.
     """
     attachment = Attach.IN_BACKWARD if in_backward else Attach.YES if attach else Attach.NO
-    counts = RankCounts(ranks, tensor_ranks, context_ranks)
+    counts = RankCounts(ranks, tensor_ranks, context_ranks, expert_ranks)
     result = dry_run(model, inputs, transforms, counts, device_for(device), optimizer, executors, attachment)
     if isinstance(result, NoPlan):
         raise TracefitError("\n".join([result.message, *result.notes]))
@@ -190,6 +192,8 @@ def _without_weights(model: nn.Module) -> nn.Module:
     """A copy of the model on the meta device. It shares the buffers, which a capture may read but never writes."""
     memo: dict[int, Any] = {id(each): each for each in model.buffers()}
     memo |= {id(x): nn.Parameter(torch.empty_like(x, device="meta"), x.requires_grad) for x in model.parameters()}
+    for each in filter(packing_of, model.parameters()):
+        memo[id(each)].packing = packing_of(each)
     for each in filter(quantized.is_packed, model.parameters()):
         memo[id(each)].quant_state = memo[id(each.quant_state)] = each.quant_state  # type: ignore[attr-defined]
     try:
@@ -210,9 +214,13 @@ def _laid_out(
         for each in transforms
     ]
     policy = WeightPolicy(model, transforms, layout, SimulatedTiers(model, transforms, device), CPU)
-    for slot in slots_of(model) if layout.mesh else ():
-        if slot.is_parameter:
-            shard = slot.as_parameter(slice_box(slot.tensor.detach(), slot.box(policy.layout)), policy.layout)
+    policy.mark_packed(slots := slots_of(model) if layout.mesh or policy.packings else [])
+    for slot in slots:
+        if slot.is_parameter and (layout.mesh or slot.packing):
+            whole = (
+                slot.tensor.new_empty(slot.stored_shape, dtype=torch.uint8) if slot.packing else slot.tensor.detach()
+            )
+            shard = slot.as_parameter(slice_box(whole, slot.box(policy.layout, whole.shape)), policy.layout)
             vars(shard).update(vars(slot.tensor))
             slot.replace(shard)
     return policy

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tracefit.capture.origins import Line
 from tracefit.executors.collectives import is_collective
+from tracefit.executors.experts import expert_mm, sent_bytes
 from tracefit.executors.rules.base import rules_of
 from tracefit.executors.rules.device import Device
 from tracefit.ir import Payload, origin_of, tag_of, unfused
@@ -99,7 +100,10 @@ class Facts:
     def collectives(self) -> list[CollectiveRow]:
         """The step's collectives, by kind, pass and number of ranks."""
         found: dict[tuple[str, str, int], list[int]] = defaultdict(list)
-        for time, size in self.timeline.moved.items():
+        rows = {
+            at: sent_bytes(op, self.timeline.sizes) for at, op in enumerate(self._ops) if op.sym is expert_mm.symbol
+        }
+        for time, size in (self.timeline.moved | rows).items():
             if is_collective(op := self._ops[time]):
                 phase = "forward" if time < len(self.timeline.forward_ops) else "backward"
                 found[op.sym.name, phase, op.args[-1].size].append(size)
@@ -115,7 +119,8 @@ class Facts:
     def estimated_seconds(self) -> dict[str, float]:
         """The estimated seconds of computation, of communication in a ring, and of the whole step with its optimizer.
 
-        Collectives of weights and gradients overlap with the computation. Those of activations are waited for.
+        Collectives of weights and gradients overlap with the computation. Those of activations are waited for. The
+        exchanges with experts count as computation, since they are part of the matmul's op.
         """
         timeline, beside, awaited = self.timeline, 0.0, 0.0
         for time, size in timeline.moved.items():

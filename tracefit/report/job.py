@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from tracefit.errors import TracefitError, listing, printable
+from tracefit.executors.quantized.formats import as_weight
 from tracefit.executors.rules.device import Device
 from tracefit.integrations import quantized
 from tracefit.planner.capacity import safe_bytes_of
@@ -21,7 +22,16 @@ from tracefit.report.axes import RankCounts
 from tracefit.report.configs import few_modules, first_line, read_config
 from tracefit.report.dry_run import Attach, dry_run
 from tracefit.report.explain import Report
+from tracefit.report.frozen import (
+    Adapters,
+    describe_adapters,
+    pack_as_stored,
+    quantization_of,
+    stored_format,
+    with_adapters,
+)
 from tracefit.transforms import requests
+from tracefit.transforms.matrices import stacks_of
 
 
 def _from_library(module: str, name: str) -> tuple[Any, str]:
@@ -46,7 +56,7 @@ _NO_CACHE = "This plan is without a cache of keys and values. Pass use_cache=Fal
 
 
 def meta_model(
-    name: str, dtype: torch.dtype | None, lora_rank: int | None, in_4_bits: bool = False
+    name: str, dtype: torch.dtype | None, adapters: Adapters | None, in_4_bits: bool = False
 ) -> tuple[nn.Module, list[str]]:
     """The model on the meta device, built from its config alone, with notes on how it differs from that.
 
@@ -57,7 +67,7 @@ def meta_model(
     except ImportError:
         raise TracefitError("`tracefit plan` needs transformers. Run `pip install transformers`.") from None
     config = read_config(name)
-    if dtype is None and _is_quantized(config) and not in_4_bits:
+    if dtype is None and quantization_of(config) and not (in_4_bits or stored_format(config)):
         raise TracefitError(
             f"{name!r} is quantized. Pass --dtype to plan for plain weights, or --qlora for bitsandbytes' 4-bit ones."
         )
@@ -74,19 +84,23 @@ def meta_model(
             f"{name!r} is a {config.model_type}, not a language model of only text. tracefit.plan takes any."
         )
     maker = next((x for x, cls in classes.items() if cls.__name__ in (config.architectures or ())), next(iter(classes)))
+    usual = torch.bfloat16 if stored_format(config) else torch.float32
     cached = [each for each in (config, config.get_text_config()) if getattr(each, "use_cache", False)]
     for each in cached:
         each.use_cache = False
     try:
         with torch.device("meta"), few_modules(name):
-            model = maker.from_config(config, dtype=dtype or config.dtype or torch.float32)
+            model = maker.from_config(config, dtype=dtype or config.dtype or usual)
             notes = [
                 *_differences(config, model, in_4_bits),
                 *[_NO_CACHE] * bool(cached),
             ]
             if in_4_bits:
                 quantized.quantize_meta_model(model)
-            return (_with_adapters(model, lora_rank) if lora_rank else model).train(), notes
+            if adapters is not None:
+                model = with_adapters(model, adapters)
+                notes.append(describe_adapters(model))
+            return model.train(), [*notes, *([] if in_4_bits else pack_as_stored(model, config))]
     except TracefitError:
         raise
     except Exception as error:
@@ -105,16 +119,14 @@ def check_installed(library: str, option: str) -> None:
         raise TracefitError(f"{option} needs {library}: pip install {library}")
 
 
-def _is_quantized(config: Any) -> bool:
-    return any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
-
-
 def _differences(config: Any, model: nn.Module, in_4_bits: bool) -> Iterator[str]:
     if config.architectures and (built := type(model).__name__) not in config.architectures:
         yield f"This plan is for a {built}, and the config names {printable(listing(config.architectures))}."
     if config.get_text_config() is not config:
         yield "The step has only text. Images or sound need more memory; tracefit.plan takes any inputs."
-    if _is_quantized(config) and not in_4_bits:
+    if in_4_bits and stacks_of(model):
+        yield "bitsandbytes leaves the stacked experts unquantized. --lora with --quantize nf4 packs them too."
+    if quantization_of(config) and not (in_4_bits or stored_format(config)):
         yield "This plan is for plain weights. Materialize needs a checkpoint that is not quantized."
 
 
@@ -126,14 +138,6 @@ def _positions(model: Any) -> tuple[int | None, bool]:
     words = len(model.get_input_embeddings().weight)
     tables = {each.num_embeddings for each in model.modules() if isinstance(each, nn.Embedding)} - {words}
     return most, any(most <= rows <= most + _SPARE_POSITIONS for rows in tables)
-
-
-def _with_adapters(model: Any, rank: int) -> nn.Module:
-    try:
-        import peft
-    except ImportError:
-        raise TracefitError("--lora needs peft. Run `pip install peft`.") from None
-    return peft.get_peft_model(model, peft.LoraConfig(r=rank, lora_alpha=2 * rank, target_modules="all-linear"))
 
 
 @dataclass(frozen=True)
@@ -161,6 +165,8 @@ class Job:
     executors: list[str] | None
     in_backward: bool
     documents: int | None = None  # The length of the documents that each row is packed with.
+    quantize: str | None = None
+    expert_ranks: int = 1
 
     @property
     def attach(self) -> Attach:
@@ -176,7 +182,7 @@ class Job:
     @property
     def dtype(self) -> torch.dtype:
         """The dtype of the model's weights."""
-        return next(self.model.parameters()).dtype
+        return as_weight(next(self.model.parameters())).dtype
 
     @property
     def longest(self) -> int | None:
@@ -200,8 +206,12 @@ class Job:
 
     @property
     def builds_on_tier(self) -> bool:
-        """Whether the weights must be built offloaded, as the device could not hold them until `Fit`'s first call."""
-        size, usable = sum(each.nbytes for each in self.model.parameters()) // self.ranks, self.usable_bytes
+        """Whether the weights must be built offloaded, as the device could not hold them until `Fit`'s first call.
+
+        `Fit` itself builds frozen weights on its tier as needed, and moves them once the optimizer is attached.
+        """
+        held = (each for each in self.model.parameters() if each.requires_grad or self.attach is Attach.NO)
+        size, usable = sum(each.nbytes for each in held) // self.ranks, self.usable_bytes
         return self.offloads_parameters or (self.offload is not None and usable is not None and size > usable)
 
     def run(self) -> Report | NoPlan:
@@ -216,7 +226,9 @@ class Job:
             self.model,
             inputs,
             transforms,
-            RankCounts(self.ranks, self.tensor_ranks, self.context_ranks),
+            RankCounts(
+                self.ranks, self.tensor_ranks, self.context_ranks, self.expert_ranks if self.expert_ranks > 1 else None
+            ),
             self.device,
             optimizer,
             self.executors,
@@ -236,6 +248,8 @@ class Job:
             (self.ranks > self.tensor_ranks or self.param_dtype, "FSDP", (), {"param_dtype": self.param_dtype}),
             (self.tensor_ranks > 1, "TensorParallel", (), {}),
             (self.context_ranks > 1, "ContextParallel", (), {}),
+            (self.expert_ranks > 1, "ExpertParallel", (), {}),
+            (self.quantize, "Quantize", (self.quantize,), {}),
             (not any(map(quantized.is_packed, self.model.parameters())), "Materialize", (self.name,), {}),
             (self.chunks_loss, "ChunkedLoss", (), {}),
             (self.builds_on_tier or (self.offload and not self.budget), "Offload", (), offload),
@@ -276,6 +290,10 @@ class Job:
         if tensor > 1 and "FSDP" in names:
             lines.append(line("mesh", dp=data * context, tp=tensor))
             meshes |= {"FSDP": 'mesh["dp"]', "TensorParallel": 'mesh["tp"]', "ContextParallel": 'mesh["dp"]'}
+        if 1 < self.expert_ranks < data * context:
+            sizes = {"dp": data * context // self.expert_ranks, "ep": self.expert_ranks}
+            lines[:] = [line("mesh", **sizes, **{"tp": tensor} if tensor > 1 else {})]
+            meshes |= {"FSDP": 'mesh["dp", "ep"]', "ExpertParallel": 'mesh["ep"]'}
         if context > 1 and data > 1:
             lines.append(line("parts", dp=data, cp=context, **{"tp": tensor} if tensor > 1 else {}))
             meshes["ContextParallel"] = 'parts["cp"]'

@@ -90,8 +90,12 @@ def _weights(run: Run, timeline: Timeline) -> Iterator[tuple[str, str]]:
     for name in dict.fromkeys([*held, *run.entry.compiler.axis.plan, *rows]):
         notes = [describe_placement(placed)] if (placed := run.entry.compiler.axis.plan.get(name)) else []
         if name in held and sharding and sharding.groups:
-            if held[name].rows is None:
-                notes.append("not sharded, because a rank would get no row")
+            if name in run.program.lowered.joint.local_stacks:
+                notes.append("each rank keeps its experts")
+            elif held[name].rows is None:
+                layout = run.entry.compiler.policy.layout
+                is_asked = layout.replicates or name in layout.replicated
+                notes.append("replicated" if is_asked else "not sharded, because a rank would get no row")
             else:
                 notes.append(f"sharded by FSDP, gathered {'again in backward' if name in again else 'once'}")
         if name in held and (tier := held[name].tier):

@@ -21,6 +21,7 @@ from tracefit.planner.host_capacity import describe_away
 from tracefit.planner.simulate import Timeline
 from tracefit.report.choices import recomputed_ops
 from tracefit.report.context import describe_context
+from tracefit.report.experts import describe_experts, describe_quantized
 from tracefit.report.facts import Facts
 from tracefit.report.modules import describe_placement, gathered
 from tracefit.report.names import alike, folded
@@ -54,6 +55,8 @@ def summary(facts: Facts) -> Iterator[str]:
     if plan := compiler.axis.plan:
         yield f"Tensor parallel: {sum(x.dim is not None for x in plan.values())} of {len(plan)} weights are split."
     yield from describe_context(facts)
+    yield from describe_experts(facts)
+    yield from describe_quantized(facts)
     yield from describe_tokens(facts)
     yield from (line for tier in compiler.policy.tiers.all() for line in _describe_tier(tier, timeline))
     yield from _describe_parameters(facts)

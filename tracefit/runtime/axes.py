@@ -1,4 +1,4 @@
-"""Combining the device meshes of `FSDP`, `TensorParallel` and `ContextParallel` into one layout of ranks."""
+"""Combining the device meshes of the parallel transforms into one layout of ranks."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -13,7 +13,7 @@ from tracefit.errors import TracefitError, listing
 from tracefit.integrations import quantized
 from tracefit.mesh.groups import check_tasks_are_ranks, is_launched, start_process_group
 from tracefit.mesh.layout import Layout, joined_mesh, with_replicas
-from tracefit.transforms.requests import FSDP, ContextParallel, Parallel, TensorParallel, first_of
+from tracefit.transforms.requests import FSDP, ContextParallel, ExpertParallel, Parallel, TensorParallel, first_of
 
 
 def layout_for(axes: Sequence[Parallel], device: torch.device) -> Layout:
@@ -31,6 +31,8 @@ def layout_for(axes: Sequence[Parallel], device: torch.device) -> Layout:
     quantized.support_shards()
     requests: list[Any] = [first_of(axes, kind) for kind in (FSDP, TensorParallel, ContextParallel)]
     shards, tensor, context = (None if each is None else _mesh_of(each, device) for each in requests)
+    if (experts := first_of(axes, ExpertParallel)) is not None:
+        shards = _with_experts(shards, experts, device)
     for name, short, mesh in ("FSDP", "dp", shards), ("ContextParallel", "cp", context):
         if mesh is not None and tensor is not None and len(both := _shared_ranks(mesh, tensor)) > 1:
             raise TracefitError(
@@ -46,6 +48,22 @@ def layout_for(axes: Sequence[Parallel], device: torch.device) -> Layout:
 
 def _shared_ranks(one: DeviceMesh, other: DeviceMesh) -> list[int]:
     return sorted({*one.mesh.flatten().tolist()} & {*other.mesh.flatten().tolist()})
+
+
+def _with_experts(shards: DeviceMesh | None, request: ExpertParallel, device: torch.device) -> DeviceMesh:
+    """The mesh over whose last dimension the weights are sharded. A rank's shard of a stack is its experts."""
+    if shards is None:
+        return _mesh_of(request, device)
+    if request.mesh is not None:
+        ranks, own = (
+            dist.get_process_group_ranks(x.get_group(x.ndim - 1)) for x in (shards, _mesh_of(request, device))
+        )
+        if ranks != own:
+            raise TracefitError(
+                f"FSDP shards over the ranks {listing(ranks)}, and ExpertParallel's mesh has {listing(own)}. They must be "
+                'the same. For fewer expert-parallel ranks than ranks, use FSDP(mesh["dp", "ep"]), ExpertParallel(mesh["ep"]).'
+            )
+    return shards
 
 
 def _including(shards: DeviceMesh, context: DeviceMesh) -> DeviceMesh:

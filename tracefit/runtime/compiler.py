@@ -12,6 +12,7 @@ from tracefit.capture.joint import Capture
 from tracefit.capture.joint_passes import is_joint_pass
 from tracefit.capture.tracing import Options
 from tracefit.executors.opaque import describe_calls
+from tracefit.executors.quantized.formats import packing_of
 from tracefit.executors.rules.device import Device, profile_of
 from tracefit.executors.unsynced import STORE, Sync, Unsynced
 from tracefit.executors.updates import OPTIMIZERS
@@ -136,6 +137,9 @@ class Entry:
             policy.context_axis_of(captured, compiler.budget is not None),
             {each.proxy.name for each in captured.inputs if each.belongs_to_model()},
             None if compiler.budget is None else captured.examples(),
+            {each.proxy.name: packing for each in captured.inputs if (packing := packing_of(each.real))},
+            policy.moves_tokens,
+            captured.is_of_root,
         )
         joint = Joint(captured, context, extensions.fuses_loss, policy.rematerialized, tiers.routes, tiers.spare)
         self.step = Step(captured, joint.trace, axis.wrappers(captured.trace, joint.trace))

@@ -11,6 +11,7 @@ from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
 from tracefit.errors import TracefitError, clear_frames
+from tracefit.executors import experts
 from tracefit.executors.channels import wait
 from tracefit.executors.codegen import take, to_function
 from tracefit.executors.collectives import is_collective
@@ -127,10 +128,11 @@ def _send_zeros(collectives: Sequence[BoundSymbol], symbols: Mapping[str, int], 
 
     for op in collectives:
         like, link = op.flat_proxy_args[0], links[op.args[-1].name]
-        shape = [*map(value, like.sizes)]
-        if op.sym is vocabulary.vocabulary_parallel_loss.symbol:
-            vocabulary.send_zeros(op, shape, link)
+        if op.sym is experts.expert_mm.symbol:
+            experts.send_zeros(op, link)
+        elif op.sym is vocabulary.vocabulary_parallel_loss.symbol:
+            vocabulary.send_zeros(op, [*map(value, like.sizes)], link)
         else:
-            zeros = torch.zeros(shape, dtype=like.torch_dtype, device=like.torch_device)
+            zeros = torch.zeros([*map(value, like.sizes)], dtype=like.torch_dtype, device=like.torch_device)
             others = map_proxies(lambda each: value(each.expression), op.args[1:-1])
             wait.function(op._call_ctx[op.sym.name](zeros, *others, link))

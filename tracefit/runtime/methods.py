@@ -8,12 +8,15 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor
 
+from tracefit.compat import dtensor
 from tracefit.compat.dtensor import shard_like
 from tracefit.errors import TracefitError
+from tracefit.executors.quantized.formats import as_weight, packing_of
 from tracefit.materialize.build import build
 from tracefit.materialize.export import save_pretrained, save_shards_of
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
+from tracefit.materialize.state_dict import packings_in, repacked
 from tracefit.mesh import protection
 from tracefit.mesh.claims import Claim
 from tracefit.runtime.generate import generate
@@ -51,14 +54,15 @@ class Methods:
     def __init__(self, routes: Routes, batch: SameBatch, device: torch.device, offloads: bool) -> None:
         self._routes, self._batch, self._device, self.offloads = routes, batch, device, offloads
         self._model: Any = routes.model
-        self._layout = batch.layout
+        self._layout, self._is_quantized = batch.layout, bool(packings_in(routes.model))
 
     def instead_of(self, name: str, value: Any) -> Any:
         """What the jitted model has in the place of the original's attribute."""
         role, is_sharded = ROLES.get(name), self._layout.mesh is not None
         if role is Role.DEVICE:
             return self._device if self.offloads and isinstance(value, torch.device) else value
-        if role is None or (role in (Role.SAVES, Role.UNWRAPS, Role.RESIZES) and not is_sharded):
+        is_usual = not is_sharded and (role is Role.RESIZES or not self._is_quantized)
+        if role is None or (role in (Role.SAVES, Role.UNWRAPS, Role.RESIZES) and is_usual):
             return value
         return functools.wraps(value)(lambda *args, **kwargs: self._run(role, value, args, kwargs))
 
@@ -72,6 +76,11 @@ class Methods:
         if role is Role.GENERATES:
             with self._routes.plainly():
                 return self._model.generate(*args, **kwargs)
+        if self._is_quantized and method.__name__ == "merge_and_unload":
+            raise TracefitError(
+                "An adapter cannot be merged into quantized weights in place. "
+                "tracefit.export(folder, model, merge=True) writes the merged model."
+            )
         result = method(*args, **kwargs)
         if role is Role.UNWRAPS:
             save_shards_of(result)
@@ -84,13 +93,20 @@ class Methods:
 
         If one rank is given the shards of another, all ranks raise.
         """
-        parts = {name: shard_like(each, values[name]) for name, each in parameters.items()}
+        parts = {name: self._own_part(name, each, values[name]) for name, each in parameters.items()}
         mesh = self._layout.mesh
         loaded = {name: x for name, x in parts.items() if isinstance(x, DTensor) and x.device_mesh is not mesh}
         if mesh is not None and loaded:
             with self._layout.ranks.together("Every rank must load its shards."):
                 parts |= {name: protection.on_mesh(each, mesh) for name, each in loaded.items()}
         return parts
+
+    def _own_part(self, name: str, parameter: torch.Tensor, value: Any) -> Any:
+        is_values = isinstance(value, torch.Tensor) and value.is_floating_point()
+        if packing_of(parameter) and is_values and value.shape == as_weight(parameter).shape:
+            own = dtensor.local(shard_like(parameter, value))
+            return dtensor.like(parameter, repacked(name, parameter, own))
+        return shard_like(parameter, value)
 
     def adopt_new_modules(self) -> None:
         """Shard the parameters added since `thunder.jit`, with rank 0's values, and route new modules' calls."""

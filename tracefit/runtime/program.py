@@ -9,6 +9,7 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors import opaque, unsynced, updates
 from tracefit.executors.collectives import is_collective
+from tracefit.executors.experts import expert_mm
 from tracefit.executors.sizes import is_arithmetic
 from tracefit.ir import Payload, Random, Tag, loops_in, make_trace, ops_of, origin_of, results_of, tag_of
 from tracefit.ir.free import del_last_used
@@ -95,7 +96,11 @@ class Program:
         gradients = results.get("gradients", ())
         uncertain = tuple(index for index, each in enumerate(results.get("absent", ())) if each is not None)
         data = [*collectives, *["gradients that may be absent"] * bool(uncertain)]
-        claim = Claim([what], data=data, batch=[*others, f"random ops on {len(random_ops)} generators"])
+        claim = Claim(
+            [what, *_in_turn_with_experts(ops)],
+            data=data,
+            batch=[*others, f"random ops on {len(random_ops)} generators"],
+        )
         differentiated = frozenset(index for index, each in enumerate(gradients) if each is not None)
         updated = tuple(op.args[3] for op in ops if op.sym is updates.update.symbol)
         function, transfers = Lockstep(traces[-1], self._ranks, self._bindings), transfers_in(ops)
@@ -112,6 +117,18 @@ class Program:
             transfers,
             can_be_joined,
         )
+
+
+def _in_turn_with_experts(ops: Sequence[BoundSymbol]) -> list[str]:
+    """All collectives in their order, if some move tokens to experts. No rank can join those of another trace."""
+    if not any(op.sym is expert_mm.symbol for op in ops):
+        return []
+
+    def subject(op: BoundSymbol) -> str:
+        payload = tag_of(op, Payload)
+        return ", ".join(payload.weights) if payload else origin_of(op).module or "the model"
+
+    return [f"{op.sym.name} for {subject(op)}, under ExpertParallel" for op in ops if is_collective(op)]
 
 
 def _has_outer_effect(op: BoundSymbol) -> bool:

@@ -24,7 +24,7 @@ from tracefit.executors import rng
 from tracefit.executors.host import sharing_copies
 from tracefit.executors.offload.tier import HOST
 from tracefit.executors.unsynced import Sync, Unsynced
-from tracefit.materialize.state_dict import TrainingState
+from tracefit.materialize.state_dict import TrainingState, packings_in
 from tracefit.mesh.ranks import Vote
 from tracefit.planner.call import CallSizes
 from tracefit.planner.optimizer import MakeOptimizer
@@ -64,7 +64,8 @@ class Runner(TrainingState):
         self.residence = compiler.residence_for(model)
         self.updates, self._signature = InBackward(self.residence), self.residence.signature()
         has_param_device = compiler.options.param_device is not None
-        self.holds_weights = self.layout.mesh is not None or has_param_device  # Eager code cannot use them.
+        # Eager code cannot use such weights.
+        self.holds_weights = self.layout.mesh is not None or has_param_device or bool(packings_in(model))
         is_strict = self.holds_weights or compiler.budget is not None
         has_routes = self.holds_weights or not isinstance(model, Function)  # A function's modules are the user's own.
         self.routes, self.sharing = Routes(model, self.call, self.holds_weights, is_strict, has_routes), Sharing()
@@ -81,7 +82,7 @@ class Runner(TrainingState):
     def for_copy(self, model: nn.Module, stats: CompileStats) -> "Runner":
         """A runner for a deep copy of the model. It shares this one's compiler, and offloads the same parameters."""
         runner = Runner(model, self.compiler, stats)
-        runner._move_to(self.residence.off_device)
+        runner.move_to(self.residence.off_device)
         return runner
 
     def check_not_interrupted(self) -> None:
@@ -113,7 +114,8 @@ class Runner(TrainingState):
                 "the transforms, which averages the gradients in DDP's place, and takes offloaded weights."
             )
 
-    def _move_to(self, off_device: OffDevice) -> None:
+    def move_to(self, off_device: OffDevice) -> None:
+        """Let these parameters' tensors live on their tier from now on."""
         self.residence.move_to(off_device)
         if off_device.weights and (device := self.residence.tiers.device).type != "cpu":
             self.residence.settle()  # The next capture must see them where they will stay.
@@ -213,7 +215,7 @@ class Runner(TrainingState):
             if failures := [each for each in results_by_rank if isinstance(each, NoPlan)]:
                 raise TracefitError(max(failures).message)  # The budget to suggest is that of the rank that needs most.
             with ranks.together(_ADVICE):  # All move the same, or clipping would sum on different devices.
-                self._move_to(OffDevice().union(*(each for each in results_by_rank if isinstance(each, OffDevice))))
+                self.move_to(OffDevice().union(*(each for each in results_by_rank if isinstance(each, OffDevice))))
             return None
         if run is None or not vote.is_settled():
             agreed = min((each.setting for each in vote.rows if each.setting >= 0), default=vote.least())

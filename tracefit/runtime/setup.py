@@ -33,11 +33,13 @@ from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.tiers import Tiers
 from tracefit.runtime.weights import WeightPolicy
+from tracefit.transforms.plan import OffDevice
 from tracefit.transforms.requests import (
     Fit,
     Materialize,
     Offload,
     Parallel,
+    Quantize,
     Request,
     budget_of,
     first_of,
@@ -104,14 +106,19 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
             if fit.optimizer is not None:
                 optimizer_for(fit.optimizer, [each for each in model.parameters() if each.requires_grad][:1], device)
         tiers = Tiers(model, transforms, device)
-        tiers.check_capacity(model, layout.ranks.count)
-        slots = slots_of(model) if materialize or layout.mesh or tiers.of_parameter else []
+        is_built = materialize or layout.mesh or tiers.of_parameter or first_of(transforms, Quantize)
+        slots = slots_of(model) if is_built else []
         policy = WeightPolicy(model, transforms, layout, tiers, device)
+        policy.mark_packed(slots)
         source = Source(model, slots, layout := policy.layout)
         if materialize is not None:
             name, options = materialize.checkpoint, (materialize.revision, materialize.subfolder, materialize.variant)
             opened = None if name is None else source.open(name, *options)
             source.plan(opened, tuple(materialize.allow_missing), materialize.seed)
+        usable = (budget_of(fit) or safe_budget(None, device, 0, 0)) if fit and fit.offload_to else None
+        tiers.check_capacity(
+            slots, tiers.of_parameter | tiers.beyond(usable, slots, layout.ranks.count), layout.ranks.count
+        )
         settings, pieces = policy.describe()
         names = f"the transforms {sorted(type(each).__name__ for each in transforms)}"  # A path need not be the same.
         splits = (f"{name} {each.note} in {each.features}" for name, each in policy.placed.items())
@@ -127,7 +134,8 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
             groups.connect(group, device)
     release_weights(jitted)
     quantized.keep_packing(model)
-    build(slots, layout, source, device, tiers.of_parameter)
+    early = tiers.beyond(usable and layout.ranks.least(usable), slots, layout.ranks.count)
+    build(slots, layout, source, device, tiers.of_parameter | early)
     own = sum(x.nbytes for x in map(dtensor.local, (*model.parameters(), *model.buffers())) if x.is_cuda)
     reserve = nccl_reserve(len(connected), unconnected=int(groups.has_unconnected_world(connected)))
     budget = None if fit is None else safe_budget(budget_of(fit), device, reserve, own)
@@ -135,10 +143,12 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
         least = layout.ranks.least(budget)
         budget = least if fit and fit.budget is None else budget
     runner = Runner(model, Compiler(policy, transforms, extensions, budget), stats)
+    if early:
+        runner.move_to(OffDevice(weights=frozenset(early)))
     if fit is not None and fit.optimizer is not None:  # Now, so that probing it adds nothing to the first step.
         optimizer_for(fit.optimizer, list(model.parameters()), device)
     for listener in _listeners:
-        listener(layout.mesh is not None)
+        listener(layout.mesh is not None or any(each.packing for each in slots))
     return runner
 
 
@@ -159,7 +169,7 @@ def _check_function(model: nn.Module, transforms: Sequence[object]) -> None:
 
     Weights are laid out once, and a call's arguments come too late for that.
     """
-    kinds = Parallel | Materialize
+    kinds = Parallel | Materialize | Quantize
     moving = [x for x in transforms if isinstance(x, kinds) or (isinstance(x, Offload) and x.parameters)]
     if moving and next(model.parameters(), None) is None:
         raise TracefitError(
@@ -214,7 +224,7 @@ def hook_into_jit(on_set_up: Callable[[bool], None]) -> None:
     """Hook tracefit into `thunder.jit`, also for what that does before it tells a transform.
 
     Calls without tracefit's transforms stay as they are. `on_set_up` is called after each model has been jitted with
-    them, and is told whether that model is sharded.
+    them, and is told whether that model is sharded or quantized.
     """
     _listeners.append(on_set_up)
     Request.transform_module = staticmethod(install)

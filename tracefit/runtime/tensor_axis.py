@@ -40,7 +40,7 @@ class TensorAxis:
             if (dim := self.layout.split_of(each.real)) is not None:
                 if not isinstance(each.proxy.sizes[dim], int):
                     raise TracefitError(f"{each.path} changes its size where it is split. Pass its full_tensor().")
-                splits[each.proxy.name] = stored = chunked(dim, each.real.size(dim), self.link.in_trace.size)
+                splits[each.proxy.name] = stored = chunked(dim, each.proxy.shape[dim], self.link.in_trace.size)
                 if placed := self.plan.get(names.get(id(each.real), "")):
                     features[each.proxy.name] = (placed.dim == dim and placed.features) or stored
         replicas = [at for at, x in enumerate(captured.inputs) if x.is_parameter() and x.proxy.name not in splits]

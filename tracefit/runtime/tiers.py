@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,10 +15,13 @@ from tracefit.executors.offload.disk import DiskTier
 from tracefit.executors.offload.host import free_bytes
 from tracefit.executors.offload.pool import Pool, pinned_pool
 from tracefit.executors.offload.tier import HOST, HostTier, Tier
+from tracefit.materialize.slots import Slot
 from tracefit.transforms.budget import format_bytes, parse_bytes
 from tracefit.transforms.memory.offload import Route
 from tracefit.transforms.requests import Fit, Offload, first_of
 from tracefit.transforms.selection import blocks_of, select
+
+_MOST_WEIGHTS = 0.9  # Of a budget. The rest is for what is being loaded.
 
 
 def check_tier(folder: Path | None, device: torch.device) -> None:
@@ -85,11 +88,25 @@ class Tiers:
             return free_bytes() + max([self.on_host, *(each.pool.taken for each in self.all())])
         return tier.capacity() if isinstance(tier := self.named(name), DiskTier) else None
 
-    def check_capacity(self, model: nn.Module, ranks: int) -> None:
-        """Raise if a tier is too small for this rank's share of the offloaded weights that are still to be built."""
-        blanks = [(name, each.nbytes) for name, each in model.named_parameters() if each.is_meta]
+    def beyond(self, budget: int | None, slots: Sequence[Slot], ranks: int) -> dict[str, Tier]:
+        """The tier for each frozen weight that must be built there, since not all weights fit the budget.
+
+        The last layers go first, as when `Fit` moves weights. It moves more once it knows the step.
+        """
+        if budget is None or self.spare is None:
+            return {}
+        own = [each for each in slots if each.is_parameter and each.name not in self.of_parameter]
+        excess, found = sum(each.stored_bytes for each in own) // ranks - _MOST_WEIGHTS * budget, {}
+        for each in reversed(own):
+            if excess > 0 and each.tensor.is_meta and not each.tensor.requires_grad and each.tensor.dim() > 1:
+                found[each.name], excess = self.named(self.spare.name), excess - each.stored_bytes // ranks
+        return found
+
+    def check_capacity(self, slots: Sequence[Slot], places: Mapping[str, Tier], ranks: int) -> None:
+        """Raise if a tier is too small for this rank's share of the weights that are still to be built there."""
+        blanks = [(each.name, each.stored_bytes) for each in slots if each.tensor.is_meta]
         for tier in self.all():
-            size = sum(size for name, size in blanks if self.of_parameter.get(name) is tier) // ranks
+            size = sum(size for name, size in blanks if places.get(name) is tier) // ranks
             if size and (capacity := self.capacity(tier.name)) is not None and size > capacity:
                 raise TracefitError(
                     f"The offloaded weights need {format_bytes(size)} of {tier.in_trace.description}, and a rank has "

@@ -16,16 +16,28 @@ from tracefit.compat import dtensor
 from tracefit.errors import TracefitError, listing
 from tracefit.executors.coding import Coding, Weight
 from tracefit.executors.collectives import Group, Link
+from tracefit.executors.quantized.formats import packing_of
 from tracefit.integrations import quantized
 from tracefit.ir import Part
-from tracefit.materialize.slots import transposed_parameters
+from tracefit.materialize.slots import Slot, transposed_parameters
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.tiers import Tiers
 from tracefit.transforms.context_parallel.partition import ContextAxis
+from tracefit.transforms.matrices import packings_for, stacks_of
 from tracefit.transforms.memory.recompute import rematerialized_in
-from tracefit.transforms.requests import FSDP, ContextParallel, Fit, Materialize, TensorParallel, first_of
+from tracefit.transforms.requests import (
+    FSDP,
+    ContextParallel,
+    ExpertParallel,
+    Fit,
+    Materialize,
+    Quantize,
+    TensorParallel,
+    first_of,
+)
 from tracefit.transforms.sharding.custom import Float8Gather
 from tracefit.transforms.sharding.sharding import Groups, Held, Sharding
+from tracefit.transforms.tensor_parallel.plan import Placed
 from tracefit.transforms.tensor_parallel.survey import plan_for
 
 REPLICAS = "replicas"  # The group of the ranks that hold the same rows.
@@ -39,19 +51,26 @@ class WeightPolicy:
     requests against the model, and probes the custom gather on each weight that the gather applies to.
 
     `placed` is how the tensor axis shards each weight, as a capture on the device `survey_on` shows. In a dry run, that
-    is not the device of the tiers.
+    is not the device of the tiers. `packings` has the formats of the weights that are or will be quantized.
     """
 
     def __init__(
         self, model: nn.Module, requests: Sequence[Any], layout: Layout, tiers: Tiers, survey_on: torch.device
     ) -> None:
         self._data_group, self._probed_on = layout.data_group, None if survey_on == tiers.device else survey_on
-        for kind in (FSDP, TensorParallel, ContextParallel, Materialize, Fit):
+        for kind in (FSDP, TensorParallel, ContextParallel, ExpertParallel, Materialize, Quantize, Fit):
             if sum(isinstance(each, kind) for each in requests) > 1:
                 raise TracefitError(f"`transforms` has more than one {kind.__name__}. Keep one.")
         self.rematerialized, self.placed = rematerialized_in(model, requests), {}
         if (parallel := first_of(requests, TensorParallel)) is not None:
             self.placed = plan_for(parallel, model, layout.tensor_group.size() if layout.mesh else 1, survey_on)
+        self.packings = {name: packing for name, x in model.named_parameters() if (packing := packing_of(x))}
+        if (quantize := first_of(requests, Quantize)) is not None:
+            self.packings |= packings_for(quantize, model)
+        for name, packing in self.packings.items():
+            dim, ndim = getattr(self.placed.get(name), "dim", None), model.get_parameter(name).dim()
+            if dim is not None and layout.mesh and not packing.can_shard(ndim, dim, layout.tensor_group.size()):
+                self.placed[name] = Placed("its quantized blocks do not divide among the ranks")
         splits = {name: each.dim for name, each in self.placed.items() if each.dim is not None}
         self._request = request = first_of(requests, FSDP) or FSDP()
         tied = frozenset(name for pair in transposed_parameters(model).items() for name in pair)
@@ -60,7 +79,16 @@ class WeightPolicy:
                 f"{listing(moved, 2)} share their memory with another parameter, so they cannot be split or offloaded. "
                 "Use FSDP() alone, or build the model without that tie."
             )
-        self.layout, self.tiers = dataclasses.replace(layout, splits=splits, replicated=tied), tiers
+        replicated, has_experts = tied, first_of(requests, ExpertParallel) is not None
+        if has_experts and not (stacks := stacks_of(model)):
+            raise TracefitError(
+                f"ExpertParallel needs experts whose weights are stacked in one tensor, and {type(model).__name__} has "
+                "none. Use FSDP() alone."
+            )
+        if has_experts and first_of(requests, FSDP) is None:
+            replicated = frozenset(name for name, _ in model.named_parameters() if name not in stacks)
+        self.layout, self.tiers = dataclasses.replace(layout, splits=splits, replicated=replicated), tiers
+        self.moves_tokens = has_experts and layout.shard_group is not None and layout.shard_group.size() > 1
         self.links: dict[str, Link] = {}
         self._groups, self._context = self._linked(), None
         if (group := layout.context_group) is not None and group.size() > 1:
@@ -71,6 +99,11 @@ class WeightPolicy:
         for name, parameter in model.named_parameters():
             if name in self._encoded:
                 self._coding(name, parameter, dtypes.get(id(parameter), parameter.dtype), survey_on)
+
+    def mark_packed(self, slots: Sequence[Slot]) -> None:
+        """Tell the slots of the weights that are to be quantized."""
+        for each in slots:
+            each.packing = self.packings.get(each.name) if each.is_parameter else None
 
     def describe(self) -> tuple[list[str], list[str]]:
         """Two lists of lines for a `Claim`: the settings that all ranks must share, and those for FSDP's axes alone."""
@@ -96,15 +129,14 @@ class WeightPolicy:
         held = {}
         for each in captured.inputs:
             real, name = each.real, names.get(id(each.real), each.path)
-            coding = (
-                self._coding(name, real, each.proxy.torch_dtype, each.proxy.torch_device)
-                if name in self._encoded
-                else None
-            )
+            is_packed = packing_of(real) is not None
+            is_encoded, is_cast = name in self._encoded and not is_packed, real.dtype != each.proxy.torch_dtype
+            coding = self._coding(name, real, each.proxy.torch_dtype, each.proxy.torch_device) if is_encoded else None
+            self._check(each) if is_packed else None
             place = tier.in_trace if (tier := self.tiers.of_parameter.get(name)) else None
             if isinstance(real, DTensor) and not each.is_parameter():
                 self._check_argument(each)
-            elif isinstance(real, DTensor) or coding or tier or real.dtype != each.proxy.torch_dtype:
+            elif isinstance(real, DTensor) or coding or tier or (is_cast and not is_packed):
                 self._check(each)
                 is_split = isinstance(real, DTensor) and self.layout.data_dims and real.placements[-1].is_shard()
                 rows = len(dtensor.local(real)) if is_split else None

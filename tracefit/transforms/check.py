@@ -46,7 +46,7 @@ def _fault_in(op: BoundSymbol) -> str | None:
         dtypes = {op.kwargs.get("dtype") or source.torch_dtype}
     elif overload_of(op) is torch.ops.aten.mm.dtype:
         dtypes = {op.args[2]}
-    elif rule is not None and rule.is_matmul and overload_of(op).namespace == "aten":
+    elif rule is not None and rule.is_matmul and getattr(overload_of(op), "namespace", None) == "aten":
         dtypes = {each.torch_dtype for each in operands if each.torch_dtype.is_floating_point}
     else:
         keeps_dtype = Tag.OVERWRITES in op.tags or (Tag.VIEW in op.tags and rules_of(op).fusion)

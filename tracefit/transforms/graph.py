@@ -89,6 +89,11 @@ class Graph:
             value = op.args[0]
         return value
 
+    def transposed_from(self, matrix: Tensor) -> Tensor | None:
+        """The matrix of which this one is the transpose, if there is one."""
+        op = self.maker(matrix)
+        return op.args[0] if op is not None and (kind_of(op) is aten.t or order_of(op) == [1, 0]) else None
+
     def reshaped_from(self, tensor: Tensor, ndim: int) -> Tensor | None:
         """The tensor of `ndim` dimensions that this one is a reshape of, if there is one."""
         op = self.maker(self.source(tensor))

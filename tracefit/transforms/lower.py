@@ -52,7 +52,8 @@ class Joint:
         self.must_move = self.is_sharded or bool(routes)
         self.losses = list(filter(is_loss, ops_of(self.trace)))
         self.values, self.is_rematerialized = ForwardValues(self.trace, rematerialized), bool(rematerialized)
-        exchanged = {x.name for op in ops_of(whole) if Tag.TRANSIENT in op.tags for x in op.flat_proxy_outs}
+        moves = (op for op in ops_of(whole) if op.tags & {Tag.ASYNC, Tag.WAIT})
+        exchanged = {x.name for op in moves if Tag.TRANSIENT in op.tags for x in op.flat_proxy_outs}
         # `transient` has only weights, and not the tokens that ranks exchange.
         self.transient, self.fixed = self.values.transient(exchanged), self.values.fixed()
         self._effective = functools.lru_cache(16)(self._find_effective)
@@ -75,6 +76,12 @@ class Joint:
     def blocks(self) -> Blocks:
         """The segments of the step, which are usually the model's blocks."""
         return Blocks(ops_of(self.trace), self.weights)
+
+    @functools.cached_property
+    def local_stacks(self) -> set[str]:
+        """The names of the parameters of which each rank uses only its own experts."""
+        own = self.context.sharding
+        return {own.held[name].name for name, each in self.weights.items() if own and own.is_local(name, each)}
 
     @functools.cached_property
     def largest_tileable(self) -> Tensor | None:

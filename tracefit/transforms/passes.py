@@ -9,12 +9,17 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.errors import InternalError
 from tracefit.executors.offload.tier import TierName
+from tracefit.executors.quantized.formats import Packing
 from tracefit.executors.unsynced import Sync
 from tracefit.transforms.absent import flag_absent_gradients
 from tracefit.transforms.attention.rewrite import drop_masks
 from tracefit.transforms.chunks import scale_in_place, size_chunks
 from tracefit.transforms.context_parallel.partition import ContextAxis, shard_sequence
 from tracefit.transforms.deliver import deliver_gradients
+from tracefit.transforms.dequantize import dequantize_weights
+from tracefit.transforms.experts.adapters import unmerge_adapters
+from tracefit.transforms.experts.parallel import distribute_experts
+from tracefit.transforms.experts.stacks import open_grouped_matmuls
 from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.fusion.lora import narrow_adapters
 from tracefit.transforms.fusion.marks import mark_cheap, mark_exact
@@ -67,6 +72,9 @@ class Context:
     own: Collection[str] = ()  # The arguments that are the model's own tensors.
     # Under `Fit`, before there is a plan: the captured values of the arguments that the host may read.
     examples: Mapping[str, object] | None = None
+    packings: Mapping[str, Packing] = field(default_factory=dict)  # Of the arguments that are quantized.
+    moves_tokens: bool = False  # Under expert parallelism.
+    is_of_root: bool = False  # The call is one of the model itself.
     tileable: Tileable | None = None  # If the plan has loops.
     # These four are by the position of an argument, and follow from the plan.
     fetched: Mapping[int, Moved] = field(default_factory=dict)
@@ -81,7 +89,7 @@ class Context:
     @property
     def recomputes(self) -> bool:
         """Whether `rematerialize` must run: to recompute values, to gather weights again, or to redo views."""
-        return bool(self.sharding or self.plan.recomputed or self.plan.offloaded)
+        return bool(self.sharding or self.packings or self.plan.recomputed or self.plan.offloaded)
 
     def finish_tile(self, tile: TraceCtx) -> TraceCtx:
         """Run the passes of `Stage.TILE` on the body of a loop, and return the last result."""
@@ -103,12 +111,16 @@ class Pass(NamedTuple):
 
 
 PASSES = (
+    Pass(Stage.CAPTURED, open_grouped_matmuls, lambda x: True),
+    Pass(Stage.CAPTURED, unmerge_adapters, lambda x: True),
     Pass(Stage.CAPTURED, drop_masks, lambda x: x.examples is not None, lambda x: [x.examples]),
     Pass(Stage.CAPTURED, drop_padding, lambda x: x.examples is not None and not x.context_axis, lambda x: [x.examples]),
     Pass(Stage.CAPTURED, shard_features, lambda x: x.splits, lambda x: [x.splits]),
     Pass(Stage.CAPTURED, shard_sequence, lambda x: x.context_axis, lambda x: [x.context_axis]),
     Pass(Stage.CAPTURED, skip_ignored_labels, lambda x: x.examples is not None, lambda x: [x.examples]),
     Pass(Stage.CAPTURED, narrow_adapters, lambda x: x.fuses_in_registers, lambda x: [x.own]),
+    Pass(Stage.CAPTURED, dequantize_weights, lambda x: x.packings, lambda x: [x.packings]),
+    Pass(Stage.CAPTURED, distribute_experts, lambda x: x.moves_tokens, lambda x: [x.sharding, x.is_of_root]),
     Pass(Stage.CAPTURED, gather_weights, lambda x: x.sharding, lambda x: [x.sharding]),
     Pass(Stage.JOINT, size_chunks, lambda x: x.plan.chunkings, lambda x: [dict(x.plan.chunkings), x.plan.fuses_loss]),
     Pass(Stage.JOINT, mark_cheap, lambda x: x.plan.cheap, lambda x: [x.plan.cheap]),

@@ -1,7 +1,7 @@
 """The public transforms. Each is a frozen request, and all are read at once, so their order does not matter."""
 
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sized
 from dataclasses import KW_ONLY, dataclass, field
 from numbers import Integral
 from typing import Any, NoReturn, TypeVar
@@ -13,6 +13,7 @@ from torch.distributed.device_mesh import DeviceMesh
 from tracefit.compat.functional import can_be_recorded
 from tracefit.compat.private import OpOverload, OpOverloadPacket
 from tracefit.errors import TracefitError
+from tracefit.executors.quantized.formats import TARGETS
 from tracefit.transforms.budget import parse_bytes
 from tracefit.transforms.selection import Selection, selectors_of
 from tracefit.transforms.sharding.custom import Gather
@@ -123,7 +124,26 @@ class ContextParallel(Request):
         _check_mesh(self, 1, 'Pass one of them: `mesh["cp"]`.')
 
 
-Parallel = FSDP | TensorParallel | ContextParallel
+@dataclass(frozen=True)
+class ExpertParallel(Request):
+    """Give each rank some of the experts, and send each token to the ranks that have its experts.
+
+        model = thunder.jit(model, transforms=[ExpertParallel(), FSDP(), ChunkedLoss()])
+
+    The ranks take different batches, and no token is dropped. Each rank holds all other weights, unless `FSDP` shards
+    them over the same ranks.
+
+    Args:
+        mesh: The ranks among which the experts are divided, by default those that `FSDP` shards over, or else all.
+    """
+
+    mesh: DeviceMesh | None = None
+
+    def __post_init__(self) -> None:
+        _check_mesh(self, 1, 'Pass one of them: `mesh["ep"]`.')
+
+
+Parallel = FSDP | TensorParallel | ContextParallel | ExpertParallel
 
 
 def _check_mesh(request: Parallel, most_dims: int, advice: str) -> None:
@@ -252,6 +272,32 @@ class Materialize(Request):
                 object.__setattr__(self, "device", torch.device(self.device))
             except (RuntimeError, TypeError) as error:
                 raise TracefitError(f"Materialize cannot use the device {self.device!r}: {error}") from None
+
+
+@dataclass(frozen=True)
+class Quantize(Request):
+    """Store the frozen matrices of the model's blocks, and its stacks of experts, in 4 or 8 bits, as QLoRA does.
+
+        model = thunder.jit(peft.get_peft_model(model, lora), transforms=[Quantize("nf4"), Materialize(name)])
+
+    Each is dequantized just before its use. Embeddings, the head and routers stay as they are.
+
+    Args:
+        to: "nf4" or "int8".
+        skip: Modules to leave as they are, selected as for `Rematerialize`.
+    """
+
+    to: str = "nf4"
+    _: KW_ONLY
+    skip: Selection = ()
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.to, str) and self.to in TARGETS):
+            raise TracefitError(f'Quantize stores weights as "nf4" or "int8", not as {self.to!r}.')
+        is_empty = self.skip is None or (
+            isinstance(self.skip, Sized) and not isinstance(self.skip, str) and not self.skip
+        )
+        object.__setattr__(self, "skip", () if is_empty else selectors_of(self.skip))
 
 
 @dataclass(frozen=True)

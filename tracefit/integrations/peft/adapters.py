@@ -1,4 +1,4 @@
-"""Adding peft's adapters to a model that is already sharded.
+"""Adding peft's adapters to a model that is already sharded or quantized.
 
 DoRA, PiSSA and others read a layer's weight when they are initialized, and some rewrite it. On a shard they fail or
 crash.
@@ -14,37 +14,44 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 from wrapt import when_imported
 
-from tracefit.compat.dtensor import shard_like
+from tracefit.compat import dtensor
+from tracefit.executors.quantized.formats import packing_of
 from tracefit.integrations.peft.layers import has_plain_initialisation
+from tracefit.materialize.state_dict import repacked
 from tracefit.patching import around
 from tracefit.runtime import routes
 
 
 @contextlib.contextmanager
 def _whole(layer: Any) -> Iterator[None]:
-    """Give the layer full weights in this block.
+    """Give the layer full, unpacked weights in this block.
 
     Afterwards its shards take the first rank's values, as the new adapter will.
     """
     layer = layer.get_base_layer() if hasattr(layer, "get_base_layer") else layer
-    shards = {name: x for name, x in layer._parameters.items() if isinstance(x, DTensor) and routes.are_open_on(layer)}
+    own = layer._parameters.items() if routes.are_open_on(layer) else ()
+    shards = {name: each for name, each in own if isinstance(each, DTensor) or packing_of(each)}
     for name, shard in shards.items():
-        layer._parameters[name] = nn.Parameter(shard.full_tensor().detach().clone(), shard.requires_grad)
+        value = (shard.full_tensor() if isinstance(shard, DTensor) else shard).detach()
+        value = packing.unpack(value) if (packing := packing_of(shard)) else value.clone()
+        layer._parameters[name] = nn.Parameter(value, shard.requires_grad)
         vars(layer._parameters[name]).update(vars(shard))
     try:
         yield
         for name, shard in shards.items():
-            value, mesh = layer._parameters[name].detach().contiguous(), shard.device_mesh
-            for group in mesh.get_all_groups():
+            value = layer._parameters[name].detach().contiguous()
+            for group in shard.device_mesh.get_all_groups() if isinstance(shard, DTensor) else ():
                 dist.broadcast(value, group=group, group_src=0)
             with torch.no_grad():
-                shard.copy_(shard_like(shard, value))
+                shard.copy_(dtensor.like(shard, repacked(name, shard, dtensor.local(dtensor.shard_like(shard, value)))))
     finally:
         layer._parameters.update(shards)
 
 
 def _add_lora(usual: Any, tuner: Any, config: Any, adapter_name: str, target: Any, *args: Any, **kwargs: Any) -> Any:
-    is_plain = has_plain_initialisation(config) and not config.use_dora
+    is_plain = (
+        has_plain_initialisation(config) and not config.use_dora and not any(map(packing_of, target.parameters()))
+    )
     with contextlib.nullcontext() if is_plain else _whole(target):
         return usual(tuner, config, adapter_name, target, *args, **kwargs)
 

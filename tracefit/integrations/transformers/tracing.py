@@ -22,11 +22,9 @@ Assume = Callable[[torch.Tensor, Callable[[], bool]], bool]
 
 _KERNELS = "transformers.integrations.hub_kernels"
 
-# The sharding rules of its matmuls for experts.
-MATMUL_FORMULAS = {
-    "transformers::grouped_mm_fallback": "mk,_kn,e->mn",
-    "transformers::grouped_mm_fallback_backward": "mk,_kn,e,mn->mk,_kn",
-}
+# Its matmuls for experts, and their sharding rules.
+GROUPED_FORWARD, GROUPED_BACKWARD = "transformers::grouped_mm_fallback", "transformers::grouped_mm_fallback_backward"
+MATMUL_FORMULAS = {GROUPED_FORWARD: "mk,_kn,e->mn", GROUPED_BACKWARD: "mk,_kn,e,mn->mk,_kn"}
 
 
 def cached_tensors(objects: Iterable[object]) -> list[torch.Tensor]:

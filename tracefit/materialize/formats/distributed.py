@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import torch
 
 from tracefit.errors import TracefitError
+from tracefit.executors.quantized.formats import Packing
 from tracefit.materialize.formats.pickled import contents_of, runs_code
 from tracefit.materialize.formats.stored import FileRegion, Piece, Stored, check_header_size, damaged, inside, opened
 
@@ -122,6 +123,11 @@ class Folder:
         contents_of(path, data, checksums=True)  # It raises if the data is damaged or would run code.
         data.seek(0)
         return torch.load(data, weights_only=True, map_location="cpu")
+
+    def packings(self) -> dict[str, Packing]:
+        """The formats of the quantized weights that `tracefit.save` has written, by their keys in the state dict."""
+        found = self.read_object("tracefit.packings")[0] if "tracefit.packings" in self.objects else {}
+        return {key: Packing(*each) for key, each in found.items()}
 
     def _stored(self, key: str, entry: Any) -> Stored:
         dtype, shape = entry.properties.state[0], tuple(entry.size)

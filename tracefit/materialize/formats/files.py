@@ -12,6 +12,7 @@ from typing import Any
 
 from tracefit.errors import TracefitError, listing
 from tracefit.materialize.formats import distributed, hub, pickled, safetensor
+from tracefit.materialize.formats.quantized import from_packed
 from tracefit.materialize.formats.stored import Stored, check_header_size, damaged, inside, opened
 
 # In the order that from_pretrained prefers.
@@ -97,7 +98,9 @@ def _local(name: str, path: Path, usual: Sequence[str]) -> Checkpoint:
     folder, files = (path, _pick(path, usual)) if path.is_dir() else (path.parent, [path])
     if files[0].name == distributed.METADATA:
         saved = distributed.Folder(folder)
-        return Checkpoint(name, saved.tensors, folder.absolute(), is_native=True, identity=saved.digest)
+        packed = {f"model.{key}": each for key, each in saved.packings().items()}
+        tensors = saved.tensors | {key: from_packed(saved.tensors[key], each) for key, each in packed.items()}
+        return Checkpoint(name, tensors, folder.absolute(), is_native=True, identity=saved.digest)
     return Checkpoint(name, _merged(files, folder.joinpath), folder.absolute(), is_whole_folder=path.is_dir())
 
 

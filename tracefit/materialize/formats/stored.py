@@ -14,6 +14,7 @@ from typing import BinaryIO, Protocol
 import torch
 
 from tracefit.errors import TracefitError
+from tracefit.executors.quantized.formats import Packing
 from tracefit.ir import contiguous_strides
 from tracefit.mesh.shards import Box
 
@@ -135,12 +136,13 @@ def _read(memory: memoryview, file: BinaryIO, start: int) -> None:
 class Piece:
     """A box of a stored tensor whose data lies in one place.
 
-    `locate` finds that data. It may be slow, and raises if the piece is damaged.
+    `locate` finds that data. It may be slow, and raises if the piece is damaged. A quantized one has a `packing`.
     """
 
     offsets: tuple[int, ...]
     shape: tuple[int, ...]
     locate: Callable[[], Readable]
+    packing: Packing | None = None
 
 
 @dataclass(frozen=True)

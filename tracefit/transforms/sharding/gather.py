@@ -1,6 +1,7 @@
 """The pass that all-gathers each weight from its shards, where it is used."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
@@ -17,7 +18,7 @@ from tracefit.ir import (
     Scratch,
     Tag,
     Tensor,
-    halves,
+    ops_of,
     origin_of,
     proxies_in,
     results_of,
@@ -40,28 +41,43 @@ def gather_weights(joint: TraceCtx, sharding: Sharding) -> TraceCtx:
     shards = {
         arg.name: arg.changed(names.like(f"{arg.name}_shard"), rows=held.rows, dtype=held.dtype, device=held.device)
         for arg in joint.args
-        if (held := sharding.held.get(arg.name))
+        if (held := sharding.held_as(arg.name, arg))
         and (held.rows or held.coding or held.tier or held.dtype != arg.torch_dtype)
     }
     args = [shards.get(arg.name, arg) for arg in joint.args]
     lifetime: set[object] = {Tag.TRANSIENT} if sharding.reshard_after_forward else set()
 
-    def gather(used: object, origin: Origin, tags: set[object]) -> Iterator[BoundSymbol]:
-        for weight in proxies_in(used):
-            if (shard := shards.pop(weight.name, None)) is not None:
-                yield from _gathered(shard, weight, sharding, names, origin, {origin, *tags, *lifetime})
+    def gather(weight: Tensor, origin: Origin, tags: set[object]) -> Iterator[BoundSymbol]:
+        if (shard := shards.pop(weight.name, None)) is not None:
+            yield from _gathered(shard, weight, sharding, names, origin, {origin, *tags, *lifetime})
 
-    forward, backward = halves(joint)
-    ops = [x for op in forward for x in (*gather(op.flat_proxy_args, origin_of(op), set()), op)]
-    ops += gather(results_of(joint)["outputs"], Origin(), set())
-    ops += (x for op in backward for x in (*gather(op.flat_proxy_args, origin_of(op), {Tag.BACKWARD}), op))
-    return rewritten(joint, ops, args=args)
+    return before_first_use(joint, ops_of(joint), gather, args, results_of(joint))
+
+
+def before_first_use(
+    joint: TraceCtx,
+    ops: Sequence[BoundSymbol],
+    make: Callable[[Tensor, Origin, set[object]], Iterator[BoundSymbol]],
+    args: Sequence[Any],
+    results: Any,
+) -> TraceCtx:
+    """A trace of these ops, where each is preceded by what `make` yields for its inputs, given its origin and pass."""
+
+    def made(used: object, origin: Origin, tags: set[object]) -> list[BoundSymbol]:
+        return [op for each in proxies_in(used) for op in make(each, origin, tags)]
+
+    forward, backward = ([op for op in ops if (Tag.BACKWARD in op.tags) is kind] for kind in (False, True))
+    placed = [x for op in forward for x in (*made(op.flat_proxy_args, origin_of(op), set()), op)]
+    placed += made(results["outputs"], Origin(), set())
+    placed += (x for op in backward for x in (*made(op.flat_proxy_args, origin_of(op), {Tag.BACKWARD}), op))
+    return rewritten(joint, placed, args=args, results=results)
 
 
 def _gathered(
     shard: Tensor, weight: Tensor, sharding: Sharding, names: Names, origin: Origin, tags: set[object]
 ) -> Iterator[BoundSymbol]:
-    held = sharding.held[weight.name]
+    held = sharding.held_as(weight.name, weight)
+    assert held is not None
     group = sharding.groups.shards if sharding.groups and held.rows else None
 
     def all_gather(own: Tensor, whole: Tensor, piece: int | None = None) -> Iterator[BoundSymbol]:

@@ -45,15 +45,17 @@ def reduce_gradients(
     A replicated parameter gets an all-reduce instead, and so does a shard that has replicas. `arguments` names the
     forward trace's arguments.
     """
-    found = [
-        _Gradient(index, tensor, held, op, _sent_dtype(tensor, sharding))
-        for op, tensor, index in finished_gradients(backward)
-        if (held := sharding.held.get(arguments[index]))
-    ]
+    found, local = list[_Gradient](), list[_Gradient]()
+    for op, tensor, index in finished_gradients(backward):
+        if held := sharding.held.get(arguments[index]):
+            gradient = _Gradient(index, tensor, held, op, _sent_dtype(tensor, sharding))
+            (local if sharding.is_local(arguments[index], tensor) else found).append(gradient)
     items = [(each, _payload(each), (each.sent_dtype, each.held.rows is None)) for each in found]
     is_alone = sharding.groups is None or sync is Sync.KEEP
     reducer = _Reducer(sharding, arguments, Names(backward), sync, list(results_of(backward)["gradients"]))
     after: Mapping[int, list[BoundSymbol]] = defaultdict(list)
+    for each in local:
+        after[id(each.made_by)].extend(reducer.among_replicas(each))
     for members, payload in into_buckets(items, 0 if is_alone else plan.bucket_bytes):
         after[id(members[-1].made_by)].extend(reducer.ops_for(members, payload))
 
@@ -101,6 +103,19 @@ class _Reducer:
             result = yield from self._as(first.sent_dtype, first, result, tags)
             result = yield from self._mean(result, first.held.rows, self._name(first, "grad"), payload, tags)
         self.gradients[first.index] = yield from self._as(first.held.dtype, first, result, tags)
+
+    def among_replicas(self, gradient: _Gradient) -> Iterator[BoundSymbol]:
+        """The ops for the gradient of this rank's experts, which is the mean over their ranks already.
+
+        `no_sync()` changes nothing for it, since each pass's mean can be added to `.grad`.
+        """
+        assert self._groups is not None
+        result, tags = gradient.tensor, placed_like(gradient.made_by)
+        if (replicas := self._groups.replicas) is not None:
+            own = yield from self._as(gradient.sent_dtype, gradient, result, tags)
+            result = own.renamed(self._name(gradient, "grad"))
+            yield from awaited(collectives.all_reduce, (own, replicas), result, self._names, tags, _payload(gradient))
+        self.gradients[gradient.index] = yield from self._as(gradient.held.dtype, gradient, result, tags)
 
     def _in_bucket(
         self, members: Sequence[_Gradient], wholes: Sequence[Tensor], payload: Payload, tags: set[object]

@@ -1,13 +1,14 @@
 """What the FSDP passes know of a trace's arguments and of the ranks."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 from tracefit.executors.coding import Coding
 from tracefit.executors.collectives import Group
 from tracefit.executors.offload.tier import TierName
+from tracefit.ir import Tensor
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,16 @@ class Sharding:
     groups: Groups | None
     reshard_after_forward: bool
     reduce_dtype: torch.dtype | None
+
+    def is_local(self, name: str, used: Tensor) -> bool:
+        """Whether the trace uses only this rank's rows of a parameter, as expert parallelism does.
+
+        `used` is the trace's argument or its gradient.
+        """
+        is_sharded = self.groups is not None and self.groups.shards.size > 1 and name in self.held
+        return is_sharded and (self.held[name].rows,) == tuple(used.shape[:1])
+
+    def held_as(self, name: str, used: Tensor) -> Held | None:
+        """How a parameter is stored, where one that `is_local` counts as whole and is sent in no format."""
+        held = self.held.get(name)
+        return replace(held, rows=None, coding=None) if held and self.is_local(name, used) else held
