@@ -6,6 +6,7 @@ import torch
 from thunder.core.symbol import BoundSymbol
 from thunder.core.trace import TraceCtx
 
+from tracefit.executors.low_rank import grouped_addmm
 from tracefit.executors.rules.base import kind_of, overload_of, tensors_of
 from tracefit.ir import Tensor, ops_of
 from tracefit.transforms.experts.stacks import Source, Writer, is_grouped, source_of
@@ -18,7 +19,7 @@ def unmerge_adapters(joint: TraceCtx) -> TraceCtx:
     """Multiply rows by the factors of a low-rank product in turn, where the model adds that product to a stack.
 
     merged = baddbmm(w, a, b)            y = grouped_mm(x, w, ends)
-    y = grouped_mm(x, merged, ends)  ->  y = y + grouped_mm(grouped_mm(x, a, ends), b, ends)
+    y = grouped_mm(x, merged, ends)  ->  y = grouped_addmm(y, grouped_mm(x, a, ends), b, ends)
 
     The factors' gradients are reassociated likewise, so neither the merged stack nor its gradient is made.
     """
@@ -78,11 +79,12 @@ class _Unmerging(Writer):
         (rows, _, ends), total = op.args, None
         for (*first, last), scale in terms:
             left = self._times_factor(rows, first[0], ends) if first else rows
-            term = self.multiplied(left, self._operand(last, rows.torch_dtype), ends)
+            stack = self._operand(last, rows.torch_dtype)
             if total is None:
-                total = self.scaled(term, scale)
+                total = self.scaled(self.multiplied(left, stack, ends), scale)
             else:
-                total = self.emit(aten.add.Tensor, (total, term), term.renamed(self.names.numbered("t")), alpha=scale)
+                result = total.renamed(self.names.numbered("t"))
+                total = self.emit(grouped_addmm, (total, left, stack, ends), result, alpha=scale)
         return self.rename_last(op.output)
 
     def _by_gradient(self, op: BoundSymbol, side: int) -> bool:
