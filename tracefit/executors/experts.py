@@ -125,8 +125,9 @@ class _Rounds:
 
     def _multiply(self, rows: list[torch.Tensor], received: Any, stack: torch.Tensor) -> torch.Tensor:
         how, like, (ranks, experts) = self._how, self.product, received.shape
-        order = numpy.tile(numpy.arange(experts), ranks).repeat(received.ravel()).argsort(kind="stable")
-        order, ends = to_device(order, like.device), to_device(received.sum(0).cumsum(dtype=numpy.int32), like.device)
+        chosen = numpy.tile(numpy.arange(experts), ranks).repeat(received.ravel())
+        order = to_device(chosen.argsort(kind="stable"), like.device)
+        ends = to_device(received.sum(0).cumsum(dtype=numpy.int32), like.device)
         rows[:] = (each.index_select(0, order) for each in rows)
         if how.paired:
             left, right = rows[::-1] if how.is_transposed else rows

@@ -22,7 +22,9 @@ def _is_fused(device_type: str, dtype: torch.dtype, rank: int) -> bool:
     return _HAS_TRITON and device_type == "cuda" and dtype.itemsize == 2 and rank <= _MOST_RANK
 
 
-def _add_product(base: torch.Tensor, rows: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor, *, alpha: float) -> torch.Tensor:
+def _add_product(
+    base: torch.Tensor, rows: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor, *, alpha: float
+) -> torch.Tensor:
     if not (_is_fused(base.device.type, base.dtype, rows.size(1)) and base.numel()):
         product = grouped.multiply(rows, stack, ends)
         return torch.add(base, product, alpha=alpha, out=product)
@@ -44,5 +46,7 @@ def _scratch(op: BoundSymbol, sizes: Sizes) -> int:
 
 
 grouped_addmm = Operator(
-    "grouped_addmm", _add_product, rules=Rules(_time, _scratch, sharding=sharding.matmul("mk,_kn,e->mn"), has_workspace=True)
+    "grouped_addmm",
+    _add_product,
+    rules=Rules(_time, _scratch, sharding=sharding.matmul("mk,_kn,e->mn"), has_workspace=True),
 )

@@ -49,7 +49,7 @@ def _add_product(  # type: ignore[no-untyped-def]
 def add_product(
     base: torch.Tensor, rows: torch.Tensor, stack: torch.Tensor, ends: torch.Tensor, alpha: float
 ) -> torch.Tensor:
-    """`base` plus `alpha` times the grouped matmul, for contiguous tensors. Rows after the last group are not written."""
+    """`base` plus `alpha` times the grouped matmul, for contiguous tensors. Rows in no group are not written."""
     out, (groups, rank, width) = torch.empty_like(base), stack.shape
     grid = triton.cdiv(len(base), _ROWS) + groups, triton.cdiv(width, _COLUMNS)
     blocks = triton.next_power_of_2(groups), max(16, triton.next_power_of_2(rank)), _ROWS, _COLUMNS

@@ -136,9 +136,10 @@ def _cheapest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray, budge
     and cost.
     """
     saved, cost = numpy.zeros(1, dtype=numpy.int64), numpy.zeros(1)
-    trail = []
-    for own, beside in zip(options, others, strict=True):
-        state, option = numpy.nonzero(saved[:, None] + _needs(own, beside) <= budget)
+    trail, later = [], _least_needs(options, others)[1:]
+    for own, beside, least in zip(options, others, later, strict=True):
+        needs = numpy.maximum(_needs(own, beside), least + numpy.array([each.saved for each in own]))
+        state, option = numpy.nonzero(saved[:, None] + needs <= budget)
         if not len(state):
             return None
         saved = saved[state] + numpy.array([each.saved for each in own])[option]
@@ -170,10 +171,15 @@ def _in_runs(
     return ordered if (earlier + _needs(ordered, others)).max() <= budget else picks
 
 
-def _smallest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray) -> list[Outcome]:
-    least = -(2**60)  # The bytes that the later segments need, beside what is saved before them.
+def _least_needs(options: Sequence[Sequence[Outcome]], others: numpy.ndarray) -> list[int]:
+    """For each segment, the fewest bytes that it and the later ones need, beside what is saved before it."""
+    least = [-(2**60)]
     for own, beside in zip(reversed(options), others[::-1], strict=True):
-        least = numpy.maximum(_needs(own, beside), least + numpy.array([each.saved for each in own])).min()
-    picks = _cheapest(options, others, least)
+        least.append(numpy.maximum(_needs(own, beside), least[-1] + numpy.array([each.saved for each in own])).min())
+    return least[::-1]
+
+
+def _smallest(options: Sequence[Sequence[Outcome]], others: numpy.ndarray) -> list[Outcome]:
+    picks = _cheapest(options, others, _least_needs(options, others)[0])
     assert picks is not None
     return picks

@@ -79,11 +79,11 @@ class Fitter:
 
     def off_device_for(
         self, off_device: OffDevice, call_with: Callable[[OffDevice], CallSizes]
-    ) -> OffDevice | NoPlan | None:
-        """What must be off the device for a call to fit that does not fit with `off_device`.
+    ) -> int | OffDevice | NoPlan | None:
+        """What must be off the device for a call to fit that `highest_level` has no plan for with `off_device`.
 
         `call_with` describes the call for any such set. The result is None if nothing more can move, and a `NoPlan` if
-        moving does not help.
+        moving does not help. It is a level if this search finds a plan without moves, which that one has missed.
         """
         if not (orders := orders_of([*self._joint.context.parameters.values()], off_device))[0]:
             return None
@@ -98,7 +98,13 @@ class Fitter:
             return refusal(timeline, call_with(found), self._budget)
         if overflow(timeline.lowered, call := call_with(found), self._capacity):  # The real plan may offload less.
             return self._failure(self._choose(call)[1], call) or found
-        return None if found == off_device else found
+        if found != off_device:
+            return found
+        if self._has_grown(timeline):
+            return self.off_device_for(off_device, call_with)
+        self._hold(timeline.lowered)
+        self._chosen[call] = choice
+        return choice.level
 
     def plan(self, call: CallSizes, level: int) -> Fitted:
         """The call's plan at the `level` that the ranks have agreed on. `highest_level` must have accepted the call."""

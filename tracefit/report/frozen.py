@@ -17,7 +17,7 @@ _FORMATS = {"mxfp4": (MXFP4, 32), "fp8": (FLOAT8, 128)}
 
 
 class Adapters(NamedTuple):
-    """LoRA adapters of this rank. `targets` are the last parts of modules' or stacks' names, or else all linear layers."""
+    """LoRA adapters of this rank. `targets` end the names of modules or stacks. None means all linear layers."""
 
     rank: int
     targets: Sequence[str] | None = None

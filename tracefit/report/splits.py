@@ -27,8 +27,8 @@ class Split(NamedTuple):
     def __str__(self) -> str:
         result = f"about {self.tokens_per_second:,.0f} tokens a second" if self.fits else "does not fit"
         if self.expert_ranks is not None:
-            is_moving = self.expert_ranks > 1
-            return f"{'Moving tokens' if is_moving else 'Gathering experts'} (--expert-parallel {self.expert_ranks}): {result}."
+            how = "Moving tokens" if self.expert_ranks > 1 else "Gathering experts"
+            return f"{how} (--expert-parallel {self.expert_ranks}): {result}."
         return f"Data {self.data_ranks} x context {self.context_ranks} x tensor {self.tensor_ranks}: {result}."
 
 

@@ -60,8 +60,9 @@ def _with_experts(shards: DeviceMesh | None, request: ExpertParallel, device: to
         )
         if ranks != own:
             raise TracefitError(
-                f"FSDP shards over the ranks {listing(ranks)}, and ExpertParallel's mesh has {listing(own)}. They must be "
-                'the same. For fewer expert-parallel ranks than ranks, use FSDP(mesh["dp", "ep"]), ExpertParallel(mesh["ep"]).'
+                f"FSDP shards over the ranks {listing(ranks)}, and ExpertParallel's mesh has {listing(own)}. "
+                "They must be the same. For fewer expert-parallel ranks than ranks, use "
+                'FSDP(mesh["dp", "ep"]), ExpertParallel(mesh["ep"]).'
             )
     return shards
 

@@ -176,15 +176,21 @@ class Entry:
 
         It proposes to offload only if the parameters `may_move`.
         """
-        level = self.highest_level(call)
-        if not (isinstance(level, NoPlan) and self.fitter and may_move) or level.is_tier_full:
+        if not (self.fitter and may_move):
+            return self.highest_level(call)
+        # The search for a plan is slow, and is in vain if not even what is resident fits.
+        is_hopeless = call.resident.weights + call.resident.optimizer_state > (self.compiler.budget or 0)
+        level = None if is_hopeless else self.highest_level(call)
+        if level is not None and (not isinstance(level, NoPlan) or level.is_tier_full):
             return level
 
         def call_with(off_device: OffDevice) -> CallSizes:
             other = self.counter.count(tensors, dict(call.symbols), call.sync, off_device, call.resident.shared)
             return dataclasses.replace(other, resident=dataclasses.replace(other.resident, others=call.resident.others))
 
-        return self.fitter.off_device_for(call.off_device, call_with) or level
+        if isinstance(found := self.fitter.off_device_for(call.off_device, call_with), OffDevice | NoPlan):
+            return found
+        return self.highest_level(call) if found is not None or level is None else level
 
     def run(self, call: CallSizes, level: int) -> Run:
         """Plan this call at the `level` that the ranks have agreed on, and return its program without running it."""

@@ -20,7 +20,7 @@ def dequantize_weights(joint: TraceCtx, packings: Mapping[str, Packing]) -> Trac
     y = mm(x, w)    ->    w_values = dequantize(w)
                           y = mm(x, w_values)
 
-    Like a gathered weight, the values are never saved. A grouped matmul takes the packed stack, and unpacks it in pieces.
+    Like a gathered weight, the values are never saved. A grouped matmul unpacks its stack itself, in pieces.
     """
     writer, weights = Writer(joint), {each.name: each for each in joint.args if each.name in packings}
     names, own, packed = writer.names, dict[str, Packing](), dict[str, Tensor]()

@@ -91,6 +91,6 @@ def packings_for(request: Quantize, model: nn.Module) -> dict[str, Packing]:
             "adapters with peft's get_peft_model before thunder.jit, or freeze the weights with requires_grad_(False)."
         )
     raise TracefitError(
-        f"Quantize finds no frozen matrix in the blocks of {type(model).__name__} that is neither skipped nor quantized "
-        "already. Shorten `skip`, or leave Quantize out."
+        f"Quantize finds no frozen matrix in the blocks of {type(model).__name__} that is neither skipped nor "
+        "quantized already. Shorten `skip`, or leave Quantize out."
     )

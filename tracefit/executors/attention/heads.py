@@ -17,5 +17,6 @@ def _sum(gradient: torch.Tensor, times: int) -> torch.Tensor:
 
 
 # Both take and give [batch, heads, tokens, features], and their results have the tokens outermost in memory.
-_RULES = Rules(sharding=lambda op: ShardingRule(*[[("row", None, "token", None)]] * 2))
+_FACTORS = "row", None, "token", None
+_RULES = Rules(sharding=lambda op: ShardingRule([_FACTORS], [_FACTORS]))
 repeat_heads, sum_heads = Operator("repeat_heads", _repeat, rules=_RULES), Operator("sum_heads", _sum, rules=_RULES)

@@ -22,7 +22,7 @@ _NORMAL = """-1 -0.6961928009986877 -0.5250730514526367 -0.39491748809814453 -0.
 -0.09105003625154495 0 0.07958029955625534 0.16093020141124725 0.24611230194568634 0.33791524171829224
 0.44070982933044434 0.5626170039176941 0.7229568362236023 1"""
 _E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0
-_CHUNK_VALUES = {"cpu": 2**18, "cuda": 2**23}  # So many are converted at a time by torch's own ops.
+_CHUNK_VALUES = {"cpu": 2**18, "cuda": 2**25}  # So many are converted at a time by torch's own ops.
 _BYTES_PER_VALUE = 14  # In the temporaries of such a chunk.
 _HAS_TRITON = importlib.util.find_spec("triton") is not None
 

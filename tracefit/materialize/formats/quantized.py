@@ -106,20 +106,20 @@ def _from_float8(codes: Stored, scales: Stored, asked: Sequence[int] | None) -> 
 def with_scales_joined(tensors: Mapping[str, Stored], own: Collection[str], block_size: BlockSize) -> dict[str, Stored]:
     """The tensors, with each pair of codes and scales as one weight.
 
-    `own` has the last parts of the model's names, since a model may hold codes and scales itself. `block_size` gives the
-    rows and columns of a float8 block, if a config says.
+    `own` has the last parts of the model's names, since a model may hold codes and scales itself. `block_size` gives
+    the rows and columns of a float8 block, if a config says.
     """
     result, block_size = dict(tensors), functools.cache(block_size)
     for key, scales in tensors.items():
         if key.rpartition(".")[2] in own or scales.fault:
             continue
         if key.endswith("_scales") and (blocks := tensors.get(f"{(name := key.removesuffix('_scales'))}_blocks")):
-            del result[key], result[blocks.key if blocks.key in result else f"{name}_blocks"]
+            del result[key], result[f"{name}_blocks"]
             result[name] = _from_mxfp4(name, blocks, scales)
-        elif key.endswith("_scale_inv") and (codes := tensors.get(name := key.removesuffix("_scale_inv"))):
-            if codes.dtype is torch.float8_e4m3fn and len(codes.shape) > 1:
-                del result[key]
-                result[name] = _from_float8(codes, scales, block_size())
+        codes = tensors.get(name := key.removesuffix("_scale_inv"))
+        if name != key and codes and codes.dtype is torch.float8_e4m3fn and len(codes.shape) > 1:
+            del result[key]
+            result[name] = _from_float8(codes, scales, block_size())
     return result
 
 
@@ -127,7 +127,7 @@ def as_packed(stored: Stored, dtype: torch.dtype) -> tuple[Packing, Stored] | No
     """The packing and the bytes of a weight that is to have this dtype, if it consists of whole packed rows."""
     if len(found := {each.packing for each in stored.pieces}) != 1 or (packing := found.pop()) is None:
         return None
-    widths = {packing.in_stored_order(each.shape)[-1] for each in (stored, *stored.pieces)}
+    widths = {packing.in_stored_order(shape)[-1] for shape in (stored.shape, *(x.shape for x in stored.pieces))}
     if widths != {packing.width} or (packing.format not in (MXFP4, FLOAT8) and dtype != packing.dtype):
         return None
     pieces = [Piece(packing.in_stored_order(x.offsets), packing.packed_shape(x.shape), x.locate) for x in stored.pieces]

@@ -58,7 +58,7 @@ class _Unmerging(Writer):
     def _terms(self, stack: Tensor) -> list[_Term]:
         source = source_of(stack, self.graph)
         op, terms = self.graph.maker(source.tensor), [_Term((Source(source.tensor),), 1)]
-        given, alpha = (tensors_of(op), op.kwargs.get("alpha", 1)) if op else ([], None)
+        given, alpha = (tensors_of(op), op.kwargs.get("alpha", 1)) if op else ([], 1)
         if op is not None and len(given) == len(op.args) and type(alpha) in (int, float):
             is_sum = kind_of(op) is aten.add and given[0].sizes == given[1].sizes
             if (

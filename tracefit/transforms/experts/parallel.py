@@ -16,7 +16,7 @@ from tracefit.transforms.sharding.sharding import Sharding
 
 
 class _Stack(NamedTuple):
-    """A stack of experts that stays on its ranks: this rank's shard, its matmuls, and the one that gives its gradient."""
+    """A stack of experts that stays on its ranks: this rank's shard, its matmuls, and its gradient's source."""
 
     shard: Tensor
     matmuls: Sequence[BoundSymbol]
@@ -46,7 +46,7 @@ def _why_none(joint: TraceCtx, sharding: Sharding) -> str:
     stacks = {x.name: held for x in joint.args if (held := sharding.held.get(x.name)) and x.ndim == 3}
     if stacks and not any(each.rows for each in stacks.values()):
         names, ranks = listing((each.name for each in stacks.values()), 2), sharding.groups.shards.size
-        return f"ExpertParallel cannot give each of {ranks} ranks some experts of {names}. Use fewer ranks, or FSDP() alone."
+        return f"ExpertParallel cannot give each of {ranks} ranks some experts of {names}. Use fewer, or FSDP() alone."
     return (
         "ExpertParallel finds no stack of experts that only grouped matmuls use. In transformers, build the model with "
         'experts_implementation="grouped_mm". For any other model, use FSDP() alone.'
@@ -122,9 +122,9 @@ class _Distributing(Writer):
     def replace(self, op: BoundSymbol) -> bool:
         """Write the ops that stand for `op`, and return whether it is gone."""
         if id(op) in self._of_gradient and not any(op is each for each in self._partners.values()):
-            _, stack = self._of_gradient[id(op)]
-            assert stack.gradient is not None
-            self._exchange(stack, self._rows_of(op, 0), op.args[2], stack.gradient.is_transposed, None, (op, 1))
+            _, own = self._of_gradient[id(op)]
+            assert own.gradient is not None
+            self._exchange(own, self._rows_of(op, 0), op.args[2], own.gradient.is_transposed, None, (op, 1))
         if (stack := self._of_matmul.get(id(op))) is None:
             return False
         packing = Packing(*map(op.kwargs.get, Packing._fields)) if op.kwargs else None
@@ -160,7 +160,7 @@ class _Distributing(Writer):
         # Each rank chooses for itself what to recompute, so the forward op must never run again.
         tags = [] if Tag.BACKWARD in self.tags else [Tag.EFFECT]
         self.emit(expert_mm, (rows, other, shard, ends, self._group), (product, gradient), tags, **how._asdict())
-        if paired and stack.gradient:
+        if paired and stack.gradient and gradient is not None:
             at = self._of_gradient[id(paired[0])][0]
             self.gradients[at] = self.scaled(
                 self.in_dtype(gradient, self.gradients[at].torch_dtype), stack.gradient.scale
