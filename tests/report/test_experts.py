@@ -61,7 +61,8 @@ def test_auto_moves_few_tokens_and_gathers_the_experts_for_many(run):
             rows,
             "--expert-parallel",
             "auto",
-            moe_intermediate_size=8192,
+            hidden_size=4096,
+            num_experts=256,
         )
         for rows in (1, 128)
     )

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterator, Sequence
 
 from thunder.core.symbol import BoundSymbol
 
-from tracefit.ir import Call, Origin, Tag, origin_of
+from tracefit.ir import Call, Origin, Tag, origin_of, tag_of
 
 _FEWEST, _MOST = 8, 30  # Parameters: a segment with fewer may grow, and a block with more is split.
 
@@ -30,7 +30,8 @@ class Blocks:
         self.count = max(1, len(runs))
         for index, run in enumerate(runs):
             for op in run:
-                self._of_origin[origin_of(op)].add(index)
+                if origin := tag_of(op, Origin):  # Without one, it is an op that a pass has put first.
+                    self._of_origin[origin].add(index)
                 self._of_value.update((each.name, index) for each in op.flat_proxy_outs)
         self._forward_values = set(self._of_value)
         current = self.count - 1

@@ -1,7 +1,6 @@
 """The pass that lets rows whose label is ignored skip the output head."""
 
 import functools
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -13,8 +12,8 @@ from thunder.core.trace import TraceCtx
 
 from tracefit.executors import host
 from tracefit.executors.loss.chunks import LossArguments, chunked_loss
-from tracefit.executors.rules.base import Sizes, Trait, has, kind_of
-from tracefit.ir import Tensor, normal, ops_of, rewritten
+from tracefit.executors.rules.base import Sizes, Trait, arguments_of, has, kind_of
+from tracefit.ir import Tensor, ops_of, rewritten
 from tracefit.transforms.chunks import is_cross_entropy
 from tracefit.transforms.graph import Graph, is_identity, is_number, order_of
 from tracefit.transforms.on_host import OnHost
@@ -96,7 +95,7 @@ def _keeps_order(op: BoundSymbol) -> bool:
         return (moved := [dim for dim in order if op.args[0].sizes[dim] != 1]) == sorted(moved)
     if kind_of(op) not in (aten.select, aten.select_backward):
         return has(op, Trait.RESHAPE) or is_identity(op)
-    return normal(math.prod(op.args[0].sizes)) == normal(math.prod(op.output.sizes))
+    return (op.args[0] if kind_of(op) is aten.select else op.output).sizes[arguments_of(op)["dim"]] == 1
 
 
 def _overwriting(result: Tensor, graph: Graph) -> Iterator[BoundSymbol | None]:

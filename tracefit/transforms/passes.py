@@ -115,9 +115,17 @@ PASSES = (
     Pass(Stage.CAPTURED, unmerge_adapters, lambda x: True),
     Pass(Stage.CAPTURED, drop_masks, lambda x: x.examples is not None, lambda x: [x.examples]),
     Pass(Stage.CAPTURED, drop_padding, lambda x: x.examples is not None and not x.context_axis, lambda x: [x.examples]),
+    Pass(
+        Stage.CAPTURED,
+        skip_ignored_labels,
+        lambda x: x.examples is not None and not x.context_axis,
+        lambda x: [x.examples],
+    ),
     Pass(Stage.CAPTURED, shard_features, lambda x: x.splits, lambda x: [x.splits]),
     Pass(Stage.CAPTURED, shard_sequence, lambda x: x.context_axis, lambda x: [x.context_axis]),
-    Pass(Stage.CAPTURED, skip_ignored_labels, lambda x: x.examples is not None, lambda x: [x.examples]),
+    Pass(
+        Stage.CAPTURED, skip_ignored_labels, lambda x: x.examples is not None and x.context_axis, lambda x: [x.examples]
+    ),
     Pass(Stage.CAPTURED, narrow_adapters, lambda x: x.fuses_in_registers, lambda x: [x.own]),
     Pass(Stage.CAPTURED, dequantize_weights, lambda x: x.packings, lambda x: [x.packings]),
     Pass(Stage.CAPTURED, distribute_experts, lambda x: x.moves_tokens, lambda x: [x.sharding, x.is_of_root]),

@@ -122,7 +122,7 @@ def test_under_tensor_parallelism(name):
     eager, jitted = split_pair(model_of(name), batch("llama"), ChunkedLoss(), Fit("1GiB"))
     assert_same_step(eager, jitted, backward_on(batch_of("both")))
     heads = {op.args[0].shape[1] for op in thunder.last_traces(jitted)[-1].bound_symbols if "visible" in op.kwargs}
-    assert heads == {2}
+    assert heads == {2} and "skip the head" in str(explain(jitted))
 
 
 @pytest.mark.parametrize(

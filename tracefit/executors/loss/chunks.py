@@ -237,7 +237,9 @@ def _time(op: BoundSymbol, sizes: Sizes) -> Time:
     return kernel_time(profile, 0, launches=5).then(chunk, -(-rows // step))
 
 
-def _by_rows(op: BoundSymbol) -> ShardingRule:
+def _by_rows(op: BoundSymbol) -> ShardingRule | None:
+    if "only" in op.kwargs:  # Those indices are of all rows.
+        return None
     call, (values, totals) = LossArguments(*op.args[:7]), op.output
     with_rows = call.hidden, call.by_row, call.gradients, values, totals[:1], totals[2 + len(call.extras) :]
     names = {each.name for each in leaves_in(Tensor, with_rows)}

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from thunder.core.symbol import BoundSymbol
 
 from tracefit.executors.collectives import Link, finish, start_all_gather
@@ -25,14 +26,30 @@ def _over_own_columns(*args: Any, **options: Any) -> tuple[Tensors, Gradients]:
     """
     formula, hidden, weight, extras, by_row, gradients, wanted, first, link = args
 
+    lengths = _lengths(hidden.shape, hidden.device)
+
     def exchange(logsumexp: torch.Tensor, linear: torch.Tensor) -> Tensors:
-        parts = _from_all(torch.stack([logsumexp, linear]), link)
+        numbers, count = torch.stack([logsumexp, linear]), len(linear)
+        parts = _from_all(F.pad(numbers, (0, 0, 0, lengths[link.rounds] - count)), link)[:, :, :count]
         return parts[:, 0].logsumexp(0), parts[:, 1].sum(0)
 
     own = formula.from_column(by_row, first)
     results = in_chunks(formula, hidden, weight, extras, own, gradients, wanted, exchange=exchange, **options)
-    link.started, link.rounds = link.started + 1, 0
+    _finish_rounds(lengths, results[0][0].dtype, hidden.device, link)
+    link.started += 1
     return results
+
+
+def _lengths(hidden: Sequence[int], device: torch.device) -> list[int]:
+    """The rows of each exchange. Ignored rows count too, since a rank that fails cannot tell them."""
+    rows, width = hidden
+    return [x.stop - x.start for x in spans(rows, Chunking().rows_for(rows, width, device.type == "cpu"))] or [0]
+
+
+def _finish_rounds(lengths: Sequence[int], dtype: torch.dtype, device: torch.device, link: Link) -> None:
+    for length in lengths[link.rounds :]:
+        _from_all(torch.zeros(2, length, 1, dtype=dtype, device=device), link)
+    link.rounds = 0
 
 
 def send_zeros(op: BoundSymbol, hidden: Sequence[int], link: Link) -> None:
@@ -40,11 +57,8 @@ def send_zeros(op: BoundSymbol, hidden: Sequence[int], link: Link) -> None:
 
     `hidden` is the shape of the op's input.
     """
-    (rows, width), like = hidden, op.output[0][0]
-    parts = [*spans(rows, Chunking().rows_for(rows, width, like.torch_device.type == "cpu"))] or [slice(0, 0)]
-    for part in parts[link.rounds :]:
-        _from_all(torch.zeros(2, part.stop - part.start, 1, dtype=like.torch_dtype, device=like.torch_device), link)
-    link.rounds = 0
+    like = op.output[0][0]
+    _finish_rounds(_lengths(hidden, like.torch_device), like.torch_dtype, like.torch_device, link)
 
 
 vocabulary_parallel_loss = Operator("vocabulary_parallel_loss", _over_own_columns, rules=RULES)

@@ -176,9 +176,8 @@ class IrregularOps:
         )
         operands = inputs + [REPLICATE] * (len(tensors_of(op)) - len(inputs))
         local = own.localized(op, Strategy(operands, [*[REPLICATE] * len(values), *made]))
-        own.emit(
-            vocabulary_parallel_loss, (*local.args, columns.start, own.group), local.output, op.tags | {Tag.EFFECT}
-        )
+        args = *local.args, columns.start, own.group
+        own.emit(vocabulary_parallel_loss, args, local.output, op.tags | {Tag.EFFECT}, op.kwargs)
         return True
 
 
