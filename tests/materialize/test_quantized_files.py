@@ -126,3 +126,10 @@ def test_a_last_block_that_is_short_and_scales_that_do_not_fit(tmp_path):
     assert torch.equal(loaded(scales), expected)
     with pytest.raises(TracefitError, match="does not go with that of weight_scale_inv"):
         loaded(torch.rand(3, 7))
+
+
+def test_a_model_that_was_widened_is_not_saved_as_quantized(tmp_path):
+    eager = written("mxfp4", tmp_path / "start")
+    jit(blank(tmp_path / "start", False), Materialize(tmp_path / "start")).save_pretrained(tmp_path / "tuned")
+    assert "quantization_config" not in (tmp_path / "tuned" / "config.json").read_text()
+    assert_same(AutoModelForCausalLM.from_pretrained(tmp_path / "tuned").state_dict(), eager.state_dict())

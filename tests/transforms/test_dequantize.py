@@ -1,6 +1,7 @@
 """`Quantize` against eager on the rounded weights."""
 
 import copy
+import re
 import weakref
 
 import peft
@@ -8,7 +9,7 @@ import pytest
 import thunder
 import torch
 import torch.distributed as dist
-from transformers import AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM
 
 import tracefit
 from tests.models import batch, build
@@ -41,6 +42,7 @@ from tracefit import (
     full_state_dict,
 )
 from tracefit.executors.quantized import formats, ops
+from tracefit.transforms.matrices import matrices_of
 
 EXACTLY = {"atol": 0, "rtol": 0}
 
@@ -206,3 +208,25 @@ def test_with_mixed_precision():
     assert_same_step(eager, jitted, lambda model: backward_on(inputs)(model).float(), share=0.05)
     _, jitted = rounded_pair(model, Quantize())
     assert_same_step(eager, jitted, torch.autocast("cpu")(backward_on(inputs)), share=0.05)
+
+
+@pytest.mark.parametrize("name", ["hunyuan_v1_moe", "afmoe", "jetmoe"])
+def test_a_router_that_wraps_its_matrix_is_left_alone(name):
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(name, head_dim=128, num_experts=16))
+    chosen, routers = matrices_of(model), [x for x, _ in model.named_parameters() if re.search(r"\.(router|gate)\.", x)]
+    assert chosen and routers and chosen.keys().isdisjoint(routers)
+
+
+def test_what_would_break_packed_weights_is_refused():
+    eager, jitted = rounded_pair(adapted(mixture()), Quantize())
+    changes = {
+        "Cast the model before": jitted.bfloat16,
+        "without assign": lambda: jitted.load_state_dict(jitted.state_dict(), assign=True),
+        "cannot be merged": jitted.merge_adapter,
+        "cannot be trained": next(x for x in jitted.parameters() if x.dtype is torch.uint8).requires_grad_,
+    }
+    for message, change in changes.items():
+        with pytest.raises(TracefitError, match=message):
+            change()
+    assert_same_step(eager, jitted.float(), backward_on(batch("llama")))

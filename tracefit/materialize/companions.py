@@ -40,9 +40,11 @@ class Companions:
                 raise TracefitError(f"{path} has invalid settings: {error} Correct it, or remove it.") from None
 
     def attach(self) -> None:
-        """Set the model's `generation_config`, and remember where `export` can find the tokenizer's files."""
+        """Update the model's configs, and remember where `export` can find the tokenizer's files."""
         if self._place is not None:
             _places[self._model] = self._place
+        if self._library_model is not None:
+            pretrained.forget_quantizer(self._library_model)
         if self._generation is not None:
             self._library_model.generation_config = self._generation
 

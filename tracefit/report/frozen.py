@@ -29,7 +29,12 @@ def with_adapters(model: Any, adapters: Adapters) -> nn.Module:
         import peft
     except ImportError:
         raise TracefitError("--lora needs peft. Run `pip install peft`.") from None
-    options: dict[str, Any] = {"target_modules": "all-linear"}
+    # peft refuses a state-space mixer's `out_proj`, whose weight a fused kernel reads.
+    mixers = (path for path, each in model.named_modules() if hasattr(each, "A_log") and hasattr(each, "D"))
+    options: dict[str, Any] = {
+        "target_modules": "all-linear",
+        "exclude_modules": [f"{x}.out_proj" for x in mixers] or None,
+    }
     if adapters.targets is not None:
         modules, stacks = [name for name, _ in model.named_modules()], [*stacks_of(model)]
         if unknown := [x for x in adapters.targets if not _named(x, [*modules, *stacks])]:

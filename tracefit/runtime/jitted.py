@@ -84,7 +84,9 @@ class JittedModule(ThunderModule):
         self._forward_fn.forget_updates()
         named = self._model.named_parameters(remove_duplicate=False)
         shards = {prefix + name: each for name, each in named if prefix + name in state_dict}
-        state_dict.update(self._forward_fn.methods.own_parts(shards, state_dict))
+        state_dict.update(
+            self._forward_fn.methods.own_parts(shards, state_dict, bool(args[0].get("assign_to_params_buffers")))
+        )
         self._model._load_from_state_dict(state_dict, prefix, *args)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "JittedModule":

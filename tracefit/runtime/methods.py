@@ -33,6 +33,8 @@ class Role(Enum):
     ADDS_PARAMETERS = auto()
     UNWRAPS = auto()
     RESIZES = auto()
+    MERGES = auto()
+    CONVERTS = auto()
 
 
 ROLES = {
@@ -40,6 +42,8 @@ ROLES = {
     "generate": Role.GENERATES,
     "save_pretrained": Role.SAVES,
     "resize_token_embeddings": Role.RESIZES,
+    "merge_adapter": Role.MERGES,
+    "_apply": Role.CONVERTS,
     **dict.fromkeys(("add_adapter", "load_adapter"), Role.ADDS_PARAMETERS),
     **dict.fromkeys(("merge_and_unload", "unload"), Role.UNWRAPS),
 }
@@ -61,6 +65,8 @@ class Methods:
         role, is_sharded = ROLES.get(name), self._layout.mesh is not None
         if role is Role.DEVICE:
             return self._device if self.offloads and isinstance(value, torch.device) else value
+        if role in (Role.MERGES, Role.CONVERTS) and not self._is_quantized:
+            return value
         is_usual = not is_sharded and (role is Role.RESIZES or not self._is_quantized)
         if role is None or (role in (Role.SAVES, Role.UNWRAPS, Role.RESIZES) and is_usual):
             return value
@@ -76,7 +82,10 @@ class Methods:
         if role is Role.GENERATES:
             with self._routes.plainly():
                 return self._model.generate(*args, **kwargs)
-        if self._is_quantized and method.__name__ == "merge_and_unload":
+        if role is Role.CONVERTS:
+            _check_no_cast(self._model, *args[:1])
+            return method(*args, **kwargs)
+        if self._is_quantized and method.__name__ in ("merge_and_unload", "merge_adapter"):
             raise TracefitError(
                 "An adapter cannot be merged into quantized weights in place. "
                 "tracefit.export(folder, model, merge=True) writes the merged model."
@@ -88,11 +97,15 @@ class Methods:
             self.adopt_new_modules()
         return result
 
-    def own_parts(self, parameters: Mapping[str, torch.Tensor], values: Mapping[str, Any]) -> dict[str, Any]:
+    def own_parts(
+        self, parameters: Mapping[str, torch.Tensor], values: Mapping[str, Any], assigns: bool
+    ) -> dict[str, Any]:
         """The part of each of `values` that this rank's parameter of that name is to load.
 
         If one rank is given the shards of another, all ranks raise.
         """
+        if assigns and any(map(packing_of, parameters.values())):
+            raise TracefitError("Quantized weights cannot be replaced. Call load_state_dict without assign=True.")
         parts = {name: self._own_part(name, each, values[name]) for name, each in parameters.items()}
         mesh = self._layout.mesh
         loaded = {name: x for name, x in parts.items() if isinstance(x, DTensor) and x.device_mesh is not mesh}
@@ -117,6 +130,13 @@ class Methods:
                 vote.claim = Claim(each.describe() for each in slots)
             build(slots, layout, Source(self._model, slots, layout), self._device, {})
         self._routes.open()
+
+
+def _check_no_cast(model: Any, convert: Callable[[torch.Tensor], torch.Tensor]) -> None:
+    """Raise if `to()` or the like would change the quantized weights' dtype, since it would skip them."""
+    for dtype in {each.dtype for each in packings_in(model).values()}:
+        if (other := convert(torch.empty(0, dtype=dtype)).dtype) != dtype:
+            raise TracefitError(f"Quantized {dtype} weights cannot become {other}. Cast the model before thunder.jit.")
 
 
 def _same_embeddings(

@@ -15,6 +15,7 @@ from tracefit.transforms.selection import blocks_of, select
 _NO_MATMULS = nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd
 _LEAST_BARE = 32  # A narrower matrix that is no layer's `weight`, such as a state-space model's decay, is no matmul's.
 _LEAST_EXPERT = 8
+_ROUTERS = "Router", "Gate", "Gating"
 
 
 def _parameters(model: nn.Module) -> Iterator[tuple[str, nn.Module, nn.Parameter]]:
@@ -41,6 +42,7 @@ def matrices_of(model: nn.Module) -> dict[str, nn.Parameter]:
     """The matrices and stacks of the model's blocks, by name, without embeddings, routers and what is tied to others.
 
     A router, like the experts' biases, is a matrix with an entry for each expert, in the module that holds the experts.
+    Some have further entries, and are known by the name that the model gives them.
     """
     blocks, owned = [*blocks_of(model)], [*_parameters(model)]
     inside = {id(module) for block in blocks or [model] for module in block.modules()}
@@ -52,9 +54,11 @@ def matrices_of(model: nn.Module) -> dict[str, nn.Parameter]:
     head = getattr(model, "get_output_embeddings", lambda: None)()
     outside = {id(x) for _, owner, x in owned if id(owner) not in inside or isinstance(owner, _NO_MATMULS)}
     outside |= set(map(id, head.parameters())) if isinstance(head, nn.Module) else set()
+    routers = {id(x) for each in model.modules() if type(each).__name__.endswith(_ROUTERS) for x in each.modules()}
 
     def is_matrix(name: str, owner: nn.Module, shape: tuple[int, ...]) -> bool:
-        is_router = any((_above(name, up), size) in counts for up in (1, 2) for size in {shape[0], min(shape)})
+        is_router = any((_above(name, up), size) in counts for up in (1, 2, 3) for size in {shape[0], min(shape)})
+        is_router |= id(owner) in routers or "router" in name.split(".")
         least = 2 if name.endswith("weight") else _LEAST_BARE
         return min(shape) >= least and not is_router and "Norm" not in type(owner).__name__
 

@@ -13,7 +13,7 @@ from torch.overrides import TorchFunctionMode
 
 from tracefit.capture.loss import calls, cross_entropy
 from tracefit.capture.loss.heads import Heads, Wanted, cannot_chunk
-from tracefit.capture.loss.terms import Applied, Given, Matmul, TermFollower
+from tracefit.capture.loss.terms import Applied, Followed, Given, Matmul, TermFollower, Total
 from tracefit.capture.recorder import Recorder
 from tracefit.compat import functional
 from tracefit.integrations.trl import losses as trl
@@ -22,7 +22,7 @@ from tracefit.patching import replaced
 
 aten = torch.ops.aten
 _MATMULS = ("aten_mm", "aten_addmm", "aten_bmm", "aten_convolution")
-_PICKS = (aten.gather.default, aten.index.Tensor)
+_PICKS = (aten.gather.default, aten.index.Tensor, aten.topk.default)
 
 
 class HeadsFound(Exception):
@@ -70,6 +70,8 @@ class Chunker:
                 stack.enter_context(calls.intercepted(self._loss))
             if self._known_heads:
                 stack.enter_context(_Reductions(self._reduction))
+                kl_div = torch.kl_div  # F.kl_div divides its result, where no mode sees it.
+                stack.enter_context(replaced(torch, "kl_div", lambda *x, **y: self._reduction(kl_div(*x, **y))))
             yield
 
     def clear(self) -> None:
@@ -105,7 +107,9 @@ class Chunker:
             raise cannot_chunk("the model also uses the logits for something else")
         last = [op for op in ops if op.sym.name in _MATMULS][-1:]
         if self.lacks_loss() and last and last[0].output.name in producers(needed_for(trained, ops, _nothing)):
-            raise cannot_chunk("it is not torch's cross_entropy, nor made of log-probabilities that an index picks")
+            raise cannot_chunk(
+                "it is not a function of each row of the logits, such as a cross entropy or a divergence"
+            )
 
     def _find_heads(
         self, ops: Sequence[BoundSymbol], outputs: Sequence[Any], values: Sequence[Any], scalars: Sequence[Any]
@@ -116,18 +120,22 @@ class Chunker:
             for matmul in found.matmuls:
                 by_matmul[matmul].append((value, found))
         heads, later = set(), [op.args for op in ops if op.sym.name in _MATMULS]
+        scored, before_matmuls = producers(needed_for(scalars, ops)), producers(needed_for(later, ops, _nothing))
         for matmul, reductions in by_matmul.items():
             has_loss, name = id(matmul.result) in self._chunked, name_of(matmul.result)
             is_picked = any(found.ops[-1] in _PICKS for _, found in reductions)
-            if not (has_loss or (is_picked and any(found.is_normalised() for _, found in reductions))):
+            is_normalised = any(found.is_normalised() for _, found in reductions)
+            is_compared = any(len(found.matmuls) > 1 for _, found in reductions)
+            is_scored = name in scored and (has_loss or is_picked or is_normalised or is_compared)
+            if not (has_loss or is_scored or (is_picked and is_normalised)):
                 continue
             reduced = {name_of(value) for value, _ in reductions}
             rest = [op for op in ops if not any(each.name in reduced for each in op.flat_proxy_outs)]
             kept = outputs
-            if has_loss or name in producers(needed_for(scalars, ops)):  # Then the logits are not returned.
+            if has_loss or is_scored:  # Then the logits are not returned.
                 found_in = (self._terms.of(value) for value in values)
                 kept = [x for x, own in zip(outputs, found_in, strict=True) if not (own and own.is_logits())]
-            if all(name not in producers(each) for each in (needed_for(kept, rest), needed_for(later, ops, _nothing))):
+            if name not in before_matmuls and name not in producers(needed_for(kept, rest)):
                 heads.add(self._terms.matmuls.index(matmul))
         return frozenset(heads)
 
@@ -144,6 +152,8 @@ class Chunker:
             return result
         del self._terms.reductions[id(result)]
         self._note(found.matmuls, found.path)
+        if found.total is not None:
+            return self._total(result, found, found.total)
         has_vocab_dim = result.dim() > len(found.rows)
         count = result.size(found.vocab_dim) if has_vocab_dim else 1
         wanted = Wanted(found.term, result.dtype, result.requires_grad, count)
@@ -151,6 +161,13 @@ class Chunker:
         new = new.reshape(*found.rows, count).movedim(-1, found.vocab_dim).reshape(result.shape).contiguous()
         self._terms.note(new, dataclasses.replace(found, path=(*found.path, new)))
         return new
+
+    def _total(self, result: torch.Tensor, found: Followed, total: Total) -> torch.Tensor:
+        """The sum or mean that `result` is, from each row's sum."""
+        wanted = Wanted(found.term, found.term.kwargs["dtype"], result.requires_grad)  # type: ignore[union-attr]
+        (rows,) = self._heads.compute([wanted], found.vocab_dim)
+        new = rows.reshape(*found.rows, 1).movedim(-1, found.vocab_dim).sum(total.dims).reshape(result.shape)
+        return (new if total.count is None else new / total.count).to(result.dtype)
 
     def _of_rows(self, function: Any, likes: Any, hidden: Any, weight: Any, bias: Any, targets: Any) -> Any:
         matmul = Matmul(hidden, weight, bias, is_detached=not torch.is_grad_enabled())
@@ -160,6 +177,8 @@ class Chunker:
         return self._heads.compute([*wanted], 1)
 
     def _loss(self, call: calls.LossCall) -> torch.Tensor:
+        if call.target.is_floating_point() and self._terms.of(call.target):
+            return cross_entropy.of_probabilities(call, self._reduction)
         self._has_loss = True
         if (found := self._terms.of(call.input)) is None:
             if obstacle := self._terms.obstacle(call.input):

@@ -1,6 +1,7 @@
 """Tracing `cross_entropy` or `nll_loss` of a head's logits as a chunked loss."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -54,11 +55,22 @@ def chunked(heads: Heads, call: LossCall, logits: Followed) -> torch.Tensor:
         return total.to(dtype)
 
 
+def of_probabilities(call: LossCall, chunk: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
+    """The cross entropy against another head's probabilities, written out so that `chunk` gets each row's sum."""
+    dim, smoothing = min(1, call.input.dim() - 1), call.label_smoothing
+    logits = call.input.float() if torch.is_autocast_enabled(call.input.device.type) else call.input
+    target = call.target * (1 - smoothing) + smoothing / logits.size(dim) if smoothing else call.target
+    terms = logits.log_softmax(dim) * target
+    terms = terms if call.weight is None else terms * call.weight.view(-1, *[1] * (logits.dim() - dim - 1))
+    rows = -chunk(terms.sum(dim))
+    return rows if call.reduction == "none" else rows.mean() if call.reduction == "mean" else rows.sum()
+
+
 def _check(call: LossCall, logits: Followed) -> None:
     if not logits.is_current():
         raise cannot_chunk("a tensor that the logits are computed from is overwritten before the loss")
     if call.target.is_floating_point():
-        raise cannot_chunk("its targets are probabilities, which are as large as the logits")
+        raise cannot_chunk("its targets are probabilities that no head computes, which are as large as the logits")
     is_broadcast = all(same(each.weight.size(1), 1) for each in logits.matmuls)
     if (
         logits.is_reduced

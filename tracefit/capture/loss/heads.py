@@ -237,12 +237,13 @@ class Head:
 def _widest(terms: Sequence[Term]) -> tuple[Matmul, Moves]:
     """The matmul whose logits are chunked, with its moves. The others become steps of the formula.
 
-    It is not a gate of one column, which is broadcast, and not an adapter, whose input is narrower.
+    It is not a gate of one column, which is broadcast, nor a teacher's head, which has no gradient, nor an adapter,
+    whose input is narrower.
     """
     matmuls = ((leaf, moves) for each in terms for leaf, moves in _leaves(each) if isinstance(leaf, Matmul))
     return max(
         matmuls,
-        key=lambda each: (not same(each[0].weight.size(1), 1), each[0].weight.size(0), _needs_gradient(each[0])),
+        key=lambda each: (not same(each[0].weight.size(1), 1), _needs_gradient(each[0]), each[0].weight.size(0)),
     )
 
 

@@ -5,10 +5,12 @@ only two dimensions, the rows and the vocabulary.
 """
 
 import dataclasses
+import functools
+import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.fx.experimental.symbolic_shapes import guard_or_false
@@ -17,6 +19,7 @@ from tracefit.capture.loss.moves import Move, changes_nothing, move_of, moves_to
 from tracefit.compat import functional
 from tracefit.compat.private import tree_leaves
 from tracefit.compat.symbolic import Symbolic
+from tracefit.executors.loss.formula import summed_dtype
 
 aten = torch.ops.aten
 _SOFTMAXES = (aten._softmax.default, aten._log_softmax.default)
@@ -24,7 +27,12 @@ _NORMALISING = (*_SOFTMAXES, aten.logsumexp.default, aten.exp.default)
 _REDUCTIONS = (
     *(aten.logsumexp.default, aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default),
     *(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.all.dim, aten.any.dim),
+    aten.linalg_vector_norm.default,
 )
+_SUMS, _MEANS = (aten.sum.default, aten.sum.dim_IntList), (aten.mean.default, aten.mean.dim)
+_ELEMENT_LOSSES = (aten.mse_loss.default, aten.smooth_l1_loss.default, aten.huber_loss.default)
+_OVER_STACKS = (aten.logsumexp.default, aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default)
+_NONE, _MEAN = 0, 1  # aten's numbers for a loss's reduction.
 _MOST_OPS = 128  # A longer chain is the model's residual stream.
 
 
@@ -48,6 +56,18 @@ class Applied:
     kwargs: dict[str, Any] = dataclasses.field(default_factory=dict)
 
 
+@dataclass(frozen=True)
+class OverStack:
+    """The pointwise op that stacks its operands and reduces them again, as a mixture of two distributions does."""
+
+    reduction: Any
+
+    def __call__(self, *tensors: torch.Tensor) -> torch.Tensor:
+        if self.reduction is aten.logsumexp.default:
+            return functools.reduce(torch.logaddexp, tensors)
+        return self.reduction(torch.stack(torch.broadcast_tensors(*tensors)), [0])
+
+
 @dataclass(frozen=True, eq=False)
 class Moved:
     """A term whose rows are rearranged."""
@@ -67,12 +87,20 @@ class Given:
 Term = Applied | Moved | Given | Matmul
 
 
+class Total(NamedTuple):
+    """How a reduction goes on after it has summed each row: over these `dims`, and for a mean, over `count` numbers."""
+
+    dims: tuple[int, ...]
+    count: Any = None
+
+
 @dataclass(frozen=True, eq=False)
 class Followed:
     """What is known of a tensor that is computed from matmuls: its term, and which of its dimensions are rows.
 
     `rows` is its shape without `vocab_dim`, the vocabulary dimension. If it `is_reduced`, that dimension is gone or has
-    few entries. `path` has the tensors on the way from the matmuls to it.
+    few entries. `path` has the tensors on the way from the matmuls to it. With a `total`, the term is only each row's
+    sum, from which the tensor follows.
     """
 
     term: Term
@@ -85,6 +113,7 @@ class Followed:
     is_elementwise: bool = True  # Each column is computed from the same column of the matmuls.
     operands: tuple[tuple[torch.Tensor, torch.Tensor], ...] = ()  # All else that went in, with its value then.
     path: tuple[torch.Tensor, ...] = ()
+    total: Total | None = None
 
     def is_current(self) -> bool:
         """Whether none of its operands has been written to since it was used."""
@@ -110,10 +139,11 @@ class TermFollower:
         self.reductions: dict[int, tuple[torch.Tensor, torch.Tensor, Followed]] = {}
         self._known: dict[int, tuple[torch.Tensor, torch.Tensor, Followed]] = {}
         self._lost: dict[int, tuple[torch.Tensor, str]] = {}
+        self._stacks: dict[int, tuple[list[torch.Tensor], list[torch.Tensor], int]] = {}
 
     def clear(self) -> None:
         """Release all fake tensors."""
-        for each in (self.matmuls, self.reductions, self._known, self._lost):
+        for each in (self.matmuls, self.reductions, self._known, self._lost, self._stacks):
             each.clear()
 
     def of(self, tensor: Any) -> Followed | None:
@@ -138,7 +168,11 @@ class TermFollower:
 
     def before(self, func: Any, args: Any, kwargs: Any) -> Callable[[Any], None]:
         """Look at an op before it runs, and return the function to call with its result."""
-        sources = {at: found for at, arg in enumerate(args) if (found := self.of(arg))}
+        if func is aten.stack.default:
+            return functools.partial(self._note_stack, *args)
+        if func in _OVER_STACKS and (over_stack := self._over_stack(func, args, kwargs)):
+            func, args, kwargs = over_stack
+        sources = {at: found for at, arg in enumerate(args) if (found := self.of(arg)) and not found.total}
         for each in args[1] if sources and func is aten.index.Tensor else ():
             if each is not None and each.dtype is torch.bool:
                 functional.unwrap(each).nonzero()  # So that the trace does not read the count of rows off the logits.
@@ -163,10 +197,26 @@ class TermFollower:
             others = (x for at, arg in enumerate(args) if at not in used for x in tree_leaves(arg))
             operands = [(x, functional.unwrap(x)) for x in others if functional.is_wrapped(x)]
             for each, found in zip(results, made, strict=False):
-                if found is not None and len(found.ops) < _MOST_OPS:
+                if found is not None and len(found.path) < _MOST_OPS:
                     self._add(each, func, found, [*used.values()], operands, is_detached)
 
         return after
+
+    def _note_stack(self, tensors: Sequence[torch.Tensor], *rest: Any) -> None:
+        """Remember a stack of followed tensors. `rest` is its dimension, if that was given, and the result."""
+        if any(map(self.of, tensors)):
+            result, values = rest[-1], [*map(functional.unwrap, (rest[-1], *tensors))]
+            self._stacks[id(result)] = [result, *tensors], values, (rest[0] if rest[1:] else 0) % result.dim()
+            self._lost[id(result)] = result, str(aten.stack.default)
+
+    def _over_stack(self, func: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any] | None:
+        """If the op reduces just the new dimension of a stack, the same as a pointwise op of the stacked tensors."""
+        if id(args[0]) not in self._stacks or kwargs or any(args[2:]) or len(args) < 2:
+            return None
+        tensors, values, dim = self._stacks[id(args[0])]
+        is_current = all(functional.unwrap(x) is value for x, value in zip(tensors, values, strict=True))
+        is_along = [each % args[0].dim() for each in args[1] or ()] == [dim]
+        return (OverStack(func), tuple(tensors[1:]), {}) if is_current and is_along else None
 
     def _add(
         self, result: torch.Tensor, func: Any, found: Followed, used: list[Followed], operands: Any, is_detached: bool
@@ -178,11 +228,11 @@ class TermFollower:
             found,
             term=Applied(torch.detach, (found.term,)) if needs_detach else found.term,
             matmuls=found.matmuls.union(*(each.matmuls for each in used)),
-            ops=(*(op for each in used for op in each.ops), func),
+            ops=(*dict.fromkeys(op for each in used for op in each.ops), func),
             is_detached=is_detached or was_detached,
             is_elementwise=all(x.is_elementwise for x in used) and not (found.is_reduced or func in _SOFTMAXES),
-            operands=(*(pair for each in used for pair in each.operands), *operands),
-            path=(*(tensor for each in used for tensor in each.path), result),
+            operands=(*{id(pair): pair for each in used for pair in each.operands}.values(), *operands),
+            path=(*{id(tensor): tensor for each in used for tensor in each.path}.values(), result),
         )
         self.note(result, found)
         if found.is_reduced and not all(each.is_reduced for each in used):
@@ -199,6 +249,8 @@ def _matmul_of(func: Any, args: Any, kwargs: Any, result: Any) -> Matmul | None:
 
 def _pure_pointwise(func: Any, args: Any, kwargs: Any, result: torch.Tensor) -> tuple[Any, Any] | None:
     """For a pointwise op, return its out-of-place variant and its keyword arguments. None if it cannot be followed."""
+    if isinstance(func, OverStack) or (func in _ELEMENT_LOSSES and args[2:3] == (_NONE,)):
+        return func, kwargs
     if func is aten._to_copy.default and result.device == args[0].device:
         return func, {"dtype": result.dtype}
     if torch.Tag.pointwise not in func.tags or torch.Tag.nondeterministic_seeded in func.tags:
@@ -228,6 +280,10 @@ def _follow(
     source, result = sources.get(0), results[0]
     if (pointwise := _pure_pointwise(func, args, kwargs, result)) is not None and len(results) == 1:
         return _pointwise(*pointwise, args, result, sources)
+    if func in _ELEMENT_LOSSES and args[0].dim() == args[1].dim() and all(map(same, args[0].shape, args[1].shape)):
+        made, used = _pointwise(func, kwargs, (*args[:2], _NONE, *args[3:]), args[0], sources)
+        is_mean = args[2:3] in ((), (_MEAN,))
+        return [_totalled(x, args[0], range(args[0].dim()), is_mean) for x in made if not x.is_reduced], used
     if source is None:
         return [], {}
     dim, first = source.vocab_dim, {0: source}
@@ -244,6 +300,15 @@ def _follow(
         return [_picked_by_indices(source, args[0], args[1], result)], first
 
     along = args[1] if args[1:] else kwargs.get("dim")
+    if func in (*_SUMS, *_MEANS):
+        dims = {each % args[0].dim() for each in along or range(args[0].dim())}
+        if dims > {dim}:
+            return [_totalled(source, args[0], dims, func in _MEANS) if result.is_floating_point() else None], first
+    if func is aten.topk.default:
+        is_along = type(args[1]) is int and (args[2] if args[2:] else -1) % args[0].dim() == dim
+        return _reduced(source, Applied(func, (source.term, args[1], 1, *args[3:])), 2 * is_along), first
+    if func is aten.linalg_vector_norm.default:
+        along = args[2] if args[2:] else None
     along = along[0] if isinstance(along, list | tuple) and len(along) == 1 else along
     if type(along) is not int or along % args[0].dim() != dim:
         return [], {}
@@ -257,9 +322,25 @@ def _follow(
     if func not in _REDUCTIONS:
         return [], {}
     options = {"dtype": kwargs["dtype"]} if kwargs.get("dtype") else {}
-    term = Applied(func, (source.term, [1] if isinstance(args[1], list | tuple) else 1, True), options)
-    terms = [term] if len(results) == 1 else [Applied(operator.getitem, (term, at)) for at in range(len(results))]
-    return [dataclasses.replace(source, term=each, is_reduced=True) for each in terms], first
+    own = (
+        (args[1], [1])
+        if func is aten.linalg_vector_norm.default
+        else ([1] if isinstance(args[1], list | tuple) else 1,)
+    )
+    return _reduced(source, Applied(func, (source.term, *own, True), options), len(results)), first
+
+
+def _reduced(source: Followed, term: Applied, count: int) -> list[Followed]:
+    """The terms of a reduction that has `count` results."""
+    terms = [term] if count == 1 else [Applied(operator.getitem, (term, at)) for at in range(count)]
+    return [dataclasses.replace(source, term=each, is_reduced=True) for each in terms]
+
+
+def _totalled(source: Followed, tensor: torch.Tensor, dims: Collection[int], is_mean: bool) -> Followed:
+    """The term of a sum or a mean over the vocabulary and over further `dims` of `tensor`."""
+    term = Applied(aten.sum.dim_IntList, (source.term, [1], True), {"dtype": summed_dtype(tensor.dtype)})
+    total = Total(tuple(dims), math.prod(tensor.size(each) for each in dims) if is_mean else None)
+    return dataclasses.replace(source, term=term, is_reduced=True, total=total)
 
 
 def _gathered(source: Followed, tensor: torch.Tensor, index: torch.Tensor) -> Followed:

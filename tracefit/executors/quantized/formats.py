@@ -14,6 +14,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from tracefit.errors import TracefitError
+
 NF4, INT8, MXFP4, FLOAT8 = "nf4", "int8", "mxfp4", "float8"
 TARGETS = NF4, INT8  # The formats that values can be rounded to. The others only come from checkpoints.
 TARGET_BLOCK = 64
@@ -163,6 +165,15 @@ class PackedWeight(nn.Parameter):
         result = super().__deepcopy__(memo)
         vars(result).update(copy.deepcopy(vars(self), memo))
         return result
+
+    def requires_grad_(self, requires_grad: bool = True) -> "PackedWeight":
+        """Raise unless the weight is to stay frozen."""
+        if requires_grad:
+            raise TracefitError(
+                "A quantized weight cannot be trained. Add adapters and `modules_to_save` before thunder.jit, or name "
+                "its module in Quantize(skip=...)."
+            )
+        return self
 
 
 def packing_of(tensor: object) -> Packing | None:

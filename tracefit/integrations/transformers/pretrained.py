@@ -218,13 +218,17 @@ def generation_config(model: Any, settings: dict[str, Any]) -> Any:
     return config
 
 
+def forget_quantizer(model: Any) -> None:
+    """Drop the `quantization_config` of a model whose weights tracefit has read, since it saves them unquantized."""
+    for each in () if hasattr(model, "hf_quantizer") else (model.config, model.config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+
+
 def save_configs(model: Any, folder: Path, is_untied: bool) -> None:
     """Write the model's config, and its generation config if any, to `folder`. `is_untied` turns off weight tying."""
+    forget_quantizer(model)
     config = copy.deepcopy(model.config)
     config.architectures, config.dtype = [type(model).__name__], model.dtype
-    if not hasattr(model, "hf_quantizer"):  # The source was quantized, and the weights that are written are not.
-        for each in config, config.get_text_config():
-            vars(each).pop("quantization_config", None)
     if is_untied:
         config.tie_word_embeddings = config.get_text_config().tie_word_embeddings = False
     config.save_pretrained(folder)

@@ -48,8 +48,8 @@ def _why_none(joint: TraceCtx, sharding: Sharding) -> str:
         names, ranks = listing((each.name for each in stacks.values()), 2), sharding.groups.shards.size
         return f"ExpertParallel cannot give each of {ranks} ranks some experts of {names}. Use fewer, or FSDP() alone."
     return (
-        "ExpertParallel finds no stack of experts that only grouped matmuls use. In transformers, build the model with "
-        'experts_implementation="grouped_mm". For any other model, use FSDP() alone.'
+        "ExpertParallel finds no stack of experts that only grouped matmuls use, once if it is trained. In "
+        'transformers, build the model with experts_implementation="grouped_mm". Otherwise, use FSDP() alone.'
     )
 
 
