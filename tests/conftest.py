@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -27,6 +28,11 @@ def pytest_collection_modifyitems(config, items):
         left_out = names - sweep.chosen(names, *share)
         config.hook.pytest_deselected(items=[each for each in items if each.nodeid in left_out])
         items[:] = [each for each in items if each.nodeid not in left_out]
+
+
+def pytest_collection_finish():
+    gc.collect()
+    gc.freeze()  # Each measurement of memory collects garbage, and would walk all imported modules.
 
 
 @pytest.fixture(autouse=True)

@@ -19,17 +19,7 @@ from tests.phantom.races import assert_no_races
 
 # Ranks are forked from one process that has done the slow imports.
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    [
-        "peft",
-        "tests.models",
-        "tests.parity",
-        "tests.ranks",
-        "torch._dynamo",
-        "tracefit.runtime.setup",
-        "transformers.trainer",
-    ]
-)
+_context.set_forkserver_preload(["tests.preload"])
 
 
 def on_ranks(count, *, start_group=True, timeout=None, on_gpu=False):

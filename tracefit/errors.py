@@ -7,6 +7,10 @@ OWN_PART = (
     "torch.save writes only the part that the saving rank has. Use tracefit.save and tracefit.load, which work on any "
     "number of ranks, or let each rank save and load a file of its own."
 )
+ALL_THEN_ONE = (
+    "Move the call out of `if is_main_process`, or gather with tracefit.full_state_dict(model) on every rank, and let "
+    "the main process use the result."
+)
 
 
 class TracefitError(RuntimeError):

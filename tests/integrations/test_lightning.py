@@ -110,3 +110,23 @@ def test_averaged_weights_are_saved_whole_and_resume(tmp_path):
     expected = run(Classifier(), "eager")
     assert_same(run(jit(Classifier(), FSDP()), "ours"), expected, atol=1e-5)
     assert_same(run(jit(Classifier(), FSDP()), "again", tmp_path / "ours/epoch=0.ckpt"), expected, atol=1e-5)
+
+
+class Predicting(Classifier):
+    def test_step(self, batch):
+        self.log("test_loss", F.cross_entropy(self(batch[0]), batch[1]), sync_dist=True)
+
+    def predict_step(self, batch):
+        return self(batch[0])
+
+
+@on_ranks(2, start_group=False)
+def test_the_other_stages_on_shards(tmp_path):
+    os.environ.update(TORCHELASTIC_RUN_ID="test", GROUP_RANK="0", LOCAL_WORLD_SIZE="2")
+    seen = []
+    for name, model in ("eager", Predicting()), ("ours", jit(Predicting(), FSDP(), Fit("1MiB"))):
+        before = lightning.Trainer(accelerator="cpu", devices=2, logger=False).validate(model, loader())
+        trainer = fitted(model, tmp_path / name)
+        first = trainer.test(model, loader(), ckpt_path=tmp_path / name / "epoch=0.ckpt")
+        seen.append((before, first, trainer.validate(model, loader()), trainer.predict(model, loader())))
+    assert_same(*seen, atol=1e-5)

@@ -140,7 +140,7 @@ def test_the_writer_starts_a_new_file_when_one_is_full(tmp_path, monkeypatch):
     for key, tensor in tensors.items():
         writer.add(key, tensor)
     writer.close()
-    weight_map = json.loads((tmp_path / safetensor.INDEX).read_text())["weight_map"]
+    weight_map = json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"]
     files = {name: load_file(tmp_path / name) for name in set(weight_map.values())}
     assert len(files) > 3
     assert_equal({key: files[name][key] for key, name in weight_map.items()}, tensors)

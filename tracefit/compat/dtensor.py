@@ -5,7 +5,7 @@ The public `to_local` and `from_local` each cost an autograd function.
 
 import contextlib
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,11 +15,12 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from torch.distributed.tensor._dtensor_spec import DTensorSpec, TensorMeta
 from torch.distributed.tensor.experimental import implicit_replication
 from torch.optim.optimizer import register_optimizer_step_post_hook
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tracefit.compat.fake import is_wrapper
 from tracefit.compat.functional import pose_as_parameter
 from tracefit.errors import TracefitError
+from tracefit.patching import around
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -86,6 +87,33 @@ def _on_local_tensors(op_call: Any, args: Any, kwargs: Any) -> None:
 def _increment_versions(optimizer: torch.optim.Optimizer, *_: Any) -> None:
     stepped = (each for group in optimizer.param_groups for each in group["params"] if each.grad is not None)
     torch.autograd.graph.increment_version([each for each in stepped if isinstance(each, DTensor)])
+
+
+def handle(op: Any, handler: Callable[..., Any]) -> None:
+    """Send an op on DTensors to `handler(usual, op, args, kwargs)`, where `usual` takes the other three."""
+    handlers = DTensor._op_dispatcher._custom_op_handlers
+
+    def without_handler(op: Any, args: Any, kwargs: Any) -> Any:
+        own = handlers.pop(op, None)
+        try:
+            return op(*args, **kwargs)
+        finally:
+            handlers.update({op: own} if own else {})
+
+    handlers[op] = functools.partial(handler, handlers.get(op) or without_handler)
+
+
+def before_resharding(hook: Callable[[Any, list[tuple[Any, Any]]], None]) -> None:
+    """Call `hook` with the mesh, and each operand's old and new placements, before an op redistributes them."""
+
+    def reshard(usual: Any, info: Any, wanted: Any, *args: Any, **kwargs: Any) -> None:
+        after = wanted.args_schema if info.args_tree_spec is None else tree_leaves(wanted.args_schema)
+        pairs = [x for x in zip(info.flat_args_schema, after, strict=False) if isinstance(x[0], DTensorSpec)]
+        if pairs:
+            hook(pairs[0][0].mesh, [(old.placements, new.placements) for old, new in pairs])
+        usual(info, wanted, *args, **kwargs)
+
+    around(DTensor._op_dispatcher, "redistribute_local_args", reshard)
 
 
 def shard_like(shard: torch.Tensor, value: Any) -> Any:

@@ -16,7 +16,7 @@ from tracefit.compat import versions
 from tracefit.errors import TracefitError
 from tracefit.integrations import quantized
 from tracefit.integrations.training.training import Training
-from tracefit.patching import around
+from tracefit.patching import around, replaced
 from tracefit.runtime.jitted import uncompiled_forward
 
 _PACKAGES = {"lightning.pytorch": "lightning", "pytorch_lightning": "pytorch-lightning"}
@@ -87,6 +87,13 @@ def _for_jitted(cls: Any) -> type:
         def model_to_device(self) -> None:
             if not self.training.holds_weights:
                 super().model_to_device()
+
+        def setup(self, trainer: Any) -> None:
+            """Set up, without the broadcast of rank 0's weights that precedes validation, tests and prediction."""
+            ddp = sys.modules[next(x.__module__ for x in cls.__mro__ if x.__module__.endswith((".ddp", ".strategy")))]
+            is_skipped = self.training.is_sharded and hasattr(ddp, "_sync_module_states")
+            with replaced(ddp, "_sync_module_states", bool) if is_skipped else contextlib.nullcontext():
+                super().setup(trainer)
 
         def configure_ddp(self) -> None:
             if not self.training.is_sharded:

@@ -2,6 +2,7 @@
 
 import contextlib
 import filecmp
+import functools
 import os
 import re
 import shutil
@@ -18,10 +19,12 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from tracefit.errors import TracefitError, listing
+from tracefit.integrations import diffusers
 from tracefit.integrations.peft import layers as peft
 from tracefit.integrations.transformers import pretrained
 from tracefit.materialize.companions import tokenizer_files, tokenizer_files_in
 from tracefit.materialize.formats.safetensor import Writer, check_dtype
+from tracefit.materialize.gathered import alone, by_first_rank, has_own_format
 from tracefit.materialize.publish import draft_in, publish
 from tracefit.materialize.save import as_folder, writing_to
 from tracefit.materialize.state_dict import check_not_interrupted, original, packings_in, steps_taken, whole
@@ -32,7 +35,8 @@ from tracefit.progress import progress
 _MODEL_FILES = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _PICKLED = re.compile(r"pytorch_model(-\d+-of-\d+)?\.bin")
 _CARD = "README.md"
-_WEIGHTS = re.compile(rf"(adapter_)?{_MODEL_FILES.pattern}")
+_WEIGHTS = re.compile(rf"(adapter_|diffusion_pytorch_)?{_MODEL_FILES.pattern}")
+_STREAMED = {"state_dict": None, "safe_serialization": True, "push_to_hub": False, "variant": None}
 
 
 def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = False) -> None:
@@ -53,33 +57,55 @@ def export(folder: str | os.PathLike[str], model: nn.Module, *, merge: bool = Fa
     _export(folder, model, merge, has_tokenizer=True)
 
 
-def save_pretrained(model: nn.Module, /, save_directory: Any, **options: Any) -> None:
-    """The `save_pretrained` method of transformers or peft, for a sharded or quantized model.
+def save_pretrained(model: Any, /, save_directory: Any, *args: Any, **options: Any) -> None:
+    """The `save_pretrained` method of transformers, peft or diffusers, for a sharded or quantized model.
 
-    Every rank must call it, unless it is given a `state_dict` of whole tensors.
+    Every rank must call it, unless it is given a `state_dict` of whole tensors. With the default options it streams the
+    tensors. Otherwise the first rank gathers them, and runs the library's own method.
     """
     given = options.get("state_dict") or {}
     is_packed = any(name in given and not given[name].is_floating_point() for name in packings_in(model))
-    if given and not (is_packed or any(isinstance(each, DTensor) for each in given.values())):
-        type(model).save_pretrained(model, save_directory, **options)  # type: ignore[attr-defined]
-        return
-    usual = {"state_dict": None, "safe_serialization": True, "push_to_hub": False, "variant": None}
-    others = [name for name, x in options.items() if name != "is_main_process" and x != usual.get(name, ...)]
-    if others := [name for name in others if name != "state_dict" or given.keys() != model.state_dict().keys()]:
+    is_whole = given and not (is_packed or any(isinstance(each, DTensor) for each in given.values()))
+    if is_whole or not has_own_format(model):
+        return type(model).save_pretrained(model, save_directory, *args, **options)
+    if given and given.keys() != model.state_dict().keys():
         raise TracefitError(
-            f"On shards or quantized weights, save_pretrained does not take {listing(others)}. Leave that out, or "
-            "also pass state_dict=tracefit.full_state_dict(model), which every rank must compute."
+            "On shards or quantized weights, save_pretrained takes no state_dict of only some tensors. Choose them "
+            "from tracefit.full_state_dict(model), which every rank must compute."
         )
-    _export(save_directory, model, False, has_tokenizer=False)
+    options = {name: x for name, x in options.items() if name not in ("is_main_process", "state_dict")}
+    has_options = args or any(x != _STREAMED.get(name, ...) for name, x in options.items())
+    if has_options or (diffusers.is_model(model) and peft.has_adapters(model)):  # diffusers saves all of that.
+        return by_library("save_pretrained", model, save_directory, *args, **options)
+    return _export(save_directory, model, False, has_tokenizer=False)
+
+
+def by_library(name: str, model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """Run the model's own method of this name, which saves or uploads it, on the first rank with whole weights."""
+    only, save = None, functools.partial(getattr(type(model), name), model, *args, **kwargs)
+    if not has_own_format(model):
+        return save()
+    if peft.has_adapters(model) and (name == "save_lora_adapter" or not diffusers.is_model(model)):
+        base, embeddings = peft.base_names(model), pretrained.find(model)[1]
+        only = {id(x) for x in model.parameters() if id(x) not in base}
+        only |= {*map(id, pretrained.vocabulary_of(embeddings) if embeddings else ())}
+        only |= {id(x) for x in model.parameters() if x.dim() < 2 or x.requires_grad}
+    return by_first_rank(model, name, save, only)
 
 
 def save_shards_of(model: nn.Module) -> None:
-    """Give a model the `save_pretrained` that gathers shards, if it has a method of that name.
+    """Give a model the `save_pretrained` and `push_to_hub` that gather shards, if it has methods of those names.
 
     This is for a model that holds shards but is not jitted itself, such as one that peft has wrapped or unwrapped.
     """
     if hasattr(model, "save_pretrained"):
         vars(model)["save_pretrained"] = MethodType(save_pretrained, model)
+    if hasattr(type(model), "push_to_hub"):
+        vars(model)["push_to_hub"] = MethodType(_push_to_hub, model)
+
+
+def _push_to_hub(model: Any, /, *args: Any, **kwargs: Any) -> Any:
+    return by_library("push_to_hub", model, *args, **kwargs)
 
 
 def _export(folder: object, model: nn.Module, merge: bool, has_tokenizer: bool) -> None:
@@ -144,11 +170,13 @@ def _tensors_of(module: nn.Module) -> pretrained.Tensors:
 
 
 class _Adapter:
-    """The contents of an export of a peft adapter alone, which peft itself writes."""
+    """The contents of an export of a peft adapter alone, which peft, transformers or diffusers writes."""
 
     def __init__(self, module: nn.Module) -> None:
-        if not peft.is_peft_model(module):
-            raise TracefitError("An adapter can be exported alone only from peft's get_peft_model. Pass merge=True.")
+        if not (peft.is_peft_model(module) or getattr(module, "_hf_peft_config_loaded", False)):
+            raise TracefitError(
+                "An adapter can be exported alone only if get_peft_model or add_adapter has added it. Pass merge=True."
+            )
         self._module: Any = module
         self._state = _tensors_of(module)
 
@@ -163,15 +191,19 @@ class _Adapter:
         return [_unchanged_part({key: self._state[key] for key in layout.ranks.from_first(keys)})]
 
     def write(self, tensors: pretrained.Tensors) -> None:
-        """Let peft save the adapter's whole `tensors`, with meta tensors in place of the other weights."""
+        """Let the library save the adapter's whole `tensors`, with meta tensors in place of the other weights."""
         blanks = {key: torch.empty(each.shape, device="meta") for key, each in self._state.items()}
         try:
-            type(self._module).save_pretrained(self._module, str(self._folder), state_dict=blanks | tensors)
+            with alone():
+                if diffusers.is_model(self._module):
+                    diffusers.save_adapter(self._module, self._folder, blanks | tensors)
+                else:
+                    type(self._module).save_pretrained(self._module, str(self._folder), state_dict=blanks | tensors)
         except safetensors.SafetensorError as error:
             raise OSError(error) from error
 
     def finish(self) -> None:
-        """Do nothing, since peft has written every file in `write`."""
+        """Do nothing, since the library has written every file in `write`."""
 
 
 class _Model:
@@ -188,6 +220,7 @@ class _Model:
                 path + name: tensor for path, each in plain for name, tensor in peft.own_tensors(each).items()
             }
 
+        self._diffusion: Any = base if diffusers.is_model(base := peft.unwrapped(module)) else None
         prefix, library_model = pretrained.find(module)
         self._library_model = None if prefix else library_model
         self._publisher, self._is_untied = None, False
@@ -203,7 +236,7 @@ class _Model:
 
     def start(self, folder: Path) -> None:
         """Begin the export in `folder`. Only the first rank calls this."""
-        self._folder, self._writer = folder, Writer(folder)
+        self._folder, self._writer = folder, Writer(folder, "model" if self._diffusion is None else diffusers.STEM)
 
     def parts(self, layout: Layout) -> list[_Part]:
         """One part for each tensor, and one for each layer whose adapter is merged."""
@@ -223,12 +256,14 @@ class _Model:
             self._writer.add(name, tensor)
 
     def finish(self) -> None:
-        """Write the tensors that a conversion has held back, the files' headers, and a transformers model's configs."""
+        """Write the tensors that a conversion has held back, the files' headers, and the model's configs."""
         for name, tensor in (self._publisher.rest() if self._publisher else {}).items():
             self._writer.add(name, tensor)
         self._writer.close()
         if self._library_model is not None:
             pretrained.save_configs(self._library_model, self._folder, self._is_untied)
+        if self._diffusion is not None:
+            self._diffusion.save_config(self._folder)
 
 
 def _check_not_mixed(folder: Path, is_adapter: bool) -> None:

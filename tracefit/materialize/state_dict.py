@@ -70,13 +70,14 @@ def full_state_dict(model: nn.Module) -> dict[str, Any]:
 
 def whole(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
     """A CPU copy of all of a sharded tensor, or of the first rank's value of any other. Every rank must call it."""
-    gathered = _gathered(tensor, layout)
+    gathered = joined(tensor, layout)
     if (packing := packing_of(tensor)) is not None:
         return packing.unpack(gathered).cpu().contiguous()
     return gathered.to("cpu", copy=overlap(gathered, dtensor.local(tensor)))
 
 
-def _gathered(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+def joined(tensor: torch.Tensor, layout: Layout) -> torch.Tensor:
+    """Like `whole`, but on the mesh's device, not always a copy, and packed if the tensor is."""
     local, group = dtensor.local(tensor).detach(), layout.ranks.group
     if layout.mesh is not None and local.device.type != layout.mesh.device_type:
         local = local.to(layout.mesh.device_type)

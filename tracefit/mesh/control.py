@@ -1,5 +1,6 @@
 """The control channel, which carries the ranks' handshakes. It uses CPU tensors, so it never waits for a GPU."""
 
+import threading
 import weakref
 from collections.abc import Callable
 from datetime import timedelta
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from tracefit.compat.functional import without_callers_hooks
-from tracefit.mesh import groups
+from tracefit.mesh import groups, stalls
 from tracefit.mesh.forecast import Forecast
 
 _TAG = 0x7D16
@@ -20,11 +21,12 @@ _channels: "weakref.WeakKeyDictionary[dist.ProcessGroup, ControlChannel]" = weak
 
 
 class Status(IntEnum):
-    """The state of a rank when it sends its row: waiting for the others, failed, or already running a pass."""
+    """The state of a rank when it sends its row: waiting for the others, failed, already running, or absent."""
 
     WAITING = 0
     FAILED = 1
     RUNNING = 2  # It has begun the pass that was forecast, and will read this round after the pass.
+    ABSENT = 3  # It waits in a collective of the user's own, and another thread answers for it.
 
 
 class Row(NamedTuple):
@@ -54,9 +56,13 @@ class ControlChannel:
 
     def __init__(self, group: dist.ProcessGroup) -> None:
         self._own, self._given, self.members = None, weakref.ref(group), dist.get_process_group_ranks(group)
-        if dist.get_backend(group) != "gloo":
+        if (
+            dist.get_backend(group) != "gloo" or len(self.members) > _MOST_PEERS
+        ):  # Its all-reduce must not meet a user's.
             self._own = groups.new_group(self.members, group, "gloo")
         self.forecast, self.rounds = Forecast(), 0
+        self.posts, self.is_waiting, self._lock = 0, False, threading.RLock()
+        stalls.watch(self)
 
     @property
     def group(self) -> Any:
@@ -71,7 +77,8 @@ class ControlChannel:
         group, rank, count = self.group, self.group.rank(), len(self.members)
         table = numpy.zeros((count, len(row)), dtype=numpy.int64)
         table[rank] = row
-        with groups.closing_on_error(), groups.lost_contact(), without_callers_hooks():
+        with self._lock, groups.closing_on_error(), groups.lost_contact(), without_callers_hooks():
+            self.posts += 1
             if count > _MOST_PEERS:
                 works = [dist.all_reduce(torch.from_numpy(table), group=group, async_op=True)]
             else:
@@ -90,7 +97,18 @@ class ControlChannel:
     def round(self, row: Row, seconds: float | None = None) -> list[Row]:
         """Send this rank's row, and wait at most `seconds` for the rows of all ranks."""
         self.rounds += 1
-        return self.post(row)(seconds)
+        rows, self.is_waiting = self.post(row), True
+        try:
+            return rows(seconds)
+        finally:
+            self.is_waiting = False
+
+    def answer_as_absent(self, posts: int) -> None:
+        """Take part in the next round on the main thread's behalf, unless that has begun one since `posts`."""
+        with self._lock:
+            if posts == self.posts:
+                self.forecast.note_difference()
+                self.post(Row(0, Status.ABSENT))()
 
     def objects(self, own: object) -> list[Any]:
         """All-gather one picklable object from each rank.

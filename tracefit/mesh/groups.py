@@ -48,7 +48,8 @@ def lost_contact() -> Iterator[None]:
         close_all()
         raise LostContact(
             f"Rank {dist.get_rank()} lost contact with another rank, which has died, is cut off, or has stopped "
-            f"calling the model. The cause is in that rank's output. ({error})"
+            "calling the model. The cause is in that rank's output. If it has simply finished: every rank must take "
+            f"part in saving or gathering shards, as in tracefit.full_state_dict(model). ({error})"
         ) from error
 
 

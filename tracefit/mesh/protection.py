@@ -19,6 +19,7 @@ from tracefit.compat import dtensor, private
 from tracefit.compat.fake import storage_id
 from tracefit.compat.tensors import with_views_as, written_by
 from tracefit.errors import OWN_PART, TracefitError
+from tracefit.mesh import gathers
 from tracefit.patching import around
 from tracefit.signals import Hold
 from tracefit.trees import leaves_in
@@ -60,10 +61,9 @@ def check_no_half_step(mesh: Any) -> None:
 
 @functools.cache
 def _patch() -> None:
-    handlers = DTensor._op_dispatcher._custom_op_handlers
     for packet in (getattr(torch.ops.aten, name) for name in _VIEWS.split()):
         for op in (each for name in packet.overloads() if (each := getattr(packet, name)).is_view):
-            handlers[op] = functools.partial(_view, handlers.get(op))
+            dtensor.handle(op, _view)
     around(DeviceMesh, "__eq__", _same_mesh)
     around(DTensor, "redistribute", _redistribute)
     around(DTensor, "__setitem__", _set_item)
@@ -118,13 +118,16 @@ def _same_mesh(usual: Any, one: DeviceMesh, other: Any) -> Any:
     return is_equal
 
 
-def _redistribute(usual: Any, tensor: DTensor, *args: Any, **kwargs: Any) -> DTensor:
+def _redistribute(
+    usual: Any, tensor: DTensor, device_mesh: Any = None, placements: Any = None, **options: Any
+) -> DTensor:
     """Redistribute a tensor, after checking that it is not another rank's shard.
 
     `full_tensor()` compares no meshes, and would join one rank's shard with itself.
     """
-    is_ours(tensor)
-    return usual(tensor, *args, **kwargs)
+    if is_ours(tensor) and placements is not None:
+        gathers.meet_for(tensor.device_mesh, [(tensor.placements, placements)])
+    return usual(tensor, device_mesh, placements, **options)
 
 
 def _mesh_of(optimizer: Any) -> Any:
@@ -162,20 +165,9 @@ class _Gathered(DTensor):
         return with_views_as(cls, DTensor, func, args, kwargs)
 
 
-def _view(handler: Any, op: Any, args: Any, kwargs: Any) -> Any:
-    """Run a view op as DTensor would, by its `handler` if it has one, and mark results that are copies.
-
-    Functions and methods alike come here.
-    """
-    if handler is not None:
-        result = handler(op, args, kwargs)
-    else:
-        handlers = DTensor._op_dispatcher._custom_op_handlers
-        own = handlers.pop(op, None)
-        try:
-            result = op(*args, **kwargs)
-        finally:
-            handlers.update({op: own} if own else {})
+def _view(usual: Any, op: Any, args: Any, kwargs: Any) -> Any:
+    """Run a view op as DTensor would, and mark results that are copies. Functions and methods alike come here."""
+    result = usual(op, args, kwargs)
     for each in leaves_in(DTensor, result) if is_ours(args[0]) else ():
         if storage_id(each._local_tensor) != storage_id(args[0]._local_tensor):
             each.__class__ = _Gathered

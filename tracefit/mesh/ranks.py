@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch.distributed as dist
 
 from tracefit import signals
-from tracefit.errors import RecaptureNeeded, TracefitError
+from tracefit.errors import ALL_THEN_ONE, RecaptureNeeded, TracefitError, listing
 from tracefit.mesh import groups
 from tracefit.mesh.claims import ALL, BATCH, DATA, Claim, digest, disagreement
 from tracefit.mesh.control import ControlChannel, Row, Status, control_channel_of
@@ -225,6 +225,13 @@ class Ranks:
         assert control is not None
         while True:
             vote.rows = rows = control.round(vote.row(status), _SECONDS_FOR_SIGNAL if vote.patience else None)
+            if absent := [x for x, row in zip(control.members, rows, strict=True) if row.status == Status.ABSENT]:
+                raise self._shared(
+                    TracefitError(
+                        f"Rank {dist.get_rank()} needs all ranks here, but rank {listing(absent)} waits in a barrier "
+                        f"or another collective of the script's own. {vote.advice or _SAME_CALLS} {ALL_THEN_ONE}"
+                    )
+                )
             if any(each.status == Status.RUNNING for each in rows):
                 self._join(control)
             elif any(each.status == Status.FAILED for each in rows):

@@ -61,6 +61,8 @@ def refusal(smallest: Timeline, call: CallSizes, budget: int) -> NoPlan:
     if others := call.resident.others:
         outputs += f" Other tensors on the device take about {format_bytes(others)}."
     advice = ", ".join([f'Try Fit("{enough_for(need)}")', *changes_that_save(smallest, call, has_cache)])
+    # By these words accelerate and Trainer know to try a smaller batch.
+    outputs += " This batch would run out of memory." * ("a smaller batch" in advice)
     if call.sync is not Sync.REDUCE:
         note = "Under no_sync(), each rank keeps whole gradients. Without it, they accumulate in their shards."
     elif present := call.resident.gradients:

@@ -13,7 +13,7 @@ from tracefit.compat.dtensor import shard_like
 from tracefit.errors import TracefitError
 from tracefit.executors.quantized.formats import as_weight, packing_of
 from tracefit.materialize.build import build
-from tracefit.materialize.export import save_pretrained, save_shards_of
+from tracefit.materialize.export import by_library, save_pretrained, save_shards_of
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
 from tracefit.materialize.state_dict import packings_in, repacked
@@ -25,11 +25,12 @@ from tracefit.runtime.same_batch import SameBatch
 
 
 class Role(Enum):
-    """What an attribute of a transformers or peft model does, for those that the jitted module must replace."""
+    """What an attribute of a transformers, peft or diffusers model does, if the jitted module must replace it."""
 
     DEVICE = auto()  # It is read off a weight, which may be offloaded.
     GENERATES = auto()
     SAVES = auto()
+    SAVES_WHOLE = auto()  # The library's own code does it, from whole weights.
     ADDS_PARAMETERS = auto()
     UNWRAPS = auto()
     RESIZES = auto()
@@ -44,7 +45,8 @@ ROLES = {
     "resize_token_embeddings": Role.RESIZES,
     "merge_adapter": Role.MERGES,
     "_apply": Role.CONVERTS,
-    **dict.fromkeys(("add_adapter", "load_adapter"), Role.ADDS_PARAMETERS),
+    **dict.fromkeys(("add_adapter", "load_adapter", "load_lora_adapter"), Role.ADDS_PARAMETERS),
+    **dict.fromkeys(("push_to_hub", "save_lora_adapter"), Role.SAVES_WHOLE),
     **dict.fromkeys(("merge_and_unload", "unload"), Role.UNWRAPS),
 }
 
@@ -68,13 +70,15 @@ class Methods:
         if role in (Role.MERGES, Role.CONVERTS) and not self._is_quantized:
             return value
         is_usual = not is_sharded and (role is Role.RESIZES or not self._is_quantized)
-        if role is None or (role in (Role.SAVES, Role.UNWRAPS, Role.RESIZES) and is_usual):
+        if role is None or (role in (Role.SAVES, Role.SAVES_WHOLE, Role.UNWRAPS, Role.RESIZES) and is_usual):
             return value
         return functools.wraps(value)(lambda *args, **kwargs: self._run(role, value, args, kwargs))
 
     def _run(self, role: Role, method: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if role is Role.SAVES:
             return save_pretrained(self._model, *args, **kwargs)
+        if role is Role.SAVES_WHOLE:
+            return by_library(method.__name__, self._model, *args, **kwargs)
         if role is Role.RESIZES:
             return _same_embeddings(self._model, *args, **kwargs)
         if role is Role.GENERATES and self._routes.is_strict:

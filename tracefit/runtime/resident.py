@@ -18,7 +18,7 @@ from tracefit.executors.rules.device import Device, profile_of
 from tracefit.executors.unsynced import Sync, Unsynced
 from tracefit.executors.updates import OptimizerCost
 from tracefit.planner.call import CallSizes, ResidentBytes
-from tracefit.planner.optimizer import MakeOptimizer, optimizer_cost
+from tracefit.planner.optimizer import MakeOptimizer, Shard, optimizer_cost
 from tracefit.planner.pieces import step_cost
 from tracefit.runtime.updates.residence import Residence
 from tracefit.state.signature import gaps
@@ -30,9 +30,8 @@ _MOST_RESIDENCES, _KINDS = 16, ("weights", "gradients", "optimizer state")
 
 def optimizer_for(make: MakeOptimizer, parameters: Sequence[torch.Tensor], device: torch.device) -> OptimizerCost:
     """The cost of the optimizer that `make` builds, for this rank's shards of the trained parameters on `device`."""
-    shards = [dtensor.local(each) for each in parameters if each.requires_grad]
-    shards = [each for each in shards if each.is_meta or each.device.type == device.type]
-    return optimizer_cost(make, tuple((each.numel(), each.dim(), each.dtype) for each in shards), device.type)
+    own = (each for each in parameters if each.requires_grad and (each.is_meta or each.device.type == device.type))
+    return optimizer_cost(make, tuple(map(Shard.of, own)), device.type)
 
 
 class ResidentCounter:

@@ -125,9 +125,9 @@ class Runner(TrainingState):
             self._caches.clear()
 
     @contextlib.contextmanager
-    def keeping_logits(self) -> Iterator[None]:
-        """A context manager that turns `ChunkedLoss` off, so that calls return their logits."""
-        before, self._chunks_loss = self._chunks_loss, False
+    def chunking(self, is_on: bool) -> Iterator[None]:
+        """A context manager that turns `ChunkedLoss` on, or off so that calls return their logits."""
+        before, self._chunks_loss = self._chunks_loss, is_on
         try:
             yield
         finally:

@@ -21,7 +21,7 @@ from tracefit.integrations import quantized
 from tracefit.materialize.build import build
 from tracefit.materialize.slots import slots_of
 from tracefit.materialize.source import Source
-from tracefit.mesh import groups, protection
+from tracefit.mesh import gathers, groups, protection
 from tracefit.mesh.claims import Claim
 from tracefit.planner.capacity import check_budget, nccl_reserve, safe_budget
 from tracefit.runtime import routes
@@ -45,7 +45,7 @@ from tracefit.transforms.requests import (
     first_of,
 )
 
-_listeners: list[Callable[[bool], None]] = []
+_listeners: list[Callable[[Runner], None]] = []
 
 
 def _has_only_passes(transforms: Sequence[object]) -> bool:
@@ -104,7 +104,9 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
         if (fit := first_of(transforms, Fit)) is not None:
             check_budget(budget_of(fit), device)
             if fit.optimizer is not None:
-                optimizer_for(fit.optimizer, [each for each in model.parameters() if each.requires_grad][:1], device)
+                optimizer_for(
+                    fit.optimizer, [*{x.dim(): x for x in model.parameters() if x.requires_grad}.values()], device
+                )
         tiers = Tiers(model, transforms, device)
         is_built = materialize or layout.mesh or tiers.of_parameter or first_of(transforms, Quantize)
         slots = slots_of(model) if is_built else []
@@ -126,6 +128,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
 
     if layout.mesh is not None:
         protection.protect(layout.mesh)
+        gathers.guard(layout)
     with layout.ranks.or_closing():
         for group in layout.groups if any(map(_may_move_weights, transforms)) else ():
             groups.take_cpu_tensors(group)  # Clipping sums the norms of gradients that lie on the host.
@@ -148,7 +151,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
     if fit is not None and fit.optimizer is not None:  # Now, so that probing it adds nothing to the first step.
         optimizer_for(fit.optimizer, list(model.parameters()), device)
     for listener in _listeners:
-        listener(layout.mesh is not None or any(each.packing for each in slots))
+        listener(runner)
     return runner
 
 
@@ -220,11 +223,11 @@ def _on_jit(jitted: ThunderModule) -> None:
         routes.close(jitted._model)
 
 
-def hook_into_jit(on_set_up: Callable[[bool], None]) -> None:
+def hook_into_jit(on_set_up: Callable[[Runner], None]) -> None:
     """Hook tracefit into `thunder.jit`, also for what that does before it tells a transform.
 
     Calls without tracefit's transforms stay as they are. `on_set_up` is called after each model has been jitted with
-    them, and is told whether that model is sharded or quantized.
+    them, and is given its runner.
     """
     _listeners.append(on_set_up)
     Request.transform_module = staticmethod(install)

@@ -1,1 +1,1 @@
-"""Support for Hugging Face's accelerate: a trainer's `Accelerator`, and saving and loading sharded state."""
+"""Support for Hugging Face's accelerate: a trainer's or a script's `Accelerator`, and saving sharded state."""

@@ -1,16 +1,22 @@
-"""Adapts a trainer's `Accelerator` to a jitted model, which may shard itself. Only that one instance is changed."""
+"""Adapts an `Accelerator` to a jitted model, which may shard itself. Only that one instance is changed."""
 
 import contextlib
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import nn
 
+from tracefit.compat import private
 from tracefit.errors import TracefitError
 from tracefit.integrations.accelerate.optimizer import unwrapped
 from tracefit.integrations.training.training import Training
+from tracefit.materialize.gathered import by_first_rank, gathered, has_own_format
+from tracefit.materialize.state_dict import full_state_dict
+from tracefit.mesh import protection
+from tracefit.patching import around, replaced
 from tracefit.trees import map_leaves
 
 _PLUGINS = {"fsdp_plugin": "FSDP", "deepspeed_plugin": "DeepSpeed", "parallelism_config": "a parallelism_config"}
@@ -38,6 +44,17 @@ def adapt(accelerator: Any, training: Training, prepared: Callable[[nn.Module], 
     accelerator.training, accelerator.prepared = training, prepared
 
 
+def _is_sharded(model: nn.Module) -> bool:
+    return any(map(protection.is_ours, model.parameters()))
+
+
+def _repeated(count: int, scheduler: Any, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    """Call a prepared scheduler's `step`, as often as accelerate would for `count` processes."""
+    for _ in range(count if scheduler.step_with_optimizer and scheduler.gradient_state.sync_gradients else 1):
+        if scheduler.scheduler._step_count <= getattr(scheduler.scheduler, "total_steps", math.inf):
+            step(*args, **kwargs)
+
+
 @functools.cache
 def _for_jitted(cls: Any) -> type:
     class ForJitted(cls):
@@ -62,12 +79,26 @@ def _for_jitted(cls: Any) -> type:
                 torch.Tensor, lambda x: x.unflatten(0, (count, -1))[self.training.leaders].flatten(0, 1), gathered
             )
 
+        def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+            is_objects = use_gather_object or not all(map(torch.is_tensor, private.tree_leaves(input_data)))
+            is_copy = is_objects and isinstance(input_data, list | tuple) and not self._is_leader()
+            return super().gather_for_metrics([] if is_copy else input_data, use_gather_object or is_copy)
+
+        def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+            is_copy = reduction == "sum" and not self._is_leader()
+            return super().reduce(
+                map_leaves(torch.Tensor, torch.zeros_like, tensor) if is_copy else tensor, reduction, scale
+            )
+
+        def _is_leader(self) -> bool:
+            return self.training.batch_ranks == 1 or self.state.process_index in self.training.leaders
+
         def prepare_model(
             self, model: nn.Module, device_placement: Any = None, evaluation_mode: bool = False
         ) -> nn.Module:
             model = self.prepared(model)
             if self.training.places(model):
-                device_placement, evaluation_mode = False, evaluation_mode or self.training.is_sharded
+                device_placement, evaluation_mode = False, evaluation_mode or _is_sharded(model)
             result = super().prepare_model(model, device_placement, evaluation_mode)
             if isinstance(result, nn.parallel.DistributedDataParallel):
                 self.training.count_buckets()
@@ -78,7 +109,18 @@ def _for_jitted(cls: Any) -> type:
             seed = getattr(data_loader, "worker_init_fn", None)
             if self.training.batch_ranks > 1 and isinstance(seed, functools.partial) and "rank" in seed.keywords:
                 data_loader.worker_init_fn = functools.partial(seed, rank=self.process_index)
-            return super().prepare_data_loader(data_loader, *args, **kwargs)
+            result = super().prepare_data_loader(data_loader, *args, **kwargs)
+            if self.training.batch_ranks == self.state.num_processes > 1 and hasattr(result, "rng_types"):
+                result.rng_types = ["torch"]  # For one process, accelerate does not make the ranks shuffle alike.
+            return result
+
+        def prepare_scheduler(self, scheduler: Any) -> Any:
+            """Have it advance once for each batch, not once for each rank."""
+            result = super().prepare_scheduler(scheduler)
+            if self.training.batch_ranks > 1 and result is not scheduler and not result.split_batches:
+                result.split_batches = True
+                around(result, "step", functools.partial(_repeated, self.num_processes, result))
+            return result
 
         def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
             """Register the optimizer with tracefit, and skip its device placement if tracefit places its state.
@@ -90,7 +132,33 @@ def _for_jitted(cls: Any) -> type:
 
         def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
             """Keep reducing the gradients of a sharded model, which accumulate in shards. Full ones would not fit."""
-            return contextlib.nullcontext() if self.training.is_sharded else super().no_sync(model)
+            return contextlib.nullcontext() if _is_sharded(model) else super().no_sync(model)
+
+        def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
+            """Return whole tensors. Every rank must call it."""
+            return full_state_dict(model) if has_own_format(model) else super().get_state_dict(model, unwrap)
+
+        def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
+            save = functools.partial(super().save_model, model, *args, **kwargs)
+            by_first_rank(model, "save_model", save) if has_own_format(model) else save()
+
+        def save_state(self, *args: Any, **kwargs: Any) -> Any:
+            """Save with whole weights in the models. Hooks find them on every rank, so the main one can act alone."""
+            with contextlib.ExitStack() as stack:
+                for each in filter(_is_sharded, self._models):
+                    stack.enter_context(gathered(each, "save_state", bool(self._save_model_state_pre_hook), False))
+                # Packed weights are saved as they are, so that they come back exactly.
+                stack.enter_context(replaced(self, "get_state_dict", self._stored_state))
+                stack.enter_context(self.training.together())
+                return super().save_state(*args, **kwargs)
+
+        def _stored_state(self, model: nn.Module, unwrap: bool) -> dict[str, Any]:
+            is_elsewhere = any(each.is_meta for each in model.parameters())
+            return {} if is_elsewhere else super().get_state_dict(model, unwrap)
+
+        def load_state(self, *args: Any, **kwargs: Any) -> Any:
+            """Load through the host, since whole tensors may not fit on the device."""
+            return super().load_state(*args, **{"map_location": "cpu"} | kwargs)
 
     ForJitted.__name__ = cls.__name__
     return ForJitted

@@ -7,6 +7,7 @@ full tensors are sharded again on loading.
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch.distributed.tensor import DTensor
 from wrapt import when_imported
 
@@ -22,6 +23,7 @@ from tracefit.trees import leaves_in
 def hook_into_accelerate() -> None:
     """Patch accelerate's saving and its loading of optimizer state, now or when the program imports it."""
     when_imported("accelerate.checkpointing")(lambda module: around(module, "save", _save))
+    when_imported("accelerate.checkpointing")(lambda module: around(module, "load_model", _load_model))
     when_imported("accelerate.optimizer")(lambda x: around(x.AcceleratedOptimizer, "load_state_dict", _load_state_dict))
     when_imported("accelerate.accelerator")(lambda module: around(module.Accelerator, "save_state", _save_state))
 
@@ -40,6 +42,15 @@ def _save(usual: Any, state: Any, file: Any, save_on_each_node: bool = False, **
     if save_on_each_node and any(map(protection.is_ours, leaves_in(DTensor, state))):
         raise TracefitError("save_on_each_node does not work on shards. Save to a folder that all nodes share.")
     usual(on_first_rank(state), file, save_on_each_node=save_on_each_node, **options)
+
+
+def _load_model(usual: Any, model: torch.nn.Module, file: Any, strict: bool = True, **options: Any) -> Any:
+    """Load a file that has only one name of each tied weight. safetensors finds no ties among shards."""
+    if not any(map(protection.is_ours, model.parameters())):
+        return usual(model, file, strict, **options)
+    state, named = load_file(file), dict(model.named_parameters(remove_duplicate=False))
+    stored = {id(named[name]): each for name, each in state.items() if name in named}
+    return model.load_state_dict({name: stored[id(x)] for name, x in named.items() if id(x) in stored} | state, strict)
 
 
 def _load_state_dict(usual: Any, optimizer: Any, state_dict: dict[str, Any]) -> None:

@@ -1,4 +1,4 @@
-"""Support for a frozen reference model, as in DPO.
+"""Support for a frozen reference model, as in DPO, or a teacher.
 
 It is sharded like the trained model, and shares its memory budget.
 """
@@ -21,13 +21,15 @@ from tracefit.runtime.runner import Runner
 from tracefit.runtime.updates.backward import Spent
 from tracefit.transforms.requests import ChunkedLoss, Fit, Materialize, Offload, Parallel
 
+NAME = "the reference model"
 
-def jitted_like(model: nn.Module, trained: JittedModule) -> nn.Module:
+
+def jitted_like(model: nn.Module, trained: JittedModule, offloads: bool = True) -> nn.Module:
     """Jit `model` with the executors of `trained`, and those of its transforms that matter for inference."""
     compiler = trained._forward_fn.compiler
     transforms: list[Any] = [Materialize(device=compiler.policy.tiers.device)]
     for each in compiler.requests:
-        if isinstance(each, Parallel | ChunkedLoss) or (isinstance(each, Offload) and each.parameters):
+        if isinstance(each, Parallel | ChunkedLoss) or (isinstance(each, Offload) and each.parameters and offloads):
             transforms.append(each)
         elif isinstance(each, Fit):
             transforms.append(dataclasses.replace(each, optimizer=None, offload_to=None))
@@ -39,9 +41,7 @@ def share_budget(reference: Runner, trained: Runner) -> None:
     device = trained.compiler.policy.tiers.device
     reference.count_optimizer(None)  # A copy of the trained model has that model's optimizer.
     reference.sharing.pending = trained.sharing.pending
-    trained.sharing.residents["the reference model"] = functools.partial(
-        _resident_bytes, weakref.ref(reference), device
-    )
+    trained.sharing.residents[NAME] = functools.partial(_resident_bytes, weakref.ref(reference), device)
     reference.sharing.residents["the trained model"] = functools.partial(_resident_bytes, weakref.ref(trained), device)
 
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import warnings
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -19,6 +19,7 @@ from tracefit.materialize.load import load_optimizer, load_weights
 from tracefit.materialize.save import save_optimizer
 from tracefit.materialize.state_dict import on_first_rank, whole
 from tracefit.mesh.layout import Layout
+from tracefit.patching import replaced
 from tracefit.runtime import routes
 from tracefit.runtime.jitted import JittedModule, runners_in
 from tracefit.runtime.runner import Runner
@@ -137,11 +138,11 @@ class Training:
         return self._layout.ranks.together()
 
     @contextlib.contextmanager
-    def keeping_logits(self) -> Iterator[None]:
-        """Turn off the chunked loss in this block, so that the model returns its logits for evaluation."""
+    def chunking(self, is_on: bool) -> Iterator[None]:
+        """Turn the chunked loss on or off in this block. Without it, the model returns its logits for evaluation."""
         with contextlib.ExitStack() as stack:
             for each in self._runners:
-                stack.enter_context(each.keeping_logits())
+                stack.enter_context(each.chunking(is_on))
             yield
 
     def take_optimizers(self, given: Sequence[torch.optim.Optimizer]) -> None:
@@ -176,6 +177,30 @@ class Training:
         for each in runners_in(model):
             reference.share_budget(each, self._runners[0])
         return model
+
+    def with_teacher(self, model: Any) -> nn.Module:
+        """Like `with_reference`, for a model that `distil` runs inside the trained model's calls."""
+        model = model if Training.of(model) else reference.jitted_like(model, self._jitted[0], offloads=False)
+        if not isinstance(model, JittedModule) or model._forward_fn.compiler.options.param_device is not None:
+            raise TracefitError("The teacher must be jitted as a whole, without offloaded weights, or not at all.")
+        return self.with_reference(model)
+
+    def distil(self, wrapped: nn.Module, teacher: Any, loss: Callable[..., Any], *args: Any) -> Any:
+        """Run `loss(student, teacher, *args)` as one call of the jitted student, which the trainer has `wrapped`."""
+        if getattr(getattr(self._model, "active_peft_config", None), "is_prompt_learning", False):
+            raise TracefitError("A jitted student cannot be distilled with prompt tuning. Use LoRA.")
+        runner, taught = self._runners[0], teacher.eval()._forward_fn
+        residents = {name: x for name, x in runner.sharing.residents.items() if name != reference.NAME}
+
+        def call() -> Any:
+            # The teacher's weights are among the call's inputs, so they must not be counted a second time.
+            with taught.routes.plainly(), replaced(runner.sharing, "residents", residents):
+                return runner.call(loss, (runner.routes.model, taught.routes.model, *args), {})
+
+        if not isinstance(wrapped, nn.parallel.DistributedDataParallel):
+            return call()
+        with replaced(wrapped, "_run_ddp_forward", call):  # DDP must see the forward pass, to average its gradients.
+            return wrapped()
 
     @staticmethod
     def whole(shard: DTensor) -> torch.Tensor:

@@ -15,6 +15,7 @@ from wrapt import when_imported
 from tracefit.compat import versions
 from tracefit.errors import TracefitError, listing
 from tracefit.integrations.accelerate import accelerator as accelerate
+from tracefit.integrations.accelerate.loop import leave_to_trainer
 from tracefit.integrations.accelerate.optimizer import unwrapped
 from tracefit.integrations.training.training import Training
 from tracefit.integrations.trl import trainers as trl
@@ -41,6 +42,11 @@ def hook_into_trainer() -> None:
     when_imported("transformers.trainer")(lambda module: _patch(module.Trainer))
 
 
+def training_of(trainer: Any) -> Training | None:
+    """The `Training` of a trainer whose model is jitted, or None for any other trainer."""
+    return vars(trainer).get(_ATTRIBUTE)
+
+
 def _patch(cls: Any) -> None:
     if missing := [name for name in (*_ON_JITTED, "create_accelerator_and_postprocess") if not hasattr(cls, name)]:
         return _refuse_jitted(cls, missing)
@@ -56,6 +62,7 @@ def _patch(cls: Any) -> None:
     def create_accelerator(usual: Any, trainer: Any) -> None:
         training = adopt(trainer, trainer.model)
         usual(trainer)
+        leave_to_trainer(trainer.accelerator)
         if training is not None:
             _join(trainer, training)
 
@@ -70,7 +77,7 @@ def _patch(cls: Any) -> None:
     def on_jitted(wrapper: Any, usual: Any, trainer: Any, *args: Any, **kwargs: Any) -> Any:
         if _ATTRIBUTE not in vars(trainer):  # It is older than these patches: its `model_init` may have led to them.
             join(trainer, args[0] if wrapper is _move_model else trainer.model)
-        if (training := vars(trainer).get(_ATTRIBUTE)) is None:
+        if (training := training_of(trainer)) is None:
             return usual(trainer, *args, **kwargs)
         return wrapper(trainer, training, functools.partial(usual, trainer), *args, **kwargs)
 
@@ -116,13 +123,15 @@ def _check_settings(trainer: Any, training: Training) -> None:
 
 
 def _join(trainer: Any, training: Training) -> None:
+    leave_to_trainer(trainer.accelerator)
     accelerate.check_plugins(trainer.accelerator)
     advice = "On a CPU, pass use_cpu=True in the trainer's arguments."
     training.start(trainer.args.device, trainer.accelerator.state.num_processes, advice)
 
     def prepared(model: Any) -> Any:
-        is_reference = model is getattr(trainer, "ref_model", None)
-        return training.with_reference(model) if is_reference else model
+        if trl.has_teacher(trainer) and model is not trainer.model and model is not trainer.model_wrapped:
+            return training.with_teacher(model)
+        return training.with_reference(model) if model is getattr(trainer, "ref_model", None) else model
 
     accelerate.adapt(trainer.accelerator, training, prepared)
     trl.hash_shards(training.whole)
@@ -131,7 +140,7 @@ def _join(trainer: Any, training: Training) -> None:
 def _train(trainer: Any, training: Training, usual: Any, *args: Any, **kwargs: Any) -> Any:
     if hasattr(trainer, "ref_model"):  # It is None where the model without its adapters serves.
         training.expect_reference()
-    if hasattr(trainer, "_forward_redirection"):
+    if hasattr(trainer, "_forward_redirection") and not trl.has_teacher(trainer):
         raise TracefitError(
             f"{type(trainer).__name__} computes its loss from the head's weight, outside the model, where tracefit "
             "cannot shard or plan it. Use a model that is not jitted."
@@ -183,7 +192,7 @@ def _evaluate(trainer: Any, training: Training, usual: Any, *args: Any, **kwargs
     is_for_loss = args[2] if args[2:] else kwargs.get("prediction_loss_only")
     if trainer.args.prediction_loss_only if is_for_loss is None else is_for_loss:
         return usual(*args, **kwargs)
-    with training.keeping_logits():
+    with training.chunking(False):
         return usual(*args, **kwargs)
 
 

@@ -12,6 +12,8 @@ from torch.distributed.tensor import DTensor
 from tracefit.compat import versions
 from tracefit.patching import around
 
+DISTILLATION = "trl.trainer.distillation_trainer", "DistillationTrainer"
+GKD = "trl.experimental.gkd.gkd_trainer", "GKDTrainer"
 _patched: set[Any] = set()
 
 
@@ -19,6 +21,11 @@ def check_version(trainer: Any) -> None:
     """Check TRL's version if `trainer` is TRL's, since its trainers change a model's forward differently by version."""
     if any(each.__module__.startswith("trl.") for each in type(trainer).__mro__):
         versions.require("trl")
+
+
+def has_teacher(trainer: Any) -> bool:
+    """Whether this is one of the trainers that distil a teacher, or a subclass of one."""
+    return any((each.__module__, each.__name__) in (DISTILLATION, GKD) for each in type(trainer).__mro__)
 
 
 def hash_shards(whole: Callable[[DTensor], torch.Tensor]) -> None:

@@ -11,12 +11,14 @@ from pathlib import Path
 from typing import Any
 
 from tracefit.errors import TracefitError, listing
+from tracefit.integrations.diffusers import STEM
 from tracefit.materialize.formats import distributed, hub, pickled, safetensor
 from tracefit.materialize.formats.quantized import from_packed
 from tracefit.materialize.formats.stored import Stored, check_header_size, damaged, inside, opened
 
 # In the order that from_pretrained prefers.
-_USUAL = (safetensor.SINGLE, safetensor.INDEX, "pytorch_model.bin", "pytorch_model.bin.index.json")
+_SINGLE = ("model.safetensors", "pytorch_model.bin", f"{STEM}.safetensors", f"{STEM}.bin")
+_USUAL = tuple(name + end for name in _SINGLE for end in ("", ".index.json"))
 _OTHERS = (("*.safetensors.index.json",), ("*.safetensors",), ("*.index.json",), ("*.bin", "*.pt", "*.pth", "*.ckpt"))
 _NOT_WEIGHTS = re.compile(r"\..*|(training_args|optimizer|scheduler|scaler|rng_state\w*)\.\w+")
 _HUB_NAME = re.compile(r"\w[\w.-]*(/[\w.-]+)?")

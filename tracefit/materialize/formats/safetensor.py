@@ -14,7 +14,6 @@ from tracefit.errors import TracefitError
 from tracefit.ir import contiguous_strides
 from tracefit.materialize.formats.stored import FileRegion, Stored, check_header_size, damaged
 
-SINGLE, INDEX = "model.safetensors", "model.safetensors.index.json"
 MOST_FILE_BYTES = 5 * 10**9
 _HEADER_SPACE = 2**16 - 8
 _DTYPES = {
@@ -69,8 +68,8 @@ class Writer:
     Each file starts with reserved space for its header, which `close` fills in.
     """
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, stem: str = "model") -> None:
+        self._folder, self._stem = folder, stem
         self._headers: list[dict[str, Any]] = []
         self._unaligned: list[tuple[str, torch.Tensor]] = []
         self._total = self._used = self._header_bytes = 0
@@ -93,12 +92,12 @@ class Writer:
             text = json.dumps({"__metadata__": {"format": "pt"}} | header).encode().ljust(_HEADER_SPACE)
             with open(self._folder / str(index), "r+b") as file:
                 file.write(len(text).to_bytes(8, "little") + text)
-            name = SINGLE if count == 1 else f"model-{index + 1:05}-of-{count:05}.safetensors"
+            name = self._stem + f"-{index + 1:05}-of-{count:05}" * (count > 1) + ".safetensors"
             (self._folder / str(index)).rename(self._folder / name)
             weight_map |= dict.fromkeys(header, name)
         if count > 1:
             index_text = json.dumps({"metadata": {"total_size": self._total}, "weight_map": weight_map}, indent=2)
-            (self._folder / INDEX).write_text(index_text, "utf-8")
+            (self._folder / f"{self._stem}.safetensors.index.json").write_text(index_text, "utf-8")
 
     def _write(self, key: str, tensor: torch.Tensor) -> None:
         entry = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape)}

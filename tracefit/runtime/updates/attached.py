@@ -16,7 +16,7 @@ from tracefit.executors.offload.tier import TierName
 from tracefit.executors.rules.device import Device
 from tracefit.executors.updates import OptimizerCost
 from tracefit.integrations import quantized
-from tracefit.planner.optimizer import MakeOptimizer, optimizer_cost
+from tracefit.planner.optimizer import MakeOptimizer, Shard, optimizer_cost
 from tracefit.runtime.updates.probe import maker_of
 from tracefit.transforms.parameters import Stepping
 
@@ -81,7 +81,7 @@ class Attached:
         has_state = (
             parameter.requires_grad or id(parameter) in self.trained or bool(self.optimizer.state.get(parameter))
         )
-        shards = ((shard.numel(), shard.dim(), shard.dtype),) * has_state
+        shards = (Shard.of(parameter),) * has_state
         cost, seconds = optimizer_cost(make, shards, profile.type), None
         needs_device = group.get("capturable") or isinstance(group.get("lr"), torch.Tensor) or self.in_backward
         if tier is not None and profile.type != "cpu" and not needs_device:

@@ -10,7 +10,7 @@ import torch
 from tracefit.compat.functional import without_callers_hooks
 from tracefit.errors import TracefitError, listing
 from tracefit.integrations import quantized
-from tracefit.planner.optimizer import optimizer_cost
+from tracefit.planner.optimizer import Shard, optimizer_cost
 
 _RATE = 0.01  # The user's may be 0, or too small to move anything.
 
@@ -70,7 +70,7 @@ def check_pieces(optimizer: torch.optim.Optimizer, by_rows: bool) -> bool:
     is_plain = True
     for group in {repr(_settings_of(each)): each for each in optimizer.param_groups if each["params"]}.values():
         is_plain = not quantized.is_low_bit(optimizer) and _check_group(optimizer, group, by_rows) and is_plain
-        kinds = {(64, each.dim(), each.dtype) for each in group["params"] if each.requires_grad}
+        kinds = {Shard((4,) * x.dim(), x.dtype, (4,) * x.dim()) for x in group["params"] if x.requires_grad}
         try:
             optimizer_cost(maker_of(optimizer, group), tuple(kinds), "cpu")
         except TracefitError as error:
