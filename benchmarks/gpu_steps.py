@@ -31,6 +31,7 @@ class Case:
 
     The peers' are: Liger, checkpointing, torch.compile, in backward, host checkpoints, tiles, FSDP2 offload, and
     bfloat16 adapters in the place of peft's float32 ones. After "tracefit" may come: in backward, offload, nvFuser.
+    Both take "float8", which for the peers is torchao's, and with it "tensorwise".
     `rows` is "full", "padded" (from half of the length to all of it), or "packed" (documents of `DOCUMENT` tokens).
     """
 
@@ -67,10 +68,16 @@ def model_for(case):
         llama = transformers.AutoModelForCausalLM.from_config(case.workload.config(), dtype=torch.bfloat16)
     model = with_adapters(llama, not case.has("bfloat16 adapters")) if case.lora else llama
     model.train()
+    scaling = "tensorwise" if case.has("tensorwise") else "rowwise"
     if case.has("tracefit"):
         fit = tracefit.Fit(case.budget, optimizer=ADAMW, offload_to="cpu" if case.has("offload") else None)
         executors = ["nvfuser"] if case.has("nvFuser") else None
-        return thunder.jit(model, transforms=[tracefit.ChunkedLoss(), fit], executors=executors)
+        float8 = [tracefit.Float8Matmul(scaling)] * case.has("float8")
+        return thunder.jit(model, transforms=[tracefit.ChunkedLoss(), fit, *float8], executors=executors)
+    if case.has("float8"):
+        from torchao.float8 import Float8LinearConfig, convert_to_float8_training
+
+        convert_to_float8_training(llama.model.layers, config=Float8LinearConfig.from_recipe_name(scaling))
     if case.has("torch.compile"):
         compile_in_parts(llama)
     for layer in llama.model.layers if case.has("tiles") else ():

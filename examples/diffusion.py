@@ -13,7 +13,7 @@ import thunder
 import torch
 import torch.nn.functional as F
 from accelerate import Accelerator
-from accelerate.utils import set_seed
+from accelerate.utils import DataLoaderConfiguration, set_seed
 from diffusers import DDPMPipeline, DDPMScheduler, UNet2DModel
 from PIL import Image, ImageOps
 
@@ -41,7 +41,8 @@ def main() -> None:
     if not files:
         parser.error(f"{args.images} has no images.")
 
-    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    by_epoch = DataLoaderConfiguration(use_seedable_sampler=True, data_seed=0)  # A resumed run shuffles alike.
+    accelerator = Accelerator(cpu=not torch.cuda.is_available(), dataloader_config=by_epoch)
     set_seed(0, device_specific=True)
     own, schedulers = (None, None) if args.flat else ("unet", "scheduler")
     scheduler = DDPMScheduler.from_pretrained(args.model, subfolder=schedulers)
@@ -59,6 +60,7 @@ def main() -> None:
         accelerator.load_state(args.output / f"epoch-{max(done)}")
 
     for epoch in range(max(done, default=0) + 1, args.epochs + 1):
+        loader.set_epoch(epoch)
         for images in loader:
             noise = torch.randn_like(images)
             times = torch.randint(scheduler.config.num_train_timesteps, (len(images),), device=images.device)

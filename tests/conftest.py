@@ -1,4 +1,4 @@
-import gc
+import importlib
 import os
 
 import pytest
@@ -30,9 +30,10 @@ def pytest_collection_modifyitems(config, items):
         items[:] = [each for each in items if each.nodeid not in left_out]
 
 
-def pytest_collection_finish():
-    gc.collect()
-    gc.freeze()  # Each measurement of memory collects garbage, and would walk all imported modules.
+@pytest.hookimpl(trylast=True)
+def pytest_sessionstart(session):
+    if not session.config.pluginmanager.hasplugin("dsession"):  # That process only hands out the tests.
+        importlib.import_module("tests.preload")
 
 
 @pytest.fixture(autouse=True)

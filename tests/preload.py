@@ -1,4 +1,4 @@
-"""The slow imports, which the process that forks the ranks does once."""
+"""The slow imports, which each worker does first, and so does the process that forks the ranks."""
 
 import gc
 import importlib
@@ -8,4 +8,4 @@ for name in (
     *("tracefit.runtime.setup", "transformers.models.llama.modeling_llama", "transformers.trainer"),
 ):
     importlib.import_module(name)
-gc.freeze()  # A collection in a rank would otherwise copy all of their pages.
+gc.freeze()  # Each measurement of memory collects garbage, and would walk all of these modules.

@@ -74,7 +74,7 @@ def loaded(name, folder):
 
 def pipeline_of(name, model):
     kind = getattr(diffusers, PIPELINES[name])
-    parts = dict.fromkeys(kind._get_signature_keys(kind)[0] | {*kind._optional_components})
+    parts = dict.fromkeys([*kind._get_signature_keys(kind)[0], *kind._optional_components])
     parts |= {"unet" if name == "unet" else "transformer": model, "scheduler": diffusers.DDIMScheduler()}
     return kind(**parts)
 

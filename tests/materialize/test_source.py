@@ -7,6 +7,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSequenceClassification
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME
 
 from benchmarks.meter import Peak
 from tests.materialize.loading import assert_equal, count_reads, loaded, on_meta
@@ -14,14 +15,13 @@ from tests.models import ARCHITECTURES, Apply, build, construct, construct_confi
 from tests.parity import assert_same, assert_trains_alike, jit, rows
 from tests.ranks import on_ranks
 from tracefit import FSDP, Materialize, Rematerialize, TracefitError, full_state_dict
-from tracefit.materialize.formats.safetensor import INDEX, SINGLE
 from tracefit.materialize.formats.stored import MOST_HEADER_BYTES
 
 
 @pytest.fixture
 def file(tmp_path):
-    save_file(mlp().state_dict(), tmp_path / SINGLE)
-    return tmp_path / SINGLE
+    save_file(mlp().state_dict(), tmp_path / SAFE_WEIGHTS_NAME)
+    return tmp_path / SAFE_WEIGHTS_NAME
 
 
 @pytest.fixture
@@ -34,18 +34,20 @@ def folder(tmp_path):
     save_file(weights, folder / "a.safetensors")
     save_file(state | {key: value + 1 for key, value in weights.items()}, folder / "b.safetensors")
     weight_map = {key: "a.safetensors" if key in weights else "b.safetensors" for key in state}
-    (folder / INDEX).write_text(json.dumps({"weight_map": weight_map}, indent=1))
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(json.dumps({"weight_map": weight_map}, indent=1))
     return folder
 
 
 def test_a_file_a_folder_and_an_index(file, folder):
-    for checkpoint in (file, str(file), file.parent, folder, str(folder), folder / INDEX):
+    for checkpoint in (file, str(file), file.parent, folder, str(folder), folder / SAFE_WEIGHTS_INDEX_NAME):
         assert_equal(full_state_dict(loaded(mlp, checkpoint)), mlp().state_dict())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_an_index_as_windows_saves_it(folder, encoding):
-    (folder / INDEX).write_text((folder / INDEX).read_text(), encoding, newline="\r\n")
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text(
+        (folder / SAFE_WEIGHTS_INDEX_NAME).read_text(), encoding, newline="\r\n"
+    )
     assert_equal(full_state_dict(loaded(mlp, folder)), mlp().state_dict())
 
 
@@ -87,7 +89,7 @@ def test_the_model_keeps_its_dtypes_and_flags(tmp_path):
         return model
 
     state = {key: (value + 3).bfloat16() for key, value in make().state_dict().items()}
-    save_file(state, tmp_path / SINGLE)
+    save_file(state, tmp_path / SAFE_WEIGHTS_NAME)
     jitted = loaded(make, tmp_path)
     assert_equal(full_state_dict(jitted), {key: state[key].to(each.dtype) for key, each in make().state_dict().items()})
     assert [each.requires_grad for each in jitted.parameters()] == [False, True, True, True]
@@ -102,14 +104,19 @@ def tied():
 @pytest.mark.parametrize("left_out", ["linear.weight", "twin.weight", None])
 def test_a_tied_weight_under_either_name(left_out, tmp_path):
     eager = tied()
-    save_file({key: value.clone() for key, value in eager.state_dict().items() if key != left_out}, tmp_path / SINGLE)
+    save_file(
+        {key: value.clone() for key, value in eager.state_dict().items() if key != left_out},
+        tmp_path / SAFE_WEIGHTS_NAME,
+    )
     jitted = loaded(tied, tmp_path)
     assert jitted.twin.weight is jitted.linear.weight
     assert_trains_alike(eager, jitted, [rows()])
 
 
 def test_a_tied_weight_with_two_values(tmp_path):
-    save_file({key: torch.randn_like(value) for key, value in tied().state_dict().items()}, tmp_path / SINGLE)
+    save_file(
+        {key: torch.randn_like(value) for key, value in tied().state_dict().items()}, tmp_path / SAFE_WEIGHTS_NAME
+    )
     with pytest.raises(TracefitError, match=r"ties linear\.weight to twin\.weight"):
         loaded(tied, tmp_path)
 
@@ -152,7 +159,7 @@ def test_each_rank_reads_only_its_experts(tmp_path):
     folder = tmp_path
     build("mixtral").save_pretrained(folder)  # The first rank writes.
     dist.barrier()
-    assert any(".experts.3.w1" in key for key in load_file(folder / SINGLE))
+    assert any(".experts.3.w1" in key for key in load_file(folder / SAFE_WEIGHTS_NAME))
     read = count_reads()
     jitted = loaded(lambda: construct("mixtral"), folder, FSDP())
     assert sum(read) == sum(each.to_local().nbytes for each in jitted.parameters())
@@ -161,7 +168,9 @@ def test_each_rank_reads_only_its_experts(tmp_path):
 
 def test_a_missing_expert(tmp_path):
     build("mixtral").save_pretrained(tmp_path)
-    changed(tmp_path / SINGLE, lambda state: state.pop("model.layers.1.block_sparse_moe.experts.2.w3.weight"))
+    changed(
+        tmp_path / SAFE_WEIGHTS_NAME, lambda state: state.pop("model.layers.1.block_sparse_moe.experts.2.w3.weight")
+    )
     with pytest.raises(TracefitError, match=r"layers\.1\.block_sparse_moe\.experts.*cannot be converted"):
         loaded(lambda: construct("mixtral"), tmp_path)
 
@@ -216,7 +225,7 @@ def changed(path, change):
 
 
 def in_index(folder, old, new):
-    (folder / INDEX).write_text((folder / INDEX).read_text().replace(old, new))
+    (folder / SAFE_WEIGHTS_INDEX_NAME).write_text((folder / SAFE_WEIGHTS_INDEX_NAME).read_text().replace(old, new))
 
 
 DAMAGE = {
@@ -236,11 +245,13 @@ DAMAGE = {
     ),
     "Git LFS pointer": lambda at: (at / "b.safetensors").write_text("version https://git-lfs.github.com/spec/v1\n"),
     "not a file in its folder": lambda at: in_index(at, "a.safetensors", "../a.safetensors"),
-    "not an index": lambda at: (at / INDEX).write_text("{}"),
-    "not JSON": lambda at: (at / INDEX).write_text("{"),
-    "index or header takes 100,000,001 bytes": lambda at: os.truncate(at / INDEX, MOST_HEADER_BYTES + 1),
+    "not an index": lambda at: (at / SAFE_WEIGHTS_INDEX_NAME).write_text("{}"),
+    "not JSON": lambda at: (at / SAFE_WEIGHTS_INDEX_NAME).write_text("{"),
+    "index or header takes 100,000,001 bytes": lambda at: os.truncate(
+        at / SAFE_WEIGHTS_INDEX_NAME, MOST_HEADER_BYTES + 1
+    ),
     "index or header takes 1,099": lambda at: (at / "a.safetensors").write_bytes((2**40).to_bytes(8, "little") + b"{"),
-    "ambiguous.*Name the file to load": lambda at: (at / INDEX).unlink(),
+    "ambiguous.*Name the file to load": lambda at: (at / SAFE_WEIGHTS_INDEX_NAME).unlink(),
     "does not exist": lambda at: at.rename(at.with_name("elsewhere")),
 }
 

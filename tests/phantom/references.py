@@ -42,6 +42,9 @@ def compute(op, name, named, seed):
         named = named | {"half_to_float": False}
     if name in ("_grouped_mm", "_scaled_mm"):
         return _grouped(**named) if name == "_grouped_mm" else _scaled(**named)
+    if name == "_scaled_grouped_mm":
+        left, right = named["self"].float(), named["mat2"].float()
+        return _grouped(left * named["scale_a"][:, None], right * named["scale_b"][:, None], named["offs"])
     if name == "log_sigmoid_forward":  # Only the CPU's kernel keeps a buffer.
         return torch.nn.functional.logsigmoid(named["self"]), None
     if name == "histc":

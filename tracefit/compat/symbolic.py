@@ -26,6 +26,15 @@ DataDependent = GuardOnDataDependentSymNode
 _printer = PythonPrinter()
 
 
+def rounded_up(size: Any, multiple: int) -> Any:
+    """The least multiple of a number that is not below `size`, which is an int or an expression."""
+    return (
+        -(-size // multiple) * multiple
+        if isinstance(size, int)
+        else sympy.expand(multiple * FloorDiv(size + multiple - 1, multiple))
+    )
+
+
 def python_expression(expression: sympy.Basic) -> str:
     """Print a sympy expression as Python source, which may refer to `math` and `torch`."""
     return _printer.doprint(expression)

@@ -82,12 +82,12 @@ class GradientOf:
 
 
 class Part(NamedTuple):
-    """One whole tensor in a collective: a weight, its gradient, or tensor number `piece` of a custom gather."""
+    """One whole tensor in a collective: a weight, its gradient, or a `piece` of a custom or a float8 gather."""
 
     weight: str
     shape: tuple[int, ...]
     dtype: torch.dtype
-    piece: int | None = None
+    piece: int | str | None = None
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ from tracefit.report.job import OPTIMIZERS, Job, check_installed, meta_model, ta
 from tracefit.report.remedies import remedies
 from tracefit.report.splits import faster_for_experts, fastest_split
 from tracefit.transforms.budget import enough_for
+from tracefit.transforms.requests import SCALINGS
 
 NOTHING_FITS, BAD_INPUT, INTERNAL_FAULT = 1, 2, 3
 _DTYPES = {
@@ -97,6 +98,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--qlora", nargs="?", const=8, type=_count(), metavar="R", help="the same, on bitsandbytes' 4-bit weights")
     add("--lora-targets", metavar="LIST", help="modules and stacks to adapt, such as q_proj,experts.down_proj")
     add("--quantize", choices=TARGETS, type=str.lower, help="store the frozen weights so, experts included")
+    add("--float8", nargs="?", const="rowwise", choices=SCALINGS, type=str.lower, help="multiply in float8")
     add("--offload", nargs="?", const="cpu", metavar="FOLDER", help="move what must to host memory, or a folder")
     add("--host-memory", metavar="X", help="the host memory that each rank may offload to (default: any)")
     add("--offload-parameters", action="store_true", help="keep the weights there too")
@@ -188,6 +190,7 @@ def _job(options: argparse.Namespace) -> Job:
         options.documents,
         options.quantize,
         options.expert_parallel or 1,
+        options.float8,
     )
 
 

@@ -70,4 +70,6 @@ def _from_fields(name: str, fields: dict[str, Any]) -> Device:
         if type(rate) not in (int, float) or not _LEAST_BARE <= rate < math.inf:
             raise TracefitError(f"Its {key} counts single operations or bytes in a second, as in 4e13, not {rate!r}.")
     memory = typed_bytes(fields["memory"], "Its memory") if "memory" in fields else None
-    return dataclasses.replace(NAMED[kind], name=name, memory=memory, **rates)
+    usual = NAMED[kind]
+    rates["float8_flops"] = usual.float8_flops * rates.get("half_flops", usual.half_flops) / usual.half_flops
+    return dataclasses.replace(usual, name=name, memory=memory, **rates)

@@ -167,6 +167,7 @@ class Job:
     documents: int | None = None  # The length of the documents that each row is packed with.
     quantize: str | None = None
     expert_ranks: int = 1
+    float8: str | None = None
 
     @property
     def attach(self) -> Attach:
@@ -250,6 +251,7 @@ class Job:
             (self.context_ranks > 1, "ContextParallel", (), {}),
             (self.expert_ranks > 1, "ExpertParallel", (), {}),
             (self.quantize, "Quantize", (self.quantize,), {}),
+            (self.float8, "Float8Matmul", (self.float8,), {}),
             (not any(map(quantized.is_packed, self.model.parameters())), "Materialize", (self.name,), {}),
             (self.chunks_loss, "ChunkedLoss", (), {}),
             (self.builds_on_tier or (self.offload and not self.budget), "Offload", (), offload),

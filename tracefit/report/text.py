@@ -23,6 +23,7 @@ from tracefit.report.choices import recomputed_ops
 from tracefit.report.context import describe_context
 from tracefit.report.experts import describe_experts, describe_quantized
 from tracefit.report.facts import Facts
+from tracefit.report.float8 import describe_float8
 from tracefit.report.modules import describe_placement, gathered
 from tracefit.report.names import alike, folded
 from tracefit.report.tokens import describe_tokens
@@ -57,6 +58,7 @@ def summary(facts: Facts) -> Iterator[str]:
     yield from describe_context(facts)
     yield from describe_experts(facts)
     yield from describe_quantized(facts)
+    yield from describe_float8(facts)
     yield from describe_tokens(facts)
     yield from (line for tier in compiler.policy.tiers.all() for line in _describe_tier(tier, timeline))
     yield from _describe_parameters(facts)

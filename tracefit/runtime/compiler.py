@@ -7,16 +7,18 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
+from thunder.core.trace import TraceCtx
 
 from tracefit.capture.joint import Capture
 from tracefit.capture.joint_passes import is_joint_pass
 from tracefit.capture.tracing import Options
+from tracefit.executors.float8 import float8_matmul
 from tracefit.executors.opaque import describe_calls
 from tracefit.executors.quantized.formats import packing_of
 from tracefit.executors.rules.device import Device, profile_of
 from tracefit.executors.unsynced import STORE, Sync, Unsynced
 from tracefit.executors.updates import OPTIMIZERS
-from tracefit.ir import ops_of
+from tracefit.ir import ops_of, tag_of
 from tracefit.planner.call import CallSizes
 from tracefit.planner.fit import Fitted, Fitter
 from tracefit.planner.host_capacity import overflow
@@ -32,6 +34,7 @@ from tracefit.runtime.tensor_axis import TensorAxis
 from tracefit.runtime.updates.backward import InBackward
 from tracefit.runtime.updates.residence import Residence
 from tracefit.runtime.weights import WeightPolicy
+from tracefit.transforms.float8.choice import NotInFloat8
 from tracefit.transforms.lower import Joint, lower
 from tracefit.transforms.passes import Context
 from tracefit.transforms.plan import OffDevice
@@ -86,6 +89,13 @@ class Compiler:
                 self._warned.add(reason)
                 warnings.warn(text, stacklevel=2)
 
+    def warn_if_no_float8(self, joint: TraceCtx) -> None:
+        """Warn if `Float8Matmul` has left all matmuls of a trace as they are."""
+        if not any(op.sym is float8_matmul.symbol for op in ops_of(joint)):
+            reasons = dict.fromkeys(left.reason for op in ops_of(joint) if (left := tag_of(op, NotInFloat8)))
+            why = "; or ".join(reasons) or "it is no plain matmul of activations by a whole weight"
+            warnings.warn(f"Float8Matmul has no effect on this model. Each matmul stays, because {why}.", stacklevel=2)
+
 
 @dataclass
 class Run:
@@ -126,6 +136,7 @@ class Entry:
                 f"that device. Move the model to {self.counter.device} before thunder.jit.",
                 stacklevel=2,
             )
+        device = self.counter.device
         context = Context(
             axis.splits_of(captured, model),
             policy.sharding_of(captured, model),
@@ -140,8 +151,13 @@ class Entry:
             {each.proxy.name: packing for each in captured.inputs if (packing := packing_of(each.real))},
             policy.moves_tokens,
             captured.is_of_root,
+            policy.float8_choice_of(
+                captured, model, compiler.profile or profile_of(device), None if compiler.profile else device
+            ),
         )
         joint = Joint(captured, context, extensions.fuses_loss, policy.rematerialized, tiers.routes, tiers.spare)
+        if context.float8 and captured.is_of_root:
+            compiler.warn_if_no_float8(joint.trace)
         self.step = Step(captured, joint.trace, axis.wrappers(captured.trace, joint.trace))
         self.fitter = (
             None

@@ -20,7 +20,7 @@ from tracefit.integrations import inductor
 from tracefit.transforms.fusion.executors import Executors
 from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.fusion.inductor import Inductor
-from tracefit.transforms.requests import ChunkedLoss, Fit, Request, first_of
+from tracefit.transforms.requests import ChunkedLoss, Fit, Float8Matmul, Request, first_of
 
 
 @dataclass(frozen=True)
@@ -75,13 +75,13 @@ def fusion_for(
 ) -> tuple[Fuser | None, bool]:
     """Choose the fuser, if any, and whether a chunked loss is compiled.
 
-    On a GPU, both are on by default: the fuser under `Fit`, and the compiled loss under `ChunkedLoss`.
+    On a GPU both are on by default: the fuser under `Fit` or `Float8Matmul`, and the compiled loss under `ChunkedLoss`.
     """
     is_default, is_named = device.type == "cuda" and not is_off, torch_compile_ex in executors
     fuser: Fuser | None = None
     if any(each is not torch_compile_ex for each in executors):
         fuser = Executors(executors)
-    elif is_named or (is_default and first_of(transforms, Fit) is not None):
+    elif is_named or (is_default and any(isinstance(each, Fit | Float8Matmul) for each in transforms)):
         fuser = Inductor()
     return fuser, (is_default or is_named) and first_of(transforms, ChunkedLoss) is not None
 

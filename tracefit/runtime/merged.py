@@ -102,6 +102,12 @@ class Merged:
                 f"The ranks differ: {listing(frozen, 3)} are trained on another rank, and frozen on this one. "
                 "Freeze the same parameters on all ranks."
             )
+        parts = (part for each in self._others for part in each.parts)
+        if scaled := sorted({each.weight for each in parts if self._policy.needs_other_shards(each)}):
+            raise TracefitError(
+                f"The ranks differ in their use of {listing(scaled, 3)}, and one float8 scale for a whole weight needs "
+                'them all. Use Float8Matmul("rowwise").'
+            )
         if reduced and not accumulates:
             raise TracefitError(
                 f"The ranks differ in their use of {listing(sorted(reduced), 3)}, whose gradients torch.autograd.grad "

@@ -17,6 +17,7 @@ from tracefit.compat import dtensor
 from tracefit.compat import module as thunder_module
 from tracefit.compat.collector import rare_collections
 from tracefit.errors import TracefitError, listing
+from tracefit.executors.rules.device import profile_of
 from tracefit.integrations import quantized
 from tracefit.materialize.build import build
 from tracefit.materialize.slots import slots_of
@@ -33,9 +34,11 @@ from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.tiers import Tiers
 from tracefit.runtime.weights import WeightPolicy
+from tracefit.transforms.float8.choice import check_device
 from tracefit.transforms.plan import OffDevice
 from tracefit.transforms.requests import (
     Fit,
+    Float8Matmul,
     Materialize,
     Offload,
     Parallel,
@@ -107,6 +110,8 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
                 optimizer_for(
                     fit.optimizer, [*{x.dim(): x for x in model.parameters() if x.requires_grad}.values()], device
                 )
+        if first_of(transforms, Float8Matmul):
+            check_device(profile_of(device), device)
         tiers = Tiers(model, transforms, device)
         is_built = materialize or layout.mesh or tiers.of_parameter or first_of(transforms, Quantize)
         slots = slots_of(model) if is_built else []

@@ -17,12 +17,14 @@ from tracefit.errors import TracefitError, listing
 from tracefit.executors.coding import Coding, Weight
 from tracefit.executors.collectives import Group, Link
 from tracefit.executors.quantized.formats import packing_of
+from tracefit.executors.rules.device import Device
 from tracefit.integrations import quantized
 from tracefit.ir import Part
 from tracefit.materialize.slots import Slot, transposed_parameters
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.tiers import Tiers
 from tracefit.transforms.context_parallel.partition import ContextAxis
+from tracefit.transforms.float8.choice import Float8Choice, candidates_for, check_device
 from tracefit.transforms.matrices import packings_for, stacks_of
 from tracefit.transforms.memory.recompute import rematerialized_in
 from tracefit.transforms.requests import (
@@ -30,12 +32,14 @@ from tracefit.transforms.requests import (
     ContextParallel,
     ExpertParallel,
     Fit,
+    Float8Matmul,
     Materialize,
     Quantize,
     TensorParallel,
     first_of,
 )
 from tracefit.transforms.sharding.custom import Float8Gather
+from tracefit.transforms.sharding.float8 import float8_piece
 from tracefit.transforms.sharding.sharding import Groups, Held, Sharding
 from tracefit.transforms.tensor_parallel.plan import Placed
 from tracefit.transforms.tensor_parallel.survey import plan_for
@@ -58,7 +62,7 @@ class WeightPolicy:
         self, model: nn.Module, requests: Sequence[Any], layout: Layout, tiers: Tiers, survey_on: torch.device
     ) -> None:
         self._data_group, self._probed_on = layout.data_group, None if survey_on == tiers.device else survey_on
-        for kind in (FSDP, TensorParallel, ContextParallel, ExpertParallel, Materialize, Quantize, Fit):
+        for kind in (FSDP, TensorParallel, ContextParallel, ExpertParallel, Materialize, Quantize, Float8Matmul, Fit):
             if sum(isinstance(each, kind) for each in requests) > 1:
                 raise TracefitError(f"`transforms` has more than one {kind.__name__}. Keep one.")
         self.rematerialized, self.placed = rematerialized_in(model, requests), {}
@@ -89,6 +93,9 @@ class WeightPolicy:
             replicated = frozenset(name for name, _ in model.named_parameters() if name not in stacks)
         self.layout, self.tiers = dataclasses.replace(layout, splits=splits, replicated=replicated), tiers
         self.moves_tokens = has_experts and layout.shard_group is not None and layout.shard_group.size() > 1
+        self._float8 = first_of(requests, Float8Matmul)
+        self._in_float8 = {} if self._float8 is None else candidates_for(self._float8, model)
+        self._is_rowwise = self._float8 is None or self._float8.scaling == "rowwise"
         self.links: dict[str, Link] = {}
         self._groups, self._context = self._linked(), None
         if (group := layout.context_group) is not None and group.size() > 1:
@@ -113,6 +120,11 @@ class WeightPolicy:
         ]
         lines += [f"a mesh of the shape {mesh and mesh.shape}", f"gather={type(request.gather).__name__}"]
         lines += (f"a custom gather for {name}" for name in sorted(self._encoded))
+        lines += (
+            f"{name} in {self._float8.scaling} float8"
+            for name, left in self._in_float8.items()
+            if self._float8 and not left
+        )
         lines += sorted(
             f"Rematerialize of {name or 'the model'} with keep={sorted(map(str, each.keep))}"
             for each in self.rematerialized
@@ -141,7 +153,9 @@ class WeightPolicy:
                 is_split = isinstance(real, DTensor) and self.layout.data_dims and real.placements[-1].is_shard()
                 rows = len(dtensor.local(real)) if is_split else None
                 device = self.tiers.device_of(real) if tier else each.proxy.torch_device
-                held[each.proxy.name] = Held(name, rows, real.dtype, device, coding, place)
+                held[each.proxy.name] = Held(
+                    name, rows, real.dtype, device, coding, place, type(self._request.gather) is Float8Gather
+                )
             is_trained = each.gradient is not None and each.belongs_to_model()
             if self.layout.mesh is not None and is_trained and not isinstance(real, DTensor):
                 raise TracefitError(
@@ -150,6 +164,22 @@ class WeightPolicy:
                 )
         groups, request = self._groups, self._request
         return Sharding(held, groups, request.reshard_after_forward, request.reduce_dtype) if held or groups else None
+
+    def float8_choice_of(
+        self, captured: Capture, model: nn.Module, profile: Device, device: torch.device | None
+    ) -> Float8Choice | None:
+        """What the float8 pass must know of a capture's inputs, or None without `Float8Matmul`."""
+        if self._float8 is None:
+            return None
+        names, weights = {id(each): name for name, each in model.named_parameters()}, dict[str, str | None]()
+        for each in filter(Input.is_parameter, captured.inputs):
+            reason = self._in_float8.get(
+                names.get(id(each.real), ""), "it is an adapter, a router or outside the blocks"
+            )
+            if each.proxy.ndim == 3 and (self.moves_tokens or packing_of(each.real)):
+                reason = "its experts are quantized or expert-parallel"
+            weights[each.proxy.name] = reason
+        return Float8Choice(self._is_rowwise, weights, profile, check_device(profile, device))
 
     def context_axis_of(self, captured: Capture, is_planned: bool) -> ContextAxis | None:
         """What the context-parallel pass must know of a capture's inputs, or None without context parallelism."""
@@ -162,12 +192,18 @@ class WeightPolicy:
         # A submodule, such as a head, may be called on its own.
         return ContextAxis(self._context.in_trace, parameters, own, given if captured.is_of_root else None, is_planned)
 
+    def needs_other_shards(self, part: Part) -> bool:
+        """Whether this is a piece of a weight whose one float8 scale comes from all ranks. `sent_of` cannot make it."""
+        return isinstance(part.piece, str) and len(part.shape) == 2 and not self._is_rowwise
+
     def sent_of(self, parameter: torch.Tensor, part: Part) -> torch.Tensor:
         """The tensor that this rank sends to a gather of `part`, cast or encoded as a trace would do it."""
         shard = dtensor.local(parameter).detach().to(self.tiers.device)
         if part.piece is None:
             return shard.to(part.dtype)
         computed = self._request.param_dtype or parameter.dtype
+        if isinstance(part.piece, str):
+            return float8_piece(shard.to(computed), part)
         return self._coding(part.weight, parameter, computed, shard.device).encode(shard)[part.piece]
 
     def zero_gradient(self, name: str, parameter: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ from tracefit.integrations import quantized
 from tracefit.integrations.peft import layers as peft
 from tracefit.materialize.slots import transposed_parameters
 from tracefit.transforms.requests import Quantize
-from tracefit.transforms.selection import blocks_of, select
+from tracefit.transforms.selection import Selection, blocks_of, select
 
 _NO_MATMULS = nn.Embedding, nn.EmbeddingBag, nn.modules.conv._ConvNd
 _LEAST_BARE = 32  # A narrower matrix that is no layer's `weight`, such as a state-space model's decay, is no matmul's.
@@ -75,10 +75,15 @@ def _above(name: str, levels: int) -> str:
     return ".".join(name.split(".")[:-levels])
 
 
+def skipped_by(skip: Selection, model: nn.Module) -> set[int]:
+    """The ids of the parameters in the modules that a transform's `skip` selects."""
+    skipped = select(model, skip) if skip else ()  # type: ignore[arg-type]
+    return {id(x) for name, each in model.named_modules() if name in skipped for x in each.parameters(recurse=False)}
+
+
 def packings_for(request: Quantize, model: nn.Module) -> dict[str, Packing]:
     """How each parameter that `Quantize` takes is to be packed, by its name. It raises if there is none."""
-    skipped = select(model, request.skip) if request.skip else ()  # type: ignore[arg-type]
-    kept = {id(x) for name, each in model.named_modules() if name in skipped for x in each.parameters(recurse=False)}
+    kept = skipped_by(request.skip, model)
     matrices = {name: each for name, each in matrices_of(model).items() if id(each) not in kept}
     frozen = {name: each for name, each in matrices.items() if not each.requires_grad}
     plain = {name: x for name, x in frozen.items() if x.is_floating_point() and x.itemsize > 1}

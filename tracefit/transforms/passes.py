@@ -20,6 +20,9 @@ from tracefit.transforms.dequantize import dequantize_weights
 from tracefit.transforms.experts.adapters import unmerge_adapters
 from tracefit.transforms.experts.parallel import distribute_experts
 from tracefit.transforms.experts.stacks import open_grouped_matmuls
+from tracefit.transforms.float8.choice import Float8Choice
+from tracefit.transforms.float8.lower import lower_float8
+from tracefit.transforms.float8.matmuls import multiply_in_float8
 from tracefit.transforms.fusion.fuser import Fuser
 from tracefit.transforms.fusion.lora import narrow_adapters
 from tracefit.transforms.fusion.marks import mark_cheap, mark_exact
@@ -75,6 +78,7 @@ class Context:
     packings: Mapping[str, Packing] = field(default_factory=dict)  # Of the arguments that are quantized.
     moves_tokens: bool = False  # Under expert parallelism.
     is_of_root: bool = False  # The call is one of the model itself.
+    float8: Float8Choice | None = None
     tileable: Tileable | None = None  # If the plan has loops.
     # These four are by the position of an argument, and follow from the plan.
     fetched: Mapping[int, Moved] = field(default_factory=dict)
@@ -89,7 +93,7 @@ class Context:
     @property
     def recomputes(self) -> bool:
         """Whether `rematerialize` must run: to recompute values, to gather weights again, or to redo views."""
-        return bool(self.sharding or self.packings or self.plan.recomputed or self.plan.offloaded)
+        return bool(self.sharding or self.packings or self.float8 or self.plan.recomputed or self.plan.offloaded)
 
     def finish_tile(self, tile: TraceCtx) -> TraceCtx:
         """Run the passes of `Stage.TILE` on the body of a loop, and return the last result."""
@@ -127,6 +131,7 @@ PASSES = (
         Stage.CAPTURED, skip_ignored_labels, lambda x: x.examples is not None and x.context_axis, lambda x: [x.examples]
     ),
     Pass(Stage.CAPTURED, narrow_adapters, lambda x: x.fuses_in_registers, lambda x: [x.own]),
+    Pass(Stage.CAPTURED, multiply_in_float8, lambda x: x.float8, lambda x: [x.float8]),
     Pass(Stage.CAPTURED, dequantize_weights, lambda x: x.packings, lambda x: [x.packings]),
     Pass(Stage.CAPTURED, distribute_experts, lambda x: x.moves_tokens, lambda x: [x.sharding, x.is_of_root]),
     Pass(Stage.CAPTURED, gather_weights, lambda x: x.sharding, lambda x: [x.sharding]),
@@ -146,6 +151,7 @@ PASSES = (
     Pass(Stage.BACKWARD, deliver_gradients, lambda x: x.plan.delivers_early, lambda x: [x.stored, x.updates]),
     Pass(Stage.BOTH, bucket_gathers, lambda x: x.plan.bucket_bytes, lambda x: [x.plan.bucket_bytes]),
     Pass(Stage.BOTH, run_in_tiles, lambda x: x.tileable, lambda x: [x.tileable, x.plan, x.finish_tile]),
+    Pass(Stage.BOTH | Stage.TILE, lower_float8, lambda x: x.float8),
     Pass(Stage.BOTH, overlap_collectives, lambda x: x.plan.collective_window, lambda x: [x.plan.collective_window]),
     Pass(Stage.BOTH, overlap_copies, lambda x: x.plan.copy_window, lambda x: [x.plan.copy_window]),
     Pass(Stage.BOTH | Stage.TILE, fuse, lambda x: x.plan.fused_by, lambda x: [x.fuser]),

@@ -18,6 +18,8 @@ from tracefit.transforms.budget import parse_bytes
 from tracefit.transforms.selection import Selection, selectors_of
 from tracefit.transforms.sharding.custom import Gather
 
+SCALINGS = "rowwise", "tensorwise"
+
 
 class Request(Transform):
     """The base of tracefit's transforms. `runtime.setup` takes over a model that is jitted with one."""
@@ -294,10 +296,35 @@ class Quantize(Request):
     def __post_init__(self) -> None:
         if not (isinstance(self.to, str) and self.to in TARGETS):
             raise TracefitError(f'Quantize stores weights as "nf4" or "int8", not as {self.to!r}.')
-        is_empty = self.skip is None or (
-            isinstance(self.skip, Sized) and not isinstance(self.skip, str) and not self.skip
-        )
-        object.__setattr__(self, "skip", () if is_empty else selectors_of(self.skip))
+        object.__setattr__(self, "skip", _selectors_or_none(self.skip))
+
+
+def _selectors_or_none(skip: Selection) -> Selection:
+    is_empty = skip is None or (isinstance(skip, Sized) and not isinstance(skip, str) and not skip)
+    return () if is_empty else selectors_of(skip)
+
+
+@dataclass(frozen=True)
+class Float8Matmul(Request):
+    """Run the large matmuls of the model's blocks in float8, forward and backward. This changes the numbers.
+
+        model = thunder.jit(model, transforms=[Float8Matmul(), FSDP(), ChunkedLoss(), Fit()])
+
+    The weights and their gradients keep their dtype. The head, routers, adapters and small matmuls stay as they are.
+
+    Args:
+        scaling: "rowwise" gives each row a scale of its own, and "tensorwise" has one for each tensor.
+        skip: Modules to leave as they are, selected as for `Rematerialize`.
+    """
+
+    scaling: str = "rowwise"
+    _: KW_ONLY
+    skip: Selection = ()
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.scaling, str) and self.scaling in SCALINGS):
+            raise TracefitError(f'Float8Matmul\'s scaling is "rowwise" or "tensorwise", not {self.scaling!r}.')
+        object.__setattr__(self, "skip", _selectors_or_none(self.skip))
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,7 @@ def kernel_time(profile: Device, moved: float, computing: float = 0, launches: f
 
 def rate_for(dtype: torch.dtype, profile: Device) -> float:
     """The device's matmul rate for this dtype, in FLOP/s."""
-    return profile.half_flops if dtype.itemsize < 4 else profile.flops
+    return {1: profile.float8_flops or profile.half_flops, 2: profile.half_flops}.get(dtype.itemsize, profile.flops)
 
 
 def tensors_of(op: BoundSymbol) -> list[Tensor]:
@@ -179,6 +179,8 @@ class Trait(Flag):
     SUM = auto()  # Its result is zero if both arguments are.
     TAKES_NONE = auto()  # It accepts None in the place of a gradient that is absent.
     UNTILED = auto()  # Tiles would only slow it down: it has its own loop, or each tile would make a whole table.
+    SCALE = auto()  # It is saved, never recomputed: a cast and its matmul must see the very same scale.
+    SCALED_CAST = auto()  # It copies its first argument into float8. The others are scales.
 
 
 Factors = tuple[Hashable, ...]

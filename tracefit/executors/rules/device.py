@@ -30,6 +30,7 @@ class Device:
     window: int  # The bytes of gathers, and of reductions, to keep in flight.
     copy_window: int  # The same for copies to and from a tier.
     host_memory: int | None = None  # What a dry run may assume for each rank.
+    float8_flops: float = 0  # It is assumed, not measured. 0 if the device cannot multiply float8.
 
     def rounded(self, size: int) -> int:
         """A number of bytes, rounded up as the device's allocator does."""
@@ -55,6 +56,7 @@ _ONE_CORE = Device(
     bucket=2**19,
     window=2**22,
     copy_window=2**23,
+    float8_flops=8e10,  # A CPU only emulates float8, and chooses the matmuls as if it had twice the rate.
 )
 _H100 = Device(
     "h100",
@@ -75,11 +77,12 @@ _H100 = Device(
     bucket=2**24,
     window=2**28,
     copy_window=2**29,
+    float8_flops=1.3e15,  # The maker's factor of two, less a tenth.
 )
 
 
 def _scaled(
-    name: str, gibibytes: float, tflops: float, half_tflops: float, memory_gbs: int, network_gbs: int
+    name: str, gibibytes: float, tflops: float, half_tflops: float, memory_gbs: int, network_gbs: int, has_float8: bool
 ) -> Device:
     """A GPU that reaches the same shares of its maker's dense peak rates as an H100 does, on PCIe 4."""
     return dataclasses.replace(
@@ -92,6 +95,7 @@ def _scaled(
         network_bandwidth=_H100.network_bandwidth * network_gbs / 450,
         host_bandwidth=_H100.host_bandwidth / 2,
         workspace=2 * 10 * 2**20,
+        float8_flops=has_float8 * _H100.float8_flops * half_tflops / 989,
     )
 
 
@@ -102,12 +106,12 @@ NAMED = {
     for each in (
         _ONE_CORE,
         dataclasses.replace(_H100, name="cuda", memory=None),
-        _scaled("a100-40gb", 39.5, 19.5, 312, 1555, 300),
-        _scaled("a100-80gb", 79.15, 19.5, 312, 2039, 300),
+        _scaled("a100-40gb", 39.5, 19.5, 312, 1555, 300, False),
+        _scaled("a100-80gb", 79.15, 19.5, 312, 2039, 300, False),
         _H100,
         dataclasses.replace(_H100, name="h200", memory=140 * 2**30, memory_bandwidth=4.3e12),
-        _scaled("l40s", 44.4, 91.6, 362, 864, 32),
-        _scaled("rtx4090", 23.65, 82.6, 165, 1008, 32),
+        _scaled("l40s", 44.4, 91.6, 362, 864, 32, True),
+        _scaled("rtx4090", 23.65, 82.6, 165, 1008, 32, True),
     )
 }
 

@@ -45,7 +45,7 @@ def dims_of(op: BoundSymbol) -> set[int]:
 def elementwise(op: BoundSymbol) -> ShardingRule:
     """The rule of an elementwise op: every dimension can be sharded, and operands are broadcast to the result."""
     factors = tuple(range(op.flat_proxy_outs[0].ndim))
-    return ShardingRule([_broadcast(each, factors) for each in tensors_of(op)], [factors] * len(op.flat_proxy_outs))
+    return ShardingRule([broadcast(each, factors) for each in tensors_of(op)], [factors] * len(op.flat_proxy_outs))
 
 
 def permuting(op: BoundSymbol) -> ShardingRule:
@@ -98,7 +98,7 @@ def matmul(formula: str) -> Callable[[BoundSymbol], ShardingRule]:
     sides = [[tuple(None if x == "_" else x for x in word) for word in side.split(",")] for side in formula.split("->")]
 
     def rule(op: BoundSymbol) -> ShardingRule:
-        addends = [_broadcast(each, sides[1][0]) for each in tensors_of(op)[: -len(sides[0])]]
+        addends = [broadcast(each, sides[1][0]) for each in tensors_of(op)[: -len(sides[0])]]
         return ShardingRule([*addends, *sides[0]], sides[1], is_matmul=True, addends=len(addends))
 
     return rule
@@ -127,7 +127,7 @@ def lookup(op: BoundSymbol) -> ShardingRule | None:
         return None
     rest = tuple(range(len(indices), table.ndim))
     places = tuple(("place", dim) for dim in range(op.output.ndim - len(rest)))
-    return ShardingRule([(None,) * len(indices) + rest, *(_broadcast(x, places) for x in indices)], [places + rest])
+    return ShardingRule([(None,) * len(indices) + rest, *(broadcast(x, places) for x in indices)], [places + rest])
 
 
 def lookup_backward(op: BoundSymbol) -> ShardingRule:
@@ -163,7 +163,7 @@ def nll_loss(op: BoundSymbol) -> ShardingRule | None:
     return ShardingRule(operands, [logs] if is_backward else [own["grad_output"], ()])
 
 
-def _broadcast(tensor: Tensor, factors: Factors) -> Factors:
+def broadcast(tensor: Tensor, factors: Factors) -> Factors:
     """The factors of a tensor that is broadcast to a result with these `factors`."""
     pairs = zip(tensor.sizes, factors[len(factors) - tensor.ndim :], strict=True)
     return tuple(None if size == 1 else factor for size, factor in pairs)

@@ -136,7 +136,9 @@ def _for_jitted(cls: Any) -> type:
 
         def get_state_dict(self, model: nn.Module, unwrap: bool = True) -> dict[str, Any]:
             """Return whole tensors. Every rank must call it."""
-            return full_state_dict(model) if has_own_format(model) else super().get_state_dict(model, unwrap)
+            if not has_own_format(model):
+                return super().get_state_dict(model, unwrap)
+            return full_state_dict(self.unwrap_model(model) if unwrap else model)
 
         def save_model(self, model: nn.Module, *args: Any, **kwargs: Any) -> None:
             save = functools.partial(super().save_model, model, *args, **kwargs)

@@ -19,17 +19,18 @@ from tracefit.runtime.jitted import JittedModule
 from tracefit.runtime.resident import optimizer_for
 from tracefit.runtime.runner import Runner
 from tracefit.runtime.updates.backward import Spent
-from tracefit.transforms.requests import ChunkedLoss, Fit, Materialize, Offload, Parallel
+from tracefit.transforms.requests import ChunkedLoss, Fit, Float8Matmul, Materialize, Offload, Parallel
 
 NAME = "the reference model"
 
 
-def jitted_like(model: nn.Module, trained: JittedModule, offloads: bool = True) -> nn.Module:
+def jitted_like(model: nn.Module, trained: JittedModule, is_teacher: bool = False) -> nn.Module:
     """Jit `model` with the executors of `trained`, and those of its transforms that matter for inference."""
     compiler = trained._forward_fn.compiler
     transforms: list[Any] = [Materialize(device=compiler.policy.tiers.device)]
     for each in compiler.requests:
-        if isinstance(each, Parallel | ChunkedLoss) or (isinstance(each, Offload) and each.parameters and offloads):
+        is_for_own_calls = isinstance(each, Float8Matmul) or (isinstance(each, Offload) and each.parameters)
+        if isinstance(each, Parallel | ChunkedLoss) or (is_for_own_calls and not is_teacher):
             transforms.append(each)
         elif isinstance(each, Fit):
             transforms.append(dataclasses.replace(each, optimizer=None, offload_to=None))

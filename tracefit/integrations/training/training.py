@@ -180,7 +180,7 @@ class Training:
 
     def with_teacher(self, model: Any) -> nn.Module:
         """Like `with_reference`, for a model that `distil` runs inside the trained model's calls."""
-        model = model if Training.of(model) else reference.jitted_like(model, self._jitted[0], offloads=False)
+        model = model if Training.of(model) else reference.jitted_like(model, self._jitted[0], is_teacher=True)
         if not isinstance(model, JittedModule) or model._forward_fn.compiler.options.param_device is not None:
             raise TracefitError("The teacher must be jitted as a whole, without offloaded weights, or not at all.")
         return self.with_reference(model)

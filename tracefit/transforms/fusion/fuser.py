@@ -11,6 +11,8 @@ from tracefit.executors.rules.base import (
     Fusion,
     Sizes,
     Time,
+    Trait,
+    has,
     kernel_time,
     rules_of,
     stored_bytes,
@@ -46,7 +48,8 @@ class Fuser(abc.ABC):
             return False
         if leaves_in(torch.Tensor, (op.args, op.kwargs)):
             return False
-        return all(_can_hold(each, results[0].torch_device) for each in (*op.flat_proxy_args, *results))
+        takes_float8 = fusion is Fusion.VIEW or has(op, Trait.SCALE | Trait.SCALED_CAST)
+        return all(_can_hold(each, results[0].torch_device, takes_float8) for each in (*op.flat_proxy_args, *results))
 
     def bind(self, region: Region, tags: Iterable[object]) -> BoundSymbol:
         """The one op that runs `region`. It has these tags, and the region itself as a further tag."""
@@ -63,7 +66,7 @@ class Fuser(abc.ABC):
     def _define(self, region: Region, number: int) -> Operator: ...
 
 
-def _can_hold(value: Tensor | Value, device: torch.device) -> bool:
+def _can_hold(value: Tensor | Value, device: torch.device, takes_float8: bool) -> bool:
     """Whether a region on `device` can take or return this value.
 
     A size that depends on data is refused, because it has no example to compile for.
@@ -72,7 +75,7 @@ def _can_hold(value: Tensor | Value, device: torch.device) -> bool:
         size = value.expression
         return size is not None and bool(size.is_integer) and all(x.name.startswith("s") for x in size.free_symbols)
     dtype = value.torch_dtype
-    is_plain = not dtype.is_complex and (dtype.itemsize > 1 or not dtype.is_floating_point)
+    is_plain = not dtype.is_complex and (takes_float8 or dtype.itemsize > 1 or not dtype.is_floating_point)
     return is_plain and value.torch_device == device and 0 not in value.shape
 
 

@@ -14,7 +14,7 @@ from torch import nn
 from tracefit.compat.private import OpOverload
 from tracefit.errors import TracefitError, listing
 from tracefit.executors import rng
-from tracefit.executors.rules.base import overload_of
+from tracefit.executors.rules.base import Trait, has, overload_of
 from tracefit.ir import (
     Call,
     Names,
@@ -80,10 +80,11 @@ class ForwardValues:
         for op in forward:
             (call, keep), inputs = _outermost_selected(op, requests), op.flat_proxy_args
             view_of = inputs[0].name if Tag.VIEW in op.tags and isinstance(op.args[0], Proxy) else None
+            is_unary = len(inputs) == 1 or has(op, Trait.SCALED_CAST)
             for result in op.flat_proxy_outs:
                 is_tensor = isinstance(result, Tensor)
-                is_copy = is_tensor and len(inputs) == 1 and getattr(inputs[0], "sizes", None) == result.sizes
-                is_pinned = not is_tensor or Tag.EFFECT in op.tags or overload_of(op) in keep
+                is_copy = is_tensor and is_unary and getattr(inputs[0], "sizes", None) == result.sizes
+                is_pinned = not is_tensor or Tag.EFFECT in op.tags or overload_of(op) in keep or has(op, Trait.SCALE)
                 own = _Value(call, view_of, is_pinned, Tag.TRANSIENT in op.tags, inputs[0].name if is_copy else None)
                 # A gathered weight that is to stay must not be gathered again by the module around it.
                 own = values[result.name] = _Value() if Tag.WAIT in op.tags and not own.is_transient else own

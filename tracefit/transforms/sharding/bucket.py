@@ -10,6 +10,7 @@ from thunder.core.trace import TraceCtx
 from tracefit.executors import buckets, collectives
 from tracefit.executors.channels import awaited
 from tracefit.ir import Names, Payload, Tag, Tensor, in_order, ops_of, placed_like, rewritten, tag_of
+from tracefit.transforms.sharding.float8 import SHARD_SCALES
 
 T = TypeVar("T")
 
@@ -57,7 +58,9 @@ def bucket_gathers(trace: TraceCtx, most_bytes: int) -> TraceCtx:
     names, ops = Names(trace), ops_of(trace)
     waits = {op.args[0].name: op for op in ops if Tag.WAIT in op.tags}
     instead: dict[int, list[BoundSymbol]] = {}
-    for members, payload in into_buckets(((*each, None) for each in weight_gathers(ops)), most_bytes):
+    # The shards' float8 scales are needed to make their values, so the two cannot travel together.
+    gathers = ((op, payload, payload.parts[0].piece == SHARD_SCALES) for op, payload in weight_gathers(ops))
+    for members, payload in into_buckets(gathers, most_bytes):
         if len(members) == 1:
             continue
         first, group = members[0], members[0].args[-1]

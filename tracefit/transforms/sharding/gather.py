@@ -1,6 +1,6 @@
 """The pass that all-gathers each weight from its shards, where it is used."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 from thunder.core.symbol import BoundSymbol
@@ -9,6 +9,7 @@ from thunder.core.trace import TraceCtx
 from tracefit.executors import coding, collectives
 from tracefit.executors.aten import cast
 from tracefit.executors.channels import awaited
+from tracefit.executors.float8 import to_float8
 from tracefit.executors.offload.ops import fetch
 from tracefit.ir import (
     Names,
@@ -23,7 +24,10 @@ from tracefit.ir import (
     proxies_in,
     results_of,
     rewritten,
+    with_inputs,
 )
+from tracefit.transforms.graph import Graph
+from tracefit.transforms.sharding.float8 import Float8Cast, cast_of, gathered_in_float8
 from tracefit.transforms.sharding.sharding import Sharding
 
 
@@ -47,11 +51,31 @@ def gather_weights(joint: TraceCtx, sharding: Sharding) -> TraceCtx:
     args = [shards.get(arg.name, arg) for arg in joint.args]
     lifetime: set[object] = {Tag.TRANSIENT} if sharding.reshard_after_forward else set()
 
-    def gather(weight: Tensor, origin: Origin, tags: set[object]) -> Iterator[BoundSymbol]:
-        if (shard := shards.pop(weight.name, None)) is not None:
-            yield from _gathered(shard, weight, sharding, names, origin, {origin, *tags, *lifetime})
+    casts = _float8_casts(joint, sharding, shards)
+    # The gathered values take the weight's name, by which the planner knows them.
+    values = {each.casting.output.name: each.casting.output.renamed(name) for name, each in casts.items()}
+    owners = {each.scaling.output.name: name for name, each in casts.items()}
+    weights, moved = {each.name: each for each in joint.args}, {id(op) for each in casts.values() for op in each}
 
-    return before_first_use(joint, ops_of(joint), gather, args, results_of(joint))
+    def gather(used: Tensor, origin: Origin, tags: set[object]) -> Iterator[BoundSymbol]:
+        if (shard := shards.pop(name := owners.get(used.name, used.name), None)) is not None:
+            tags = {origin, *tags, *lifetime}
+            yield from _gathered(shard, weights[name], sharding, names, origin, tags, casts.get(name))
+
+    ops = [with_inputs(op, values) for op in ops_of(joint) if id(op) not in moved]
+    return before_first_use(joint, ops, gather, args, results_of(joint))
+
+
+def _float8_casts(joint: TraceCtx, sharding: Sharding, shards: Collection[str]) -> dict[str, Float8Cast]:
+    """The casts that each rank can make of its own shard. They take the place of a `Float8Gather`."""
+    if not any(op.sym is to_float8.symbol for op in ops_of(joint)):
+        return {}
+    graph, found = Graph(joint), {}
+    for weight in (each for each in joint.args if each.name in shards):
+        held = sharding.held_as(weight.name, weight)
+        if held and (held.coding is None or held.is_sent_in_float8) and (own := cast_of(weight, graph)):
+            found[weight.name] = own
+    return found
 
 
 def before_first_use(
@@ -74,26 +98,38 @@ def before_first_use(
 
 
 def _gathered(
-    shard: Tensor, weight: Tensor, sharding: Sharding, names: Names, origin: Origin, tags: set[object]
+    shard: Tensor,
+    weight: Tensor,
+    sharding: Sharding,
+    names: Names,
+    origin: Origin,
+    tags: set[object],
+    in_float8: Float8Cast | None,
 ) -> Iterator[BoundSymbol]:
     held = sharding.held_as(weight.name, weight)
     assert held is not None
     group = sharding.groups.shards if sharding.groups and held.rows else None
 
-    def all_gather(own: Tensor, whole: Tensor, piece: int | None = None) -> Iterator[BoundSymbol]:
+    def all_gather(
+        own: Tensor, whole: Tensor, piece: int | str | None = None, tags: set[object] = tags
+    ) -> Iterator[BoundSymbol]:
         part = Part(held.name, tuple(whole.shape), whole.torch_dtype, piece)
         payload = Payload((held.name,), origin.block, whole.example_bytes, (part,))
         return awaited(collectives.all_gather, (own, whole.shape[0], group), whole, names, tags, payload)
 
     if held.tier is not None:
-        is_ready = not (group or held.coding) and held.dtype == weight.torch_dtype
+        is_ready = not (group or held.coding or in_float8) and held.dtype == weight.torch_dtype
         fetched = weight if is_ready else shard.changed(names.like(f"{shard.name}_fetched"), device=weight.torch_device)
         payload = Payload((held.name,), origin.block, shard.example_bytes)
         yield from awaited(fetch, (shard, held.tier), fetched, names, tags, payload)
         if is_ready:
             return
         shard = fetched
-    if held.coding is not None:
+    if in_float8 is not None:
+        if shard.torch_dtype != weight.torch_dtype:
+            yield cast(shard, shard := shard.changed(names.like(f"{shard.name}_cast"), dtype=weight.torch_dtype), tags)
+        yield from gathered_in_float8(shard, in_float8, weight.name, group, all_gather, names, tags)
+    elif held.coding is not None:
         pieces = tuple(
             Tensor(names.like(f"{shard.name}_piece"), shape, shape, dtype, shard.torch_device)
             for shape, dtype in held.coding.pieces

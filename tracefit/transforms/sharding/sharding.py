@@ -21,6 +21,7 @@ class Held:
     device: torch.device
     coding: Coding | None
     tier: TierName | None
+    is_sent_in_float8: bool = False  # Its `coding` is that of a plain `Float8Gather`.
 
 
 @dataclass(frozen=True)
