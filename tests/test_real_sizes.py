@@ -82,3 +82,43 @@ def test_the_phantom_has_an_h100s_peak_and_about_its_time():
     assert result["peak_gib"] == pytest.approx(57.238, abs=0.01) and result["kernels_ms"] == pytest.approx(
         356, rel=0.05
     )
+
+
+class Heads(torch.nn.Module):
+    """The heads of a 1B student and an 8B teacher, and a divergence between their logits."""
+
+    def __init__(self):
+        super().__init__()
+        self.own, self.taught = (torch.nn.Linear(x, 128256, False, "cuda", torch.bfloat16) for x in (2048, 4096))
+
+    def forward(self, hidden, teachers):
+        own, taught = ((x.float() / 2).log_softmax(-1) for x in (self.own(hidden), self.taught(teachers).detach()))
+        return torch.nn.functional.kl_div(own, taught, reduction="batchmean", log_target=True)
+
+
+@pytest.mark.sweep
+@on_ranks(1, on_gpu=True)
+def test_distilling_holds_no_logits():
+    torch.use_deterministic_algorithms(False)
+    (model := Heads()).taught.requires_grad_(False)
+    jitted = jit(model, tracefit.ChunkedLoss(), tracefit.Fit())
+    hidden, teachers = (torch.zeros(2**14, x, device="cuda", dtype=torch.bfloat16) for x in (2048, 4096))
+    before = torch.cuda.memory_allocated() + model.own.weight.nbytes  # With the head's gradient.
+
+    def step():
+        model.zero_grad()
+        jitted(hidden.detach().requires_grad_(), teachers).backward()
+
+    peak = peak_of(step)
+    with Work() as work:
+        step()
+    print(
+        "RESULT",
+        (peak - before) / 2**30,
+        work.seconds,
+        work.top(8),
+        tracefit.explain(jitted),
+        tracefit.explain(jitted)._data(False)["estimated_seconds"],
+        flush=True,
+    )
+    assert peak - before < 1.5 * 2**30

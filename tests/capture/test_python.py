@@ -160,3 +160,9 @@ def test_a_batch_norm_of_a_transposed_sequence_lies_as_in_eager():
         return F.dropout(F.scaled_dot_product_attention(heads, heads, heads) * heads)
 
     assert_same_step(*pair(block(forward, norm=nn.BatchNorm1d(4))), backward_on(torch.randn(3, 8, 4)), atol=1e-5)
+
+
+def test_a_draw_from_numpy_is_refused_with_its_line_and_its_setting():
+    jitted = jit(build("whisper", apply_spec_augment=True, mask_time_length=2))
+    with pytest.raises(TracefitError, match=r"(?s)modeling_whisper.py:\d+: `.*np.random.*apply_spec_augment=False"):
+        jitted(**batch("whisper"))

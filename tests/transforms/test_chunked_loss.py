@@ -195,8 +195,8 @@ class Reversed(torch.autograd.Function):
 
 
 REFUSED = [
-    ("not torch's cross_entropy", lambda self, z, y: z.square().mean()),
-    ("also uses the logits", lambda self, z, y: flat(z, y) + z.square().mean()),
+    ("not a function of each row", lambda self, z, y: z.square().mean()),
+    ("also uses the logits", lambda self, z, y: flat(z, y) + z.mean(0).square().mean()),
     ("probabilities", lambda self, z, y: flat(z, y) + F.cross_entropy(z[0], torch.ones(7, CLASSES))),
     ("go through aten.cumsum", lambda self, z, y: flat(z.cumsum(1), y)),
     ("custom autograd", lambda self, z, y: flat(Reversed.apply(z), y)),

@@ -22,6 +22,7 @@ class Findings:
     generalises: bool = False
     loops: frozenset[Line | None] = frozenset()
     follows_sizes: bool = False  # Whether guards also compute the data-dependent sizes that have a bound.
+    finds_draw: bool = False  # Whether to look for the line that uses Python's or NumPy's generator.
     lists_are_lazy: bool = True
     is_compiling: bool = True  # What `torch.compiler.is_compiling` tells libraries.
     failed_as_compiler: set[Line | None] = field(default_factory=set)

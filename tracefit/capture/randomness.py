@@ -3,17 +3,21 @@
 import contextlib
 import pickle
 import random
-from collections.abc import Callable, Iterable, Iterator
+import sys
+from collections.abc import Callable, Collection, Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import numpy
 import torch
 
+from tracefit.capture.origins import Line
 from tracefit.capture.recorder import Recorder
 from tracefit.compat import functional, random_functions
 from tracefit.errors import TracefitError
 from tracefit.executors import rng
 from tracefit.ir import Random, tag_of
+from tracefit.state.code import is_model_file
 
 
 def traced_generator_calls(recorder: Recorder) -> contextlib.AbstractContextManager[None]:
@@ -78,17 +82,53 @@ def generators_restored(objects: list[Any], device: torch.device) -> Iterator[Ca
             generator.set_state(state)
 
 
+class HostDraw(TracefitError):
+    """The forward has used Python's or NumPy's generator. `line` is where, and `names` are in the code around it."""
+
+    line: Line | None = None
+    names: Collection[str] = ()
+
+
 @contextlib.contextmanager
-def generators_untouched(objects: list[Any]) -> Iterator[None]:
-    """Refuse a forward that changes a real generator while it is traced: the trace would keep that sample for ever."""
-    with generators_restored(objects, torch.device("cpu")) as ask:
+def _finding_the_draw(objects: list[Any], error: HostDraw) -> Iterator[None]:
+    """Step through the model's lines in this block, and tell `error` after which one a host's generator has moved."""
+    getters = [pair[0] for pair in map(_host_generator, (random, numpy.random, *objects)) if pair]
+    before, last = pickle.dumps([get() for get in getters]), list[Any]()
+
+    def step(frame: FrameType, event: str, _: Any) -> Any:
+        if error.line is not None or not is_model_file(frame.f_code.co_filename):
+            return None
+        if last and pickle.dumps([get() for get in getters]) != before:
+            error.line, codes = last
+            error.names = {x for code in codes for x in (*code.co_names, *code.co_consts) if isinstance(x, str)}
+        callers = [x.f_code for x in (frame.f_back,) if x is not None and frame.f_code.co_name != "forward"]
+        last[:] = Line(frame.f_code.co_filename, frame.f_lineno), [frame.f_code, *callers]
+        return step
+
+    debugger = sys.gettrace()
+    sys.settrace(step)
+    try:
         yield
+    finally:
+        sys.settrace(debugger)
+
+
+@contextlib.contextmanager
+def generators_untouched(objects: list[Any], finds_draw: bool) -> Iterator[None]:
+    """Refuse a forward that changes a real generator while it is traced: the trace would keep that sample for ever.
+
+    If it `finds_draw`, which is slow, the error knows the line.
+    """
+    error = HostDraw(
+        "It draws from Python's or NumPy's random generator, and a trace would repeat that one sample. "
+        "Use torch's random functions, or sample outside the model and pass the result as an argument."
+    )
+    with generators_restored(objects, torch.device("cpu")) as ask:
+        with _finding_the_draw(objects, error) if finds_draw else contextlib.nullcontext():
+            yield
         moved = ask()
     if None in moved:
-        raise TracefitError(
-            "It draws from Python's or NumPy's random generator, and a trace would repeat that one sample. "
-            "Use torch's random functions, or sample outside the model and pass the result as an argument."
-        )
+        raise error
     if moved:
         raise TracefitError("It seeds or sets a torch.Generator. Do that outside the model, or call torch.manual_seed.")
 

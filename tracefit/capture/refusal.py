@@ -6,6 +6,7 @@ import re
 import torch
 
 from tracefit.capture.origins import Line, last_model_line
+from tracefit.capture.randomness import HostDraw
 from tracefit.compat import symbolic
 from tracefit.errors import TracefitError
 from tracefit.integrations.transformers import tracing as transformers
@@ -24,6 +25,8 @@ def reason_for(model: torch.nn.Module, error: Exception) -> str:
     """Describe an error from a capture. If a tensor's value was needed, also name config settings that may avoid it."""
     if isinstance(error, symbolic.DataDependent):
         return _VALUE + _settings_near(model, last_model_line(error.__traceback__))
+    if isinstance(error, HostDraw) and error.line:
+        return str(error) + _advice(transformers.switches_among(model.modules(), error.names))
     message = str(error).partition(_STACK)[0]
     return message if isinstance(error, TracefitError) else f"{type(error).__name__}: {message}"
 
@@ -46,12 +49,16 @@ def refusal(
             else "If the same call works in eager PyTorch, this code needs real tensors: write it with torch "
             "operations, or wrap it in a torch.library.custom_op that has a fake implementation."
         )
-    return cannot_capture(model, last_model_line(error.__traceback__), "\n".join(lines))
+    line = error.line if isinstance(error, HostDraw) else last_model_line(error.__traceback__)
+    return cannot_capture(model, line, "\n".join(lines))
 
 
 def _settings_near(model: torch.nn.Module, line: Line | None) -> str:
     if line is None:
         return ""
     text = "".join(linecache.getline(line.path, line.number - back) for back in range(_LINES_BEFORE))
-    settings = transformers.settings_behind(model.modules(), set(re.findall(r"\.(\w+)", text)), line.path)
+    return _advice(transformers.settings_behind(model.modules(), set(re.findall(r"\.(\w+)", text)), line.path))
+
+
+def _advice(settings: list[str]) -> str:
     return f" The config may avoid that with {' and '.join(settings)}." if settings else ""

@@ -12,6 +12,7 @@ from tracefit.capture.findings import Findings
 from tracefit.capture.opaque.call import Call
 from tracefit.capture.opaque.sites import Cause, callers_in, frames_of, kind_of
 from tracefit.capture.origins import Line, last_model_line
+from tracefit.capture.randomness import HostDraw
 from tracefit.capture.refusal import cannot_capture, reason_for
 from tracefit.capture.tracing import Tracer
 from tracefit.capture.unguarded import ADVICE, Unguarded
@@ -41,6 +42,9 @@ class Retry:
         tracer, findings = self._tracer, self._findings
         if isinstance(failure, Unsupported | InternalError):
             return False
+        if isinstance(failure, HostDraw) and not findings.finds_draw:
+            findings.finds_draw = True
+            return True
         if isinstance(failure, symbolic.DataDependent) and tracer.could_follow_sizes:
             findings.follows_sizes = True
             return True

@@ -177,7 +177,7 @@ class Tracer:
         devices = {id(each): options.param_device for each in roots["self"].parameters()}
         fixed_sizes: FixedSizes = {}
         with (
-            randomness.generators_untouched(state.objects),
+            randomness.generators_untouched(state.objects, findings.finds_draw),
             state.restoring(),
             _arrays_untouched(state),
             _fake_modes(recorder, self.mode),

@@ -87,7 +87,7 @@ def test_padding_is_dropped_with_eagers_dropout(name, flash_calls):
     assert "Padding is dropped" in str(explain(jitted))
     inputs = on_gpu(batch_of("holes", length=40, size=3))
     assert_as_close_to_float32(model_of(name).cuda(), lambda x: unfused(x, ChunkedLoss(), Fit("1GiB")), inputs)
-    assert len(flash_calls) == 2
+    assert len(flash_calls) == (0 if name == "mistral" else 2)  # A window over holes has no fixed count of keys.
 
 
 @pytest.mark.hollow

@@ -65,7 +65,9 @@ def chunkings_for(op: BoundSymbol, is_cpu: bool) -> list[Chunking]:
     """
     call, is_shared = LossArguments(*op.args[:7]), Tag.EFFECT in op.tags
     cpu_choices = [-(-_cpu_rows(call.hidden.shape[1]) // n) for n in (1, 2, 4)]
-    rows = [None] if is_shared else cpu_choices if is_cpu else _GPU_CHOICES
+    # A further head's logits lie beside each chunk, and its matmul leaves larger chunks little to gain.
+    gpu_choices = [each for each in _GPU_CHOICES if each <= _GPU_ROWS or not call.formula.other_inputs()]
+    rows = [None] if is_shared else cpu_choices if is_cpu else gpu_choices
     is_narrow = call.weight.torch_dtype is torch.bfloat16  # float16 could overflow unscaled.
     can_be_narrow = call.wanted[1] and is_narrow and call.formula.is_by_columns
     return [Chunking(each, by_columns) for by_columns in (False, True)[: 1 + can_be_narrow] for each in rows]
@@ -233,6 +235,8 @@ def _time(op: BoundSymbol, sizes: Sizes) -> Time:
         slices = step / count * (1 + has_second_pass)
         formula = kernel_time(profile, meter.moved * slices, launches=meter.ops * slices)
     chunk = formula.then(matmul(dtype.itemsize), 1 + wanted[0] + has_second_pass + (wanted[1] and not is_summed))
+    depth = sum(sizes.shape(call.by_row[at])[1] for at in call.formula.other_inputs())
+    chunk = chunk.then(matmul(dtype.itemsize), (1 + has_second_pass) * depth / max(1, width))
     chunk = chunk.then(matmul(2 * summed_dtype(dtype).itemsize), is_summed)
     return kernel_time(profile, 0, launches=5).then(chunk, -(-rows // step))
 

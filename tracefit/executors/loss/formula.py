@@ -81,6 +81,10 @@ class Formula(Named):
         given = tuple(at for at, each in enumerate(gradients) if each is not None)
         return Request(len(extras), own, given, 0 if gradients else len(self.results))
 
+    def other_inputs(self) -> list[int]:
+        """Which tensors by row are the inputs of further heads."""
+        return [each.args[-2].at for each in self.steps if each.op in (torch.mm, torch.addmm)]
+
     def slice_rows(self, rows: int, columns: int, is_fused: bool) -> int:
         """How many rows of a chunk to treat at once. The steps make float32 tensors, which should stay small."""
         return max(

@@ -7,13 +7,15 @@ import copy
 import sys
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from pathlib import Path
 from types import FrameType
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 from torch import nn
 
-from tracefit.errors import TracefitError
+from tracefit.errors import TracefitError, listing
 from tracefit.integrations import quantized
 from tracefit.trees import leaves_in
 
@@ -209,6 +211,19 @@ def merge_in(frame: FrameType) -> tuple[nn.Module, bool] | None:
     if name in ("merge", "unmerge") and _is_tuned(layer := frame.f_locals.get("self", nn.Module())):
         return layer.get_base_layer(), name == "merge"
     return None
+
+
+def load_added_adapter(model: Any, folder: str) -> bool:
+    """Load the adapter that transformers' `add_adapter` has put into `model`. False if either has no such adapter."""
+    path = Path(folder, "adapter_model.safetensors")
+    if not (getattr(model, "_hf_peft_config_loaded", False) and path.is_file()):
+        return False
+    from peft import set_peft_model_state_dict
+
+    state = {key.removeprefix("base_model.model."): each for key, each in load_file(path).items()}
+    if unknown := set_peft_model_state_dict(model, state, model.active_adapters()[0]).unexpected_keys:
+        raise TracefitError(f"{path} has {listing(unknown, 3)}, which the model's adapter lacks.")
+    return True
 
 
 def adapter_keys(model: Any, state: dict[str, torch.Tensor]) -> list[str]:

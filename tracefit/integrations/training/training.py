@@ -216,8 +216,10 @@ class Training:
     def load_weights(self, folder: str) -> bool:
         """Load the weights from a checkpoint `folder` and return True, or return False if the trainer should do it.
 
-        The trainer's own loading is correct for adapters, and for unsharded tensors saved under their own names.
+        The trainer's own loading is correct for a `PeftModel`, and for unsharded tensors saved under their own names.
         """
+        if not peft.is_peft_model(self._model) and peft.load_added_adapter(self._model, folder):
+            return True
         if peft.has_adapters(self._model) or not (self.is_sharded or pretrained.is_saved_converted(self._model)):
             return False
         load_weights(folder, self._model, self._layout)

@@ -102,12 +102,23 @@ def missing_package(frames: Iterable[FrameType]) -> str | None:
     return None
 
 
+def _configs_of(modules: Iterable[Any]) -> Collection[Any]:
+    return {id(x): x for each in modules if hasattr(x := vars(each).get("config"), "to_dict")}.values()
+
+
+def switches_among(modules: Iterable[Any], names: Collection[str]) -> list[str]:
+    """The settings that turn off what the modules' configs turn on under these names: switches, or else rates."""
+    own = [(key, value) for config in _configs_of(modules) for key, value in vars(config).items() if key in names]
+    rates = (f"{key}=0" for key, value in own if type(value) is float and value)
+    return [*dict.fromkeys([f"{key}=False" for key, value in own if value is True] or rates)]
+
+
 def settings_behind(modules: Iterable[Any], attributes: Collection[str], path: str) -> list[str]:
     """Return the config settings that would turn off a branch which reads `attributes` in the source file `path`.
 
     Each is either a rate set to 0, such as `layerdrop=0`, or the setting that avoids the loop over experts.
     """
-    configs = {id(x): x for each in modules if hasattr(x := vars(each).get("config"), "to_dict")}.values()
+    configs = _configs_of(modules)
     rates = (
         f"{key}=0"
         for config in configs
