@@ -109,16 +109,4 @@ def test_distilling_holds_no_logits():
         model.zero_grad()
         jitted(hidden.detach().requires_grad_(), teachers).backward()
 
-    peak = peak_of(step)
-    with Work() as work:
-        step()
-    print(
-        "RESULT",
-        (peak - before) / 2**30,
-        work.seconds,
-        work.top(8),
-        tracefit.explain(jitted),
-        tracefit.explain(jitted)._data(False)["estimated_seconds"],
-        flush=True,
-    )
-    assert peak - before < 1.5 * 2**30
+    assert peak_of(step) - before < 1.5 * 2**30
