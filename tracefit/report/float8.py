@@ -19,7 +19,7 @@ def describe_float8(facts: Facts) -> Iterator[str]:
     modules = defaultdict[str | None, list[str]](list)
     for op in halves(joint.trace)[0]:
         if (left := tag_of(op, NotInFloat8)) or op.sym is float8_matmul.symbol:
-            modules[left and left.reason].append(origin_of(op).module)
+            modules[left.reason if left else None].append(origin_of(op).module)
     if chosen := modules.pop(None, []):
         how = (
             "rowwise" if joint.context.float8.is_rowwise else "tensorwise"
