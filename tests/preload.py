@@ -1,5 +1,6 @@
 """The slow imports, which each worker does first, and so does the process that forks the ranks."""
 
+import atexit
 import gc
 import importlib
 
@@ -9,3 +10,4 @@ for name in (
 ):
     importlib.import_module(name)
 gc.freeze()  # Each measurement of memory collects garbage, and would walk all of these modules.
+atexit.register(gc.unfreeze)  # Or Triton reports its objects as leaked.

@@ -1,5 +1,7 @@
 """Whatever goes wrong on one rank ends in an error on all of them."""
 
+import gc
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -138,3 +140,12 @@ def test_no_sync_on_one_rank_only():
         jitted.no_sync() if dist.get_rank() else torch.enable_grad(),
     ):
         jitted(rows(width=8)).sum().backward()
+
+
+@on_ranks(2, timeout=40)
+def test_an_earlier_model_that_one_rank_has_collected_changes_nothing():
+    earlier, (eager, jitted) = [jit(mlp(), FSDP())], pair(mlp(), FSDP())
+    if dist.get_rank() == 0:
+        earlier.clear()
+        gc.collect()
+    assert_same([each.full_tensor() for each in jitted.parameters()], [*eager.parameters()])

@@ -4,11 +4,11 @@ Each begins with a handshake, so that a rank which is alone in it gets an error 
 """
 
 import functools
-import weakref
 from collections.abc import Iterable
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import DTensor
 
 from tracefit.compat import dtensor
@@ -23,12 +23,14 @@ _AVERAGING = (
     *(aten._foreach_copy_.default, aten._foreach_sub.List, aten._foreach_add_.List, aten._foreach_lerp_.Scalar),
 )
 _ADVICE = "A whole tensor is gathered from all ranks' shards, so every rank must ask for it."
-_layouts: "weakref.WeakKeyDictionary[Any, tuple[Any, range]]" = weakref.WeakKeyDictionary()
+# Each mesh's ranks, its data dimensions, and the default group of its time. Entries outlive their models: ranks collect
+# garbage at different times, and all must agree on whether to shake hands.
+_layouts: dict[Any, tuple[Any, range, Any]] = {}
 
 
 def guard(layout: Layout) -> None:
     """Turn on the handshakes and the ops beside whole tensors for the tensors on this layout's mesh."""
-    _layouts[layout.mesh] = layout.ranks, layout.data_dims or range(1)
+    _layouts[layout.mesh] = layout.ranks, layout.data_dims or range(1), dist.group.WORLD
     _patch()
 
 
@@ -37,8 +39,9 @@ def meet_for(mesh: Any, moves: Iterable[tuple[Any, Any]]) -> None:
 
     Tensor-parallel ranks that gather among themselves beside FSDP do not, since the other ranks need not be there.
     """
-    ranks, dims = _layouts.get(mesh, (None, ()))
-    if ranks and any(not old[dim].is_replicate() and old[dim] != new[dim] for old, new in moves for dim in dims):
+    ranks, dims, world = _layouts.get(mesh, (None, (), None))
+    is_needed = any(not old[dim].is_replicate() and old[dim] != new[dim] for old, new in moves for dim in dims)
+    if is_needed and ranks and world is dist.group.WORLD:
         with ranks.together(_ADVICE) as vote:
             vote.claim = Claim(["a gather of a whole tensor"])
 

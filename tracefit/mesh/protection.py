@@ -26,7 +26,7 @@ from tracefit.trees import leaves_in
 
 # The aten ops that may have to gather a shard to take their view.
 _VIEWS = "slice select narrow split split_with_sizes tensor_split chunk unbind diagonal unfold view as_strided squeeze"
-_meshes: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_meshes: set[Any] = set()  # Not weak: meshes compare by value, so a model's entry may be an earlier model's mesh.
 _holds: "weakref.WeakKeyDictionary[Any, Hold]" = weakref.WeakKeyDictionary()
 _steps: Counter[Any] = Counter()
 _data = private.TENSOR_DESCRIPTORS["data"]
