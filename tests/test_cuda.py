@@ -2,6 +2,7 @@ import copy
 import functools
 import random
 
+import peft
 import pytest
 import thunder
 import torch
@@ -281,3 +282,10 @@ def test_fused_log_probabilities_match_eager():
     eager, jitted = pair(Policy(build("llama", vocab_size=4000).cuda()), ChunkedLoss(), Fit("1GiB"))
     assert_same_step(eager, jitted, backward_on(on_gpu(batch("llama", length=48, size=8))), atol=1e-5)
     assert "fused." in str(explain(jitted))
+
+
+def test_a_first_adapter_on_offloaded_weights_is_refused():
+    jitted = jit(build("llama").cuda(), Offload(parameters=True))
+    with pytest.raises(TracefitError, match=r"first adapter before thunder\.jit"):
+        jitted.add_adapter(peft.LoraConfig())
+    assert not any("lora" in name for name, _ in jitted.named_parameters())

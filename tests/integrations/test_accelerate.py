@@ -1,7 +1,9 @@
 """A script's own loop with accelerate, beside the same script without tracefit."""
 
 import copy
+import gc
 import time
+import weakref
 
 import pytest
 import torch
@@ -110,6 +112,40 @@ def sharing_batches(axis, folder, expected):
 def test_ranks_that_share_a_batch_match_one_process(axis, tmp_path):
     torch.save(script(tied(), tmp_path / "eager", shuffle=True), tmp_path / "expected")
     sharing_batches(axis=axis, folder=tmp_path, expected=tmp_path / "expected")
+
+
+@on_ranks(2)
+def test_ranks_that_share_a_batch_are_one_process_to_the_other_calls(tmp_path):
+    accelerator, model = fresh(), jit(tied(), TensorParallel())
+    optimizer = torch.optim.SGD(model.parameters(), 1)
+    linear = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 0, 4 * accelerator.num_processes)
+    optimizer, linear = accelerator.prepare(optimizer, linear)
+    model, plateau = accelerator.prepare(model, torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, patience=0))
+    optimizer.step()
+    linear.step()
+    for _ in range(2):
+        plateau.step(1.0)
+    assert optimizer.param_groups[0]["lr"] == pytest.approx(0.075)
+
+    if accelerator.is_last_process:
+        accelerator.set_trigger()
+    assert (accelerator.check_trigger(), accelerator.check_trigger()) == (True, False)
+    assert accelerator.is_last_process == (dist.get_rank() == 1)
+    with accelerator.split_between_processes([1, 2, 3]) as own:
+        assert own == [1, 2, 3]
+    accelerator.save(model.state_dict(), tmp_path / "state")
+    wait_for_all()
+    assert_same(dict(torch.load(tmp_path / "state")), dict(tied().state_dict()))
+
+
+def test_free_memory_frees_the_model():
+    accelerator = fresh()
+    for _ in range(2):
+        model = accelerator.prepare(jit(tied(), Fit("9MiB")))
+        weights = weakref.ref(next(model.parameters()).untyped_storage())
+        (model,) = accelerator.free_memory(model)
+        gc.collect()
+        assert weights() is None
 
 
 @pytest.mark.sweep

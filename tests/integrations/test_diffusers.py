@@ -9,7 +9,7 @@ import peft
 import pytest
 import torch
 import torch.distributed as dist
-from diffusers.training_utils import EMAModel
+from diffusers.training_utils import EMAModel, cast_training_params
 from PIL import Image
 
 import tracefit
@@ -118,6 +118,22 @@ def test_lora_on_shards(name, tmp_path):
     assert_same(loss_of(model, name, 5), expected)
     tracefit.export(tmp_path / "merged", jitted, merge=True)
     assert_same(loss_of(type(eager).from_pretrained(tmp_path / "merged"), name, 5), expected)
+
+
+@on_ranks(2)
+def test_float32_adapters_on_bfloat16_shards():
+    eager, jitted = pair(built("flux").bfloat16().requires_grad_(False), FSDP())
+    for each in eager, jitted:
+        torch.manual_seed(1)
+        each.add_adapter(peft.LoraConfig(**TARGETS))
+        cast_training_params(each)
+
+    def step(model):
+        with torch.autocast("cpu"):
+            loss_of(model, "flux", 0).backward()
+
+    assert_same_step(eager, jitted, step, share=0.05)
+    assert_same(full_state_dict(jitted), eager.state_dict())
 
 
 @on_ranks(2)

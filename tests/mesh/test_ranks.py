@@ -149,3 +149,16 @@ def test_an_earlier_model_that_one_rank_has_collected_changes_nothing():
         earlier.clear()
         gc.collect()
     assert_same([each.full_tensor() for each in jitted.parameters()], [*eager.parameters()])
+
+
+@on_ranks(2)
+def test_gathers_of_different_tensors_are_not_joined():
+    eager, jitted = pair(nn.Sequential(nn.Linear(8, 8), nn.Linear(8, 8)), FSDP())
+    for each in eager, jitted:
+        each(torch.ones(2, 8)).square().sum().backward()
+    one, bias, other, _ = jitted.parameters()
+    for tensors in (one, other), (one.detach(), one.grad), (2 * one, 2 * bias):
+        with pytest.raises(TracefitError, match="every rank must ask"):
+            tensors[dist.get_rank()].full_tensor()
+    assert one.grad.norm().item() == pytest.approx(eager[0].weight.grad.norm().item())
+    assert float(one.detach().sum()) == pytest.approx(float(eager[0].weight.detach().sum()), abs=1e-6)

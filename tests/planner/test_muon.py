@@ -44,10 +44,17 @@ class NewtonSchulz(torch.optim.SGD):
             each.sub_(x, alpha=self.defaults["lr"])
 
 
+class BySize(Both):
+    def __init__(self, given):
+        parameters = [*given]
+        small = [each for each in parameters if each.dim() == 2 and each.numel() < 20000]
+        self += torch.optim.Muon(small), torch.optim.AdamW([*{*parameters} - {*small}])
+
+
 OWN = functools.partial(Both, muon=NewtonSchulz)
 
 
-@pytest.mark.parametrize(("named", "used"), [(torch.optim.Muon, Both), (Both, Both), (OWN, OWN)])
+@pytest.mark.parametrize(("named", "used"), [(torch.optim.Muon, Both), (Both, Both), (OWN, OWN), (BySize, BySize)])
 def test_its_step_is_counted(named, used):
     peak, jitted = measured(
         lambda: build("llama", **SIZES), batch("llama", length=4), Fit("1GiB", optimizer=named), optimizer=used

@@ -58,6 +58,7 @@ LOSSES = {
     "total variation": lambda s, t, _: (s.softmax(-1) - t.softmax(-1)).abs().sum(-1).mean(),
     "distance": lambda s, t, _: (s.softmax(-1).sqrt() - t.softmax(-1).sqrt()).norm(dim=-1).mean(),
     "top five": top_five,
+    "standardised": lambda s, t, _: divergence(*(logs(x, x.std(-1, keepdim=True)) for x in (t, s))).sum(),
     "beside cross entropy": beside_cross_entropy,
 }
 

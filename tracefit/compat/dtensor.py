@@ -19,6 +19,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from tracefit.compat.fake import is_wrapper
 from tracefit.compat.functional import pose_as_parameter
+from tracefit.compat.private import TENSOR_DESCRIPTORS
 from tracefit.errors import TracefitError
 from tracefit.patching import around
 
@@ -103,17 +104,23 @@ def handle(op: Any, handler: Callable[..., Any]) -> None:
     handlers[op] = functools.partial(handler, handlers.get(op) or without_handler)
 
 
-def before_resharding(hook: Callable[[Any, list[tuple[Any, Any]]], None]) -> None:
-    """Call `hook` with the mesh, and each operand's old and new placements, before an op redistributes them."""
+def before_resharding(hook: Callable[[Any, list[tuple[Any, Any, Any]]], None]) -> None:
+    """Before an op redistributes, call `hook` with the mesh, and each operand's old and new placements and shape."""
 
     def reshard(usual: Any, info: Any, wanted: Any, *args: Any, **kwargs: Any) -> None:
         after = wanted.args_schema if info.args_tree_spec is None else tree_leaves(wanted.args_schema)
         pairs = [x for x in zip(info.flat_args_schema, after, strict=False) if isinstance(x[0], DTensorSpec)]
         if pairs:
-            hook(pairs[0][0].mesh, [(old.placements, new.placements) for old, new in pairs])
+            hook(pairs[0][0].mesh, [(old.placements, new.placements, old.shape) for old, new in pairs])
         usual(info, wanted, *args, **kwargs)
 
     around(DTensor._op_dispatcher, "redistribute_local_args", reshard)
+
+
+def take_over(tensor: DTensor, value: DTensor) -> None:
+    """Carry out `tensor.data = value`. torch's own setter changes only the wrapper, and leaves the old shard in it."""
+    TENSOR_DESCRIPTORS["data"].__set__(tensor, value := value.detach())
+    tensor._local_tensor, tensor._spec = value._local_tensor.detach(), value._spec
 
 
 def shard_like(shard: torch.Tensor, value: Any) -> Any:

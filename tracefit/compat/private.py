@@ -15,5 +15,6 @@ TENSOR_DESCRIPTORS = vars(torch._C.TensorBase)  # Those of `data`, `grad` and th
 dispatch_modes = _get_current_dispatch_mode_stack
 check = torch._check  # It tells a capture that a condition on symbolic sizes holds.
 nn_functions = torch._C._nn  # What `torch.nn.functional` calls.
+scaled_mm, scaled_grouped_mm = torch._scaled_mm, torch._scaled_grouped_mm
 neg_view = torch._neg_view
 is_all_true = torch._is_all_true

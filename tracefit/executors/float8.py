@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 from thunder.core.symbol import BoundSymbol
 
+from tracefit.compat import private
 from tracefit.errors import InternalError
 from tracefit.executors import grouped
 from tracefit.executors.rules import sharding
@@ -84,11 +85,11 @@ def multiply(
         return grouped.multiply(left.float(), right.float().mul_(right_factor).mT, ends).mul_(left_factor).to(dtype)
     left, right, one, other = map(_aligned, (left, right, left_factor, right_factor))
     if ends is not None:
-        return torch._scaled_grouped_mm(left, right.mT, one[:, 0], other[..., 0], ends, None, None, dtype, is_fast)
+        return private.scaled_grouped_mm(left, right.mT, one[:, 0], other[..., 0], ends, None, None, dtype, is_fast)
     if dtype is torch.bfloat16 or other.numel() == 1:
-        return torch._scaled_mm(left, right.T, one, other.view(1, -1), out_dtype=dtype, use_fast_accum=is_fast)
+        return private.scaled_mm(left, right.T, one, other.view(1, -1), out_dtype=dtype, use_fast_accum=is_fast)
     unit = one.new_ones(())  # The kernels with scales by rows write only bfloat16.
-    result = torch._scaled_mm(left, right.T, unit, unit, out_dtype=torch.float32, use_fast_accum=is_fast)
+    result = private.scaled_mm(left, right.T, unit, unit, out_dtype=torch.float32, use_fast_accum=is_fast)
     return _rescaled(result, one, other).to(dtype)
 
 

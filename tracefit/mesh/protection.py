@@ -126,7 +126,7 @@ def _redistribute(
     `full_tensor()` compares no meshes, and would join one rank's shard with itself.
     """
     if is_ours(tensor) and placements is not None:
-        gathers.meet_for(tensor.device_mesh, [(tensor.placements, placements)])
+        gathers.meet_for(tensor.device_mesh, [(tensor.placements, placements, tensor.shape)], tensor)
     return usual(tensor, device_mesh, placements, **options)
 
 
@@ -197,11 +197,14 @@ def _set_data(tensor: Any, value: Any) -> None:
     is_same = isinstance(value, DTensor) and value._local_tensor.is_set_to(tensor._local_tensor)
     if not (is_ours(tensor) and getattr(tensor, "_is_param", False)) or is_same:
         return _data.__set__(tensor, value)
-    if (value.shape, value.dtype) != (tensor.shape, tensor.dtype):
+    is_cast = value.dtype != tensor.dtype and value.is_floating_point() and tensor.is_floating_point()
+    if value.shape != tensor.shape or (value.dtype != tensor.dtype and not is_cast):
         raise TracefitError(
             f"A shard of {tensor.dtype}{list(tensor.shape)} cannot become {value.dtype}{list(value.shape)}. "
             "Resize or cast the model before thunder.jit."
         )
+    if is_cast:
+        dtensor.take_over(tensor, tensor.detach().to(value.dtype))
     if isinstance(value, DTensor) and value.placements == tensor.placements:
         tensor._local_tensor.detach().copy_(on_mesh(value, tensor.device_mesh)._local_tensor.detach())
     else:

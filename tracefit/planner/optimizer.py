@@ -43,9 +43,9 @@ def optimizer_cost(make: MakeOptimizer, shards: Sequence[Shard], device_type: st
     """
     if not shards:
         return OptimizerCost()
-    cost, multiplies = _measured(make, [(each.shape, each.dtype) for each in shards], device_type)
+    cost, multiplies = _measured(make, shards, device_type)
     if multiplies and any(each.shape != each.whole for each in shards):
-        whole, _ = _measured(make, [(each.whole, each.dtype) for each in shards], device_type)
+        whole, _ = _measured(make, [each._replace(shape=each.whole) for each in shards], device_type)
         return cost._replace(scratch=whole.scratch)
     return cost
 
@@ -62,13 +62,34 @@ def _optimizers(make: MakeOptimizer, parameters: Sequence[torch.Tensor]) -> list
     return [*made.values()] if isinstance(made, dict) else [*made] if isinstance(made, list | tuple) else [made]
 
 
-def _measured(
-    make: MakeOptimizer, tensors: Sequence[tuple[tuple[int, ...], torch.dtype]], device_type: str
-) -> tuple[OptimizerCost, bool]:
-    """The cost for parameters of these shapes and dtypes, and whether the step multiplies matrices.
+def _divided_by_size(
+    make: MakeOptimizer, wholes: Sequence[tuple[int, ...]], parameters: Sequence[torch.Tensor]
+) -> list[torch.optim.Optimizer] | None:
+    """Optimizers of the scale model's `parameters`, if `make` divides them into groups, which it may do by size.
+
+    It is shown meta tensors of the real shapes, and the scale model then takes their places.
+    """
+    if isinstance(getattr(make, "func", make), type) and issubclass(getattr(make, "func", make), torch.optim.Optimizer):
+        return None
+    metas = [
+        torch.empty(shape, dtype=each.dtype, device="meta", requires_grad=True)
+        for shape, each in zip(wholes, parameters, strict=True)
+    ]
+    optimizers, small = _optimizers(make, metas), dict(zip(map(id, metas), parameters, strict=True))
+    groups = [group for each in optimizers for group in each.param_groups]
+    if len(groups) < 2 or any(each.state for each in optimizers):
+        return None
+    for group in groups:
+        group["params"][:] = (small[id(each)] for each in group["params"])
+    return optimizers
+
+
+def _measured(make: MakeOptimizer, shards: Sequence[Shard], device_type: str) -> tuple[OptimizerCost, bool]:
+    """The cost for these shards, and whether the step multiplies matrices.
 
     In the scale model each size is a small prime, in the same order. So a temporary's shape tells what it stands for.
     """
+    tensors = [(each.shape, each.dtype) for each in shards]
     sizes = sorted({size for shape, _ in tensors for size in shape if size > _LARGEST_KEPT})
     primes = itertools.islice(sympy.primerange(_LARGEST_KEPT, 10**6), len(sizes))
     small = {size: size for size in range(_LARGEST_KEPT + 1)} | dict(zip(sizes, primes, strict=True))
@@ -87,8 +108,9 @@ def _measured(
             parameters = [torch.ones(own, dtype=dtype) for own, (_, dtype) in zip(shapes, tensors, strict=True)]
             for parameter in parameters:
                 parameter.requires_grad_().grad = torch.ones_like(parameter)
+            divided = _divided_by_size(make, [each.whole for each in shards], parameters)
             with Meter(full_size) as meter:
-                optimizers = _optimizers(make, parameters)
+                optimizers = divided or _optimizers(make, parameters)
                 if quantized.is_low_bit(optimizers[0]):
                     flat = [(math.prod(shape), len(shape), dtype) for shape, dtype in tensors]
                     state, scratch = quantized.cost_of(optimizers[0], flat, device_type == "cpu")

@@ -12,6 +12,7 @@ from tracefit.compat import dtensor
 from tracefit.compat.dtensor import shard_like
 from tracefit.errors import TracefitError
 from tracefit.executors.quantized.formats import as_weight, packing_of
+from tracefit.integrations.peft.layers import has_adapters
 from tracefit.materialize.build import build
 from tracefit.materialize.export import by_library, save_pretrained, save_shards_of
 from tracefit.materialize.slots import slots_of
@@ -94,6 +95,9 @@ class Methods:
                 "An adapter cannot be merged into quantized weights in place. "
                 "tracefit.export(folder, model, merge=True) writes the merged model."
             )
+        is_away = self.offloads and self._device.type != "cpu"
+        if role is Role.ADDS_PARAMETERS and is_away and not has_adapters(self._model):
+            raise TracefitError("This model's weights are offloaded. Add its first adapter before thunder.jit.")
         result = method(*args, **kwargs)
         if role is Role.UNWRAPS:
             save_shards_of(result)

@@ -133,7 +133,7 @@ def _runner(model: nn.Module, data: Any, stats: Any, jitted: ThunderModule | Non
 
     if layout.mesh is not None:
         protection.protect(layout.mesh)
-        gathers.guard(layout)
+        gathers.guard(model, layout)
     with layout.ranks.or_closing():
         for group in layout.groups if any(map(_may_move_weights, transforms)) else ():
             groups.take_cpu_tensors(group)  # Clipping sums the norms of gradients that lie on the host.

@@ -13,6 +13,7 @@ from tracefit.capture.joint import Capture
 from tracefit.compat import dtensor
 from tracefit.errors import TracefitError
 from tracefit.executors.collectives import Link
+from tracefit.integrations.peft.layers import earlier_names
 from tracefit.ir import contiguous_strides, results_of
 from tracefit.mesh.layout import Layout
 from tracefit.transforms.spmd.placement import chunked
@@ -34,7 +35,7 @@ class TensorAxis:
         """How a capture's inputs are sharded on this axis, or None without tensor parallelism."""
         if self.link is None:
             return None
-        names = {id(each): name for name, each in model.named_parameters()}
+        names = earlier_names(model, self.plan)
         splits, features = {}, {}
         for each in captured.inputs:
             if (dim := self.layout.split_of(each.real)) is not None:

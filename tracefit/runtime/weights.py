@@ -19,12 +19,13 @@ from tracefit.executors.collectives import Group, Link
 from tracefit.executors.quantized.formats import packing_of
 from tracefit.executors.rules.device import Device
 from tracefit.integrations import quantized
+from tracefit.integrations.peft.layers import earlier_names
 from tracefit.ir import Part
 from tracefit.materialize.slots import Slot, transposed_parameters
 from tracefit.mesh.layout import Layout
 from tracefit.runtime.tiers import Tiers
 from tracefit.transforms.context_parallel.partition import ContextAxis
-from tracefit.transforms.float8.choice import Float8Choice, candidates_for, check_device
+from tracefit.transforms.float8.choice import NO_CANDIDATE, Float8Choice, candidates_for, check_device
 from tracefit.transforms.matrices import packings_for, stacks_of
 from tracefit.transforms.memory.recompute import rematerialized_in
 from tracefit.transforms.requests import (
@@ -138,12 +139,16 @@ class WeightPolicy:
         It raises for an input that the policy cannot handle, such as a DTensor of another model.
         """
         names = {id(parameter): name for name, parameter in model.named_parameters()}
-        held = {}
+        held, earlier = {}, earlier_names(model, self._encoded)
         for each in captured.inputs:
             real, name = each.real, names.get(id(each.real), each.path)
             is_packed = packing_of(real) is not None
-            is_encoded, is_cast = name in self._encoded and not is_packed, real.dtype != each.proxy.torch_dtype
-            coding = self._coding(name, real, each.proxy.torch_dtype, each.proxy.torch_device) if is_encoded else None
+            is_encoded, is_cast = id(real) in earlier and not is_packed, real.dtype != each.proxy.torch_dtype
+            coding = (
+                self._coding(earlier[id(real)], real, each.proxy.torch_dtype, each.proxy.torch_device)
+                if is_encoded
+                else None
+            )
             self._check(each) if is_packed else None
             place = tier.in_trace if (tier := self.tiers.of_parameter.get(name)) else None
             if isinstance(real, DTensor) and not each.is_parameter():
@@ -171,11 +176,9 @@ class WeightPolicy:
         """What the float8 pass must know of a capture's inputs, or None without `Float8Matmul`."""
         if self._float8 is None:
             return None
-        names, weights = {id(each): name for name, each in model.named_parameters()}, dict[str, str | None]()
+        names, weights = earlier_names(model, self._in_float8), dict[str, str | None]()
         for each in filter(Input.is_parameter, captured.inputs):
-            reason = self._in_float8.get(
-                names.get(id(each.real), ""), "it is an adapter, a router or outside the blocks"
-            )
+            reason = self._in_float8.get(names.get(id(each.real), ""), NO_CANDIDATE)
             if each.proxy.ndim == 3 and (self.moves_tokens or packing_of(each.real)):
                 reason = "its experts are quantized or expert-parallel"
             weights[each.proxy.name] = reason

@@ -301,7 +301,7 @@ class Quantize(Request):
 
 def _selectors_or_none(skip: Selection) -> Selection:
     is_empty = skip is None or (isinstance(skip, Sized) and not isinstance(skip, str) and not skip)
-    return () if is_empty else selectors_of(skip)
+    return () if is_empty else selectors_of(skip, "skip")
 
 
 @dataclass(frozen=True)

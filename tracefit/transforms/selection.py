@@ -14,7 +14,7 @@ Selection = Selector | Sequence[Selector] | None
 _CONTAINERS = (nn.ModuleList, nn.Sequential)
 
 
-def selectors_of(selection: Selection) -> tuple[Selector, ...] | None:
+def selectors_of(selection: Selection, argument: str = "modules") -> tuple[Selector, ...] | None:
     """Check a `modules=` argument and return it as a tuple. None, which means the model's blocks, stays None."""
     if selection is None:
         return None
@@ -22,7 +22,7 @@ def selectors_of(selection: Selection) -> tuple[Selector, ...] | None:
     for selector in selectors:
         if isinstance(selector, nn.Module) or not (isinstance(selector, str) or callable(selector)):
             raise TracefitError(
-                "`modules` takes a class, a glob on module names, a predicate on a module, or a list of those, "
+                f"`{argument}` takes a class, a glob on module names, a predicate on a module, or a list of those, "
                 f"but got an instance of {type(selector).__name__}."
             )
     if not selectors:

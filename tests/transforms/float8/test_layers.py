@@ -124,7 +124,7 @@ def test_under_autocast():
     [
         (nn.Linear(64, 1), "no matrix"),
         (nn.Linear(64, 4), "too small to gain"),
-        (nn.Linear(64, 200), "not multiples of 16"),
+        (nn.Linear(64, 200), "on a rank are not multiples of 16"),
         (nn.Linear(64, 64).double(), "float64"),
         (Bare(lambda x, w: x @ w[:32].T), "no plain matmul"),
     ],

@@ -99,6 +99,12 @@ def test_lora(base, tmp_path):
     assert count("scaled_mm", jitted) == 14
 
 
+def test_an_adapter_that_is_added_later():
+    (jitted := copy.deepcopy(jit(llama(), Float8Matmul()))).add_adapter(peft.LoraConfig(target_modules="all-linear"))
+    backward_on(batch("llama"))(jitted)
+    assert count("scaled_mm", jitted) == 14
+
+
 @both
 def test_in_tiles_within_the_least_budget(scaling):
     make, transforms = (

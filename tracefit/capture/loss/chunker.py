@@ -108,7 +108,7 @@ class Chunker:
         last = [op for op in ops if op.sym.name in _MATMULS][-1:]
         if self.lacks_loss() and last and last[0].output.name in producers(needed_for(trained, ops, _nothing)):
             raise cannot_chunk(
-                "it is not a function of each row of the logits, such as a cross entropy or a divergence"
+                "it is not a function of each row of the logits, or has an op that chunks lack, such as a sort"
             )
 
     def _find_heads(

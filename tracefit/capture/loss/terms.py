@@ -27,7 +27,7 @@ _NORMALISING = (*_SOFTMAXES, aten.logsumexp.default, aten.exp.default)
 _REDUCTIONS = (
     *(aten.logsumexp.default, aten.sum.dim_IntList, aten.mean.dim, aten.amax.default, aten.amin.default),
     *(aten.argmax.default, aten.argmin.default, aten.max.dim, aten.min.dim, aten.all.dim, aten.any.dim),
-    aten.linalg_vector_norm.default,
+    *(aten.linalg_vector_norm.default, aten.std.correction, aten.var.correction),
 )
 _SUMS, _MEANS = (aten.sum.default, aten.sum.dim_IntList), (aten.mean.default, aten.mean.dim)
 _ELEMENT_LOSSES = (aten.mse_loss.default, aten.smooth_l1_loss.default, aten.huber_loss.default)
@@ -321,7 +321,10 @@ def _follow(
         return [_gathered(source, args[0], args[2])], first
     if func not in _REDUCTIONS:
         return [], {}
-    options = {"dtype": kwargs["dtype"]} if kwargs.get("dtype") else {}
+    options: dict[str, Any] = {"dtype": kwargs["dtype"]} if kwargs.get("dtype") else {}
+    if func in (aten.std.correction, aten.var.correction):
+        options = {"correction": kwargs.get("correction"), "keepdim": True}
+        return _reduced(source, Applied(func, (source.term, [1]), options), 1), first
     own = (
         (args[1], [1])
         if func is aten.linalg_vector_norm.default

@@ -1,8 +1,7 @@
-"""Adapts an `Accelerator` to a jitted model, which may shard itself. Only that one instance is changed."""
+"""Adapts one `Accelerator` to a jitted model, which may shard itself, by giving it a subclass."""
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -29,7 +28,8 @@ def check_plugins(accelerator: Any) -> None:
     """
     found = [label for name, label in _PLUGINS.items() if getattr(accelerator.state, name, None) is not None]
     found += ["dynamo"] * (accelerator.state.dynamo_plugin.backend != "NO")
-    found += ["fp8"] * (accelerator.state.mixed_precision == "fp8")
+    if accelerator.state.mixed_precision == "fp8":
+        raise TracefitError('accelerate\'s fp8 does not go with a jitted model. Use "bf16", and Float8Matmul().')
     if found:
         raise TracefitError(
             f"accelerate is set up for {found[0]}, which does not go with a jitted model. Start the script with "
@@ -42,17 +42,26 @@ def adapt(accelerator: Any, training: Training, prepared: Callable[[nn.Module], 
     if not hasattr(accelerator, "training"):
         accelerator.__class__ = _for_jitted(accelerator.__class__)
     accelerator.training, accelerator.prepared = training, prepared
+    for each in accelerator._schedulers:
+        _step_once_a_batch(accelerator, each)
 
 
 def _is_sharded(model: nn.Module) -> bool:
     return any(map(protection.is_ours, model.parameters()))
 
 
-def _repeated(count: int, scheduler: Any, step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    """Call a prepared scheduler's `step`, as often as accelerate would for `count` processes."""
-    for _ in range(count if scheduler.step_with_optimizer and scheduler.gradient_state.sync_gradients else 1):
-        if scheduler.scheduler._step_count <= getattr(scheduler.scheduler, "total_steps", math.inf):
-            step(*args, **kwargs)
+def _step_once_a_batch(accelerator: Any, prepared: Any) -> None:
+    """Have a prepared scheduler advance once for each batch. accelerate would advance it once for each rank."""
+
+    def repeated(step: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+        own = prepared.scheduler
+        for _ in range(count if prepared.step_with_optimizer and prepared.gradient_state.sync_gradients else 1):
+            if not hasattr(own, "total_steps") or own._step_count <= own.total_steps:
+                step(*args, **kwargs)
+
+    if accelerator.training.batch_ranks > 1 and not getattr(prepared, "split_batches", True):
+        count, prepared.split_batches = accelerator.num_processes, True
+        around(prepared, "step", repeated)
 
 
 @functools.cache
@@ -70,6 +79,20 @@ def _for_jitted(cls: Any) -> type:
         @property
         def process_index(self) -> int:
             return self.training.data_rank if self.training.batch_ranks > 1 else super().process_index
+
+        @property
+        def is_last_process(self) -> bool:
+            return bool(self.state.is_last_process)
+
+        def split_between_processes(self, inputs: Any, apply_padding: bool = False) -> Any:
+            from accelerate import PartialState
+
+            return PartialState.split_between_processes(self, inputs, apply_padding)  # By the two counts above.
+
+        def check_trigger(self) -> bool:
+            """Hear every rank, also one that shares its batch."""
+            with replaced(self, "reduce", super().reduce):
+                return bool(super().check_trigger())
 
         def gather(self, tensor: Any) -> Any:
             gathered, count = super().gather(tensor), self.state.num_processes
@@ -115,11 +138,7 @@ def _for_jitted(cls: Any) -> type:
             return result
 
         def prepare_scheduler(self, scheduler: Any) -> Any:
-            """Have it advance once for each batch, not once for each rank."""
-            result = super().prepare_scheduler(scheduler)
-            if self.training.batch_ranks > 1 and result is not scheduler and not result.split_batches:
-                result.split_batches = True
-                around(result, "step", functools.partial(_repeated, self.num_processes, result))
+            _step_once_a_batch(self, result := super().prepare_scheduler(scheduler))
             return result
 
         def prepare_optimizer(self, optimizer: Any, device_placement: Any = None) -> Any:
@@ -151,7 +170,7 @@ def _for_jitted(cls: Any) -> type:
                     stack.enter_context(gathered(each, "save_state", bool(self._save_model_state_pre_hook), False))
                 # Packed weights are saved as they are, so that they come back exactly.
                 stack.enter_context(replaced(self, "get_state_dict", self._stored_state))
-                stack.enter_context(self.training.together())
+                stack.enter_context(self.training.saving())
                 return super().save_state(*args, **kwargs)
 
         def _stored_state(self, model: nn.Module, unwrap: bool) -> dict[str, Any]:

@@ -49,12 +49,18 @@ def _patch(cls: Any) -> None:
         _join(accelerator, ())
         return usual(accelerator, *args, **kwargs)
 
+    def free_memory(usual: Any, accelerator: Any, *objects: Any) -> Any:
+        if known := vars(accelerator).get(_OWN_LOOP):
+            known.clear()
+            accelerator.training.release()
+        return usual(accelerator, *objects)
+
     def num_processes(accelerator: Any) -> int:
         """Scripts size their schedules by this before `prepare`, so ranks that will share a batch count as one."""
         waiting = (x for x in _unprepared if x.last is None and _OWN_LOOP not in vars(accelerator))
         return count(accelerator) // max((len(x.layout.ranks.batch_group) for x in waiting), default=1)
 
-    for each in prepare, prepare_model, prepare_data_loader:
+    for each in prepare, prepare_model, prepare_data_loader, free_memory:
         around(cls, each.__name__, each)
     count, cls.num_processes = cls.num_processes.fget, property(num_processes)
 

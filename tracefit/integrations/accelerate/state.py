@@ -22,7 +22,8 @@ from tracefit.trees import leaves_in
 
 def hook_into_accelerate() -> None:
     """Patch accelerate's saving and its loading of optimizer state, now or when the program imports it."""
-    when_imported("accelerate.checkpointing")(lambda module: around(module, "save", _save))
+    for name in "accelerate.checkpointing", "accelerate.accelerator":
+        when_imported(name)(lambda module: around(module, "save", _save))
     when_imported("accelerate.checkpointing")(lambda module: around(module, "load_model", _load_model))
     when_imported("accelerate.optimizer")(lambda x: around(x.AcceleratedOptimizer, "load_state_dict", _load_state_dict))
     when_imported("accelerate.accelerator")(lambda module: around(module.Accelerator, "save_state", _save_state))

@@ -6,7 +6,7 @@ Nothing here imports peft before the user has.
 import copy
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -92,6 +92,16 @@ def base_names(model: nn.Module) -> dict[int, list[str]]:
             for name, tensor in clone.named_parameters():
                 names[id(tensor)] += names.get(id(dict(own.named_parameters()).get(name)), [])
     return {key: found for key, found in names.items() if found}
+
+
+def earlier_names(model: nn.Module, known: Container[str]) -> dict[int, str]:
+    """Map the id of each parameter to its name among the `known` ones. An adapter may have renamed it since."""
+    return {
+        id(each): own
+        for name, each in model.named_parameters()
+        for own in (name.replace(".base_layer.", "."), name)
+        if own in known
+    }
 
 
 def _lora_layers(model: nn.Module) -> Iterator[tuple[Any, str, Any]]:

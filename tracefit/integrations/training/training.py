@@ -18,6 +18,7 @@ from tracefit.materialize.export import save_pretrained, save_shards_of
 from tracefit.materialize.load import load_optimizer, load_weights
 from tracefit.materialize.save import save_optimizer
 from tracefit.materialize.state_dict import on_first_rank, whole
+from tracefit.mesh.claims import Claim
 from tracefit.mesh.layout import Layout
 from tracefit.patching import replaced
 from tracefit.runtime import routes
@@ -59,6 +60,10 @@ class Training:
                 raise TracefitError(text)
             warnings.warn(f"{text} This one trains eagerly, without its transforms.", stacklevel=2)
         return None
+
+    def release(self) -> None:
+        """Let go of the model, so that it can be freed. What is known of its ranks stays."""
+        self._model, self._jitted = nn.ModuleList(), ()
 
     @property
     def _runners(self) -> list[Runner]:
@@ -133,9 +138,12 @@ class Training:
         """Whether any weights of `model` are sharded or offloaded, and so must stay where they are."""
         return any(each.holds_weights for each in runners_in(model))
 
-    def together(self) -> contextlib.AbstractContextManager[Any]:
-        """Return a context manager that waits for all ranks at its end, and raises on all if one has raised."""
-        return self._layout.ranks.together()
+    @contextlib.contextmanager
+    def saving(self) -> Iterator[None]:
+        """Wrap a save: wait for all ranks at its end, and raise on all if one has raised."""
+        with self._layout.ranks.together("All ranks must take part in each gather of a whole tensor.") as vote:
+            vote.claim = Claim(["the end of a save"])
+            yield
 
     @contextlib.contextmanager
     def chunking(self, is_on: bool) -> Iterator[None]:
@@ -150,7 +158,7 @@ class Training:
 
         Under `Fit`, attach those that train its model, unless the user has done so.
         """
-        for optimizer in given if self.is_sharded else ():
+        for optimizer in given if self.is_sharded and self._jitted else ():
             optimizers.check_on_shards(optimizer, self._layout, next(self._model.parameters()).device)
         for jitted, runner in zip(self._jitted, self._runners, strict=True):
             own = set(map(id, jitted.parameters()))

@@ -249,7 +249,7 @@ def _load_best(trainer: Any, training: Training, usual: Any) -> None:
 
 def _save_checkpoint(trainer: Any, training: Training, usual: Any, *args: Any, **kwargs: Any) -> None:
     """Save a checkpoint, and let no rank continue or read the folder before all ranks have written to it."""
-    with training.together():
+    with training.saving():
         usual(*args, **kwargs)
 
 

@@ -23,6 +23,7 @@ _TOKENS, _EXPERTS_TOKENS = 2**14, 2**11
 # What the casts of a step read and write for each element of a layer's input, of its result, and of its weight.
 _INPUT_BYTES, _RESULT_BYTES, _WEIGHT_BYTES = 4, 6, 6
 _CASTS = 6
+NO_CANDIDATE = "it is an adapter, a router or outside the blocks"
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ class Float8Choice(NamedTuple):
         if not _gains(weight, self.profile):
             return "it is too small to gain"
         if any(each % ALIGNMENT for each in weight.shape[-2:]):
-            return f"its weight's sizes are not multiples of {ALIGNMENT}"
+            return f"its weight's sizes on a rank are not multiples of {ALIGNMENT}"
         return None
 
 
