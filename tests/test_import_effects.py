@@ -41,7 +41,7 @@ with tracefit.meta_init():
 assert not changed(), changed()
 jitted = thunder.jit(model, transforms=[tracefit.Materialize(device="cpu"), tracefit.Fit("1MiB")])
 jitted(torch.ones(2, 4)).sum().backward()
-assert {key[:2] for key in changed()} == {("transformers.trainer", "Trainer")}, changed()
+assert {key[1] for key in changed()} == {"Trainer", "Accelerator"}, changed()
 """
 
 

@@ -44,6 +44,12 @@ def test_documents_make_a_row_cheaper_to_attend_to(run):
     assert packed["estimated_seconds"]["computing"] < 0.7 * whole["estimated_seconds"]["computing"]
 
 
+def test_float8_is_planned(run):
+    result = run("--float8", "tensorwise")
+    assert 'Float8Matmul("tensorwise")' in result["transforms"]
+    assert any("In float8 (tensorwise, emulated): 14 matmuls" in line for line in result["summary"])
+
+
 def test_the_line_to_paste_gives_the_planned_peak(folder):
     command = [sys.executable, "-m", "tracefit", "plan", folder, "--batch", "2", "--seq", "256", "--device", "cpu"]
     command += ["--budget", "34MiB", "--optimizer", "adamw"]

@@ -145,8 +145,8 @@ def test_a_backbone_and_save_pretrained_on_shards(tmp_path):
     assert_same(jitted.model(ids).last_hidden_state, eager.model(ids).last_hidden_state)
     jitted.save_pretrained(tmp_path, safe_serialization=True)
     assert_same(transformers.AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), full_state_dict(jitted))
-    with pytest.raises(TracefitError, match="does not take variant"):
-        jitted.save_pretrained(tmp_path, variant="small")
+    jitted.save_pretrained(tmp_path / "own", variant="small")
+    assert_same(type(eager).from_pretrained(tmp_path / "own", variant="small").state_dict(), eager.state_dict())
 
 
 def check_merging_tied_adapters(folder, *transforms):
