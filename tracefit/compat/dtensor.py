@@ -119,7 +119,7 @@ def before_resharding(hook: Callable[[Any, list[tuple[Any, Any, Any]]], None]) -
 
 def take_over(tensor: DTensor, value: DTensor) -> None:
     """Carry out `tensor.data = value`. torch's own setter changes only the wrapper, and leaves the old shard in it."""
-    TENSOR_DESCRIPTORS["data"].__set__(tensor, value := value.detach())
+    TENSOR_DESCRIPTORS["data"].__set__(tensor, value.detach())
     tensor._local_tensor, tensor._spec = value._local_tensor.detach(), value._spec
 
 

@@ -69,7 +69,7 @@ def _divided_by_size(
 
     It is shown meta tensors of the real shapes, and the scale model then takes their places.
     """
-    if isinstance(getattr(make, "func", make), type) and issubclass(getattr(make, "func", make), torch.optim.Optimizer):
+    if isinstance(kind := getattr(make, "func", make), type) and issubclass(kind, torch.optim.Optimizer):
         return None
     metas = [
         torch.empty(shape, dtype=each.dtype, device="meta", requires_grad=True)
