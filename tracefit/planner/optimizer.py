@@ -12,7 +12,7 @@ import torch
 from tracefit.compat import dtensor
 from tracefit.compat.functional import without_callers_hooks
 from tracefit.errors import TracefitError
-from tracefit.executors.meter import Meter
+from tracefit.executors.meter import Meter, is_matmul
 from tracefit.executors.updates import OptimizerCost
 from tracefit.integrations import quantized
 
@@ -109,7 +109,7 @@ def _measured(make: MakeOptimizer, shards: Sequence[Shard], device_type: str) ->
             for parameter in parameters:
                 parameter.requires_grad_().grad = torch.ones_like(parameter)
             divided = _divided_by_size(make, [each.whole for each in shards], parameters)
-            with Meter(full_size) as meter:
+            with Meter(full_size, device_type == "cpu") as meter:
                 optimizers = divided or _optimizers(make, parameters)
                 if quantized.is_low_bit(optimizers[0]):
                     flat = [(math.prod(shape), len(shape), dtype) for shape, dtype in tensors]
@@ -123,7 +123,7 @@ def _measured(make: MakeOptimizer, shards: Sequence[Shard], device_type: str) ->
                     meter.moved = meter.ops = meter.operands = 0
                     for each in optimizers:
                         each.step()
-            multiplies = any(each.overloadpacket.__name__.endswith("mm") for each in meter.overloads)
+            multiplies = any(map(is_matmul, meter.overloads))
             launches = meter.ops + _OPERAND_LAUNCHES * meter.operands
             return OptimizerCost(meter.now, meter.peak - meter.now, meter.moved, launches), multiplies
     except Exception as error:  # It is the user's code.

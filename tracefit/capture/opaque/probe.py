@@ -31,7 +31,9 @@ class _ProbeMeter(Meter):
     supports_higher_order_operators = True
 
     def __init__(self, device: torch.device, foreign: Mapping[int, str]) -> None:
-        super().__init__(lambda x: x.untyped_storage().nbytes() if x.device.type == device.type else 0)
+        super().__init__(
+            lambda x: x.untyped_storage().nbytes() if x.device.type == device.type else 0, device.type == "cpu"
+        )
         self.flops, self.read, self.written, self._foreign = 0, set[int](), set[int](), foreign
 
     @classmethod
