@@ -1,3 +1,4 @@
+import gc
 import importlib
 import os
 
@@ -34,6 +35,13 @@ def pytest_collection_modifyitems(config, items):
 def pytest_sessionstart(session):
     if not session.config.pluginmanager.hasplugin("dsession"):  # That process only hands out the tests.
         importlib.import_module("tests.preload")
+
+
+@pytest.fixture(autouse=True, scope="module")
+def _frozen():
+    """Spare the measurements of memory a walk through all that earlier tests have imported and cached."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -139,7 +139,12 @@ def assert_as_close_to_float32(model, jit_of, inputs):
 
 
 def mostly_in_the_sweep(names, *quick):
-    return [name if name in quick else pytest.param(name, marks=pytest.mark.sweep) for name in names]
+    """Parameters of a test, of which `make test` runs only the `quick` ones. A tuple fills several arguments."""
+    assert all(each in names for each in quick)
+    return [
+        pytest.param(*(name if type(name) is tuple else [name]), marks=[] if name in quick else pytest.mark.sweep)
+        for name in names
+    ]
 
 
 def suggested_budget(refusal):

@@ -6,6 +6,7 @@ import importlib
 
 for name in (
     *("peft", "tests.models", "tests.parity", "tests.ranks", "torch._dynamo", "torch.distributed.checkpoint"),
+    *("peft.tuners.lora.bnb", "torch.export._trace"),
     *("tracefit.runtime.setup", "transformers.models.llama.modeling_llama", "transformers.trainer"),
 ):
     importlib.import_module(name)

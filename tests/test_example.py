@@ -81,6 +81,7 @@ def test_smollm2_through_fused_kernels_gives_eagers_losses(example):
     assert_eagers_losses(example, "HuggingFaceTB/SmolLM2-135M-Instruct", losses, ranks=1)
 
 
+@pytest.mark.sweep
 @pytest.mark.download
 def test_plain_python_with_a_built_wheel_and_lora(small_model, tmp_path):
     build = [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--no-build-isolation"]

@@ -4,6 +4,8 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+from tests.parity import mostly_in_the_sweep
+
 FOLDER = Path(__file__).parent.parent / "notebooks"
 SHOWN = {
     "passes": ("def joint", "all_gather", "reduce_scatter", "recomputed"),
@@ -17,7 +19,9 @@ def outputs_of(notebook):
     return [output for cell in notebook.cells for output in cell.get("outputs", ())]
 
 
-@pytest.mark.parametrize("path", sorted(FOLDER.glob("*.ipynb")), ids=lambda path: path.stem)
+@pytest.mark.parametrize(
+    "path", mostly_in_the_sweep(sorted(FOLDER.glob("*.ipynb")), FOLDER / "passes.ipynb"), ids=lambda path: path.stem
+)
 def test_a_notebook_runs_and_is_stored_with_its_pictures(path, tmp_path):
     stored, fresh = (
         nbformat.read(path, 4),

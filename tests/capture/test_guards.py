@@ -154,6 +154,7 @@ def test_lengths_on_both_sides_of_a_sliding_window(use_cache):
         assert_same_step(eager, jitted, lambda model, ids=ids: model(ids).logits.square().mean().backward())
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 def test_twenty_lengths_cost_at_most_three_compiles(name):
     eager, jitted = pair(build(name))

@@ -106,6 +106,7 @@ def test_a_kernel_goes_beyond_the_view_that_it_starts_from():
     assert_trains_alike(*pair(block(forward).to(DEVICE)), [torch.randn(3, 4, device=DEVICE)])
 
 
+@pytest.mark.sweep
 @long_on_the_phantom
 def test_a_llama_patched_by_liger(monkeypatch):
     liger = pytest.importorskip("liger_kernel.transformers")

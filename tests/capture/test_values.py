@@ -40,9 +40,8 @@ def test_new_values_match(name, is_root):
     assert thunder.cache_misses(jitted) <= FEW_COMPILES.get(name, len(COUNTS) + 1)
 
 
-@pytest.mark.parametrize(
-    "name", [pytest.param(x, marks=[pytest.mark.sweep] * (x == "qwen2_vl")) for x in QWENS if x != "qwen2_5_vl"]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", [x for x in QWENS if x != "qwen2_5_vl"])
 def test_qwens_vision_models(name):
     batches = [qwen_batch([[(4, 6)], [(2, 4)]], 5), qwen_batch([[(6, 6)], [(4, 2), (4, 4)]], 7)]
     assert_trains_alike(*pair(qwen(name), Fit("64MiB")), batches)
@@ -70,6 +69,7 @@ def linear_attention():
     return hf.AutoModelForCausalLM.from_config(config).train()
 
 
+@pytest.mark.sweep
 def test_a_long_scan_runs_eagerly_at_once_and_its_package_is_named():
     eager, jitted = pair(linear_attention(), Fit("1GiB"))
     ids = torch.randint(0, 50, (1, 3072))

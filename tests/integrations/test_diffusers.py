@@ -84,7 +84,8 @@ def test_on_one_rank(name):
     assert_same_step(*pair(built(name), Fit("50MiB")), lambda model: loss_of(model, name, 0).backward(), atol=1e-5)
 
 
-@pytest.mark.parametrize("name", mostly_in_the_sweep(MODELS, "flux"))
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", MODELS)
 @on_ranks(2, timeout=250)
 def test_a_full_fine_tune_on_shards(name, tmp_path):
     eager, jitted = loaded(name, tmp_path)
@@ -136,6 +137,7 @@ def test_float32_adapters_on_bfloat16_shards():
     assert_same(full_state_dict(jitted), eager.state_dict())
 
 
+@pytest.mark.sweep
 @on_ranks(2)
 def test_the_hooks_of_diffusers_scripts(tmp_path):
     accelerator, model = fresh(), built("flux").requires_grad_(False)

@@ -11,7 +11,7 @@ from trl.experimental import gkd
 
 from tests.integrations.runs import ARGUMENTS, assert_runs_alike, assert_same_weights, causal, texts, tokenizer
 from tests.integrations.test_trl import LORA
-from tests.parity import jit, op_names
+from tests.parity import jit, mostly_in_the_sweep, op_names
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TensorParallel, TracefitError
 
@@ -59,10 +59,6 @@ RUNS = {
 }
 
 
-def runs(*quick):
-    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.sweep]) for name in RUNS]
-
-
 def check(folder, name, transforms):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "ChunkedLoss|This step exceeds|Each new size")
@@ -74,13 +70,13 @@ def check(folder, name, transforms):
     return trainer
 
 
-@pytest.mark.parametrize("name", runs("mixed", "gkd"))
+@pytest.mark.parametrize("name", mostly_in_the_sweep(RUNS, "mixed"))
 def test_on_one_rank(name, tmp_path):
     model = check(tmp_path, name, lambda: [ChunkedLoss(), Fit("30MiB")]).model
     assert "adapted" in name or "chunked_loss" in op_names(thunder.last_traces(model)[-1])
 
 
-@pytest.mark.parametrize("name", runs())
+@pytest.mark.parametrize("name", mostly_in_the_sweep(RUNS))
 @on_ranks(2, timeout=280)
 def test_on_shards(name, tmp_path):
     trainer = check(tmp_path, name, lambda: [FSDP(), ChunkedLoss(), Fit("30MiB")])

@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.integrations.runs import WORDS, assert_runs_alike, assert_same_weights, wait_for_all
 from tests.integrations.test_trainer import trainer_for
-from tests.parity import jit
+from tests.parity import jit, mostly_in_the_sweep
 from tests.ranks import on_ranks
 from tests.transforms.experts.models import adapted, mixture, rounded_pair
 from tracefit import FSDP, ChunkedLoss, ExpertParallel, Fit, Quantize
@@ -50,7 +50,7 @@ def with_adapters():
     return adapted(small())
 
 
-@pytest.mark.parametrize("make", [with_adapters, attention_only])
+@pytest.mark.parametrize("make", mostly_in_the_sweep([with_adapters, attention_only], with_adapters))
 def test_quantized_on_one_rank(make, tmp_path):
     check_resuming(tmp_path, make, Quantize(), ChunkedLoss(), Fit("1GiB"))
 
@@ -62,6 +62,7 @@ def test_quantized_on_shards(make, tmp_path):
     check_resuming(tmp_path, make, Quantize(), FSDP(), ChunkedLoss())
 
 
+@pytest.mark.sweep
 @on_ranks(2, timeout=280)
 def test_expert_parallel(tmp_path):
     check_resuming(tmp_path, small, ExpertParallel(), ChunkedLoss(), Fit("1GiB"))

@@ -24,6 +24,7 @@ def small(**changes):
     return causal(num_hidden_layers=1, **changes)
 
 
+@pytest.mark.sweep
 @on_ranks(2)
 def test_add_adapter_on_shards_saves_and_resumes(tmp_path):
     def adapted():
@@ -41,6 +42,7 @@ def test_add_adapter_on_shards_saves_and_resumes(tmp_path):
     assert_same_weights(resumed.model, eager.model)
 
 
+@pytest.mark.sweep
 @on_ranks(2)
 def test_a_callback_that_averages_the_weights(tmp_path):
     def make(model, name):
@@ -51,6 +53,7 @@ def test_a_callback_that_averages_the_weights(tmp_path):
     assert_same(*(load_file(tmp_path / name / "bema/model.safetensors") for name in ("jitted", "eager")), **NEAR)
 
 
+@pytest.mark.sweep
 @on_ranks(2)
 def test_the_trainer_uploads_shards(tmp_path):
     def upload_folder(repo_id, folder_path, **_):
@@ -86,6 +89,7 @@ def check_smaller_batches(folder, *axes):
     assert_same_weights(found.model, expected.model)
 
 
+@pytest.mark.sweep
 def test_auto_find_batch_size(tmp_path):
     check_smaller_batches(tmp_path)
 

@@ -34,6 +34,7 @@ def test_code_is_found_again_only_for_the_same_graph_and_while_it_is_whole(tmp_p
     assert [was_stored(2), was_stored(2)] == [False, True]
 
 
+@pytest.mark.sweep
 def test_a_new_process_runs_the_code_without_the_compilers_imports():
     was_stored(2)
     code = f"import sys, tests.conftest, {__name__} as own; assert own.was_stored(2)"

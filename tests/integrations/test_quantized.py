@@ -14,7 +14,16 @@ from benchmarks.meter import allocator_peak
 from tests.integrations.runs import assert_same_weights, causal, wait_for_all
 from tests.integrations.test_trainer import trainer_for
 from tests.models import batch
-from tests.parity import assert_same, assert_trains_alike, gradients, held_share, jit, on_every_rank, suggested_budget
+from tests.parity import (
+    assert_same,
+    assert_trains_alike,
+    gradients,
+    held_share,
+    jit,
+    mostly_in_the_sweep,
+    on_every_rank,
+    suggested_budget,
+)
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Fit, TracefitError, explain, export, full_state_dict, load, save
 from tracefit.integrations.quantized import flattened
@@ -39,7 +48,13 @@ def batch_for(step, rank):
     return batch("llama", 2 * step + rank)
 
 
-@pytest.mark.parametrize("options", [{"bnb_4bit_use_double_quant": True}, {"bnb_4bit_quant_storage": torch.bfloat16}])
+@pytest.mark.parametrize(
+    "options",
+    mostly_in_the_sweep(
+        [{"bnb_4bit_use_double_quant": True}, {"bnb_4bit_quant_storage": torch.bfloat16}],
+        {"bnb_4bit_use_double_quant": True},
+    ),
+)
 @on_ranks(2)
 def test_qlora_on_shards(options, tmp_path):
     eager, model = (with_adapters(in_4_bits(tmp_path, **options)) for _ in range(2))

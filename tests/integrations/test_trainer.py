@@ -23,7 +23,7 @@ from tests.integrations.runs import (
     tokenizer,
     wait_for_all,
 )
-from tests.parity import assert_same, jit
+from tests.parity import assert_same, jit, mostly_in_the_sweep
 from tests.ranks import on_ranks
 from tracefit import (
     FSDP,
@@ -92,7 +92,8 @@ def test_whole_weights_are_left_to_ddp(tmp_path):
     assert isinstance(ours.model_wrapped, nn.parallel.DistributedDataParallel)
 
 
-@pytest.mark.parametrize("axis", [pytest.param(TensorParallel, marks=pytest.mark.sweep), ContextParallel])
+@pytest.mark.sweep
+@pytest.mark.parametrize("axis", [TensorParallel, ContextParallel])
 def test_ranks_that_take_one_batch_are_like_one(axis, tmp_path):
     trainer = trainer_for(tmp_path, causal())
     trainer.train()
@@ -122,6 +123,7 @@ def noisy(rows):
     return {**batch, "input_ids": batch["input_ids"].where(torch.rand(batch["input_ids"].shape) < 0.5, 1)}
 
 
+@pytest.mark.sweep
 @on_ranks(2)
 def test_ranks_that_take_one_batch_get_the_same_one_from_a_random_collator(tmp_path):
     trainer = trainer_for(tmp_path, jit(causal(), ContextParallel()), dataloader_num_workers=1)
@@ -134,6 +136,7 @@ def test_ranks_that_take_one_batch_get_the_same_one_from_a_random_collator(tmp_p
         Trainer(trainer.model, arguments)
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("ignore:ChunkedLoss found no loss")
 @pytest.mark.parametrize(
     "arguments", [{"label_smoothing_factor": 0.1}, {"neftune_noise_alpha": 5, "gradient_checkpointing": True}]
@@ -208,7 +211,7 @@ def check_saving_and_resuming(folder, kind, *transforms):
     assert_same_weights(resumed.model, opened)
 
 
-@pytest.mark.parametrize("kind", [pytest.param("tied", marks=pytest.mark.sweep), "lora", "experts"])
+@pytest.mark.parametrize("kind", mostly_in_the_sweep(["tied", "lora", "experts"], "lora"))
 def test_saving_and_resuming(kind, tmp_path):
     check_saving_and_resuming(tmp_path, kind, ChunkedLoss())
 
@@ -235,6 +238,7 @@ def test_the_best_model_comes_back_at_the_end(kind, tmp_path):
     assert ours.state.best_global_step < 3
 
 
+@pytest.mark.sweep
 def test_the_best_experts_come_back_on_one_rank(tmp_path):
     best = {"load_best_model_at_end": True, "metric_for_best_model": "loss", "greater_is_better": True}
     steps = {"eval_strategy": "steps", "save_strategy": "steps", "eval_steps": 1, "save_steps": 1}

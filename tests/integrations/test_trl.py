@@ -10,7 +10,7 @@ import trl
 
 from benchmarks.meter import Peak, live_bytes
 from tests.integrations.runs import ARGUMENTS, assert_runs_alike, causal, texts, tokenizer, wait_for_all
-from tests.parity import jit
+from tests.parity import jit, mostly_in_the_sweep
 from tests.ranks import on_ranks
 from tracefit import FSDP, ChunkedLoss, Fit, Rematerialize, TracefitError, explain
 
@@ -80,30 +80,27 @@ RUNS = {
 }
 
 
-def runs(*quick):
-    return [pytest.param(name, marks=[] if name in quick else [pytest.mark.sweep]) for name in RUNS]
-
-
 def check(folder, name, *transforms):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "ChunkedLoss|This step exceeds|Each new size")
         return assert_runs_alike(*RUNS[name](folder), *transforms)[1]
 
 
-@pytest.mark.parametrize("name", runs("sft, adapted", "dpo", "grpo"))
+@pytest.mark.parametrize("name", mostly_in_the_sweep(RUNS, "sft, adapted", "dpo", "grpo"))
 def test_on_one_rank(name, tmp_path):
     trainer = check(tmp_path, name, ChunkedLoss(), Fit("30MiB"))
     if name in ("sft, adapted", "dpo", "grpo"):
         assert "Padding is dropped" in str(explain(trainer.model)), str(explain(trainer.model))
 
 
+@pytest.mark.sweep
 def test_packing_compiles_for_its_first_two_batches_at_most(tmp_path):
     trainer = sft(tmp_path, packing=True, max_length=24, max_steps=8)(jit(causal(), ChunkedLoss(), Fit("30MiB")), "run")
     trainer.train()
     assert thunder.cache_misses(trainer.model) <= 2 and " documents" in str(explain(trainer.model))
 
 
-@pytest.mark.parametrize("name", runs("sft, adapted by the trainer"))
+@pytest.mark.parametrize("name", mostly_in_the_sweep(RUNS, "sft, adapted by the trainer"))
 @on_ranks(2, timeout=250)
 def test_on_shards(name, tmp_path):
     check(tmp_path, name, FSDP(), ChunkedLoss(), Fit("30MiB"))
@@ -126,7 +123,8 @@ def test_an_older_version_is_refused(tmp_path, monkeypatch):
         sft(tmp_path)(jit(causal()), "run")
 
 
-@pytest.mark.parametrize("kind", ["sft", pytest.param("dpo", marks=pytest.mark.sweep)])
+@pytest.mark.sweep
+@pytest.mark.parametrize("kind", ["sft", "dpo"])
 def test_a_run_stays_within_its_budget(kind, tmp_path):
     """The reference model counts, and so does the optimizer that no one has named."""
     sizes, long = {"vocab_size": 8000, "hidden_size": 64, "num_hidden_layers": 4}, [" w3 w7 w9" * 60] * 8

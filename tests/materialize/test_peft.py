@@ -5,7 +5,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.materialize.loading import assert_equal, loaded, on_meta
 from tests.models import batch, build, construct
-from tests.parity import assert_ranks_train_alike, assert_same, assert_trains_alike, jit, pair
+from tests.parity import assert_ranks_train_alike, assert_same, assert_trains_alike, jit, mostly_in_the_sweep, pair
 from tests.ranks import on_ranks
 from tracefit import FSDP, Fit, Materialize, TracefitError, export, full_state_dict, load, save
 
@@ -51,7 +51,7 @@ def test_initialisations_that_need_real_weights_are_refused(init, base):
         loaded(lambda: adapted(construct("qwen2"), init_lora_weights=init), base)
 
 
-@pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.parametrize("name", mostly_in_the_sweep(OPTIONS, "plain"))
 @on_ranks(2)
 def test_the_adapter_the_merged_model_and_a_checkpoint(name, base, tmp_path):
     def make():
@@ -94,6 +94,7 @@ def test_an_adapter_and_a_model_do_not_share_a_folder(base, tmp_path):
         export(tmp_path / "adapter", jitted, merge=True)
 
 
+@pytest.mark.sweep
 @on_ranks(2)
 def test_adapters_on_stacked_experts_train_and_merge(tmp_path):
     def make():

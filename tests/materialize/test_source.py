@@ -72,6 +72,7 @@ def test_each_rank_reads_only_its_rows(folder):
     assert_equal(full_state_dict(jitted), mlp().state_dict())
 
 
+@pytest.mark.sweep
 @pytest.mark.download
 @on_ranks(2, timeout=280)
 def test_a_hub_model_gives_from_pretrained_logits():

@@ -14,13 +14,22 @@ import tracefit
 from benchmarks.meter import Peak
 from tests.mesh.faults import probe
 from tests.models import Apply, mlp
-from tests.parity import assert_ranks_train_alike, assert_same, gradients, jit, on_every_rank, pair, rows
+from tests.parity import (
+    assert_ranks_train_alike,
+    assert_same,
+    gradients,
+    jit,
+    mostly_in_the_sweep,
+    on_every_rank,
+    pair,
+    rows,
+)
 from tests.ranks import on_ranks
 from tracefit import FSDP, Fit, TracefitError, signals
 from tracefit.runtime.jitted import runner_of
 
 
-@pytest.mark.parametrize("seed", [1, 2, 9, 11, 18, 29, 106])
+@pytest.mark.parametrize("seed", mostly_in_the_sweep([1, 2, 9, 11, 18, 29, 106], 1, 2))
 def test_a_random_fault(seed, tmp_path):
     probe(seed, tmp_path)
 

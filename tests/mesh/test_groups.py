@@ -181,6 +181,7 @@ def hosts():
         subprocess.run("; ".join(f"ip netns del {name}" for name in names), shell=True, capture_output=True)
 
 
+@pytest.mark.sweep
 def test_two_hosts_of_which_one_is_cut_off(hosts):
     common = {"MASTER_ADDR": "10.7.0.1", "MASTER_PORT": "29500", "WORLD_SIZE": "2", "GLOO_SOCKET_IFNAME": "eth0"}
     common |= {"OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": ""}

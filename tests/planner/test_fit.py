@@ -18,6 +18,7 @@ from tests.parity import (
     assert_same_step,
     backward_on,
     jit,
+    mostly_in_the_sweep,
     op_names,
     pair,
     rows,
@@ -65,7 +66,7 @@ def measured(make, inputs, *transforms, optimizer=torch.optim.AdamW, micro_batch
     return peak.bytes - others, jitted
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "resnet"])
+@pytest.mark.parametrize("name", mostly_in_the_sweep(["llama", "gpt2", "t5", "resnet"], "llama"))
 def test_the_smallest_plan_matches_eager_and_its_prediction(name):
     def make():
         return build(name, **{"num_layers": 1, "num_decoder_layers": 1} if name == "t5" else {})
@@ -96,7 +97,7 @@ KERNELS = {
 }
 
 
-@pytest.mark.parametrize("name", KERNELS)
+@pytest.mark.parametrize("name", mostly_in_the_sweep(KERNELS, "logsumexp"))
 def test_the_buffers_of_other_kernels_are_within_the_budget(name):
     function, layer = KERNELS[name]
 
@@ -178,7 +179,7 @@ OPTIMIZERS = [
 ]
 
 
-@pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@pytest.mark.parametrize("optimizer", mostly_in_the_sweep(OPTIMIZERS, torch.optim.AdamW))
 def test_the_optimizers_step_is_counted(optimizer):
     def make():
         blocks = nn.Sequential(nn.Linear(64, 900), nn.Linear(900, 300), nn.Linear(300, 8))
@@ -265,6 +266,7 @@ def test_the_source_of_a_program_goes_with_it():
     assert not sources() - before
 
 
+@pytest.mark.sweep
 @pytest.mark.filterwarnings("error")
 def test_an_optimizer_that_is_not_named_counts_from_its_first_step_on():
     make, inputs = functools.partial(build, "llama", use_cache=False), inputs_for("llama")

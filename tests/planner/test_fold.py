@@ -18,8 +18,8 @@ def deep_plan(budget, *transforms, use_cache=False, **options):
 @pytest.mark.parametrize(
     ("budget", "transforms", "options"),
     [
-        ("100MiB", [], {"use_cache": True}),
-        ("36MiB", [FSDP()], {"ranks": 2}),
+        pytest.param("100MiB", [], {"use_cache": True}, marks=pytest.mark.sweep),
+        pytest.param("36MiB", [FSDP()], {"ranks": 2}, marks=pytest.mark.sweep),
         ("150MiB", [], {"device": "h100"}),
     ],
 )

@@ -73,6 +73,7 @@ def moves(model, is_exact):
     return torch.cat([(each - start[name]).flatten() for name, each in full_state_dict(model).items()])
 
 
+@pytest.mark.sweep
 @on_ranks(2)
 def test_on_shards_it_differs_only_by_its_own_rounding():
     def both(is_exact):

@@ -50,6 +50,7 @@ def test_float8_is_planned(run):
     assert any("In float8 (tensorwise, emulated): 14 matmuls" in line for line in result["summary"])
 
 
+@pytest.mark.sweep
 def test_the_line_to_paste_gives_the_planned_peak(folder):
     command = [sys.executable, "-m", "tracefit", "plan", folder, "--batch", "2", "--seq", "256", "--device", "cpu"]
     command += ["--budget", "34MiB", "--optimizer", "adamw"]
@@ -102,6 +103,7 @@ def test_the_longest_sequence_and_the_hosts_share(run):
     assert not run("--seq", found["seq"] * 9 // 8, *common)["fits"]
 
 
+@pytest.mark.sweep
 def test_a_peak_in_the_optimizers_step_gets_advice_that_fits(run, tmp_path):
     common = "--seq", 8, "--optimizer", "adamw", "--budget", "17MiB"
     changes = {each["change"]: each for each in run(*common)["changes"]}

@@ -44,6 +44,7 @@ def test_it_predicts_a_measured_peak_and_touches_nothing(tmp_path):
     assert predicted == pytest.approx(measured, rel=0.03)
 
 
+@pytest.mark.sweep
 @on_ranks(4)
 def test_it_has_the_plan_of_the_first_of_real_ranks():
     inputs, mesh = batch("llama", length=64), init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))

@@ -23,12 +23,14 @@ def estimate(workload, has_adapters=False, **options):
     return report.peak_bytes / 2**30, 1000 * report._data(False)["estimated_seconds"]["step"]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("workload, gib, ms", [(LLAMA_135M, 5.917, 102.1), (LLAMA_1B, 57.238, 355.5)])
 def test_without_fusion_it_predicts_eagers_step(workload, gib, ms):
     """No kernel of the 135M model is among the recordings that the rules were fitted to."""
     assert estimate(workload, executors=["torch"]) == (pytest.approx(gib, rel=0.03), pytest.approx(ms, rel=0.15))
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize(
     "workload, has_adapters, gib",
     [
@@ -54,6 +56,7 @@ def test_a_long_sequence_with_adapters_fits_a_small_card():
     assert estimate(replace(LLAMA_8B, batch_shape=(1, 2**16)), True, transforms=transforms, attach=True)[0] <= 21
 
 
+@pytest.mark.sweep
 def test_copies_that_computing_hides_take_the_place_of_recomputation():
     fits = Fit("8GiB"), Fit("8GiB", offload_to="cpu")
     recomputed, offloaded = (estimate(replace(LLAMA_1B, layers=8), transforms=[ChunkedLoss(), x]) for x in fits)

@@ -16,7 +16,7 @@ from transformers.generation import stopping_criteria
 
 from tests.materialize.loading import loaded
 from tests.models import Apply, batch, build
-from tests.parity import pair, rows
+from tests.parity import mostly_in_the_sweep, pair, rows
 from tests.ranks import on_ranks
 from tracefit import FSDP, Offload, TensorParallel, TracefitError
 
@@ -32,7 +32,7 @@ def assert_same_tokens(eager, jitted, *args, **options):
     assert jitted.generate(*args, **options).tolist() == eager.generate(*args, **options).tolist()
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2", "falcon", "bart"])
+@pytest.mark.parametrize("name", mostly_in_the_sweep(["llama", "gpt2", "gemma2", "falcon", "bart"], "llama"))
 @on_ranks(2)
 def test_greedy_tokens_are_eagers_with_no_compile_for_each(name):
     eager, jitted = pair(talkative(name), TensorParallel())
@@ -121,10 +121,9 @@ def test_a_models_own_generate_cannot_hang(tmp_path):
         jitted.generate(rows(), 1 + dist.get_rank())
 
 
+@pytest.mark.sweep
 @pytest.mark.download
-@pytest.mark.parametrize(
-    "name", ["distilbert/distilgpt2", pytest.param("HuggingFaceTB/SmolLM2-135M-Instruct", marks=pytest.mark.sweep)]
-)
+@pytest.mark.parametrize("name", ["distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"])
 @on_ranks(3, timeout=280)
 def test_a_hub_model_on_three_ranks(name):
     config = AutoConfig.from_pretrained(name)

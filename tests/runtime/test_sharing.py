@@ -41,6 +41,7 @@ def said_in(step):
     return [str(each.message) for each in said]
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("step", [two_passes, with_a_reference_pass])
 def test_a_second_forward_pass_is_planned_for_or_announced(step):
     eager, jitted = pair(model(), ChunkedLoss(), Fit(budget := 2 * smallest()))
@@ -52,6 +53,7 @@ def test_a_second_forward_pass_is_planned_for_or_announced(step):
     assert weights + allocator_peak(lambda: step(jitted)) <= budget
 
 
+@pytest.mark.sweep
 def test_it_is_said_once_if_no_plan_has_room():
     jitted = jit(model(), ChunkedLoss(), Fit(smallest()))
     said = said_in(lambda: [two_passes(jitted) for _ in range(3)])

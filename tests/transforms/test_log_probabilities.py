@@ -205,6 +205,7 @@ def with_adapted_head(**options):
     return peft.get_peft_model(model, config)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("options", [{}, {"lora_dropout": 0.2, "lora_bias": True}, {"use_dora": True}])
 def test_an_adapter_on_the_head(options):
     eager, jitted = pair(with_adapted_head(**options), ChunkedLoss())

@@ -29,7 +29,7 @@ def drops_padding(jitted):
     return "Padding is dropped" in str(explain(jitted))
 
 
-@pytest.mark.parametrize("name", mostly_in_the_sweep([*TEXT, "gpt_oss"], "mistral", "gpt2"))
+@pytest.mark.parametrize("name", mostly_in_the_sweep([*TEXT, "gpt_oss"], "mistral"))
 def test_architectures(name):
     eager, jitted = pair(model_of(name, hidden_dropout_prob=0.1, resid_pdrop=0.1), *FITTED)
     for seed, (kind, length) in enumerate([("right", 24), ("left", 24), ("holes", 37), ("both", 50), ("all", 9)]):
@@ -160,6 +160,7 @@ def test_a_returned_cache_keeps_the_padding():
     assert "Padded tokens are computed, because the model returns" in str(explain(jitted))
 
 
+@pytest.mark.sweep
 def test_memory_follows_the_real_tokens():
     inputs, peaks = batch("llama", length=256, size=4), []
     for real in (255, 64):

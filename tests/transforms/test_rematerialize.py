@@ -157,6 +157,7 @@ def test_each_block_adds_its_input_to_the_peak():
     assert eight - four == pytest.approx(4 * x.nbytes, rel=0.02)
 
 
+@pytest.mark.sweep
 def test_long_peaks_as_low_as_checkpointing():
     def peak_of(model):
         with Peak() as peak:

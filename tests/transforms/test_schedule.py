@@ -36,6 +36,7 @@ def test_a_bucket_deals_rows_as_dtensor_does(ranks, shapes):
     assert_same(list(map(buckets.unpack_gradients.function, packed.split(1), by_rank)), shards)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("width", [16, 320])
 @on_ranks(2)
 def test_the_gathered_bytes_do_not_grow_with_depth(width):
@@ -76,6 +77,7 @@ def assert_replicas_are_equal(jitted, mesh):
         assert torch.equal(*copies)
 
 
+@pytest.mark.sweep
 @on_ranks(4)
 def test_two_by_two_matches_eager_and_the_replicas_stay_equal():
     mesh = hybrid()

@@ -65,6 +65,7 @@ def wide(**changes):
     return build("llama", **WITHOUT_DROPOUT | sizes | changes)
 
 
+@pytest.mark.sweep
 def test_the_planner_tiles_only_where_the_budget_needs_it():
     """One feed-forward tensor has 4 MiB."""
     inputs, transforms = batch("llama", length=256, size=4), (ChunkedLoss(), Fit("7MiB", optimizer=torch.optim.AdamW))

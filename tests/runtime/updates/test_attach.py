@@ -52,6 +52,7 @@ def test_clipping_accumulation_groups_and_a_scheduler_give_eagers_weights(budget
     assert_same(*(each.state_dict()["state"] for _, each in (ours, eager)))
 
 
+@pytest.mark.sweep
 def test_it_stays_within_the_budget_and_moves_no_more_than_that_needs(tmp_path):
     moved = []
     for budget in (TIGHT, MIDDLE, ROOMY):

@@ -75,7 +75,7 @@ def test_new_documents_and_lengths_need_no_compile():
     assert "causal, a window of 6, " in remarks(jitted)[0] and " documents" in remarks(jitted)[0]
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt_oss"])
+@pytest.mark.parametrize("name", mostly_in_the_sweep(["llama", "gpt_oss"], "llama"))
 def test_memory_is_linear_in_the_length(name):
     peaks = []
     for length in (512, 4096):
@@ -116,7 +116,7 @@ def test_sharded_ranks_with_different_kinds_of_batch():
     assert drops_all_masks(assert_ranks_train_alike(model_of("llama"), batch_for, FSDP(), ChunkedLoss(), Fit("1GiB")))
 
 
-@pytest.mark.parametrize("name", ["mistral", "gpt_oss"])
+@pytest.mark.parametrize("name", mostly_in_the_sweep(["mistral", "gpt_oss"], "gpt_oss"))
 @on_ranks(2)
 def test_under_tensor_parallelism(name):
     eager, jitted = split_pair(model_of(name), batch("llama"), ChunkedLoss(), Fit("1GiB"))

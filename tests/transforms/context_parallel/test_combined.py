@@ -52,9 +52,8 @@ def smallest(model, inputs, *transforms, **options):
     return suggested_budget(refusal)
 
 
-@pytest.mark.parametrize(
-    "way", ["all ranks", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("other dimension", "both dimensions"))]
-)
+@pytest.mark.sweep
+@pytest.mark.parametrize("way", ["all ranks", "other dimension", "both dimensions"])
 @on_ranks(4)
 def test_two_by_two_with_fsdp(way):
     """The two teams have other lengths, and one has no mask."""
@@ -73,7 +72,8 @@ def test_two_by_two_with_fsdp(way):
     assert len(jitted.lm_head.weight.to_local()) <= (25 if way == "all ranks" else 49)
 
 
-@pytest.mark.parametrize("name", ["llama", *(pytest.param(x, marks=pytest.mark.sweep) for x in ("gpt2", "mixtral"))])
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", ["llama", "gpt2", "mixtral"])
 @on_ranks(4)
 def test_with_tensor_parallelism(name):
     mesh = init_device_mesh("cpu", (2, 2), mesh_dim_names=("cp", "tp"))
@@ -86,6 +86,7 @@ def test_with_tensor_parallelism(name):
     assert "mix tokens" not in repr(explain(jitted)) or name == "mixtral"
 
 
+@pytest.mark.sweep
 @on_ranks(2, timeout=240)
 def test_the_smallest_plan_has_tiles_and_holds_its_budget_where_ranks_plan_differently():
     model, inputs = llama(intermediate_size=1024, num_hidden_layers=3), batch("llama", length=1025, size=1)
@@ -115,7 +116,8 @@ def test_every_text_model_where_one_rank_recomputes_all_and_the_other_nothing(na
     assert peak.bytes - peak.start + sum(each.to_local().nbytes for each in jitted.parameters()) <= budget
 
 
-@pytest.mark.parametrize("way", ["offload", "adapters", pytest.param("fused", marks=pytest.mark.sweep), "in backward"])
+@pytest.mark.sweep
+@pytest.mark.parametrize("way", ["offload", "adapters", "fused", "in backward"])
 @on_ranks(2, timeout=400)
 def test_with_other_ways_to_save_memory(way, tmp_path):
     model, options = llama(num_key_value_heads=1 + (way != "offload")), {}
@@ -176,6 +178,7 @@ def test_an_error_on_one_rank_reaches_the_other_and_the_next_call_works():
     assert_same_step(eager, jitted, backward_on(batch("llama", length=13)))
 
 
+@pytest.mark.sweep
 @on_ranks(2, timeout=240)
 def test_a_rank_of_two_needs_little_over_half():
     inputs, peaks = batch("llama", length=4096, size=1) | {"use_cache": False}, []

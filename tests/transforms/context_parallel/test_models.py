@@ -3,7 +3,7 @@ import thunder
 import torch
 
 from tests.models import ARCHITECTURES, CAUSAL, WITHOUT_DROPOUT, batch, build
-from tests.parity import assert_same_step, assert_trains_alike, backward_on, op_names, pair
+from tests.parity import assert_same_step, assert_trains_alike, backward_on, mostly_in_the_sweep, op_names, pair
 from tests.ranks import on_ranks
 from tracefit import ChunkedLoss, ContextParallel, explain
 
@@ -55,7 +55,7 @@ def test_an_architecture_with_dropout_at_changing_lengths(name, transforms):
     assert_trains_alike(eager, jitted, [make(name, length, length) for length in (10, 14, 9)])
 
 
-@pytest.mark.parametrize("heads", [2, 3], ids=["gathered keys", "heads"])
+@pytest.mark.parametrize("heads", mostly_in_the_sweep([2, 3], 2), ids=["gathered keys", "heads"])
 @on_ranks(3)
 def test_a_llama_on_three_ranks_at_any_length(heads):
     sizes = {"hidden_size": 48, "num_attention_heads": 6, "num_key_value_heads": heads, "num_hidden_layers": 1}

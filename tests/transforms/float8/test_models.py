@@ -105,6 +105,7 @@ def test_an_adapter_that_is_added_later():
     assert count("scaled_mm", jitted) == 14
 
 
+@pytest.mark.sweep
 @both
 def test_in_tiles_within_the_least_budget(scaling):
     make, transforms = (

@@ -94,6 +94,7 @@ def copied_twice(self, x):
     return self.d((one + self.b(one)).tanh().detach()) * self.c(other.detach()) + hidden.mean().detach()
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("forward", [added_to_zeros, copied_before_a_write, copied_twice])
 def test_a_result_that_inductor_finds_to_be_a_copy_has_its_own_memory(forward):
     layers = {name: nn.Linear(8, 8) for name in "abcd"}
@@ -104,12 +105,14 @@ def test_a_result_that_inductor_finds_to_be_a_copy_has_its_own_memory(forward):
     assert_trains_alike(eager, jitted, [x, x])
 
 
-@pytest.mark.parametrize("name", mostly_in_the_sweep(LOSSES, "smoothing and weights", "a learned scale and bias"))
+@pytest.mark.sweep
+@pytest.mark.parametrize("name", LOSSES)
 def test_kinds_of_loss(name):
     eager = headed(LOSSES[name])
     assert_same_step(eager, fused(copy.deepcopy(eager)), scaled_backward(*examples()), atol=1e-3)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("is_fused", [False, True])
 @pytest.mark.parametrize("by_columns", [False, True])
 def test_each_way_to_sum_the_heads_gradient(by_columns, is_fused, monkeypatch):

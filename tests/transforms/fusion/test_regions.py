@@ -13,7 +13,15 @@ from thunder.extend import OperatorExecutor
 
 from benchmarks.meter import allocator_peak, live_bytes
 from tests.models import batch, block, build, mlp
-from tests.parity import assert_ranks_train_alike, assert_same_step, assert_trains_alike, backward_on, op_names, rows
+from tests.parity import (
+    assert_ranks_train_alike,
+    assert_same_step,
+    assert_trains_alike,
+    backward_on,
+    mostly_in_the_sweep,
+    op_names,
+    rows,
+)
 from tests.ranks import on_ranks
 from tracefit import FSDP, Fit, Rematerialize, TracefitError, explain
 from tracefit.executors.collectives import is_collective
@@ -54,7 +62,7 @@ def test_compiled_regions_match_eager_within_the_budget():
     assert "Given to torchcompile" in str(explain(jitted))
 
 
-@pytest.mark.parametrize("name", ["llama", "gpt2", pytest.param("t5", marks=pytest.mark.sweep), "mixtral"])
+@pytest.mark.parametrize("name", mostly_in_the_sweep(["llama", "gpt2", "t5", "mixtral"], "llama"))
 def test_regions_hold_for_every_length(name):
     model = build(name)
     eager, jitted = copy.deepcopy(model), fused(model, Fit("1GiB"))
@@ -119,6 +127,7 @@ def test_a_choice_that_is_made_twice_is_not_fused():
         assert "aten_tanh" in op_names(trace) and regions(trace)
 
 
+@pytest.mark.sweep
 @on_ranks(2)
 def test_fusion_leaves_the_collectives_in_place():
     def batch_for(step, rank):

@@ -43,6 +43,7 @@ def two_axes(**options):
     return FSDP(mesh["dp"], **options), TensorParallel(mesh["tp"])
 
 
+@pytest.mark.sweep
 @on_ranks(4, timeout=240)
 def test_a_run_resumes_under_each_other_layout(tmp_path):
     def step(model, optimizer, seed):
@@ -63,6 +64,7 @@ def test_a_run_resumes_under_each_other_layout(tmp_path):
         tracefit.save(tmp_path, jitted, optimizer)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("name", ["llama", "gpt2"])
 @on_ranks(4, timeout=240)
 def test_two_by_two_matches_eager_with_clipping(name):

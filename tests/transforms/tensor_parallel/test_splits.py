@@ -16,6 +16,7 @@ from tests.parity import (
     assert_trains_alike,
     backward_on,
     held_share,
+    mostly_in_the_sweep,
     op_names,
     pair,
     rows,
@@ -49,7 +50,7 @@ def test_a_llama_block_has_two_all_reduces_in_each_direction():
 
 
 @pytest.mark.parametrize("attention", ["sdpa", "eager", "dropout"])
-@pytest.mark.parametrize(("heads", "shared"), [(4, 1), (3, 3), (6, 3)])
+@pytest.mark.parametrize(("heads", "shared"), mostly_in_the_sweep([(4, 1), (3, 3), (6, 3)], (6, 3)))
 @on_ranks(2)
 def test_a_head_is_never_cut(heads, shared, attention):
     sizes = {"num_attention_heads": heads, "num_key_value_heads": shared, "hidden_size": 8 * heads}
@@ -64,6 +65,7 @@ def test_a_head_is_never_cut(heads, shared, attention):
     assert ("k_proj.weight: whole, because it has 1 head for 2 ranks" in str(explain(jitted))) == (shared == 1)
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("attention", ["sdpa", "eager"])
 @on_ranks(3)
 def test_fewer_key_heads_than_ranks(attention):
@@ -72,7 +74,10 @@ def test_fewer_key_heads_than_ranks(attention):
     assert exchanges(last_traces(jitted)[0]) == (3, 1)
 
 
-@pytest.mark.parametrize(("name", "moves"), [("gpt2", 1), ("gpt_neox", 0), ("bloom", 0), ("phi3", 2), ("mixtral", 1)])
+@pytest.mark.parametrize(
+    ("name", "moves"),
+    mostly_in_the_sweep([("gpt2", 1), ("gpt_neox", 0), ("bloom", 0), ("phi3", 2), ("mixtral", 1)], ("gpt2", 1)),
+)
 @on_ranks(2)
 def test_fused_projections_at_symbolic_sizes(name, moves):
     jitted = trained(name, num_hidden_layers=1, lengths=(10, 13))
@@ -161,6 +166,7 @@ def test_backward_from_the_logits_and_from_the_cache():
     assert_same_step(*pair(build("llama", num_hidden_layers=1), TensorParallel()), run)
 
 
+@pytest.mark.sweep
 @on_ranks(3)
 def test_experts_whose_parts_the_grouped_kernel_would_refuse():
     eager = build("mixtral", num_hidden_layers=1, intermediate_size=40, initializer_range=0.2).bfloat16().eval()
@@ -182,7 +188,7 @@ def test_autocast():
     assert [*map(exchanges, last_traces(jitted))] == [(3, 1), (3, 0)]
 
 
-@pytest.mark.parametrize("name", ["llama", "gemma2", "bert"])
+@pytest.mark.parametrize("name", mostly_in_the_sweep(["llama", "gemma2", "bert"], "llama"))
 @on_ranks(3)
 def test_the_chunked_loss_never_gathers_the_logits(name):
     jitted = trained(name, ChunkedLoss(), num_hidden_layers=1, lengths=(10, 13))
