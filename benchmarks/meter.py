@@ -9,6 +9,14 @@ from torch.distributed.tensor import DTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
+_frozen = weakref.WeakValueDictionary()
+
+
+def freeze():
+    """Spare later counts the walk through all that exists now. Its tensors still count."""
+    _frozen.update(_live_storages())
+    gc.freeze()
+
 
 def _is_real(value):
     return type(value) in (torch.Tensor, torch.nn.Parameter) and value.is_cpu and value.layout is torch.strided
@@ -20,7 +28,8 @@ def _live_storages():
     tensors = [value for value in gc.get_objects() if issubclass(type(value), torch.Tensor)]
     tensors += [each.grad for each in tensors if type(each) in (torch.nn.Parameter, DTensor) and each.is_leaf]
     tensors += [each._local_tensor for each in tensors if type(each) is DTensor]
-    return {id(storage): storage for storage in (each.untyped_storage() for each in tensors if _is_real(each))}
+    storages = (*_frozen.values(), *(each.untyped_storage() for each in tensors if _is_real(each)))
+    return {id(storage): storage for storage in storages}
 
 
 def live_bytes():

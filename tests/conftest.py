@@ -1,4 +1,3 @@
-import gc
 import importlib
 import os
 
@@ -6,6 +5,7 @@ import pytest
 import torch
 from hypothesis import settings
 
+from benchmarks import meter
 from tests import phantom, sweep
 from tests.phantom.races import assert_no_races
 
@@ -39,9 +39,7 @@ def pytest_sessionstart(session):
 
 @pytest.fixture(autouse=True, scope="module")
 def _frozen():
-    """Spare the measurements of memory a walk through all that earlier tests have imported and cached."""
-    gc.collect()
-    gc.freeze()
+    meter.freeze()
 
 
 @pytest.fixture(autouse=True)

@@ -8,10 +8,11 @@ import contextlib
 import functools
 import gc
 import inspect
+import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import CodeType, FrameType, FunctionType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -42,8 +43,22 @@ def can_intercept(code: CodeType) -> bool:
 
 
 def function_of(code: CodeType) -> FunctionType | None:
-    """Find the function whose code object is `code` through the garbage collector, or return None."""
-    return next((x for x in gc.get_referrers(code) if type(x) is FunctionType and x.__code__ is code), None)
+    """Find the function whose code object is `code`, or return None.
+
+    The garbage collector knows those that a decorator or a notebook hides, but none from before a `gc.freeze()`.
+    """
+    found = itertools.chain(_named_like(code), gc.get_referrers(code))
+    return next((x for x in found if type(x) is FunctionType and x.__code__ is code), None)
+
+
+def _named_like(code: CodeType) -> Iterator[object]:
+    """Yield what has the qualified name of `code` in the modules of its file, without decorators."""
+    for module in list(sys.modules.values()):
+        if isinstance(module, ModuleType) and vars(module).get("__file__") == code.co_filename:
+            found: Any = module
+            for name in code.co_qualname.split("."):
+                found = inspect.getattr_static(found, name, None)
+            yield inspect.unwrap(found)
 
 
 @contextlib.contextmanager
