@@ -65,7 +65,7 @@ def recomputed_modules(jitted):
     return {
         line.split(" in ")[-1]
         for line in str(thunder.last_backward_traces(jitted)[-1]).splitlines()
-        if "recomputed" in line
+        if line.endswith(", recomputed")
     }
 
 

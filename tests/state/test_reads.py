@@ -29,6 +29,7 @@ from torch import nn
 from tests.models import Apply
 from tests.parity import assert_same, assert_same_step, backward_on, jit, pair, rows
 from tracefit import Materialize, TracefitError
+from tracefit.state.watch.namespaces import watching_environment
 
 pytestmark = pytest.mark.filterwarnings("ignore:.* compiles, ")
 HERE = sys.modules[__name__]
@@ -161,6 +162,15 @@ def test_a_change_is_seen_and_no_change_costs_no_compile(name):
         for _ in range(3):
             assert_same(jitted(rows()), model(rows()))
         assert thunder.cache_misses(jitted) == count
+
+
+def test_the_environment_is_watched_in_the_thousandth_capture_too():
+    read, names = ways()["environment"][0], []
+    for _ in range(1000):
+        assert sum(read() for _ in range(100)) == 100  # Python specialises the code for the unwatched class.
+        with watching_environment(lambda frame, namespace, name: names.append(name)):
+            read()
+    assert names == [VARIABLE] * 1000
 
 
 def test_any_changes_to_any_state():

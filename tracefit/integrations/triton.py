@@ -14,7 +14,7 @@ from collections.abc import Callable
 from types import FunctionType
 from typing import Any
 
-from tracefit.patching import replaced
+from tracefit.compat.calls import function_through
 
 _WRITES = re.compile(r"store\w*|atomic_\w+|scatter|inline_asm_elementwise|\w+_descriptor_store")
 Launch = Callable[[Any, Any, tuple[Any, ...], dict[str, Any]], None]  # Takes a kernel, its grid and its arguments.
@@ -28,7 +28,13 @@ def launches_through(launch: Launch) -> contextlib.AbstractContextManager[None]:
     """In this block, `kernel[grid](*args, **kwargs)` calls `launch(kernel, grid, args, kwargs)` instead."""
     if (cls := _kernel_class()) is None:
         return contextlib.nullcontext()
-    return replaced(cls, "__getitem__", lambda kernel, grid: lambda *args, **kwargs: launch(kernel, grid, args, kwargs))
+
+    def indexed(_: object, operands: tuple[Any, ...], __: object) -> Callable[..., None]:
+        kernel, grid = operands
+        return lambda *args, **kwargs: launch(kernel, grid, args, kwargs)
+
+    # Once a class has been patched 1,000 times, Python 3.13 may keep calling a `__getitem__` that has been replaced.
+    return function_through(cls.__getitem__, indexed)
 
 
 def is_tritons(value: object) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from types import FrameType, ModuleType
 from typing import Any
 
-from tracefit.patching import all_replaced
+from tracefit.patching import all_replaced, swapped
 
 # A callback that gets the frame that reads, the namespace, and the name. None stands for all names.
 Note = Callable[[FrameType, Any, Any], None]
@@ -79,16 +79,24 @@ def watching_modules(modules: Iterable[ModuleType], note: Note, is_users_file: C
 
 
 def watching_environment(note: Note) -> contextlib.AbstractContextManager[None]:
-    """A context manager that calls `note` for each read of an environment variable, or of all of them."""
+    """A context manager that calls `note` for each read of an environment variable, or of all of them.
+
+    Their class is swapped and not patched. Once a class has been changed 1,000 times, Python 3.13 may keep calling a
+    `__getitem__` that has been replaced.
+    """
     cls: Any = type(os.environ)
-    get, names = cls.__getitem__, cls.__iter__
 
     def one(environment: Any, name: Any) -> Any:
         note(sys._getframe(1), os.environ, os.fsdecode(name))
-        return get(environment, name)
+        return cls.__getitem__(environment, name)
 
     def every(environment: Any) -> Any:
         note(sys._getframe(1), os.environ, None)
-        return names(environment)
+        return cls.__iter__(environment)
 
-    return all_replaced((cls, "__getitem__", one), (cls, "__iter__", every))
+    def become(kind: type) -> None:
+        for each in (os.environ, os.environb):
+            _set_class(each, kind)
+
+    watching = type(cls.__name__, (cls,), {"__getitem__": one, "__iter__": every, "__module__": cls.__module__})
+    return swapped(functools.partial(become, watching), functools.partial(become, cls))
