@@ -1,5 +1,6 @@
 """Values and sizes that follow from the arguments are followed through any op, and new ones cost few compiles."""
 
+import gc
 import random
 import warnings
 
@@ -71,6 +72,7 @@ def linear_attention():
 
 @pytest.mark.sweep
 def test_a_long_scan_runs_eagerly_at_once_and_its_package_is_named():
+    gc.unfreeze()  # transformers hides the function in a module, so only the collector finds it.
     eager, jitted = pair(linear_attention(), Fit("1GiB"))
     ids = torch.randint(0, 50, (1, 3072))
     with pytest.warns(UserWarning, match="(?s)gated_delta_rule.*runs eagerly.*flash-linear-attention"):

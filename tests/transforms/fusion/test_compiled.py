@@ -35,10 +35,16 @@ def fused(model, *transforms):
 
 
 def smallest_fit(model, inputs):
-    """Its budget, which counts the kernels' real buffers."""
+    """Its budget. The first refusal compiles nothing, so only a second one counts the kernels' real buffers."""
     with pytest.raises(TracefitError, match="No plan fits") as refusal:
         fused(copy.deepcopy(model), Fit(1))(**inputs)
-    return suggested_budget(refusal)
+    budget = suggested_budget(refusal)
+    try:
+        fused(copy.deepcopy(model), Fit(budget))(**inputs)
+    except TracefitError:
+        assert budget < (corrected := suggested_budget(pytest.ExceptionInfo.from_current())) <= 1.1 * budget
+        return corrected
+    return budget
 
 
 def assert_within(budget, jitted, inputs):
