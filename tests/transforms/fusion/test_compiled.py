@@ -42,7 +42,8 @@ def smallest_fit(model, inputs):
     try:
         fused(copy.deepcopy(model), Fit(budget))(**inputs)
     except TracefitError:
-        assert budget < (corrected := suggested_budget(pytest.ExceptionInfo.from_current())) <= 1.1 * budget
+        corrected = suggested_budget(pytest.ExceptionInfo.from_current())
+        assert budget < corrected <= 1.1 * budget
         return corrected
     return budget
 
