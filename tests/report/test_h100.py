@@ -17,7 +17,7 @@ def estimate(workload, has_adapters=False, **options):
     """The peak in GiB, and the step in milliseconds."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(workload.config())
-        model = (with_adapters(model) if has_adapters else model).bfloat16().train()
+        model = (with_adapters(model, False) if has_adapters else model).bfloat16().train()
     ids = torch.zeros(workload.batch_shape, dtype=torch.long)
     report = plan(model, {"input_ids": ids, "labels": ids}, device="h100", optimizer=ADAMW, **options)
     return report.peak_bytes / 2**30, 1000 * report._data(False)["estimated_seconds"]["step"]

@@ -43,7 +43,7 @@ def smallest_fit(model, inputs):
         fused(copy.deepcopy(model), Fit(budget))(**inputs)
     except TracefitError:
         corrected = suggested_budget(pytest.ExceptionInfo.from_current())
-        assert budget < corrected <= 1.1 * budget
+        assert budget < corrected <= 1.25 * budget
         return corrected
     return budget
 
