@@ -35,7 +35,8 @@ def test_architectures(name):
     for seed, (kind, length) in enumerate([("right", 24), ("left", 24), ("holes", 37), ("both", 50), ("all", 9)]):
         assert_same_step(eager, jitted, backward_on(batch_of(kind, seed, length, 3 - (seed == 3))), atol=1e-5)
         assert drops_padding(jitted) or name not in DENSE, str(explain(jitted))
-    assert thunder.cache_misses(jitted) <= 3 + (name in ("mistral", "gemma2", "gpt_oss"))
+    # A window costs one more compile. So do routers' logits, since transformers installs their hooks in the first call.
+    assert thunder.cache_misses(jitted) <= 3 + (name in ("mistral", "gemma2", "gpt_oss", "mixtral"))
 
 
 def hooked(function):
