@@ -85,9 +85,10 @@ def test_padding_is_dropped_with_eagers_dropout(name, flash_calls):
     eager, jitted = pair(model_of(name, resid_pdrop=0.1).cuda(), ChunkedLoss(), Fit("1GiB"))
     assert_same_step(eager, jitted, backward_on(on_gpu(batch_of("both", length=40, size=3))), atol=1e-5)
     assert "Padding is dropped" in str(explain(jitted))
-    inputs = on_gpu(batch_of("holes", length=40, size=3))
-    assert_as_close_to_float32(model_of(name).cuda(), lambda x: unfused(x, ChunkedLoss(), Fit("1GiB")), inputs)
-    assert len(flash_calls) == (0 if name == "mistral" else 2)  # A window over holes has no fixed count of keys.
+    for kind, calls in ("holes", 0), ("both", 2):  # A hole that predicts the next token stays, as a query and no key.
+        inputs = on_gpu(batch_of(kind, length=40, size=3))
+        assert_as_close_to_float32(model_of(name).cuda(), lambda x: unfused(x, ChunkedLoss(), Fit("1GiB")), inputs)
+        assert len(flash_calls) == calls
 
 
 @pytest.mark.hollow
