@@ -8,7 +8,6 @@ import contextlib
 import functools
 import gc
 import inspect
-import itertools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -43,22 +42,23 @@ def can_intercept(code: CodeType) -> bool:
 
 
 def function_of(code: CodeType) -> FunctionType | None:
-    """Find the function whose code object is `code`, or return None.
+    """Find the function whose code object is `code`, or return None."""
+    return next((x for x in _candidates_for(code) if type(x) is FunctionType and x.__code__ is code), None)
 
-    The garbage collector knows those that a decorator or a notebook hides, but none from before a `gc.freeze()`.
+
+def _candidates_for(code: CodeType) -> Iterator[object]:
+    """Yield what has the qualified name of `code` in the modules of its file, and then all that refers to `code`.
+
+    The garbage collector knows what a decorator or a notebook hides. But it walks the whole heap, and misses all from
+    before a `gc.freeze()`.
     """
-    found = itertools.chain(_named_like(code), gc.get_referrers(code))
-    return next((x for x in found if type(x) is FunctionType and x.__code__ is code), None)
-
-
-def _named_like(code: CodeType) -> Iterator[object]:
-    """Yield what has the qualified name of `code` in the modules of its file, without decorators."""
     for module in list(sys.modules.values()):
         if isinstance(module, ModuleType) and vars(module).get("__file__") == code.co_filename:
             found: Any = module
             for name in code.co_qualname.split("."):
                 found = inspect.getattr_static(found, name, None)
             yield inspect.unwrap(found)
+    yield from gc.get_referrers(code)
 
 
 @contextlib.contextmanager
