@@ -48,7 +48,7 @@ class BySize(Both):
     def __init__(self, given):
         parameters = [*given]
         small = [each for each in parameters if each.dim() == 2 and each.numel() < 20000]
-        self += torch.optim.Muon(small), torch.optim.AdamW([*{*parameters} - {*small}])
+        self += torch.optim.Muon(small), torch.optim.AdamW([each for each in parameters if each not in {*small}])
 
 
 OWN = functools.partial(Both, muon=NewtonSchulz)
